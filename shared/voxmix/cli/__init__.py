@@ -1,0 +1,48 @@
+"""The ``voxmix`` command. Each module here adds one subcommand and imports the heavy libraries only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import user_error
+
+COMMANDS = ("score",)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="voxmix",
+        description="Train, run and score 3D segmentation bundles. Research software, not a medical device.",
+    )
+    parser.add_argument("--version", action="version", version=f"voxmix {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f".{name}", __name__)
+        summary = str(module.__doc__).splitlines()[0]
+        command = subparsers.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+
+    arguments, extra = parser.parse_known_args(argv)
+    if "overrides" in arguments:  # the command hands unknown flags to the bundle's config
+        arguments.overrides = extra
+    elif extra:
+        arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    try:
+        return arguments.run(arguments) or 0
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if (found := user_error(error)) is None:
+            raise
+        print(f"error: {found}", file=sys.stderr)
+        return 1

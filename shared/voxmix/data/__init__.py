@@ -1,0 +1,1 @@
+"""Finding, reading, checking, planning, caching and sampling cases."""

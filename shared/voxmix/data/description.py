@@ -1,0 +1,121 @@
+"""What a data set says about itself: its label names and channels."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import VoxmixError
+from ..files import read_json, read_text
+from .io import MAX_LABEL_VALUE, MAX_ORGANS
+
+
+@dataclass(frozen=True)
+class Description:
+    """A ``dataset.json``. Each part is empty where the file is silent.
+
+    Attributes:
+        labels: organ names by label value, without the background.
+        channels: the channels' names, such as ``"CT"``.
+        pairs: the (image, label) paths that a Decathlon file lists for training.
+    """
+
+    labels: dict[int, str] = field(default_factory=dict)
+    channels: tuple[str, ...] = ()
+    pairs: tuple[tuple[str, str], ...] = ()
+
+
+def plain(name: object) -> str:
+    """A name without its letter case and punctuation, for matching."""
+    return "".join(character for character in str(name).casefold() if character.isalnum())
+
+
+def default_names(values: Iterable[int]) -> dict[int, str]:
+    """Names for label values that nobody has named."""
+    return {int(value): f"label_{value}" for value in sorted(values) if value}
+
+
+def read_description(path: Path) -> Description:
+    """Read a Decathlon or nnU-Net v2 ``dataset.json``."""
+    content = _lower_keys(read_json(path), path)
+    channels = content.get("channel_names") or content.get("modality") or []
+    if isinstance(channels, Mapping):
+        if any(_whole(key) is None for key in channels):
+            raise VoxmixError(f'{path}: channels need numbers as keys, as in {{"0": "CT"}}. Correct them.')
+        channels = [channels[key] for key in sorted(channels, key=lambda key: _whole(key) or 0)]
+    listed = content.get("training")
+    entries = [_lower_keys(entry, path) for entry in listed] if isinstance(listed, list) else []
+    if not all(isinstance(entry.get("image"), str | list) and isinstance(entry.get("label"), str) for entry in entries):
+        raise VoxmixError(
+            f"{path}: each entry of 'training' needs an 'image' and a 'label'. Correct or remove the list."
+        )
+    return Description(
+        labels=parse_labels(content["labels"], path) if "labels" in content else {},
+        channels=tuple(str(name).strip() for name in (channels if isinstance(channels, list) else [channels])),
+        pairs=tuple(
+            (str(image).strip(), entry["label"].strip())
+            for entry in entries
+            for image in (entry["image"] if isinstance(entry["image"], list) else [entry["image"]])
+        ),
+    )
+
+
+def read_labels(path: Path) -> dict[int, str]:
+    """Read organ names from a ``dataset.json``, or from a JSON or YAML file of ``value: name`` or ``name: value``."""
+    if path.suffix.lower() == ".json":
+        content = read_json(path)
+    else:
+        try:
+            node = yaml.compose(read_text(path), yaml.BaseLoader)
+            content = yaml.load(read_text(path), yaml.BaseLoader)  # every value stays text: "no" is not False
+        except yaml.YAMLError as error:
+            raise VoxmixError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct it.") from error
+        if isinstance(content, dict) and len(content) != len(node.value):
+            raise VoxmixError(f"{path}: a label is given twice. Keep one line for each.")
+    if isinstance(content, Mapping):
+        content = next((value for key, value in content.items() if plain(key) == "labels"), content)
+    return parse_labels(content, path)
+
+
+def parse_labels(content: Any, path: Path) -> dict[int, str]:
+    """Organ names by rising label value, from a mapping in either direction."""
+    if not isinstance(content, Mapping) or not content:
+        raise VoxmixError(f'{path}: the labels must map values to names, as in {{"1": "prostate"}}. Correct them.')
+    labels: dict[int, str] = {}
+    by_value = all(_whole(key) is not None and isinstance(value, str) for key, value in content.items())
+    for key, value in content.items():
+        number, name = (_whole(key), value.strip()) if by_value else (_whole(value), str(key).strip())
+        if number is None or not 0 <= number <= MAX_LABEL_VALUE or not name:
+            raise VoxmixError(
+                f"{path}: the label '{key}: {value}' is not a name with one whole number from 0 to {MAX_LABEL_VALUE}. "
+                "Give each organ one value; overlapping regions are not supported."
+            )
+        if number in labels or name.casefold() in (other.casefold() for other in labels.values()):
+            raise VoxmixError(f"{path}: the label '{key}: {value}' repeats a value or a name. Make each unique.")
+        if number and plain(name) in ("background", "ignore"):
+            raise VoxmixError(
+                f"{path}: '{name}' has the value {number} and would be learnt as an organ. The background is 0; "
+                "for organs that a case lacks, use the 'not_contoured' column of cases.csv."
+            )
+        labels[number] = name
+    labels.pop(0, None)
+    if not 0 < len(labels) <= MAX_ORGANS:
+        raise VoxmixError(f"{path}: names {len(labels)} organs. Name from 1 to {MAX_ORGANS}.")
+    return dict(sorted(labels.items()))
+
+
+def _whole(value: Any) -> int | None:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        return int(float(value)) if float(value).is_integer() and not isinstance(value, bool) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _lower_keys(content: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(content, Mapping):
+        raise VoxmixError(f"{path}: expected a JSON object but found '{str(content)[:40]}'. Correct the file.")
+    return {key.strip().lower(): value for key, value in content.items()}

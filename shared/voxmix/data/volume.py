@@ -1,0 +1,101 @@
+"""An array with its place in the patient, and the geometry that needs no interpolation."""
+
+import hashlib
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from nibabel import orientations
+
+#: Two grids are the same if their corners agree to this share of the smallest voxel side.
+GRID_TOLERANCE = 0.01
+#: Axes further than this from a right angle make distances in mm noticeably wrong.
+SHEAR_LIMIT_DEGREES = 0.5
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Voxels whose last three axes are spatial, and the affine from those indices to RAS millimetres.
+
+    ``header`` is the NIfTI header that the voxels came with, if any, so that a mask can repeat its geometry.
+    """
+
+    array: np.ndarray
+    affine: np.ndarray
+    header: Any = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[-3:]
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def axes(self) -> str:
+        """The direction in which each index grows, such as ``"LPS"``."""
+        return "".join(orientations.aff2axcodes(self.affine))
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    @property
+    def shear_degrees(self) -> float:
+        """How far the worst pair of axes is from a right angle."""
+        unit = self.affine[:3, :3] / self.spacing
+        return float(np.degrees(np.arcsin(min(1.0, np.abs(unit.T @ unit - np.eye(3)).max()))))
+
+    def oriented(self, axes: str) -> "Volume":
+        """The same voxels, flipped and transposed so that the indices grow towards ``axes``."""
+        change = _change(self.axes, axes)
+        return Volume(
+            reorient(self.array, self.axes, axes), self.affine @ orientations.inv_ornt_aff(change, self.shape)
+        )
+
+    def corner_offset_mm(self, other: "Volume") -> float:
+        """The largest distance between a corner voxel of this grid and the same corner of ``other``."""
+        return float(np.linalg.norm(self._corners() - other._corners(), axis=1).max())
+
+    def same_grid(self, other: "Volume") -> bool:
+        return self.shape == other.shape and self.corner_offset_mm(other) <= GRID_TOLERANCE * min(self.spacing)
+
+    def content_hash(self) -> str:
+        """A hash of the voxel values that a new name, format, data type or axis order does not change."""
+        array = self.oriented("SAR").array
+        sha = hashlib.sha256(str(array.shape[-3:]).encode())
+        for channel in array.reshape(-1, *array.shape[-3:]) if array.ndim == 3 else array:
+            for plane in channel:
+                sha.update(np.ascontiguousarray(plane, dtype="<f4").data)
+        return sha.hexdigest()[:32]
+
+    def _corners(self) -> np.ndarray:
+        indices = np.array(list(itertools.product(*[(0, side - 1) for side in self.shape])))
+        return indices @ self.affine[:3, :3].T + self.affine[:3, 3]
+
+
+def _change(source: str, target: str) -> np.ndarray:
+    return orientations.ornt_transform(orientations.axcodes2ornt(source), orientations.axcodes2ornt(target))
+
+
+def reorient(array: np.ndarray, source: str, target: str) -> np.ndarray:
+    """A view of ``array`` with its last three axes turned from the directions ``source`` to ``target``."""
+    lead = array.ndim - 3
+    change = _change(source, target).astype(int)
+    flipped = np.flip(array, [lead + axis for axis in range(3) if change[axis, 1] < 0])
+    return flipped.transpose(*range(lead), *(lead + np.argsort(change[:, 0])))
+
+
+def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
+    """The smallest box round the true voxels, widened by ``margin`` within the array; ``None`` if there are none."""
+    box = []
+    for axis, side in enumerate(mask.shape):
+        hits = np.flatnonzero(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
+        if not hits.size:
+            return None
+        box.append(slice(max(int(hits[0]) - margin, 0), min(int(hits[-1]) + 1 + margin, side)))
+    return tuple(box)

@@ -1,0 +1,47 @@
+"""Faults that a user can put right, and how they are shown."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+from types import TracebackType
+
+
+class VoxmixError(Exception):
+    """Bad input. The message names the file or setting, the cause and the remedy."""
+
+
+def user_error(error: BaseException | None) -> VoxmixError | None:
+    """Find the :class:`VoxmixError` among an exception's causes. MONAI wraps every error, often several times."""
+    while error is not None and not isinstance(error, VoxmixError):
+        error = error.__cause__
+    return error
+
+
+def shorten_tracebacks() -> None:
+    """Make an uncaught :class:`VoxmixError` print as its message alone. Code that catches it sees no change."""
+    previous = sys.excepthook
+    if previous.__module__ == __name__:
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if found := user_error(error):
+            print(f"error: {found}", file=sys.stderr)
+        else:
+            previous(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+def unknown(kind: str, given: object, valid: Iterable[str]) -> VoxmixError:
+    """The error for a name that is not among ``valid``, with the nearest match or else the choices."""
+    names = list(valid)
+    near = difflib.get_close_matches(str(given).lower(), names, n=1)
+    advice = f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(names)}."
+    return VoxmixError(f"unknown {kind} '{given}'. {advice}")
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

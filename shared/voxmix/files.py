@@ -1,0 +1,86 @@
+"""Reading small text files, and writing any file so that a crash never leaves half of it."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .errors import VoxmixError
+
+MAX_TEXT_BYTES = 16 * 2**20
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a hidden path with the same suffix, and rename it to ``path`` if the block succeeds.
+
+    With ``durable`` the bytes reach the disk before the rename, so the file also survives a power cut.
+    """
+    temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        if durable:
+            with temporary.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        cause = error.strerror or error
+        raise VoxmixError(f"{path}: cannot be written ({cause}). Free some space or choose another folder.") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, with or without a byte-order mark."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise VoxmixError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB. Is it the right file?")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise VoxmixError(f"{path}: not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from error
+    except OSError as error:
+        raise VoxmixError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+
+
+def read_json(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if content.setdefault(key, value) != value:
+                raise VoxmixError(f"{path}: '{key}' is given twice, with different values. Keep one.")
+        return content
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise VoxmixError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct that line.") from error
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256 of a file's bytes."""
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise VoxmixError(f"{path}: cannot be read ({error.strerror}). Check the path and its rights.") from error
+
+
+def digest(*parts: Any) -> str:
+    """A 128-bit key for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
