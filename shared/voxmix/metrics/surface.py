@@ -1,0 +1,72 @@
+"""Distances between the surfaces of two masks. Space beyond the array's edge counts as background."""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy.spatial import KDTree
+
+Spacing = tuple[float, ...]
+
+#: Headers hold float32, so two steps of "1 mm" can come to a hair more than a tolerance of 2 mm.
+_ROUNDING = 1e-6
+
+
+def surface_distances(first: np.ndarray, second: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
+    """The distance in mm from each surface voxel of ``first`` to the nearest of ``second``, and the reverse.
+
+    A surface voxel shares a face with the background. Neither mask may be empty.
+    """
+    return _nearest(_surface_voxels(first), _surface_voxels(second), spacing)
+
+
+def surface_dice(first: np.ndarray, second: np.ndarray, spacing: Spacing, tolerance_mm: float) -> float:
+    """The share of both surfaces' area that lies within ``tolerance_mm`` of the other (Nikolov et al., 2018)."""
+    codes = _corner_codes(first), _corner_codes(second)
+    one, other = ((code != 0) & (code != 255) for code in codes)
+    areas = _area_by_code(spacing)[np.concatenate([codes[0][one], codes[1][other]])]
+    limit = (tolerance_mm + _ROUNDING) * (1 + _ROUNDING)
+    near = np.isfinite(np.concatenate(_nearest(one, other, spacing, limit)))
+    return float(areas[near].sum() / areas.sum())
+
+
+def _surface_voxels(mask: np.ndarray) -> np.ndarray:
+    padded = np.pad(mask, 1)
+    inner = padded[:-2, 1:-1, 1:-1] & padded[2:, 1:-1, 1:-1]
+    inner &= padded[1:-1, :-2, 1:-1] & padded[1:-1, 2:, 1:-1]
+    inner &= padded[1:-1, 1:-1, :-2] & padded[1:-1, 1:-1, 2:]
+    return mask & ~inner
+
+
+def _corner_codes(mask: np.ndarray) -> np.ndarray:
+    """For each voxel corner, one bit for each of the eight voxels that meet there, in MONAI's order."""
+    code = np.pad(mask, 1).view(np.uint8)
+    code = code[:-1] * 16 + code[1:]
+    code = code[:, :-1] * 4 + code[:, 1:]
+    return code[:, :, :-1] * 2 + code[:, :, 1:]
+
+
+@lru_cache(maxsize=64)
+def _area_by_code(spacing: Spacing) -> np.ndarray:
+    """The area in mm² of the marching-cubes patch at a corner, by its code."""
+    from monai.metrics.utils import get_code_to_measure_table  # takes seconds, which a refusal should not wait for
+
+    return np.asarray(get_code_to_measure_table(spacing)[0].tolist())
+
+
+def _nearest(
+    first: np.ndarray, second: np.ndarray, spacing: Spacing, limit: float = np.inf
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distances from each true element to the other array's nearest, both ways; infinite from ``limit`` up."""
+    indices = np.flatnonzero(first), np.flatnonzero(second)
+    points = [np.column_stack(np.unravel_index(index, first.shape)) * spacing for index in indices]
+
+    def one_way(sources: np.ndarray, apart: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        distances = np.zeros(len(sources))
+        tree = KDTree(targets, leafsize=32, balanced_tree=False, compact_nodes=False)
+        distances[apart] = tree.query(sources[apart], distance_upper_bound=limit)[0]
+        return distances
+
+    return (
+        one_way(points[0], ~second.ravel()[indices[0]], points[1]),
+        one_way(points[1], ~first.ravel()[indices[1]], points[0]),
+    )

@@ -1,0 +1,139 @@
+"""A case's reference and predicted contours in three planes. The picture holds no names; the page adds the legend."""
+
+import io
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
+
+from ..data.volume import Box, Volume, bounding_box
+from ..metrics.case import organ_boxes
+
+_COLOURS = (
+    *("#ff6b5e", "#f5c518", "#35c5f0", "#5fd35f", "#d083ff", "#ff9d33", "#ff7fc4", "#2fd6b5"),
+    *("#7d96ff", "#b9d932", "#c9925e", "#a9c7d9", "#e0407b", "#2f9e6e", "#f0b9a0"),
+)
+_DARK_EDGE = withStroke(linewidth=2.3, foreground="black", alpha=0.55)  # keeps a line visible on bone
+_MARGIN_MM = 20.0
+_SOFT_TISSUE_HU = (-160.0, 240.0)
+_WIDTH_INCHES, _MAX_HEIGHT_INCHES = 11.0, 4.6
+
+
+@dataclass(frozen=True)
+class _Plane:
+    """A view of an ILP array: the axis cut, those that run down and across, and the left, right and top letters."""
+
+    name: str
+    cut: int
+    down: int
+    across: int
+    sides: str
+
+
+_PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _Plane("sagittal", 1, 0, 2, "APS"))
+
+
+def organ_colours(labels: Iterable[int]) -> dict[int, str]:
+    return dict(zip(labels, itertools.cycle(_COLOURS), strict=False))
+
+
+def display_window(image: np.ndarray, near_organs: np.ndarray) -> tuple[float, float]:
+    """Soft tissue for a CT, known by air near −1000 or below and tissue near 0; else the range near the organs."""
+    sample = image[::2, ::2, ::2]
+    if sample.min() < -800 and np.mean((near_organs > _SOFT_TISSUE_HU[0]) & (near_organs < _SOFT_TISSUE_HU[1])) > 0.2:
+        return _SOFT_TISSUE_HU
+    low, high = np.percentile(near_organs, (0.5, 99.5))
+    return float(low), float(high if high > low else low + 1)
+
+
+def overlay_figure(prediction: Volume, reference: Volume, image: Volume | None, colours: Mapping[int, str]) -> Figure:
+    """Draw the organs in ``colours`` as a radiologist views them: the reference tinted, the prediction as a line.
+
+    All volumes are 3D and share a grid. The three panels share one scale in millimetres.
+    """
+    prediction, reference = prediction.oriented("ILP"), reference.oriented("ILP")
+    spacing = reference.spacing
+    box = _zoom(prediction, reference, colours)
+    predicted, drawn = prediction.array[box], reference.array[box]
+    if image is None:
+        grey, window = np.zeros(drawn.shape, np.uint8), (0.0, 1.0)
+    else:
+        grey = image.oriented("ILP").array[box]
+        window = display_window(image.array, grey)
+
+    size = np.multiply(drawn.shape, spacing)
+    widths, height = [size[plane.across] for plane in _PLANES], max(size[0], size[2])
+    inches = min(_MAX_HEIGHT_INCHES, _WIDTH_INCHES * height / sum(widths))
+    figure = Figure(figsize=(_WIDTH_INCHES, inches + 0.5), facecolor="black")
+    figure.subplots_adjust(0.02, 0.25 / (inches + 0.5), 0.98, 1 - 0.25 / (inches + 0.5), wspace=0.14)
+    cuts = _telling_slices(predicted, drawn, colours)
+    for panel, plane in zip(figure.subplots(1, 3, width_ratios=widths), _PLANES, strict=True):
+        cut = [
+            array.transpose(plane.cut, plane.down, plane.across)[cuts[plane.cut]] for array in (grey, predicted, drawn)
+        ]
+        across, down = size[plane.across], size[plane.down]
+        panel.imshow(
+            cut[0], cmap="gray", vmin=window[0], vmax=window[1], extent=(0, across, down, 0), interpolation="bilinear"
+        )
+        _contours(panel, cut[1], cut[2], (spacing[plane.down], spacing[plane.across]), colours)
+        panel.set(xlim=(0, across), ylim=((down + height) / 2, (down - height) / 2))
+        _annotate(panel, plane, across)
+    return figure
+
+
+def draw_overlay(prediction: Volume, reference: Volume, image: Volume | None, colours: Mapping[int, str]) -> bytes:
+    """:func:`overlay_figure` as a PNG."""
+    stream = io.BytesIO()
+    overlay_figure(prediction, reference, image, colours).savefig(stream, format="png", dpi=140)
+    return stream.getvalue()
+
+
+def _zoom(prediction: Volume, reference: Volume, colours: Mapping[int, str]) -> Box:
+    boxes = [box for side in (prediction, reference) for at, box in organ_boxes(side.array).items() if at in colours]
+    if not boxes:
+        return (slice(None),) * 3
+    margins = [int(np.ceil(_MARGIN_MM / step)) for step in reference.spacing]
+    return tuple(
+        slice(max(min(side.start for side in sides) - margin, 0), max(side.stop for side in sides) + margin)
+        for margin, *sides in zip(margins, *boxes, strict=True)
+    )
+
+
+def _telling_slices(predicted: np.ndarray, drawn: np.ndarray, labels: Iterable[int]) -> list[int]:
+    """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
+    merits = [np.zeros(side) for side in drawn.shape]
+    for label in labels:
+        ours, theirs = predicted == label, drawn == label
+        either = ours | theirs
+        if (box := bounding_box(either)) is None:
+            continue
+        weight = 0.25 + np.count_nonzero(ours[box] ^ theirs[box]) / np.count_nonzero(either[box])
+        for axis, merit in enumerate(merits):
+            areas = either[box].sum(axis=tuple(other for other in range(3) if other != axis))
+            merit[box[axis]] += weight * np.sqrt(areas / areas.max())
+    ties = [np.flatnonzero(merit == merit.max()) for merit in merits]
+    return [int(best[len(best) // 2]) for best in ties]
+
+
+def _contours(
+    panel: Axes, predicted: np.ndarray, drawn: np.ndarray, steps: tuple[float, float], colours: Mapping[int, str]
+) -> None:
+    # A border of background closes the contours of organs that touch the edge.
+    y, x = ((np.arange(side + 2) - 0.5) * step for side, step in zip(drawn.shape, steps, strict=True))
+    for label, colour in colours.items():
+        if (mask := np.pad(drawn == label, 1)).any():
+            panel.contourf(x, y, mask, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
+        if (mask := np.pad(predicted == label, 1)).any():
+            panel.contour(x, y, mask, levels=[0.5], colors=[colour], linewidths=1.3).set_path_effects([_DARK_EDGE])
+
+
+def _annotate(panel: Axes, plane: _Plane, width_mm: float) -> None:
+    panel.set_axis_off()
+    texts = (*plane.sides, f"{plane.name}, {width_mm:.0f} mm wide")
+    places = (((0, 0.5), (-7, 0)), ((1, 0.5), (7, 0)), ((0.5, 1), (0, 8)), ((0.5, 0), (0, -9)))
+    for text, (anchor, offset) in zip(texts, places, strict=True):
+        panel.annotate(text, anchor, offset, "axes fraction", "offset points", color="0.8", ha="center", va="center")

@@ -1,0 +1,67 @@
+"""Matching predictions with their references, and with what the references' data set says of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..data.io import stem
+from ..data.scans import channel_groups, child, list_files
+from ..errors import VoxmixError, some
+from .scores import CaseFiles
+
+_IMAGES_BESIDE = {"labelstr": "imagesTr", "labelsts": "imagesTs", "labels": "images"}
+
+
+@dataclass(frozen=True)
+class References:
+    """The reference label maps, and the parts of their data set that exist."""
+
+    masks: Path
+    images: Path | None = None
+    description: Path | None = None
+    table: Path | None = None
+
+
+def locate_references(source: Path) -> References:
+    """Accept a data set, its labels folder, one file in that folder, or any other file or folder."""
+    masks = child(source, "labelsTr", "labels") or source
+    folder = masks.absolute().parent if masks.is_file() else masks.absolute()
+    if (images := _IMAGES_BESIDE.get(folder.name.lower())) is None:
+        return References(masks)
+    root = folder.parent
+    return References(masks, child(root, images), child(root, "dataset.json"), child(root, "cases.csv"))
+
+
+def pair_cases(predictions: Path, references: Path, images: Path | None) -> tuple[dict[str, CaseFiles], list[str]]:
+    """The files by case, and the references that have no prediction. A case takes its reference's name.
+
+    Names match in any letter case and format. Single files pair whatever their names.
+    """
+    predicted = list_files(predictions, skip=references)
+    drawn = list_files(references, skip=predictions)
+    if predictions.is_file() and references.is_file():
+        predicted = dict.fromkeys(drawn, predictions)
+    unpaired = {name.casefold(): path for name, path in predicted.items()}
+    paired = {case: unpaired.pop(case.casefold()) for case in drawn if case.casefold() in unpaired}
+    if unpaired:
+        raise VoxmixError(
+            f"{references}: has no reference for {len(unpaired)} prediction(s): "
+            f"{some(path.name for path in unpaired.values())}. Its cases are {some(drawn, 3)}. "
+            "Give each prediction its reference's name, or move it away."
+        )
+    scans = _scans(images) if images else {}
+    if images and images.is_file() and len(paired) == 1:
+        scans = {case.casefold(): (images,) for case in paired}
+    files = {case: CaseFiles(path, drawn[case], scans.get(case.casefold(), ())) for case, path in paired.items()}
+    return files, [case for case in drawn if case not in paired]
+
+
+def holds_scans(folder: Path | None) -> bool:
+    return folder is not None and any(stem(path) for path in folder.rglob("*"))
+
+
+def _scans(source: Path) -> dict[str, tuple[Path, ...]]:
+    files = list_files(child(source, "imagesTr", "images") or source)
+    channels = {
+        name.casefold(): tuple(map(group.__getitem__, sorted(group))) for name, group in channel_groups(files).items()
+    }
+    return channels | {name.casefold(): (path,) for name, path in files.items()}

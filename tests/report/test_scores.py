@@ -1,0 +1,87 @@
+import csv
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from voxmix.data.io import write_volume
+from voxmix.data.volume import Volume
+from voxmix.errors import VoxmixError
+from voxmix.metrics.case import score_case
+from voxmix.report.scores import CaseFiles, check_output_folder, write_scores
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes += attrs
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def bar(shift=0):
+    array = np.zeros((20, 8, 8), np.uint8)
+    array[2 + shift : 10 + shift, 2:6, 2:6] = 1
+    return Volume(array, np.eye(4))
+
+
+@pytest.fixture
+def files(tmp_path):
+    write_volume(tmp_path / "mask.nii", bar())
+    return CaseFiles(tmp_path / "mask.nii", tmp_path / "mask.nii")
+
+
+def test_hostile_names_stay_text(tmp_path, files):
+    case, organs = '=1+1"><script>x</script>', ['@SUM(1)" onload="x', "-$\\bad{$ <u>{{ 7*7 }}</u> 前立腺", " +1"]
+    scores = score_case(case, Volume(bar().array * 0, np.eye(4)), bar(), dict(enumerate(organs, 1)))
+    write_scores(tmp_path, scores, {case: files}, tolerance_mm=2, title="<iframe>", notes=["<embed>"])
+
+    page = Page(tmp_path / "report.html")
+    assert not {"script", "u", "iframe", "embed", "link"} & set(page.tags)
+    assert not [name for name, _ in page.attributes if name.startswith("on") or name == "href"]
+    assert [value[:15] for name, value in page.attributes if name == "src"] == ["data:image/png;"]
+    for text in (case, *organs, "<iframe>", "<embed>", "not a medical device", "Pooled HD95", "diagonal"):
+        assert text in page.text
+    for name in ("summary.csv", "cases.csv"):
+        rows = list(csv.DictReader((tmp_path / name).read_text(encoding="utf-8").splitlines()))
+        assert [row["organ"] for row in rows] == [f"'{organ}" for organ in organs]
+    assert (rows[0]["case"], rows[0]["volume_error_percent"]) == (f"'{case}", "-100.0")
+
+
+def test_only_the_best_median_and_worst_case_are_read(tmp_path, files):
+    scores = [row for shift in (3, 0, 4, 2, 1) for row in score_case(f"s{shift}", bar(shift), bar(), {1: "organ"})]
+    gone = CaseFiles(tmp_path / "gone.nii", tmp_path / "gone.nii")
+    write_scores(tmp_path, scores, {"s0": files, "s1": gone, "s2": files, "s3": gone, "s4": files}, tolerance_mm=2)
+    text = Page(tmp_path / "report.html").text
+    assert all(caption in text for caption in ("Best: s0", "Median: s2", "Worst: s4"))
+
+
+def test_an_unreadable_scan_costs_only_the_backdrop(tmp_path, files, capsys):
+    sources = {"a": CaseFiles(files.prediction, files.reference, (tmp_path / "gone.nii",))}
+    write_scores(tmp_path, score_case("a", bar(), bar(), {1: "organ"}), sources, tolerance_mm=2)
+    assert "gone.nii" in capsys.readouterr().err
+    assert "is not shown" in Page(tmp_path / "report.html").text
+
+
+def test_a_report_with_nothing_scored_can_be_written_twice(tmp_path, files):
+    for _ in range(2):
+        write_scores(tmp_path, score_case("a", bar(), bar(), {2: "organ"}), {"a": files}, tolerance_mm=2)
+    assert (tmp_path / "cases.csv").read_text().splitlines()[1] == "a,2,organ,,,,,,,,,,absent"
+
+
+def test_a_data_sets_table_is_never_overwritten(tmp_path):
+    (tmp_path / "cases.csv").write_text("case,patient\na,1\n")
+    with pytest.raises(VoxmixError, match="not a table of scores"):
+        write_scores(tmp_path, [], {}, tolerance_mm=2)
+    assert (tmp_path / "cases.csv").read_text() == "case,patient\na,1\n"
+    with pytest.raises(VoxmixError, match="is a file"):
+        check_output_folder(tmp_path / "cases.csv" / "out")
+    (tmp_path / "data" / "labelsTr").mkdir(parents=True)
+    with pytest.raises(VoxmixError, match="is a data set"):
+        check_output_folder(tmp_path / "data")
