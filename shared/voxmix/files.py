@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from .errors import VoxmixError
 
 MAX_TEXT_BYTES = 16 * 2**20
@@ -70,6 +72,26 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise VoxmixError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct that line.") from error
+
+
+def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml.SafeLoader) -> Any:
+    """Read plain values. With ``yaml.BaseLoader`` every one stays text, so that "no" is not False."""
+    text = read_text(path)
+    try:
+        root = yaml.compose(text, loader)
+        keys = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise VoxmixError(f"{path}: '{repeated[0]}' is given twice. Keep one.")
+        return yaml.load(text, loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where, problem = (
+            f", line {mark.line + 1}" if mark else "",
+            getattr(error, "problem", "an unprintable character"),
+        )
+        raise VoxmixError(
+            f"{path}{where}: not valid YAML ({problem}). Indent with spaces and quote odd values."
+        ) from error
 
 
 def file_digest(path: Path) -> str:

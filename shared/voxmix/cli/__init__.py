@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import user_error
 
-COMMANDS = ("score",)
+COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..errors import VoxmixError
-from ..files import read_json, read_text
+from ..files import read_json, read_yaml
 from .io import MAX_LABEL_VALUE, MAX_ORGANS
 
 
@@ -20,11 +20,13 @@ class Description:
         labels: organ names by label value, without the background.
         channels: the channels' names, such as ``"CT"``.
         pairs: the (image, label) paths that a Decathlon file lists for training.
+        credit: the data set's name, reference and licence.
     """
 
     labels: dict[int, str] = field(default_factory=dict)
     channels: tuple[str, ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()
+    credit: dict[str, str] = field(default_factory=dict)
 
 
 def plain(name: object) -> str:
@@ -54,6 +56,9 @@ def read_description(path: Path) -> Description:
     return Description(
         labels=parse_labels(content["labels"], path) if "labels" in content else {},
         channels=tuple(str(name).strip() for name in (channels if isinstance(channels, list) else [channels])),
+        credit={
+            key: str(content[key]).strip() for key in ("name", "reference", "licence", "license") if key in content
+        },
         pairs=tuple(
             (str(image).strip(), entry["label"].strip())
             for entry in entries
@@ -64,16 +69,7 @@ def read_description(path: Path) -> Description:
 
 def read_labels(path: Path) -> dict[int, str]:
     """Read organ names from a ``dataset.json``, or from a JSON or YAML file of ``value: name`` or ``name: value``."""
-    if path.suffix.lower() == ".json":
-        content = read_json(path)
-    else:
-        try:
-            node = yaml.compose(read_text(path), yaml.BaseLoader)
-            content = yaml.load(read_text(path), yaml.BaseLoader)  # every value stays text: "no" is not False
-        except yaml.YAMLError as error:
-            raise VoxmixError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct it.") from error
-        if isinstance(content, dict) and len(content) != len(node.value):
-            raise VoxmixError(f"{path}: a label is given twice. Keep one line for each.")
+    content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, yaml.BaseLoader)
     if isinstance(content, Mapping):
         content = next((value for key, value in content.items() if plain(key) == "labels"), content)
     return parse_labels(content, path)
@@ -84,9 +80,13 @@ def parse_labels(content: Any, path: Path) -> dict[int, str]:
     if not isinstance(content, Mapping) or not content:
         raise VoxmixError(f'{path}: the labels must map values to names, as in {{"1": "prostate"}}. Correct them.')
     labels: dict[int, str] = {}
-    by_value = all(_whole(key) is not None and isinstance(value, str) for key, value in content.items())
+    by_value = sum(_whole(key) is not None for key in content) >= sum(_whole(v) is not None for v in content.values())
     for key, value in content.items():
-        number, name = (_whole(key), value.strip()) if by_value else (_whole(value), str(key).strip())
+        number, name = (
+            (_whole(key), value.strip() if isinstance(value, str) else "")
+            if by_value
+            else (_whole(value), str(key).strip())
+        )
         if number is None or not 0 <= number <= MAX_LABEL_VALUE or not name:
             raise VoxmixError(
                 f"{path}: the label '{key}: {value}' is not a name with one whole number from 0 to {MAX_LABEL_VALUE}. "

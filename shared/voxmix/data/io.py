@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from ..errors import VoxmixError, some, unknown
 from ..files import atomic
-from .volume import Volume
+from .volume import SHEAR_LIMIT_DEGREES, Volume
 
 SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 MAX_VOXELS = 2**30
@@ -142,6 +142,23 @@ def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: s
             f"{path}: not on the grid of {grid_path}: corners up to {offset:.2f} mm apart{sizes}. {remedy}"
         )
     return Volume(array, grid.affine, grid.header)
+
+
+def geometry_warnings(volume: Volume) -> list[str]:
+    """Doubts about a header that do not keep the scan from being used."""
+    warnings = []
+    if volume.shear_degrees > SHEAR_LIMIT_DEGREES:
+        warnings.append(
+            f"its axes are sheared by {volume.shear_degrees:.1f}°, as from a tilted gantry, so distances in mm are "
+            "approximate. Resample it to a rectangular grid."
+        )
+    if (header := volume.header) is not None:
+        if not (header["sform_code"] or header["qform_code"]):
+            warnings.append("its header gives no orientation, so left and right are a guess. Export it again.")
+        elif header["sform_code"] and header["qform_code"]:
+            if nib.aff2axcodes(header.get_qform()) != nib.aff2axcodes(header.get_sform()):
+                warnings.append("its sform and qform differ in orientation. The sform is used; check that it is right.")
+    return warnings
 
 
 def write_volume(path: Path, volume: Volume, description: str = "") -> None:

@@ -26,6 +26,7 @@ def score_folders(
     labels: Path | None = None,
     tolerance_mm: float = 2.0,
     repair: str | None = None,
+    title: str = "Segmentation scores",
 ) -> list[OrganScore]:
     """Score each prediction on its reference's grid and write the tables and the report to ``out``.
 
@@ -78,7 +79,7 @@ def score_folders(
     notes = [f"{len(cases)} {finding}: {some(cases)}." for finding, cases in findings.items() if cases]
     for note in notes:
         say(f"WARNING: {note}")
-    write_scores(out, scores, sources, tolerance_mm=tolerance_mm, notes=notes, repair=repair)
+    write_scores(out, scores, sources, tolerance_mm=tolerance_mm, title=title, notes=notes, repair=repair)
     return scores
 
 

@@ -1,0 +1,1 @@
+"""The bundles: their table, their configs, what their configs run, and sharing them."""

@@ -1,0 +1,113 @@
+"""A trained bundle's model card. It is made from the record alone, so it cannot name a case or a path."""
+
+import re
+from pathlib import Path
+
+from ..metrics.summary import figure
+from .record import Record
+from .variants import VARIANTS
+
+CURVE = Path("docs", "learning_curve.png")
+_RECIPE = ("batch_size", "learning_rate", "weight_decay", "warmup", "clip_norm", "foreground_share", "augment", "seed")
+
+
+def text(value: object) -> str:
+    """Users' words, as Markdown that shows them and does nothing else."""
+    return re.sub(r"[\\`*\[\]<>|&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _sides(values: list[float]) -> str:
+    return " × ".join(f"{side:.3g}" for side in values)
+
+
+def _table(*rows: tuple[object, ...]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def model_card(record: Record) -> str:
+    plan, data, identity = record.plan, record.data, record.identity
+    change = f" ({VARIANTS[record.variant].change})" if record.variant in VARIANTS else ""
+    organs = ", ".join(f"{v} {text(n)}" for v, n in zip(plan["label_values"], plan["label_names"], strict=True))
+    low, high = map(_sides, data["spacing_range"])
+    data_table = _table(
+        ("Item", "Value"),
+        *((key.capitalize(), text(value)) for key, value in data["credit"].items()),
+        ("Training cases", f"{data['cases']}, of {data['patients']} patients"),
+        ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
+        ("Channels", text(", ".join(plan["channels"]))),
+        ("Labels", organs),
+        ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
+    )
+    recipe_table = _table(
+        ("Item", "Value"),
+        ("Preset", text(record.preset)),
+        ("Parameters", f"{record.parameters:,}"),
+        ("Architecture", ", ".join(f"{name} {value}" for name, value in record.architecture.items() if value)),
+        ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
+        ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
+        ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
+        ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
+        ("Settings", ", ".join(f"{name} {identity[name]:g}" for name in _RECIPE)),
+        ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
+    )
+    return f"""# Model card
+
+The voxmix variant `{record.variant}`{change}, trained to segment {text(", ".join(plan["label_names"]))}.
+It is research software, not a medical device.
+
+```
+voxmix predict BUNDLE SCANS OUT
+python -m monai.bundle run inference --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\
+    --dataset_dir SCANS --output_dir OUT
+```
+
+## Data
+
+{data_table}
+
+The data's own terms may also bind these weights. `LICENSE` covers the code and the configs.
+
+## Validation
+
+{_validation(record)}
+
+## Recipe
+
+{recipe_table}
+
+![Learning curve]({CURVE.name})
+
+## Limits
+
+- The model knows only scans like those above. Another scanner, protocol, field of view or patient group can make it
+  fail without warning, so score it on your own cases first.
+- The scores come from one run and one split of one data set.
+- A qualified person must check every contour.
+"""
+
+
+def _validation(record: Record) -> str:
+    if not record.validation:
+        return "None: no held-out case was scored. Use `voxmix evaluate` on cases that the model has not seen."
+    forms = {"n": "d", "dice": ".3f", "hd95_mm": ".1f", "surface_dice": ".3f", "missed": "d", "invented": "d"}
+    table = _table(
+        (
+            "Organ",
+            "Cases",
+            "Dice",
+            "HD95, mm",
+            f"Surface Dice at {record.data['tolerance_mm']:g} mm",
+            "Missed",
+            "Invented",
+        ),
+        *(
+            (text(organ), *(figure(row[key], form) for key, form in forms.items()))
+            for organ, row in record.validation.items()
+        ),
+    )
+    chosen = " These patients also chose the weights, which flatters the scores." * (record.data["kept"] == "best")
+    return (
+        f"Means over {record.data['validated']} of the {record.data['held_out']} held-out cases, on each scan's own grid. "
+        f"HD95 is the larger one-way percentile.{chosen}\n\n{table}"
+    )

@@ -1,0 +1,44 @@
+"""Finding bundles by name or folder."""
+
+from pathlib import Path
+
+from ..errors import VoxmixError, unknown
+
+WEIGHTS = Path("models", "model.pt")
+PACKAGE = Path(__file__).parents[1]
+
+
+def shipped() -> dict[str, Path]:
+    """The bundles that came with this package: inside it when it was installed, beside it in a checkout."""
+    folder = PACKAGE / "bundles" if (PACKAGE / "bundles").is_dir() else PACKAGE.parents[1] / "bundles"
+    return {config.parents[1].name: config.parents[1] for config in sorted(folder.glob("*/configs/train.json"))}
+
+
+def find_bundle(name: str | Path) -> Path:
+    """A bundle's folder. A folder of that name that holds a bundle comes before a shipped bundle."""
+    folder = Path(name)
+    if (folder / "configs" / "metadata.json").is_file():
+        return folder
+    if str(name).lower() in shipped():
+        return shipped()[str(name).lower()]
+    if (folder / "checkpoints" / "last.pt").is_file():
+        raise VoxmixError(f"{folder}: its training has not finished. Run the same training command again.")
+    if folder.exists() or len(folder.parts) > 1:
+        unzip = " Unzip it first." if folder.suffix == ".zip" else " Give the folder that training wrote."
+        raise VoxmixError(f"{folder}: not a bundle, for it has no configs/metadata.json.{unzip}")
+    raise unknown("bundle", name, shipped())
+
+
+def find_trained(name: str | Path) -> Path:
+    folder = find_bundle(name)
+    if not (folder / WEIGHTS).is_file():
+        raise untrained(folder)
+    return folder
+
+
+def untrained(folder: Path) -> VoxmixError:
+    return VoxmixError(
+        f"{folder}: has no trained weights (the thesis's are unpublished). Train it with "
+        f"'voxmix train {folder} DATA RUN', or 'python -m monai.bundle run training --config_file "
+        f"{folder / 'configs' / 'train.json'} --dataset_dir DATA --output_dir RUN', and then use RUN."
+    )

@@ -1,0 +1,65 @@
+"""What ``evaluate.json`` runs around its evaluator: choosing the unseen cases, and writing the report."""
+
+from pathlib import Path
+
+from ..console import say
+from ..data.cases import Case
+from ..errors import VoxmixError
+from ..infer import MeanCaseDice
+from ..infer.stamps import STAMP, is_current
+from ..metrics.summary import summary_table
+from ..report.scores import CaseFiles, check_output_folder, write_scores
+from . import live
+from .cohort import Cohort, Items
+from .guard import check_config
+from .prediction import require_trained
+from .record import read_record
+from .settings import Settings
+
+MASKS = "predictions"
+
+
+class Evaluation:
+    """Scores a trained bundle on the patients of a data set that it was not trained on."""
+
+    def __init__(self, settings: Settings, cases: Cohort, trained: bool) -> None:
+        self.settings, self.cases, self.trained = settings, cases, trained
+        self.masks: Path = settings.output_dir / MASKS
+
+    @property
+    def unseen(self) -> Items:
+        """The data list. For an untrained bundle, whose weights a federated server supplies, the held-out fold."""
+        if not self.trained or self.settings.dataset_dir is None:
+            return self.cases.held_out
+        return self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes))
+
+    def require(self) -> None:
+        check_config("evaluation")
+        require_trained(self.settings, self.trained)
+        check_output_folder(self.settings.output_dir)
+        parser = live.parser()
+        if parser["validate#dataset#data"] == "$@evaluation_run.unseen":
+            self.cases.require()
+        if not (items := parser.get_parsed_content("validate#dataset#data")):
+            raise VoxmixError(
+                f"{self.settings.dataset_dir}: the model was trained on every patient here, so scores would flatter it. "
+                "Evaluate on other cases."
+            )
+        self.cases.require_fit(self.cases.dataset_of(items), parser.get_parsed_content("plan"))
+        for case in map(Case.from_item, () if self.settings.overwrite else items):
+            is_current(self.masks / f"{case.name}.nii.gz", STAMP)
+
+    def report(self, items: Items, metric: MeanCaseDice) -> None:
+        cases, notes = list(map(Case.from_item, items)), []
+        if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
+            notes.append(f"{left_out} cases are left out, because the model was trained on those patients.")
+        write_scores(
+            self.settings.output_dir,
+            metric.scores,
+            {case.name: CaseFiles(self.masks / f"{case.name}.nii.gz", case.label, case.images) for case in cases},
+            tolerance_mm=self.settings.tolerance_mm,
+            title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
+            notes=notes,
+            repair=self.settings.repair,
+        )
+        say("\n".join([summary_table(metric.scores), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))

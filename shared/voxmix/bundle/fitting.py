@@ -1,0 +1,84 @@
+"""From settings and data to a plan, an architecture and a network that is ready to train."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..console import say
+from ..data.check import label_names
+from ..data.plan import Plan, make_plan
+from ..errors import VoxmixError
+from ..nets.cost import count_parameters, solve_widths
+from ..nets.mixer_unet import MixerUNet, per_stage
+from ..train.transfer import freeze_encoder, transfer_weights
+from ..weights import load_tensors
+from .catalog import WEIGHTS
+from .cohort import Cohort, Items
+from .record import read_record
+from .settings import ARCHITECTURE, Settings
+
+
+def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, trained: bool) -> Plan:
+    """The plan of the training list ``data``; or ``stored``, if there are no data or the plan is to be kept."""
+    if trained and (settings.keep_plan or not data):
+        return stored
+    patch_size = None if settings.patch_size == "auto" else settings.patch_size
+    if not data:
+        return Plan(**stored.to_dict() | {"patch_size": patch_size or stored.patch_size})
+    dataset = cases.dataset_of(data)
+    surveys = cases.surveyor.all(dataset.cases)
+    if not any(survey.organs for survey in surveys):
+        raise VoxmixError("no training case has any organ in its label. Add such cases, or choose another --fold.")
+    # Undeclared label values are those of all cases, so that a held-out case cannot bring an unknown one.
+    everything = cases.dataset_of([*data, *cases.held_out]) if cases.held_out else dataset
+    return make_plan(
+        surveys,
+        label_names(dataset, cases.surveyor.all(everything.cases)),
+        dataset.description.channels,
+        spacing=None if settings.spacing == "auto" else settings.spacing,
+        patch_size=patch_size,
+        patch_voxels=settings.patch_voxels,
+        mirror_axes=settings.mirror_axes,
+    )
+
+
+def fit_architecture(
+    settings: Settings, plan: Plan, mixer: Any = None, position: str = "none", norm: bool = True
+) -> dict[str, Any]:
+    """The architecture's settings with every ``auto`` and ``parameter_ratio`` worked out. No mixer means the U-Net."""
+    found = {name: settings.values[name] for name in ARCHITECTURE if name in settings.values}
+    if found["token_size"] == "auto":
+        found["token_size"] = [1 if side > 2.5 * min(plan.spacing) else 2 for side in plan.spacing]
+    if found["stages"] == "auto":
+        shortest = min(side // token for side, token in zip(plan.patch_size, found["token_size"], strict=True))
+        found["stages"] = 2 + (shortest >= 8) + (shortest >= 32) + (mixer is None)  # the U-Net has no embedding
+    if ratio := found.pop("parameter_ratio", 0):
+
+        def parameters(**changes: Any) -> int:
+            shape = {"in_channels": plan.in_channels, "out_channels": plan.out_channels, "patch_size": plan.patch_size}
+            with torch.device("meta"):
+                return count_parameters(MixerUNet(**shape | found | changes))
+
+        stages = found["stages"]
+        multiples = per_stage("heads", found["heads"], stages) if mixer == "attention" else [4] * (stages - 1) + [1]
+        target = round(ratio * parameters(width=found["embed_width"]))
+        found["width"] = solve_widths(
+            lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples
+        )
+    return found
+
+
+def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan) -> nn.Module:
+    """``network`` on its device, with the pretrained weights if there are any."""
+    if source := settings.pretrained:
+        weights, old_plan = load_tensors(source / WEIGHTS), Plan(**read_record(source).plan)
+        try:
+            say(f"{source}: {transfer_weights(network, weights, old_plan, plan)}")
+        except VoxmixError as error:
+            raise VoxmixError(f"{source}: {error}") from None
+    if settings.freeze_encoder:
+        if not source:
+            raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
+        freeze_encoder(network)
+    return network.to(device)

@@ -1,0 +1,91 @@
+"""The rules of a run's folder: one run at a time, resume the same run, and overwrite nothing unasked."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .. import ranks
+from ..errors import VoxmixError
+from ..files import PARTIAL
+from ..train.checkpoint import BEST, LAST, read_checkpoint
+from .catalog import WEIGHTS
+from .record import RECORD, read_record
+
+CHECKPOINTS, LOGS = "checkpoints", "logs"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder, on the first rank. The system releases the lock if the process dies."""
+    if ranks.rank() > 0:
+        yield
+        return
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=8)  # a killed run's loader workers take a few seconds to notice and let go
+    except Timeout:
+        raise VoxmixError(f"{folder}: another run is using it. Wait for that run, or choose another folder.") from None
+    except OSError as error:
+        raise VoxmixError(f"{folder}: cannot be written ({error.strerror}). Choose another folder.") from error
+    try:
+        for part in (CHECKPOINTS, "models", "configs", "docs"):
+            for leftover in (folder / part).glob(f"{PARTIAL}*"):
+                leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def check_target(folder: Path, source: Path, overwrite: bool) -> None:
+    """Refuse a folder whose own files a trained bundle would replace, unless it is the ``source`` bundle or a run."""
+    is_run = (folder / RECORD).is_file() or (folder / CHECKPOINTS / LAST).is_file()
+    if not (overwrite or is_run or folder.resolve() == source.resolve()):
+        for name in ("configs", "models", "LICENSE", "docs/README.md"):
+            if (folder / name).exists():
+                raise VoxmixError(
+                    f"{folder}: has a {name} of its own, which training would replace. Choose a new folder."
+                )
+
+
+def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> bool:
+    """Whether this very run is complete. Another complete run is an error, unless it is to be overwritten."""
+    if overwrite or (folder / CHECKPOINTS / LAST).is_file() or not (folder / WEIGHTS).is_file():
+        return False
+    if changes := differences(read_record(folder).identity, identity):
+        raise VoxmixError(
+            f"{folder}: holds a finished run that differs in {changes}. Choose another folder, or pass --overwrite True."
+        )
+    return True
+
+
+def resumable(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
+    """The checkpoint of this very run. Another run's is an error, unless it is to be overwritten."""
+    path = folder / CHECKPOINTS / LAST
+    try:
+        state = read_checkpoint(path) if path.is_file() else None
+        if state and (changes := differences(state["identity"], identity)):
+            raise VoxmixError(
+                f"{folder}: holds an unfinished run that differs in {changes}. "
+                "Repeat its settings, choose another folder, or pass --overwrite True."
+            )
+    except VoxmixError:
+        if not overwrite:
+            raise
+        state = None
+    if state is None:
+        for stale in (path, folder / CHECKPOINTS / BEST, *(folder / LOGS).glob("events.out.tfevents.*")):
+            stale.unlink(missing_ok=True)
+    return state
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """The entries that differ, with both values unless they are hashes."""
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    return ", ".join(
+        name if name.startswith("the ") else f"{name} ({before.get(name)} then, {now.get(name)} now)"
+        for name in changed
+    )

@@ -1,0 +1,81 @@
+"""The checks that every config runs first: the package's version, and ids that nothing would read."""
+
+import inspect
+import json
+import pydoc
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS
+
+from .. import __version__
+from ..errors import VoxmixError, shorten_tracebacks, unknown
+from . import live, template
+from .catalog import PACKAGE
+from .variants import VARIANTS
+
+_FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
+
+
+def require(version: str, config_format: int) -> str:
+    """Refuse to serve a bundle that a later voxmix wrote. The first copy that a process imports serves them all."""
+    shorten_tracebacks()
+
+    def release(text: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", text)[:2]]
+
+    if config_format > template.CONFIG_FORMAT or release(version) > release(__version__):
+        raise VoxmixError(
+            f"this bundle needs voxmix {version} or later (config format {config_format}), but this process has "
+            f"voxmix {__version__} from {PACKAGE}. Upgrade that, or run a packed bundle in a process of its own."
+        )
+    return __version__
+
+
+def check_config(kind: str) -> None:
+    """Refuse an id that the template of this ``kind`` lacks and that nothing refers to, such as a misspelt override.
+
+    Ids that start with an underscore are free for the user.
+    """
+    config = live.config()
+    variant = VARIANTS["unet" if "mixer" not in config else "transformer"]
+    known = template.inference(variant) if kind == "inference" else template.train(variant)
+    known |= {key: None for key in template.evaluate() if "#" not in key and kind == "evaluation"}
+    known |= dict.fromkeys(template.multi_gpu_train().keys() & {"finalize"})
+    text = json.dumps(config, default=str)
+    for prefix, given, valid in [
+        ("", config, known),
+        *((f"{key}::", config.get(key, {}), known.get(key)) for key in ("train", "validate")),
+    ]:
+        for key in map(str, given if valid else ()):
+            used = re.search(rf"@{re.escape(prefix + key)}\b", text)
+            if not (key in valid or key in _FROM_MONAI or key.startswith("_") or used):
+                raise unknown(
+                    f"{kind} setting",
+                    prefix.replace("::", "#") + key,
+                    [prefix.replace("::", "#") + name for name in valid],
+                )
+    _check_arguments(config, "")
+    device = live.parser().get_parsed_content("device")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise VoxmixError(
+            f"the device '{device}' is not available. Use 'cpu', or 'cuda:0' if there is a GPU."
+        ) from error
+
+
+def _check_arguments(node: Any, where: str) -> None:
+    """Name a component's misspelt argument in one line; MONAI would bury it in a long traceback."""
+    if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and "." in name:
+        if callable(target := pydoc.locate(name)) and name.startswith(("voxmix.", "torch.optim.")):
+            parameters = inspect.signature(target).parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                for key in node:
+                    if key not in parameters and not key.startswith("_"):
+                        raise unknown(f"argument of {where.rstrip('#')}", key, parameters)
+    if isinstance(node, Mapping | list):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            _check_arguments(child, f"{where}{key}#")

@@ -1,0 +1,83 @@
+"""A bundle's ``metadata.json``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import __version__
+from .record import Record
+from .template import UNTRAINED_PLAN
+from .values import literal
+from .variants import Variant
+
+SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+THESIS = (
+    "Y. Tan, Analyzing Components of a Transformer under Different Data Scales in 3D Prostate CT Segmentation, "
+    "TU Delft, 2022"
+)
+#: What a packed bundle needs besides MONAI, torch and NumPy, at the versions that it is tested with.
+REQUIRED_PACKAGES = {
+    "filelock": "4.7.0",
+    "fire": "0.7.1",
+    "jinja2": "3.1.6",
+    "matplotlib": "3.11.2",
+    "nibabel": "5.5.0",
+    "pytorch-ignite": "0.5.5",
+    "pyyaml": "6.0.5",
+    "scipy": "1.17.1",
+    "SimpleITK": "2.6.0",
+    "tensorboard": "2.22.0",
+    "tqdm": "4.70.2",
+}
+_TESTED = {"monai": "1.6.2", "torch": "2.13.0", "numpy": "2.4.6"}
+
+
+def untrained_metadata(variant: Variant) -> dict[str, Any]:
+    description = f"A 3D segmentation network without weights: {variant.change}."
+    return _metadata(variant.name, description, UNTRAINED_PLAN, _TESTED)
+
+
+def trained_metadata(record: Record) -> dict[str, Any]:
+    organs = ", ".join(record.plan["label_names"])
+    description = f"The variant {record.variant}, trained on {record.data['cases']} cases to segment {organs}."
+    return _metadata(record.variant, description, record.plan, record.versions)
+
+
+def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Mapping[str, str]) -> dict[str, Any]:
+    def tensor(kind: str, form: str, channels: list[str]) -> dict[str, Any]:
+        return {
+            "type": "image",
+            "format": form,
+            "modality": kind,
+            "num_channels": len(channels),
+            "spatial_shape": plan["patch_size"],
+            "dtype": "float32",
+            "value_range": [],
+            "is_patch_data": True,
+            "channel_def": {str(index): channel for index, channel in enumerate(channels)},
+        }
+
+    modality = ", ".join(dict.fromkeys(plan["channels"]))
+    return literal(
+        {
+            "schema": SCHEMA,
+            "name": name,
+            "version": __version__,
+            "changelog": {__version__: "written by the voxmix release of the same version"},
+            "monai_version": versions["monai"],
+            "pytorch_version": versions["torch"],
+            "numpy_version": versions["numpy"],
+            "required_packages_version": REQUIRED_PACKAGES,
+            "task": f"3D segmentation of {modality}",
+            "description": description,
+            "authors": "The voxmix authors",
+            "copyright": "Copyright (c) The voxmix authors",
+            "intended_use": "Research only. This is not a medical device.",
+            "references": [THESIS],
+            "network_data_format": {
+                "inputs": {
+                    "image": tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
+                },
+                "outputs": {"pred": tensor("n/a", "segmentation", ["background", *plan["label_names"]])},
+            },
+        }
+    )

@@ -1,0 +1,48 @@
+"""``models/training.json``: what a trained bundle remembers of its training. It names no case and no path."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import VoxmixError
+from ..files import read_json, write_json
+
+RECORD = Path("models", "training.json")
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """Attributes:
+    identity: the settings and hashes by which a rerun knows this run.
+    scan_hashes: the content hash of each training scan.
+    data: counts and ranges that describe the training set, and its credit.
+    history: the learning curve.
+    validation: the held-out fold's scores by organ, or nothing if no case was held out.
+    """
+
+    variant: str
+    preset: str
+    plan: dict[str, Any]
+    architecture: dict[str, Any]
+    parameters: int
+    identity: dict[str, Any]
+    scan_hashes: list[str]
+    data: dict[str, Any]
+    steps: int
+    minutes: float
+    hardware: str
+    history: list[dict[str, float]]
+    validation: dict[str, dict[str, Any]]
+    versions: dict[str, str]
+
+    def write(self, bundle: Path) -> None:
+        write_json(bundle / RECORD, {"format": RECORD_FORMAT, **asdict(self)})
+
+
+def read_record(bundle: Path) -> Record:
+    path = bundle / RECORD
+    content = read_json(path)
+    if not isinstance(content, dict) or content.pop("format", None) != RECORD_FORMAT:
+        raise VoxmixError(f"{path}: is not in format {RECORD_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
+    return Record(**content)

@@ -1,0 +1,94 @@
+"""Reading one setting as it arrives from a command line, JSON or YAML, where ``false`` and ``1e-4`` may be text.
+
+Each reader returns the value or raises ``ValueError`` with a phrase that says what it accepts.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("True or False")
+    return word in ("true", "yes", "on", "1")
+
+
+def number(low: float, high: float = math.inf, *, whole: bool = False, above: bool = False) -> Reader:
+    limits = f"above {low:g}" if above else f"from {low:g}" + (f" to {high:.10g}" if high < math.inf else " up")
+
+    def read(value: Any) -> float:
+        try:
+            found = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            found = math.nan
+        inside = math.isfinite(found) and low <= found <= high and not (above and found == low)
+        if not inside or (whole and not found.is_integer()):
+            raise ValueError(f"a {'whole ' * whole}number {limits}")
+        return int(found) if whole else found
+
+    return read
+
+
+def word(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        if (found := str(value).strip().lower().replace("_", "-")) not in (
+            plain := [c.replace("_", "-") for c in choices]
+        ):
+            raise ValueError(" or ".join(f"'{choice}'" for choice in choices))
+        return choices[plain.index(found)]
+
+    return read
+
+
+def several(reader: Reader, count: int | None = None) -> Reader:
+    def read(value: Any) -> list[Any]:
+        parts = (
+            value
+            if isinstance(value, list | tuple)
+            else re.findall(r"[^\s,;×\[\]()'\"]+", re.sub(r"(?<=\d)x", ",", str(value)))
+        )
+        try:
+            if count is not None and len(parts) != count:
+                reader(None)
+            return [reader(part) for part in parts]
+        except ValueError as error:
+            raise ValueError(f"a list{f' of {count}' if count else ''}, each {error}") from None
+
+    return read
+
+
+def either(*readers: Reader) -> Reader:
+    def read(value: Any) -> Any:
+        accepted = []
+        for reader in readers:
+            try:
+                return reader(value)
+            except ValueError as error:
+                accepted.append(str(error))
+        raise ValueError(", or ".join(accepted))
+
+    return read
+
+
+def path(value: Any) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError("a path; put ./ before one that looks like a number or a list")
+    # MONAI's parser rewrites '#' to '::' in every string.
+    return Path(value.replace("::", "#") if isinstance(value, str) else value).expanduser()
+
+
+def literal(value: Any) -> Any:
+    """Protect users' text from MONAI's parser, which would take ``$``, ``@``, ``%`` and ``#`` for its own syntax."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    if isinstance(value, str) and re.search(r"^[$@%]|#|::", value):
+        return "$" + re.sub(r"[@%#]", lambda sign: f"\\x{ord(sign[0]):02x}", repr(value))
+    return value

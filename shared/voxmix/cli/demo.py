@@ -1,0 +1,40 @@
+"""Run the whole job on synthetic pelvic CTs, in about five minutes.
+
+Generates three clinics, trains on A and B, predicts on the unseen clinic C and writes the report.
+"""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "out", metavar="OUT", nargs="?", type=Path, default=Path("voxmix_demo"), help="default: voxmix_demo"
+    )
+    parser.add_argument("--bundle", default="conv", help="the variant to train (default: conv)")
+    parser.add_argument("--max_minutes", type=float, default=4.0, help="the time for training (default: 4)")
+    parser.add_argument("--cases", type=int, default=10, help="phantoms for each clinic (default: 10)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..bundle.catalog import find_bundle
+    from ..bundle.running import run_bundle
+    from ..console import say
+    from ..data.phantoms import write_phantoms
+    from ..metrics.summary import summary_table
+    from ..report.folders import score_folders
+
+    out, bundle, cases = arguments.out, find_bundle(arguments.bundle), arguments.cases
+    say("1/4  Generating synthetic pelvic CTs of three clinics")
+    write_phantoms(out / "clinics_AB", {"A": cases, "B": cases})
+    write_phantoms(out / "clinic_C", {"C": cases})
+    say(f"2/4  Training {arguments.bundle} on clinics A and B")
+    settings = {"preset": "cpu", "max_minutes": arguments.max_minutes, "cache_dir": out / "cache"}
+    run_bundle("training", bundle, out / "clinics_AB", out / "model", **settings)
+    say("3/4  Predicting on clinic C, which the model has not seen")
+    run_bundle("inference", out / "model", out / "clinic_C", out / "masks")
+    say("4/4  Scoring")
+    scores = score_folders(
+        out / "masks", out / "clinic_C", out / "scores", title="Demo on synthetic phantoms, clinic C"
+    )
+    print(f"{summary_table(scores)}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")

@@ -1,0 +1,27 @@
+"""Predict and score the cases that a bundle was not trained on.
+
+Writes OUT/cases.csv, OUT/summary.csv, OUT/report.html and the masks under OUT/predictions.
+
+example:
+  voxmix evaluate runs/pelvis data/pelvis scores
+"""
+
+import argparse
+from pathlib import Path
+
+from ..bundle.settings import PREDICTION
+from .overrides import add_overrides, parse_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a trained bundle, by folder or by name")
+    parser.add_argument("data", metavar="DATA", type=Path, help="a data set with labels")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the scores and the report")
+    add_overrides(parser, [*PREDICTION, "tolerance_mm", "repair", "overwrite"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    overrides = parse_overrides(arguments.overrides)
+    from ..bundle.running import run_bundle
+
+    run_bundle("evaluation", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

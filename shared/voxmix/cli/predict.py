@@ -1,0 +1,30 @@
+"""Segment scans with a trained bundle.
+
+Writes OUT/<case>.nii.gz on each scan's own grid. A bad scan is reported and the rest are
+written; running the command again does only what is missing.
+
+example:
+  voxmix predict runs/pelvis new_scans masks
+"""
+
+import argparse
+from pathlib import Path
+
+from ..bundle.settings import PREDICTION
+from .overrides import add_overrides, parse_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a trained bundle, by folder or by name")
+    parser.add_argument("scans", metavar="SCANS", type=Path, help="a NIfTI, NRRD or MHA file, or a folder of them")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the masks")
+    parser.add_argument("--format", choices=["nifti"], default="nifti", help="the masks' format")
+    parser.add_argument("--ensemble", metavar="BUNDLE", nargs="+", type=Path, help="more bundles to average with")
+    add_overrides(parser, [*PREDICTION, "amp", "overwrite"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    overrides = parse_overrides(arguments.overrides) | ({"ensemble": arguments.ensemble} if arguments.ensemble else {})
+    from ..bundle.running import run_bundle
+
+    run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides)

@@ -1,0 +1,28 @@
+"""Train a bundle on a data set.
+
+RUN becomes a trained bundle. If the run is interrupted, the same command resumes it.
+
+example:
+  voxmix train conv data/pelvis runs/pelvis --preset cpu --max_minutes 10
+"""
+
+import argparse
+from pathlib import Path
+
+from ..bundle.settings import PRESET, RUN
+from .overrides import add_overrides, parse_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a name from 'voxmix list', or a bundle's folder")
+    parser.add_argument("data", metavar="DATA", type=Path, help="a Decathlon or nnU-Net folder, or images/ and labels/")
+    parser.add_argument("out", metavar="RUN", type=Path, help="the folder for the trained bundle")
+    parser.add_argument("--preset", help="'thesis' (the default; needs a GPU) or 'cpu' (narrow; learns in minutes)")
+    add_overrides(parser, [*RUN, *PRESET])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    overrides = parse_overrides(arguments.overrides) | ({"preset": arguments.preset} if arguments.preset else {})
+    from ..bundle.running import run_bundle
+
+    run_bundle("training", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

@@ -1,0 +1,81 @@
+"""The recipe's augmentations that MONAI's own transforms do in another way. Each changes a patch's ``image``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from monai.transforms import RandomizableTransform
+from scipy import ndimage
+
+from .resample import apply_matrices, axis_matrices
+from .sampling import split_uniform
+
+
+class _ChannelAugmentation(RandomizableTransform):
+    """With probability ``prob``, change each channel by its own draw from ``limits``."""
+
+    def __init__(self, prob: float, limits: Sequence[float]) -> None:
+        super().__init__(prob)
+        self.limits = limits
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if self.R.rand() >= self.prob:
+            return dict(data)
+        channels = [self.change(channel) for channel in np.asarray(data["image"])]
+        return {**data, "image": np.stack(channels).astype(np.float32)}
+
+    def change(self, channel: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class RandBlurd(_ChannelAugmentation):
+    """A Gaussian blur with one σ, in voxels, for all axes."""
+
+    def change(self, channel: np.ndarray) -> np.ndarray:
+        return ndimage.gaussian_filter(channel, self.R.uniform(*self.limits))
+
+
+class RandContrastd(_ChannelAugmentation):
+    """Scale about the mean, and clip to the former range."""
+
+    def change(self, channel: np.ndarray) -> np.ndarray:
+        mean = channel.mean()
+        return np.clip((channel - mean) * split_uniform(self.R, *self.limits) + mean, channel.min(), channel.max())
+
+
+class RandLowResolutiond(_ChannelAugmentation):
+    """Shrink by nearest neighbour and enlarge again with cubic splines."""
+
+    def change(self, channel: np.ndarray) -> np.ndarray:
+        factor = self.R.uniform(*self.limits)
+        small = [max(1, round(side * factor)) for side in channel.shape]
+        shrink, enlarge = (
+            axis_matrices(channel.shape, small, (1, 1, 1), 0),
+            axis_matrices(small, channel.shape, (1, 1, 1), 3),
+        )
+        return apply_matrices(apply_matrices(channel, shrink), enlarge)
+
+
+class RandGammad(_ChannelAugmentation):
+    """A gamma curve on values scaled to [0, 1], with the mean and standard deviation restored."""
+
+    def __init__(self, prob: float, limits: Sequence[float], negate: bool = False) -> None:
+        super().__init__(prob, limits)
+        self.sign = -1 if negate else 1
+
+    def change(self, channel: np.ndarray) -> np.ndarray:
+        values = self.sign * channel
+        curved = self.sign * ((values - values.min()) / (np.ptp(values) + 1e-7)) ** split_uniform(self.R, *self.limits)
+        return (curved - curved.mean()) / (curved.std() + 1e-8) * channel.std() + channel.mean()
+
+
+class RandMirrord(RandomizableTransform):
+    """Mirror ``image`` and ``label`` along each of the spatial ``dims``, each with probability ``prob``."""
+
+    def __init__(self, dims: Sequence[int], prob: float = 0.5) -> None:
+        super().__init__(prob)
+        self.dims = dims
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        axes = [dim + 1 for dim in self.dims if self.R.rand() < self.prob]
+        return {**data, **{key: np.flip(np.asarray(data[key]), axes).copy() for key in ("image", "label")}}

@@ -1,0 +1,102 @@
+"""Prepared cases on disk, keyed on content and settings, and read a patch at a time."""
+
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from ..console import progress, say
+from ..errors import VoxmixError
+from ..files import atomic, digest
+from .cases import Case
+from .plan import Plan
+from .prepare import prepare_image, prepare_label
+from .survey import Surveyor, read_case
+
+CACHE_FORMAT = 1
+POSITIONS_PER_CLASS = 2000
+_PARTS = ("image", "label", "positions")
+
+
+def default_cache_dir() -> Path:
+    """``$VOXMIX_CACHE``, or ``~/.cache/voxmix``. The cache holds patient data, so it stays out of bundles."""
+    return Path(os.environ.get("VOXMIX_CACHE") or Path.home() / ".cache" / "voxmix")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The files of one prepared case."""
+
+    stem: Path
+
+    def path(self, part: str) -> Path:
+        return self.stem.with_suffix(f".{part}.npy")
+
+    def complete(self) -> bool:
+        return all(self.path(part).is_file() for part in _PARTS)
+
+    def open(self) -> dict[str, np.ndarray]:
+        """Map the arrays into memory; only the pages that are touched get read.
+
+        ``image`` is float16 (channels, d, h, w) and ``label`` holds class numbers (d, h, w). ``positions`` has rows
+        of (class, d, h, w) for a sample of each organ's voxels.
+        """
+        try:
+            return {part: np.load(self.path(part), mmap_mode="r") for part in _PARTS}
+        except (OSError, ValueError, EOFError) as error:
+            raise VoxmixError(f"{self.stem.parent}: the cache is damaged. Delete that folder and run again.") from error
+
+
+class Cache:
+    """Where each case's prepared arrays are. A changed file or plan gives a new entry, so none is ever stale."""
+
+    def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
+        self.plan, self.surveyor = plan, surveyor
+        self.folder = folder / digest(CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values)
+
+    def entry(self, case: Case) -> Entry:
+        return Entry(self.folder / self.surveyor(case).files_hash)
+
+    def fill(self, cases: Sequence[Case]) -> None:
+        """Prepare the cases that are missing, one at a time. Several processes may share the work."""
+        missing = [case for case in cases if not self.entry(case).complete()]
+        if not missing:
+            return
+        surveys = map(self.surveyor, missing)
+        voxels = sum(math.prod(np.multiply(one.shape, one.spacing) / self.plan.spacing) for one in surveys)
+        size = voxels * (2 * self.plan.in_channels + 1)
+        free = shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free
+        if size > free:
+            raise VoxmixError(
+                f"{self.folder.parent}: the cache needs {size / 1e9:.1f} GB and {free / 1e9:.1f} GB are free. "
+                "Free some space or pass --cache_dir."
+            )
+        say(f"Preparing {len(missing)} cases ({size / 1e6:,.0f} MB) in {self.folder.parent}")
+        start = len(missing) * int(os.environ.get("LOCAL_RANK", 0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        for case in progress(missing[start:] + missing[:start], "preparing"):
+            if not self.entry(case).complete():
+                self._write(case)
+
+    def _write(self, case: Case) -> None:
+        self.surveyor.tick()
+        scan, mask = read_case(case, self.surveyor.repair)
+        image, trace = prepare_image(scan, self.plan, case.images[0])
+        label = prepare_label(mask, self.plan, trace, image.shape[1:])
+        for part, array in zip(_PARTS, (image.astype(np.float16), label, _positions(label)), strict=True):
+            with atomic(self.entry(case).path(part)) as temporary:
+                np.save(temporary, np.ascontiguousarray(array))
+
+
+def _positions(label: np.ndarray) -> np.ndarray:
+    rows = [np.zeros((0, 4), np.int32)]
+    for index, box in enumerate(ndimage.find_objects(label), start=1):
+        if box:
+            voxels = np.argwhere(label[box] == index) + [part.start for part in box]
+            chosen = np.random.default_rng(index).permutation(len(voxels))[:POSITIONS_PER_CLASS]
+            rows.append(np.insert(voxels[chosen], 0, index, axis=1).astype(np.int32))
+    return np.concatenate(rows)

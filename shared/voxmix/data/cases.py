@@ -1,0 +1,158 @@
+"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import VoxmixError, some
+from .description import Description, plain, read_description
+from .findings import Finding
+from .io import stem
+from .scans import channel_files, channel_groups, child, contents, list_files
+from .table import read_case_table
+
+
+@dataclass(frozen=True)
+class Case:
+    """One scan, its label map, and its row of ``cases.csv``."""
+
+    name: str
+    images: tuple[Path, ...]
+    label: Path
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def patient(self) -> str:
+        return (self.columns.get("patient") or self.name).casefold()
+
+    def not_contoured(self, labels: Mapping[int, str]) -> tuple[int, ...]:
+        """The label values of the organs that nobody drew in this case."""
+        return parse_not_contoured(self.columns.get("not_contoured", ""), labels, f"cases.csv, case {self.name}")
+
+    def to_item(self) -> dict[str, Any]:
+        """The case as an entry of a MONAI data list."""
+        images = [str(path) for path in self.images]
+        return {"case": self.name, "image": images, "label": str(self.label), "columns": dict(self.columns)}
+
+    @classmethod
+    def from_item(cls, item: Mapping[str, Any]) -> "Case":
+        """Read an entry of a MONAI data list, which needs only ``image`` and ``label``."""
+        images = item_images(item)
+        return cls(item_name(item), images, Path(item["label"]), item.get("columns", {}))
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """The cases of a folder, and what was wrong with its layout."""
+
+    cases: tuple[Case, ...]
+    description: Description = field(default_factory=Description)
+    findings: tuple[Finding, ...] = ()
+
+
+def item_images(item: Mapping[str, Any]) -> tuple[Path, ...]:
+    return tuple(map(Path, item["image"] if isinstance(item["image"], list | tuple) else [item["image"]]))
+
+
+def item_name(item: Mapping[str, Any]) -> str:
+    first = item_images(item)[0]
+    return str(item.get("case") or stem(first) or first.name)
+
+
+def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tuple[int, ...]:
+    """Label values from organ names or values, separated by ``;``, ``,`` or ``|``."""
+    known = {plain(name): value for value, name in labels.items()}
+    exact = {spelling: value for value, name in labels.items() for spelling in (str(value), f"{value}.0", name)}
+    values = set()
+    for part in filter(None, map(str.strip, [cell] if cell in exact else re.split(r"[;,|]", cell))):
+        value = exact.get(part) or known.get(plain(part))
+        if value is None:
+            raise VoxmixError(
+                f"{where}: '{part}' under not_contoured is no organ. Use {some(labels.values(), 20)}, or leave it blank."
+            )
+        values.add(value)
+    return tuple(sorted(values))
+
+
+def find_cases(root: Path) -> DataSet:
+    """Pair the scans of ``root`` with their labels. A scan or label without a partner becomes a finding.
+
+    Raises:
+        VoxmixError: if the folder is no data set, or its ``dataset.json`` or ``cases.csv`` cannot be read.
+    """
+    if not root.is_dir():
+        raise VoxmixError(f"{root}: no such folder. Check the path.")
+    image_folder, label_folder = child(root, "imagesTr", "images"), child(root, "labelsTr", "labels")
+    if not (image_folder and label_folder):
+        raise VoxmixError(
+            f"{root}: no cases found. It holds {contents(root)}. "
+            "Give a folder with imagesTr/ and labelsTr/, or with images/ and labels/."
+        )
+    described, table = child(root, "dataset.json"), child(root, "cases.csv")
+    description = read_description(described) if described else Description()
+    dataset = _pair(list_files(image_folder), list_files(label_folder), description)
+    return _with_columns(dataset, table) if table else dataset
+
+
+def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
+    groups = {name.casefold(): group for name, group in channel_groups(images).items()}
+    single = {name.casefold(): path for name, path in images.items()}
+    listed: dict[str, list[str]] = {}
+    for image, label in description.pairs:
+        listed.setdefault(_key(label), []).append(_key(image))
+
+    cases, findings, used = [], [], set()
+    for name, path in labels.items():
+        keys = listed.get(name.casefold(), [name.casefold()])
+        if all(key in single for key in keys):
+            files = tuple(single[key] for key in keys)
+            if name.casefold() in groups and 0 in groups[name.casefold()]:
+                twin = groups[name.casefold()][0]
+                findings.append(Finding(name, "error", f"{files[0]} and {twin} are both this case. Remove one."))
+            elif len(keys) == 1 and keys[0] == f"{name.casefold()}_0000":
+                files = channel_files(groups[name.casefold()])
+        elif keys[0] in groups:
+            files = channel_files(groups[keys[0]])
+        else:
+            findings.append(Finding(name, "error", f"{path} has no scan of the same name. Add it or remove the label."))
+            continue
+        used |= set(files)
+        if listed and name.casefold() not in listed:
+            findings.append(Finding(name, "warning", "left out: dataset.json does not list it under 'training'."))
+        else:
+            cases.append(Case(name, files, path))
+    findings += [
+        Finding(name, "error", f"{path} has no label of the same name. Add it, or move the scan to imagesTs/.")
+        for name, path in images.items()
+        if path not in used
+    ]
+    absent = listed.keys() - {name.casefold() for name in labels}
+    findings += [
+        Finding(name, "warning", "dataset.json lists it, but it has no label file.") for name in sorted(absent)
+    ]
+    return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
+
+
+def _key(path: str) -> str:
+    name = Path(path.replace("\\", "/"))
+    return (stem(name) or name.name).casefold()
+
+
+def _with_columns(dataset: DataSet, path: Path) -> DataSet:
+    table = read_case_table(path)
+    # A case without a row could hide a repeat scan or a missing contour, so it matters if those columns are in use.
+    vital = any(row.get("patient") or row.get("not_contoured") for row in table.values())
+    patients = any(row.get("patient") for row in table.values())
+    cases, findings = [], list(dataset.findings)
+    for case in dataset.cases:
+        row = table.pop(case.name.casefold(), None) or table.pop(_key(case.images[0].name), None)
+        if row is None and vital:
+            findings.append(Finding(case.name, "error", f"{path} has no row for it. Add one, named as its file is."))
+        elif row is not None and patients and not row.get("patient"):
+            findings.append(Finding(case.name, "warning", f"{path} gives no patient, so it counts as its own."))
+        cases.append(replace(case, columns=row or {}))
+    if table and any(table.values()):
+        findings.append(Finding("", "warning", f"{path} has rows that match no labelled case: {some(table)}."))
+    return DataSet(tuple(cases), dataset.description, tuple(findings))

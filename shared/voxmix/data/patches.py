@@ -1,0 +1,100 @@
+"""An endless, repeatable stream of training patches."""
+
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Compose, Randomizable
+from torch.utils.data import DataLoader, Dataset
+
+from .. import ranks
+from ..errors import VoxmixError
+from .cache import Cache, Entry
+from .cases import Case
+
+
+class PatchDataset(Dataset):
+    """Patch number ``n`` depends on ``seed`` and ``n`` alone, so workers, ranks and restarts cannot change it.
+
+    Cases are drawn uniformly with replacement. The last ``foreground_share`` of every batch, rounded, is centred on
+    an organ.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Mapping[str, Any]],
+        cache: Cache,
+        transform: Callable[[dict[str, Any]], Any],
+        batch_size: int,
+        foreground_share: float,
+        seed: int,
+    ) -> None:
+        self.data, self.cache, self.transform, self.batch_size, self.seed = data, cache, transform, batch_size, seed
+        self.uniform = round(batch_size * (1 - foreground_share))
+        self._cases: list[tuple[str, Entry, np.ndarray]] = []
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def prepare(self) -> None:
+        """Fill the cache. Building the data set touches no file; reading from it needs this first."""
+        if not self.data:
+            raise VoxmixError("there are no cases to train on. Set dataset_dir, and run 'voxmix check' on it.")
+        if not self._cases:
+            cases, plan = [Case.from_item(item) for item in self.data], self.cache.plan
+            self.cache.fill(cases)
+            for case in cases:
+                contoured = np.ones(plan.out_channels, bool)
+                contoured[plan.classes(case.not_contoured(plan.labels))] = False
+                self._cases.append((case.name, self.cache.entry(case), contoured))
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        self.prepare()
+        random = np.random.RandomState(np.random.PCG64([self.seed, number]))
+        name, entry, contoured = self._cases[random.randint(len(self._cases))]
+        for step in self.transform.transforms if isinstance(self.transform, Compose) else [self.transform]:
+            if isinstance(step, Randomizable):
+                step.set_random_state(state=random)
+        patch = self.transform(entry.open() | {"foreground": number % self.batch_size >= self.uniform})
+        arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in ("image", "label")}
+        return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
+
+
+class PatchLoader:
+    """Batches of a :class:`PatchDataset` from step ``start`` onwards. Each rank gets its own part of every batch."""
+
+    def __init__(self, dataset: PatchDataset, num_workers: int = 0) -> None:
+        self.dataset, self.num_workers, self.start = dataset, num_workers, 0
+        self._batches: Iterator[dict[str, Any]] | None = None
+
+    def __iter__(self) -> "PatchLoader":
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if self._batches is None:
+            self.dataset.prepare()
+            size = self.dataset.batch_size
+            numbers = (range(step * size, (step + 1) * size) for step in itertools.count(self.start))
+            loader = DataLoader(
+                self.dataset,
+                batch_sampler=(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers),
+                num_workers=self.num_workers,
+                pin_memory=torch.cuda.is_available(),
+                worker_init_fn=_outlive_sigterm,
+                generator=torch.Generator(),
+            )
+            self._batches = iter(loader)
+        return next(self._batches)
+
+    def restart(self, step: int = 0) -> None:
+        """End the workers. The next batch will be that of ``step``."""
+        self._batches, self.start = None, step
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """Schedulers signal every process of a job. A worker holds on briefly, so that the trainer can save first."""
+    if hasattr(signal, "alarm"):
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(20))

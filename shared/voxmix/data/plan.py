@@ -1,0 +1,148 @@
+"""The plan: how scans become the network's input. It is made from the training cases alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from .description import plain
+from .sides import AXES, sided_axes
+from .survey import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Triples follow ``axes``. Every field is a plain JSON value, so a trained bundle's configs hold the plan itself.
+
+    Attributes:
+        label_values, label_names: the organs, in class order. Class 0 is the background and is not listed.
+        channels: the name of each input channel.
+        intensity: for each channel, ``low``, ``high``, ``mean`` and ``std`` if it is CT, or nothing if each scan is
+            standardised by itself.
+        axes: the direction in which each index grows, the coarsest axis first.
+        spacing: the voxel size in mm.
+        patch_size: the size of training patches and of inference windows, in voxels.
+        mirror_axes: the anatomical axes along which training mirrors, and so inference may.
+        single_piece: the label values that are one connected piece in nearly every training case.
+    """
+
+    label_values: Sequence[int]
+    label_names: Sequence[str]
+    channels: Sequence[str]
+    intensity: Sequence[Mapping[str, float]]
+    axes: str
+    spacing: Sequence[float]
+    patch_size: Sequence[int]
+    mirror_axes: Sequence[str] = ()
+    single_piece: Sequence[int] = ()
+
+    @property
+    def labels(self) -> dict[int, str]:
+        return dict(zip(self.label_values, self.label_names, strict=True))
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.channels)
+
+    @property
+    def out_channels(self) -> int:
+        return len(self.label_values) + 1
+
+    @property
+    def mirror_dims(self) -> list[int]:
+        """``mirror_axes`` as spatial indices."""
+        return sorted(self.axes.index(AXES[name]) for name in self.mirror_axes)
+
+    def classes(self, values: Sequence[int]) -> list[int]:
+        return [list(self.label_values).index(value) + 1 for value in values]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+
+
+def make_plan(
+    surveys: Sequence[Survey],
+    labels: Mapping[int, str],
+    channels: Sequence[str] = (),
+    *,
+    spacing: Sequence[float] | None = None,
+    patch_size: Sequence[int] | None = None,
+    patch_voxels: int = 64 * 128 * 128,
+    mirror_axes: Sequence[str] = tuple(AXES),
+) -> Plan:
+    """Plan for the surveyed cases. ``channels`` are guessed if empty: CT is what contains air.
+
+    Without ``patch_size``, a patch of at most ``patch_voxels`` is fitted to the organs and, unless ``spacing`` is
+    given, the spacing is made coarser until that patch shows enough of them.
+    """
+    native = target_spacing(surveys)
+    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
+    order = [first, *(axis for axis in range(3) if axis != first)]
+    target = native[order] if spacing is None else np.array(spacing, dtype=float)
+    if patch_size is None:
+        size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)[order]
+        extents = [one.extent for one in surveys if one.organs] or [size_mm]
+        extent_mm = np.median(extents, axis=0)[order]
+        if spacing is None:
+            target = coarsen(target, extent_mm, patch_voxels)
+        # A patch larger than the box round the organs costs steps and adds only background.
+        voxels = min(patch_voxels, max(math.prod(extent_mm / target), patch_voxels * 0.4))
+        patch_size = fit_patch(size_mm / target, extent_mm / target, voxels)
+
+    channels = channels or [
+        "CT" if share > 0.5 else "MR" for share in np.mean([one.has_air for one in surveys], axis=0)
+    ]
+    sided = sided_axes(labels, surveys)
+    return Plan(
+        label_values=list(labels),
+        label_names=list(labels.values()),
+        channels=list(channels),
+        intensity=[_ct_window(surveys, index) if plain(name) == "ct" else {} for index, name in enumerate(channels)],
+        axes="".join("SAR"[axis] for axis in order),
+        spacing=[float(f"{side:.5g}") for side in target],
+        patch_size=list(patch_size),
+        mirror_axes=[axis for axis in mirror_axes if axis not in sided],
+        single_piece=[value for value in labels if _single_piece(surveys, value)],
+    )
+
+
+def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
+    """nnU-Net's rule: the median, but the 10th percentile along an axis that is much coarser and shorter."""
+    spacings = np.array([one.spacing for one in surveys])
+    spacing, shape = np.median(spacings, axis=0), np.median([one.shape for one in surveys], axis=0)
+    coarse = int(spacing.argmax())
+    if spacing[coarse] > 3 * np.delete(spacing, coarse).max() and 3 * shape[coarse] < np.delete(shape, coarse).min():
+        spacing[coarse] = np.percentile(spacings[:, coarse], 10)
+    return spacing
+
+
+def coarsen(spacing: np.ndarray, extent_mm: np.ndarray, patch_voxels: int) -> np.ndarray:
+    """Raise the finest sides of ``spacing`` until the box round all organs is no more than three patches' worth."""
+    floor = spacing.min()
+    while np.prod(extent_mm / np.maximum(spacing, floor)) > 3 * patch_voxels:
+        floor *= 1.05
+    return np.maximum(spacing, floor)
+
+
+def fit_patch(size: np.ndarray, extent: np.ndarray, patch_voxels: float, step: int = 8) -> list[int]:
+    """Start from the median scan, and shorten whichever side most exceeds the organs until the patch is small enough."""
+    patch = np.maximum(np.ceil(size / step).astype(int) * step, 2 * step)
+    while math.prod(patch.tolist()) > patch_voxels and patch.max() > 2 * step:
+        patch[np.where(patch > 2 * step, patch / np.sqrt(extent), 0).argmax()] -= step
+    return patch.tolist()
+
+
+def _ct_window(surveys: Sequence[Survey], channel: int) -> dict[str, float]:
+    sample = np.concatenate([one.sample[channel] for one in surveys], dtype=np.float64)
+    low, high = np.percentile(sample, [0.5, 99.5])
+    if low == high:  # organs of one flat value: clipping to it would blank the scan
+        return {}
+    statistics = {"low": low, "high": high, "mean": sample.mean(), "std": sample.std()}
+    return {name: float(f"{value:.6g}") for name, value in statistics.items()}
+
+
+def _single_piece(surveys: Sequence[Survey], value: int) -> bool:
+    shares = [organ.largest_piece for one in surveys for organ in one.organs if organ.value == value]
+    return bool(shares) and bool(np.mean(np.array(shares) >= 0.95) >= 0.95)

@@ -1,0 +1,78 @@
+"""From a scan on its own grid to the network's input on the plan's grid."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import VoxmixError
+from .io import MAX_VOXELS
+from .plan import Plan
+from .resample import apply_matrices, axis_matrices, resample_classes
+from .volume import Box, Volume, bounding_box, reorient
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What preparing a scan did, so that a prediction can go back.
+
+    Attributes:
+        affine, header, scan_axes: the scan's own geometry.
+        axes: the orientation in which the remaining fields are given.
+        shape, spacing: the scan's, in that orientation.
+        box: the part of it that was kept, which holds every non-zero voxel.
+    """
+
+    affine: np.ndarray
+    header: Any = field(repr=False)
+    scan_axes: str
+    axes: str
+    shape: Sequence[int]
+    spacing: Sequence[float]
+    box: Box
+
+    @property
+    def box_shape(self) -> list[int]:
+        return [part.stop - part.start for part in self.box]
+
+
+def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[np.ndarray, Trace]:
+    """Orient, crop, resample with cubic splines and normalise a (channels, x, y, z) scan. ``name`` is for errors."""
+    if len(scan.array) != plan.in_channels:
+        raise VoxmixError(
+            f"{name}: has {len(scan.array)} channel(s), but the model takes {plan.in_channels} "
+            f"({', '.join(plan.channels)}). Give one 4D file, or one file a channel ending in _0000, _0001 and so on."
+        )
+    turned = scan.oriented(plan.axes)
+    box = bounding_box(turned.array.any(axis=0)) or tuple(slice(0, side) for side in turned.shape)
+    # Rounded, so that the noise of a float32 header cannot tip a size or a rule one way or the other.
+    spacing = [float(f"{side:.5g}") for side in turned.spacing]
+    trace = Trace(scan.affine, scan.header, scan.axes, plan.axes, turned.shape, spacing, box)
+    shape = [max(1, round(n * own / new)) for n, own, new in zip(trace.box_shape, spacing, plan.spacing, strict=True)]
+    if math.prod(shape) * plan.in_channels > MAX_VOXELS or max(shape) < 3:
+        raise VoxmixError(
+            f"{name}: its spacing of {spacing} mm would make it {shape} voxels at the model's {list(plan.spacing)} mm "
+            f"(the limit is {MAX_VOXELS:,}). Check the units in its header."
+        )
+    matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
+    channels = [
+        _normalise(apply_matrices(channel[box], matrices), window)
+        for channel, window in zip(turned.array, plan.intensity, strict=True)
+    ]
+    return np.stack(channels), trace
+
+
+def prepare_label(label: Volume, plan: Plan, trace: Trace, shape: Sequence[int]) -> np.ndarray:
+    """A label map on its scan's grid, as class numbers on the prepared grid of ``shape``."""
+    classes = np.zeros(max(int(label.array.max()), *plan.label_values) + 1, np.uint8)
+    classes[list(plan.label_values)] = range(1, plan.out_channels)
+    cropped = np.ascontiguousarray(reorient(label.array, trace.scan_axes, trace.axes)[trace.box])
+    return resample_classes(classes[cropped], axis_matrices(trace.box_shape, shape, trace.spacing, order=1))
+
+
+def _normalise(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:
+    if window:
+        return (np.clip(channel, window["low"], window["high"]) - window["mean"]) / window["std"]
+    return (channel - float(channel.mean(dtype=np.float64))) / (float(channel.std(dtype=np.float64)) or 1.0)

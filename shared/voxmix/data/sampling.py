@@ -1,0 +1,106 @@
+"""Cutting a training patch from a prepared scan, rotated and scaled in the same step."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable, Transform
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+from torch.nn import functional as F
+
+
+def split_uniform(random: np.random.RandomState, low: float, high: float) -> float:
+    """A fair coin picks the part of the range below or above 1; the value is uniform within that part."""
+    if low < 1 < high:
+        low, high = (low, 1) if random.rand() < 0.5 else (1, high)
+    return float(random.uniform(low, high))
+
+
+class SamplePatchd(Randomizable, Transform):
+    """Replace ``image`` and ``label`` by a patch, reading only the block that it covers.
+
+    If the item's ``foreground`` is true, the patch is centred on a random voxel of a random organ, as far as the scan
+    allows. Space outside the scan is zero and background. Rotation is rigid in millimetres.
+
+    Args:
+        degrees: the largest rotation about each axis.
+        scale: the range of the one factor for all axes; above 1 widens the field of view.
+        order: 3 interpolates the image with cubic splines, 1 linearly. Each class's mask is interpolated linearly.
+    """
+
+    def __init__(
+        self,
+        patch_size: Sequence[int],
+        spacing: Sequence[float],
+        rotate_prob: float = 0.0,
+        degrees: float = 30.0,
+        scale_prob: float = 0.0,
+        scale: Sequence[float] = (0.7, 1.4),
+        order: int = 3,
+    ) -> None:
+        self.patch_size, self.spacing = np.array(patch_size), np.array(spacing)
+        self.rotate_prob, self.degrees, self.scale_prob, self.scale = rotate_prob, degrees, scale_prob, scale
+        self.order = order
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        item = dict(data)
+        start = self._start(np.array(item["label"].shape), item.pop("positions"), item.pop("foreground"))
+        matrix = np.eye(3)
+        if self.R.rand() < self.rotate_prob:
+            rotation = Rotation.from_euler("xyz", self.R.uniform(-self.degrees, self.degrees, 3), degrees=True)
+            matrix = rotation.as_matrix() * self.spacing / self.spacing[:, None]
+        if self.R.rand() < self.scale_prob:
+            matrix = matrix * split_uniform(self.R, *self.scale)
+        if np.array_equal(matrix, np.eye(3)):
+            image, label = (_block(item[key], start, self.patch_size) for key in ("image", "label"))
+        else:
+            image, label = self._warp(item["image"], item["label"], start + (self.patch_size - 1) / 2, matrix)
+        return item | {"image": image.astype(np.float32), "label": label[None]}
+
+    def _start(self, shape: np.ndarray, positions: np.ndarray, foreground: bool) -> np.ndarray:
+        slack = shape - self.patch_size
+        low, high = np.minimum(slack, 0), np.maximum(slack, 0)
+        start = self.R.randint(low, high + 1)
+        if foreground and len(positions):
+            organ = positions[positions[:, 0] == self.R.choice(np.unique(positions[:, 0]))]
+            centred = np.clip(organ[self.R.randint(len(organ)), 1:] - self.patch_size // 2, low, high)
+            start = np.where(slack > 0, centred, start)
+        return start
+
+    def _warp(
+        self, image: np.ndarray, label: np.ndarray, centre: np.ndarray, matrix: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        half = (self.patch_size - 1) / 2
+        corners = np.array(list(itertools.product(*zip(-half, half, strict=True)))) @ matrix.T + centre
+        start = np.floor(corners.min(axis=0)).astype(int) - self.order
+        size = np.ceil(corners.max(axis=0)).astype(int) + self.order + 1 - start
+        image, label = _block(image, start, size).astype(np.float32), _block(label, start, size)
+        offset = centre - start - matrix @ half
+
+        # grid_sample wants positions in -1..1 with the last axis first.
+        theta = np.column_stack([matrix * half, centre - start - (size - 1) / 2]) * 2 / (size - 1)[:, None]
+        theta = torch.from_numpy(theta[::-1, [2, 1, 0, 3]].astype(np.float32))
+        grid = F.affine_grid(theta[None], [1, 1, *self.patch_size.tolist()], align_corners=True)
+
+        def linear(channels: np.ndarray) -> np.ndarray:
+            return F.grid_sample(torch.from_numpy(channels)[None], grid, align_corners=True)[0].numpy()
+
+        present = np.flatnonzero(np.bincount(label.ravel())).astype(np.uint8)
+        label = present[linear((label == present[:, None, None, None]).astype(np.float32)).argmax(axis=0)]
+        if self.order == 1:
+            return linear(image), label
+        shape = tuple(self.patch_size)
+        return np.stack(
+            [ndimage.affine_transform(one, matrix, offset, shape, order=self.order) for one in image]
+        ), label
+
+
+def _block(array: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """A box of the last three axes, with zeros where it leaves the array."""
+    low, high = np.clip(start, 0, array.shape[-3:]), np.clip(start + size, 0, array.shape[-3:])
+    block = np.zeros((*array.shape[:-3], *size), array.dtype)
+    block[(..., *map(slice, low - start, high - start))] = array[(..., *map(slice, low, high))]
+    return block

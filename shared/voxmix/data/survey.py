@@ -1,0 +1,134 @@
+"""Reading each case once, to learn what the checks, the split and the plan need."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from ..console import progress
+from ..errors import VoxmixError
+from ..files import atomic, digest, file_digest
+from .cases import Case
+from .io import geometry_warnings, on_grid, read_image, read_mask
+from .volume import Volume
+
+SURVEY_FORMAT = 1
+#: A case gives every tenth organ voxel to the intensity sample, but no more than this many.
+MAX_SAMPLE = 50_000
+
+
+@dataclass(frozen=True)
+class Organ:
+    """One label value in one case. Positions and lengths are in mm, along the axes S, A and R."""
+
+    value: int
+    voxels: int
+    centre: Sequence[float]
+    largest_piece: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The facts about one case. Triples are along the axes S, A and R, whatever the file's own order.
+
+    Attributes:
+        files_hash: a hash of the files' bytes, which keys everything derived from them.
+        scan_hash, label_hash: hashes of the voxels alone, which survive renaming and conversion.
+        extent: the size in mm of the box round all organs.
+        has_air: for each channel, whether it reaches the Hounsfield value of air.
+        sample: (channels, n) intensities inside the organs.
+    """
+
+    files_hash: str
+    scan_hash: str
+    label_hash: str
+    shape: Sequence[int]
+    spacing: Sequence[float]
+    extent: Sequence[float]
+    has_air: Sequence[bool]
+    organs: Sequence[Organ]
+    warnings: Sequence[str]
+    sample: np.ndarray = field(repr=False, compare=False)
+
+
+def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
+    """A case's scan and its label map, on the scan's grid."""
+    image = read_image(case.images)
+    return image, on_grid(read_mask(case.label), image, case.label, case.images[0], repair)
+
+
+class Surveyor:
+    """Surveys cases, and remembers the results in memory and, once ``folder`` is set, on disk.
+
+    ``tick`` is called before each piece of slow work, and may raise to end it.
+    """
+
+    def __init__(self, repair: str | None = None, folder: Path | None = None) -> None:
+        self.repair, self.folder = repair, folder
+        self.tick: Callable[[], None] = lambda: None
+        self._known: dict[tuple[Path, ...], Survey | VoxmixError] = {}
+
+    def __call__(self, case: Case) -> Survey:
+        result = self.attempt(case)
+        if isinstance(result, VoxmixError):
+            raise result
+        return result
+
+    def all(self, cases: Sequence[Case]) -> list[Survey]:
+        return [self(case) for case in progress(cases, "reading")]
+
+    def attempt(self, case: Case) -> Survey | VoxmixError:
+        """The survey, or what is wrong with the case's files."""
+        paths = (*case.images, case.label)
+        if paths not in self._known:
+            self.tick()
+            try:
+                self._known[paths] = self._stored(case, digest(SURVEY_FORMAT, self.repair, *map(file_digest, paths)))
+            except VoxmixError as error:
+                self._known[paths] = VoxmixError(str(error))  # the traceback would keep the voxels alive
+        return self._known[paths]
+
+    def _stored(self, case: Case, key: str) -> Survey:
+        path = self.folder / "surveys" / f"{key}.npz" if self.folder else None
+        if path and path.is_file():
+            with np.load(path) as stored:
+                facts = json.loads(str(stored["facts"]))
+                return Survey(
+                    **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
+                )
+        survey = _survey(*read_case(case, self.repair), key)
+        if path:
+            facts = asdict(survey)
+            with atomic(path) as temporary:
+                np.savez(temporary, sample=facts.pop("sample"), facts=json.dumps(facts))
+        return survey
+
+
+def _survey(image: Volume, label: Volume, files_hash: str) -> Survey:
+    warnings = geometry_warnings(image)
+    image, label = image.oriented("SAR"), label.oriented("SAR")
+    values = np.ascontiguousarray(label.array)
+    boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}
+    organs = []
+    for value, box in boxes.items():
+        mask = values[box] == value
+        pieces = np.bincount(ndimage.label(mask, np.ones((3, 3, 3)))[0][mask])
+        centre = (np.array(ndimage.center_of_mass(mask)) + [axis.start for axis in box]) * label.spacing
+        organs.append(Organ(value, int(pieces.sum()), centre.tolist(), float(pieces.max() / pieces.sum())))
+    ends = np.array([[(axis.start, axis.stop) for axis in box] for box in boxes.values()] or [[(0, 0)] * 3])
+    inside = image.array[:, values > 0]
+    return Survey(
+        files_hash=files_hash,
+        scan_hash=image.content_hash(),
+        label_hash=label.content_hash(),
+        shape=list(image.shape),
+        spacing=list(image.spacing),
+        extent=((ends[:, :, 1].max(axis=0) - ends[:, :, 0].min(axis=0)) * label.spacing).tolist(),
+        has_air=(image.array.min(axis=(1, 2, 3)) <= -800).tolist(),
+        organs=organs,
+        warnings=warnings,
+        sample=inside[:, :: max(10, -(-inside.shape[1] // MAX_SAMPLE))].copy(),
+    )

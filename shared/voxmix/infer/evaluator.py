@@ -1,0 +1,113 @@
+"""MONAI's evaluator over whole scans, one at a time, where a bad scan does not stop the others."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.data import Dataset
+from monai.engines import IterationEvents, SupervisedEvaluator
+from torch import Tensor, nn
+
+from .. import ranks
+from ..console import progress, say
+from ..errors import VoxmixError, user_error
+from ..weights import load_weights
+
+Batch = Sequence[Mapping[str, Any]] | VoxmixError
+
+
+class ScanLoader:
+    """This rank's share of a data set, each item as a list of one, or as the error that reading it gave."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / ranks.count())
+
+    def __iter__(self) -> Iterator[Batch]:
+        for turn in range(len(self)):
+            index = turn * ranks.count() + ranks.rank()
+            try:
+                yield [self.dataset[index]] if index < len(self.dataset) else []
+            except Exception as error:
+                yield _as_user_error(error)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class ScanEvaluator(SupervisedEvaluator):
+    """Takes a :class:`ScanLoader` and otherwise the arguments of ``SupervisedEvaluator``.
+
+    A scan that fails is reported at once, and :meth:`run` raises after the others are done.
+
+    Attributes:
+        deadline: the ``time.monotonic()`` after which the remaining scans are left out.
+    """
+
+    def __init__(self, val_data_loader: ScanLoader, description: str = "predicting", **arguments: Any) -> None:
+        super().__init__(val_data_loader=val_data_loader, prepare_batch=_first_image, decollate=False, **arguments)
+        self.description, self.deadline = description, math.inf
+        self.add_event_handler(IterationEvents.FORWARD_COMPLETED, _unbatch)
+
+    def run(self, global_epoch: int = 1) -> None:
+        self.state.epoch_length, self._failures = len(self.data_loader), []
+        if not self.state.epoch_length:
+            return
+        self._bar = progress(None, self.description, total=self.state.epoch_length, unit="scan")
+        with self._bar, self.network.register_forward_pre_hook(self._check_time):
+            super().run(global_epoch)
+        if failures := [message for own in ranks.gather(self._failures) for message in own]:
+            total = len(self.data_loader.dataset)
+            raise VoxmixError(f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0]}")
+
+    def _check_time(self, *_: object) -> None:
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
+
+    def _iteration(self, engine: SupervisedEvaluator, batchdata: Batch) -> list[dict[str, Any]]:
+        try:
+            if isinstance(batchdata, VoxmixError):
+                raise batchdata
+            return super()._iteration(engine, batchdata) if batchdata else []
+        except _OutOfTime:
+            self.terminate_epoch()
+        except Exception as error:
+            self._failures.append(str(_as_user_error(error)))
+            say(f"failed: {self._failures[-1]}")
+        finally:
+            self._bar.update()
+        return []
+
+
+class CheckpointLoader:
+    """Load a state dict when the engine starts. ``MonaiAlgo`` switches this handler off, by its name."""
+
+    def __init__(self, network: nn.Module, path: str | Path) -> None:
+        self.network, self.path = network, Path(path)
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, lambda: load_weights(self.network, self.path))
+
+
+def _first_image(
+    batch: Sequence[Mapping[str, Any]], device: torch.device, non_blocking: bool = False
+) -> tuple[Tensor, None]:
+    return batch[0]["image"].as_subclass(Tensor)[None].to(device, non_blocking=non_blocking), None
+
+
+def _unbatch(engine: Engine) -> None:
+    engine.state.output = [{"pred": engine.state.output["pred"][0], "label": engine.state.batch[0].get("label")}]
+
+
+def _as_user_error(error: Exception) -> VoxmixError:
+    """The user's fault behind ``error``. Any other error is a fault of ours, and goes on up."""
+    if (found := user_error(error)) is None:
+        raise error
+    return found

@@ -1,0 +1,92 @@
+"""Dictionary transforms from class probabilities to a mask file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.transforms import Transform
+from scipy import ndimage
+
+from ..data.io import write_volume
+from ..data.plan import Plan
+from ..data.prepare import Trace
+from ..data.resample import apply_matrices, axis_matrices
+from ..data.volume import Volume, bounding_box, reorient
+from ..errors import VoxmixError
+from .preprocess import as_tensor, as_volume
+from .stamps import STAMP
+
+
+def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence[int]) -> Volume:
+    """Resample probabilities linearly to the scan's grid and take the arg-max, one class at a time.
+
+    Only the box round the organs is resampled: where the background wins at every neighbour, it wins between them.
+    """
+    mask = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16)
+    if box := bounding_box(probabilities[1:].max(axis=0) > probabilities[0]):
+        matrices = axis_matrices(probabilities.shape[1:], trace.box_shape, trace.spacing, order=1)
+        rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
+        if all(reached.size for reached in rows):
+            target = tuple(slice(reached[0], reached[-1] + 1) for reached in rows)
+            used = [np.flatnonzero(matrix[part].any(axis=0)) for matrix, part in zip(matrices, target, strict=True)]
+            source = tuple(slice(columns[0], columns[-1] + 1) for columns in used)
+            cut = [matrix[parts] for matrix, parts in zip(matrices, zip(target, source, strict=True), strict=True)]
+            region, strongest = mask[trace.box][target], apply_matrices(probabilities[0][source], cut)
+            for value, channel in zip(label_values, probabilities[1:], strict=True):
+                score = apply_matrices(channel[source], cut)
+                region[score > strongest] = value
+                strongest = np.maximum(strongest, score)
+    return Volume(reorient(mask, trace.axes, trace.scan_axes), trace.affine, trace.header)
+
+
+class ToScanGridd(Transform):
+    """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        probabilities = np.asarray(data["pred"].detach().cpu())
+        if not np.isfinite(probabilities.sum()):
+            name = data.get("paths", ["the scan"])[0]
+            raise VoxmixError(
+                f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
+            )
+        mask = restore_mask(probabilities, data["trace"], self.plan.label_values)
+        return {**data, "pred": as_tensor(Volume(mask.array[None], mask.affine, mask.header))}
+
+
+class KeepLargestd(Transform):
+    """Keep only the largest connected piece of organs in the mask ``pred``.
+
+    Args:
+        organs: true for all, false for none, or ``"auto"`` for those that were one piece in the training cases.
+    """
+
+    def __init__(self, plan: Plan, organs: bool | str) -> None:
+        self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.values:
+            return dict(data)
+        pred = data["pred"].clone()
+        mask = as_volume(pred)
+        turned = reorient(mask.array[0], mask.axes, "SAR")  # so that a tie does not depend on the file's axis order
+        for value, box in enumerate(ndimage.find_objects(turned), start=1):
+            if box and value in self.values:
+                pieces = ndimage.label(turned[box] == value, np.ones((3, 3, 3)))[0]
+                turned[box][(pieces > 0) & (pieces != np.bincount(pieces[pieces > 0]).argmax())] = 0
+        return {**data, "pred": pred}
+
+
+class SaveImageAsMaskd(Transform):
+    """Write ``pred`` to ``<output_dir>/<case>.nii.gz``. MONAI Label and Deploy leave it out, by its name."""
+
+    def __init__(self, output_dir: str | Path) -> None:
+        self.output_dir = Path(output_dir)
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        mask, path = as_volume(data["pred"]), self.output_dir / f"{data['case']}.nii.gz"
+        write_volume(path, Volume(mask.array[0], mask.affine, mask.header), data.get("stamp", STAMP))
+        return {**data, "pred_path": path}

@@ -1,0 +1,8 @@
+"""The networks. Nothing here knows of files."""
+
+from .baseline import BaselineUNet
+from .mixer_unet import MixerUNet
+from .mixers import MIXERS, Site
+from .reference import import_reference_weights
+
+__all__ = ["MIXERS", "BaselineUNet", "MixerUNet", "Site", "import_reference_weights"]

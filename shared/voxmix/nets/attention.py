@@ -1,0 +1,97 @@
+"""Self-attention inside shifted 3D windows."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..errors import VoxmixError
+from .site import Site
+
+
+def relative_index(window: int) -> Tensor:
+    """For each (query, key) pair of a cubic window, the bias table's row: one row for each 3D offset."""
+    steps = torch.arange(window)
+    position = torch.cartesian_prod(steps, steps, steps)
+    offset = position[:, None] - position[None] + window - 1
+    side = 2 * window - 1
+    return (offset[..., 0] * side + offset[..., 1]) * side + offset[..., 2]
+
+
+def to_windows(x: Tensor, m: int) -> Tensor:
+    """(batch, d, h, w, channels) to (batch, windows, m³, channels)."""
+    b, d, h, w, c = x.shape
+    x = x.reshape(b, d // m, m, h // m, m, w // m, m * c).permute(0, 1, 3, 5, 2, 4, 6)
+    return x.reshape(b, -1, m * m * m, c)
+
+
+def from_windows(x: Tensor, m: int, grid: list[int]) -> Tensor:
+    """The inverse of :func:`to_windows`."""
+    b, c = x.shape[0], x.shape[-1]
+    d, h, w = grid
+    x = x.reshape(b, d // m, h // m, w // m, m, m, m * c).permute(0, 1, 4, 2, 5, 3, 6)
+    return x.reshape(b, d, h, w, c)
+
+
+def shift_mask(grid: list[int], m: int, shift: int, device: torch.device) -> Tensor:
+    """(windows, m³, m³): -100 between tokens that are neighbours only because the shift wrapped round, else 0."""
+    d, h, w = [(torch.arange(side, device=device) >= side - shift).float() for side in grid]
+    wrapped = 4 * d[:, None, None] + 2 * h[None, :, None] + w[None, None, :]
+    wrapped = to_windows(wrapped[None, :, :, :, None], m)[0]
+    return (wrapped != wrapped.transpose(1, 2)).float() * -100.0
+
+
+class WindowAttention(nn.Module):
+    """Multi-head attention within windows, with an optional learned bias for each relative position.
+
+    On a grid no larger than the window, the window shrinks to the grid's shortest side and is not shifted.
+    Padding tokens act as ordinary keys, as in the thesis's code.
+    """
+
+    index: Tensor
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        if site.channels % site.heads:
+            raise VoxmixError(
+                f"a width of {site.channels} cannot be split into {site.heads} heads. Change one of them."
+            )
+        self.heads, self.window, self.shifted = site.heads, site.window, site.shifted
+        self.qkv = nn.Linear(site.channels, 3 * site.channels)
+        self.proj = nn.Linear(site.channels, site.channels)
+        rows = (2 * site.window - 1) ** 3
+        self.bias_table = nn.Parameter(0.02 * torch.randn(rows, site.heads)) if site.relative_bias else None
+        self.register_buffer("index", relative_index(site.window), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        b, d, h, w, c = x.shape
+        shortest = min([d, h, w])
+        m = min(self.window, shortest)
+        shift = m // 2 if self.shifted and shortest > m else 0
+        grid = [(side + m - 1) // m * m for side in (d, h, w)]
+        if grid != [d, h, w]:
+            x = F.pad(x, [0, 0, 0, grid[2] - w, 0, grid[1] - h, 0, grid[0] - d])
+        if shift > 0:
+            x = x.roll([-shift, -shift, -shift], [1, 2, 3])
+
+        n = m * m * m
+        q, k, v = (
+            self.qkv(to_windows(x, m)).view(-1, n, 3, self.heads, c // self.heads).permute(2, 0, 3, 1, 4).unbind(0)
+        )
+        bias = self._relative_bias(m)
+        if shift > 0:
+            mask = shift_mask(grid, m, shift, x.device).repeat(b, 1, 1)[:, None]
+            bias = mask if bias is None else bias + mask
+        x = F.scaled_dot_product_attention(q, k, v, attn_mask=None if bias is None else bias.to(q.dtype))
+        x = from_windows(self.proj(x.transpose(1, 2).reshape(b, -1, n, c)), m, grid)
+
+        if shift > 0:
+            x = x.roll([shift, shift, shift], [1, 2, 3])
+        return x if grid == [d, h, w] else x[:, :d, :h, :w]
+
+    def _relative_bias(self, m: int) -> Tensor | None:
+        """(1, heads, m³, m³). A window smaller than the one built uses the middle of the same table."""
+        table = self.bias_table
+        if table is None:
+            return None
+        index = self.index.view([self.window] * 6)[:m, :m, :m, :m, :m, :m]
+        return table.t().index_select(1, index.flatten()).view(1, self.heads, m * m * m, m * m * m)

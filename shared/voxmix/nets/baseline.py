@@ -1,0 +1,91 @@
+"""The nnU-Net baseline."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from monai.networks.nets import DynUNet
+from torch import Tensor, nn
+
+from ..errors import VoxmixError
+from .layers import pad_to_multiple
+
+
+class BaselineUNet(nn.Module):
+    """MONAI's DynUNet, padded so that any input size works. The defaults are the thesis's baseline.
+
+    In training mode it returns a list of logits, the finest first.
+
+    Args:
+        width: channels of the first level. They double from there, up to ``max_width``.
+        stages: the number of levels, at least 3.
+        token_size: as in :class:`MixerUNet`. An axis with a smaller side than the others counts as coarse: the
+            first level neither convolves along it nor halves it.
+        outputs: how many levels have a head, at most.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 1,
+        out_channels: int = 5,
+        width: int = 32,
+        max_width: int = 320,
+        stages: int = 6,
+        token_size: Sequence[int] = (2, 4, 4),
+        outputs: int = 4,
+    ) -> None:
+        super().__init__()
+        if stages < 3 or not isinstance(width, int):
+            raise VoxmixError(f"the U-Net cannot have {stages} stages of width {width}. Give 3 or more, and one width.")
+        fine = [side == max(token_size) for side in token_size]
+        strides = [[1, 1, 1], [2 if axis else 1 for axis in fine]] + [[2, 2, 2]] * (stages - 2)
+        filters = [min(width << stage, max_width) for stage in range(stages)]
+        self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
+        net = DynUNet(
+            spatial_dims=3,
+            in_channels=in_channels,
+            out_channels=out_channels,
+            kernel_size=[[3 if axis else 1 for axis in fine]] + [[3, 3, 3]] * (stages - 1),
+            strides=strides,
+            upsample_kernel_size=strides[1:],
+            filters=filters,
+        )
+        # DynUNet's own wiring stores each weight under two names, and with deep supervision it cannot be scripted.
+        self.encoder = nn.ModuleList([net.input_block, *net.downsamples, net.bottleneck])
+        self.decoder = net.upsamples
+        self.heads = nn.ModuleList(net.get_output_block(level) for level in range(min(outputs, stages - 1)))
+        self.heads.apply(net.initialize_weights)
+
+    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
+        padded = pad_to_multiple(image, self.multiple)
+        if list(padded.shape[2:]) == self.multiple:  # instance norm needs more than one voxel at the lowest level
+            padded = torch.cat([padded, torch.zeros_like(padded)], dim=4)
+        x = padded
+        skips: list[Tensor] = []
+        for block in self.encoder:
+            x = block(x)
+            skips.append(x)
+        skips.pop()
+        decoded: list[Tensor] = []
+        for block in self.decoder:
+            x = block(x, skips.pop())
+            decoded.insert(0, x)
+        logits: list[Tensor] = []
+        for level, head in enumerate(self.heads):
+            if level == 0 or self.training:
+                logits.append(_crop(head(decoded[level]), image, padded))
+        if self.training:
+            return logits
+        return logits[0]
+
+    @torch.jit.unused
+    def weight_roles(self) -> dict[str, tuple[str, ...]]:
+        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
+        return {"stem": ("encoder.0.conv1.",), "encoder": ("encoder.",), "heads": ("heads.",)}
+
+
+def _crop(logits: Tensor, image: Tensor, padded: Tensor) -> Tensor:
+    """Cut off the part of ``logits``, at whatever scale, that belongs to the padding."""
+    d, h, w = [-(-image.shape[axis] * logits.shape[axis] // padded.shape[axis]) for axis in (2, 3, 4)]
+    return logits[:, :, :d, :h, :w]

@@ -1,0 +1,88 @@
+"""The parts of the U: the embedding, the block, and the stages that go down and up."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from .layers import Conv, DropPath, Expand, norm_layer
+from .mixers import MixerFactory
+from .site import Site
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: bool) -> nn.Sequential:
+    """Four 3×3×3 convolutions from voxels to tokens. The first and third share the stride between them.
+
+    Where one halving is enough the first does it, so that none of them works at full resolution.
+    """
+    most = 2 if max(token_size) > 2 else 1
+    late = (min(token_size[0], most), min(token_size[1], most), min(token_size[2], most))
+    early = (token_size[0] // late[0], token_size[1] // late[1], token_size[2] // late[2])
+    half = width // 2
+    return _named(
+        conv1=Conv(in_channels, half, 3, early, 1), act1=nn.GELU(), norm1=norm_layer(half, norm),
+        conv2=Conv(half, half, 3, 1, 1), act2=nn.GELU(), norm2=norm_layer(half, norm),
+        conv3=Conv(half, width, 3, late, 1), act3=nn.GELU(), norm3=norm_layer(width, norm),
+        conv4=Conv(width, width, 3, 1, 1), norm4=norm_layer(width, norm),
+    )  # fmt: skip
+
+
+class Block(nn.Module):
+    """A residual mixer, then a residual MLP unless the mixer does without."""
+
+    def __init__(self, mixer: MixerFactory, site: Site, mlp_ratio: float, drop_path: float) -> None:
+        super().__init__()
+        width, hidden = site.channels, round(site.channels * mlp_ratio)
+        self.norm = norm_layer(width, site.norm)
+        self.mixer = mixer(site)
+        self.mlp = (
+            _named(
+                norm=norm_layer(width, site.norm),
+                fc1=nn.Linear(width, hidden),
+                act=nn.GELU(),
+                fc2=nn.Linear(hidden, width),
+            )
+            if getattr(self.mixer, "with_mlp", True)
+            else None
+        )
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop_path(self.mixer(self.norm(x)))
+        if self.mlp is not None:
+            x = x + self.drop_path(self.mlp(x))
+        return x
+
+
+class EncoderStage(nn.Module):
+    """Halve the grid (except in the first stage), run the blocks, and return the result and its normalised skip."""
+
+    def __init__(self, previous: int | None, width: int, blocks: Sequence[Block], norm: bool) -> None:
+        super().__init__()
+        self.down = (
+            nn.Identity()
+            if previous is None
+            else _named(act=nn.GELU(), norm=norm_layer(previous, norm), conv=Conv(previous, width, 2, 2))
+        )
+        self.blocks = nn.Sequential(*blocks)
+        self.skip_norm = norm_layer(width, norm)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.blocks(self.down(x))
+        return x, self.skip_norm(x)
+
+
+class DecoderStage(nn.Module):
+    """Double the grid, add the skip and run the blocks."""
+
+    def __init__(self, previous: int, width: int, blocks: Sequence[Block], norm: bool) -> None:
+        super().__init__()
+        self.up = _named(norm=norm_layer(previous, norm), conv=Expand(previous, width, (2, 2, 2)))
+        self.blocks = nn.Sequential(*blocks)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        return self.blocks(self.up(x) + skip)

@@ -1,0 +1,65 @@
+"""Small layers on channels-last tokens, (batch, depth, height, width, channels).
+
+Layer norm and linear maps want the channels last, and the convolution kernels read that layout without a copy.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def norm_layer(channels: int, enabled: bool) -> nn.Module:
+    return nn.LayerNorm(channels) if enabled else nn.Identity()
+
+
+def pad_to_multiple(image: Tensor, multiple: list[int]) -> Tensor:
+    """Append zeros to the last three axes, up to a whole number of ``multiple``."""
+    padding: list[int] = []
+    for axis in (2, 1, 0):
+        side = image.shape[axis - 3]
+        padding += [0, (multiple[axis] - side % multiple[axis]) % multiple[axis]]
+    return F.pad(image, padding) if max(padding) > 0 else image
+
+
+class Conv(nn.Conv3d):
+    """A convolution that takes and returns channels-last tokens."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = F.conv3d(input.permute(0, 4, 1, 2, 3), self.weight, self.bias, self.stride, self.padding)
+        return x.permute(0, 2, 3, 4, 1)
+
+
+class Expand(nn.Module):
+    """A transposed convolution whose kernel equals its stride, computed as one linear map a token.
+
+    The parameters keep the transposed convolution's layout and initial scale, which differs from a linear layer's.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, factor: Sequence[int]) -> None:
+        super().__init__()
+        layer = nn.ConvTranspose3d(in_channels, out_channels, (factor[0], factor[1], factor[2]))
+        assert layer.bias is not None
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        b, d, h, w, _ = x.shape
+        _, channels, fd, fh, fw = self.weight.shape
+        x = F.linear(x, self.weight.permute(2, 3, 4, 1, 0).flatten(0, 3), self.bias.repeat(fd * fh * fw))
+        x = x.view(b, d, h, w, fd, fh, fw * channels).permute(0, 1, 4, 2, 5, 3, 6)
+        return x.reshape(b, d * fd, h * fh, w * fw, channels)
+
+
+class DropPath(nn.Module):
+    """Stochastic depth: in training, drop a residual branch for a whole sample and scale up the others."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = float(rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.rate == 0.0:
+            return x
+        keep = torch.rand([x.shape[0], 1, 1, 1, 1], device=x.device) >= self.rate
+        return x * (keep.to(x.dtype) / (1 - self.rate))

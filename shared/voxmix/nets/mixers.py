@@ -1,0 +1,63 @@
+"""The token mixers, and the table that names them.
+
+A mixer is built from a :class:`Site` and maps channels-last tokens to the same shape. Its block gives it an MLP
+unless the class sets ``with_mlp = False``.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import WindowAttention
+from .layers import Conv, norm_layer
+from .site import Site
+
+MixerFactory = Callable[[Site], nn.Module]
+
+
+class Convolution(nn.Module):
+    """A dense 3×3×3 convolution, then norm and GELU. It mixes channels too, so it replaces the MLP as well."""
+
+    with_mlp = False
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.conv = Conv(site.channels, site.channels, 3, padding=1)
+        self.norm = norm_layer(site.channels, site.norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(self.norm(self.conv(x)))
+
+
+class MaxPooling(nn.Module):
+    """The maximum over 3×3×3 neighbours, then norm and GELU. Unlike PoolFormer, it does not subtract its input."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.norm = norm_layer(site.channels, site.norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = F.max_pool3d(x.permute(0, 4, 1, 2, 3), 3, stride=1, padding=1)
+        return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
+
+
+class AveragePooling(nn.Module):
+    """The mean over 3×3×3 neighbours, with zeros outside the grid, then norm and GELU."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.norm = norm_layer(site.channels, site.norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        padded = F.pad(x, [0, 0, 1, 1, 1, 1, 1, 1])  # the operator's own padding refuses grids thinner than 3
+        pooled = F.avg_pool3d(padded.permute(0, 4, 1, 2, 3), 3, stride=1)
+        return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
+
+
+MIXERS: dict[str, MixerFactory] = {
+    "attention": WindowAttention,
+    "conv": Convolution,
+    "max_pool": MaxPooling,
+    "avg_pool": AveragePooling,
+}

@@ -1,0 +1,115 @@
+"""Saving a run by the clock and on SIGTERM, and taking it up again at the very step."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Events
+from monai.engines import SupervisedTrainer
+from torch import nn
+
+from .. import ranks
+from ..errors import VoxmixError
+from ..weights import load_tensors, save_tensors
+from .attached import attached
+from .history import History
+from .schedule import Schedule
+
+CHECKPOINT_FORMAT = 1
+LAST, BEST = "last.pt", "best.pt"
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    state = load_tensors(path, "Restore it from a backup, or pass --overwrite True to start again.")
+    if state.get("format") != CHECKPOINT_FORMAT:
+        raise VoxmixError(f"{path}: has the format {state.get('format')}, not {CHECKPOINT_FORMAT}. Upgrade voxmix.")
+    return state
+
+
+class Checkpoint:
+    """Keeps ``last.pt``, all that a run needs to go on, and ``best.pt``, the weights with the best held-out Dice.
+
+    It acts only inside :meth:`active`, so a program that drives the trainer itself gets no files from it.
+    """
+
+    def __init__(self, network: nn.Module, folder: str | Path, minutes: float) -> None:
+        self.network, self.folder, self.seconds = network, Path(folder), 60 * minutes
+        self._identity: Mapping[str, Any] | None = None
+        self._scaler_state: dict[str, Any] | None = None
+        self._best, self._signalled = -math.inf, False
+
+    def attach(self, engine: SupervisedTrainer) -> None:
+        self.schedule: Schedule = attached(engine, "schedule")
+        self.history: History = attached(engine, "history")
+        self._engine, engine.state.checkpoint = engine, self
+        engine.add_event_handler(Events.STARTED, self._start)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        engine = self._engine
+        self.network.load_state_dict(state["network"])
+        engine.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.load_state_dict(state["schedule"])
+        self.history.load_state_dict(state["history"])
+        self._scaler_state = state["scaler"]
+        engine.state.iteration, engine.state.epoch = state["step"], state["step"] // engine.state.epoch_length
+        if ranks.rank() == 0 and (self.folder / BEST).is_file():
+            self._best = read_checkpoint(self.folder / BEST)["score"]
+
+    @contextmanager
+    def active(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Save while the block runs. ``identity`` is stored along, to tell later whether it is the same run."""
+        self._identity = identity
+        listening = threading.current_thread() is threading.main_thread()
+        previous = signal.signal(signal.SIGTERM, self._on_signal) if listening else None
+        try:
+            yield
+        finally:
+            self._identity = None
+            if listening:
+                signal.signal(signal.SIGTERM, previous)
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled = True
+
+    def _start(self, engine: SupervisedTrainer) -> None:
+        self._saved_at = time.monotonic()
+        if engine.scaler is not None and self._scaler_state:  # MONAI makes a new scaler for every run
+            engine.scaler.load_state_dict(self._scaler_state)
+
+    def _after_step(self, engine: SupervisedTrainer) -> None:
+        if self._identity is None:
+            return
+        step = engine.state.iteration
+        (signalled,) = ranks.largest(self._signalled)
+        if ranks.rank() == 0:
+            entry = self.history.entries[-1] if self.history.entries else {}
+            if entry.get("step") == step and entry.get("val_dice", -math.inf) > self._best:
+                self._best = entry["val_dice"]
+                self._save(BEST, score=self._best)
+            if signalled or self.schedule.progress >= 1 or time.monotonic() - self._saved_at >= self.seconds:
+                self._save(
+                    LAST,
+                    identity=self._identity,
+                    optimizer=engine.optimizer.state_dict(),
+                    scaler=engine.scaler and engine.scaler.state_dict(),
+                    schedule=self.schedule.state_dict(),
+                    history=self.history.state_dict(),
+                )
+                self._saved_at = time.monotonic()
+        if signalled:
+            ranks.gather(None)  # no rank leaves before the first has saved
+            raise VoxmixError(f"stopped by SIGTERM and saved at step {step}. Run the same command to go on.")
+
+    def _save(self, name: str, **content: Any) -> None:
+        weights, step = self.network.state_dict(), self._engine.state.iteration
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise VoxmixError(
+                f"the weights are not finite after step {step}, and were not saved. Lower --learning_rate."
+            )
+        save_tensors(self.folder / name, {"format": CHECKPOINT_FORMAT, "step": step, "network": weights, **content})

@@ -1,0 +1,84 @@
+"""What a run shows and records as it goes: a progress bar, TensorBoard scalars and one entry an epoch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Events
+from monai.engines import SupervisedTrainer
+
+from .. import ranks
+from ..console import progress
+from .attached import attached
+from .monitor import PatchMonitor
+from .schedule import Schedule
+
+_BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left{postfix}"
+
+
+class History:
+    """After each epoch and after the last step, records the mean training loss and what ``monitor`` measures.
+
+    Attributes:
+        entries: ``step``, ``loss``, ``learning_rate`` and, with held-out cases, ``val_loss`` and ``val_dice``.
+        listeners: called on the first rank after each new entry.
+    """
+
+    def __init__(self, monitor: PatchMonitor, log_dir: str | Path) -> None:
+        self.monitor, self.log_dir = monitor, log_dir
+        self.entries: list[dict[str, float]] = []
+        self.listeners: list[Callable[[], None]] = []
+        self._losses: list[float] = []
+        self._writer: Any = None
+        self._bar: Any = None
+
+    def attach(self, engine: SupervisedTrainer) -> None:
+        self.schedule: Schedule = attached(engine, "schedule")
+        engine.state.history = self
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        engine.add_event_handler(Events.COMPLETED, self.close)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"entries": self.entries, "losses": self._losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.entries, self._losses = state["entries"], state["losses"]
+
+    def close(self) -> None:
+        bar, writer, self._bar, self._writer = self._bar, self._writer, None, None
+        for opened in (bar, writer):
+            if opened is not None:
+                opened.close()
+
+    def _after_step(self, engine: SupervisedTrainer) -> None:
+        step, done = engine.state.iteration, min(self.schedule.progress, 1.0)
+        self._losses.append(engine.state.output["loss"].item())
+        loss = sum(self._losses) / len(self._losses)
+        epoch_over = step % engine.state.epoch_length == 0
+        if epoch_over or done == 1:
+            entry = {"step": step, "loss": loss, "learning_rate": engine.optimizer.param_groups[0]["lr"]}
+            if epoch_over and self.schedule.steps_left > self.monitor.batches / 2:
+                entry |= self.monitor(engine)
+            self._losses = []
+            self._record(entry)
+
+        if self._bar is None:
+            self._bar = progress(None, "training", total=1.0, initial=done, bar_format=_BAR, smoothing=0, miniters=0)
+        dice = next((f", held-out Dice {one['val_dice']:.3f}" for one in self.entries[::-1] if "val_dice" in one), "")
+        self._bar.set_postfix_str(f"step {step}, loss {loss:.3f}{dice}", refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def _record(self, entry: dict[str, float]) -> None:
+        self.entries.append(entry)
+        if ranks.rank() > 0:
+            return
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(self.log_dir, purge_step=entry["step"])  # hides what a crash left after it
+        for name, value in entry.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, entry["step"])
+        self._writer.flush()
+        for listener in self.listeners:
+            listener()

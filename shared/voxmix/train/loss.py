@@ -1,0 +1,83 @@
+"""Dice plus cross-entropy with deep supervision, for fully and partly contoured cases."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .. import ranks
+
+
+class PartialLabels(NamedTuple):
+    """Class numbers (batch, 1, d, h, w), and which classes (batch, classes) each sample's case has had drawn."""
+
+    label: Tensor
+    contoured: Tensor
+
+
+Target = Tensor | PartialLabels
+
+
+def prepare_batch(batch: Mapping[str, Any], device: torch.device, non_blocking: bool = False) -> tuple[Tensor, Target]:
+    """The input and the target. The target is a plain label tensor, which any loss takes, unless organs are undrawn."""
+    image, label = (batch[key].to(device, non_blocking=non_blocking) for key in ("image", "label"))
+    return image, label if batch["contoured"].all() else PartialLabels(label, batch["contoured"].to(device))
+
+
+def split_target(target: Target, logits: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(target, PartialLabels):
+        return target
+    return target, torch.ones(logits.shape[:2], dtype=torch.bool, device=logits.device)
+
+
+class DiceCrossEntropy(nn.Module):
+    """Mean cross-entropy minus the organs' mean soft Dice, in float32. Dice sums over the batch and over all ranks.
+
+    Where an organ was not contoured, its probability counts as background and the sample stays out of its Dice.
+    """
+
+    def __init__(self, smooth: float = 1e-5) -> None:
+        super().__init__()
+        self.smooth = smooth
+
+    def forward(self, logits: Tensor, target: Target) -> Tensor:
+        label, contoured = split_target(target, logits)
+        label = label.flatten(2).long()
+        log_p = logits.flatten(2).float().log_softmax(dim=1)
+        picked = log_p.gather(1, label)
+        if isinstance(target, PartialLabels):
+            organs = contoured.clone()
+            organs[:, 0] = False
+            background = log_p.masked_fill(organs[..., None], -torch.inf).logsumexp(dim=1, keepdim=True)
+            picked = torch.where(label == 0, background, picked)
+
+        p = log_p.exp()
+        truth = torch.zeros_like(p).scatter_(1, label, 1.0)
+        by_sample = torch.stack([(p * truth).sum(2), p.sum(2) + truth.sum(2), torch.ones_like(p[..., 0])])
+        overlap, size, samples = ranks.total((by_sample * contoured).sum(1)[:, 1:])
+        dice = (2 * overlap + self.smooth) / (size + self.smooth + 1e-8)
+        drawn = samples > 0
+        return -picked.mean() - (dice * drawn).sum() / drawn.sum().clamp(min=1)
+
+
+class DeepSupervision(nn.Module):
+    """The weighted sum of ``loss`` over a network's heads. Labels shrink to each head by nearest neighbour."""
+
+    def __init__(self, loss: Callable[[Tensor, Target], Tensor], weights: Sequence[float]) -> None:
+        super().__init__()
+        self.loss, self.weights = loss, weights
+
+    def forward(self, outputs: Tensor | Sequence[Tensor], target: Target) -> Tensor:
+        heads = [outputs] if isinstance(outputs, Tensor) else outputs
+        weights = [*self.weights, *(self.weights[-1] / 2**extra for extra in range(1, len(heads)))]
+        terms = [weight * self.loss(head, _shrink(target, head)) for weight, head in zip(weights, heads, strict=False)]
+        return torch.stack(terms).sum()
+
+
+def _shrink(target: Target, logits: Tensor) -> Target:
+    label = split_target(target, logits)[0]
+    if label.shape[2:] != logits.shape[2:]:
+        label = F.interpolate(label.float(), logits.shape[2:], mode="nearest-exact")
+    return target._replace(label=label) if isinstance(target, PartialLabels) else label

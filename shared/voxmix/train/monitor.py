@@ -1,0 +1,40 @@
+"""A cheap look at held-out patches, for the learning curve."""
+
+from collections.abc import Callable
+
+import torch
+from monai.engines import SupervisedTrainer
+from torch import Tensor, nn
+
+from .. import ranks
+from ..data.patches import PatchDataset, PatchLoader
+from .loss import Target, split_target
+
+
+class PatchMonitor:
+    """The loss and the organs' mean Dice on the same ``batches`` of unaugmented patches every time."""
+
+    def __init__(
+        self, network: nn.Module, dataset: PatchDataset, loss: Callable[[Tensor, Target], Tensor], batches: int
+    ) -> None:
+        self.network, self.dataset, self.loss = network, dataset, loss
+        self.batches = batches if len(dataset) else 0
+
+    @torch.no_grad()
+    def __call__(self, engine: SupervisedTrainer) -> dict[str, float]:
+        if not self.batches:
+            return {}
+        self.network.eval()
+        losses, counts = [], []
+        for _, batch in zip(range(self.batches), PatchLoader(self.dataset), strict=False):
+            image, target = engine.prepare_batch(batch, engine.state.device)
+            with torch.autocast("cuda", enabled=engine.amp):
+                logits = self.network(image)
+            losses.append(self.loss(logits, target))
+            label, contoured = split_target(target, logits)
+            classes = torch.arange(logits.shape[1], device=label.device)[:, None]
+            found, truth = logits.max(1, keepdim=True).indices.flatten(2) == classes, label.flatten(2) == classes
+            counts.append((torch.stack([2 * (found & truth).sum(2), found.sum(2) + truth.sum(2)]) * contoured).sum(1))
+        overlap, size = ranks.total(torch.stack(counts).sum(0)[:, 1:])
+        loss = ranks.total(torch.stack(losses).mean()) / ranks.count()
+        return {"val_loss": loss.item(), "val_dice": (overlap / size).nanmean().nan_to_num().item()}

@@ -1,0 +1,115 @@
+"""How far a run has come, in steps or in time, and the learning rate that follows from it."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from monai.engines import SupervisedTrainer
+
+from .. import ranks
+from ..errors import VoxmixError
+
+_COMMANDS = ("monai.bundle.__main__", "voxmix.__main__")
+
+
+class Budget:
+    """The time that a whole command may take. Without ``max_minutes`` it never runs out.
+
+    Attributes:
+        spent_before: seconds that earlier, interrupted attempts at this run have used.
+    """
+
+    def __init__(self, max_minutes: float | None = None) -> None:
+        self.seconds = math.inf if max_minutes is None else 60 * max_minutes
+        self.spent_before = 0.0
+        self._start = time.monotonic()
+        main = sys.modules["__main__"]
+        if getattr(main.__spec__, "name", None) in _COMMANDS or sys.argv[0].endswith("voxmix"):
+            # Importing torch and MONAI came before any of our code, and kept one core busy throughout.
+            self._start -= min(time.thread_time(), 30)
+
+    def spent(self) -> float:
+        return self.spent_before + time.monotonic() - self._start
+
+    def left(self) -> float:
+        return self.seconds - self.spent()
+
+    def check_preparation(self) -> None:
+        if self.left() + self.spent_before < 0:
+            raise VoxmixError(
+                f"--max_minutes {self.seconds / 60:g} ran out while the data were being prepared. "
+                "What is done is kept: run the command again, or allow more time."
+            )
+
+
+class Schedule:
+    """Sets the learning rate before each step, and ends training when the steps or the time are used up.
+
+    The rate is ``base × (1 − progress) ** power``, with a linear warm-up over the first ``warmup`` of the run.
+    Each step also reseeds torch from its number, so a resumed run draws what an undisturbed one would.
+
+    Attributes:
+        progress: the share of the run that is done, the same on all ranks.
+        reserve: from the seconds that a step takes, those to leave for what follows training.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        max_steps: int | None = None,
+        power: float = 0.9,
+        warmup: float = 0.0,
+        per_epoch: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.budget, self.max_steps, self.seed = budget, max_steps, seed
+        self.power, self.warmup, self.per_epoch = power, warmup, per_epoch
+        self.progress, self.steps_left = 0.0, math.inf
+        self.reserve: Callable[[float], float] = lambda step_seconds: 0.0
+        self._by_time = 0.0
+
+    def attach(self, engine: SupervisedTrainer) -> None:
+        engine.state.schedule = self
+        engine.add_event_handler(Events.STARTED, self._start)
+        engine.add_event_handler(Events.ITERATION_STARTED, self._before_step)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"progress": self.progress, "by_time": self._by_time, "spent": self.budget.spent()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress, self._by_time, self.budget.spent_before = state["progress"], state["by_time"], state["spent"]
+
+    def _total(self, engine: SupervisedTrainer) -> int:
+        return min(self.max_steps or math.inf, engine.state.max_epochs * engine.state.epoch_length)
+
+    def _start(self, engine: SupervisedTrainer) -> None:
+        self._first_step, self._started = engine.state.iteration, time.monotonic()
+        self._last = self._started
+
+    def _before_step(self, engine: SupervisedTrainer) -> None:
+        done, total = engine.state.iteration - 1, self._total(engine)
+        torch.manual_seed(hash((self.seed, done, ranks.rank())) % 2**63)
+        decayed = max((done - done % engine.state.epoch_length if self.per_epoch else done) / total, self._by_time)
+        factor = max(1 - decayed, 0) ** self.power
+        if self.warmup:
+            factor *= min(1.0, max((done + 1) / total, self._by_time, self.warmup / 100) / self.warmup)
+        for group in engine.optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+    def _after_step(self, engine: SupervisedTrainer) -> None:
+        now, steps_left = time.monotonic(), math.inf
+        if math.isfinite(self.budget.seconds):
+            step_seconds = (now - self._started) / (engine.state.iteration - self._first_step)
+            left = self.budget.left() - self.reserve(step_seconds) - step_seconds
+            by_time = 1.0 if left <= 0 else 1 - (1 - self._by_time) * left / (left + now - self._last)
+            self._by_time, lacking = ranks.largest(by_time, -left / step_seconds)
+            steps_left = -lacking
+        self._last, self.steps_left = now, steps_left
+        self.progress = max(engine.state.iteration / self._total(engine), self._by_time)
+        if self.progress >= 1 and engine.state.iteration < engine.state.max_epochs * engine.state.epoch_length:
+            engine.terminate()

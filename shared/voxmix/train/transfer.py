@@ -1,0 +1,116 @@
+"""Starting a network from weights that were trained for other organs, channels or patch sizes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..data.description import plain
+from ..data.plan import Plan
+from ..errors import VoxmixError, some
+from ..nets.layers import Expand
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The share of the network's parameters that was loaded, and the organs whose head rows came along."""
+
+    share: float
+    kept_organs: Sequence[str]
+    new_organs: Sequence[str]
+
+    def __str__(self) -> str:
+        kept, new = some(self.kept_organs, 20) or "none", some(self.new_organs, 20) or "none"
+        return f"Loaded {self.share:.1%} of the parameters. Organs carried over: {kept}. New: {new}."
+
+
+def weight_roles(network: nn.Module) -> dict[str, tuple[str, ...]]:
+    """A network that does not name its stem, encoder and heads is taken to be all encoder."""
+    describe: Any = getattr(network, "weight_roles", None)
+    return describe() if describe else {"stem": (), "encoder": ("",), "heads": ()}
+
+
+def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: Plan, target: Plan) -> Transfer:
+    """Load ``weights``, trained under the plan ``source``, into a network built for ``target``.
+
+    Raises:
+        VoxmixError: if any part of the encoder is missing or of another shape. The network is then unchanged.
+    """
+    weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
+    roles, state = weight_roles(network), network.state_dict()
+    old_rows = {plain(name): row for row, name in enumerate(source.label_names, start=1)}
+    rows = {0: 0} | {
+        row: old_rows[plain(n)] for row, n in enumerate(target.label_names, start=1) if plain(n) in old_rows
+    }
+
+    fitted, loaded = {}, 0
+    for name, fresh in state.items():
+        if (old := weights.get(name)) is None:
+            continue
+        share = 1.0
+        if name.startswith(roles["heads"]):
+            transposed = isinstance(network.get_submodule(name.rpartition(".")[0]), Expand | nn.ConvTranspose3d)
+            old, share = (
+                _move_rows(old, fresh, rows, int(transposed and fresh.ndim > 1)),
+                len(rows) / target.out_channels,
+            )
+        elif name.startswith(roles["stem"]) and old.ndim == 5:
+            old = _adapt_stem(old, source.channels, target.channels)
+        elif name.endswith("bias_table"):
+            old = _resize_bias_table(old, len(fresh))
+        elif name == "position.table":
+            old = F.interpolate(old, fresh.shape[2:], mode="trilinear")
+        if old is not None and old.shape == fresh.shape:
+            fitted[name], loaded = old, loaded + round(share * old.numel())
+
+    if lacking := [name for name in state if name.startswith(roles["encoder"]) and name not in fitted]:
+        raise VoxmixError(
+            f"the pretrained weights lack part of this encoder, or differ in shape: {some(lacking, 3)}. "
+            "Fine-tune the same variant at the same size."
+        )
+    network.load_state_dict(fitted, strict=False)
+    carried = {name: row in rows for row, name in enumerate(target.label_names, start=1)}
+    return Transfer(
+        loaded / sum(tensor.numel() for tensor in state.values()),
+        [name for name in carried if carried[name]],
+        [name for name in carried if not carried[name]],
+    )
+
+
+def freeze_encoder(network: nn.Module) -> None:
+    roles = weight_roles(network)
+    if not roles["heads"]:
+        raise VoxmixError("this network does not say where its encoder is. Give it a weight_roles method to freeze it.")
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(not name.startswith(roles["encoder"]))
+
+
+def _move_rows(old: Tensor, fresh: Tensor, rows: Mapping[int, int], dim: int) -> Tensor | None:
+    old, moved = old.movedim(dim, 0), fresh.cpu().clone().movedim(dim, 0)
+    if old.shape[1:] != moved.shape[1:]:
+        return None
+    moved[list(rows)] = old[list(rows.values())]
+    return moved.movedim(0, dim)
+
+
+def _adapt_stem(old: Tensor, source: Sequence[str], target: Sequence[str]) -> Tensor:
+    """Channels move by name and new ones start silent. If no name matches, they go by position or share the sum."""
+    free: list[str | None] = [plain(name) for name in source]
+    new = torch.zeros(len(old), len(target), *old.shape[2:])
+    for index, name in enumerate(map(plain, target)):
+        if name in free:
+            new[:, index] = old[:, free.index(name)]
+            free[free.index(name)] = None
+    if None in free:
+        return new
+    return old if len(source) == len(target) else new + old.sum(dim=1, keepdim=True) / len(target)
+
+
+def _resize_bias_table(old: Tensor, rows: int) -> Tensor:
+    """Each offset keeps its bias, and offsets beyond the old window take the nearest one's."""
+    before, after = round(len(old) ** (1 / 3)), round(rows ** (1 / 3))
+    index = (torch.arange(after) + (before - after) // 2).clamp(0, before - 1)
+    return old.view(before, before, before, -1)[index][:, index][:, :, index].flatten(0, 2)
