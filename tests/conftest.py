@@ -3,6 +3,11 @@ from pathlib import Path
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+from helpers import make_dataset, train
+
 
 @pytest.fixture(scope="session")
 def shared():
@@ -10,3 +15,22 @@ def shared():
     if not os.environ.get("VOXMIX_SHARED"):
         pytest.skip("set VOXMIX_SHARED to the folder that holds data/ and reference/")
     return Path(os.environ["VOXMIX_SHARED"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VOXMIX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Ten tiny CTs, each with a bright ball and a dark cube. Do not change them."""
+    return make_dataset(tmp_path_factory.mktemp("data") / "blobs", 10)
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """A small conv bundle that has learnt ``data``. Do not change it."""
+    return train("conv", data, tmp_path_factory.mktemp("trained") / "run", max_steps=150)

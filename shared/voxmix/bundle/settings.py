@@ -21,6 +21,12 @@ _COUNT, _AUTO, _POSITIVE = number(1, 10**9, whole=True), word("auto"), number(0,
 _WIDTH = number(1, 2**14, whole=True)
 _AXIS = word("left-right", "anterior-posterior", "superior-inferior")
 
+
+def _none(value: Any) -> list[str]:
+    word("none")(value)
+    return []
+
+
 RUN = {
     "dataset_dir": Setting(path, "the data set, or the scans to segment"),
     "output_dir": Setting(path, "where the result goes"),
@@ -56,7 +62,9 @@ RECIPE = {
     "foreground_share": Setting(number(0, 1), "the share of each batch that is centred on an organ"),
     "augment": Setting(number(0, 3), "multiplies every augmentation's probability except mirroring's"),
     "warp_order": Setting(either(number(1, 1, whole=True), number(3, 3, whole=True)), "1 linear or 3 cubic rotation"),
-    "mirror_axes": Setting(several(_AXIS), "anatomical axes to mirror in training, unless a label has a side there"),
+    "mirror_axes": Setting(
+        either(_none, several(_AXIS)), "anatomical axes to mirror in training, unless a label has a side there"
+    ),
     "monitor_batches": Setting(number(0, whole=True), "held-out batches scored after each epoch"),
     "val_interval": Setting(number(0, whole=True), "epochs between whole-scan validations; 0 for only at the end"),
     "num_workers": Setting(number(0, 256, whole=True), "processes that cut patches"),

@@ -20,7 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "cpu": {
         "max_epochs": 30, "steps_per_epoch": 50, "batch_size": 2,
-        "learning_rate": 4e-3, "weight_decay": 3e-5, "momentum": 0.9, "beta2": 0.95,
+        "learning_rate": 3e-3, "weight_decay": 3e-5, "momentum": 0.9, "beta2": 0.95,
         "warmup": 0.03, "decay_per_epoch": False, "clip_norm": 1.0, "amp": True,
         "spacing": "auto", "patch_size": "auto", "patch_voxels": 32 * 48 * 32,
         "foreground_share": 0.5, "augment": 0.5, "warp_order": 1,

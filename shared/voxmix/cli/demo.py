@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--bundle", default="conv", help="the variant to train (default: conv)")
     parser.add_argument("--max_minutes", type=float, default=4.0, help="the time for training (default: 4)")
+    parser.add_argument("--max_steps", type=int, help="train for this many steps instead")
     parser.add_argument("--cases", type=int, default=10, help="phantoms for each clinic (default: 10)")
 
 
@@ -29,7 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
     write_phantoms(out / "clinics_AB", {"A": cases, "B": cases})
     write_phantoms(out / "clinic_C", {"C": cases})
     say(f"2/4  Training {arguments.bundle} on clinics A and B")
-    settings = {"preset": "cpu", "max_minutes": arguments.max_minutes, "cache_dir": out / "cache"}
+    length = {"max_steps": arguments.max_steps} if arguments.max_steps else {"max_minutes": arguments.max_minutes}
+    settings = {"preset": "cpu", "cache_dir": out / "cache", **length}
     run_bundle("training", bundle, out / "clinics_AB", out / "model", **settings)
     say("3/4  Predicting on clinic C, which the model has not seen")
     run_bundle("inference", out / "model", out / "clinic_C", out / "masks")

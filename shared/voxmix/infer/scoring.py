@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ignite.engine import Engine
 from ignite.metrics import Metric
 from monai.transforms import Transform
 
@@ -37,6 +38,9 @@ class MeanCaseDice(Metric):
 
     def reset(self) -> None:
         self.scores = []
+
+    def iteration_completed(self, engine: Engine) -> None:
+        self.update(engine.state.output)  # Ignite's own would refuse the empty list of a scan that was left out
 
     def update(self, output: Sequence[Mapping[str, Any]]) -> None:
         self.scores += [score for item in output for score in item["scores"]]

@@ -75,7 +75,9 @@ class SlidingWindows(Inferer):
             if not result.numel():
                 result = probabilities.new_zeros(len(image), probabilities.shape[1], *image.shape[2:])
             for ((d, wd), (h, wh), (w, ww), dims), view in zip(batch, probabilities.split(len(image)), strict=True):
-                result[:, :, d, h, w].addcmul_(view.flip(dims), wd[:, None, None] * wh[:, None] * (ww / len(self.flips)))
+                result[:, :, d, h, w].addcmul_(
+                    view.flip(dims), wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
+                )
         return result[(..., *(slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True)))]
 
     def _starts(self, shape: Sequence[int]) -> list[list[int]]:

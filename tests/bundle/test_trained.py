@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import monai.bundle
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from helpers import BUNDLES, TINY, blobs, evaluate, load, make_dataset, predict, record, save, train, turned
+
+from voxmix.cli import main
+from voxmix.errors import VoxmixError
+
+
+def dice(one, other):
+    return 2 * np.sum(one & other) / (one.sum() + other.sum())
+
+
+def test_a_moved_bundle_segments_a_new_scan_of_another_format_and_spacing(trained, tmp_path):
+    moved = shutil.copytree(trained, tmp_path / "moved", ignore=shutil.ignore_patterns("checkpoints", "logs"))
+    image, label = (array.repeat(2, axis=0) for array in blobs(99))
+    source = nib.Nifti1Image(image, np.diag([0.75, 1.5, 2, 1]))
+    nib.save(turned(source, "IPL"), tmp_path / "scan.nii")
+    sitk.WriteImage(sitk.ReadImage(tmp_path / "scan.nii"), tmp_path / "new.nrrd")
+    assert main(["predict", str(moved), str(tmp_path / "new.nrrd"), str(tmp_path / "out"), "--mirror", "false"]) == 0
+    mask = turned(nib.load(tmp_path / "out" / "new.nii.gz"), "RAS")
+    np.testing.assert_allclose(mask.affine, source.affine, atol=1e-5)
+    assert min(dice(mask.get_fdata() == value, label == value) for value in (1, 2)) > 0.9
+
+
+def test_the_bundle_holds_literal_values_and_no_names_or_paths(trained, data):
+    config = json.loads((trained / "configs" / "inference.json").read_text())
+    assert (config["plan"]["spacing"], config["network_def"]["out_channels"]) == ([2, 1.5, 1.5], 3)
+    described = json.loads((trained / "configs" / "metadata.json").read_text())["network_data_format"]
+    assert described["outputs"]["pred"]["channel_def"] == {"0": "background", "1": "ball", "2": "cube"}
+    for path in filter(lambda path: path.is_file(), trained.rglob("*")):
+        assert not [
+            word for word in ("smith", data.parent.name, trained.parent.name) if word.encode() in path.read_bytes()
+        ]
+
+
+def test_evaluation_leaves_out_training_patients_even_when_renamed(trained, data, tmp_path):
+    held_out = {row["case"] for row in evaluate(trained, data, tmp_path / "a")}
+    seen = next(f"smith{i}" for i in range(10) if f"smith{i}" not in held_out)
+    other = make_dataset(tmp_path / "other", 2, first_seed=50)
+    for folder in ("imagesTr", "labelsTr"):
+        nib.save(turned(nib.load(data / folder / f"{seen}.nii.gz"), "LPS"), other / folder / "renamed.nii")
+    (other / "cases.csv").write_text("case,patient\nrenamed,p\nsmith0,p\nsmith1,q\n")
+    assert len(held_out) == 2
+    assert {row["case"] for row in evaluate(trained, other, tmp_path / "b")} == {"smith1"}
+
+
+def test_evaluation_agrees_with_predict_then_score(trained, tmp_path):
+    other = make_dataset(tmp_path / "other", 3, first_seed=50)
+    evaluate(trained, other, tmp_path / "a")
+    assert main(["score", str(predict(trained, other, tmp_path / "masks")), str(other), str(tmp_path / "b")]) == 0
+    assert (tmp_path / "a" / "cases.csv").read_text() == (tmp_path / "b" / "cases.csv").read_text()
+
+
+def test_evaluation_refuses_labels_that_mean_something_else(trained, tmp_path):
+    swapped = make_dataset(tmp_path / "swapped", 1, labels=("cube", "ball"), first_seed=50)
+    with pytest.raises(VoxmixError, match="1 is 'cube' here and 'ball' in the model"):
+        evaluate(trained, swapped, tmp_path / "out")
+
+
+def test_fold_all_trains_on_everything(data, tmp_path):
+    run = train("conv", data, tmp_path / "run", fold="all")
+    assert (record(run)["data"]["cases"], record(run)["validation"]) == (10, {})
+    with pytest.raises(VoxmixError, match="trained on every patient"):
+        evaluate(run, data, tmp_path / "out")
+
+
+def test_too_few_patients_for_a_fold(tmp_path):
+    with pytest.raises(VoxmixError, match="pass --fold all"):
+        train("conv", make_dataset(tmp_path / "data", 1), tmp_path / "run")
+
+
+def test_a_bundle_trains_in_place(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(BUNDLES / "pool_max", tmp_path / "pool_max"))
+    for _ in range(2):
+        monai.bundle.run(config_file="configs/train.json", dataset_dir=str(data), output_dir=".", max_steps=2, **TINY)
+    monai.bundle.run(config_file="configs/inference.json", dataset_dir=str(data), output_dir=str(tmp_path / "out"))
+    assert len(list((tmp_path / "out").iterdir())) == 10
+
+
+def test_report_7_two_mri_channels_and_label_values_with_gaps(tmp_path):
+    root = tmp_path / "data"
+    for index in range(5):
+        image, label = blobs(index)
+        save(
+            root / "imagesTr" / f"c{index}_0000.nii.gz",
+            blobs(0)[1] * 0 + np.random.default_rng(index).random(image.shape),
+        )
+        save(root / "imagesTr" / f"c{index}_0001.nii.gz", (image + 1000) * (index + 1))
+        save(root / "labelsTr" / f"c{index}.nii.gz", np.array([0, 4, 300], np.float32)[label])
+    described = {"channel_names": {"0": "T2", "1": "ADC"}, "labels": {"background": 0, "ball": 4, "cube": 300}}
+    (root / "dataset.json").write_text(json.dumps(described))
+    run = train("conv", root, tmp_path / "run", max_steps=150, fold="all")
+    mask = load(predict(run, root, tmp_path / "out") / "c4.nii.gz")
+    assert min(dice(mask == 4, label == 1), dice(mask == 300, label == 2)) > 0.8
+    with pytest.raises(VoxmixError, match=r"has 1 channel\(s\), but the model takes 2 \(T2, ADC\)"):
+        predict(run, root / "imagesTr" / "c4_0000.nii.gz", tmp_path / "other")

@@ -1,0 +1,60 @@
+import pytest
+from helpers import python, record, rows
+
+from voxmix.cli import COMMANDS, main
+
+
+def test_help_imports_neither_torch_nor_monai():
+    result = python("-X", "importtime", "-m", "voxmix", "--help")
+    assert all(command in result.stdout for command in COMMANDS)
+    assert " torch" not in result.stderr and " monai" not in result.stderr
+
+
+def test_list_gives_size_cost_and_weights(trained, capsys):
+    assert main(["list", "conv", str(trained)]) == 0
+    _, conv, own = map(str.split, capsys.readouterr().out.splitlines())
+    assert conv[:4] == ["conv", "134,515,594", "508.5", "no"]
+    assert (own[1], own[3]) == (f"{record(trained)['parameters']:,}", "yes")
+
+
+def test_train_takes_overrides_and_an_overlay(data, tmp_path):
+    (tmp_path / "own.yaml").write_text("\ufeff# mine\r\nlearning_rate: 1e-3\r\nseed: 5\r\n")
+    words = [
+        "--preset",
+        "cpu",
+        "--max-steps=2",
+        "--patch_size",
+        "16,16,24",
+        "--config",
+        tmp_path / "own.yaml",
+        "--seed",
+        7,
+    ]
+    assert main(["train", "conv", *map(str, [data, tmp_path / "run", *words])]) == 0
+    found = record(tmp_path / "run")
+    assert (found["steps"], found["plan"]["patch_size"]) == (2, [16, 16, 24])
+    assert (found["identity"]["learning_rate"], found["identity"]["seed"]) == (1e-3, 7)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "transfomer", "a", "b"], "Did you mean 'transformer'"),
+        (["train", "conv", "a", "b", "--max_step", "3"], "Did you mean 'max_steps'"),
+        (["train", "conv", "a", "b", "--max_steps"], "max_steps is True"),
+        (["train", "conv", "a", "b", "--trian#dataset", "3"], "no place for 'trian#dataset'"),
+        (["train", "conv", "a", "b"], "a: no such folder"),
+        (["predict", "conv", "a", "b"], "has no trained weights"),
+    ],
+)
+def test_errors_are_one_line(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+
+
+def test_the_demo_runs_to_its_report(tmp_path):
+    assert main(["demo", str(tmp_path), "--cases", "3", "--max_steps", "2"]) == 0
+    assert {row["case"] for row in rows(tmp_path / "scores" / "cases.csv")} == {"C_001", "C_002", "C_003"}
+    assert "synthetic" in (tmp_path / "scores" / "report.html").read_text()
