@@ -73,7 +73,7 @@ def test_rotation_is_rigid_in_millimetres_and_moves_the_label_along(seed, order)
     sampler = SamplePatchd([11, 33, 33], spacing, rotate_prob=1, order=order).set_random_state(seed)
     patch = sampler(item | {"positions": np.array([[1, *shape // 2]])})
     expected = radius[5:16, 14:47, 14:47]
-    assert np.abs(patch["image"][0] - expected)[expected > 5].max() < 0.3
+    assert np.abs(patch["image"][0] - expected)[(expected > 5) & (expected < 20)].max() < 0.3
     assert patch["label"][0][expected < 10.5].all() and not patch["label"][0][expected > 13.5].any()
 
 

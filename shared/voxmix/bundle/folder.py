@@ -15,6 +15,8 @@ from .catalog import WEIGHTS
 from .record import RECORD, read_record
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
+#: Seconds to wait for the folder: a killed run's loader workers take a few to notice and let go of it.
+LOCK_PATIENCE = 8
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=8)  # a killed run's loader workers take a few seconds to notice and let go
+        lock.acquire(timeout=LOCK_PATIENCE)
     except Timeout:
         raise VoxmixError(f"{folder}: another run is using it. Wait for that run, or choose another folder.") from None
     except OSError as error:

@@ -20,6 +20,7 @@ from . import live, template
 from .card import CURVE, model_card
 from .catalog import PACKAGE, WEIGHTS, shipped
 from .metadata import trained_metadata
+from .pack import package_files
 from .record import Record
 from .settings import ARCHITECTURE, PREDICTION, Settings
 from .values import literal
@@ -27,14 +28,8 @@ from .variants import VARIANTS
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
 _LOCAL = (
-    "bundle_root",
-    "dataset_dir",
-    "output_dir",
-    "cache_dir",
-    "device",
-    "overwrite",
-    "pretrained",
-    "freeze_encoder",
+    *("bundle_root", "dataset_dir", "output_dir", "cache_dir", "device", "overwrite"),
+    *("max_minutes", "max_steps", "pretrained", "freeze_encoder"),
 )
 _COPIED = ("LICENSE", "configs/evaluate.json", "configs/multi_gpu_train.json", "configs/logging.conf")
 
@@ -67,6 +62,11 @@ def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Modu
         write_json(out / name, json.loads(json.dumps(content, default=str)))
     for name in _COPIED:
         write_text(out / name, read_text(source / name))
+    # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
+    packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
+    if (packed or (out / PACKAGE.name).is_dir()) and PACKAGE.parent.resolve() != out.resolve():
+        for name, path in package_files().items():
+            write_text(out / name, read_text(path))
     record.write(out)
     draw_learning_curve(out / CURVE, record.history)
     write_text(out / "docs" / "README.md", model_card(record))

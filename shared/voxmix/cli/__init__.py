@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import user_error
 
-COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "demo")
+COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "pack", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

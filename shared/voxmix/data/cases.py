@@ -99,6 +99,7 @@ def find_cases(root: Path) -> DataSet:
 def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
     groups = {name.casefold(): group for name, group in channel_groups(images).items()}
     single = {name.casefold(): path for name, path in images.items()}
+    labelled = {name.casefold() for name in labels}
     listed: dict[str, list[str]] = {}
     for image, label in description.pairs:
         listed.setdefault(_key(label), []).append(_key(image))
@@ -106,13 +107,10 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
     cases, findings, used = [], [], set()
     for name, path in labels.items():
         keys = listed.get(name.casefold(), [name.casefold()])
+        if len(keys) == 1 and keys[0] not in labelled:
+            keys = [keys[0].removesuffix("_0000")]  # dataset.json may name a case by its first channel's file
         if all(key in single for key in keys):
             files = tuple(single[key] for key in keys)
-            if name.casefold() in groups and 0 in groups[name.casefold()]:
-                twin = groups[name.casefold()][0]
-                findings.append(Finding(name, "error", f"{files[0]} and {twin} are both this case. Remove one."))
-            elif len(keys) == 1 and keys[0] == f"{name.casefold()}_0000":
-                files = channel_files(groups[name.casefold()])
         elif keys[0] in groups:
             files = channel_files(groups[keys[0]])
         else:
@@ -128,7 +126,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
         for name, path in images.items()
         if path not in used
     ]
-    absent = listed.keys() - {name.casefold() for name in labels}
+    absent = listed.keys() - labelled
     findings += [
         Finding(name, "warning", "dataset.json lists it, but it has no label file.") for name in sorted(absent)
     ]

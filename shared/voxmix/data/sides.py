@@ -39,6 +39,7 @@ def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str
 
 def _lateral_pair(labels: Mapping[int, str], surveys: Sequence[Survey]) -> tuple[int, int] | None:
     cases = [{organ.value: organ for organ in survey.organs} for survey in surveys]
+    gaps = {}
     for first, second in itertools.combinations(labels, 2):
         both = [(organs[first], organs[second]) for organs in cases if first in organs and second in organs]
         if both:
@@ -46,5 +47,5 @@ def _lateral_pair(labels: Mapping[int, str], surveys: Sequence[Survey]) -> tuple
             beside = np.sign(offset[:, 2]) * (np.abs(offset).argmax(axis=1) == 2)
             size_ratio = np.median([one.voxels / other.voxels for one, other in both])
             if abs(beside.mean()) >= 0.8 and 0.5 <= size_ratio <= 2:
-                return first, second
-    return None
+                gaps[first, second] = abs(offset[:, 2].mean())
+    return max(gaps, key=gaps.__getitem__, default=None)

@@ -1,0 +1,73 @@
+"""Packing a bundle into a zip that runs without voxmix installed."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import VoxmixError
+from ..files import atomic, file_digest, read_json, write_text
+from .catalog import PACKAGE, WEIGHTS
+
+#: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.
+_CONTENT = (
+    *("LICENSE", "docs/README.md", "docs/learning_curve.png", "models/model.pt", "models/training.json"),
+    *("configs/*.json", "configs/logging.conf", "scripts/**/*.py"),
+)
+_LOCAL_PATH = re.compile(r"""(?:^|['"(])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
+
+
+def bundle_files(bundle: Path) -> dict[str, Path]:
+    """The files of ``bundle`` that are fit to share, by their path inside it."""
+    paths = (path for pattern in _CONTENT for path in bundle.glob(pattern) if not path.name.startswith("."))
+    return {path.relative_to(bundle).as_posix(): path for path in paths}
+
+
+def package_files() -> dict[str, Path]:
+    """This package's source, by its path inside a bundle."""
+    paths = (path for pattern in ("*.py", "*.html") for path in PACKAGE.rglob(pattern))
+    return {path.relative_to(PACKAGE.parent).as_posix(): path for path in paths}
+
+
+def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: bool = False) -> str:
+    """Write ``archive`` and ``<archive>.sha256``, and return the checksum. The same bundle gives the same bytes.
+
+    The zip's one top folder is ``name``, by default the file's stem.
+
+    Raises:
+        VoxmixError: if a config holds a local path, or ``archive`` exists with other content.
+    """
+    if archive.suffix.lower() != ".zip":
+        raise VoxmixError(f"{archive}: the name must end in .zip.")
+    files = bundle_files(bundle) | package_files()
+    for path in sorted(bundle.glob("configs/*.json")):
+        config = read_json(path)
+        if found := next(_local_paths(config), None):
+            raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")
+        if isinstance(config, dict) and config.get("trained") and not (bundle / WEIGHTS).is_file():
+            raise VoxmixError(f"{bundle / WEIGHTS}: is missing. Run the training command again to finish the bundle.")
+    metadata = read_json(bundle / "configs" / "metadata.json")
+    pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}
+    requirements = "".join(f"{package}=={version}\n" for package, version in pins.items())
+
+    with atomic(archive) as temporary:
+        with zipfile.ZipFile(temporary, "w") as target:
+            for inside in sorted([*files, "requirements.txt"]):
+                entry = zipfile.ZipInfo(f"{name or archive.stem}/{inside}")  # dated 1980, whatever the file's time
+                entry.create_system, entry.external_attr = 3, 0o100644 << 16
+                content = files[inside].read_bytes() if inside in files else requirements.encode()
+                target.writestr(entry, content, zipfile.ZIP_STORED if inside.endswith(".pt") else zipfile.ZIP_DEFLATED)
+        checksum = file_digest(temporary)
+        if archive.exists() and not overwrite and file_digest(archive) != checksum:
+            raise VoxmixError(f"{archive}: exists with other content. Choose another name, or pass --overwrite.")
+    write_text(archive.with_name(f"{archive.name}.sha256"), f"{checksum}  {archive.name}\n")
+    return checksum
+
+
+def _local_paths(node: Any) -> Iterator[str]:
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _local_paths(child)
+    elif isinstance(node, str) and _LOCAL_PATH.search(re.sub(r"@bundle_root\)?\s*\+\s*['\"]", "", node)):
+        yield node

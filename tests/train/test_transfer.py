@@ -1,0 +1,97 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import blobs, evaluate, load, make_dataset, make_plan, predict, record, save, train, weights
+
+from voxmix.errors import VoxmixError
+from voxmix.nets import BaselineUNet, MixerUNet
+from voxmix.train.transfer import transfer_weights
+
+SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 3, "token_size": (2, 2, 2), "patch_size": (32, 32, 32)}
+
+
+def build(kind, plan, **changes):
+    channels = {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
+    if kind == "unet":
+        return BaselineUNet(**channels, width=4, stages=3).eval()
+    return MixerUNet(**channels | SMALL | changes, mixer=kind).eval()
+
+
+@pytest.mark.parametrize("kind", ["attention", "conv", "unet"])
+def test_report_27_rows_move_by_name_and_the_stem_gains_a_channel(kind):
+    old_plan = make_plan(label_names=["bladder", "rectum"])
+    new_plan = make_plan(label_values=[1, 2, 3], label_names=["Rectum", "prostate", "bladder"], channels=["PET", "CT"])
+    old, new = build(kind, old_plan), build(kind, new_plan)
+    result = transfer_weights(new, old.state_dict(), old_plan, new_plan)
+    image = torch.randn(1, 2, 16, 16, 16)
+    torch.testing.assert_close(new(image)[:, [0, 3, 1]], old(image[:, 1:]), atol=1e-4, rtol=0)
+    assert (result.kept_organs, result.new_organs) == (["Rectum", "bladder"], ["prostate"])
+    heads, total = (sum(p.numel() for p in part.parameters()) for part in (new.heads, new))
+    assert result.share == pytest.approx(1 - heads / 4 / total, abs=1e-4)
+
+
+def test_channels_of_other_names_share_the_old_stem():
+    old_plan, new_plan = make_plan(), make_plan(channels=["T2", "ADC"])
+    old, new, image = build("conv", old_plan), build("conv", new_plan), torch.randn(1, 1, 8, 8, 8)
+    transfer_weights(new, old.state_dict(), old_plan, new_plan)
+    torch.testing.assert_close(new(image.repeat(1, 2, 1, 1, 1)), old(image), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("position", ["relative", "learned"])
+@pytest.mark.parametrize("sides", [(32, 16), (16, 32)])
+def test_another_patch_size_keeps_the_function_on_small_patches(position, sides):
+    plan = make_plan()
+    old, new = (build("attention", plan, position=position, patch_size=[side] * 3) for side in sides)
+    assert transfer_weights(new, old.state_dict(), plan, plan).share == 1
+    image = torch.randn(1, 1, 16, 16, 16)
+    if position == "relative" or sides[0] > sides[1]:  # an enlarged learned table is smoothed
+        torch.testing.assert_close(new(image), old(image), atol=1e-4, rtol=0)
+
+
+def test_report_28_a_prefix_does_not_hide_weights_and_a_gap_is_an_error():
+    plan = make_plan()
+    old, new = build("attention", plan), build("attention", plan)
+    prefixed = {f"module.{name}": tensor for name, tensor in old.state_dict().items()}
+    assert transfer_weights(new, prefixed, plan, plan).share == 1
+    assert all(torch.equal(a, b) for a, b in zip(old.parameters(), new.parameters(), strict=True))
+    del prefixed["module.encoder.1.down.conv.bias"]
+    with pytest.raises(VoxmixError, match=r"lack part of this encoder.*encoder.1.down.conv.bias"):
+        transfer_weights(new, prefixed, plan, plan)
+
+
+def test_fine_tuning_inherits_the_architecture_and_can_freeze_the_encoder(trained, tmp_path, capsys):
+    other = make_dataset(tmp_path / "other", 5, labels=("ball", "box"), first_seed=50)
+    settings = {"pretrained": str(trained), "freeze_encoder": "true", "embed_width": None, "patch_size": [24, 24, 24]}
+    tuned = train("conv", other, tmp_path / "run", **settings)
+    assert "Organs carried over: ball. New: box." in capsys.readouterr().err
+    before, after = weights(trained), weights(tuned)
+    changed = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"decoder", "heads"}
+    assert trained.parent.name not in (tuned / "configs" / "train.json").read_text()
+
+
+def test_another_variant_s_weights_are_refused(trained, data, tmp_path):
+    with pytest.raises(VoxmixError, match="lack part of this encoder"):
+        train("transformer", data, tmp_path, pretrained=str(trained))
+    with pytest.raises(VoxmixError, match="has no trained weights"):
+        train("conv", data, tmp_path, pretrained="conv")
+
+
+def test_report_8_an_organ_that_half_the_cases_lack_is_still_learnt(tmp_path):
+    root = make_dataset(tmp_path / "data", 8)
+    for index in range(4):
+        save(root / "labelsTr" / f"smith{index}.nii.gz", blobs(index)[1] % 2)
+    (root / "cases.csv").write_text("case,not_contoured\n" + "".join(f"smith{i},{'cube' * (i < 4)}\n" for i in range(8)))
+    run = train("conv", root, tmp_path / "run", max_steps=150, fold="all")
+    masks = predict(run, root, tmp_path / "masks")
+    for index in range(4):
+        assert np.mean(load(masks / f"smith{index}.nii.gz")[blobs(index)[1] == 2] == 2) > 0.8
+
+    test = make_dataset(tmp_path / "test", 1, first_seed=50)
+    save(test / "labelsTr" / "smith0.nii.gz", blobs(50)[1] % 2)
+    (test / "cases.csv").write_text("case,not_contoured\nsmith0,cube\n")
+    cube = evaluate(run, test, tmp_path / "scores")[1]
+    assert (cube["status"], cube["dice"]) == ("not_contoured", "")
