@@ -36,7 +36,7 @@ def unknown(kind: str, given: object, valid: Iterable[str]) -> VoxmixError:
     """The error for a name that is not among ``valid``, with the nearest match or else the choices."""
     names = list(valid)
     near = difflib.get_close_matches(str(given).lower(), names, n=1)
-    advice = f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(names)}."
+    advice = f"Did you mean '{near[0]}'?" if near else f"Choose from: {some(names, 30)}."
     return VoxmixError(f"unknown {kind} '{given}'. {advice}")
 
 

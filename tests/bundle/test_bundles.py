@@ -3,9 +3,9 @@ import json
 import nibabel as nib
 import pytest
 import torch
-from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
 from monai.bundle import ConfigParser, ConfigWorkflow, verify_metadata, verify_net_in_out
 
+from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
 from voxmix.bundle.fitting import fit_architecture
 from voxmix.bundle.generate import bundle_files
 from voxmix.bundle.listing import bundle_cost

@@ -5,6 +5,7 @@ import monai.bundle
 import numpy as np
 import pytest
 import yaml
+
 from helpers import (
     BUNDLES,
     TINY,
@@ -20,9 +21,8 @@ from helpers import (
     save,
     train,
 )
-
 from voxmix.bundle.settings import Settings
-from voxmix.errors import VoxmixError, user_error
+from voxmix.errors import user_error
 
 TRAIN = BUNDLES / "conv" / "configs" / "train.json"
 

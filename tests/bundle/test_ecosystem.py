@@ -3,15 +3,17 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import BUNDLES, TINY, blobs, load, predict, record, weights
 from monai.data import MetaTensor
 from monai.fl.client import MonaiAlgo
 from monai.fl.utils.exchange_object import ExchangeObject
 
+from helpers import BUNDLES, TINY, blobs, load, predict, record, weights
 from voxmix.bundle.running import run_bundle
 
 
-@pytest.mark.parametrize("name", ["transformer", "posenc_learned", "posenc_sinusoid", "conv", "pool_max", "pool_avg", "unet"])
+@pytest.mark.parametrize(
+    "name", ["transformer", "posenc_learned", "posenc_sinusoid", "conv", "pool_max", "pool_avg", "unet"]
+)
 def test_load_torchscript_and_onnx_match_eager(name, data, tmp_path):
     run = tmp_path / "run"
     run_bundle("training", name, data, run, preset="cpu", max_steps=3, patch_size=[16, 16, 24], fold="all")
@@ -55,13 +57,19 @@ def test_the_ids_that_monai_label_overrides(data, tmp_path):
     overrides = {"train#dataset#data": items[:3], "validate#dataset#data": items[3:], "train#trainer#max_epochs": 2}
     settings = TINY | {"steps_per_epoch": 2, "output_dir": str(tmp_path)}
     monai.bundle.run(config_file=str(BUNDLES / "conv" / "configs" / "train.json"), **settings, **overrides)
-    assert (record(tmp_path)["steps"], record(tmp_path)["data"]["cases"], record(tmp_path)["data"]["validated"]) == (4, 3, 1)
+    assert (record(tmp_path)["steps"], record(tmp_path)["data"]["cases"], record(tmp_path)["data"]["validated"]) == (
+        4,
+        3,
+        1,
+    )
     assert "smith" not in (tmp_path / "configs" / "train.json").read_text()
 
 
 def test_monai_algo_rounds(data, tmp_path):
     settings = TINY | {"dataset_dir": str(data), "output_dir": str(tmp_path), "steps_per_epoch": 40}
-    client = MonaiAlgo(str(BUNDLES / "conv"), send_weight_diff=False, train_kwargs=dict(settings), eval_kwargs=dict(settings))
+    client = MonaiAlgo(
+        str(BUNDLES / "conv"), send_weight_diff=False, train_kwargs=dict(settings), eval_kwargs=dict(settings)
+    )
     client.initialize()
     shared = ExchangeObject(weights={name: tensor.clone() for name, tensor in client.get_weights().weights.items()})
     before = client.evaluate(shared).metrics["val_mean_dice"]

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BUNDLES, ROOT, TINY, flags, load, predict, python, same_weights, train
 from packaging.requirements import Requirement
 
+from helpers import BUNDLES, ROOT, TINY, flags, load, predict, python, same_weights, train
 from voxmix import __version__
 from voxmix.bundle.pack import pack
 from voxmix.cli import main
@@ -36,13 +36,19 @@ def test_a_zip_is_reproducible_and_holds_only_what_is_fit_to_share(trained, data
         everything = b"".join(map(archive.read, archive.namelist()))
         card = archive.read("blobs/docs/README.md").decode()
     assert tops == {f"blobs/{name}" for name in ("LICENSE", "configs", "docs", "models", "requirements.txt", "voxmix")}
-    assert not [word for word in ("smith", str(data.parent), str(trained.parent), str(ROOT) + "/") if word.encode() in everything]
-    assert all(part in card for part in ("## Data", "| ball | 2 | 0.", "## Recipe", "## Limits", f"voxmix {__version__}"))
+    assert not [
+        word
+        for word in ("smith", str(data.parent), str(trained.parent), str(ROOT) + "/")
+        if word.encode() in everything
+    ]
+    assert all(
+        part in card for part in ("## Data", "| ball | 2 | 0.", "## Recipe", "## Limits", f"voxmix {__version__}")
+    )
 
 
 def test_a_local_path_or_another_zip_stops_packing(trained, data, tmp_path):
     with pytest.raises(VoxmixError, match="holds the local path '/data/smith'"):
-        pack(train("conv", data, tmp_path / "run", _source="/data/smith"), tmp_path / "a.zip")
+        pack(train("conv", data, tmp_path / "run", **{"loss#_desc_": "/data/smith"}), tmp_path / "a.zip")
     pack(BUNDLES / "conv", tmp_path / "a.zip")
     with pytest.raises(VoxmixError, match="exists with other content"):
         pack(trained, tmp_path / "a.zip")
@@ -107,14 +113,24 @@ def download(bare_monai, tmp_path):
 def test_a_downloaded_bundle_predicts_without_voxmix(trained, data, tmp_path, download, bare_monai):
     root = download(trained, "blobs")
     config = root / "configs" / "inference.json"
-    bare_monai("run", "inference", config_file=config, bundle_root=root, dataset_dir=data, output_dir=tmp_path / "theirs")
+    bare_monai(
+        "run", "inference", config_file=config, bundle_root=root, dataset_dir=data, output_dir=tmp_path / "theirs"
+    )
     for path in predict(trained, data, tmp_path / "ours").iterdir():
         np.testing.assert_array_equal(load(tmp_path / "theirs" / path.name), load(path))
 
 
 def test_a_downloaded_untrained_bundle_trains_and_predicts_without_voxmix(data, tmp_path, download, bare_monai):
     root, run = download(BUNDLES / "conv", "conv"), tmp_path / "run"
-    bare_monai("run", "training", config_file=root / "configs/train.json", dataset_dir=data, output_dir=run, max_steps=3, **TINY)
+    bare_monai(
+        "run",
+        "training",
+        config_file=root / "configs/train.json",
+        dataset_dir=data,
+        output_dir=run,
+        max_steps=3,
+        **TINY,
+    )
     shutil.rmtree(root)
     bare_monai("run", config_file=run / "configs" / "inference.json", dataset_dir=data, output_dir=tmp_path / "out")
     assert same_weights(run, train("conv", data, tmp_path / "ours"))

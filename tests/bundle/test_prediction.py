@@ -1,14 +1,16 @@
 import shutil
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, load, make_dataset, predict, save, train
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigWorkflow, run
 
+from helpers import blobs, load, make_dataset, predict, save, train
 from voxmix.cli import main
 from voxmix.data.scans import find_scans
-from voxmix.errors import VoxmixError
+from voxmix.errors import VoxmixError, user_error
+from voxmix.infer import SlidingWindows
 
 
 def times(folder):
@@ -93,3 +95,36 @@ def test_an_ensemble_may_mix_spacings_but_not_organs(trained, data, tmp_path):
     renamed = train("conv", make_dataset(tmp_path / "data", 5, labels=("cube", "ball")), tmp_path / "renamed")
     with pytest.raises(VoxmixError, match="has other organs"):
         predict(trained, data, tmp_path / "out", ensemble=[renamed])
+
+
+def test_an_edited_mask_is_never_replaced_unasked(trained, data, tmp_path):
+    scan = data / "imagesTr" / "smith0.nii.gz"
+    mask = nib.load(predict(trained, scan, tmp_path) / scan.name)
+    nib.save(nib.Nifti1Image(blobs(0)[1] % 2, mask.affine, mask.header), tmp_path / scan.name)
+    predict(trained, scan, tmp_path)
+    with pytest.raises(VoxmixError, match="has been edited"):
+        predict(trained, scan, tmp_path, overlap=0.25)
+    assert load(tmp_path / scan.name).max() == 1
+
+
+def test_a_scan_that_is_not_in_hounsfield_units_gets_a_warning(trained, tmp_path, capsys):
+    predict(trained, save(tmp_path / "offset.nii", blobs(0)[0] + 1024), tmp_path / "out")
+    assert "offset.nii: has no negative value" in capsys.readouterr().err
+
+
+def test_a_scan_too_large_for_the_memory_does_not_stop_the_others(trained, tmp_path, monkeypatch):
+    scans, windows = make_dataset(tmp_path / "data", 2) / "imagesTr", SlidingWindows.__call__
+    save(scans / "large.nii", blobs(0, (40, 40, 40))[0])
+    monkeypatch.setattr(
+        SlidingWindows, "__call__", lambda *a: torch.empty(2**50) if a[1].shape[-1] == 40 else windows(*a)
+    )
+    with pytest.raises(VoxmixError, match=r"1 of 3 scans failed.*large.nii: too large"):
+        predict(trained, scans, tmp_path / "out")
+    assert len(times(tmp_path / "out")) == 2
+
+
+def test_one_run_s_config_does_not_take_another_s_weights(trained, data, tmp_path):
+    other = train("conv", data, tmp_path / "other", spacing=[3, 3, 3])
+    with pytest.raises(RuntimeError) as caught:
+        run(config_file=str(trained / "configs" / "inference.json"), bundle_root=str(other), dataset_dir=str(data))
+    assert "another plan" in str(user_error(caught.value))

@@ -6,10 +6,11 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from helpers import BUNDLES, TINY, blobs, evaluate, load, make_dataset, predict, record, save, train, turned
 
+from helpers import BUNDLES, TINY, blobs, evaluate, load, make_dataset, predict, record, save, train, turned
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.infer import SlidingWindows
 
 
 def dice(one, other):
@@ -100,3 +101,30 @@ def test_report_7_two_mri_channels_and_label_values_with_gaps(tmp_path):
     assert min(dice(mask == 4, label == 1), dice(mask == 300, label == 2)) > 0.8
     with pytest.raises(VoxmixError, match=r"has 1 channel\(s\), but the model takes 2 \(T2, ADC\)"):
         predict(run, root / "imagesTr" / "c4_0000.nii.gz", tmp_path / "other")
+
+
+def test_evaluation_refuses_another_modality(trained, tmp_path):
+    root = make_dataset(tmp_path / "mr", 1, first_seed=50)
+    (root / "dataset.json").write_text((root / "dataset.json").read_text().replace("CT", "MRI"))
+    with pytest.raises(VoxmixError, match="its channels are MRI, but the model takes CT"):
+        evaluate(trained, root, tmp_path / "out")
+
+
+def test_a_repair_and_a_data_list_stay_with_their_run(data, tmp_path):
+    items = [{key: str(data / f"{key}sTr" / f"smith{i}.nii.gz") for key in ("image", "label")} for i in range(3)]
+    run = train("conv", data, tmp_path, repair="copy_header", fold="all", mine=items, **{"train#dataset#data": "@mine"})
+    config = (run / "configs" / "train.json").read_text()
+    assert record(run)["data"]["cases"] == 3
+    assert "smith" not in config and "copy_header" not in config
+
+
+def test_a_failed_validation_still_leaves_the_bundle(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(SlidingWindows, "__call__", lambda *_: np.empty(2**50))
+    with pytest.raises(VoxmixError, match="the bundle is written, but in its validation 2 of 2 scans failed"):
+        train("conv", data, tmp_path)
+    assert (tmp_path / "models" / "model.pt").is_file()
+
+
+def test_whole_scan_validation_during_training_is_recorded(data, tmp_path):
+    history = record(train("conv", data, tmp_path, max_steps=5, steps_per_epoch=1, val_interval=2))["history"]
+    assert [entry["step"] for entry in history if "scan_dice" in entry] == [2, 4]

@@ -1,6 +1,6 @@
 import pytest
-from helpers import python, record, rows
 
+from helpers import python, record, rows
 from voxmix.cli import COMMANDS, main
 
 

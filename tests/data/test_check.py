@@ -4,9 +4,9 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
-from helpers import blobs, load, make_dataset, save, turned
 from scipy.spatial.transform import Rotation
 
+from helpers import blobs, load, make_dataset, save, turned
 from voxmix.cli import main
 from voxmix.data.cases import find_cases
 from voxmix.data.check import check_dataset
@@ -172,3 +172,19 @@ def test_the_exit_status_tells_errors_from_warnings(root, capsys):
     put(root, label=blobs(0)[1] * 5)
     assert main(["check", str(root)]) == 1
     assert "error   smith0: " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("column", ["Patient No", "pateint", "not_contured"])
+def test_a_mistyped_column_is_a_warning(root, column):
+    (root / "cases.csv").write_text(f"case,{column},age\nsmith0,a,1\nsmith1,a,2\n")
+    ((_, grade, message),) = check(root)
+    assert grade == "warning" and f"'{column}' has no effect" in message
+
+
+def test_a_list_numbered_from_zero_is_not_taken_for_channels(tmp_path):
+    pairs = [{"image": f"imagesTr/img_000{i}.nii", "label": f"labelsTr/seg_000{i}.nii"} for i in range(2)]
+    for index, pair in enumerate(pairs):
+        for name, array in zip(pair.values(), blobs(index), strict=True):
+            save(tmp_path / name, array)
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": pairs}))
+    assert [case.images for case in find_cases(tmp_path).cases] == [(tmp_path / pair["image"],) for pair in pairs]

@@ -4,9 +4,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from helpers import ORIENTATIONS, blobs, save, turned
 from scipy.spatial.transform import Rotation
 
+from helpers import ORIENTATIONS, blobs, save, turned
 from voxmix.data.io import read_image, read_mask, read_volume, write_volume
 from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError

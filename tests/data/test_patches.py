@@ -3,9 +3,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import BUNDLES, TINY, blobs, make_dataset, make_plan, save
 from monai.bundle import ConfigWorkflow
 
+from helpers import BUNDLES, TINY, blobs, make_dataset, make_plan, save
 from voxmix.data import augment
 from voxmix.data.cache import Cache, Entry
 from voxmix.data.cases import find_cases
@@ -91,6 +91,8 @@ def test_exactly_one_patch_in_four_is_centred_on_an_organ(tmp_path):
     save(tmp_path / "images" / "a.nii", blobs(0, label.shape)[0])
     dataset = patches(tmp_path, fold="all", patch_size=[5, 5, 5], augment=0)
     assert [int(dataset[number]["label"][0, 2, 2, 2]) for number in range(12)] == [0, 0, 0, 1] * 3
+    single = patches(tmp_path, fold="all", patch_size=[5, 5, 5], augment=0, batch_size=1)
+    assert np.mean([single[number]["label"][0, 2, 2, 2] for number in range(300)]) == pytest.approx(0.33, abs=0.08)
 
 
 def test_workers_and_restarts_do_not_change_the_stream(data):

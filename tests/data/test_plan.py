@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import blobs, load, make_dataset, record, save, train
 
+from helpers import blobs, load, make_dataset, record, save, train
 from voxmix.data.cases import find_cases
 from voxmix.data.plan import make_plan, target_spacing
 from voxmix.data.sides import sided_axes

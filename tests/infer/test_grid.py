@@ -2,9 +2,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from helpers import ORIENTATIONS, make_plan, turned
 from scipy import ndimage
 
+from helpers import ORIENTATIONS, make_plan, turned
 from voxmix.data.prepare import prepare_image
 from voxmix.data.volume import Volume
 from voxmix.infer import KeepLargestd, LoadImageAsScand, SaveImageAsMaskd, SlidingWindows, ToPlanGridd, ToScanGridd

@@ -14,9 +14,8 @@ import torch._dynamo
 import torch.utils.tensorboard
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from helpers import train
-
 import voxmix.bundle.training  # noqa: F401
+from helpers import train
 
 data, out, steps = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 last, moments = out / "checkpoints" / "last.pt", random.Random(0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from helpers import BUNDLES, TINY, blobs, flags, python, record, save, train
 
 ONE_STEP = Path(__file__).with_name("one_step.py")
@@ -29,7 +30,9 @@ def test_two_ranks_compute_the_gradient_of_the_joined_batch(data, tmp_path, torc
     data = shutil.copytree(data, tmp_path / "data")
     for index in range(0, 10, 2):
         save(data / "labelsTr" / f"smith{index}.nii.gz", blobs(index)[1] % 2)
-    (data / "cases.csv").write_text("case,not_contoured\n" + "".join(f"smith{i},{'' if i % 2 else 2}\n" for i in range(10)))
+    (data / "cases.csv").write_text(
+        "case,not_contoured\n" + "".join(f"smith{i},{'' if i % 2 else 2}\n" for i in range(10))
+    )
     torchrun("--nproc_per_node=2", ONE_STEP, data, tmp_path)
     alone = runpy.run_path(ONE_STEP)["gradients"](data, tmp_path)
     for rank in range(2):

@@ -1,11 +1,9 @@
-import json
-
 import pytest
 import torch
-from helpers import BUNDLES, TINY, record, train
 from monai.bundle import ConfigWorkflow
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers import BUNDLES, TINY, record, train
 from voxmix.errors import VoxmixError
 from voxmix.train import schedule
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import blobs, python, record, same_weights, save, train, weights
 from ignite.engine import Events
 
+from helpers import blobs, python, record, same_weights, save, train, weights
 from voxmix.bundle import folder
 from voxmix.errors import VoxmixError
 from voxmix.train import PatchMonitor, history
@@ -33,7 +33,7 @@ def at_step(monkeypatch):
 
 def sigterm():
     for process in multiprocessing.active_children():  # as a scheduler does: the whole job
-        os.kill(process.pid, signal.SIGTERM)
+        python("-c", f"import os; os.kill({process.pid}, 15)")
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -67,9 +67,14 @@ def test_report_26_three_steps_and_three_more_equal_six(data, tmp_path, at_step,
 def test_twenty_sigkills_change_no_bit(data, tmp_path):
     result = python(Path(__file__).with_name("killer.py"), data, tmp_path / "killed", 150)
     assert result.returncode == 0, result.stderr
-    steps, codes = zip(*(map(int, line.split()) for line in result.stdout.splitlines() if line[0].isdigit() and len(line) < 9), strict=True)
+    steps, codes = zip(
+        *(map(int, line.split()) for line in result.stdout.splitlines() if line[0].isdigit() and len(line) < 9),
+        strict=True,
+    )
     assert codes == (-signal.SIGKILL,) * 20 and len(set(steps)) > 10
-    assert same_weights(tmp_path / "killed", train("transformer", data, tmp_path / "calm", max_steps=150, drop_path=0.2))
+    assert same_weights(
+        tmp_path / "killed", train("transformer", data, tmp_path / "calm", max_steps=150, drop_path=0.2)
+    )
     assert not list((tmp_path / "killed").rglob(".partial*"))
 
 
@@ -116,9 +121,11 @@ def test_a_finished_run_is_not_overwritten_unasked(data, tmp_path):
     assert record(train("conv", data, tmp_path, seed=1, overwrite=True))["identity"]["seed"] == 1
 
 
-def test_a_folder_with_files_of_its_own_is_refused(data, tmp_path):
-    (tmp_path / "LICENSE").write_text("mine")
-    with pytest.raises(VoxmixError, match="has a LICENSE of its own"):
+@pytest.mark.parametrize("name", ["LICENSE", "checkpoints/best.pt", "logs/events.out.tfevents.1"])
+def test_a_folder_with_files_of_its_own_is_refused(data, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(VoxmixError, match=f"has a {Path(name).name} of its own"):
         train("conv", data, tmp_path)
 
 

@@ -1,11 +1,8 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, evaluate, load, make_dataset, make_plan, predict, record, save, train, weights
 
+from helpers import blobs, evaluate, load, make_dataset, make_plan, predict, record, save, train, weights
 from voxmix.errors import VoxmixError
 from voxmix.nets import BaselineUNet, MixerUNet
 from voxmix.train.transfer import transfer_weights
@@ -74,8 +71,14 @@ def test_fine_tuning_inherits_the_architecture_and_can_freeze_the_encoder(traine
 
 
 def test_another_variant_s_weights_are_refused(trained, data, tmp_path):
-    with pytest.raises(VoxmixError, match="lack part of this encoder"):
-        train("transformer", data, tmp_path, pretrained=str(trained))
+    with pytest.raises(VoxmixError, match="is the variant conv, not conv_s"):
+        train("conv_s", data, tmp_path, pretrained=str(trained))
+    for change, message in (
+        ({"width": 16}, "lack part of this encoder"),
+        ({"norm": False}, "parts that this one lacks"),
+    ):
+        with pytest.raises(VoxmixError, match=message):
+            train("conv", data, tmp_path, pretrained=str(trained), **change)
     with pytest.raises(VoxmixError, match="has no trained weights"):
         train("conv", data, tmp_path, pretrained="conv")
 
@@ -84,7 +87,9 @@ def test_report_8_an_organ_that_half_the_cases_lack_is_still_learnt(tmp_path):
     root = make_dataset(tmp_path / "data", 8)
     for index in range(4):
         save(root / "labelsTr" / f"smith{index}.nii.gz", blobs(index)[1] % 2)
-    (root / "cases.csv").write_text("case,not_contoured\n" + "".join(f"smith{i},{'cube' * (i < 4)}\n" for i in range(8)))
+    (root / "cases.csv").write_text(
+        "case,not_contoured\n" + "".join(f"smith{i},{'cube' * (i < 4)}\n" for i in range(8))
+    )
     run = train("conv", root, tmp_path / "run", max_steps=150, fold="all")
     masks = predict(run, root, tmp_path / "masks")
     for index in range(4):
@@ -95,3 +100,10 @@ def test_report_8_an_organ_that_half_the_cases_lack_is_still_learnt(tmp_path):
     (test / "cases.csv").write_text("case,not_contoured\nsmith0,cube\n")
     cube = evaluate(run, test, tmp_path / "scores")[1]
     assert (cube["status"], cube["dice"]) == ("not_contoured", "")
+
+
+def test_patients_of_the_pretraining_are_never_scored(trained, data, tmp_path):
+    tuned = train("conv", data, tmp_path / "run", pretrained=str(trained), fold=1, keep_plan=True)
+    assert (record(tuned)["data"]["held_out"], record(tuned)["plan"]) == (0, record(trained)["plan"])
+    with pytest.raises(VoxmixError, match="trained on every patient"):
+        evaluate(tuned, data, tmp_path / "scores")

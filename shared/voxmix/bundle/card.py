@@ -108,6 +108,6 @@ def _validation(record: Record) -> str:
     )
     chosen = " These patients also chose the weights, which flatters the scores." * (record.data["kept"] == "best")
     return (
-        f"Means over {record.data['validated']} of the {record.data['held_out']} held-out cases, on each scan's own grid. "
-        f"HD95 is the larger one-way percentile.{chosen}\n\n{table}"
+        f"Means over {record.data['validated']} of the {record.data['held_out']} held-out cases, "
+        f"on each scan's own grid. HD95 is the larger one-way percentile.{chosen}\n\n{table}"
     )

@@ -14,6 +14,7 @@ from ..data.plan import Plan
 from ..data.split import FOLDS, assign_folds, patient_groups
 from ..data.survey import Surveyor
 from ..errors import VoxmixError, some
+from .record import read_record
 from .settings import Settings
 
 Items = Sequence[Mapping[str, Any]]
@@ -36,7 +37,13 @@ class Cohort:
 
     @property
     def held_out(self) -> Items:
-        return self._fold(held_out=True)
+        """The fold's cases, less the patients that the pretrained weights have seen."""
+        fresh = {item["case"] for item in self.unseen(self.pretraining_hashes)}
+        return [item for item in self._fold(held_out=True) if item["case"] in fresh]
+
+    @cached_property
+    def pretraining_hashes(self) -> set[str]:
+        return set(read_record(self.settings.pretrained).scan_hashes) if self.settings.pretrained else set()
 
     def require(self) -> DataSet:
         """The checked data set. From here on, what is learnt about its files is kept in the cache."""
@@ -47,11 +54,13 @@ class Cohort:
 
     def require_split(self) -> None:
         patients = len(self._groups(self.require()))
-        if not self.training or not (self.held_out or self.settings.fold == "all"):
+        if not self.training or not (self._fold(held_out=True) or self.settings.fold == "all"):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: {patients} patient(s) are too few to hold out fold {self.settings.fold} "
                 f"of {FOLDS}. Add cases, or pass --fold all to train on everything."
             )
+        if seen := len(self._fold(held_out=True)) - len(self.held_out):
+            say(f"note: {seen} held-out case(s) will not be scored, because the pretraining had those patients.")
 
     def dataset_of(self, items: Items) -> DataSet:
         """The checked data set of a data list, which may be one that a program put in the config itself."""
@@ -71,7 +80,7 @@ class Cohort:
         return [case.to_item() for case in sorted((case for group in fresh for case in group), key=lambda c: c.name)]
 
     def require_fit(self, dataset: DataSet, plan: Plan) -> None:
-        """Refuse data whose label values mean something else than they do in a trained bundle's plan."""
+        """Refuse data whose label values or channels mean something else than they do in a trained bundle's plan."""
         declared, unnamed = dataset.description.labels, plan.labels == default_names(plan.label_values)
         found = {organ.value for survey in self.surveyor.all(dataset.cases) for organ in survey.organs}
         clashes = [f"{value} is unknown to the model" for value in sorted(found - declared.keys() - plan.labels.keys())]
@@ -85,6 +94,15 @@ class Cohort:
                 f"{self.settings.dataset_dir or 'the data list'}: its labels are not the model's: {some(clashes, 3)}. "
                 "Give the organs the same values and names in the label files and in dataset.json."
             )
+        given, wanted = ([plain(name) for name in names] for names in (dataset.description.channels, plan.channels))
+        reordered = given != wanted and sorted(given) == sorted(wanted)
+        if reordered or (given and [name == "ct" for name in given] != [name == "ct" for name in wanted]):
+            raise VoxmixError(
+                f"{self.settings.dataset_dir}: its channels are {some(dataset.description.channels)}, but the model "
+                f"takes {some(plan.channels)}. Give the same channels in the same order."
+            )
+        if extra := [name for value, name in declared.items() if value not in plan.labels]:
+            say(f"note: {some(extra)} will be ignored, being unknown to the model.")
 
     @cached_property
     def _checked(self) -> DataSet | VoxmixError:

@@ -6,7 +6,7 @@ from ..console import say
 from ..data.cases import Case
 from ..errors import VoxmixError
 from ..infer import MeanCaseDice
-from ..infer.stamps import STAMP, is_current
+from ..infer.stamps import is_current
 from ..metrics.summary import summary_table
 from ..report.scores import CaseFiles, check_output_folder, write_scores
 from . import live
@@ -42,17 +42,19 @@ class Evaluation:
             self.cases.require()
         if not (items := parser.get_parsed_content("validate#dataset#data")):
             raise VoxmixError(
-                f"{self.settings.dataset_dir}: the model was trained on every patient here, so scores would flatter it. "
+                f"{self.settings.dataset_dir}: the model was trained on every patient here, which biases scores. "
                 "Evaluate on other cases."
             )
         self.cases.require_fit(self.cases.dataset_of(items), parser.get_parsed_content("plan"))
         for case in map(Case.from_item, () if self.settings.overwrite else items):
-            is_current(self.masks / f"{case.name}.nii.gz", STAMP)
+            is_current(self.masks / f"{case.name}.nii.gz", None)
 
     def report(self, items: Items, metric: MeanCaseDice) -> None:
         cases, notes = list(map(Case.from_item, items)), []
         if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
             notes.append(f"{left_out} cases are left out, because the model was trained on those patients.")
+        if self.settings.repair:
+            notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
         write_scores(
             self.settings.output_dir,
             metric.scores,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,7 +22,14 @@ from .settings import ARCHITECTURE, Settings
 
 def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, trained: bool) -> Plan:
     """The plan of the training list ``data``; or ``stored``, if there are no data or the plan is to be kept."""
-    if trained and (settings.keep_plan or not data):
+    if settings.keep_plan and (trained or settings.pretrained):
+        kept = Plan(**read_record(settings.pretrained).plan) if settings.pretrained else stored
+        for name in ("spacing", "patch_size"):
+            given, own = settings.given.get(name, "auto"), getattr(kept, name)
+            if given != "auto" and not np.allclose(given, own, rtol=1e-3):
+                raise VoxmixError(f"{name} is {given}, but the trained bundle's plan has {own}. Leave {name} out.")
+        return kept
+    if trained and not data:
         return stored
     patch_size = None if settings.patch_size == "auto" else settings.patch_size
     if not data:
@@ -69,16 +77,19 @@ def fit_architecture(
     return found
 
 
-def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan) -> nn.Module:
+def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan, variant: str) -> nn.Module:
     """``network`` on its device, with the pretrained weights if there are any."""
     if source := settings.pretrained:
-        weights, old_plan = load_tensors(source / WEIGHTS), Plan(**read_record(source).plan)
+        old = read_record(source)
+        if old.variant != variant:
+            raise VoxmixError(f"{source}: is the variant {old.variant}, not {variant}. Train {old.variant} from it.")
+        weights = load_tensors(source / WEIGHTS)
         try:
-            say(f"{source}: {transfer_weights(network, weights, old_plan, plan)}")
+            say(f"{source}: {transfer_weights(network, weights, Plan(**old.plan), plan)}")
         except VoxmixError as error:
             raise VoxmixError(f"{source}: {error}") from None
-    if settings.freeze_encoder:
-        if not source:
-            raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
-        freeze_encoder(network)
+        if settings.freeze_encoder:  # a frozen stem could never learn a new channel
+            freeze_encoder(network, except_stem=plan.in_channels > len(old.plan["channels"]))
+    elif settings.freeze_encoder:
+        raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
     return network.to(device)

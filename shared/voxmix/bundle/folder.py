@@ -12,9 +12,11 @@ from ..errors import VoxmixError
 from ..files import PARTIAL
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from .catalog import WEIGHTS
+from .identity import differences
 from .record import RECORD, read_record
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
+_MARK, _EVENTS = ".voxmix-run", "events.out.tfevents.*"
 #: Seconds to wait for the folder: a killed run's loader workers take a few to notice and let go of it.
 LOCK_PATIENCE = 8
 
@@ -28,6 +30,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARK).touch()
         lock.acquire(timeout=LOCK_PATIENCE)
     except Timeout:
         raise VoxmixError(f"{folder}: another run is using it. Wait for that run, or choose another folder.") from None
@@ -44,12 +47,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 def check_target(folder: Path, source: Path, overwrite: bool) -> None:
     """Refuse a folder whose own files a trained bundle would replace, unless it is the ``source`` bundle or a run."""
-    is_run = (folder / RECORD).is_file() or (folder / CHECKPOINTS / LAST).is_file()
+    is_run = any((folder / name).is_file() for name in (_MARK, RECORD, Path(CHECKPOINTS, LAST)))
     if not (overwrite or is_run or folder.resolve() == source.resolve()):
-        for name in ("configs", "models", "LICENSE", "docs/README.md"):
-            if (folder / name).exists():
+        for name in ("configs", "models", "LICENSE", "docs/README.md", f"{CHECKPOINTS}/{BEST}", f"{LOGS}/{_EVENTS}"):
+            if found := next(folder.glob(name), None):
                 raise VoxmixError(
-                    f"{folder}: has a {name} of its own, which training would replace. Choose a new folder."
+                    f"{folder}: has a {found.name} of its own, which training would replace. Choose a new folder."
                 )
 
 
@@ -59,7 +62,8 @@ def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> b
         return False
     if changes := differences(read_record(folder).identity, identity):
         raise VoxmixError(
-            f"{folder}: holds a finished run that differs in {changes}. Choose another folder, or pass --overwrite True."
+            f"{folder}: holds a finished run that differs in {changes}. "
+            "Choose another folder, or pass --overwrite True."
         )
     return True
 
@@ -79,15 +83,6 @@ def resumable(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> dic
             raise
         state = None
     if state is None:
-        for stale in (path, folder / CHECKPOINTS / BEST, *(folder / LOGS).glob("events.out.tfevents.*")):
+        for stale in (path, folder / CHECKPOINTS / BEST, *(folder / LOGS).glob(_EVENTS)):
             stale.unlink(missing_ok=True)
     return state
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """The entries that differ, with both values unless they are hashes."""
-    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    return ", ".join(
-        name if name.startswith("the ") else f"{name} ({before.get(name)} then, {now.get(name)} now)"
-        for name in changed
-    )

@@ -66,10 +66,12 @@ def _page(variant: Variant) -> str:
         rows = [[f"`{row}`", *thesis_dice(row)] for row in dict.fromkeys([name, "transformer"])]
         lines = ["| " + " | ".join(row) + " |" for row in (["", *SCALES], ["---"] * (len(SCALES) + 1), *rows)]
         table = (
-            "\nMean Dice in percent over four pelvic organs, on 56 scans of a third clinic, one run each. A1 (94 scans)\n"
-            "and A2 (85) are the halves of clinic A; clinic B has 475 scans; B→ is pretraining on B, then tuning.\n"
-            "A star marks p < 0.05 against `transformer`, noted for `conv` and `pool_max` only. These are the thesis's\n"
-            "figures on private data, and voxmix has not reproduced them.\n\n" + "\n".join(lines) + "\n"
+            "\nMean Dice in percent over four pelvic organs, on 56 scans of a third clinic, one run each.\n"
+            "A1 (94 scans) and A2 (85) are the halves of clinic A, and clinic B has 475. B→ is pretraining on B,\n"
+            "then tuning. A star marks p < 0.05 against `transformer`, noted for `conv` and `pool_max` only.\n"
+            "These are the thesis's figures on private data, and voxmix has not reproduced them.\n\n"
+            + "\n".join(lines)
+            + "\n"
         )
     return f"""# {name}
 

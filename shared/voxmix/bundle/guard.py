@@ -42,21 +42,16 @@ def check_config(kind: str) -> None:
     config = live.config()
     variant = VARIANTS["unet" if "mixer" not in config else "transformer"]
     known = template.inference(variant) if kind == "inference" else template.train(variant)
-    known |= {key: None for key in template.evaluate() if "#" not in key and kind == "evaluation"}
-    known |= dict.fromkeys(template.multi_gpu_train().keys() & {"finalize"})
-    text = json.dumps(config, default=str)
-    for prefix, given, valid in [
-        ("", config, known),
-        *((f"{key}::", config.get(key, {}), known.get(key)) for key in ("train", "validate")),
-    ]:
-        for key in map(str, given if valid else ()):
-            used = re.search(rf"@{re.escape(prefix + key)}\b", text)
-            if not (key in valid or key in _FROM_MONAI or key.startswith("_") or used):
-                raise unknown(
-                    f"{kind} setting",
-                    prefix.replace("::", "#") + key,
-                    [prefix.replace("::", "#") + name for name in valid],
-                )
+    overlay = template.evaluate() if kind == "evaluation" else {}
+    valid = [*known, *(key for key in overlay if "#" not in key), "finalize", *_FROM_MONAI]
+    given = list(map(str, config))
+    for section in known.keys() & {"train", "validate"}:
+        valid += [f"{section}#{key}" for key in known[section]]
+        given += [f"{section}#{key}" for key in config.get(section, ())]
+    text = json.dumps(config, default=str).replace("::", "#")
+    for key in given:
+        if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
+            raise unknown(f"{kind} setting", key, valid)
     _check_arguments(config, "")
     device = live.parser().get_parsed_content("device")
     try:
@@ -69,13 +64,13 @@ def check_config(kind: str) -> None:
 
 def _check_arguments(node: Any, where: str) -> None:
     """Name a component's misspelt argument in one line; MONAI would bury it in a long traceback."""
-    if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and "." in name:
-        if callable(target := pydoc.locate(name)) and name.startswith(("voxmix.", "torch.optim.")):
-            parameters = inspect.signature(target).parameters
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-                for key in node:
-                    if key not in parameters and not key.startswith("_"):
-                        raise unknown(f"argument of {where.rstrip('#')}", key, parameters)
+    name = str(node.get("_target_")) if isinstance(node, Mapping) else ""
+    if name.startswith(("voxmix.", "torch.optim.")) and callable(target := pydoc.locate(name)):
+        parameters = inspect.signature(target).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for key in node:
+                if key not in parameters and not key.startswith("_"):
+                    raise unknown(f"argument of {where.rstrip('#')}", key, parameters)
     if isinstance(node, Mapping | list):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             _check_arguments(child, f"{where}{key}#")

@@ -10,10 +10,12 @@ from ..errors import VoxmixError
 from ..files import atomic, file_digest, read_json, write_text
 from .catalog import PACKAGE, WEIGHTS
 
+OWN_CODE = "scripts/**/*.py"
 #: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.
 _CONTENT = (
     *("LICENSE", "docs/README.md", "docs/learning_curve.png", "models/model.pt", "models/training.json"),
-    *("configs/*.json", "configs/logging.conf", "scripts/**/*.py"),
+    *(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train")),
+    *("configs/logging.conf", OWN_CODE),
 )
 _LOCAL_PATH = re.compile(r"""(?:^|['"(])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
 
@@ -41,7 +43,7 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     if archive.suffix.lower() != ".zip":
         raise VoxmixError(f"{archive}: the name must end in .zip.")
     files = bundle_files(bundle) | package_files()
-    for path in sorted(bundle.glob("configs/*.json")):
+    for path in (path for inside, path in files.items() if inside.endswith(".json") and "configs/" in inside):
         config = read_json(path)
         if found := next(_local_paths(config), None):
             raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")

@@ -9,10 +9,11 @@ from ..data.plan import Plan
 from ..data.scans import find_scans
 from ..errors import VoxmixError
 from ..files import digest, file_digest
-from ..infer.stamps import is_current, make_stamp
+from ..infer.stamps import is_current, mask_origin
 from . import live
 from .catalog import WEIGHTS, find_trained, untrained
 from .guard import check_config
+from .record import RECORD, read_record
 from .settings import PREDICTION, SETTINGS, Settings
 
 
@@ -21,6 +22,11 @@ def require_trained(settings: Settings, trained: bool) -> None:
         raise untrained(settings.bundle_root)
     if not (settings.bundle_root / WEIGHTS).is_file():
         raise VoxmixError(f"{settings.bundle_root / WEIGHTS}: no such file. Pass the bundle's folder as --bundle_root.")
+    own = live.own_folder()
+    if own != Path() and (own / RECORD).is_file() and read_record(own).plan != read_record(settings.bundle_root).plan:
+        raise VoxmixError(
+            f"{settings.bundle_root}: was trained under another plan than the config in {own}. Use its own."
+        )
 
 
 class Scans:
@@ -71,10 +77,10 @@ class Scans:
         items = []
         for case, paths in found.items():
             try:
-                stamp = make_stamp(model, paths)
+                origin = mask_origin(model, paths)
             except VoxmixError:  # an unreadable scan is reported in its turn, like any other bad one
                 items.append({"case": case, "image": list(paths)})
                 continue
-            if settings.overwrite or not is_current(settings.output_dir / f"{case}.nii.gz", stamp):
-                items.append({"case": case, "image": list(paths), "stamp": stamp})
+            if settings.overwrite or not is_current(settings.output_dir / f"{case}.nii.gz", origin):
+                items.append({"case": case, "image": list(paths), "origin": origin})
         return items

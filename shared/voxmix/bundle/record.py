@@ -13,12 +13,14 @@ RECORD_FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """Attributes:
-    identity: the settings and hashes by which a rerun knows this run.
-    scan_hashes: the content hash of each training scan.
-    data: counts and ranges that describe the training set, and its credit.
-    history: the learning curve.
-    validation: the held-out fold's scores by organ, or nothing if no case was held out.
+    """One finished run.
+
+    Attributes:
+        identity: the settings and hashes by which a rerun knows this run.
+        scan_hashes: the content hash of each scan that the weights were trained or pretrained on.
+        data: counts and ranges that describe the training set, and its credit.
+        history: the learning curve.
+        validation: the held-out fold's scores by organ, or nothing if no case was held out.
     """
 
     variant: str

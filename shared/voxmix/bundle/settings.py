@@ -37,7 +37,7 @@ RUN = {
     "max_steps": Setting(_COUNT, "optimiser steps; replaces the preset's length"),
     "pretrained": Setting(path, "a trained bundle to start from, by name or folder"),
     "freeze_encoder": Setting(flag, "with pretrained, train only the decoder and the heads"),
-    "keep_plan": Setting(flag, "use a trained bundle's own plan instead of making one from the data"),
+    "keep_plan": Setting(flag, "use the trained or pretrained bundle's plan instead of making a new one"),
     "keep": Setting(word("last", "best"), "the weights to publish: 'last', or 'best' by held-out Dice"),
     "repair": Setting(word("copy_header", "resample"), "for labels on another grid: copy_header or resample"),
     "checkpoint_minutes": Setting(number(0), "time between checkpoints"),
@@ -115,7 +115,7 @@ class Settings:
             self.given["pretrained"] = find_trained(self.given["pretrained"])
             inherited = read_record(self.given["pretrained"]).architecture
             defaults |= {name: inherited[name] for name in defaults.keys() & inherited.keys() - {"drop_path"}}
-        if "width" in self.given and "parameter_ratio" in defaults:
+        if self.given.keys() & {"width", "pretrained"} and "parameter_ratio" in defaults:
             defaults["parameter_ratio"] = 0
         self.values = defaults | self.given
 

@@ -246,7 +246,9 @@ def train(variant: Variant) -> Config:
         "cache": _ours("data.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
         "architecture": _ours("bundle.fitting.fit_architecture", **_refs("settings", "plan"), **mixing),
         "network_def": network,
-        "network": _ours("bundle.fitting.start_network", network="@network_def", **_refs("device", "settings", "plan")),
+        "network": _ours(
+            "bundle.fitting.start_network", network="@network_def", **_refs("device", "settings", "plan", "variant")
+        ),
         "parallel_network": "@network",
         "loss": _ours(
             "train.DeepSupervision",

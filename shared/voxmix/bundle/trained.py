@@ -19,17 +19,17 @@ from ..weights import save_tensors
 from . import live, template
 from .card import CURVE, model_card
 from .catalog import PACKAGE, WEIGHTS, shipped
+from .identity import blank_config
 from .metadata import trained_metadata
-from .pack import package_files
+from .pack import OWN_CODE, package_files
 from .record import Record
 from .settings import ARCHITECTURE, PREDICTION, Settings
 from .values import literal
-from .variants import VARIANTS
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
 _LOCAL = (
     *("bundle_root", "dataset_dir", "output_dir", "cache_dir", "device", "overwrite"),
-    *("max_minutes", "max_steps", "pretrained", "freeze_encoder"),
+    *("max_minutes", "max_steps", "pretrained", "freeze_encoder", "keep_plan", "repair"),
 )
 _COPIED = ("LICENSE", "configs/evaluate.json", "configs/multi_gpu_train.json", "configs/logging.conf")
 
@@ -60,7 +60,7 @@ def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Modu
         (out / "models" / stale).unlink(missing_ok=True)
     for name, content in files.items():
         write_json(out / name, json.loads(json.dumps(content, default=str)))
-    for name in _COPIED:
+    for name in (*_COPIED, *(path.relative_to(source) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
     # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
     packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
@@ -80,13 +80,14 @@ def _plan(record: Record) -> dict[str, Any]:
 def _train_config(settings: Settings, record: Record) -> dict[str, Any]:
     """The config that ran, with the plan and the architecture fixed and everything local taken out."""
     config = live.config()
-    blank = template.train(VARIANTS.get(record.variant, VARIANTS["transformer"]))
+    blank = blank_config(record.variant)
     config |= {name: blank[name] for name in (*_LOCAL, "package", "parallel_network")}
-    config.pop("finalize", None)
     for part in ("train", "validate"):
         config[part]["dataset"]["data"] = blank[part]["dataset"]["data"]
+    # The user's own ids may hold data lists. Only those that something still refers to are kept.
+    config = _with_referenced({name: value for name, value in config.items() if name in blank}, config)
     config |= dict.fromkeys(config.keys() & ARCHITECTURE.keys())
-    config["presets"][settings.preset] |= record.architecture
+    config["presets"][settings.preset] |= record.architecture | dict.fromkeys(config.keys() & {"parameter_ratio"}, 0)
     return config | {"preset": settings.preset, "trained": True, "stored_plan": _plan(record)}
 
 
@@ -95,8 +96,13 @@ def _inference_config(config: dict[str, Any], settings: Settings, record: Record
     config |= {name: settings.values[name] for name in (*PREDICTION, "amp")}
     config |= {"package": template.package(), "trained": True, "plan": _plan(record)}
     config["network_def"] = _resolved(ran["network_def"], "network_def") | {"_requires_": "@package"}
-    wanted = ["imports", *_references(config["network_def"])]
-    while wanted:  # the user's own ids that a custom network still refers to
+    return _with_referenced(config, ran)
+
+
+def _with_referenced(config: dict[str, Any], ran: Mapping[str, Any]) -> dict[str, Any]:
+    """``config``, with the imports of ``ran`` and those of its ids that ``config`` refers to."""
+    wanted = ["imports", *_references(config)]
+    while wanted:
         if (name := wanted.pop()) in ran and name not in config:
             config[name] = ran[name]
             wanted += _references(ran[name])

@@ -1,7 +1,8 @@
 """Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts."""
 
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -70,10 +71,17 @@ def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tup
         value = exact.get(part) or known.get(plain(part))
         if value is None:
             raise VoxmixError(
-                f"{where}: '{part}' under not_contoured is no organ. Use {some(labels.values(), 20)}, or leave it blank."
+                f"{where}: '{part}' under not_contoured is no organ. "
+                f"Use {some(labels.values(), 20)}, or leave it blank."
             )
         values.add(value)
     return tuple(sorted(values))
+
+
+def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]) -> dict[str, str] | None:
+    """Remove a case's row from ``table`` and return it. The row may be named after the label or after the scan."""
+    names = [case.casefold(), *(_key(path.name) for path in images[:1])]
+    return next((table.pop(name) for name in names if name in table), None)
 
 
 def find_cases(root: Path) -> DataSet:
@@ -104,10 +112,11 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
     for image, label in description.pairs:
         listed.setdefault(_key(label), []).append(_key(image))
 
+    listed_scans = {key for keys in listed.values() for key in keys}
     cases, findings, used = [], [], set()
     for name, path in labels.items():
         keys = listed.get(name.casefold(), [name.casefold()])
-        if len(keys) == 1 and keys[0] not in labelled:
+        if len(keys) == 1 and keys[0] not in labelled and keys[0].removesuffix("0000") + "0001" not in listed_scans:
             keys = [keys[0].removesuffix("_0000")]  # dataset.json may name a case by its first channel's file
         if all(key in single for key in keys):
             files = tuple(single[key] for key in keys)
@@ -144,8 +153,15 @@ def _with_columns(dataset: DataSet, path: Path) -> DataSet:
     vital = any(row.get("patient") or row.get("not_contoured") for row in table.values())
     patients = any(row.get("patient") for row in table.values())
     cases, findings = [], list(dataset.findings)
+    columns = next(iter(table.values()), {})
+    for wanted in sorted({"patient", "not_contoured"} - columns.keys()):
+        for column in columns:
+            if plain(wanted) in plain(column) or difflib.get_close_matches(plain(column), [plain(wanted)], cutoff=0.8):
+                findings.append(
+                    Finding("", "warning", f"{path}: the column '{column}' has no effect. Is it '{wanted}'?")
+                )
     for case in dataset.cases:
-        row = table.pop(case.name.casefold(), None) or table.pop(_key(case.images[0].name), None)
+        row = take_row(table, case.name, case.images)
         if row is None and vital:
             findings.append(Finding(case.name, "error", f"{path} has no row for it. Add one, named as its file is."))
         elif row is not None and patients and not row.get("patient"):

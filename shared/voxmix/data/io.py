@@ -155,9 +155,8 @@ def geometry_warnings(volume: Volume) -> list[str]:
     if (header := volume.header) is not None:
         if not (header["sform_code"] or header["qform_code"]):
             warnings.append("its header gives no orientation, so left and right are a guess. Export it again.")
-        elif header["sform_code"] and header["qform_code"]:
-            if nib.aff2axcodes(header.get_qform()) != nib.aff2axcodes(header.get_sform()):
-                warnings.append("its sform and qform differ in orientation. The sform is used; check that it is right.")
+        elif header["qform_code"] and "".join(nib.aff2axcodes(header.get_qform())) != volume.axes:
+            warnings.append("its sform and qform differ in orientation. The sform is used; check that it is right.")
     return warnings
 
 

@@ -1,7 +1,9 @@
 """An endless, repeatable stream of training patches."""
 
 import itertools
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +22,7 @@ class PatchDataset(Dataset):
     """Patch number ``n`` depends on ``seed`` and ``n`` alone, so workers, ranks and restarts cannot change it.
 
     Cases are drawn uniformly with replacement. The last ``foreground_share`` of every batch, rounded, is centred on
-    an organ.
+    an organ. Where that would round to none or all, each patch is with that probability.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class PatchDataset(Dataset):
         seed: int,
     ) -> None:
         self.data, self.cache, self.transform, self.batch_size, self.seed = data, cache, transform, batch_size, seed
-        self.uniform = round(batch_size * (1 - foreground_share))
+        self.foreground_share = foreground_share
         self._cases: list[tuple[str, Entry, np.ndarray]] = []
 
     def __len__(self) -> int:
@@ -58,7 +60,10 @@ class PatchDataset(Dataset):
         for step in self.transform.transforms if isinstance(self.transform, Compose) else [self.transform]:
             if isinstance(step, Randomizable):
                 step.set_random_state(state=random)
-        patch = self.transform(entry.open() | {"foreground": number % self.batch_size >= self.uniform})
+        uniform = round(self.batch_size * (1 - self.foreground_share))
+        by_place = 0 < uniform < self.batch_size
+        foreground = number % self.batch_size >= uniform if by_place else random.rand() < self.foreground_share
+        patch = self.transform(entry.open() | {"foreground": foreground})
         arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in ("image", "label")}
         return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
 
@@ -95,6 +100,13 @@ class PatchLoader:
 
 
 def _outlive_sigterm(worker: int) -> None:
-    """Schedulers signal every process of a job. A worker holds on briefly, so that the trainer can save first."""
-    if hasattr(signal, "alarm"):
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(20))
+    """Schedulers signal every process of a job. A worker heeds only its parent, so that the trainer can save first."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=wait, daemon=True).start()

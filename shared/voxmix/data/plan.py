@@ -127,7 +127,7 @@ def coarsen(spacing: np.ndarray, extent_mm: np.ndarray, patch_voxels: int) -> np
 
 
 def fit_patch(size: np.ndarray, extent: np.ndarray, patch_voxels: float, step: int = 8) -> list[int]:
-    """Start from the median scan, and shorten whichever side most exceeds the organs until the patch is small enough."""
+    """From the median scan, shorten whichever side most exceeds the organs until the patch is small enough."""
     patch = np.maximum(np.ceil(size / step).astype(int) * step, 2 * step)
     while math.prod(patch.tolist()) > patch_voxels and patch.max() > 2 * step:
         patch[np.where(patch > 2 * step, patch / np.sqrt(extent), 0).argmax()] -= step

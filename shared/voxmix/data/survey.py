@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from scipy import ndimage
@@ -94,7 +96,7 @@ class Surveyor:
     def _stored(self, case: Case, key: str) -> Survey:
         path = self.folder / "surveys" / f"{key}.npz" if self.folder else None
         if path and path.is_file():
-            with np.load(path) as stored:
+            with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
                 return Survey(
                     **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]

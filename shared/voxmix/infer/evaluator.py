@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..console import progress, say
+from ..data.cases import item_images
 from ..errors import VoxmixError, user_error
 from ..weights import load_weights
 
@@ -35,7 +36,7 @@ class ScanLoader:
             try:
                 yield [self.dataset[index]] if index < len(self.dataset) else []
             except Exception as error:
-                yield _as_user_error(error)
+                yield _as_user_error(error, self.dataset.data[index])
 
 
 class _OutOfTime(Exception):
@@ -79,7 +80,9 @@ class ScanEvaluator(SupervisedEvaluator):
         except _OutOfTime:
             self.terminate_epoch()
         except Exception as error:
-            self._failures.append(str(_as_user_error(error)))
+            self._failures.append(
+                str(batchdata if isinstance(batchdata, VoxmixError) else _as_user_error(error, batchdata[0]))
+            )
             say(f"failed: {self._failures[-1]}")
         finally:
             self._bar.update()
@@ -106,8 +109,14 @@ def _unbatch(engine: Engine) -> None:
     engine.state.output = [{"pred": engine.state.output["pred"][0], "label": engine.state.batch[0].get("label")}]
 
 
-def _as_user_error(error: Exception) -> VoxmixError:
-    """The user's fault behind ``error``. Any other error is a fault of ours, and goes on up."""
-    if (found := user_error(error)) is None:
-        raise error
-    return found
+def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError:
+    """What is wrong with the scan ``item``. Any other error is a fault of ours, and goes on up."""
+    if found := user_error(error):
+        return found
+    cause = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+        name = (item.get("paths") or item_images(item))[0]
+        return VoxmixError(f"{name}: too large for the memory. Crop it; on a GPU, set the inferer's device to cpu.")
+    raise error

@@ -8,6 +8,7 @@ import numpy as np
 from monai.transforms import Transform
 from scipy import ndimage
 
+from ..console import say
 from ..data.io import write_volume
 from ..data.plan import Plan
 from ..data.prepare import Trace
@@ -15,7 +16,7 @@ from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
 from .preprocess import as_tensor, as_volume
-from .stamps import STAMP
+from .stamps import make_stamp
 
 
 def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence[int]) -> Volume:
@@ -88,5 +89,8 @@ class SaveImageAsMaskd(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         mask, path = as_volume(data["pred"]), self.output_dir / f"{data['case']}.nii.gz"
-        write_volume(path, Volume(mask.array[0], mask.affine, mask.header), data.get("stamp", STAMP))
+        mask = Volume(mask.array[0], mask.affine, mask.header)
+        if not mask.array.any():
+            say(f"warning: {path}: no organ was found. Check that the scan is like the training scans.")
+        write_volume(path, mask, make_stamp(mask, data.get("origin")))
         return {**data, "pred_path": path}

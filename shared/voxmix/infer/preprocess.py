@@ -61,5 +61,9 @@ class ToPlanGridd(Transform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         given = as_volume(data["image"])
         scan = Volume(given.array.reshape(-1, *given.shape).astype(np.float32, copy=False), given.affine, given.header)
-        image, trace = prepare_image(scan, self.plan, data.get("paths", ["the scan"])[0])
+        name = data.get("paths", ["the scan"])[0]
+        image, trace = prepare_image(scan, self.plan, name)
+        for channel, window in zip(scan.array, self.plan.intensity, strict=True):
+            if window and window["low"] < 0 <= channel.min():
+                say(f"warning: {name}: has no negative value, but the model was trained on CT in Hounsfield units.")
         return {**data, "image": MetaTensor(torch.from_numpy(image)), "scan": scan, "trace": trace}

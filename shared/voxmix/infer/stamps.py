@@ -1,33 +1,44 @@
 """Telling whether a mask on disk is up to date, by a stamp in its header's description."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel as nib
 
+from ..data.io import read_mask
+from ..data.volume import Volume
 from ..errors import VoxmixError
 from ..files import digest, file_digest
 
-STAMP = "voxmix mask 1"
+_FORMAT = "voxmix mask 1"
 
 
-def make_stamp(model: str, scan: Sequence[Path]) -> str:
-    """The stamp for these scan files, where ``model`` is a hash of the weights and settings."""
-    return f"{STAMP} {digest(model, *map(file_digest, scan))}"
+def mask_origin(model: str, scan: Sequence[Path]) -> str:
+    """What a mask is made from, where ``model`` is a hash of the weights and settings."""
+    return digest(model, *map(file_digest, scan))
 
 
-def is_current(path: Path, stamp: str) -> bool:
-    """Whether ``path`` was written under ``stamp``.
+def make_stamp(mask: Volume, origin: str | None = None) -> str:
+    """The origin tells a stale mask from a current one, and the voxels' hash shows that someone has edited it."""
+    return f"{_FORMAT} {origin or '-'} {mask.content_hash()[:16]}"
+
+
+def is_current(path: Path, origin: str | None) -> bool:
+    """Whether ``path`` is a mask of this ``origin``.
 
     Raises:
-        VoxmixError: if it exists and is not a mask of ours, so that it is never replaced unasked.
+        VoxmixError: if it is not, and replacing it would lose something: it is not ours, or it has been edited.
     """
     if not path.exists():
         return False
     try:
         found = nib.load(path).header["descrip"].item().decode(errors="replace")
-    except (OSError, EOFError, nib.filebasedimages.ImageFileError):
+    except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError):
         found = ""
-    if not found.startswith(STAMP):
+    if not found.startswith(f"{_FORMAT} "):
         raise VoxmixError(f"{path}: exists and is not a mask from voxmix. Move it, or pass --overwrite True.")
-    return found == stamp
+    written_from = found.removeprefix(f"{_FORMAT} ").partition(" ")[0]
+    if written_from != origin and found != make_stamp(read_mask(path), written_from):
+        raise VoxmixError(f"{path}: has been edited since voxmix wrote it. Move it, or pass --overwrite True.")
+    return written_from == origin

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..console import progress, say
-from ..data.cases import parse_not_contoured
+from ..data.cases import parse_not_contoured, take_row
 from ..data.description import default_names, read_description, read_labels
 from ..data.io import on_grid, read_mask
 from ..data.table import read_case_table
@@ -101,6 +101,6 @@ def _not_contoured(
     table = read_case_table(path) if path and not is_score_table(path) else {}
     return {
         case: parse_not_contoured(cell, names, f"{path}, case '{case}'")
-        for case in sources
-        if (cell := table.get(case.casefold(), {}).get("not_contoured"))
+        for case, files in sources.items()
+        if (cell := (take_row(table, case, files.images) or {}).get("not_contoured"))
     }

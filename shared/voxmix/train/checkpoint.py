@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,16 @@ class Checkpoint:
     """Keeps ``last.pt``, all that a run needs to go on, and ``best.pt``, the weights with the best held-out Dice.
 
     It acts only inside :meth:`active`, so a program that drives the trainer itself gets no files from it.
+
+    Attributes:
+        hurry: called on SIGTERM, to cut short whatever stands between now and the end of the next step.
     """
 
     def __init__(self, network: nn.Module, folder: str | Path, minutes: float) -> None:
         self.network, self.folder, self.seconds = network, Path(folder), 60 * minutes
         self._identity: Mapping[str, Any] | None = None
         self._scaler_state: dict[str, Any] | None = None
+        self.hurry: Callable[[], None] = lambda: None
         self._best, self._signalled = -math.inf, False
 
     def attach(self, engine: SupervisedTrainer) -> None:
@@ -76,6 +80,7 @@ class Checkpoint:
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
+        self.hurry()
 
     def _start(self, engine: SupervisedTrainer) -> None:
         self._saved_at = time.monotonic()

@@ -10,12 +10,14 @@ from ..errors import VoxmixError, some
 class ClipGradients:
     """Clip the gradients' global L2 norm, and stop the run if it or the loss is not finite.
 
-    Under mixed precision the scaler skips a step that overflowed, so only ``patience`` of them in a row stop the run.
+    Under mixed precision the scaler skips such a step. There the run stops at ``patience`` overflowing gradients in a
+    row, or at the third non-finite loss in a thousand steps.
     """
 
     def __init__(self, max_norm: float, patience: int = 25) -> None:
         self.max_norm, self.patience = max_norm, patience
-        self._suspects: list[list[str]] = []
+        self._bad_losses: dict[int, list[str]] = {}
+        self._bad_norms: dict[int, list[str]] = {}
 
     def attach(self, engine: SupervisedTrainer) -> None:
         engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self)
@@ -27,10 +29,15 @@ class ClipGradients:
         if engine.scaler is not None:
             engine.scaler.unscale_(engine.optimizer)
         norm = clip_grad_norm_(engine.network.parameters(), self.max_norm, foreach=True)
-        (failed,) = ranks.largest(not (norm + engine.state.output["loss"].detach()).isfinite().all())
-        self._suspects = [*self._suspects, engine.state.batch["case"]] if failed else []
-        if len(self._suspects) >= (1 if engine.scaler is None else self.patience):
-            cases = sorted({case for own in ranks.gather(self._suspects) for batch in own for case in batch})
+        bad_loss, bad_norm = ranks.largest(not engine.state.output["loss"].isfinite(), not norm.isfinite())
+        step, amp = engine.state.iteration, engine.scaler is not None
+        batch = {step: engine.state.batch["case"]}
+        self._bad_norms = self._bad_norms | batch if bad_norm else {}
+        if bad_loss:
+            self._bad_losses = {old: cases for old, cases in self._bad_losses.items() if old > step - 1000} | batch
+        if len(self._bad_losses) >= (3 if amp else 1) or len(self._bad_norms) >= (self.patience if amp else 1):
+            suspects = self._bad_losses if bad_loss else self._bad_norms
+            cases = sorted({case for own in ranks.gather(suspects) for names in own.values() for case in names})
             raise VoxmixError(
                 f"the loss or its gradient is not finite at step {engine.state.iteration}, on the cases "
                 f"{some(cases, 8)}. No weights were saved from it. Look at those cases, or lower --learning_rate."

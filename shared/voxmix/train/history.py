@@ -44,6 +44,12 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.entries, self._losses = state["entries"], state["losses"]
 
+    def add(self, name: str, value: float) -> None:
+        """Add a measurement to the latest entry."""
+        self.entries[-1][name] = value
+        if self._writer is not None:
+            self._writer.add_scalar(name, value, self.entries[-1]["step"])
+
     def close(self) -> None:
         bar, writer, self._bar, self._writer = self._bar, self._writer, None, None
         for opened in (bar, writer):

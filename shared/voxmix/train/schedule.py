@@ -39,7 +39,8 @@ class Budget:
         return self.seconds - self.spent()
 
     def check_preparation(self) -> None:
-        if self.left() + self.spent_before < 0:
+        """Stop if this attempt has too little time left to train in."""
+        if self.left() + self.spent_before < 0.1 * self.seconds:
             raise VoxmixError(
                 f"--max_minutes {self.seconds / 60:g} ran out while the data were being prepared. "
                 "What is done is kept: run the command again, or allow more time."

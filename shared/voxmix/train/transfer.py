@@ -37,7 +37,7 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
     """Load ``weights``, trained under the plan ``source``, into a network built for ``target``.
 
     Raises:
-        VoxmixError: if any part of the encoder is missing or of another shape. The network is then unchanged.
+        VoxmixError: if any part of the encoder is missing, left over or of another shape. Nothing is loaded then.
     """
     weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     roles, state = weight_roles(network), network.state_dict()
@@ -71,6 +71,10 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
             f"the pretrained weights lack part of this encoder, or differ in shape: {some(lacking, 3)}. "
             "Fine-tune the same variant at the same size."
         )
+    if extra := [name for name in weights if name.startswith(roles["encoder"]) and name not in state]:
+        raise VoxmixError(
+            f"the pretrained encoder has parts that this one lacks: {some(extra, 3)}. Fine-tune the same variant."
+        )
     network.load_state_dict(fitted, strict=False)
     carried = {name: row in rows for row, name in enumerate(target.label_names, start=1)}
     return Transfer(
@@ -80,12 +84,14 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
     )
 
 
-def freeze_encoder(network: nn.Module) -> None:
+def freeze_encoder(network: nn.Module, except_stem: bool = False) -> None:
     roles = weight_roles(network)
     if not roles["heads"]:
         raise VoxmixError("this network does not say where its encoder is. Give it a weight_roles method to freeze it.")
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(not name.startswith(roles["encoder"]))
+        parameter.requires_grad_(
+            not name.startswith(roles["encoder"]) or (except_stem and name.startswith(roles["stem"]))
+        )
 
 
 def _move_rows(old: Tensor, fresh: Tensor, rows: Mapping[int, int], dim: int) -> Tensor | None:

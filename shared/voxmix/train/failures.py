@@ -1,0 +1,30 @@
+"""One-line errors for the ways in which a machine fails a long run."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ..errors import VoxmixError
+
+
+@contextmanager
+def plain_failures(out: Path) -> Iterator[None]:
+    """Say in one line that the disk is full, the GPU is full or a loader worker has died."""
+    again = "The last checkpoint is intact, and the same command goes on from it."
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise VoxmixError("the GPU ran out of memory. Lower --batch_size or --patch_size.") from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise VoxmixError(f"{out}: the disk is full. Free some space. {again}") from error
+    except RuntimeError as error:
+        if not re.search(r"^DataLoader worker|in DataLoader worker.*(shared memory|No space)", str(error), re.DOTALL):
+            raise
+        cause = "a loader worker died, most often for lack of memory or shared memory. Lower --num_workers."
+        raise VoxmixError(f"{cause} {again}") from error
