@@ -3,6 +3,7 @@
 import argparse
 import shutil
 from pathlib import Path
+from typing import Any
 
 from voxmix.bundle.pack import bundle_files
 from voxmix.bundle.running import run_bundle
@@ -25,7 +26,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the Task04_Hippocampus folder")
     parser.add_argument("run", nargs="?", type=Path, default=Path("runs", "hippocampus"), help="where to train")
     arguments = parser.parse_args()
-    recipe = {"width": 32, "max_steps": 16000, "augment": 1.0, "weight_decay": 0.05, "steps_per_epoch": 250}
+    recipe: dict[str, Any] = {
+        "width": 32,
+        "max_steps": 16000,
+        "augment": 1.0,
+        "weight_decay": 0.05,
+        "steps_per_epoch": 250,
+    }
     run_bundle("training", "conv", arguments.data, arguments.run, preset="cpu", monitor_batches=20, **recipe)
 
     for name, path in bundle_files(arguments.run).items():

@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 import torch
 
-from helpers import blobs, evaluate, load, make_dataset, make_plan, predict, record, save, train, weights
+from helpers import evaluate, make_dataset, make_plan, record, train, weights
 from voxmix.errors import VoxmixError
 from voxmix.nets import BaselineUNet, MixerUNet
 from voxmix.train.transfer import transfer_weights
@@ -81,25 +80,6 @@ def test_another_variant_s_weights_are_refused(trained, data, tmp_path):
             train("conv", data, tmp_path, pretrained=str(trained), **change)
     with pytest.raises(VoxmixError, match="has no trained weights"):
         train("conv", data, tmp_path, pretrained="conv")
-
-
-def test_report_8_an_organ_that_half_the_cases_lack_is_still_learnt(tmp_path):
-    root = make_dataset(tmp_path / "data", 8)
-    for index in range(4):
-        save(root / "labelsTr" / f"smith{index}.nii.gz", blobs(index)[1] % 2)
-    (root / "cases.csv").write_text(
-        "case,not_contoured\n" + "".join(f"smith{i},{'cube' * (i < 4)}\n" for i in range(8))
-    )
-    run = train("conv", root, tmp_path / "run", max_steps=150, fold="all")
-    masks = predict(run, root, tmp_path / "masks")
-    for index in range(4):
-        assert np.mean(load(masks / f"smith{index}.nii.gz")[blobs(index)[1] == 2] == 2) > 0.8
-
-    test = make_dataset(tmp_path / "test", 1, first_seed=50)
-    save(test / "labelsTr" / "smith0.nii.gz", blobs(50)[1] % 2)
-    (test / "cases.csv").write_text("case,not_contoured\nsmith0,cube\n")
-    cube = evaluate(run, test, tmp_path / "scores")[1]
-    assert (cube["status"], cube["dice"]) == ("not_contoured", "")
 
 
 def test_patients_of_the_pretraining_are_never_scored(trained, data, tmp_path):

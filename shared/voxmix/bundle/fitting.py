@@ -1,5 +1,6 @@
 """From settings and data to a plan, an architecture and a network that is ready to train."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, tr
         return stored
     patch_size = None if settings.patch_size == "auto" else settings.patch_size
     if not data:
-        return Plan(**stored.to_dict() | {"patch_size": patch_size or stored.patch_size})
+        return replace(stored, patch_size=patch_size or stored.patch_size)
     dataset = cases.dataset_of(data)
     surveys = cases.surveyor.all(dataset.cases)
     if not any(survey.organs for survey in surveys):
@@ -64,7 +65,7 @@ def fit_architecture(
     if ratio := found.pop("parameter_ratio", 0):
 
         def parameters(**changes: Any) -> int:
-            shape = {"in_channels": plan.in_channels, "out_channels": plan.out_channels, "patch_size": plan.patch_size}
+            shape = {name: getattr(plan, name) for name in ("in_channels", "out_channels", "patch_size")}
             with torch.device("meta"):
                 return count_parameters(MixerUNet(**shape | found | changes))
 

@@ -60,7 +60,7 @@ def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Modu
         (out / "models" / stale).unlink(missing_ok=True)
     for name, content in files.items():
         write_json(out / name, json.loads(json.dumps(content, default=str)))
-    for name in (*_COPIED, *(path.relative_to(source) for path in source.glob(OWN_CODE))):
+    for name in (*_COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
     # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
     packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()

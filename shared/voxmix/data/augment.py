@@ -77,5 +77,5 @@ class RandMirrord(RandomizableTransform):
         self.dims = dims
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        axes = [dim + 1 for dim in self.dims if self.R.rand() < self.prob]
+        axes = tuple(dim + 1 for dim in self.dims if self.R.rand() < self.prob)
         return {**data, **{key: np.flip(np.asarray(data[key]), axes).copy() for key in ("image", "label")}}

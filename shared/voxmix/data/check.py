@@ -78,7 +78,9 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
 def _channels(read: Surveyed, dataset: DataSet) -> Iterator[Finding]:
     declared = dataset.description.channels
     expected = len(declared) or Counter(len(survey.has_air) for _, survey in read).most_common(1)[0][0]
-    with_air = np.mean([survey.has_air for _, survey in read if len(survey.has_air) == expected] or [[0] * expected], 0)
+    with_air = np.mean(
+        [survey.has_air for _, survey in read if len(survey.has_air) == expected] or [[False] * expected], 0
+    )
     for case, survey in read:
         if len(survey.has_air) != expected:
             source = "dataset.json names" if declared else "the other cases have"

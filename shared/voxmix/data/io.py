@@ -8,6 +8,9 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
+from nibabel.spatialimages import HeaderDataError
 from scipy import ndimage
 
 from ..errors import VoxmixError, some, unknown
@@ -25,10 +28,7 @@ _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
 )
-_READ_FAULTS = (
-    *(OSError, EOFError, ValueError, RuntimeError, zlib.error),
-    *(nib.filebasedimages.ImageFileError, nib.spatialimages.HeaderDataError),
-)
+READ_FAULTS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
 
 
 def stem(path: Path) -> str | None:
@@ -49,7 +49,7 @@ def read_volume(path: Path) -> Volume:
         raise VoxmixError(f"{path}: not a supported format. Convert it to one of {', '.join(SUFFIXES)}.")
     try:
         volume = _read_itk(path) if path.suffix.lower() in (".nrrd", ".mha") else _read_nifti(path)
-    except _READ_FAULTS as error:
+    except READ_FAULTS as error:
         raise VoxmixError(f"{path}: truncated, damaged or not an image. Copy or export it again.") from error
     if volume.array.dtype.kind not in "biuf":
         raise VoxmixError(f"{path}: holds colour or complex voxels. Export it with one number a voxel.")
@@ -189,7 +189,7 @@ def _check_shape(path: Path, shape: Sequence[int], channels: int = 1) -> None:
 def _read_nifti(path: Path) -> Volume:
     described: Any = nib.load(path)
     _check_shape(path, described.shape)
-    with nib.openers.ImageOpener(path) as stream:
+    with ImageOpener(path) as stream:
         file_map = {"image": nib.FileHolder(fileobj=stream.fobj)}
         array = np.asarray(type(described).from_file_map(file_map, mmap=False).dataobj)
         stream.read(2**16)  # gzip tests its checksum only at the end of the stream

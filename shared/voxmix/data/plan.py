@@ -83,7 +83,7 @@ def make_plan(
     target = native[order] if spacing is None else np.array(spacing, dtype=float)
     if patch_size is None:
         size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)[order]
-        extents = [one.extent for one in surveys if one.organs] or [size_mm]
+        extents = [one.extent for one in surveys if one.organs] or [size_mm.tolist()]
         extent_mm = np.median(extents, axis=0)[order]
         if spacing is None:
             target = coarsen(target, extent_mm, patch_voxels)

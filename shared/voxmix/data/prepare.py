@@ -46,7 +46,7 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"({', '.join(plan.channels)}). Give one 4D file, or one file a channel ending in _0000, _0001 and so on."
         )
     turned = scan.oriented(plan.axes)
-    box = bounding_box(turned.array.any(axis=0)) or tuple(slice(0, side) for side in turned.shape)
+    box = bounding_box(np.asarray(turned.array.any(axis=0))) or tuple(slice(0, side) for side in turned.shape)
     # Rounded, so that the noise of a float32 header cannot tip a size or a rule one way or the other.
     spacing = [float(f"{side:.5g}") for side in turned.spacing]
     trace = Trace(scan.affine, scan.header, scan.axes, plan.axes, turned.shape, spacing, box)

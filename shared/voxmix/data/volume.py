@@ -86,7 +86,7 @@ def reorient(array: np.ndarray, source: str, target: str) -> np.ndarray:
     """A view of ``array`` with its last three axes turned from the directions ``source`` to ``target``."""
     lead = array.ndim - 3
     change = _change(source, target).astype(int)
-    flipped = np.flip(array, [lead + axis for axis in range(3) if change[axis, 1] < 0])
+    flipped = np.flip(array, tuple(lead + axis for axis in range(3) if change[axis, 1] < 0))
     return flipped.transpose(*range(lead), *(lead + np.argsort(change[:, 0])))
 
 

@@ -58,7 +58,8 @@ class ScanEvaluator(SupervisedEvaluator):
         self.add_event_handler(IterationEvents.FORWARD_COMPLETED, _unbatch)
 
     def run(self, global_epoch: int = 1) -> None:
-        self.state.epoch_length, self._failures = len(self.data_loader), []
+        self._failures: list[str] = []
+        self.state.epoch_length = len(self.data_loader)
         if not self.state.epoch_length:
             return
         self._bar = progress(None, self.description, total=self.state.epoch_length, unit="scan")

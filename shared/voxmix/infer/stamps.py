@@ -1,12 +1,11 @@
 """Telling whether a mask on disk is up to date, by a stamp in its header's description."""
 
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel as nib
 
-from ..data.io import read_mask
+from ..data.io import READ_FAULTS, read_mask
 from ..data.volume import Volume
 from ..errors import VoxmixError
 from ..files import digest, file_digest
@@ -34,7 +33,7 @@ def is_current(path: Path, origin: str | None) -> bool:
         return False
     try:
         found = nib.load(path).header["descrip"].item().decode(errors="replace")
-    except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError):
+    except READ_FAULTS:
         found = ""
     if not found.startswith(f"{_FORMAT} "):
         raise VoxmixError(f"{path}: exists and is not a mask from voxmix. Move it, or pass --overwrite True.")

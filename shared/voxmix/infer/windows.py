@@ -65,7 +65,7 @@ class SlidingWindows(Inferer):
             cover = torch.stack([F.pad(bell, [start, side - patch - start]) for start in starts]).sum(0)
             windows.append([(slice(start, start + patch), bell / cover[start : start + patch]) for start in starts])
 
-        passes = list(itertools.product(*windows, self.flips))
+        passes: list[Any] = list(itertools.product(*windows, self.flips))
         batches = math.ceil(len(passes) / max(self.batch_voxels // math.prod(self.patch_size), 1))
         result = torch.empty(0)
         for first in progress(range(batches), "windows", unit="batch", leave=False):
@@ -78,7 +78,8 @@ class SlidingWindows(Inferer):
                 result[:, :, d, h, w].addcmul_(
                     view.flip(dims), wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
                 )
-        return result[(..., *(slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True)))]
+        d, h, w = (slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True))
+        return result[:, :, d, h, w]
 
     def _starts(self, shape: Sequence[int]) -> list[list[int]]:
         return [window_starts(side, patch, self.overlap) for side, patch in zip(shape, self.patch_size, strict=True)]

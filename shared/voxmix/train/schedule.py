@@ -85,7 +85,7 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.progress, self._by_time, self.budget.spent_before = state["progress"], state["by_time"], state["spent"]
 
-    def _total(self, engine: SupervisedTrainer) -> int:
+    def _total(self, engine: SupervisedTrainer) -> float:
         return min(self.max_steps or math.inf, engine.state.max_epochs * engine.state.epoch_length)
 
     def _start(self, engine: SupervisedTrainer) -> None:
