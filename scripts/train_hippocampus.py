@@ -26,13 +26,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the Task04_Hippocampus folder")
     parser.add_argument("run", nargs="?", type=Path, default=Path("runs", "hippocampus"), help="where to train")
     arguments = parser.parse_args()
-    recipe: dict[str, Any] = {
-        "width": 32,
-        "max_steps": 16000,
-        "augment": 1.0,
-        "weight_decay": 0.05,
-        "steps_per_epoch": 250,
-    }
+    recipe: dict[str, Any] = {"width": 32, "max_steps": 16000, "steps_per_epoch": 250}
+    recipe |= {"augment": 1.0, "weight_decay": 0.05}
     run_bundle("training", "conv", arguments.data, arguments.run, preset="cpu", monitor_batches=20, **recipe)
 
     for name, path in bundle_files(arguments.run).items():

@@ -188,3 +188,9 @@ def test_a_list_numbered_from_zero_is_not_taken_for_channels(tmp_path):
             save(tmp_path / name, array)
     (tmp_path / "dataset.json").write_text(json.dumps({"training": pairs}))
     assert [case.images for case in find_cases(tmp_path).cases] == [(tmp_path / pair["image"],) for pair in pairs]
+
+
+def test_a_ct_under_another_name_is_a_warning(root):
+    (root / "dataset.json").write_text((root / "dataset.json").read_text().replace("CT", "planning scan"))
+    ((_, grade, message),) = check(root)
+    assert grade == "warning" and "'planning scan' looks like CT" in message

@@ -37,6 +37,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, seed):
     ("content", "message"),
     [
         (b"name,patient\na,1\n", "no header with a 'case' column"),
+        (b"case,patient\n\n", "a header but no rows"),
         (b"case,patient\na,1\na,2\n", "line 3: 'a' has an earlier row"),
         (b"case,patient\na,Smith, J\n", "line 2: more cells"),
         (b"case,patient,Patient ID\na,1,2\n", "more than one column means patient"),

@@ -8,7 +8,7 @@ import numpy as np
 from ..console import progress
 from ..errors import VoxmixError, some
 from .cases import Case, DataSet
-from .description import default_names
+from .description import default_names, plain
 from .findings import Finding
 from .io import MAX_ORGANS
 from .sides import sided_axes
@@ -78,9 +78,12 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
 def _channels(read: Surveyed, dataset: DataSet) -> Iterator[Finding]:
     declared = dataset.description.channels
     expected = len(declared) or Counter(len(survey.has_air) for _, survey in read).most_common(1)[0][0]
-    with_air = np.mean(
-        [survey.has_air for _, survey in read if len(survey.has_air) == expected] or [[False] * expected], 0
-    )
+    alike = [survey.has_air for _, survey in read if len(survey.has_air) == expected]
+    with_air = np.mean(alike, axis=0) if alike else np.zeros(expected)
+    for name, share in zip(declared, with_air, strict=False):
+        if share > 0.5 and plain(name) != "ct":
+            message = f"the channel '{name}' looks like CT, but will be standardised scan by scan."
+            yield Finding("", "warning", f"{message} If it is CT, call it 'CT' in dataset.json.")
     for case, survey in read:
         if len(survey.has_air) != expected:
             source = "dataset.json names" if declared else "the other cases have"

@@ -1,5 +1,6 @@
 """What a data set says about itself: its label names and channels."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +32,9 @@ class Description:
 
 def plain(name: object) -> str:
     """A name without its letter case and punctuation, for matching."""
-    return "".join(character for character in str(name).casefold() if character.isalnum())
+    return "".join(
+        character for character in unicodedata.normalize("NFKC", str(name)).casefold() if character.isalnum()
+    )
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:
@@ -47,6 +50,9 @@ def read_description(path: Path) -> Description:
         if any(_whole(key) is None for key in channels):
             raise VoxmixError(f'{path}: channels need numbers as keys, as in {{"0": "CT"}}. Correct them.')
         channels = [channels[key] for key in sorted(channels, key=lambda key: _whole(key) or 0)]
+    channels = channels if isinstance(channels, list) else [channels]
+    if not all(isinstance(name, str) and name.strip() for name in channels):
+        raise VoxmixError(f'{path}: a channel has no name. Name each, as in {{"0": "CT"}}.')
     listed = content.get("training")
     entries = [_lower_keys(entry, path) for entry in listed] if isinstance(listed, list) else []
     if not all(isinstance(entry.get("image"), str | list) and isinstance(entry.get("label"), str) for entry in entries):
@@ -55,7 +61,7 @@ def read_description(path: Path) -> Description:
         )
     return Description(
         labels=parse_labels(content["labels"], path) if "labels" in content else {},
-        channels=tuple(str(name).strip() for name in (channels if isinstance(channels, list) else [channels])),
+        channels=tuple(name.strip() for name in channels),
         credit={
             key: str(content[key]).strip() for key in ("name", "reference", "licence", "license") if key in content
         },

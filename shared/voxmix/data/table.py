@@ -57,6 +57,8 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
             raise VoxmixError(f"{path}, line {line}: the case is blank. Fill it in or remove the row.")
         if table.setdefault((stem(Path(case)) or case).casefold(), cells) != cells:
             raise VoxmixError(f"{path}, line {line}: '{case}' has an earlier row that differs. Keep one.")
+    if not table:
+        raise VoxmixError(f"{path}: has a header but no rows. Fill it in or remove the file.")
     return table
 
 
