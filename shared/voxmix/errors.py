@@ -17,6 +17,10 @@ def user_error(error: BaseException | None) -> VoxmixError | None:
     return error
 
 
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
 def shorten_tracebacks() -> None:
     """Make an uncaught :class:`VoxmixError` print as its message alone. Code that catches it sees no change."""
     previous = sys.excepthook

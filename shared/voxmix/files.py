@@ -39,6 +39,15 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
             temporary.unlink()
 
 
+def check_writable(folder: Path) -> None:
+    """Refuse, before long work, a folder that could not be made or written to."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise VoxmixError(
+            f"{nearest}: is a file or is read-only, so nothing can go into {folder}. Choose another folder."
+        )
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")

@@ -124,7 +124,7 @@ def test_a_scan_too_large_for_the_memory_does_not_stop_the_others(trained, tmp_p
 
 
 def test_one_run_s_config_does_not_take_another_s_weights(trained, data, tmp_path):
-    other = train("conv", data, tmp_path / "other", spacing=[3, 3, 3])
+    other = train("conv", data, tmp_path / "other", seed=1)
     with pytest.raises(RuntimeError) as caught:
         run(config_file=str(trained / "configs" / "inference.json"), bundle_root=str(other), dataset_dir=str(data))
-    assert "another plan" in str(user_error(caught.value))
+    assert "is another run" in str(user_error(caught.value))

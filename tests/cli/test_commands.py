@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 
-from helpers import python, record, rows
+from helpers import BUNDLES, python, record, rows
 from voxmix.cli import COMMANDS, main
 
 
@@ -58,3 +60,51 @@ def test_the_demo_runs_to_its_report(tmp_path):
     assert main(["demo", str(tmp_path), "--cases", "3", "--max_steps", "2"]) == 0
     assert {row["case"] for row in rows(tmp_path / "scores" / "cases.csv")} == {"C_001", "C_002", "C_003"}
     assert "synthetic" in (tmp_path / "scores" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overlay", "message"),
+    [
+        ("loss#loss: {_target_: DiceFocalLos}", "loss#loss#_target_: 'DiceFocalLos' cannot be imported"),
+        ("loss#loss: {_target_: DiceLoss, to_onehot: true}", "Did you mean 'to_onehot_y'"),
+        ("optimizer#lr: '@lr'", "`@lr` is not defined"),
+        ("seed: 1\nseed: 2", "'seed' is given twice"),
+        ("keep_plan: yes", "needs a plan to keep"),
+    ],
+)
+def test_a_slip_in_an_overlay_is_a_short_error(overlay, message, data, tmp_path, capsys):
+    (tmp_path / "own.yaml").write_text(f"preset: cpu\nmax_steps: 1\n{overlay}")
+    assert main(["train", "conv", str(data), str(tmp_path / "run"), "--config", str(tmp_path / "own.yaml")]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["configs/inference.json", "models/training.json", "models/model.pt"])
+def test_a_damaged_bundle_is_named_by_every_command(name, trained, data, tmp_path, capsys):
+    bundle = shutil.copytree(trained, tmp_path / "bundle")
+    (bundle / name).write_bytes((bundle / name).read_bytes()[:300])
+    for command, *paths in (
+        ["predict", data, tmp_path / "a"],
+        ["evaluate", data, tmp_path / "b"],
+        ["pack", tmp_path / "c.zip"],
+    ):
+        assert main([command, *map(str, [bundle, *paths])]) == 1
+        assert f"error: {bundle / name}" in capsys.readouterr().err
+
+
+def test_evaluation_refuses_another_fold(trained, data, tmp_path, capsys):
+    assert main(["evaluate", str(trained), str(data), str(tmp_path), "--fold", "1"]) == 1
+    assert "held out fold 0" in capsys.readouterr().err
+
+
+def test_a_mixer_under_scripts_travels_with_the_bundle(data, tmp_path):
+    source = shutil.copytree(BUNDLES / "pool_avg", tmp_path / "source")
+    (source / "scripts").mkdir()
+    (source / "scripts" / "mine.py").write_text("import torch\ndef mixer(site): return torch.nn.Tanh()\n")
+    (tmp_path / "own.yaml").write_text(
+        "mixer: {_target_: scripts.mine.mixer, _mode_: callable}\npreset: cpu\nmax_steps: 1"
+    )
+    training = python("-m", "voxmix", "train", source, data, "run", "--config", "own.yaml", cwd=tmp_path)
+    assert training.returncode == 0, training.stderr
+    shutil.rmtree(source)
+    assert python("-m", "voxmix", "predict", "run", data, "masks", cwd=tmp_path).returncode == 0
+    assert len(list((tmp_path / "masks").iterdir())) == 10

@@ -108,7 +108,7 @@ def test_a_mixer_can_be_the_user_s_own_class():
     [
         ({"mixer": "atention"}, "Did you mean 'attention'"),
         ({"position": "rope"}, "Choose from"),
-        ({"norm": "false"}, "True or False"),
+        ({"norm": "batch"}, "True or False"),
         ({"heads": 3}, "3 heads"),
         ({"width": [8, 16]}, "4 stages"),
     ],
@@ -116,3 +116,7 @@ def test_a_mixer_can_be_the_user_s_own_class():
 def test_bad_arguments_are_named(fault, message):
     with pytest.raises(VoxmixError, match=message):
         MixerUNet(**SMALL | fault)
+
+
+def test_the_text_false_switches_the_norms_off():
+    assert not any(isinstance(module, torch.nn.LayerNorm) for module in MixerUNet(**SMALL, norm="false").modules())

@@ -152,3 +152,10 @@ def test_a_dead_worker_is_a_clear_error(data, tmp_path, at_step):
     with pytest.raises(VoxmixError, match="a loader worker died"):
         train("conv", data, tmp_path, max_steps=50, checkpoint_minutes=0, num_workers=1)
     assert torch.load(tmp_path / LAST, weights_only=True)["step"] >= 2
+
+
+def test_ctrl_c_saves_first(data, tmp_path, at_step):
+    at_step[2] = lambda: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(VoxmixError, match="stopped by SIGINT and saved at step 2"):
+        train("conv", data, tmp_path)
+    assert torch.load(tmp_path / LAST, weights_only=True)["step"] == 2

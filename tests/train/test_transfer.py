@@ -74,7 +74,7 @@ def test_another_variant_s_weights_are_refused(trained, data, tmp_path):
         train("conv_s", data, tmp_path, pretrained=str(trained))
     for change, message in (
         ({"width": 16}, "lack part of this encoder"),
-        ({"norm": False}, "parts that this one lacks"),
+        ({"depth": 1}, "parts that this one lacks"),
     ):
         with pytest.raises(VoxmixError, match=message):
             train("conv", data, tmp_path, pretrained=str(trained), **change)
@@ -87,3 +87,10 @@ def test_patients_of_the_pretraining_are_never_scored(trained, data, tmp_path):
     assert (record(tuned)["data"]["held_out"], record(tuned)["plan"]) == (0, record(trained)["plan"])
     with pytest.raises(VoxmixError, match="trained on every patient"):
         evaluate(tuned, data, tmp_path / "scores")
+
+
+def test_another_mixer_with_the_same_keys_is_refused(data, tmp_path):
+    source = train("pool_max", data, tmp_path / "source", mixer="avg_pool")
+    assert "with its own mixer" in (source / "docs" / "README.md").read_text()
+    with pytest.raises(VoxmixError, match="was trained with mixer avg_pool"):
+        train("pool_max", data, tmp_path / "tuned", pretrained=str(source))

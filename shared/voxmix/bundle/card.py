@@ -25,9 +25,18 @@ def _table(*rows: tuple[object, ...]) -> str:
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
+def changed_ids(record: Record) -> list[str]:
+    """The ids in which the run's config departed from its variant's, the recipe's settings aside."""
+    own = VARIANTS[record.variant].mixing if record.variant in VARIANTS else {}
+    ids = [name.removeprefix("the config's ") for name in record.identity if name.startswith("the config's ")]
+    return [name for name, value in own.items() if record.identity.get(name) != value] + ids
+
+
 def model_card(record: Record) -> str:
     plan, data, identity = record.plan, record.data, record.identity
     change = f" ({VARIANTS[record.variant].change})" if record.variant in VARIANTS else ""
+    if changed := changed_ids(record):
+        change = f" with its own {text(', '.join(changed))} (see `configs/train.json`)"
     organs = ", ".join(f"{v} {text(n)}" for v, n in zip(plan["label_values"], plan["label_names"], strict=True))
     low, high = map(_sides, data["spacing_range"])
     data_table = _table(

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from ..errors import VoxmixError, unknown
+from ..files import read_json
 
 WEIGHTS = Path("models", "model.pt")
+CONFIGS = tuple(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train"))
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -18,6 +20,9 @@ def find_bundle(name: str | Path) -> Path:
     """A bundle's folder. A folder of that name that holds a bundle comes before a shipped bundle."""
     folder = Path(name)
     if (folder / "configs" / "metadata.json").is_file():
+        for config in CONFIGS:  # MONAI would not say which file is damaged
+            if not isinstance(read_json(folder / config), dict):
+                raise VoxmixError(f"{folder / config}: is not a config. Copy or download the bundle again.")
         return folder
     if str(name).lower() in shipped():
         return shipped()[str(name).lower()]

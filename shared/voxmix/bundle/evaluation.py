@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ..console import say
 from ..data.cases import Case
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
+from ..files import check_writable, read_json
 from ..infer import MeanCaseDice
 from ..infer.stamps import is_current
 from ..metrics.summary import summary_table
@@ -14,7 +15,7 @@ from .cohort import Cohort, Items
 from .guard import check_config
 from .prediction import require_trained
 from .record import read_record
-from .settings import Settings
+from .settings import PREDICTION, Settings
 
 MASKS = "predictions"
 
@@ -37,6 +38,8 @@ class Evaluation:
         check_config("evaluation")
         require_trained(self.settings, self.trained)
         check_output_folder(self.settings.output_dir)
+        check_writable(self.settings.output_dir)
+        self._compare_settings()
         parser = live.parser()
         if parser["validate#dataset#data"] == "$@evaluation_run.unseen":
             self.cases.require()
@@ -48,6 +51,16 @@ class Evaluation:
         self.cases.require_fit(self.cases.dataset_of(items), parser.get_parsed_content("plan"))
         for case in map(Case.from_item, () if self.settings.overwrite else items):
             is_current(self.masks / f"{case.name}.nii.gz", None)
+
+    def _compare_settings(self) -> None:
+        root, settings = self.settings.bundle_root, self.settings
+        if settings.fold != (fold := read_record(root).identity["fold"]):
+            raise VoxmixError(
+                f"{root}: held out fold {fold}, so it cannot be scored on fold {settings.fold}. Omit --fold."
+            )
+        stored = read_json(root / "configs" / "inference.json")
+        if other := [name for name in PREDICTION if stored.get(name) != settings.values[name]]:
+            say(f"note: this evaluation differs from prediction by inference.json in {some(other)}.")
 
     def report(self, items: Items, metric: MeanCaseDice) -> None:
         cases, notes = list(map(Case.from_item, items)), []

@@ -15,8 +15,10 @@ from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
 from ..train.transfer import freeze_encoder, transfer_weights
 from ..weights import load_tensors
+from . import live
 from .catalog import WEIGHTS
 from .cohort import Cohort, Items
+from .identity import same_config
 from .record import read_record
 from .settings import ARCHITECTURE, Settings
 
@@ -84,6 +86,10 @@ def start_network(network: nn.Module, device: torch.device, settings: Settings, 
         old = read_record(source)
         if old.variant != variant:
             raise VoxmixError(f"{source}: is the variant {old.variant}, not {variant}. Train {old.variant} from it.")
+        config = live.config()
+        for name in ("mixer", "position", "norm"):
+            if not same_config(then := old.identity.get(name), config.get(name)):
+                raise VoxmixError(f"{source}: was trained with {name} {then}. Give this run the same {name}.")
         weights = load_tensors(source / WEIGHTS)
         try:
             say(f"{source}: {transfer_weights(network, weights, Plan(**old.plan), plan)}")

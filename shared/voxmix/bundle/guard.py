@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from monai.bundle import DEFAULT_MLFLOW_SETTINGS
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigComponent
 
 from .. import __version__
 from ..errors import VoxmixError, shorten_tracebacks, unknown
@@ -40,7 +40,7 @@ def check_config(kind: str) -> None:
     Ids that start with an underscore are free for the user.
     """
     config = live.config()
-    variant = VARIANTS["unet" if "mixer" not in config else "transformer"]
+    variant = VARIANTS.get(config.get("variant", ""), VARIANTS["transformer"])
     known = template.inference(variant) if kind == "inference" else template.train(variant)
     overlay = template.evaluate() if kind == "evaluation" else {}
     valid = [*known, *(key for key in overlay if "#" not in key), "finalize", *_FROM_MONAI]
@@ -63,9 +63,14 @@ def check_config(kind: str) -> None:
 
 
 def _check_arguments(node: Any, where: str) -> None:
-    """Name a component's misspelt argument in one line; MONAI would bury it in a long traceback."""
-    name = str(node.get("_target_")) if isinstance(node, Mapping) else ""
-    if name.startswith(("voxmix.", "torch.optim.")) and callable(target := pydoc.locate(name)):
+    """Name a misspelt component or argument in one line; MONAI would bury it in a long traceback."""
+    if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and not node.get("_disabled_"):
+        component = ConfigComponent(dict(node), locator=live.parser().locator)
+        if not callable(target := pydoc.locate(component.resolve_module_name())):
+            raise VoxmixError(
+                f"{where}_target_: '{name}' cannot be imported. Check the spelling. Your own code must be installed, "
+                "in the working directory, or under the bundle's scripts/."
+            )
         parameters = inspect.signature(target).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in node:

@@ -7,6 +7,7 @@ import torch
 from monai.bundle import ConfigParser
 
 from ..nets.cost import count_flops, count_parameters
+from .card import changed_ids
 from .catalog import WEIGHTS, find_bundle, shipped
 from .record import read_record
 from .variants import VARIANTS
@@ -33,7 +34,8 @@ def describe_bundles(names: Sequence[str] = ()) -> str:
         trained, about = (folder / WEIGHTS).is_file(), VARIANTS[name].change if name in VARIANTS else ""
         if trained:
             record = read_record(folder)
-            about = f"{record.variant}, trained for {', '.join(record.plan['label_names'])}"
+            variant = f"modified {record.variant}" if changed_ids(record) else record.variant
+            about = f"{variant}, trained for {', '.join(record.plan['label_names'])}"
         lines.append(
             f"{name:<{width}}  {parameters:>11,}  {flops / 1e9:>5.1f}  {'yes' if trained else 'no':<7}  {about}"
         )

@@ -1,20 +1,23 @@
 """Packing a bundle into a zip that runs without voxmix installed."""
 
+import json
 import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import VoxmixError
+from ..console import say
+from ..errors import VoxmixError, some
 from ..files import atomic, file_digest, read_json, write_text
-from .catalog import PACKAGE, WEIGHTS
+from .catalog import CONFIGS, PACKAGE, WEIGHTS
+from .record import read_record
 
 OWN_CODE = "scripts/**/*.py"
 #: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.
 _CONTENT = (
     *("LICENSE", "docs/README.md", "docs/learning_curve.png", "models/model.pt", "models/training.json"),
-    *(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train")),
+    *CONFIGS,
     *("configs/logging.conf", OWN_CODE),
 )
 _LOCAL_PATH = re.compile(r"""(?:^|['"(])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
@@ -43,12 +46,7 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     if archive.suffix.lower() != ".zip":
         raise VoxmixError(f"{archive}: the name must end in .zip.")
     files = bundle_files(bundle) | package_files()
-    for path in (path for inside, path in files.items() if inside.endswith(".json") and "configs/" in inside):
-        config = read_json(path)
-        if found := next(_local_paths(config), None):
-            raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")
-        if isinstance(config, dict) and config.get("trained") and not (bundle / WEIGHTS).is_file():
-            raise VoxmixError(f"{bundle / WEIGHTS}: is missing. Run the training command again to finish the bundle.")
+    _check(bundle)
     metadata = read_json(bundle / "configs" / "metadata.json")
     pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}
     requirements = "".join(f"{package}=={version}\n" for package, version in pins.items())
@@ -65,6 +63,23 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
             raise VoxmixError(f"{archive}: exists with other content. Choose another name, or pass --overwrite.")
     write_text(archive.with_name(f"{archive.name}.sha256"), f"{checksum}  {archive.name}\n")
     return checksum
+
+
+def _check(bundle: Path) -> None:
+    configs = {Path(name).stem: read_json(bundle / name) for name in CONFIGS}
+    for name, config in configs.items():
+        if found := next(_local_paths(config), None):
+            path = bundle / "configs" / f"{name}.json"
+            raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")
+    if not {"monai_version", "required_packages_version"} <= configs["metadata"].keys():
+        raise VoxmixError(f"{bundle / CONFIGS[0]}: does not list the packages' versions. Restore the file.")
+    if configs["inference"].get("trained"):
+        read_record(bundle)
+        if not zipfile.is_zipfile(bundle / WEIGHTS):
+            raise VoxmixError(f"{bundle / WEIGHTS}: is missing or truncated. Restore it, or train again.")
+    modules = set(re.findall(r'"_target_": "(\w+)\.', json.dumps(configs)))
+    if foreign := sorted(modules - {"voxmix", "monai", "torch", "ignite", "scripts"}):
+        say(f"warning: the zip will need {some(foreign)}, which is not in it. Your own code belongs under scripts/.")
 
 
 def _local_paths(node: Any) -> Iterator[str]:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ..console import say
+from ..data.io import stem
 from ..data.plan import Plan
 from ..data.scans import find_scans
 from ..errors import VoxmixError
-from ..files import digest, file_digest
+from ..files import check_writable, digest, file_digest
 from ..infer.stamps import is_current, mask_origin
 from . import live
 from .catalog import WEIGHTS, find_trained, untrained
@@ -23,10 +24,8 @@ def require_trained(settings: Settings, trained: bool) -> None:
     if not (settings.bundle_root / WEIGHTS).is_file():
         raise VoxmixError(f"{settings.bundle_root / WEIGHTS}: no such file. Pass the bundle's folder as --bundle_root.")
     own = live.own_folder()
-    if own != Path() and (own / RECORD).is_file() and read_record(own).plan != read_record(settings.bundle_root).plan:
-        raise VoxmixError(
-            f"{settings.bundle_root}: was trained under another plan than the config in {own}. Use its own."
-        )
+    if own != Path() and (own / RECORD).is_file() and read_record(own) != read_record(settings.bundle_root):
+        raise VoxmixError(f"{settings.bundle_root}: is another run than the config in {own}. Use its own configs.")
 
 
 class Scans:
@@ -46,6 +45,9 @@ class Scans:
     def require(self) -> None:
         check_config("inference")
         require_trained(self.settings, self.trained)
+        if stem(out := self.settings.output_dir):
+            raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
+        check_writable(out)
         if live.config()["dataset"]["data"] != "$@scans.pending":
             if not live.parser().get_parsed_content("dataset#data"):
                 raise VoxmixError("the data list is empty. Give at least one scan.")

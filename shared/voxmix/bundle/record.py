@@ -47,4 +47,7 @@ def read_record(bundle: Path) -> Record:
     content = read_json(path)
     if not isinstance(content, dict) or content.pop("format", None) != RECORD_FORMAT:
         raise VoxmixError(f"{path}: is not in format {RECORD_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
-    return Record(**content)
+    try:
+        return Record(**content)
+    except TypeError as error:
+        raise VoxmixError(f"{path}: is incomplete or altered. Copy or download the bundle again.") from error

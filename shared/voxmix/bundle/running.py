@@ -1,5 +1,6 @@
 """Running a bundle's own configs from Python, as ``python -m monai.bundle run`` does."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,22 @@ from typing import Any
 from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
-from ..errors import VoxmixError, user_error
+from ..errors import VoxmixError, root_cause, some, user_error
 from ..files import read_json, read_yaml
 from .catalog import find_bundle
+from .settings import SETTINGS
 
 _CONFIGS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}
 
 
 def run_bundle(
-    kind: str, bundle: str | Path, dataset_dir: Path, output_dir: Path, overlays: Sequence[Path] = (), **overrides: Any
+    kind: str,
+    bundle: str | Path,
+    dataset_dir: Path,
+    output_dir: Path,
+    /,
+    overlays: Sequence[Path] = (),
+    **overrides: Any,
 ) -> None:
     """Run ``training``, ``inference`` or ``evaluation`` of a bundle, given by name or folder.
 
@@ -37,12 +45,22 @@ def run_bundle(
         "output_dir": output_dir,
     }.items():
         _override(workflow.parser, key, value, "")
+    if str(Path.cwd()) not in sys.path:  # as with "python -m", a config may name modules in the working directory
+        sys.path.append(str(Path.cwd()))
     try:
         workflow.initialize()
         workflow.run()
         workflow.finalize()
-    except RuntimeError as error:
-        raise user_error(error) or error from error.__cause__
+    except Exception as error:
+        if found := user_error(error):
+            raise found from found.__cause__
+        if changes := [*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]:
+            cause = root_cause(error)
+            raise VoxmixError(
+                f"the config failed with {type(cause).__name__}: {cause}\nCheck {some(changes)}. "
+                "'python -m monai.bundle run' shows the whole traceback."
+            ) from error
+        raise
 
 
 def _read_overlay(path: Path) -> dict[str, Any]:

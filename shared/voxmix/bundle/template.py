@@ -68,10 +68,6 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     return _ours("nets.MixerUNet", **channels, patch_size=plan["patch_size"], **architecture)
 
 
-def _mixing(variant: Variant) -> Config:
-    return {} if variant.mixer is None else {"mixer": variant.mixer, "position": variant.position, "norm": variant.norm}
-
-
 def _architecture(variant: Variant) -> list[str]:
     return [name for name in ARCHITECTURE if name in variant.presets["thesis"] and name != "parameter_ratio"]
 
@@ -213,7 +209,7 @@ def _validate_section() -> Config:
 
 
 def train(variant: Variant) -> Config:
-    mixing = _refs(*_mixing(variant))
+    mixing = _refs(*variant.mixing)
     run = dict.fromkeys(RUN) | {"output_dir": f"runs/{variant.name}", "fold": 0, "seed": 0, "keep": "last"}
     run |= {"freeze_encoder": False, "keep_plan": False, "overwrite": False, "checkpoint_minutes": 5, "tolerance_mm": 2}
     preset = dict.fromkeys(name for name in PRESET if name in variant.presets["thesis"])
@@ -226,7 +222,7 @@ def train(variant: Variant) -> Config:
     return {
         "bundle_root": ".",
         "variant": variant.name,
-        **_mixing(variant),
+        **variant.mixing,
         **run,
         "preset": "thesis",
         **preset,
@@ -316,7 +312,7 @@ def inference(variant: Variant) -> Config:
         **settings,
         "trained": False,
         "plan": {"_target_": PLAN, "_requires_": "@package", **UNTRAINED_PLAN},
-        "network_def": _network(variant, _mixing(variant) | {n: thesis[n] for n in _architecture(variant)}, plan),
+        "network_def": _network(variant, variant.mixing | {n: thesis[n] for n in _architecture(variant)}, plan),
         **_start(),
         "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", *settings)),
         "network": "$@network_def.to(@device)",

@@ -46,6 +46,10 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     for name in ("preprocessing", "inferer", "postprocessing"):
         if not same_config(config["validate"][name], blank["validate"][name]):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
+    if settings.keep_plan and not (config["trained"] or settings.pretrained):
+        raise VoxmixError("--keep_plan needs a plan to keep. Pass --pretrained too, or train a trained bundle.")
+    if config["trained"] and not settings.pretrained:
+        say("note: this repeats the bundle's recipe from random weights. To start from its weights, pass --pretrained.")
     cases.surveyor.tick = budget.check_preparation
     own_list = config["train"]["dataset"]["data"] != blank["train"]["dataset"]["data"]
     if settings.dataset_dir or not own_list:

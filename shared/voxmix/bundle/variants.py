@@ -56,6 +56,11 @@ class Variant:
     cpu: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def mixing(self) -> dict[str, Any]:
+        """The arguments of ``MixerUNet`` that make this variant; none for the baseline."""
+        return {} if self.mixer is None else {"mixer": self.mixer, "position": self.position, "norm": self.norm}
+
+    @property
     def presets(self) -> dict[str, dict[str, Any]]:
         unused = () if self.mixer else ("beta2", *(name for name in ARCHITECTURE if name not in _UNET_ARCHITECTURE))
         merged = {"thesis": PRESETS["thesis"] | self.thesis, "cpu": PRESETS["cpu"] | self.cpu}

@@ -33,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments, extra = parser.parse_known_args(argv)
     if "overrides" in arguments:  # the command hands unknown flags to the bundle's config
+        words = sys.argv[1:] if argv is None else argv
+        if extra and words.index(extra[0]) < 4:  # argparse took the setting's value for a folder
+            arguments.parser.error(f"put {extra[0]} after the bundle and the two folders")
         arguments.overrides = extra
     elif extra:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -36,7 +36,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
         name = name.replace("-", "_")
         if not equals:
             value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
-        if name in overrides:
+        if name in overrides or name in ("bundle_root", "dataset_dir", "output_dir"):
             raise VoxmixError(f"--{name} is given twice. Keep one.")
         overrides[name] = literal(value) if name in _PATHS else DefaultParseValue(value)
     return overrides

@@ -10,16 +10,20 @@ example:
 import argparse
 from pathlib import Path
 
+from ..bundle.values import flag
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a name from 'voxmix list', or a bundle's folder")
     parser.add_argument("archive", metavar="FILE.zip", type=Path, help="the zip to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace a zip with other content")
+    parser.add_argument(
+        "--overwrite", nargs="?", const=True, type=flag, metavar="True", help="replace a zip with other content"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ..bundle.catalog import find_bundle
     from ..bundle.pack import pack
 
-    checksum = pack(find_bundle(arguments.bundle), arguments.archive, overwrite=arguments.overwrite)
+    checksum = pack(find_bundle(arguments.bundle), arguments.archive, overwrite=bool(arguments.overwrite))
     print(f"{checksum}  {arguments.archive}")

@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scans", metavar="SCANS", type=Path, help="a NIfTI, NRRD or MHA file, or a folder of them")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the masks")
     parser.add_argument("--format", choices=["nifti"], default="nifti", help="the masks' format")
-    parser.add_argument("--ensemble", metavar="BUNDLE", nargs="+", type=Path, help="more bundles to average with")
+    parser.add_argument(
+        "--ensemble", metavar="BUNDLE", nargs="+", action="extend", type=Path, help="more bundles to average with"
+    )
     add_overrides(parser, [*PREDICTION, "amp", "overwrite"])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..console import progress
 from ..errors import VoxmixError, some
 from .cases import Case, DataSet
-from .description import default_names, plain
+from .description import default_names, numbering_clash, plain
 from .findings import Finding
 from .io import MAX_ORGANS
 from .sides import sided_axes
@@ -54,7 +54,12 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
         return
     if unused := [name for value, name in labels.items() if value not in cases_with]:
         yield Finding("", "warning", f"no case has {some(unused)}, which therefore cannot be learnt.")
+    unnamed = labels == default_names(labels)
+    agreed = next((dict(survey.segments) for _, survey in read if survey.segments and unnamed), {})
     for case, survey in read:
+        own = dict(survey.segments)
+        if clash := numbering_clash(case.label, own, labels) or numbering_clash(case.label, own, agreed):
+            yield Finding(case.name, "error", clash)
         present = {organ.value: organ.voxels for organ in survey.organs}
         if stray := [f"{value} ({voxels} voxels)" for value, voxels in present.items() if value not in labels]:
             advice = "Declare them in dataset.json or remove them."

@@ -42,6 +42,15 @@ def default_names(values: Iterable[int]) -> dict[int, str]:
     return {int(value): f"label_{value}" for value in sorted(values) if value}
 
 
+def numbering_clash(path: Path, own: Mapping[int, str], labels: Mapping[int, str]) -> str | None:
+    """What is wrong if a file's ``own`` names give an organ another value than ``labels``. Slicer numbers by file."""
+    values = {plain(name): value for value, name in labels.items()}
+    for value, name in own.items():
+        if (usual := values.get(plain(name), value)) != value:
+            return f"{path}: has '{name}' as {value}, but elsewhere it is {usual}. Export it with the same values."
+    return None
+
+
 def read_description(path: Path) -> Description:
     """Read a Decathlon or nnU-Net v2 ``dataset.json``."""
     content = _lower_keys(read_json(path), path)

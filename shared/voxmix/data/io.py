@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..errors import VoxmixError, some, unknown
 from ..files import atomic
 from .volume import SHEAR_LIMIT_DEGREES, Volume
 
-SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha")
 MAX_VOXELS = 2**30
 MAX_LABEL_VALUE = 2**16 - 1
 MAX_ORGANS = 254
@@ -103,7 +104,7 @@ def read_mask(path: Path) -> Volume:
             f"{path}: has {distinct} different values, so it looks like a scan and not a label map "
             f"(the limit is {MAX_ORGANS}). Check that the files are not swapped."
         )
-    return Volume(array, volume.affine, volume.header)
+    return replace(volume, array=array)
 
 
 def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: str | None = None) -> Volume:
@@ -141,7 +142,7 @@ def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: s
         raise VoxmixError(
             f"{path}: not on the grid of {grid_path}: corners up to {offset:.2f} mm apart{sizes}. {remedy}"
         )
-    return Volume(array, grid.affine, grid.header)
+    return Volume(array, grid.affine, grid.header, volume.names)
 
 
 def geometry_warnings(volume: Volume) -> list[str]:
@@ -213,4 +214,10 @@ def _read_itk(path: Path) -> Volume:
     affine[:3, :3] = np.reshape(image.GetDirection(), (len(size), -1))[:3, :3] * image.GetSpacing()[:3]
     affine[:3, 3] = image.GetOrigin()[:3]
     affine[:2] *= -1  # ITK's world is LPS
-    return Volume(array.transpose(0, 4, 3, 2, 1).reshape(-1, *size[:3]), affine)
+    fields = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys() if key.startswith("Segment")}
+    names = {
+        int(value): fields.get(key.replace("_LabelValue", "_Name"), "")
+        for key, value in fields.items()
+        if key.endswith("_LabelValue")
+    }
+    return Volume(array.transpose(0, 4, 3, 2, 1).reshape(-1, *size[:3]), affine, names=names)

@@ -52,9 +52,10 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
     trace = Trace(scan.affine, scan.header, scan.axes, plan.axes, turned.shape, spacing, box)
     shape = [max(1, round(n * own / new)) for n, own, new in zip(trace.box_shape, spacing, plan.spacing, strict=True)]
     if math.prod(shape) * plan.in_channels > MAX_VOXELS or max(shape) < 3:
+        fault = "too few" if max(shape) < 3 else f"past the limit of {MAX_VOXELS:,}"
         raise VoxmixError(
-            f"{name}: its spacing of {spacing} mm would make it {shape} voxels at the model's {list(plan.spacing)} mm "
-            f"(the limit is {MAX_VOXELS:,}). Check the units in its header."
+            f"{name}: its spacing of {spacing} mm makes it {shape} voxels at the model's {list(plan.spacing)} mm, "
+            f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
     channels = [

@@ -42,6 +42,7 @@ class Survey:
         extent: the size in mm of the box round all organs.
         has_air: for each channel, whether it reaches the Hounsfield value of air.
         sample: (channels, n) intensities inside the organs.
+        segments: the values and names that the label file itself gives.
     """
 
     files_hash: str
@@ -54,6 +55,7 @@ class Survey:
     organs: Sequence[Organ]
     warnings: Sequence[str]
     sample: np.ndarray = field(repr=False, compare=False)
+    segments: Sequence[tuple[int, str]] = ()
 
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
@@ -110,7 +112,7 @@ class Surveyor:
 
 
 def _survey(image: Volume, label: Volume, files_hash: str) -> Survey:
-    warnings = geometry_warnings(image)
+    warnings, segments = geometry_warnings(image), list(label.names.items())
     image, label = image.oriented("SAR"), label.oriented("SAR")
     values = np.ascontiguousarray(label.array)
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}
@@ -132,5 +134,6 @@ def _survey(image: Volume, label: Volume, files_hash: str) -> Survey:
         has_air=(image.array.min(axis=(1, 2, 3)) <= -800).tolist(),
         organs=organs,
         warnings=warnings,
+        segments=segments,
         sample=inside[:, :: max(10, -(-inside.shape[1] // MAX_SAMPLE))].copy(),
     )

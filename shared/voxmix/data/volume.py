@@ -21,11 +21,13 @@ class Volume:
     """Voxels whose last three axes are spatial, and the affine from those indices to RAS millimetres.
 
     ``header`` is the NIfTI header that the voxels came with, if any, so that a mask can repeat its geometry.
+    ``names`` are those that a segmentation from 3D Slicer gives its label values.
     """
 
     array: np.ndarray
     affine: np.ndarray
     header: Any = field(default=None, repr=False)
+    names: dict[int, str] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..console import progress, say
 from ..data.cases import item_images
-from ..errors import VoxmixError, user_error
+from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
@@ -114,9 +114,7 @@ def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError
     """What is wrong with the scan ``item``. Any other error is a fault of ours, and goes on up."""
     if found := user_error(error):
         return found
-    cause = error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
+    cause = root_cause(error)
     if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
         name = (item.get("paths") or item_images(item))[0]
         return VoxmixError(f"{name}: too large for the memory. Crop it; on a GPU, set the inferer's device to cpu.")

@@ -63,6 +63,9 @@ class ToPlanGridd(Transform):
         scan = Volume(given.array.reshape(-1, *given.shape).astype(np.float32, copy=False), given.affine, given.header)
         name = data.get("paths", ["the scan"])[0]
         image, trace = prepare_image(scan, self.plan, name)
+        if max(np.divide(trace.spacing, self.plan.spacing)) > 3:
+            own, wanted = ("×".join(f"{side:.3g}" for side in sides) for sides in (trace.spacing, self.plan.spacing))
+            say(f"warning: {name}: its voxels of {own} mm are far coarser than the model's {wanted} mm.")
         for channel, window in zip(scan.array, self.plan.intensity, strict=True):
             if window and window["low"] < 0 <= channel.min():
                 say(f"warning: {name}: has no negative value, but the model was trained on CT in Hounsfield units.")

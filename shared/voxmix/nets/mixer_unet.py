@@ -70,8 +70,9 @@ class MixerUNet(nn.Module):
         super().__init__()
         if isinstance(mixer, str) and mixer not in MIXERS:
             raise unknown("mixer", mixer, MIXERS)
-        if not isinstance(norm, bool):
+        if str(norm).lower() not in ("true", "false"):
             raise VoxmixError(f"norm is '{norm}'. Write True or False.")
+        norm = str(norm).lower() == "true"  # MONAI's command line hands "false" over as text
         if stages < 2 or len(token_size) != 3 or any(side != 1 and side % 2 for side in token_size):
             raise VoxmixError(
                 f"{stages} stages with tokens of {token_size} cannot be built. "

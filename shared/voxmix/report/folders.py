@@ -7,7 +7,7 @@ import numpy as np
 
 from ..console import progress, say
 from ..data.cases import parse_not_contoured, take_row
-from ..data.description import default_names, read_description, read_labels
+from ..data.description import default_names, numbering_clash, read_description, read_labels
 from ..data.io import on_grid, read_mask
 from ..data.table import read_case_table
 from ..data.volume import SHEAR_LIMIT_DEGREES, Volume
@@ -45,6 +45,8 @@ def score_folders(
     sheared, repaired = [], []
     for case, files in progress(sources.items(), "scoring"):
         prediction, reference = read_mask(files.prediction), read_mask(files.reference)
+        if clash := numbering_clash(files.prediction, prediction.names, reference.names):
+            raise VoxmixError(clash)
         present = {
             *_label_values(reference, files.reference, names, labels or found.description),
             *_label_values(prediction, files.prediction, names, labels or found.description),
@@ -85,6 +87,8 @@ def score_folders(
 
 def _label_values(mask: Volume, path: Path, names: Mapping[int, str], names_path: Path | None) -> list[int]:
     """The values in a label map. If there are ``names``, each must be among them."""
+    if clash := numbering_clash(path, mask.names, names):
+        raise VoxmixError(clash)
     boxes = organ_boxes(mask.array)
     if names and (unnamed := [value for value in boxes if value not in names]):
         counts = some(f"{value} ({np.count_nonzero(mask.array[boxes[value]] == value)} voxels)" for value in unnamed)

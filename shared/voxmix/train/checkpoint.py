@@ -1,4 +1,4 @@
-"""Saving a run by the clock and on SIGTERM, and taking it up again at the very step."""
+"""Saving a run by the clock and on SIGTERM or Ctrl-C, and taking it up again at the very step."""
 
 import math
 import signal
@@ -37,7 +37,7 @@ class Checkpoint:
     It acts only inside :meth:`active`, so a program that drives the trainer itself gets no files from it.
 
     Attributes:
-        hurry: called on SIGTERM, to cut short whatever stands between now and the end of the next step.
+        hurry: called on a signal, to cut short whatever stands between now and the end of the next step.
     """
 
     def __init__(self, network: nn.Module, folder: str | Path, minutes: float) -> None:
@@ -45,7 +45,7 @@ class Checkpoint:
         self._identity: Mapping[str, Any] | None = None
         self._scaler_state: dict[str, Any] | None = None
         self.hurry: Callable[[], None] = lambda: None
-        self._best, self._signalled = -math.inf, False
+        self._best, self._signalled = -math.inf, 0
 
     def attach(self, engine: SupervisedTrainer) -> None:
         self.schedule: Schedule = attached(engine, "schedule")
@@ -70,16 +70,19 @@ class Checkpoint:
         """Save while the block runs. ``identity`` is stored along, to tell later whether it is the same run."""
         self._identity = identity
         listening = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGTERM, self._on_signal) if listening else None
+        signals = (signal.SIGTERM, signal.SIGINT) if listening else ()
+        previous = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
             yield
         finally:
             self._identity = None
-            if listening:
-                signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
-    def _on_signal(self, *_: object) -> None:
-        self._signalled = True
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._signalled == number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self._signalled = number
         self.hurry()
 
     def _start(self, engine: SupervisedTrainer) -> None:
@@ -109,7 +112,8 @@ class Checkpoint:
                 self._saved_at = time.monotonic()
         if signalled:
             ranks.gather(None)  # no rank leaves before the first has saved
-            raise VoxmixError(f"stopped by SIGTERM and saved at step {step}. Run the same command to go on.")
+            name = signal.Signals(int(signalled)).name
+            raise VoxmixError(f"stopped by {name} and saved at step {step}. Run the same command to go on.")
 
     def _save(self, name: str, **content: Any) -> None:
         weights, step = self.network.state_dict(), self._engine.state.iteration
