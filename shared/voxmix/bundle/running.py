@@ -55,7 +55,7 @@ def run_bundle(
         if found := user_error(error):
             raise found from found.__cause__
         if changes := [*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]:
-            cause = root_cause(error)
+            cause = root_cause(error) if isinstance(error, RuntimeError) else error  # MONAI wraps in RuntimeError
             raise VoxmixError(
                 f"the config failed with {type(cause).__name__}: {cause}\nCheck {some(changes)}. "
                 "'python -m monai.bundle run' shows the whole traceback."

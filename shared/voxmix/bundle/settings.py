@@ -67,7 +67,7 @@ RECIPE = {
     ),
     "monitor_batches": Setting(number(0, whole=True), "held-out batches scored after each epoch"),
     "val_interval": Setting(number(0, whole=True), "epochs between whole-scan validations; 0 for only at the end"),
-    "num_workers": Setting(number(0, 256, whole=True), "processes that cut patches"),
+    "num_workers": Setting(number(0, 256, whole=True), "processes that cut patches, at most one a core"),
 }
 ARCHITECTURE = {
     "embed_width": Setting(number(2, 2**14, whole=True), "channels of the embedding"),

@@ -86,7 +86,7 @@ class PatchLoader:
             loader = DataLoader(
                 self.dataset,
                 batch_sampler=(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers),
-                num_workers=self.num_workers,
+                num_workers=min(self.num_workers, os.cpu_count() or 1),
                 pin_memory=torch.cuda.is_available(),
                 worker_init_fn=_outlive_sigterm,
                 generator=torch.Generator(),
