@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 import torch._dynamo
-import torch.utils.tensorboard
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import voxmix.bundle.training  # noqa: F401

@@ -159,3 +159,16 @@ def test_ctrl_c_saves_first(data, tmp_path, at_step):
     with pytest.raises(VoxmixError, match="stopped by SIGINT and saved at step 2"):
         train("conv", data, tmp_path)
     assert torch.load(tmp_path / LAST, weights_only=True)["step"] == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_the_logs_is_one_line(data, tmp_path, at_step):
+    def fill():
+        (events,) = (tmp_path / "logs").iterdir()
+        events.unlink()
+        events.symlink_to("/dev/full")
+
+    at_step[3] = fill
+    with pytest.raises(VoxmixError, match="the disk is full"):
+        train("conv", data, tmp_path, steps_per_epoch=1, checkpoint_minutes=0)
+    assert torch.load(tmp_path / LAST, weights_only=True)["step"] == 2

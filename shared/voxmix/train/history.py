@@ -10,6 +10,7 @@ from monai.engines import SupervisedTrainer
 from .. import ranks
 from ..console import progress
 from .attached import attached
+from .events import EventFile
 from .monitor import PatchMonitor
 from .schedule import Schedule
 
@@ -29,7 +30,7 @@ class History:
         self.entries: list[dict[str, float]] = []
         self.listeners: list[Callable[[], None]] = []
         self._losses: list[float] = []
-        self._writer: Any = None
+        self._events: EventFile | None = None
         self._bar: Any = None
 
     def attach(self, engine: SupervisedTrainer) -> None:
@@ -47,14 +48,13 @@ class History:
     def add(self, name: str, value: float) -> None:
         """Add a measurement to the latest entry."""
         self.entries[-1][name] = value
-        if self._writer is not None:
-            self._writer.add_scalar(name, value, self.entries[-1]["step"])
+        if self._events is not None:
+            self._events.add(int(self.entries[-1]["step"]), {name: value})
 
     def close(self) -> None:
-        bar, writer, self._bar, self._writer = self._bar, self._writer, None, None
-        for opened in (bar, writer):
-            if opened is not None:
-                opened.close()
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
     def _after_step(self, engine: SupervisedTrainer) -> None:
         step, done = engine.state.iteration, min(self.schedule.progress, 1.0)
@@ -78,13 +78,8 @@ class History:
         self.entries.append(entry)
         if ranks.rank() > 0:
             return
-        if self._writer is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._writer = SummaryWriter(self.log_dir, purge_step=entry["step"])  # hides what a crash left after it
-        for name, value in entry.items():
-            if name != "step":
-                self._writer.add_scalar(name, value, entry["step"])
-        self._writer.flush()
+        step = int(entry["step"])
+        self._events = self._events or EventFile(Path(self.log_dir), step)
+        self._events.add(step, {name: value for name, value in entry.items() if name != "step"})
         for listener in self.listeners:
             listener()
