@@ -9,7 +9,7 @@ from .variants import Variant
 
 # Ignite would log each error before raising it, and MONAI every argument, paths included.
 _LOGGING = """[loggers]
-keys=root,ignite,monai_bundle
+keys=root,ignite,monai_bundle,monai_workflows
 
 [handlers]
 keys=console
@@ -30,6 +30,11 @@ qualname=ignite
 level=WARNING
 handlers=
 qualname=monai.bundle.scripts
+
+[logger_monai_workflows]
+level=WARNING
+handlers=
+qualname=monai.bundle.workflows
 
 [handler_console]
 class=StreamHandler

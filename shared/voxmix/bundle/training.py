@@ -155,9 +155,8 @@ class TrainingRun:
 
     def _record(self, identity: dict[str, Any], scores: list[OrganScore]) -> Record:
         spacings, device = [one.spacing for one in self.surveys], self.trainer.state.device
-        one_rank = (
-            torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-        )
+        threads = f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
+        one_rank = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
         return Record(
             variant=identity["variant"],
             preset=self.settings.preset,

@@ -105,9 +105,10 @@ _ROWS = (
     ),
     Variant(
         "conv",
-        "a 3×3×3 convolution in place of attention and MLP, at three quarters of the width",
-        "It won significantly on large training sets and gained more from pretraining. It has 11.5% more live "
-        "parameters than the Transformer; `conv_matched` removes that advantage.",
+        "a 3×3×3 convolution in place of attention and MLP",
+        "It won significantly on large training sets and gained more from pretraining. Although it is a quarter "
+        "narrower, it has 11.5% more live parameters than the Transformer; "
+        "`conv_matched` removes that advantage.",
         mixer="conv",
         position="none",
         thesis={"width": 144},
