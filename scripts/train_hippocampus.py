@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from voxmix.bundle.pack import bundle_files
+from voxmix.bundle.pack import shareable_files
 from voxmix.bundle.running import run_bundle
 from voxmix.files import read_json, read_text, write_json, write_text
 
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     recipe |= {"augment": 1.0, "weight_decay": 0.05}
     run_bundle("training", "conv", arguments.data, arguments.run, preset="cpu", monitor_batches=20, **recipe)
 
-    for name, path in bundle_files(arguments.run).items():
+    for name, path in shareable_files(arguments.run).items():
         (BUNDLE / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, BUNDLE / name)
     metadata, card = BUNDLE / "configs" / "metadata.json", BUNDLE / "docs" / "README.md"

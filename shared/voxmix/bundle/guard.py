@@ -14,6 +14,7 @@ from .. import __version__
 from ..errors import VoxmixError, shorten_tracebacks, unknown
 from . import live, template
 from .catalog import PACKAGE
+from .identity import blank_config
 from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
@@ -40,8 +41,7 @@ def check_config(kind: str) -> None:
     Ids that start with an underscore are free for the user.
     """
     config = live.config()
-    variant = VARIANTS.get(config.get("variant", ""), VARIANTS["transformer"])
-    known = template.inference(variant) if kind == "inference" else template.train(variant)
+    known = template.inference(VARIANTS["transformer"]) if kind == "inference" else blank_config(config["variant"])
     overlay = template.evaluate() if kind == "evaluation" else {}
     valid = [*known, *(key for key in overlay if "#" not in key), "finalize", *_FROM_MONAI]
     given = list(map(str, config))

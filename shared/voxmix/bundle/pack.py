@@ -23,7 +23,7 @@ _CONTENT = (
 _LOCAL_PATH = re.compile(r"""(?:^|['"(])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
 
 
-def bundle_files(bundle: Path) -> dict[str, Path]:
+def shareable_files(bundle: Path) -> dict[str, Path]:
     """The files of ``bundle`` that are fit to share, by their path inside it."""
     paths = (path for pattern in _CONTENT for path in bundle.glob(pattern) if not path.name.startswith("."))
     return {path.relative_to(bundle).as_posix(): path for path in paths}
@@ -45,7 +45,7 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     """
     if archive.suffix.lower() != ".zip":
         raise VoxmixError(f"{archive}: the name must end in .zip.")
-    files = bundle_files(bundle) | package_files()
+    files = shareable_files(bundle) | package_files()
     _check(bundle)
     metadata = read_json(bundle / "configs" / "metadata.json")
     pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}

@@ -64,7 +64,7 @@ def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Modu
         write_text(out / name, read_text(source / name))
     # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
     packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
-    if (packed or (out / PACKAGE.name).is_dir()) and PACKAGE.parent.resolve() != out.resolve():
+    if (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve():
         for name, path in package_files().items():
             write_text(out / name, read_text(path))
     record.write(out)
