@@ -1,0 +1,110 @@
+"""What a study hands to its report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """How arms are compared.
+
+    Attributes:
+        pairs: each comparison, as (arm, baseline). One applies at the scales at which both have runs.
+        metrics: the columns of ``results.csv`` that are compared, Dice first.
+        margins: for each metric, the largest difference that still counts as equivalent.
+        tubular: the organs that are also scored on the slices that both contours share.
+    """
+
+    baseline: str
+    pairs: Sequence[tuple[str, str]]
+    metrics: Sequence[str] = ("dice", "hd95_mm", "surface_dice")
+    margins: Mapping[str, float] = field(default_factory=lambda: {"dice": 0.01, "hd95_mm": 1.0, "surface_dice": 0.02})
+    alpha: float = 0.05
+    tolerance_mm: float = 2.0
+    tubular: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """A network's live parameters and its FLOPs on one patch; for training, seconds a step and peak MiB."""
+
+    parameters: int
+    flops: int | None
+    step_seconds: float
+    memory_mib: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One arm at one scale, seed and fold.
+
+    Attributes:
+        arm: such as ``conv``, or ``conv from B`` when it starts from the pretraining B.
+        origin, pretraining: those two parts of the name; the latter is empty from scratch.
+        fold: empty in a study without folds.
+        patients: how many it trains on.
+        settings: what makes this run what it is, by name: the variant, every setting's value, and overrides.
+        scores: its rows of ``results.csv``, from ``case`` onwards: the fields of ``OrganScore``, then ``patient``
+            and ``site``, and in a study with tubular organs ``shared_dice``, ``shared_hd95_mm`` and
+            ``length_error_mm``. A blank is ``None``.
+        history: the learning curve, as entries with ``step`` and ``loss``.
+        masks: the folder with each test case's ``<case>.nii.gz``.
+        bundle: the trained bundle's folder, as the user should see it.
+    """
+
+    arm: str
+    origin: str
+    pretraining: str = ""
+    scale: str
+    seed: int
+    fold: str = ""
+    patients: int
+    status: Literal["done", "failed", "pending"]
+    error: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    cost: Cost | None = None
+    steps: int = 0
+    minutes: float = 0.0
+    hardware: str = ""
+    scores: Sequence[Mapping[str, Any]] = ()
+    history: Sequence[Mapping[str, float]] = ()
+    masks: Path | None = None
+    bundle: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """One case of the data set, with each contoured organ's volume in ml. Without sites, ``site`` is empty."""
+
+    case: str
+    site: str
+    tested: bool
+    images: tuple[Path, ...]
+    label: Path
+    volumes: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """A study as far as it has come. ``runs`` is the whole matrix, and gives the order of arms and scales.
+
+    Attributes:
+        test: who was tested on, as a phrase such as "the 12 patients of the unseen site HK".
+        labels: each organ's name by label value.
+        notes: what a reader must know first, such as that the data are synthetic.
+        source: the text of the study file.
+        repair: how labels on another grid than their scan were repaired, if at all.
+    """
+
+    title: str
+    test: str
+    labels: Mapping[int, str]
+    analysis: Analysis
+    runs: Sequence[Run]
+    subjects: Sequence[Subject]
+    notes: Sequence[str] = ()
+    credit: str = ""
+    source: str = ""
+    repair: str | None = None
