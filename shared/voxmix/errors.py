@@ -10,6 +10,10 @@ class VoxmixError(Exception):
     """Bad input. The message names the file or setting, the cause and the remedy."""
 
 
+class Stopped(VoxmixError):
+    """A run was told to stop, and has saved what it needs to go on."""
+
+
 def user_error(error: BaseException | None) -> VoxmixError | None:
     """Find the :class:`VoxmixError` among an exception's causes. MONAI wraps every error, often several times."""
     while error is not None and not isinstance(error, VoxmixError):

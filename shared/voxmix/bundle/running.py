@@ -1,7 +1,7 @@
 """Running a bundle's own configs from Python, as ``python -m monai.bundle run`` does."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +32,8 @@ def run_bundle(
     Raises:
         VoxmixError: for bad settings or data, without MONAI's wrapping.
     """
-    root = find_bundle(bundle)
-    files = [str(root / "configs" / f"{name}.json") for name in _CONFIGS[kind]]
-    workflow = ConfigWorkflow(files, workflow_type="infer" if kind == "inference" else "train")
-    for overlay in overlays:
-        for key, value in _read_overlay(overlay).items():
-            _override(workflow.parser, key, value, f"{overlay}: ")
-    for key, value in {
-        **overrides,
-        "bundle_root": root.absolute(),
-        "dataset_dir": dataset_dir,
-        "output_dir": output_dir,
-    }.items():
-        _override(workflow.parser, key, value, "")
-    if str(Path.cwd()) not in sys.path:  # as with "python -m", a config may name modules in the working directory
-        sys.path.append(str(Path.cwd()))
+    folders = {"dataset_dir": dataset_dir, "output_dir": output_dir}
+    workflow = open_workflow(kind, bundle, overlays, overrides | folders)
     try:
         workflow.initialize()
         workflow.run()
@@ -61,6 +48,23 @@ def run_bundle(
                 "'python -m monai.bundle run' shows the whole traceback."
             ) from error
         raise
+
+
+def open_workflow(
+    kind: str, bundle: str | Path, overlays: Sequence[Path], overrides: Mapping[str, Any]
+) -> ConfigWorkflow:
+    """The workflow that :func:`run_bundle` runs, not yet initialised."""
+    root = find_bundle(bundle)
+    files = [str(root / "configs" / f"{name}.json") for name in _CONFIGS[kind]]
+    workflow = ConfigWorkflow(files, workflow_type="infer" if kind == "inference" else "train")
+    for overlay in overlays:
+        for key, value in _read_overlay(overlay).items():
+            _override(workflow.parser, key, value, f"{overlay}: ")
+    for key, value in {**overrides, "bundle_root": root.absolute()}.items():
+        _override(workflow.parser, key, value, "")
+    if str(Path.cwd()) not in sys.path:  # as with "python -m", a config may name modules in the working directory
+        sys.path.append(str(Path.cwd()))
+    return workflow
 
 
 def _read_overlay(path: Path) -> dict[str, Any]:

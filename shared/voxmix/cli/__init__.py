@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import user_error
 
-COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "pack", "demo")
+COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "pack", "study", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,8 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, extra = parser.parse_known_args(argv)
     if "overrides" in arguments:  # the command hands unknown flags to the bundle's config
         words = sys.argv[1:] if argv is None else argv
-        if extra and words.index(extra[0]) < 4:  # argparse took the setting's value for a folder
-            arguments.parser.error(f"put {extra[0]} after the bundle and the two folders")
+        places = getattr(arguments, "folders", 3)
+        if extra and words.index(extra[0]) <= places:  # argparse took the setting's value for a folder
+            first = "the bundle and the two folders" if places == 3 else "the file and the folder"
+            arguments.parser.error(f"put {extra[0]} after {first}")
         arguments.overrides = extra
     elif extra:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -14,7 +14,7 @@ from monai.engines import SupervisedTrainer
 from torch import nn
 
 from .. import ranks
-from ..errors import VoxmixError
+from ..errors import Stopped, VoxmixError
 from ..weights import load_tensors, save_tensors
 from .attached import attached
 from .history import History
@@ -113,7 +113,7 @@ class Checkpoint:
         if signalled:
             ranks.gather(None)  # no rank leaves before the first has saved
             name = signal.Signals(int(signalled)).name
-            raise VoxmixError(f"stopped by {name} and saved at step {step}. Run the same command to go on.")
+            raise Stopped(f"stopped by {name} and saved at step {step}. Run the same command to go on.")
 
     def _save(self, name: str, **content: Any) -> None:
         weights, step = self.network.state_dict(), self._engine.state.iteration

@@ -1,0 +1,1 @@
+"""Studies: arms × data scales × seeds, from one file to a report."""

@@ -1,0 +1,131 @@
+"""A study's arms: each a bundle, and the changes to its config."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..bundle.catalog import find_bundle, shipped
+from ..bundle.settings import SETTINGS
+from ..bundle.values import flag, word
+from ..errors import VoxmixError
+from .entries import Entry
+
+#: Settings that a study does not take, and why.
+REFUSED = {
+    "max_minutes": "it would give faster arms more steps. Use max_steps",
+    "keep": "it would choose weights on the test patients. Remove it",
+    "val_interval": "a run sees no test patient while it trains. Remove it",
+    "monitor_batches": "a run sees no test patient while it trains. Remove it",
+    "seed": "each run gets its own. Use 'seeds'",
+    "fold": "the study splits the patients. Use 'test' or 'folds'",
+    "pretrained": "its data must be checked against the test patients. Use 'pretraining'",
+    "device": "each run gets its own. Pass --devices",
+    **dict.fromkeys(("dataset_dir", "output_dir", "bundle_root", "overwrite", "ensemble"), "the study sets it"),
+}
+#: Settings that must be the same in every arm.
+COMMON = ("preset", "max_steps", "max_epochs", "steps_per_epoch", "batch_size", "tolerance_mm", "repair", "cache_dir")
+_IDS = ("preset", "mixer", "position", "norm", "network", "network_def", "loss", "optimizer", "imports")
+_CHANGES = [name for name in (*_IDS, *SETTINGS) if name not in REFUSED]
+_OWN = ("name", "bundle", "match_parameters", "train", "overrides")
+
+
+@dataclass(frozen=True)
+class Arm:
+    """``changes`` are its own overrides; ``bundle`` is a shipped bundle's name or an absolute folder."""
+
+    name: str
+    bundle: str
+    changes: Mapping[str, Any]
+    match: bool
+    entry: Entry
+
+
+def read_changes(entry: Entry | None, folder: Path, *, common: bool = True) -> dict[str, Any]:
+    """Checked overrides of a bundle's config. Paths are taken from ``folder``."""
+    return dict(_change(key, value, folder, common, ()) for key, value in (entry.pairs() if entry else ()))
+
+
+def _change(key: Entry, entry: Entry, folder: Path, common: bool, own: tuple[str, ...]) -> tuple[str, Any]:
+    name = key.text().replace("::", "#")
+    if "#" in name or name.startswith("_"):
+        if "#dataset#data" in name or name in ("train#dataset", "validate#dataset"):
+            raise key.error(f"a study cannot take {name}: it chooses the cases itself. Use 'scales' and 'test'.")
+        return name, _json(entry)
+    if (plain := name.casefold().replace("-", "_").replace(" ", "_")) in REFUSED:
+        raise key.error(f"a study cannot take {plain}: {REFUSED[plain]}.")
+    name = key.choice("setting", [*own, *_CHANGES])
+    if name in COMMON and not common:
+        raise key.error(f"{name} must be the same in every arm, or the comparison is unfair. Put it under 'train'.")
+    if name in SETTINGS:
+        value = None if entry.is_blank else entry.read(name, SETTINGS[name].read)
+        return name, str((folder / value).absolute()) if isinstance(value, Path) else value
+    if name == "preset":
+        return name, entry.read(name, word("thesis", "cpu"))
+    value = entry.read(name, flag) if name == "norm" else _json(entry)
+    if name == "mixer" and isinstance(value, dict):
+        value.setdefault("_mode_", "callable")
+    return "network_def" if name == "network" else name, value
+
+
+def _json(entry: Entry) -> Any:
+    try:
+        return json.loads(json.dumps(entry.value()))
+    except TypeError:
+        raise entry.error("holds a date or another value that a config cannot take. Quote it.") from None
+
+
+def read_arms(entry: Entry, folder: Path, match: bool) -> dict[str, Arm]:
+    """Arms as a list or a mapping. ``match`` is the default of each one's ``match_parameters``."""
+    listed: list[tuple[Entry | None, Entry]] = []
+    for item in [entry] if entry.is_mapping else entry.items():
+        keys = [key.text().casefold() for key, _ in item.pairs()] if item.is_mapping else []
+        named = item is entry or (len(keys) == 1 and keys[0] not in _OWN)
+        listed += item.pairs() if named else [(None, item)]
+    arms: dict[str, Arm] = {}
+    for name, body in listed:
+        arm = _arm(name, body, folder, match)
+        if arm.name.casefold() in map(str.casefold, arms):
+            raise arm.entry.error(f"two arms are called '{arm.name}'. Give each its own name.")
+        arms[arm.name] = arm
+    if not arms:
+        raise entry.error("there are no arms. Name at least one bundle.")
+    return arms
+
+
+def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
+    own: dict[str, Entry] = {} if body.is_mapping or body.is_blank else {"bundle": body}
+    changes: dict[str, Any] = {}
+    for key, entry in body.pairs() if body.is_mapping else ():
+        if (word_ := key.text().casefold().replace("-", "_")) in ("train", "overrides"):
+            changes |= read_changes(entry, folder, common=False)
+        elif word_ in _OWN:
+            own[word_] = entry
+        else:
+            changes.update([_change(key, entry, folder, False, _OWN[:3])])
+    name = own.get("name", name)
+    if (source := own.get("bundle", name)) is None:
+        raise body.error("this arm has no name. Add 'name:' or 'bundle:'.")
+    if "bundle" not in own and changes.keys() & {"mixer", "network_def"} and source.text().lower() not in shipped():
+        bundle = "transformer"
+        if changes.get("mixer", "attention") != "attention":
+            changes.setdefault("position", "none")
+    else:
+        bundle = _bundle(source, folder)
+    if "match_parameters" in own:
+        match = own["match_parameters"].read("match_parameters", flag)
+    title = name.text() if name and name is not source else Path(bundle).name
+    if "bundle" not in own and name and name.text().lower() not in shipped() and bundle in shipped():
+        title = name.text()
+    return Arm(title, bundle, changes, match, name or body)
+
+
+def _bundle(entry: Entry, folder: Path) -> str:
+    path = folder / Path(entry.text()).expanduser()
+    if not (path / "configs").is_dir() and len(Path(entry.text()).parts) == 1:
+        return entry.choice("arm", shipped())
+    try:
+        return str(find_bundle(path).resolve())
+    except VoxmixError as error:
+        raise entry.error(str(error)) from None

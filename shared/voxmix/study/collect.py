@@ -1,0 +1,85 @@
+"""Gathering what a study's runs have left, for the report."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..bundle.evaluation import MASKS
+from ..bundle.record import Record, read_record
+from ..bundle.settings import SETTINGS
+from ..report.study.outcome import Cost, Outcome, Run, Subject
+from .matrix import Cell, Matrix
+from .task import read_stored
+
+
+def collect(matrix: Matrix, out: Path) -> Outcome:
+    study, patients = matrix.study, matrix.patients
+    arms, scales = list(dict.fromkeys(cell.arm for cell in matrix.cells)), list(study.scales)
+    cells = sorted(matrix.cells, key=lambda cell: (arms.index(cell.arm), scales.index(cell.scale), cell.seed))
+    tested = {name for split in patients.splits for name in split.test}
+    subjects = []
+    for name, case in patients.cases.items():
+        survey = matrix.data.surveyor(case)
+        volumes = {matrix.labels[one.value]: one.voxels * math.prod(survey.spacing) / 1000 for one in survey.organs}
+        site = patients.site[name]
+        subjects.append(
+            Subject(case=name, site=site, tested=name in tested, images=case.images, label=case.label, volumes=volumes)
+        )
+    return Outcome(
+        title=study.title,
+        test=patients.phrase,
+        labels=matrix.labels,
+        analysis=replace(study.analysis, tubular=matrix.tubular),
+        runs=[_run(matrix, cell, out) for cell in cells],
+        subjects=subjects,
+        notes=[*study.notes, *matrix.notes],
+        credit=". ".join(matrix.data.require().description.credit.values()),
+        source=study.source,
+        repair=study.train.get("repair"),
+    )
+
+
+def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
+    task, patients = cell.task, matrix.patients
+    run = Run(
+        **{name: getattr(cell, name) for name in ("arm", "origin", "pretraining", "scale", "seed", "fold", "patients")},
+        status="done" if task.done else "failed" if task.error else "pending",
+        error=task.error,
+        bundle=os.path.relpath(task.model, out),
+    )
+    if not task.done:
+        return run
+    record, result, measured = read_record(task.model), read_stored(task.result), read_stored(task.progress)
+    return replace(
+        run,
+        settings=_settings(cell, record) | result["prediction"],
+        cost=Cost(
+            parameters=record.parameters,
+            flops=result["flops"],
+            step_seconds=measured.get("step_seconds", math.nan),
+            memory_mib=measured.get("memory_mib", math.nan),
+        ),
+        steps=record.steps,
+        minutes=record.minutes,
+        hardware=record.hardware,
+        scores=[
+            {**row, "patient": patients.patient[row["case"]], "site": patients.site[row["case"]]}
+            for row in result["scores"]
+        ],
+        history=record.history,
+        masks=task.folder / MASKS,
+    )
+
+
+def _settings(cell: Cell, record: Record) -> dict[str, Any]:
+    """The settings that decided the weights, with the plan's geometry and the user's own components as written."""
+    hidden = ("seed", "fold", "monitor_batches", "patch_voxels")
+    settings = {name: value for name, value in record.identity.items() if name not in hidden and name[:4] != "the "}
+    settings |= {name: record.plan[name] for name in ("spacing", "patch_size")}
+    settings |= {name: value for name, value in cell.task.changes.items() if name not in SETTINGS}
+    if "network_def" in settings:  # the bundle's own architecture went unused
+        unused = {*record.architecture, "variant", "mixer", "position", "norm"}
+        settings = {name: value for name, value in settings.items() if name not in unused}
+    return settings | ({"pretraining": cell.pretraining} if cell.pretraining else {})

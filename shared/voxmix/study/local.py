@@ -1,0 +1,90 @@
+"""Running tasks on this machine, one a device."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+import torch
+
+from ..bundle.catalog import PACKAGE
+from ..errors import VoxmixError, some
+from .task import Task
+
+POLL_SECONDS = 2
+
+
+def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
+    """``jobs`` places on each of the ``given`` devices; by default on each GPU, or else on the CPU."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = [name.strip().lower() for name in given] or gpus or ["cpu"]
+    if missing := [name for name in devices if name not in ("cpu", *gpus)]:
+        raise VoxmixError(f"the device '{missing[0]}' is not available. Choose from: {some(['cpu', *gpus], 20)}.")
+    if not 1 <= jobs <= 256:
+        raise VoxmixError(f"--jobs is {jobs}. Give the number of runs that share a device, from 1 to 256.")
+    return devices * jobs
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Worker:
+    def __init__(self, device: str, threads: int) -> None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        index = "".join(re.findall(r"\d+", device))
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible and index else index
+        start = "import sys; sys.path.insert(0, sys.argv[1]); from voxmix.study.worker import serve; serve()"
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, str(PACKAGE.parent)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            bufsize=1,
+            env=environment,
+            start_new_session=True,  # Ctrl-C reaches the study alone, which then lets each run save
+        )
+        assert self.process.stdin and self.process.stdout
+        self.orders, self.answers = self.process.stdin, self.process.stdout
+
+    def finish(self, task: Task) -> None:
+        if not (answer := self.answers.readline()):
+            raise VoxmixError("a worker process has died. Run the same command to go on.")
+        if not (task.done or task.error):
+            code = int(answer)
+            end = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"stopped early, with exit code {code}"
+            task.fail(f"its process {end}.{' Did the memory run out?' * (code == -signal.SIGKILL)}")
+
+
+def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Iterator[Task | None]:
+    """Yield each task as it ends, and ``None`` every few seconds. Closing this stops the runs, which save first."""
+    waiting, busy = list(tasks), dict[_Worker, Task]()
+    workers = [_Worker(device, max(cores() // len(devices), 1)) for device in devices[: len(tasks)]]
+    try:
+        while waiting or busy:
+            for worker in (worker for worker in workers if worker not in busy):
+                unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
+                taken = {task.home for task in busy.values()}
+                if ready := next((one for one in waiting if one.needs not in unfinished and one.home not in taken), None):
+                    waiting.remove(ready)
+                    busy[worker] = ready
+                    with suppress(BrokenPipeError):  # a dead worker is noticed by its missing answer
+                        print(json.dumps(str(ready.orders)), file=worker.orders)
+            answered = wait([worker.answers.fileno() for worker in busy], POLL_SECONDS)
+            for worker in [worker for worker in busy if worker.answers.fileno() in answered]:
+                worker.finish(busy[worker])
+                yield busy.pop(worker)
+            yield None
+    finally:
+        for worker in workers:
+            with suppress(BrokenPipeError):
+                worker.orders.close()
+        for worker in workers:
+            worker.process.wait()
+            worker.answers.close()

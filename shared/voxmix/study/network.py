@@ -1,0 +1,105 @@
+"""An arm's config, built as far as its network without any memory: to check it, count it, and match its size."""
+
+import inspect
+import pydoc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..bundle.cohort import Cohort, Items
+from ..bundle.running import open_workflow
+from ..bundle.settings import Settings
+from ..bundle.values import literal
+from ..data.plan import Plan
+from ..errors import VoxmixError, root_cause, user_error
+from ..nets.cost import count_flops, count_parameters, solve_widths
+from ..nets.mixer_unet import per_stage
+
+#: The largest gap in parameters between a matched arm and the baseline.
+MATCH = 0.02
+
+
+def with_channels(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the user's own network the plan's ``in_channels`` and ``out_channels``, if it takes them and lacks them."""
+    network = changes.get("network_def")
+    if not (isinstance(network, dict) and callable(target := pydoc.locate(str(network.get("_target_"))))):
+        return dict(changes)
+    taken = inspect.signature(target).parameters.keys() & {"in_channels", "out_channels"}
+    return {**changes, "network_def": {name: f"$@plan.{name}" for name in sorted(taken)} | network}
+
+
+class Blueprint:
+    """What training ``bundle`` with ``changes`` on ``data`` would build. ``cases`` spares reading the data again."""
+
+    def __init__(self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items) -> None:
+        own = {"cases": cases, "train#dataset#data": literal(list(data))}
+        self.workflow = open_workflow("training", bundle, (), {**changes, **own})
+        self.workflow.parser["_check"] = {"_target_": "voxmix.bundle.guard.check_config", "kind": "training"}
+        self.workflow.initialize()
+        self.get("_check")
+
+    def get(self, name: str, **options: Any) -> Any:
+        try:
+            with torch.device("meta"):
+                return self.workflow.parser.get_parsed_content(name, **options)
+        except Exception as error:
+            cause = root_cause(error)
+            raise user_error(error) or VoxmixError(f"its {name} fails with {type(cause).__name__}: {cause}") from error
+
+    @property
+    def settings(self) -> Settings:
+        return self.get("settings")
+
+    @property
+    def steps(self) -> int:
+        whole = self.settings.epochs * self.settings.steps_per_epoch
+        return min(self.settings.max_steps or whole, whole)
+
+    @property
+    def plan(self) -> Plan:
+        return self.workflow.parser.get_parsed_content("plan")
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self.get("network_def"))
+
+    @property
+    def flops(self) -> int | None:
+        """On one patch; unknown if the network's steps depend on the values that pass through it."""
+        try:
+            return count_flops(self.get("network_def"), (1, self.plan.in_channels, *self.plan.patch_size))
+        except (RuntimeError, NotImplementedError):
+            return None
+
+    def matched(self, target: int) -> dict[str, Any]:
+        """The change of width that brings the network within ``MATCH`` of ``target`` parameters; none if it is."""
+        if abs(self.parameters / target - 1) <= MATCH:
+            return {}
+        component = self.workflow.parser.ref_resolver.get_item("network_def")
+        arguments = component.get_config()
+        if "width" not in arguments:
+            raise VoxmixError("its network has no argument 'width' to solve. Add one, or set match_parameters: false.")
+        ours = str(self.workflow.parser["network_def#width"]).startswith("$@architecture")
+        single = not ours and isinstance(arguments["width"], int)
+        stages = arguments["stages"] if ours else 1 if single else len(arguments["width"])
+        # A mixer of the user's own may split its channels among the heads too.
+        split = ours and "heads" in arguments and (arguments["mixer"] == "attention" or callable(arguments["mixer"]))
+        multiples = per_stage("heads", arguments["heads"], stages) if split else [1] * stages
+
+        def parameters(widths: Sequence[int]) -> int:
+            with torch.device("meta"):
+                return count_parameters(component.instantiate(width=widths[0] if single else list(widths)))
+
+        widths = solve_widths(parameters, target, multiples)
+        for stage in reversed(range(stages - 1)):  # each earlier stage holds fewer parameters, so its steps are finer
+            if abs(parameters(widths) / target - 1) > MATCH:
+                nearby = range(widths[stage] - 4 * multiples[stage], widths[stage] + 5 * multiples[stage])
+                trials = [[*widths[:stage], n, *widths[stage + 1 :]] for n in nearby[:: multiples[stage]] if n > 0]
+                widths = min(trials, key=lambda trial: abs(parameters(trial) - target))
+        if abs(gap := parameters(widths) / target - 1) > MATCH:
+            raise VoxmixError(
+                f"no widths bring it within {MATCH:.0%} of the baseline's {target:,} parameters; {widths} is "
+                f"{gap:+.1%} off. Change its depth or heads, or set match_parameters: false."
+            )
+        return {"width": widths} if ours else {"network_def#width": widths[0] if single else widths}

@@ -1,0 +1,124 @@
+"""A whole study: plan it, run what is missing, and report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..console import progress, say
+from ..errors import VoxmixError
+from ..files import check_writable
+from .local import find_devices, run_locally
+from .matrix import Matrix
+from .spec import read_study
+from .task import Task, read_stored, write_stored
+
+MARK = ".voxmix-study.json"
+_WRITTEN = ("results.csv", "comparisons.csv", "runs.csv", "report.html", "tables", "figures")
+_BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left{postfix}"
+
+
+def run_study(
+    file: str | Path,
+    out: Path,
+    *,
+    dataset: Path | None = None,
+    seeds: Sequence[int] | str | None = None,
+    train: Mapping[str, Any] | None = None,
+    runs: Path | None = None,
+    devices: Sequence[str] = (),
+    jobs: int = 1,
+    slurm: bool = False,
+    dry_run: bool = False,
+    report_only: bool = False,
+) -> None:
+    """Run the study ``file`` into ``out``; the arguments are the flags of ``voxmix study``.
+
+    Raises:
+        VoxmixError: for a faulty file or faulty data, before any training; or, after the report, if a run failed.
+    """
+    study, places = read_study(file, dataset, seeds, train), find_devices(devices, jobs)
+    runs = runs or out / "runs"
+    _check_folder(out, runs)
+    if slurm:
+        from .slurm import Slurm
+
+        cluster = Slurm(study.entries.get("slurm"), runs / "slurm")
+    matrix = Matrix(study, runs)
+    if dry_run:
+        from .estimate import describe
+
+        print(describe(matrix, places))
+        return
+    with _held(out, report_only):
+        missing = [task for _, task in matrix.tasks.values() if not task.done]
+        say(f"{len(matrix.tasks)} runs, of which {len(matrix.tasks) - len(missing)} are done.")
+        if missing and not report_only:
+            for task in missing:
+                task.write()
+            _follow(matrix, missing, cluster.run(missing) if slurm else run_locally(missing, places))
+        _report(matrix, out)
+    if failed := [(name, task) for name, task in matrix.tasks.values() if task.error]:
+        name, task = failed[0]
+        raise VoxmixError(
+            f"{len(failed)} of {len(matrix.tasks)} runs failed; the same command tries them again. "
+            f"The first, {name}: {task.error}"
+        )
+
+
+def _check_folder(out: Path, runs: Path) -> None:
+    check_writable(out)
+    check_writable(runs)
+    read_stored(out / MARK)
+    if not (out / MARK).is_file() and (own := next((name for name in _WRITTEN if (out / name).exists()), None)):
+        raise VoxmixError(f"{out}: is not a study's folder, and its {own} would be replaced. Choose a new folder.")
+
+
+@contextmanager
+def _held(out: Path, shared: bool) -> Iterator[None]:
+    """Mark the folder and keep a second study out of it. A report alone may be written while the study runs."""
+    write_stored(out / MARK)
+    if shared:
+        yield
+        return
+    lock = FileLock(out / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        raise VoxmixError(f"{out}: another study is running in it. Wait for that, or pass --report_only.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Any) -> None:
+    ended: set[Path] = set()
+
+    def steps() -> int:
+        return sum(task.steps if task.folder in ended else task.steps_done for task in tasks)
+
+    total = sum(task.steps for task in tasks)
+    with closing(endings), progress(None, "study", total=total, initial=steps(), bar_format=_BAR, smoothing=0) as bar:
+        for task in endings:
+            if task:
+                ended.add(task.folder)
+                say(f"{len(ended)}/{len(tasks)}  {matrix.tasks[task.folder][0]}: {_ending(task)}")
+            bar.update(steps() - bar.n)
+
+
+def _ending(task: Task) -> str:
+    if not task.done:
+        return f"failed: {task.error}"
+    dice = [row["dice"] for row in read_stored(task.result).get("scores", ()) if row["dice"] is not None]
+    return f"Dice {sum(dice) / len(dice):.3f}" if dice else "done"
+
+
+def _report(matrix: Matrix, out: Path) -> None:
+    from ..report.study.write import write_study
+    from .collect import collect
+
+    say("Writing the report")
+    print("\n".join([*write_study(out, collect(matrix, out)), f"Report: {out / 'report.html'}"]))

@@ -1,0 +1,215 @@
+"""The study file, read and checked as far as that is possible without the data."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..bundle.values import flag, number
+from ..errors import VoxmixError, some
+from ..files import read_text
+from ..report.study.outcome import Analysis
+from .arms import Arm, read_arms, read_changes
+from .entries import Entry, read_entries
+
+STUDY_FORMAT = 1
+SHIPPED = Path(__file__).with_name("files")
+_KEYS = (
+    *("dataset", "test", "scales", "arms", "baseline", "seeds", "train", "parts", "folds", "pretraining", "compare"),
+    *("match_parameters", "metrics", "margins", "alpha", "tubular", "title", "notes", "slurm", "format"),
+)
+_SOURCES = ("data", "dataset", "bundle")
+_METRICS = {"dice": "dice", "hd95_mm": "hd95_mm", "surface_dice": "surface_dice", "hd95_pooled_mm": "hd95_mm"}
+_LENGTHS = ("max_steps", "max_epochs")
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    """Weights to start from, which come from ``data`` of the study's set, another ``dataset``, or a trained ``bundle``.
+
+    Attributes:
+        source, entry: which of those three, and its value.
+        train, tune: changes to the study's ``train`` for the pretraining, and for the runs that start from it.
+    """
+
+    name: str
+    source: str
+    entry: Entry
+    arms: Sequence[str]
+    scales: Sequence[str]
+    train: Mapping[str, Any]
+    tune: Mapping[str, Any]
+
+    def arm(self, origin: str) -> str:
+        return f"{origin} from {self.name}"
+
+
+@dataclass(frozen=True)
+class Study:
+    """``entries`` are the file's top-level values; those that name sites and organs are read against the data."""
+
+    path: Path
+    title: str
+    dataset: Path
+    arms: Mapping[str, Arm]
+    scales: Mapping[str, Entry]
+    seeds: Sequence[int]
+    train: Mapping[str, Any]
+    pretrainings: Sequence[Pretraining]
+    analysis: Analysis
+    notes: Sequence[str]
+    entries: Mapping[str, Entry]
+    source: str
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent.absolute()
+
+
+def shipped_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """``changes`` over ``settings``. A new length of training replaces the old one, in whichever unit that was."""
+    replaced = _LENGTHS if changes.keys() & set(_LENGTHS) else ()
+    return {name: value for name, value in settings.items() if name not in replaced} | dict(changes)
+
+
+def read_study(
+    file: str | Path, dataset: Path | None = None, seeds: Any = None, train: Mapping[str, Any] | None = None
+) -> Study:
+    """Read a study file, or a shipped one by name. The other arguments replace what it says.
+
+    Raises:
+        VoxmixError: with the line at fault and the valid choices.
+    """
+    path = Path(file) if Path(file).is_file() else shipped_studies().get(Path(file).name.lower(), Path(file))
+    if not path.is_file():
+        raise VoxmixError(f"{path}: no such file. Give a study file, or one of {some(shipped_studies(), 20)}.")
+    entries, folder = read_entries(path).fields("key", _KEYS), path.parent
+    if "format" in entries and entries["format"].read("format", number(1, whole=True)) > STUDY_FORMAT:
+        raise entries["format"].error(f"this voxmix reads study files of format {STUDY_FORMAT}. Upgrade voxmix.")
+    if dataset is None and "dataset" not in entries:
+        raise VoxmixError(f"{path}: names no data set. Add 'dataset: FOLDER', or pass --dataset.")
+    if "arms" not in entries:
+        raise VoxmixError(f"{path}: has no arms. Add, say, 'arms: [transformer, conv_matched]'.")
+    if not entries.keys() & {"test", "folds"}:
+        raise VoxmixError(f"{path}: does not say who is tested on. Add 'test: 0.25', 'test: SITE' or 'folds: 5'.")
+
+    match = entries["match_parameters"].read("match_parameters", flag) if "match_parameters" in entries else False
+    arms, scales = read_arms(entries["arms"], folder, match), _scales(entries.get("scales", Entry.given("all", "")))
+    flags = read_changes(Entry.given(dict(train or {}), "the command line"), Path())
+    settings = with_changes(read_changes(entries.get("train"), folder), flags)
+    pretrainings = [
+        _pretraining(name, entry, arms, scales, folder, flags)
+        for name, entry in (entries["pretraining"].pairs() if "pretraining" in entries else ())
+    ]
+    given = {"--dataset": dataset, "--seeds": seeds, **{f"--{name}": value for name, value in flags.items()}}
+    remark = " ".join(f"{name} {value}" for name, value in given.items() if value is not None and name != "--dataset")
+    return Study(
+        path=path,
+        title=entries["title"].text() if "title" in entries else path.stem,
+        dataset=(dataset or folder / Path(entries["dataset"].text()).expanduser()).absolute(),
+        arms=arms,
+        scales=scales,
+        seeds=_seeds(entries.get("seeds") if seeds is None else Entry.given(seeds, "--seeds"), seeds is None),
+        train=settings,
+        pretrainings=pretrainings,
+        analysis=replace(_analysis(entries, arms, pretrainings), tolerance_mm=settings.get("tolerance_mm", 2.0)),
+        notes=[entries["notes"].text()] if "notes" in entries else [],
+        entries=entries,
+        source=read_text(path) + (f"\n# Run with: {remark}\n" if remark else ""),
+    )
+
+
+def scale_name(entry: Entry) -> str:
+    name = re.sub(r"\s*\+\s*", "+", entry.text())
+    return "all" if name.casefold() == "all" else name
+
+
+def _scales(entry: Entry) -> dict[str, Entry]:
+    scales: dict[str, Entry] = {}
+    for item in [entry] if entry.is_mapping else entry.items():
+        for name, value in item.pairs() if item.is_mapping else [(item, item)]:
+            if scale_name(name).casefold() in map(str.casefold, scales):
+                raise name.error(f"the scale {name.text()} is given twice. Keep one.")
+            scales[scale_name(name)] = value
+    if not scales:
+        raise entry.error("there are no scales. Write, say, [10, all].")
+    return scales
+
+
+def _seeds(entry: Entry | None, in_file: bool) -> list[int]:
+    if entry is None:
+        return [0, 1, 2]
+    if in_file and isinstance(entry.value(), int):
+        raise entry.error(f"'seeds: {entry.text()}' could be a seed or a count. List them, as in [0, 1, 2].")
+    seeds = [item.read("a seed", number(0, 2**32 - 1, whole=True)) for item in entry.items()]
+    if len(set(seeds)) < len(seeds):
+        raise entry.error("a seed is given twice. Keep one.")
+    return seeds
+
+
+def _pretraining(
+    name: Entry,
+    entry: Entry,
+    arms: Mapping[str, Arm],
+    scales: Mapping[str, Entry],
+    folder: Path,
+    flags: Mapping[str, Any],
+) -> Pretraining:
+    keys = (*_SOURCES, "arms", "scales", "train", "tune")
+    fields = entry.fields("key", keys) if entry.is_mapping else {"data": name if entry.is_blank else entry}
+    if len(sources := [source for source in _SOURCES if source in fields]) > 1:
+        raise entry.error(f"{some(sources)} each say where the weights come from. Keep one.")
+    source = sources[0] if sources else "data"
+    if source == "bundle" and "train" in fields:
+        raise fields["train"].error("that bundle is trained already. Put the settings of fine-tuning under 'tune'.")
+    chosen_arms = [item.choice("arm", arms) for item in fields["arms"].items()] if "arms" in fields else arms
+    listed = fields["scales"].items() if "scales" in fields else ()
+    chosen_scales = [item.choice("scale", scales, scale_name(item)) for item in listed] or scales
+    train, tune = (with_changes(read_changes(fields.get(part), folder), flags) for part in ("train", "tune"))
+    return Pretraining(
+        name.text(),
+        source,
+        fields.get(source, name),
+        [arm for arm in arms if arm in chosen_arms],
+        [scale for scale in scales if scale in chosen_scales],
+        train,
+        tune,
+    )
+
+
+def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretrainings: Sequence[Pretraining]) -> Analysis:
+    baseline = entries["baseline"].choice("baseline", arms) if "baseline" in entries else next(iter(arms))
+    tuned = [one.arm(arm) for one in pretrainings for arm in one.arms]
+    if clash := arms.keys() & set(tuned):
+        raise arms[min(clash)].entry.error(f"'{min(clash)}' is also the name of a pretrained arm. Rename it.")
+    pairs = [(arm, baseline) for arm in arms if arm != baseline]
+    for item in entries["compare"].items() if "compare" in entries else ():
+        pair = [part.choice("arm", [*arms, *tuned]) for part in item.items()]
+        if len(set(pair)) != 2 or len(pair) != 2:
+            raise item.error("each comparison needs two different arms, as in compare: [[a, b], [c, d]].")
+        pairs = [other for other in pairs if set(other) != set(pair)] + [(pair[0], pair[1])]
+    # Each pair is compared again after each pretraining, and each pretrained arm with itself from scratch.
+    for one, (arm, other) in itertools.product(pretrainings, list(pairs)):
+        if arm in one.arms and other in one.arms:
+            pairs.append((one.arm(arm), one.arm(other)))
+    pairs += [(one.arm(arm), arm) for one in pretrainings for arm in one.arms]
+    distinct = {frozenset(pair): pair for pair in reversed(pairs)}.values()
+
+    analysis = Analysis(baseline=baseline, pairs=[pair for pair in dict.fromkeys(pairs) if pair in distinct])
+    listed = [item.choice("metric", _METRICS) for item in entries["metrics"].items()] if "metrics" in entries else ()
+    margins = {metric: analysis.margins[like] for metric, like in _METRICS.items()}
+    for metric, entry in entries["margins"].fields("metric", _METRICS).items() if "margins" in entries else ():
+        fraction = "dice" in metric
+        margins[metric] = entry.read(f"the margin of {metric}", number(1e-6, 0.5) if fraction else number(1e-6))
+    return replace(
+        analysis,
+        metrics=tuple(dict.fromkeys(["dice", *(listed or analysis.metrics)])),
+        margins=margins,
+        alpha=entries["alpha"].read("alpha", number(1e-6, 0.25)) if "alpha" in entries else analysis.alpha,
+    )

@@ -1,0 +1,102 @@
+"""One run's orders, and what it leaves in its folder.
+
+The folder is named after all that decides the weights, and the test's folder within it after all that decides the
+scores. So a changed study finds the runs that still hold, and never mistakes an old one for a new one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..bundle.catalog import WEIGHTS
+from ..errors import VoxmixError
+from ..files import read_json, write_json
+
+RUN_FORMAT = 1
+
+
+def write_stored(path: Path, **content: Any) -> None:
+    write_json(path, {"format": RUN_FORMAT, **content})
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """What :func:`write_stored` wrote, or nothing if there is no such file."""
+    if not path.is_file():
+        return {}
+    content = read_json(path)
+    if not isinstance(content, dict) or content.pop("format", None) != RUN_FORMAT:
+        raise VoxmixError(f"{path}: is not in format {RUN_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
+    return content
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Train ``bundle`` on ``training``, and score it on ``test`` unless it is a pretraining.
+
+    Attributes:
+        home: the run's folder.
+        test_key: the name of the test's folder in it.
+        imports: folders with the user's own modules.
+        needs: the ``home`` of the pretraining that must finish first.
+    """
+
+    home: str
+    bundle: str
+    dataset: str
+    changes: Mapping[str, Any]
+    steps: int
+    training: Sequence[Mapping[str, Any]] = field(repr=False)
+    test: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    test_key: str = "pretraining"
+    tubular: Sequence[str] = ()
+    imports: Sequence[str] = ()
+    needs: str | None = None
+
+    @property
+    def model(self) -> Path:
+        return Path(self.home, "model")
+
+    @property
+    def progress(self) -> Path:
+        return Path(self.home, "progress.json")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.home, self.test_key)
+
+    @property
+    def orders(self) -> Path:
+        return self.folder / "task.json"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "result.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.folder / "failure.json"
+
+    @property
+    def trained(self) -> bool:
+        return (self.model / WEIGHTS).is_file()
+
+    @property
+    def done(self) -> bool:
+        return self.trained and self.result.is_file()
+
+    @property
+    def steps_done(self) -> int:
+        return self.steps if self.trained else read_stored(self.progress).get("step", 0)
+
+    @property
+    def error(self) -> str:
+        return "" if self.done else read_stored(self.failure).get("error", "")
+
+    def fail(self, error: str, traceback: str = "") -> None:
+        write_stored(self.failure, error=error, traceback=traceback.splitlines())
+
+    def write(self) -> None:
+        """Store the orders for a worker, and forget an earlier failure."""
+        write_stored(self.orders, **asdict(self))
+        self.failure.unlink(missing_ok=True)

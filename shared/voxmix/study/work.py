@@ -1,0 +1,124 @@
+"""Doing one task through the bundle's own configs. Doing it again takes up where it stopped."""
+
+import os
+import resource
+import statistics
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..bundle.catalog import WEIGHTS
+from ..bundle.evaluation import MASKS
+from ..bundle.folder import CHECKPOINTS
+from ..bundle.listing import bundle_cost
+from ..bundle.running import open_workflow
+from ..bundle.settings import PREDICTION
+from ..bundle.values import literal
+from ..data.io import on_grid, read_mask
+from ..errors import Stopped, VoxmixError, root_cause, user_error
+from ..metrics.tubular import score_shared_slices
+from ..train.checkpoint import LAST, read_checkpoint
+from .task import Task, read_stored, write_stored
+
+_PATHS = ("pretrained", "cache_dir")
+_SHARED_SLICES = ("shared_dice", "shared_hd95_mm", "length_error_mm")
+
+
+def work(orders: str | Path) -> None:
+    """Leave the task's result, or its failure. What the run prints is dropped, because it names cases."""
+    task = Task(**read_stored(Path(orders)))
+    sys.path += task.imports
+    with FileLock(Path(task.home, ".lock")), Path(os.devnull).open("w") as void, redirect_stdout(void):
+        try:
+            with redirect_stderr(void):
+                if not task.trained:
+                    _train(task)
+                if not task.result.is_file():
+                    write_stored(task.result, **(_test(task) if task.test else {}))
+        except Exception as error:
+            found, cause = user_error(error), root_cause(error)
+            if not isinstance(found, Stopped):
+                task.fail(str(found or f"{type(cause).__name__}: {cause}"), "" if found else traceback.format_exc())
+
+
+class _Meter:
+    """Keeps ``progress.json`` up to date: the step, the median seconds that one takes, and the peak memory."""
+
+    def __init__(self, task: Task) -> None:
+        checkpoint = task.model / CHECKPOINTS / LAST
+        self.task, self.step = task, read_checkpoint(checkpoint)["step"] if checkpoint.is_file() else 0
+        self.times: deque[float] = deque([time.monotonic()], maxlen=2000)
+        self.written = 0.0
+
+    def __call__(self, *_: object) -> None:
+        self.step += 1
+        self.times.append(time.monotonic())
+        if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
+            self.written, times = self.times[-1], list(self.times)
+            seconds = statistics.median(late - early for early, late in zip(times, times[1:], strict=False))
+            write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
+
+
+def _peak_mib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+
+
+def _run(kind: str, bundle: str | Path, task: Task, out: Path, changes: Mapping[str, Any]) -> Any:
+    given = {name: literal(value) if name in _PATHS else value for name, value in changes.items()}
+    workflow = open_workflow(kind, bundle, (), {**given, "dataset_dir": Path(task.dataset), "output_dir": out})
+    workflow.initialize()
+    workflow.run()
+    workflow.finalize()
+    return workflow.parser
+
+
+def _train(task: Task) -> None:
+    if task.needs and not Path(task.changes["pretrained"], WEIGHTS).is_file():
+        raise VoxmixError("its pretraining failed.")
+    task.result.unlink(missing_ok=True)
+    own = {"fold": "all", "train#dataset#data": literal(task.training)}
+    with register_optimizer_step_post_hook(_Meter(task)):
+        _run("training", task.bundle, task, task.model, {**task.changes, **own})
+
+
+def _test(task: Task) -> dict[str, Any]:
+    started = time.monotonic()
+    kept = (*PREDICTION, "tolerance_mm", "repair", "cache_dir")
+    changes = {name: task.changes.get(name) for name in kept if name in task.changes or name in PREDICTION}
+    changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
+    changes["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]  # all but a report of its own
+    parser = _run("evaluation", task.model, task, task.folder, changes)
+    rows = [asdict(score) for score in parser.get_parsed_content("validate#key_metric#val_mean_dice").scores]
+    for item in task.test if task.tubular else ():
+        path = task.folder / MASKS / f"{item['case']}.nii.gz"
+        mask, label = read_mask(path), Path(item["label"])
+        reference = on_grid(read_mask(label), mask, label, path, task.changes.get("repair"))
+        for row in (row for row in rows if row["case"] == item["case"]):
+            tubular = row["organ"] in task.tubular and row["dice"] is not None
+            row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(_SHARED_SLICES)
+    settings = parser.get_parsed_content("settings")
+    return {
+        "scores": rows,
+        "prediction": {name: settings.values[name] for name in PREDICTION},
+        "seconds": time.monotonic() - started,
+        "flops": _flops(task.model),
+    }
+
+
+def _flops(model: Path) -> int | None:
+    try:
+        return bundle_cost(model)[1]
+    except (RuntimeError, NotImplementedError):  # a network whose steps depend on the values that pass through it
+        return None
