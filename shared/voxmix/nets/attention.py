@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import VoxmixError
+from .kernels.attention import biased_attention
+from .kernels.dispatch import eager_cpu
 from .site import Site
 
 
@@ -38,6 +40,19 @@ def shift_mask(grid: list[int], m: int, shift: int, device: torch.device) -> Ten
     wrapped = 4 * d[:, None, None] + 2 * h[None, :, None] + w[None, None, :]
     wrapped = to_windows(wrapped[None, :, :, :, None], m)[0]
     return (wrapped != wrapped.transpose(1, 2)).float() * -100.0
+
+
+def attend(qkv: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+    """(windows, tokens, 3, heads, width) to (windows, tokens, heads, width), with a bias a head and a mask a window."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if bias is not None and bias.requires_grad and eager_cpu(qkv):
+            return biased_attention(qkv, bias, mask)
+    added = None if bias is None else bias[None].to(qkv.dtype)
+    if mask is not None:
+        mask = mask[:, None].to(qkv.dtype)
+        added = mask if added is None else added + mask
+    q, k, v = [part.transpose(1, 2) for part in qkv.unbind(2)]
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=added).transpose(1, 2)
 
 
 class WindowAttention(nn.Module):
@@ -74,24 +89,18 @@ class WindowAttention(nn.Module):
             x = x.roll([-shift, -shift, -shift], [1, 2, 3])
 
         n = m * m * m
-        q, k, v = (
-            self.qkv(to_windows(x, m)).view(-1, n, 3, self.heads, c // self.heads).permute(2, 0, 3, 1, 4).unbind(0)
-        )
-        bias = self._relative_bias(m)
-        if shift > 0:
-            mask = shift_mask(grid, m, shift, x.device).repeat(b, 1, 1)[:, None]
-            bias = mask if bias is None else bias + mask
-        x = F.scaled_dot_product_attention(q, k, v, attn_mask=None if bias is None else bias.to(q.dtype))
-        x = from_windows(self.proj(x.transpose(1, 2).reshape(b, -1, n, c)), m, grid)
+        qkv = self.qkv(to_windows(x, m)).view(-1, n, 3, self.heads, c // self.heads)
+        mask = shift_mask(grid, m, shift, x.device).repeat(b, 1, 1) if shift > 0 else None
+        x = from_windows(self.proj(attend(qkv, self._relative_bias(m), mask).reshape(b, -1, n, c)), m, grid)
 
         if shift > 0:
             x = x.roll([shift, shift, shift], [1, 2, 3])
         return x if grid == [d, h, w] else x[:, :d, :h, :w]
 
     def _relative_bias(self, m: int) -> Tensor | None:
-        """(1, heads, m³, m³). A window smaller than the one built uses the middle of the same table."""
+        """(heads, m³, m³). A window smaller than the one built uses the middle of the same table."""
         table = self.bias_table
         if table is None:
             return None
         index = self.index.view([self.window] * 6)[:m, :m, :m, :m, :m, :m]
-        return table.t().index_select(1, index.flatten()).view(1, self.heads, m * m * m, m * m * m)
+        return table.t().index_select(1, index.flatten()).view(self.heads, m * m * m, m * m * m)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .kernels.convolution import convolve
+from .kernels.dispatch import eager_cpu
+
 
 def norm_layer(channels: int, enabled: bool) -> nn.Module:
     return nn.LayerNorm(channels) if enabled else nn.Identity()
@@ -27,6 +30,10 @@ class Conv(nn.Conv3d):
     """A convolution that takes and returns channels-last tokens."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            same_size = (self.kernel_size, self.stride, self.padding) == ((3, 3, 3), (1, 1, 1), (1, 1, 1))
+            if same_size and self.bias is not None and eager_cpu(input):
+                return convolve(input, self.weight, self.bias)
         x = F.conv3d(input.permute(0, 4, 1, 2, 3), self.weight, self.bias, self.stride, self.padding)
         return x.permute(0, 2, 3, 4, 1)
 
