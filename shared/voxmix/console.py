@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +16,12 @@ def say(message: str) -> None:
     """Print a line without breaking a progress bar. Under ``torchrun`` only the first rank speaks."""
     if not _silent():
         tqdm.write(message, file=sys.stderr)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A table as text: the first column aligned left, the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:

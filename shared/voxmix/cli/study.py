@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on each device (default: 1)")
     parser.add_argument("--slurm", action="store_true", help="submit each run as a Slurm job")
     only = parser.add_mutually_exclusive_group()
-    only.add_argument("--dry_run", "--dry-run", action="store_true", help="show the matrix, its time and its disk space")
+    only.add_argument(
+        "--dry_run", "--dry-run", action="store_true", help="show the matrix, its time and its disk space"
+    )
     only.add_argument("--report_only", "--report-only", action="store_true", help="report on the runs that are done")
     parser.set_defaults(overrides=[], folders=2)
 

@@ -62,14 +62,18 @@ class Cache:
     def entry(self, case: Case) -> Entry:
         return Entry(self.folder / self.surveyor(case).files_hash)
 
+    def size(self, case: Case) -> float:
+        """The most bytes that the case's arrays take."""
+        survey = self.surveyor(case)
+        voxels = math.prod(np.multiply(survey.shape, survey.spacing) / self.plan.spacing)
+        return voxels * (2 * self.plan.in_channels + 1)
+
     def fill(self, cases: Sequence[Case]) -> None:
         """Prepare the cases that are missing, one at a time. Several processes may share the work."""
         missing = [case for case in cases if not self.entry(case).complete()]
         if not missing:
             return
-        surveys = map(self.surveyor, missing)
-        voxels = sum(math.prod(np.multiply(one.shape, one.spacing) / self.plan.spacing) for one in surveys)
-        size = voxels * (2 * self.plan.in_channels + 1)
+        size = sum(map(self.size, missing))
         free = shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free
         if size > free:
             raise VoxmixError(

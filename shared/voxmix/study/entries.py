@@ -1,6 +1,8 @@
 """A study file's values with their lines, so that every refusal can say where to look."""
 
 import difflib
+import io
+import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -27,7 +29,7 @@ class Entry:
     @classmethod
     def given(cls, value: Any, flag: str) -> "Entry":
         """A value from the command line or a program."""
-        return cls(yaml.compose(yaml.safe_dump(str(value) if isinstance(value, Path) else value)), flag)
+        return cls(yaml.SafeDumper(io.StringIO()).represent_data(json.loads(json.dumps(value, default=str))), flag)
 
     @property
     def is_mapping(self) -> bool:

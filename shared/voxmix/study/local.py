@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 
@@ -62,7 +62,7 @@ class _Worker:
             task.fail(f"its process {end}.{' Did the memory run out?' * (code == -signal.SIGKILL)}")
 
 
-def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Iterator[Task | None]:
+def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task | None, None, None]:
     """Yield each task as it ends, and ``None`` every few seconds. Closing this stops the runs, which save first."""
     waiting, busy = list(tasks), dict[_Worker, Task]()
     workers = [_Worker(device, max(cores() // len(devices), 1)) for device in devices[: len(tasks)]]
@@ -71,7 +71,9 @@ def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Iterator[Task 
             for worker in (worker for worker in workers if worker not in busy):
                 unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
                 taken = {task.home for task in busy.values()}
-                if ready := next((one for one in waiting if one.needs not in unfinished and one.home not in taken), None):
+                if ready := next(
+                    (one for one in waiting if one.needs not in unfinished and one.home not in taken), None
+                ):
                     waiting.remove(ready)
                     busy[worker] = ready
                     with suppress(BrokenPipeError):  # a dead worker is noticed by its missing answer

@@ -1,6 +1,5 @@
 """From a study and its data to the matrix of runs. All that can be refused is refused here, before any training."""
 
-import importlib.util
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from ..bundle.cohort import Cohort
 from ..bundle.pack import OWN_CODE
 from ..bundle.record import read_record
 from ..bundle.settings import ARCHITECTURE, PREDICTION, Settings
-from ..bundle.values import literal
 from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
@@ -100,7 +98,9 @@ class Matrix:
             raise VoxmixError(f"{study.path}: asks for {total:,} runs, past the limit of {MAX_RUNS:,}. Split it up.")
         self._refuse_unequal_lengths(self._cases(chosen[next(iter(study.scales)), splits[0]]))
         # Seed by seed, so that a study that is under way already has a whole first answer.
-        for seed, (one, arm, scale, split) in progress(list(itertools.product(study.seeds, rows)), "planning", unit="run"):
+        for seed, (one, arm, scale, split) in progress(
+            list(itertools.product(study.seeds, rows)), "planning", unit="run"
+        ):
             cases, name = self._cases(chosen[scale, split]), one.arm(arm.name) if one else arm.name
             if one is None:
                 task = self._task(self._recipe(arm, {}, self.data, cases), seed, split.test)
@@ -115,7 +115,7 @@ class Matrix:
         if folder not in self._cohorts:
             if entry and not folder.is_dir():
                 raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
-            local = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
+            local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
             self._cohorts[folder] = Cohort(Settings(dataset_dir=folder, fold="all", **local))
         return self._cohorts[folder]
 
@@ -149,7 +149,9 @@ class Matrix:
             return other, other.require().cases
         with _blame(one.entry, what):
             bundle = find_trained(path if path.exists() else one.entry.text()).absolute()
-        self.patients.refuse_leaks(one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test)
+        self.patients.refuse_leaks(
+            one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
+        )
         return bundle
 
     def _note(self, note: str) -> None:
@@ -245,7 +247,6 @@ class Matrix:
             test_key=f"test-{test_key[:12]}" if tested else "pretraining",
             tubular=self.tubular,
             imports=self.imports,
-            needs=None,
         )
 
     @staticmethod

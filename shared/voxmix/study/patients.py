@@ -65,7 +65,9 @@ class Patients:
         named = (counted[2] or "all") if counted else re.sub(r"(?i)^all\s+of\s+", "", text)
         pool = self.everyone - self._named_test if named.casefold() == "all" else self._union(entry, named)
         if leaked := pool & self._named_test:
-            raise entry.error(f"{what} has test cases: {some(sorted(leaked))}. Train on other sites, or test on others.")
+            raise entry.error(
+                f"{what} has test cases: {some(sorted(leaked))}. Train on other sites, or test on others."
+            )
         pool -= split.withheld
         self.refuse_leaks(entry, what, [(self.cases[name], self.hashes[name]) for name in sorted(pool)], split.test)
         order, outside = self._interleaved(pool), f" outside fold {split.fold}" if split.fold else ""
@@ -179,7 +181,9 @@ class Patients:
 
     def _sites(self, cases: Cases) -> list[list[str]]:
         """The patients of each site, shuffled. One with several sites counts for the first."""
-        site = {self.patient[name]: self.site[name].casefold() for name in sorted(cases, key=self.site.__getitem__)[::-1]}
+        site = {
+            self.patient[name]: self.site[name].casefold() for name in sorted(cases, key=self.site.__getitem__)[::-1]
+        }
         return [sorted(group, key=self._rank.__getitem__) for _, group in sorted(_grouped(site, blank=True).items())]
 
     def _by_site(self, cases: Cases) -> list[str]:

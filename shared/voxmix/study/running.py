@@ -1,6 +1,6 @@
 """A whole study: plan it, run what is missing, and report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,7 @@ def _held(out: Path, shared: bool) -> Iterator[None]:
         lock.release()
 
 
-def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Any) -> None:
+def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | None, None, None]) -> None:
     ended: set[Path] = set()
 
     def steps() -> int:

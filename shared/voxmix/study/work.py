@@ -1,5 +1,6 @@
 """Doing one task through the bundle's own configs. Doing it again takes up where it stopped."""
 
+import itertools
 import os
 import resource
 import statistics
@@ -36,7 +37,7 @@ _SHARED_SLICES = ("shared_dice", "shared_hd95_mm", "length_error_mm")
 
 def work(orders: str | Path) -> None:
     """Leave the task's result, or its failure. What the run prints is dropped, because it names cases."""
-    task = Task(**read_stored(Path(orders)))
+    task, started = Task(**read_stored(Path(orders))), time.monotonic()
     sys.path += task.imports
     with FileLock(Path(task.home, ".lock")), Path(os.devnull).open("w") as void, redirect_stdout(void):
         try:
@@ -44,11 +45,12 @@ def work(orders: str | Path) -> None:
                 if not task.trained:
                     _train(task)
                 if not task.result.is_file():
-                    write_stored(task.result, **(_test(task) if task.test else {}))
+                    found = _test(task) if task.test else {}
+                    write_stored(task.result, **found, seconds=time.monotonic() - started)
         except Exception as error:
-            found, cause = user_error(error), root_cause(error)
-            if not isinstance(found, Stopped):
-                task.fail(str(found or f"{type(cause).__name__}: {cause}"), "" if found else traceback.format_exc())
+            known, cause = user_error(error), root_cause(error)
+            if not isinstance(known, Stopped):
+                task.fail(str(known or f"{type(cause).__name__}: {cause}"), "" if known else traceback.format_exc())
 
 
 class _Meter:
@@ -64,8 +66,8 @@ class _Meter:
         self.step += 1
         self.times.append(time.monotonic())
         if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
-            self.written, times = self.times[-1], list(self.times)
-            seconds = statistics.median(late - early for early, late in zip(times, times[1:], strict=False))
+            self.written = self.times[-1]
+            seconds = statistics.median(late - early for early, late in itertools.pairwise(self.times))
             write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
 
 
@@ -94,7 +96,6 @@ def _train(task: Task) -> None:
 
 
 def _test(task: Task) -> dict[str, Any]:
-    started = time.monotonic()
     kept = (*PREDICTION, "tolerance_mm", "repair", "cache_dir")
     changes = {name: task.changes.get(name) for name in kept if name in task.changes or name in PREDICTION}
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
@@ -112,7 +113,7 @@ def _test(task: Task) -> dict[str, Any]:
     return {
         "scores": rows,
         "prediction": {name: settings.values[name] for name in PREDICTION},
-        "seconds": time.monotonic() - started,
+        "scan_seconds": parser.get_parsed_content("validate#evaluator").state.times["COMPLETED"],
         "flops": _flops(task.model),
     }
 

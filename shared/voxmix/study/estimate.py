@@ -1,0 +1,137 @@
+"""The dry run: the matrix, and its time and disk space as measured on a few real steps of each arm."""
+
+import math
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..bundle.template import PLAN
+from ..bundle.values import literal
+from ..console import columns, progress
+from ..data.cache import Cache
+from ..data.prepare import prepare_image, prepare_label
+from ..data.survey import read_case
+from .local import run_locally
+from .matrix import Cell, Matrix, Recipe
+from .task import Task, read_stored
+
+TRIAL_STEPS, TRIAL_CASES = 12, 2
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One arm's measurements. ``run_seconds`` and ``run_bytes`` are what a run costs whatever its length."""
+
+    parameters: int
+    step_seconds: float
+    case_seconds: float
+    run_seconds: float
+    case_bytes: float
+    run_bytes: int
+    memory_mib: float
+
+
+def describe(matrix: Matrix, devices: Sequence[str]) -> str:
+    """The matrix as text, with an estimate for the runs that are not done. Only the cache is written to."""
+    missing = [task for _, task in matrix.tasks.values() if not task.done]
+    lines = [f"{matrix.study.title}: tested on {matrix.patients.phrase}.", "", _matrix(matrix), ""]
+    pretrainings = sum(not task.test for _, task in matrix.tasks.values())
+    lines.append(f"{len(matrix.tasks)} runs, {pretrainings} of them pretrainings; {len(missing)} still to do.")
+    if not missing:
+        return "\n".join([*lines, *matrix.notes])
+
+    trials = _try_arms(matrix, devices)
+    seconds, size = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
+    for task in missing:
+        trial = trials[matrix.recipes[task.home].arm.name]
+        seconds += trial.run_seconds + (task.steps - task.steps_done) * trial.step_seconds
+        seconds += len(task.test) * trial.case_seconds
+        size += trial.run_bytes + len(task.test) * trial.case_bytes
+    at_once = min(len(devices), len(missing))
+    size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
+    baseline = trials[matrix.study.analysis.baseline].parameters
+    rows = [["arm", "parameters", "gap", "s a step", "s a test case", "peak MiB"]]
+    for arm, one in trials.items():
+        figures = [f"{one.step_seconds:.2f}", f"{one.case_seconds:.1f}", f"{one.memory_mib:,.0f}"]
+        rows.append([arm, f"{one.parameters:,}", f"{one.parameters / baseline - 1:+.1%}", *figures])
+    minutes = seconds / at_once / 60
+    duration = f"{math.ceil(minutes)} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+    total = f"About {duration} with {at_once} at a time on {', '.join(dict.fromkeys(devices))}"
+    space = f"{size / 1e9:,.1f} GB" if size > 1e9 else f"{size / 1e6:,.0f} MB"
+    measured = f"Measured on {TRIAL_STEPS} steps and {TRIAL_CASES} training cases for each arm:"
+    return "\n".join([*lines, *matrix.notes, "", measured, columns(rows), "", f"{total}, and {space} with the cache."])
+
+
+def _matrix(matrix: Matrix) -> str:
+    scales, arms = list(matrix.study.scales), dict.fromkeys(cell.arm for cell in matrix.cells)
+    runs = Counter((cell.arm, cell.scale) for cell in matrix.cells)
+    done = Counter((cell.arm, cell.scale) for cell in matrix.cells if cell.task.done)
+    sizes = [sorted({cell.patients for cell in matrix.cells if cell.scale == scale}) for scale in scales]
+    rows = [["scale", *scales], ["patients", *("–".join(map(str, sorted({one[0], one[-1]}))) for one in sizes)]]
+    rows += [[arm, *(f"{done[arm, at]}/{runs[arm, at]}" if runs[arm, at] else "-" for at in scales)] for arm in arms]
+    folds = f" and {len(matrix.patients.splits)} folds" * (len(matrix.patients.splits) > 1)
+    return f"Runs done, of those for seeds {', '.join(map(str, matrix.study.seeds))}{folds}:\n{columns(rows)}"
+
+
+def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
+    """Run each arm as the study would at its largest scale, but briefly, and tested on its own training cases."""
+    scratch = sorted((cell for cell in matrix.cells if not cell.pretraining), key=lambda cell: cell.patients)
+    cells = {arm: next(cell for cell in reversed(scratch) if cell.arm == arm) for arm in matrix.study.arms}
+    with tempfile.TemporaryDirectory() as folder:
+        tasks = {arm: _shortened(matrix, cell, Path(folder, str(at))) for at, (arm, cell) in enumerate(cells.items())}
+        with closing(run_locally(list(tasks.values()), devices)) as endings:
+            list(progress(filter(None, endings), "trying each arm", total=len(tasks), unit="arm"))
+        for arm, task in tasks.items():
+            if not task.done:
+                raise matrix.study.arms[arm].entry.error(f"the arm {arm} failed its trial: {task.error}")
+        return {arm: _measured(task, matrix.recipes[cells[arm].task.home]) for arm, task in tasks.items()}
+
+
+def _shortened(matrix: Matrix, cell: Cell, home: Path) -> Task:
+    plan = {
+        "_target_": PLAN,
+        "_requires_": "@package",
+        **literal(matrix.recipes[cell.task.home].blueprint().plan.to_dict()),
+    }
+    changes, cases = {**cell.task.changes, "max_steps": TRIAL_STEPS, "plan": plan}, cell.task.training[:TRIAL_CASES]
+    task = replace(cell.task, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=cases)
+    task.write()
+    return task
+
+
+def _measured(task: Task, recipe: Recipe) -> Trial:
+    steps, result = read_stored(task.progress), read_stored(task.result)
+    return Trial(
+        parameters=recipe.blueprint().parameters,
+        step_seconds=steps["step_seconds"],
+        case_seconds=result["scan_seconds"] / len(task.test),
+        run_seconds=max(result["seconds"] - result["scan_seconds"] - TRIAL_STEPS * steps["step_seconds"], 0),
+        case_bytes=_bytes(task.folder) / len(task.test),
+        run_bytes=_bytes(task.model),
+        memory_mib=steps["memory_mib"],
+    )
+
+
+def _bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _preparation(recipes: Iterable[Recipe]) -> tuple[float, float]:
+    """The seconds and bytes of filling the cache, which runs with the same plan share."""
+    needed: dict[Path, float] = {}
+    for recipe in {id(recipe): recipe for recipe in recipes}.values():
+        plan, surveyor = recipe.blueprint().plan, recipe.data.surveyor
+        cache = Cache(recipe.data.cache_dir, plan, surveyor)
+        needed |= {
+            cache.entry(case).stem: cache.size(case) for case in recipe.cases if not cache.entry(case).complete()
+        }
+    if not needed:
+        return 0, 0
+    started, (scan, mask) = time.monotonic(), read_case(recipe.cases[0], surveyor.repair)
+    image, trace = prepare_image(scan, plan)
+    prepare_label(mask, plan, trace, image.shape[1:])
+    return len(needed) * (time.monotonic() - started), sum(needed.values())
