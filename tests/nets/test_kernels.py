@@ -2,8 +2,23 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from voxmix.nets.kernels import attention
-from voxmix.nets.kernels.convolution import convolve
+from voxmix.nets import MIXERS, MixerUNet, Site
+from voxmix.nets.attention import WindowAttention
+from voxmix.nets.kernels import attention, convolution, pieces, winograd
+from voxmix.nets.kernels.convolution_training import convolve_for_training
+from voxmix.nets.kernels.pooling import maximum_slabs, mean_slabs
+from voxmix.nets.layers import Conv, Expand
+
+SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 2}
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Make small inputs split as full-size ones do."""
+    monkeypatch.setattr(pieces, "VALUES_AT_ONCE", 700)
+    monkeypatch.setattr(pieces, "LEAST_TOKENS", 130)
+    monkeypatch.setattr(winograd, "TILES_AT_ONCE", 8)
+    monkeypatch.setattr(convolution, "WINOGRAD_CHANNELS", 4)
 
 
 def leaves(*shapes):
@@ -11,9 +26,9 @@ def leaves(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-def assert_near(found, expected):
+def assert_near(found, expected, share=2e-5):
     assert found.shape == expected.shape
-    assert (found - expected).abs().max() <= 2e-5 * expected.abs().max()
+    assert (found - expected).abs().max() <= share * expected.abs().max()
 
 
 def assert_same_with_gradients(found, expected, inputs):
@@ -32,7 +47,7 @@ def plain_convolution(x, weight, bias):
 )
 def test_convolution_and_its_gradients(shape):
     inputs = leaves(shape, (5, shape[-1], 3, 3, 3), (5,))
-    assert_same_with_gradients(convolve(*inputs), plain_convolution(*inputs), inputs)
+    assert_same_with_gradients(convolve_for_training(*inputs), plain_convolution(*inputs), inputs)
 
 
 @pytest.mark.parametrize(("windows", "tokens", "heads", "width"), [(1, 8, 1, 1), (7, 27, 3, 5), (5, 64, 2, 16)])
@@ -45,3 +60,74 @@ def test_attention_and_its_gradients(windows, tokens, heads, width, masked, monk
     expected = F.scaled_dot_product_attention(q, k, v, bias + masked * mask[:, None]).transpose(1, 2)
     found = attention.biased_attention(qkv, bias, mask if masked else None)
     assert_same_with_gradients(found, expected, [qkv, bias])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 3), (2, 8, 4, 8, 5), (2, 13, 6, 7, 4), (1, 5, 1, 50, 9)])
+def test_winograd_on_all_three_axes(shape, small_pieces):
+    inputs = leaves(shape, (6, shape[-1], 3, 3, 3), (6,))
+    with torch.no_grad():
+        expected = plain_convolution(*inputs)
+        assert_near(pieces.join(winograd.winograd_slabs(*inputs), expected.shape), expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 2, 3, 6), (5, 2, 5, 4, 6), (2, 23, 9, 11, 1), (2, 23, 9, 11, 7)])
+@pytest.mark.parametrize(("taps", "stride", "pad"), [(3, 1, 1), (3, 2, 1), (3, (1, 2, 2), 1), (2, 2, 0), (1, 1, 0)])
+def test_convolution_in_slabs(shape, taps, stride, pad, small_pieces):
+    layer, x = Conv(shape[-1], 5, taps, stride, pad), torch.randn(shape)
+    with torch.no_grad():
+        assert_near(layer(x), F.conv3d(x.movedim(-1, 1), layer.weight, layer.bias, stride, pad).movedim(1, -1))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 2), (7, 2, 1, 9, 6), (2, 7, 5, 6, 8), (2, 3, 11, 10, 8)])
+def test_pooling(shape, small_pieces):
+    x = torch.randn(shape) - 3  # negative, so that padding with zeros would show in the maximum
+    first = x.movedim(-1, 1)
+    assert torch.equal(pieces.join(maximum_slabs(x), shape), F.max_pool3d(first, 3, 1, 1).movedim(1, -1))
+    mean = F.avg_pool3d(F.pad(first, [1] * 6), 3, 1).movedim(1, -1)
+    assert_near(pieces.join(mean_slabs(x), shape), mean)
+
+
+@pytest.mark.parametrize("grid", [(1, 2, 1), (3, 4, 5)])
+def test_expand_with_fewer_and_more_tokens_than_channels(grid):
+    layer, (x,) = Expand(9, 5, (1, 2, 4)), leaves((2, *grid, 9))
+    expected = F.conv_transpose3d(x.movedim(-1, 1), layer.weight, layer.bias, (1, 2, 4)).movedim(1, -1)
+    assert_same_with_gradients(layer(x), expected, [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("grid", [(1, 1, 1), (3, 7, 4), (5, 9, 12), (8, 8, 12)])
+@pytest.mark.parametrize("biased", [True, False])
+def test_attention_by_windows(grid, biased, small_pieces):
+    layer, x = WindowAttention(Site(6, 2, shifted=True, relative_bias=biased)), torch.randn(3, *grid, 6)
+    with torch.no_grad():
+        assert_near(layer(x), layer.double()(x.double()))  # the kernels take only 32 bits
+
+
+@pytest.mark.parametrize("norm", [True, False])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_a_whole_pass_matches_the_plain_form_after_the_weights_change(mixer, norm, small_pieces):
+    torch.manual_seed(0)
+    network, image = MixerUNet(**SMALL, mixer=mixer, norm=norm).eval(), torch.randn(2, 1, 19, 41, 30)
+    before = image.clone()
+    with torch.inference_mode():
+        network(image)
+    for parameter in network.parameters():
+        parameter.data.mul_(1.1)
+    with torch.no_grad():
+        assert_near(network(image), network.double()(image.double()), 2e-4)
+    assert torch.equal(image, before)
+
+
+@pytest.mark.parametrize("name", ["embed.conv2", "encoder.0.blocks.1.mixer.proj", "encoder.0.blocks.1.mlp"])
+def test_a_hook_is_called_once_with_every_token(name, small_pieces):
+    network, seen = MixerUNet(**SMALL).eval(), []
+    network.get_submodule(name).register_forward_hook(lambda layer, inputs, result: seen.append(result[..., 0].numel()))
+    with torch.no_grad():
+        network(torch.randn(1, 1, 16, 32, 32))
+    assert seen == [16**3 if name.startswith("embed") else 8**3]
+
+
+def test_a_layer_swapped_into_the_embedding_sees_the_whole_grid(small_pieces):
+    network, x = MixerUNet(**SMALL), torch.randn(1, 16, 32, 32, 1)
+    network.embed.act1 = torch.nn.Softmax(dim=1)
+    with torch.no_grad():
+        assert_near(network.embed(x), network.double().embed(x.double()))

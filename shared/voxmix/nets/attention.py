@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from ..errors import VoxmixError
 from .kernels.attention import biased_attention
-from .kernels.dispatch import eager_cpu
+from .kernels.dispatch import eager_cpu, piecewise
+from .kernels.pieces import by_windows
 from .site import Site
 
 
@@ -34,6 +35,10 @@ def from_windows(x: Tensor, m: int, grid: list[int]) -> Tensor:
     return x.reshape(b, d, h, w, c)
 
 
+def rolled(x: Tensor, shift: int) -> Tensor:
+    return x if shift == 0 else x.roll([shift, shift, shift], [1, 2, 3])
+
+
 def shift_mask(grid: list[int], m: int, shift: int, device: torch.device) -> Tensor:
     """(windows, m³, m³): -100 between tokens that are neighbours only because the shift wrapped round, else 0."""
     d, h, w = [(torch.arange(side, device=device) >= side - shift).float() for side in grid]
@@ -44,15 +49,18 @@ def shift_mask(grid: list[int], m: int, shift: int, device: torch.device) -> Ten
 
 def attend(qkv: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
     """(windows, tokens, 3, heads, width) to (windows, tokens, heads, width), with a bias a head and a mask a window."""
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if bias is not None and bias.requires_grad and eager_cpu(qkv):
-            return biased_attention(qkv, bias, mask)
+    if not torch.jit.is_scripting() and eager_cpu(qkv) and bias is not None and bias.requires_grad:
+        return biased_attention(qkv, bias, mask)
     added = None if bias is None else bias[None].to(qkv.dtype)
     if mask is not None:
         mask = mask[:, None].to(qkv.dtype)
         added = mask if added is None else added + mask
+    width = qkv.shape[-1]
+    if qkv.is_cuda and width % 8 != 0:  # CUDA's fused operator needs a multiple of 8, and zeros change no product
+        q, k, v = [part.transpose(1, 2) for part in F.pad(qkv, [0, 8 - width % 8]).unbind(2)]
+        return F.scaled_dot_product_attention(q, k, v, added, scale=width**-0.5).transpose(1, 2)[..., :width]
     q, k, v = [part.transpose(1, 2) for part in qkv.unbind(2)]
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=added).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, added).transpose(1, 2)
 
 
 class WindowAttention(nn.Module):
@@ -85,17 +93,26 @@ class WindowAttention(nn.Module):
         grid = [(side + m - 1) // m * m for side in (d, h, w)]
         if grid != [d, h, w]:
             x = F.pad(x, [0, 0, 0, grid[2] - w, 0, grid[1] - h, 0, grid[0] - d])
-        if shift > 0:
-            x = x.roll([-shift, -shift, -shift], [1, 2, 3])
-
-        n = m * m * m
-        qkv = self.qkv(to_windows(x, m)).view(-1, n, 3, self.heads, c // self.heads)
+        bias = self._relative_bias(m)
         mask = shift_mask(grid, m, shift, x.device).repeat(b, 1, 1) if shift > 0 else None
-        x = from_windows(self.proj(attend(qkv, self._relative_bias(m), mask).reshape(b, -1, n, c)), m, grid)
-
-        if shift > 0:
-            x = x.roll([shift, shift, shift], [1, 2, 3])
+        if not torch.jit.is_scripting() and piecewise(self, x):
+            x = self._piecewise(x, m, shift, bias, mask)
+        else:
+            mixed = self._mix(to_windows(rolled(x, -shift), m).flatten(0, 1), bias, mask)
+            x = rolled(from_windows(mixed.view(b, -1, m * m * m, c), m, grid), shift)
         return x if grid == [d, h, w] else x[:, :d, :h, :w]
+
+    def _mix(self, windows: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+        count, n, c = windows.shape
+        qkv = self.qkv(windows).view(count, n, 3, self.heads, c // self.heads)
+        return self.proj(attend(qkv, bias, mask).reshape(count, n, c))
+
+    def _piecewise(self, x: Tensor, m: int, shift: int, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+        places = torch.arange(x.numel() // x.shape[-1], device=x.device).view(*x.shape[:4], 1)
+        order = to_windows(rolled(places, -shift), m).reshape(-1, m**3)
+        return by_windows(
+            x, order, lambda windows, some: self._mix(windows, bias, None if mask is None else mask[some])
+        )
 
     def _relative_bias(self, m: int) -> Tensor | None:
         """(heads, m³, m³). A window smaller than the one built uses the middle of the same table."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from monai.networks.nets import DynUNet
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
 from .layers import pad_to_multiple
+from .switch import as_switch
 
 
 class BaselineUNet(nn.Module):
@@ -22,6 +24,7 @@ class BaselineUNet(nn.Module):
         token_size: as in :class:`MixerUNet`. An axis with a smaller side than the others counts as coarse: the
             first level neither convolves along it nor halves it.
         outputs: how many levels have a head, at most.
+        checkpointing: save memory in training by computing each level again in the backward pass.
     """
 
     def __init__(
@@ -34,10 +37,12 @@ class BaselineUNet(nn.Module):
         stages: int = 6,
         token_size: Sequence[int] = (2, 4, 4),
         outputs: int = 4,
+        checkpointing: bool = False,
     ) -> None:
         super().__init__()
         if stages < 3 or not isinstance(width, int):
             raise VoxmixError(f"the U-Net cannot have {stages} stages of width {width}. Give 3 or more, and one width.")
+        self.checkpointing = as_switch("checkpointing", checkpointing)
         fine = [side == max(token_size) for side in token_size]
         strides = [[1, 1, 1], [2 if axis else 1 for axis in fine]] + [[2, 2, 2]] * (stages - 2)
         filters = [min(width << stage, max_width) for stage in range(stages)]
@@ -64,12 +69,18 @@ class BaselineUNet(nn.Module):
         x = padded
         skips: list[Tensor] = []
         for block in self.encoder:
-            x = block(x)
+            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(block, x, use_reentrant=False)
+            else:
+                x = block(x)
             skips.append(x)
         skips.pop()
         decoded: list[Tensor] = []
         for block in self.decoder:
-            x = block(x, skips.pop())
+            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(block, x, skips.pop(), use_reentrant=False)
+            else:
+                x = block(x, skips.pop())
             decoded.insert(0, x)
         logits: list[Tensor] = []
         for level, head in enumerate(self.heads):

@@ -3,8 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from .kernels.dispatch import piecewise
+from .kernels.pieces import add_by_tokens
 from .layers import Conv, DropPath, Expand, norm_layer
 from .mixers import MixerFactory
 from .site import Site
@@ -12,6 +16,46 @@ from .site import Site
 
 def _named(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
+
+
+def _in_turn(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+class Embedding(nn.Sequential):
+    """Convolutions, each followed by layers that treat every token alone."""
+
+    checkpointing = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input
+        if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
+            for step in self._steps():
+                x = checkpoint(_in_turn, step, x, use_reentrant=False)
+        elif not torch.jit.is_scripting() and piecewise(self, x) and self._is_stock():
+            for step in self._steps():
+                first = step[0]
+                x = first.in_slabs(x, step[1:]) if isinstance(first, Conv) else _in_turn(step, x)
+        else:
+            for layer in self:
+                x = layer(x)
+        return x
+
+    @torch.jit.unused
+    def _is_stock(self) -> bool:
+        """A layer that a user has swapped in may need more than one token at a time."""
+        return all(type(layer) in (Conv, nn.GELU, nn.LayerNorm, nn.Identity) for layer in self)
+
+    def _steps(self) -> list[list[nn.Module]]:
+        """The layers, split before each convolution."""
+        steps: list[list[nn.Module]] = []
+        for layer in self:
+            if isinstance(layer, Conv) or not steps:
+                steps.append([])
+            steps[-1].append(layer)
+        return steps
 
 
 def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: bool) -> nn.Sequential:
@@ -23,16 +67,18 @@ def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: boo
     late = (min(token_size[0], most), min(token_size[1], most), min(token_size[2], most))
     early = (token_size[0] // late[0], token_size[1] // late[1], token_size[2] // late[2])
     half = width // 2
-    return _named(
+    return Embedding(OrderedDict(
         conv1=Conv(in_channels, half, 3, early, 1), act1=nn.GELU(), norm1=norm_layer(half, norm),
         conv2=Conv(half, half, 3, 1, 1), act2=nn.GELU(), norm2=norm_layer(half, norm),
         conv3=Conv(half, width, 3, late, 1), act3=nn.GELU(), norm3=norm_layer(width, norm),
         conv4=Conv(width, width, 3, 1, 1), norm4=norm_layer(width, norm),
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 class Block(nn.Module):
     """A residual mixer, then a residual MLP unless the mixer does without."""
+
+    checkpointing = False
 
     def __init__(self, mixer: MixerFactory, site: Site, mlp_ratio: float, drop_path: float) -> None:
         super().__init__()
@@ -52,8 +98,15 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(self._branches, x, use_reentrant=False)
+        return self._branches(x)
+
+    def _branches(self, x: Tensor) -> Tensor:
         x = x + self.drop_path(self.mixer(self.norm(x)))
         if self.mlp is not None:
+            if not torch.jit.is_scripting() and not self.training and piecewise(self, x):
+                return add_by_tokens(x, self.mlp)
             x = x + self.drop_path(self.mlp(x))
         return x
 

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .kernels.convolution import convolve
+from .kernels.convolution import convolved_slabs, output_shape
+from .kernels.convolution_training import convolve_for_training
 from .kernels.dispatch import eager_cpu
+from .kernels.pieces import join
+from .kernels.winograd import is_same_size
 
 
 def norm_layer(channels: int, enabled: bool) -> nn.Module:
@@ -29,13 +32,24 @@ def pad_to_multiple(image: Tensor, multiple: list[int]) -> Tensor:
 class Conv(nn.Conv3d):
     """A convolution that takes and returns channels-last tokens."""
 
+    padding: tuple[int, ...]
+
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            same_size = (self.kernel_size, self.stride, self.padding) == ((3, 3, 3), (1, 1, 1), (1, 1, 1))
-            if same_size and self.bias is not None and eager_cpu(input):
-                return convolve(input, self.weight, self.bias)
+        if not torch.jit.is_scripting() and eager_cpu(input) and self.bias is not None:
+            if not torch.is_grad_enabled():
+                return self.in_slabs(input)
+            if is_same_size(self.weight, self.stride, self.padding):
+                return convolve_for_training(input, self.weight, self.bias)
         x = F.conv3d(input.permute(0, 4, 1, 2, 3), self.weight, self.bias, self.stride, self.padding)
         return x.permute(0, 2, 3, 4, 1)
+
+    def in_slabs(self, x: Tensor, then: Sequence[nn.Module] = ()) -> Tensor:
+        """The convolution, then layers that treat each token alone, on a CPU and without gradients."""
+        assert self.bias is not None
+        slabs = convolved_slabs(x, self.weight, self.bias, self.stride, self.padding)
+        for layer in then:
+            slabs = map(layer, slabs)
+        return join(slabs, output_shape(x, self.weight, self.stride, self.padding))
 
 
 class Expand(nn.Module):
@@ -51,8 +65,11 @@ class Expand(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        b, d, h, w, _ = x.shape
+        b, d, h, w, width = x.shape
         _, channels, fd, fh, fw = self.weight.shape
+        if not torch.jit.is_scripting() and eager_cpu(x) and b * d * h * w < width:  # reorder the smaller of the two
+            x = (x @ self.weight.flatten(1)).view(b, d, h, w, channels, fd, fh, fw).permute(0, 1, 5, 2, 6, 3, 7, 4)
+            return x.reshape(b, d * fd, h * fh, w * fw, channels) + self.bias
         x = F.linear(x, self.weight.permute(2, 3, 4, 1, 0).flatten(0, 3), self.bias.repeat(fd * fh * fw))
         x = x.view(b, d, h, w, fd, fh, fw * channels).permute(0, 1, 4, 2, 5, 3, 6)
         return x.reshape(b, d * fd, h * fh, w * fw, channels)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import VoxmixError, unknown
-from .blocks import Block, DecoderStage, EncoderStage, embedding
+from .blocks import Block, DecoderStage, Embedding, EncoderStage, embedding
 from .layers import Conv, Expand, pad_to_multiple
 from .mixers import MIXERS, MixerFactory
 from .position import absolute_position
 from .site import Site
+from .switch import as_switch
 
 
 def per_stage(name: str, value: int | Sequence[int], stages: int) -> list[int]:
@@ -40,6 +41,7 @@ class MixerUNet(nn.Module):
         patch_size: the usual input size. It sizes the learned encoding, and shrinks windows larger than their grid.
         drop_path: the highest rate of stochastic depth, in the encoder and again in the decoder.
         outputs: how many decoder stages have a head, at most.
+        checkpointing: save memory in training by computing the embedding and each block again in the backward pass.
 
     Example:
         >>> net = MixerUNet(mixer="conv", position="none", embed_width=8, width=8, stages=2).eval()
@@ -66,13 +68,12 @@ class MixerUNet(nn.Module):
         mlp_ratio: float = 4.0,
         drop_path: float = 0.2,
         outputs: int = 2,
+        checkpointing: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(mixer, str) and mixer not in MIXERS:
             raise unknown("mixer", mixer, MIXERS)
-        if str(norm).lower() not in ("true", "false"):
-            raise VoxmixError(f"norm is '{norm}'. Write True or False.")
-        norm = str(norm).lower() == "true"  # MONAI's command line hands "false" over as text
+        norm, checkpointing = as_switch("norm", norm), as_switch("checkpointing", checkpointing)
         if stages < 2 or len(token_size) != 3 or any(side != 1 and side % 2 for side in token_size):
             raise VoxmixError(
                 f"{stages} stages with tokens of {token_size} cannot be built. "
@@ -108,6 +109,9 @@ class MixerUNet(nn.Module):
             for order, i in enumerate(reversed(range(stages - 1)))
         )
         self.heads = nn.ModuleList(Expand(widths[i], out_channels, token_size) for i in range(min(outputs, stages - 1)))
+        for part in self.modules():
+            if isinstance(part, Embedding | Block):
+                part.checkpointing = checkpointing
 
     def encode(self, image: Tensor) -> list[Tensor]:
         """Each encoder stage's skip, channels last, the finest first."""

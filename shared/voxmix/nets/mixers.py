@@ -6,10 +6,14 @@ unless the class sets ``with_mlp = False``.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import WindowAttention
+from .kernels.dispatch import piecewise
+from .kernels.pieces import join
+from .kernels.pooling import maximum_slabs, mean_slabs
 from .layers import Conv, norm_layer
 from .site import Site
 
@@ -38,6 +42,8 @@ class MaxPooling(nn.Module):
         self.norm = norm_layer(site.channels, site.norm)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and piecewise(self, x):
+            return join(map(F.gelu, map(self.norm, maximum_slabs(x))), x.shape)
         pooled = F.max_pool3d(x.permute(0, 4, 1, 2, 3), 3, stride=1, padding=1)
         return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
 
@@ -50,6 +56,8 @@ class AveragePooling(nn.Module):
         self.norm = norm_layer(site.channels, site.norm)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and piecewise(self, x):
+            return join(map(F.gelu, map(self.norm, mean_slabs(x))), x.shape)
         padded = F.pad(x, [0, 0, 1, 1, 1, 1, 1, 1])  # the operator's own padding refuses grids thinner than 3
         pooled = F.avg_pool3d(padded.permute(0, 4, 1, 2, 3), 3, stride=1)
         return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))

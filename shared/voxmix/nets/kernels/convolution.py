@@ -1,53 +1,55 @@
-"""The 3×3×3 convolution with stride 1 and zero padding, on channels-last tokens, for training."""
+"""Convolution of channels-last tokens without gradients, a slab at a time, in the form that suits the shapes."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from .winograd import TILE, winograd_along_depth
+from .pieces import slab_ranges, slices_at_once
+from .winograd import is_same_size, pays_for_transform, winograd_slabs
+
+WINOGRAD_CHANNELS = 80  # with fewer, mapping to the points and back costs more than it saves
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Choose the faster form. Winograd's transforms the weights on every call, which only many tokens pay for."""
-    channels = x.shape[-1]
-    if channels >= 16 and x.shape[1] >= TILE and x[..., 0].numel() >= 12 * channels:
-        return winograd_along_depth(x, weight, bias)
-    return _Direct.apply(x, weight, bias)
+def output_shape(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> list[int]:
+    axes = zip(x.shape[1:4], weight.shape[2:], stride, padding, strict=True)
+    return [len(x), *((side + 2 * pad - taps) // step + 1 for side, taps, step, pad in axes), len(weight)]
 
 
-class _Direct(torch.autograd.Function):
-    """Torch's convolution, with the weights' gradient as three matrix products, which run about twice as fast."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def convolved_slabs(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], padding: Sequence[int]
+) -> Iterator[Tensor]:
+    """The result's slabs in memory order."""
+    if is_same_size(weight, stride, padding) and x.shape[-1] >= WINOGRAD_CHANNELS and pays_for_transform(x[:1]):
+        yield from winograd_slabs(x, weight, bias)
+        return
+    b, d, h, w, channels = output_shape(x, weight, stride, padding)
+    few_tokens = b * d * h * w <= 2 * channels
+    by_columns = few_tokens or x.shape[-1] <= 4 or not torch.backends.mkldnn.is_available()
+    if not by_columns:
         weight = weight.contiguous(memory_format=torch.channels_last_3d)
-        ctx.save_for_backward(x, weight)
-        return F.conv3d(x.movedim(-1, 1), weight, bias, padding=1).movedim(1, -1)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, _ = ctx.needs_input_grad
-        return (
-            F.conv_transpose3d(d_result.movedim(-1, 1), weight, padding=1).movedim(1, -1) if for_x else None,
-            _weight_gradient(x, d_result) if for_weight else None,
-            d_result.sum((0, 1, 2, 3)),
-        )
+    slices = max(slices_at_once(h * w * channels), -(-16 * channels // (h * w)))  # each slab reads all the weights
+    for samples, start, stop in slab_ranges(b, d, slices):
+        first, end = start * stride[0] - padding[0], (stop - 1) * stride[0] - padding[0] + weight.shape[2]
+        if (start, stop) == (0, d):
+            slab, around = x[samples], padding
+        else:
+            slab, around = x[samples, max(first, 0) : end], (0, *padding[1:])
+            if first < 0 or end > x.shape[1]:
+                slab = F.pad(slab, [0, 0, 0, 0, 0, 0, max(-first, 0), max(end - x.shape[1], 0)])
+        yield (_by_columns if by_columns else _by_onednn)(slab, weight, bias, stride, around)
 
 
-def _weight_gradient(x: Tensor, d_result: Tensor) -> Tensor:
-    """One product for each offset in depth, of the gradient's three offsets in height with the input's in width."""
-    left, right = _neighbours(d_result, 2), _neighbours(x, 3)
-    pairs = [(left[1:], right[:-1]), (left, right), (left[:-1], right[1:])]
-    products = torch.stack([a.flatten(0, 1).t() @ b.flatten(0, 1) for a, b in pairs])
-    return products.view(3, 3, -1, 3, x.shape[-1]).flip(1).permute(2, 4, 0, 1, 3).contiguous()
+def _by_columns(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """One matrix product with the weights as they are stored, where copying the neighbours is the smaller job."""
+    x = F.pad(x, [0, 0, padding[2], padding[2], padding[1], padding[1], padding[0], padding[0]])
+    for axis in range(3):
+        x = x.unfold(axis + 1, weight.shape[axis + 2], stride[axis])
+    return F.linear(x.flatten(4), weight.flatten(1), bias)
 
 
-def _neighbours(x: Tensor, axis: int) -> Tensor:
-    """(depth, tokens of that depth, 3 × channels): each token between its two neighbours along ``axis``."""
-    padded = F.pad(x, [0, 0] * (4 - axis) + [1, 1])
-    return padded.unfold(axis, 3, 1).permute(1, 0, 2, 3, 5, 4).reshape(x.shape[1], -1, 3 * x.shape[-1])
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """What ``conv3d`` calls, except on one small sample, where it takes a form that is several times slower."""
+    x = x.contiguous().movedim(-1, 1)
+    return torch.mkldnn_convolution(x, weight, bias, padding, stride, (1, 1, 1), 1).movedim(1, -1)
