@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,9 @@ class _Plane:
     down: int
     across: int
     sides: str
+
+    def section(self, array: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
+        return array.transpose(self.cut, self.down, self.across)[cuts[self.cut]]
 
 
 _PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _Plane("sagittal", 1, 0, 2, "APS"))
@@ -72,9 +75,7 @@ def overlay_figure(prediction: Volume, reference: Volume, image: Volume | None, 
     figure.subplots_adjust(0.02, 0.25 / (inches + 0.5), 0.98, 1 - 0.25 / (inches + 0.5), wspace=0.14)
     cuts = _telling_slices(predicted, drawn, colours)
     for panel, plane in zip(figure.subplots(1, 3, width_ratios=widths), _PLANES, strict=True):
-        cut = [
-            array.transpose(plane.cut, plane.down, plane.across)[cuts[plane.cut]] for array in (grey, predicted, drawn)
-        ]
+        cut = [plane.section(array, cuts) for array in (grey, predicted, drawn)]
         across, down = size[plane.across], size[plane.down]
         panel.imshow(
             cut[0], cmap="gray", vmin=window[0], vmax=window[1], extent=(0, across, down, 0), interpolation="bilinear"
@@ -90,6 +91,36 @@ def draw_overlay(prediction: Volume, reference: Volume, image: Volume | None, co
     stream = io.BytesIO()
     overlay_figure(prediction, reference, image, colours).savefig(stream, format="png", dpi=140)
     return stream.getvalue()
+
+
+class SharedSlices:
+    """An axial and a sagittal slice on which to draw several predictions. The reference alone chooses them.
+
+    Attributes:
+        aspects: each slice's height over its width.
+    """
+
+    def __init__(self, reference: Volume, image: Volume, colours: Mapping[int, str]) -> None:
+        reference = reference.oriented("ILP")
+        self._planes, self._colours, self._spacing = _PLANES[::2], colours, reference.spacing
+        self._box = _zoom(reference, reference, colours)
+        self._drawn, self._grey = reference.array[self._box], image.oriented("ILP").array[self._box]
+        self._window = display_window(image.array, self._grey)
+        self._cuts = _telling_slices(self._drawn, self._drawn, colours)
+        self._size = np.multiply(self._drawn.shape, self._spacing)
+        self.aspects = [float(self._size[plane.down] / self._size[plane.across]) for plane in self._planes]
+
+    def draw(self, panels: Sequence[Axes], prediction: Volume) -> None:
+        """Draw a prediction on the reference's grid into two panels."""
+        arrays = self._grey, prediction.oriented("ILP").array[self._box], self._drawn
+        for panel, plane in zip(panels, self._planes, strict=True):
+            grey, predicted, drawn = (plane.section(array, self._cuts) for array in arrays)
+            across, down = self._size[plane.across], self._size[plane.down]
+            low, high = self._window
+            panel.imshow(grey, "gray", vmin=low, vmax=high, extent=(0, across, down, 0), interpolation="bilinear")
+            _contours(panel, predicted, drawn, (self._spacing[plane.down], self._spacing[plane.across]), self._colours)
+            panel.set(xlim=(0, across), ylim=(down, 0))
+            panel.set_axis_off()
 
 
 def _zoom(prediction: Volume, reference: Volume, colours: Mapping[int, str]) -> Box:

@@ -22,4 +22,5 @@ def write_page(path: Path, template: str, **content: Any) -> None:
     )
     environment.filters["figure"] = lambda value, form: figure(value, form).replace("-", "−")
     environment.filters["png"] = lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    environment.filters["svg"] = lambda text: f"data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}"
     write_text(path, environment.get_template(template).render(version=__version__, **content))

@@ -1,0 +1,105 @@
+"""What a study's figures share: the style, each arm's look, a grid of panels, and SVG."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from .outcome import Outcome
+from .words import printable
+
+WIDTH_INCHES = 11.0
+
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb5", "#8c564b", "#9aa51a", "#c2185b"),
+    *("#00a5b5", "#8a8f98", "#1b3f8f", "#f08a7a", "#2d6a1f", "#b79ce0", "#a86b00", "#66c99a", "#7a1f3d", "#d4c23a"),
+)
+_DASHES = ((4, 2), (1, 1.5), (5, 1.5, 1, 1.5))
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names stay text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "voxmix",
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.titlesize": 10.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a96a3",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6eaef",
+    "legend.frameon": False,
+}
+
+
+class Look(NamedTuple):
+    colour: str
+    line: Any
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    """Draw and save figures inside this. The viewer's fonts show the text, so a glyph missing here is no loss."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def arm_looks(outcome: Outcome) -> dict[str, Look]:
+    """A colour for each origin, with the baseline's dark; and a kind of dash for each pretraining."""
+    base = next((run.origin for run in outcome.runs if run.arm == outcome.analysis.baseline), "")
+    origins = dict.fromkeys(run.origin for run in outcome.runs if run.origin != base)
+    colours = {base: "#1c2530", **dict(zip(origins, itertools.cycle(_COLOURS)))}
+    pretrainings = dict.fromkeys(run.pretraining for run in outcome.runs if run.pretraining)
+    lines = {"": "-", **{name: (0, dash) for name, dash in zip(pretrainings, itertools.cycle(_DASHES))}}
+    return {run.arm: Look(colours[run.origin], lines[run.pretraining]) for run in outcome.runs}
+
+
+def panels(titles: Sequence[str], height: float = 2.9, most: int = 4) -> tuple[Figure, list[Axes]]:
+    """A panel for each title, in even rows of at most ``most``."""
+    rows = math.ceil(len(titles) / most)
+    columns = math.ceil(len(titles) / rows)
+    figure = Figure(figsize=(WIDTH_INCHES if columns > 1 else 7.5, rows * height), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    return figure, [
+        figure.add_subplot(grid[at], title=printable(title, 120 // columns)) for at, title in enumerate(titles)
+    ]
+
+
+def name_ticks(panel: Axes, names: Sequence[str], room: int) -> None:
+    """Put categories on the x axis, slanted if together they need more than ``room`` characters."""
+    texts = [printable(name, 18) for name in names]
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    panel.set_xticks(range(len(texts)), texts, **(slant if (max(map(len, texts)) + 1) * len(texts) > room else {}))
+    panel.set_xlim(-0.5, len(texts) - 0.5)
+
+
+def add_legend(figure: Figure, keys: Mapping[str, Line2D]) -> None:
+    """Put a legend beneath the panels, and make the figure taller to hold it."""
+    texts = [printable(name, 60) for name in keys]
+    width, height = figure.get_size_inches()
+    rows = math.ceil(len(texts) / max(1, int(width * 13 // (max(map(len, texts)) + 9))))
+    figure.set_size_inches(width, height + 0.22 * rows + 0.1)
+    # The space keeps a name that starts with an underscore, which matplotlib would hide.
+    labels, columns = [f" {text}" for text in texts], math.ceil(len(texts) / rows)
+    figure.legend(keys.values(), labels, loc="outside lower center", ncols=columns, handlelength=2.6, handletextpad=0.3)
+
+
+def line_key(look: Look) -> Line2D:
+    return Line2D([], [], color=look.colour, linestyle=look.line, linewidth=2)
+
+
+def as_svg(figure: Figure) -> str:
+    stream = io.StringIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
+    return stream.getvalue()

@@ -1,0 +1,126 @@
+"""The tables of scores, comparisons and volumes."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...metrics.verdict import Judgement
+from ..tables import write_csv
+from .compare import Comparison
+from .fairness import cost, finished
+from .measures import Measure
+from .outcome import Outcome
+from .results import MEAN, Results
+from .table import Cell, Table
+
+Marks = Mapping[tuple[str, str, str, str], Judgement]
+
+_SIGNS = {"better": "*", "worse": "*", "equivalent": "≈"}
+
+
+def scale_table(results: Results, marks: Marks, measure: Measure) -> Table:
+    """The mean over organs, with a row an arm and a column a scale."""
+    rows = [
+        [Cell(arm), *(_score(results, marks, arm, scale, MEAN, measure) for scale in results.scales)]
+        for arm in results.arms
+    ]
+    return Table(["Arm", *results.scales], rows)
+
+
+def organ_table(results: Results, marks: Marks, measure: Measure) -> Table:
+    organs, rows = results.organs_of(measure), []
+    for scale in results.scales:
+        for arm in results.dice(scale):
+            scores = [_score(results, marks, arm, scale, organ, measure) for organ in organs]
+            missed, invented = (
+                sum(results.faults[arm, scale, organ, status] for organ in organs if organ != MEAN)
+                for status in ("missed", "invented")
+            )
+            rows.append([Cell(scale), Cell(arm), *scores, Cell(f"{missed} / {invented}")])
+    return Table(["Scale", "Arm", *organs, "Missed / invented"], rows, names=2)
+
+
+def pair_table(results: Results, comparisons: Sequence[Comparison], measure: Measure) -> Table:
+    """Each pair at each scale: on the mean over organs, or for a tubular metric on each such organ."""
+    whole, rows = MEAN in results.organs_of(measure), []
+    for each in comparisons:
+        if each.measure != measure or (whole and each.organ != MEAN):
+            continue
+        found, judged = each.found, each.judged
+        own, base = (
+            cost(finished(results.outcome, arm, [each.scale]), "parameters") for arm in (each.arm, each.baseline)
+        )
+        low, high = (measure.text(end, "+") for end in found.interval)
+        rows.append(
+            [
+                *map(Cell, (each.arm, each.baseline, each.scale, *([] if whole else [each.organ]))),
+                Cell(judged.verdict, judged.reason, f"verdict {judged.verdict}"),
+                *(Cell(measure.text(mean), value=mean) for mean in found.means),
+                Cell(measure.text(found.difference, "+"), value=found.difference),
+                Cell(f"[{low}, {high}]" if found.n > 1 else "−"),
+                *map(_probability, (judged.p_holm, judged.p_seeds_holm)),
+                Cell(measure.text(found.noise_floor)),
+                Cell(measure.text(judged.detectable)),
+                Cell(f"{own / base:.2f}×", value=own / base) if own and base else Cell("−"),
+            ]
+        )
+    names = ["Arm", "Against", "Scale", *([] if whole else ["Organ"]), "Verdict"]
+    figures = ["Arm's score", "Other's score", "Difference", "95% interval", "p, patients", "p, seeds"]
+    return Table([*names, *figures, "Noise floor", "Detectable", "Parameter ratio"], rows, names=len(names))
+
+
+def site_volumes(outcome: Outcome) -> dict[str, dict[str, list[float]]]:
+    """The reference volumes in ml by organ and site, without the cases that lack the organ."""
+    sites = sorted({subject.site for subject in outcome.subjects})
+    volumes = {
+        organ: {
+            site or ("no site" if len(sites) > 1 else "all cases"): [
+                ml for subject in outcome.subjects if subject.site == site and (ml := subject.volumes.get(organ))
+            ]
+            for site in sites
+        }
+        for organ in outcome.labels.values()
+    }
+    return {organ: by_site for organ, by_site in volumes.items() if any(by_site.values())}
+
+
+def volume_table(volumes: Mapping[str, Mapping[str, Sequence[float]]]) -> Table:
+    def cell(values: Sequence[float]) -> Cell:
+        if not values:
+            return Cell("−")
+        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        return Cell(f"{statistics.fmean(values):.1f}{spread}", f"{statistics.median(values):.1f}; n = {len(values)}")
+
+    rows = [[Cell(organ), *map(cell, by_site.values())] for organ, by_site in volumes.items()]
+    return Table(["Organ", *next(iter(volumes.values()), {})], rows)
+
+
+def write_summary(path: Path, results: Results) -> None:
+    """Write the numbers behind the tables and the line plots."""
+    rows = []
+    for (arm, scale, organ, metric), sample in results.samples.items():
+        numbers = [None if math.isnan(x) else x for x in (sample.mean, sample.sd, sample.median, *sample.interval)]
+        faults = [results.faults[arm, scale, organ, status] for status in ("missed", "invented")]
+        rows.append([arm, scale, organ, metric, sample.n, len(sample.seed_means), *numbers, *faults])
+    columns = ["arm", "scale", "organ", "metric", "n", "seeds", "mean", "sd", "median", "ci_low", "ci_high"]
+    write_csv(path, [*columns, "missed", "invented"], rows)
+
+
+def _score(results: Results, marks: Marks, arm: str, scale: str, organ: str, measure: Measure) -> Cell:
+    key = arm, scale, organ, measure.key
+    if not (sample := results.samples.get(key)):
+        states = {run.status for run in results.outcome.runs if (run.arm, run.scale) == (arm, scale)}
+        if (arm, scale) in results.counted or not states:
+            return Cell("−")
+        return Cell("failed", style="bad") if "failed" in states else Cell("pending", style="gap")
+    text = measure.text(sample.mean) + (f" ± {measure.text(sample.sd)}" if sample.n > 1 else "")
+    note = measure.text(sample.median) + ("; not learnt" if results.unlearnt_seeds(arm, scale, organ) else "")
+    if not (judged := marks.get(key)):
+        return Cell(text, note)
+    sign = _SIGNS.get(judged.verdict, "†" if judged.p_holm < results.outcome.analysis.alpha else "")
+    return Cell(text + sign, note, judged.verdict)
+
+
+def _probability(p: float) -> Cell:
+    return Cell("−") if math.isnan(p) else Cell("<0.001" if p < 0.001 else f"{p:.3f}", value=p)

@@ -1,0 +1,54 @@
+"""A table that is shown on the page and written as CSV and as LaTeX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...files import write_text
+from ..tables import write_csv
+from .words import printable
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*`"}  # else part of the row's ending, or of a ligature
+    | {character: f"${character}$" for character in "<>|"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "…": r"\dots{}"}
+    | {"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "≈": r"$\approx$", "†": r"$\dagger$", "→": r"$\to$"}
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """``note`` stands beneath the text, or in brackets after it. ``value`` replaces both in the CSV."""
+
+    text: str = ""
+    note: str = ""
+    style: str = ""
+    value: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.note})" if self.note else self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    """Its first ``names`` columns are text, and are aligned left."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    names: int = 1
+
+    def write_csv(self, path: Path) -> None:
+        rows = ([str(cell) if cell.value is None else cell.value for cell in row] for row in self.rows)
+        write_csv(path, self.columns, rows)
+
+    def write_latex(self, path: Path) -> None:
+        """Write a ``tabular`` that needs the booktabs package."""
+        head, *body = (
+            " & ".join(printable(str(cell)).translate(_LATEX) for cell in row) + r" \\"
+            for row in (self.columns, *self.rows)
+        )
+        start = rf"\begin{{tabular}}{{{'l' * self.names}{'r' * (len(self.columns) - self.names)}}}"
+        write_text(
+            path, "\n".join([start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+        )

@@ -1,0 +1,120 @@
+"""Every file that a study's report consists of."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from ...files import write_text
+from ..overlay import organ_colours
+from ..page import write_page
+from . import findings
+from .compare import Comparison, compare_arms, marked, opponents, write_comparisons
+from .drawing import as_svg, style
+from .examples import ROLES, examples
+from .fairness import fairness_table, unfair_pairs
+from .figures import cost_figure, curve_figure, scale_figure, volume_figure
+from .measures import TUBULAR, WHOLE, trusts_spacing
+from .outcome import Outcome
+from .results import MEAN, Results
+from .runs import run_table, write_runs
+from .summaries import Marks, organ_table, pair_table, scale_table, site_volumes, volume_table, write_summary
+from .table import Table
+from .words import printable
+
+# All that any study can write. No file is named after a user's text, and no other file is ever removed.
+_TABLES = (
+    *(f"{measure.key}_{kind}" for measure in (*WHOLE, *TUBULAR) for kind in ("by_scale", "by_organ", "pairs")),
+    *("fairness", "volumes"),
+)
+_FIGURES = (
+    *(f"{measure.key}_by_organ" for measure in WHOLE),
+    *(f"contours_{role}" for role in ROLES),
+    *("mean", "tubular", "cost", "learning_curves", "volumes"),
+)
+
+
+def write_study(out: Path, outcome: Outcome) -> list[str]:
+    """Write a study's CSV files, ``tables/``, ``figures/`` and ``report.html``, however far it has come.
+
+    Returns:
+        The verdicts and their caveats, as sentences for the terminal.
+    """
+    results = Results(outcome)
+    comparisons = compare_arms(results)
+    results.write(out / "results.csv")
+    write_comparisons(out / "comparisons.csv", results, comparisons)
+    write_runs(out / "runs.csv", results)
+    write_summary(out / "tables" / "summary.csv", results)
+
+    marks = marked(results, comparisons)
+    volumes = site_volumes(outcome) if trusts_spacing(outcome.analysis) else {}
+    tables = _tables(results, comparisons, marks) | {"volumes": volume_table(volumes)}
+    tables = {name: table for name, table in tables.items() if table.rows}
+    with style():
+        shown = list(examples(results)) if results.samples else []
+        drawn = _figures(results, marks) | {f"contours_{example.role}": example.figure for example in shown}
+        drawn["volumes"] = volume_figure(volumes) if volumes else None
+        figures = {name: as_svg(figure) for name, figure in drawn.items() if figure}
+    for name in _TABLES:
+        for suffix, write in (("csv", Table.write_csv), ("tex", Table.write_latex)):
+            if name in tables:
+                write(tables[name], out / "tables" / f"{name}.{suffix}")
+            else:
+                (out / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
+    for name in _FIGURES:
+        if name in figures:
+            write_text(out / "figures" / f"{name}.svg", figures[name])
+        else:
+            (out / "figures" / f"{name}.svg").unlink(missing_ok=True)
+
+    sentences = {
+        "standings": findings.by_scale(results, comparisons),
+        "verdicts": findings.by_pair(comparisons),
+        "sensitivity": findings.sensitivity(results, comparisons),
+        "caveats": findings.caveats(results, comparisons) + unfair_pairs(outcome, results.scales),
+    }
+    write_page(
+        out / "report.html",
+        "study.html",
+        title=outcome.title,
+        outcome=outcome,
+        results=results,
+        tables=tables,
+        figures=figures,
+        examples=shown,
+        runs=run_table(results),
+        colours=organ_colours(outcome.labels),
+        others={arm: other for arm, other in opponents(results).items() if other != outcome.analysis.baseline},
+        **sentences,
+    )
+    return [printable(sentence) for group in sentences.values() for sentence in group]
+
+
+def _tables(results: Results, comparisons: Sequence[Comparison], marks: Marks) -> dict[str, Table]:
+    tables = {"fairness": fairness_table(results.outcome, results.arms, results.scales)}
+    for measure in results.measures if results.samples else ():
+        if measure in WHOLE:
+            tables[f"{measure.key}_by_scale"] = scale_table(results, marks, measure)
+        tables[f"{measure.key}_by_organ"] = organ_table(results, marks, measure)
+        tables[f"{measure.key}_pairs"] = pair_table(results, comparisons, measure)
+    return tables
+
+
+def _figures(results: Results, marks: Marks) -> dict[str, Figure | None]:
+    figures = {"learning_curves": curve_figure(results)}
+    scored = {key[2:] for key in results.samples}
+    means, tubular = {}, {}
+    for measure in results.measures:
+        organs = [organ for organ in results.organs_of(measure) if (organ, measure.key) in scored]
+        if measure in TUBULAR:
+            tubular |= {f"{organ}: {measure.heading}": (organ, measure) for organ in organs}
+        elif organs:
+            means[measure.heading] = MEAN, measure
+            if len(plots := {organ: (organ, measure) for organ in organs if organ != MEAN}) > 1:
+                figures[f"{measure.key}_by_organ"] = scale_figure(results, marks, plots, measure.heading)
+    if means:
+        figures |= {"mean": scale_figure(results, marks, means), "cost": cost_figure(results)}
+    if tubular:
+        figures["tubular"] = scale_figure(results, marks, tubular)
+    return figures
