@@ -11,6 +11,7 @@ POWER = 0.8
 RESAMPLES = 2000
 
 _ENUMERATED = 13  # up to this many patients scipy's default is exact even with ties
+_ROUNDING = 1e-10  # means of equal scores over different numbers of seeds differ in their last bits
 _EFFICIENCY = 3 / math.pi  # of the signed-rank test against the t test, on normal data
 
 
@@ -98,7 +99,8 @@ def paired_difference(arm: np.ndarray, baseline: np.ndarray) -> Difference | Non
     difference, seed_difference = float(differences.mean()), float(seeds[0].mean() - seeds[1].mean())
     seed_error = Error.of_mean(seeds[0]) + Error.of_mean(seeds[1])
     p, lean = signed_rank(differences)
-    sign, freedom = int(np.sign(difference)), len(seeds[0]) + len(seeds[1]) - 2
+    sign = int(np.sign(difference)) if abs(difference) > _ROUNDING else 0
+    freedom = len(seeds[0]) + len(seeds[1]) - 2
     return Difference(
         n=len(differences),
         seeds=(len(seeds[0]), len(seeds[1])),

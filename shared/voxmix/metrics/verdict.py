@@ -1,5 +1,6 @@
 """What a family of comparisons allows one to conclude."""
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,4 +68,9 @@ def _holm(values: Sequence[float]) -> list[float]:
 
     if len(values) < 2:
         return list(values)
-    return np.where(np.isnan(values), np.nan, multipletests(np.nan_to_num(values, nan=1), method="holm")[1]).tolist()
+    gc.freeze()  # statsmodels collects garbage on every call, which would take most of a report's time
+    try:
+        corrected = multipletests(np.nan_to_num(values, nan=1), method="holm")[1]
+    finally:
+        gc.unfreeze()
+    return np.where(np.isnan(values), np.nan, corrected).tolist()

@@ -92,7 +92,7 @@ def add_legend(figure: Figure, keys: Mapping[str, Line2D]) -> None:
     figure.set_size_inches(width, height + 0.22 * rows + 0.1)
     # The space keeps a name that starts with an underscore, which matplotlib would hide.
     labels, columns = [f" {text}" for text in texts], math.ceil(len(texts) / rows)
-    figure.legend(keys.values(), labels, loc="outside lower center", ncols=columns, handlelength=2.6, handletextpad=0.3)
+    figure.legend(keys.values(), labels, loc="outside lower center", ncols=columns, handlelength=2.6, handletextpad=0.5)
 
 
 def line_key(look: Look) -> Line2D:

@@ -1,6 +1,7 @@
 """What differs between two arms apart from their scores: settings, size and cost."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,9 +29,15 @@ def finished(outcome: Outcome, arm: str, scales: Sequence[str]) -> list[Run]:
     return [run for run in outcome.runs if run.status == "done" and run.arm == arm and run.scale in scales]
 
 
+def measured(run: Run, field: str) -> float | None:
+    """A field of the run's ``Cost``, or ``None`` if it was not measured."""
+    value = getattr(run.cost, field, None)
+    return None if value is None or math.isnan(value) else value
+
+
 def cost(runs: Sequence[Run], field: str) -> float | None:
     """The median of a field of ``Cost`` over the runs that have it, in the unit of ``COSTS``."""
-    values = [value for run in runs if run.cost and (value := getattr(run.cost, field))]
+    values = [value for run in runs if (value := measured(run, field))]
     return statistics.median(values) / COSTS[field][1] if values else None
 
 

@@ -24,7 +24,7 @@ _CURVE_POINTS = 120
 def scale_figure(results: Results, marks: Marks, plots: Mapping[str, tuple[str, Measure]], unit: str = "") -> Figure:
     """A metric against scale, in a panel for each of ``plots``: its title, and its organ and metric."""
     most = 4 if len(results.scales) <= 4 else 3
-    figure, axes = panels(list(plots), 3.7 if len(plots) <= 3 else 3.0, most)
+    figure, axes = panels(list(plots), 3.6 if len(plots) <= 3 else 3.0, most)
     columns = math.ceil(len(axes) / math.ceil(len(axes) / most))
     for at, (panel, (organ, measure)) in enumerate(zip(axes, plots.values(), strict=True)):
         _lines(panel, results, marks, organ, measure)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ..tables import write_csv
-from .fairness import COSTS
+from .fairness import COSTS, measured
 from .measures import DICE
 from .outcome import Run
 from .results import Results
@@ -29,7 +29,7 @@ def write_runs(path: Path, results: Results) -> None:
             *(getattr(run, name) for name in first),
             "yes" if _counts(results, run) else "no",
             _dice(run),
-            *(getattr(run.cost, name, None) for name in COSTS),
+            *(measured(run, name) for name in COSTS),
             *(getattr(run, name) for name in last),
         ]
         for run in results.outcome.runs

@@ -114,7 +114,7 @@ def _figures(results: Results, marks: Marks) -> dict[str, Figure | None]:
             if len(plots := {organ: (organ, measure) for organ in organs if organ != MEAN}) > 1:
                 figures[f"{measure.key}_by_organ"] = scale_figure(results, marks, plots, measure.heading)
     if means:
-        figures |= {"mean": scale_figure(results, marks, means), "cost": cost_figure(results)}
+        figures |= {"mean": scale_figure(results, marks, means, "Mean over organs"), "cost": cost_figure(results)}
     if tubular:
         figures["tubular"] = scale_figure(results, marks, tubular)
     return figures

@@ -1,0 +1,206 @@
+import base64
+import csv
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from voxmix.data.io import write_volume
+from voxmix.data.phantoms import make_phantom
+from voxmix.data.volume import Volume
+from voxmix.report.study import findings
+from voxmix.report.study.compare import compare_arms
+from voxmix.report.study.fairness import fairness_table, unfair_pairs
+from voxmix.report.study.outcome import Analysis, Cost, Outcome, Run, Subject
+from voxmix.report.study.results import Results
+from voxmix.report.study.write import write_study
+
+HOSTILE = "_<script>$\\x{$&%#/../\x1b日"
+
+
+def study(levels, *, scales=("10",), seeds=3, folds=("",), organs=("liver", "spleen"), patients=16, **analysis):
+    """Each arm scores near its level. Patient 0 has two cases, and case 3 lacks the last of several organs."""
+    rng, runs = np.random.default_rng(0), []
+    for arm, level in levels.items():
+        for scale, seed, fold in ((scale, seed, fold) for scale in scales for seed in range(seeds) for fold in folds):
+            scores = []
+            for case in range(patients + 1):
+                for organ in organs:
+                    dice = level * (1 + rng.normal(0, 0.005) - 0.003 * case)
+                    row = {"case": f"c{case}", "organ": organ, "patient": f"p{case % patients}", "status": "ok"}
+                    absent = case == 3 and organ in organs[1:]
+                    scores.append(
+                        row | ({"status": "absent"} if absent else {"dice": dice, "hd95_mm": 20 * (1 - dice)})
+                    )
+            cost = Cost(
+                parameters=1115 if runs and arm != runs[0].arm else 1000, flops=None, step_seconds=1, memory_mib=np.nan
+            )
+            place = {"arm": arm, "origin": arm, "scale": scale, "seed": seed, "fold": fold}
+            runs.append(Run(**place, patients=9, status="done", scores=scores, cost=cost, settings={"seed": seed}))
+    baseline, *others = levels
+    analysis = {"metrics": ("dice",), "pairs": [(arm, baseline) for arm in others]} | analysis
+    labels = dict(enumerate(organs, 1))
+    return Outcome(
+        title="T", test="some", labels=labels, analysis=Analysis(baseline=baseline, **analysis), runs=runs, subjects=[]
+    )
+
+
+def altered(outcome, which, **changes):
+    return replace(outcome, runs=[replace(run, **changes) if which(run) else run for run in outcome.runs])
+
+
+def read(path):
+    with path.open(newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+def standing(outcome):
+    results = Results(outcome)
+    return findings.by_scale(results, compare_arms(results))[0]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Two folds on one test set. One fold of one seed failed, and ``c`` has no runs at the second scale."""
+    outcome = study(
+        {"a": 0.8, "b": 0.85, "c": 0.8}, scales=("10", "all"), folds=("0", "1"), metrics=("dice", "hd95_mm")
+    )
+    outcome = replace(outcome, runs=[run for run in outcome.runs if (run.arm, run.scale) != ("c", "all")])
+    outcome = altered(
+        outcome,
+        lambda run: (run.arm, run.scale, run.seed, run.fold) == ("b", "10", 1, "1"),
+        **{"status": "failed", "error": "out of memory", "scores": ()},
+    )
+    out = tmp_path_factory.mktemp("study")
+    return out, write_study(out, outcome)
+
+
+def test_the_statistics_can_be_repeated_from_the_csv(written):
+    scores, comparisons = read(written[0] / "results.csv"), read(written[0] / "comparisons.csv")
+    assert list(scores[0])[:7] == ["arm", "scale", "seed", "case", "organ", "dice", "hd95_mm"]
+    assert len(comparisons) == 3 * 3 * 2
+
+    def table(arm, scale, organ, metric):
+        found = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+        for row in scores:
+            if (row["arm"], row["scale"]) == (arm, scale) and organ in ("mean", row["organ"]) and row[metric]:
+                found[row["seed"]][row["patient"]][row["case"], row["fold"]].append(float(row[metric]))
+        return np.array(
+            [
+                [np.mean([np.mean(case) for case in cases.values()]) for cases in seed.values()]
+                for seed in found.values()
+            ]
+        )
+
+    for row in comparisons:
+        ours, theirs = (table(row[side], row["scale"], row["organ"], row["metric"]) for side in ("arm", "baseline"))
+        assert (int(row["arm_seeds"]), int(row["n"])) == ours.shape
+        assert float(row["difference"]) == pytest.approx(ours.mean() - theirs.mean())
+        assert float(row["p"]) == pytest.approx(stats.wilcoxon(ours.mean(0), theirs.mean(0)).pvalue, rel=1e-9)
+        welch = stats.ttest_ind(ours.mean(1), theirs.mean(1), equal_var=False)
+        assert float(row["p_seeds"]) == pytest.approx(welch.pvalue)
+        family = [other for other in comparisons if (other["organ"], other["metric"]) == (row["organ"], row["metric"])]
+        for column in ("p", "p_seeds", "p_equivalent"):
+            ordered = sorted(float(other[column]) for other in family)
+            holm = max((3 - rank) * p for rank, p in enumerate(ordered) if p <= float(row[column]))
+            assert float(row[f"{column}_holm"]) == pytest.approx(min(holm, 1))
+        assert row["verdict"] == {"b": "better", "c": "equivalent"}[row["arm"]]
+
+
+def test_a_failed_fold_takes_its_seed_out_and_is_shown(written):
+    out, sentences = written
+    assert {row["seed"] for row in read(out / "results.csv") if (row["arm"], row["scale"]) == ("b", "10")} == {"0", "2"}
+    left_out = [(row["status"], row["error"]) for row in read(out / "runs.csv") if row["counted"] == "no"]
+    assert left_out == [("done", ""), ("failed", "out of memory")]
+    assert "out of memory" in (out / "report.html").read_text()
+    assert {(row["Peak MiB"], row["GFLOPs a patch"]) for row in read(out / "tables/fairness.csv")} == {("−", "−")}
+    assert any("29 done, 1 failed and 0 pending" in sentence for sentence in sentences)
+
+
+def test_cross_validation_pools_the_folds_patients():
+    outcome = study({"a": 0.8, "b": 0.85}, folds=("0", "1"))
+    runs = [
+        replace(run, scores=[row for row in run.scores if int(row["patient"][1:]) % 2 == int(run.fold)])
+        for run in outcome.runs
+    ]
+    found = compare_arms(Results(replace(outcome, runs=runs)))[0].found
+    assert (found.n, found.seeds) == (16, (3, 3))
+
+
+def test_a_winner_is_named_only_as_far_as_it_is_supported():
+    assert "b is the best arm" in standing(study({"a": 0.8, "b": 0.85}))
+    assert "a is the best arm" in standing(study({"a": 0.85, "b": 0.8}))
+    assert "better than a, but not tested against c" in standing(study({"a": 0.8, "b": 0.85, "c": 0.84}))
+    assert "no arm is shown to be best" in standing(study({"a": 0.8, "b": 0.8}))
+    assert "no arm is shown to be best" in standing(study({"a": 0.5, "b": 0.9}, seeds=1))
+    assert "only a has scores" in standing(study({"a": 0.8}))
+
+
+@pytest.mark.parametrize("levels", [(0, 0), (0.01, 0.05)])
+def test_arms_that_never_learnt_are_no_finding(levels):
+    results = Results(study(dict(zip("ab", levels, strict=True)), metrics=("dice", "hd95_mm")))
+    comparisons = compare_arms(results)
+    assert {(each.judged.verdict, each.judged.reason) for each in comparisons} == {
+        ("inconclusive", "neither arm learnt")
+    }
+    assert "a at scale 10; b at scale 10" in findings.caveats(results, comparisons)[0]
+
+
+def test_an_organ_that_both_arms_miss_is_not_equivalent():
+    outcome = study({"a": 0.8, "b": 0.8})
+    for row in (row for run in outcome.runs for row in run.scores if row["organ"] == "spleen" and "dice" in row):
+        row.update(dice=0.0, status="missed")
+    verdicts = {each.organ: each.judged.verdict for each in compare_arms(Results(outcome))}
+    assert (verdicts["liver"], verdicts["spleen"]) == ("equivalent", "inconclusive")
+
+
+def test_fairness_gives_the_gap_and_warns_of_other_patches():
+    outcome = study({"a": 0.8, "b": 0.8, "c": 0.8})
+    outcome = altered(outcome, lambda run: True, settings={"mixer": "attention", "patch_size": [8, 8, 8]})
+    outcome = altered(outcome, lambda run: run.arm == "b", settings={"mixer": "conv", "patch_size": (8, 8, 8)})
+    outcome = altered(outcome, lambda run: run.arm == "c", steps=5)
+    rows = [list(map(str, row[:4])) for row in fairness_table(outcome, ["a", "b", "c"], ["10"]).rows]
+    assert rows[1] == ["b", "mixer: attention → conv", "1,115", "+11.5"]
+    assert rows[2][1] == "steps: 0 → 5 (not the same patches)"
+    assert unfair_pairs(outcome, ["10"])[0].endswith(": c and a differ in steps.")
+
+
+def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
+    image, label = make_phantom(spacing=(8, 8, 8))
+    paths = [tmp_path / folder / "c0.nii.gz" for folder in ("images", "labels", "masks")]
+    for path, volume in zip(paths, (image, label, Volume(np.roll(label.array, 1, 0), label.affine)), strict=True):
+        write_volume(path, volume)
+    subject = Subject(case="c0", site="x", tested=True, images=(paths[0],), label=paths[1], volumes={"mean": 7.0})
+    outcome = study({"=1+1": 0.8, HOSTILE: 0.85}, scales=(HOSTILE,), organs=("mean",), patients=1, seeds=1)
+    outcome = altered(outcome, lambda run: True, masks=paths[2].parent, history=[{"step": 1, "loss": 2.0}])
+    out = tmp_path / "out"
+    sentences = write_study(out, replace(outcome, title=HOSTILE, source=HOSTILE, subjects=[subject]))
+
+    page = (out / "report.html").read_text()
+    assert "<script" not in page and "\x1b" not in "".join(sentences)
+    pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', page)
+    assert len(pictures) == page.count("src=") == 4
+    texts = ["".join(ElementTree.fromstring(base64.b64decode(picture)).itertext()) for picture in pictures]
+    assert all(HOSTILE.replace("\x1b", " ") in text for text in texts)
+    assert not re.search(r"\b(mm|ml)\b", " ".join([re.sub('src="[^"]*"', "", page), *texts]))
+    assert r"\_$<$script$>$\$\textbackslash{}x\{\$\&\%\#/../ " in (out / "tables/fairness.tex").read_text()
+    comparisons = read(out / "comparisons.csv")
+    assert [(row["baseline"], row["organ"]) for row in comparisons] == [("'=1+1", "mean"), ("'=1+1", "mean (organ)")]
+
+    (out / "figures/mine.svg").write_text("")
+    pending = altered(outcome, lambda run: True, status="pending", scores=(), history=(), cost=None)
+    assert "nothing to conclude" in write_study(out, pending)[0]
+    assert read(out / "results.csv") == read(out / "comparisons.csv") == []
+    assert [path.name for path in (out / "figures").iterdir()] == ["mine.svg"]
+    assert not list((out / "tables").glob("dice*"))
+
+
+def test_the_report_needs_no_torch():
+    code = "import sys, voxmix.report.study.write; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
