@@ -18,9 +18,11 @@ THESIS = (
 REQUIRED_PACKAGES = {
     "filelock": "4.7.0",
     "fire": "0.7.1",
+    "highdicom": "0.28.2",
     "jinja2": "3.1.6",
     "matplotlib": "3.11.2",
     "nibabel": "5.5.0",
+    "pydicom": "3.0.2",
     "pytorch-ignite": "0.5.5",
     "pyyaml": "6.0.5",
     "scipy": "1.17.1",

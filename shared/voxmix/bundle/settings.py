@@ -87,6 +87,7 @@ PREDICTION = {
 }
 PRESET = RECIPE | ARCHITECTURE | PREDICTION
 SETTINGS = RUN | PRESET | {"ensemble": Setting(either(lambda v: [path(v)], several(path)), "more bundles to average")}
+SETTINGS |= {"format": Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg")}
 
 _ENDLESS = 10**7
 

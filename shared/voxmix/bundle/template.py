@@ -305,6 +305,7 @@ def multi_gpu_train() -> Config:
 def inference(variant: Variant) -> Config:
     thesis = variant.presets["thesis"]
     settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False, "ensemble": None}
+    settings |= {"format": "nifti"}
     settings |= {name: thesis[name] for name in (*PREDICTION, "amp")}
     plan = {"in_channels": 1, "out_channels": len(UNTRAINED_PLAN["label_values"]) + 1, **UNTRAINED_PLAN}
     return {

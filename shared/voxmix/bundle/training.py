@@ -16,6 +16,7 @@ from ..console import say
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..infer import MeanCaseDice, ScanEvaluator
+from ..infer.doubts import volume_ranges
 from ..metrics.case import OrganScore
 from ..metrics.summary import mean_dice, summarise
 from ..nets.cost import count_parameters
@@ -173,6 +174,7 @@ class TrainingRun:
                 "tolerance_mm": self.settings.tolerance_mm,
                 "kept": self.settings.keep,
                 "spacing_range": np.round([np.min(spacings, axis=0), np.max(spacings, axis=0)], 3).tolist(),
+                "volume_range_ml": volume_ranges(self.surveys),
                 "credit": self.dataset.description.credit,
             },
             steps=self.trainer.state.iteration,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import user_error
 
-COMMANDS = ("list", "check", "train", "predict", "evaluate", "score", "pack", "demo")
+COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"voxmix {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        module = importlib.import_module(f".{name}", __name__)
+        module = importlib.import_module(f".{name.replace('-', '_')}", __name__)
         summary = str(module.__doc__).splitlines()[0]
         command = subparsers.add_parser(
             name,

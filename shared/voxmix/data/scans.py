@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import VoxmixError, some
@@ -22,6 +23,22 @@ def contents(folder: Path) -> str:
     return some(sorted(entry.name + "/" * entry.is_dir() for entry in folder.iterdir())) or "nothing"
 
 
+def walk(source: Path, *, skip: Path | None = None) -> Iterator[Path]:
+    """The files at or under ``source``, through links, but not in hidden folders or the folder ``skip``."""
+    if source.is_file():
+        yield source
+    visited = {skip.resolve()} if skip else set()
+    for parent, folders, names in os.walk(source, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited]
+        yield from (Path(parent, name) for name in names)
+
+
+def holds_images(source: Path, *, skip: Path | None = None) -> bool:
+    """Whether there is a NIfTI, NRRD or MHA file at or under ``source``."""
+    return any(map(stem, walk(source, skip=skip)))
+
+
 def list_files(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
     """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
 
@@ -30,14 +47,8 @@ def list_files(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
     """
     if not source.exists():
         raise VoxmixError(f"{source}: no such file or folder. Check the path.")
-    paths = [source] if source.is_file() else []
-    visited = {skip.resolve()} if skip else set()
-    for parent, folders, names in os.walk(source, followlinks=True):
-        visited.add(Path(parent).resolve())
-        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited]
-        paths += [Path(parent, name) for name in names]
     found: dict[str, tuple[str, Path]] = {}
-    for path in sorted(paths):
+    for path in sorted(walk(source, skip=skip)):
         if name := stem(path):
             other = found.setdefault(name.casefold(), (name, path))[1]
             if other != path:

@@ -1,11 +1,12 @@
-"""``cases.csv``: each case's patient, site and missing contours, as people and spreadsheets save them."""
+"""Reading ``cases.csv`` as people and spreadsheets save it, and writing tables that are safe to open in one."""
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import VoxmixError, some
-from ..files import read_text
+from ..files import read_text, write_text
 from .description import plain
 from .io import stem
 
@@ -64,3 +65,18 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
 
 def _column(title: str) -> str:
     return _COLUMNS.get(plain(title), title)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table atomically. ``None`` is a blank, and text that looks like a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in (columns, *rows))
+    write_text(path, text.getvalue())
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return float(f"{value:.10g}")
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

@@ -8,15 +8,13 @@ import numpy as np
 from monai.transforms import Transform
 from scipy import ndimage
 
-from ..console import say
-from ..data.io import write_volume
 from ..data.plan import Plan
 from ..data.prepare import Trace
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
 from .preprocess import as_tensor, as_volume
-from .stamps import make_stamp
+from .saving import save_mask
 
 
 def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence[int]) -> Volume:
@@ -82,15 +80,15 @@ class KeepLargestd(Transform):
 
 
 class SaveImageAsMaskd(Transform):
-    """Write ``pred`` to ``<output_dir>/<case>.nii.gz``. MONAI Label and Deploy leave it out, by its name."""
+    """Write ``pred`` into ``output_dir``, with its warnings, in the item's ``format`` or else as ``<case>.nii.gz``.
+
+    MONAI Label and Deploy leave it out, by its name.
+    """
 
     def __init__(self, output_dir: str | Path) -> None:
         self.output_dir = Path(output_dir)
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        mask, path = as_volume(data["pred"]), self.output_dir / f"{data['case']}.nii.gz"
-        mask = Volume(mask.array[0], mask.affine, mask.header)
-        if not mask.array.any():
-            say(f"warning: {path}: no organ was found. Check that the scan is like the training scans.")
-        write_volume(path, mask, make_stamp(mask, data.get("origin")))
+        mask = as_volume(data["pred"])
+        path = save_mask(self.output_dir, Volume(mask.array[0], mask.affine, mask.header), data)
         return {**data, "pred_path": path}

@@ -1,8 +1,8 @@
 """Dictionary transforms from a data-list item to the network's input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from ..data.io import geometry_warnings, on_grid, read_image, read_mask
 from ..data.plan import Plan
 from ..data.prepare import prepare_image
 from ..data.volume import Volume
+from ..dicom.files import dicom_files, require_libraries
+from ..errors import VoxmixError
+from .doubts import scan_warnings
+
+if TYPE_CHECKING:
+    from ..dicom.series import Series
 
 
 def as_volume(tensor: MetaTensor) -> Volume:
@@ -27,17 +33,47 @@ def as_tensor(volume: Volume) -> MetaTensor:
 
 
 class LoadImageAsScand(Transform):
-    """Read ``image`` into a MetaTensor, and keep its ``paths``.
+    """Read ``image``, a file a channel or a DICOM series, into a MetaTensor, and keep its ``paths``.
 
     MONAI Deploy leaves out transforms whose name contains "LoadImage", and supplies the MetaTensor itself.
     """
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         paths = item_images(data)
-        scan = read_image(paths)
-        for warning in geometry_warnings(scan):
-            say(f"warning: {paths[0]}: {warning}")
-        return {**data, "case": item_name(data), "paths": paths, "image": as_tensor(scan)}
+        if series := data.get("series") or _only_series(paths):
+            # Later messages name the scan by its "paths", and a DICOM file's own path may identify the patient.
+            data = {"case": series.case, **data, "series": series, "paths": (Path(series.case),)}
+            scan, notes = _read_series(series)
+        else:
+            data, scan, notes = {**data, "case": item_name(data), "paths": paths}, read_image(paths), []
+        return {**_warned(data, [*notes, *geometry_warnings(scan)]), "image": as_tensor(scan)}
+
+
+def _only_series(paths: Sequence[Path]) -> "Series | None":
+    """The series in a data list's ``image``, if that is a folder or a list of DICOM files."""
+    if not (files := [file for path in paths for file in dicom_files(path)]):
+        return None
+    require_libraries()
+    from ..dicom.export import read_files
+
+    found = list(read_files(files).series.values())
+    if len(found) != 1:
+        raise VoxmixError(f"an image of the data list holds {len(found)} CT, MR or PET series. Give one an item.")
+    return found[0]
+
+
+def _read_series(series: "Series") -> tuple[Volume, list[str]]:
+    try:
+        scan = series.read()
+    except VoxmixError as error:
+        raise VoxmixError(f"{series.case}: {error}") from None
+    return Volume(scan.array[None].astype(np.float32), scan.affine), series.notes
+
+
+def _warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+    for warning in warnings:
+        say(f"warning: {data.get('paths', ['the scan'])[0]}: {warning}")
+    return {**data, "warnings": [*data.get("warnings", ()), *warnings]}
 
 
 class LoadLabeld(Transform):
@@ -63,10 +99,6 @@ class ToPlanGridd(Transform):
         scan = Volume(given.array.reshape(-1, *given.shape).astype(np.float32, copy=False), given.affine, given.header)
         name = data.get("paths", ["the scan"])[0]
         image, trace = prepare_image(scan, self.plan, name)
-        if max(np.divide(trace.spacing, self.plan.spacing)) > 3:
-            own, wanted = ("×".join(f"{side:.3g}" for side in sides) for sides in (trace.spacing, self.plan.spacing))
-            say(f"warning: {name}: its voxels of {own} mm are far coarser than the model's {wanted} mm.")
-        for channel, window in zip(scan.array, self.plan.intensity, strict=True):
-            if window and window["low"] < 0 <= channel.min():
-                say(f"warning: {name}: has no negative value, but the model was trained on CT in Hounsfield units.")
-        return {**data, "image": MetaTensor(torch.from_numpy(image)), "scan": scan, "trace": trace}
+        modality = data["series"].modality if "series" in data else None
+        data = _warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))
+        return {**data, "image": MetaTensor(torch.from_numpy(image)), "scan": scan, "trace": trace, "plan": self.plan}

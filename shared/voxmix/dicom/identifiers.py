@@ -1,0 +1,57 @@
+"""The table that leads from the codes in messages and file names back to the real files and patients."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..data.table import write_csv
+from ..errors import VoxmixError
+from .export import IDENTIFIERS, Export
+from .files import file_code
+
+TABLE = "identifiers.csv"
+TABLE_FORMAT = 1
+_COLUMNS = ["file", "case", "patient", *IDENTIFIERS, "path", f"format_{TABLE_FORMAT}"]
+
+
+def write_identifiers(path: Path, *exports: Export) -> dict[str, str]:
+    """Add a row for each file, and return the pseudonym of each case's patient.
+
+    The rows of earlier runs stay: their results may still be in use, and a repeat scan must find its patient.
+    """
+    rows = _earlier_rows(path) if path.exists() else []
+    patients = _patients(rows, exports)
+    for export in exports:
+        for file, (case, *cells) in export.identifiers.items():
+            rows.append([file_code(file), case, patients.get(case, ""), *cells, _printable(file), ""])
+    write_csv(path, _COLUMNS, {tuple(row[:2]): row for row in rows}.values())
+    return patients
+
+
+def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[str, str]:
+    """A patient is named after their first series. A hash of the patient's ID could be undone by trying them all."""
+
+    def key(identifier: str) -> str:
+        return identifier.lstrip("'").casefold()  # the table puts an apostrophe before what looks like a formula
+
+    by_case = {row[1]: row[2] for row in rows if row[2]}
+    by_patient = {key(row[3] or row[4]): row[2] for row in rows if row[2]}
+    for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):
+        own = by_case.get(series.case) or series.case.replace("case", "patient")
+        by_case[series.case] = by_patient.setdefault(key(series.patient), own)
+    return by_case
+
+
+def _printable(file: Path) -> str:
+    return str(file.resolve()).encode(errors="backslashreplace").decode()
+
+
+def _earlier_rows(path: Path) -> list[list[str]]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as stream:
+            header, *rows = filter(any, csv.reader(stream))
+    except (OSError, ValueError, csv.Error):
+        header = []
+    if header != _COLUMNS or any(len(row) != len(header) for row in rows):
+        raise VoxmixError(f"{path}: is not a table of identifiers as this voxmix writes them. Move it.")
+    return rows

@@ -1,0 +1,236 @@
+"""From a planning system's export to a data set in the Decathlon layout."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..console import progress, say
+from ..data.io import geometry_warnings, write_volume
+from ..data.table import read_case_table, write_csv
+from ..errors import VoxmixError, some
+from ..files import check_writable, digest, file_digest, read_json, write_json, write_text
+from .export import Export, LabelFile, read_export
+from .files import named
+from .identifiers import TABLE, write_identifiers
+from .matching import match_organs, place_organs
+from .organs import Organ, draft_organs, organs_text, read_organs
+from .series import Series
+from .structures import label_map
+
+DRAFT, LEDGER = "organs.yaml", "import.json"
+LEDGER_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """How many files have each structure name, the drafted organs, and what would keep files from being imported."""
+
+    counts: Counter[str]
+    draft: dict[str, list[str]]
+    problems: list[str]
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The cases that this export gave, how many patients they are of, and why others were left out."""
+
+    cases: list[str]
+    patients: int
+    problems: list[str]
+
+
+def identifiers_beside(data: Path) -> Path:
+    """Where the real identifiers go: outside the data set, which people copy."""
+    return Path(f"{data.resolve() if data.name in ('', '..') else data}.{TABLE}")
+
+
+def take_inventory(exports: Path, data: Path, *, identifiers: Path | None = None) -> Inventory:
+    """Count the structure names, and draft ``data/organs.yaml`` unless it exists."""
+    export, _ = _survey(exports, data, identifiers)
+    counts = Counter(name for file in export.labels for name in set(file.names))
+    draft, (drawn, problems) = draft_organs(counts), _pair(export)
+    for series in drawn:
+        try:
+            series.check()
+        except VoxmixError as error:
+            problems.append(f"{series.case}: {error}")
+    if not (data / DRAFT).exists():
+        write_text(data / DRAFT, organs_text(draft))
+    return Inventory(counts, draft, problems)
+
+
+def import_dicom(
+    exports: Path,
+    data: Path,
+    organs_file: Path,
+    *,
+    modality: str | None = None,
+    identifiers: Path | None = None,
+    overwrite: bool = False,
+) -> Imported:
+    """Write a case for each series that has contours. A bad one is reported, and the rest are written.
+
+    An earlier import in ``data`` is added to. A label that has been edited since is replaced only with ``overwrite``.
+    """
+    organs = read_organs(organs_file)
+    ledger = _open_ledger(data, organs, organs_file)
+    export, patients = _survey(exports, data, identifiers)
+    drawn, problems = _pair(export)
+    found = Counter(series.modality for series in drawn)
+    if len(found) > 1 and not (modality or ledger["cases"]):
+        kinds = some(f"{count} {kind}" for kind, count in found.most_common())
+        raise VoxmixError(f"the export has contours on {kinds} series, and a data set has one kind. Pass --modality.")
+    if ledger["cases"] and modality not in (None, ledger["modality"]):
+        raise VoxmixError(f"{data}: holds {ledger['modality']} scans. Choose a new folder for {modality}.")
+    if not ledger["cases"]:
+        ledger["modality"] = modality or next(iter(found), "")
+    wanted = {series: files for series, files in drawn.items() if series.modality == ledger["modality"]}
+    if others := len(export.series) - len(wanted):
+        say(f"note: {others} series are left out, having no contours or another modality.")
+    for problem in problems:
+        say(f"failed: {problem}")
+
+    done = []
+    try:
+        for series, files in progress(wanted.items(), "importing"):
+            try:
+                if entry := _import_case(series, files, organs, data, ledger, overwrite):
+                    ledger["cases"][series.case] = entry | {"patient": patients[series.case]}
+                    write_json(data / LEDGER, ledger)
+                done.append(series)
+            except VoxmixError as error:
+                problems.append(f"{series.case}: {error}")
+                say(f"failed: {problems[-1]}")
+    finally:
+        if ledger["cases"]:
+            _describe(data, ledger)
+    for organ in organs if done else ():
+        if lacking := sum(organ.name in ledger["cases"][series.case]["not_contoured"] for series in done):
+            advice = f" Check its names in {organs_file}." if lacking == len(done) else ""
+            say(f"{'warning' if advice else 'note'}: {lacking} of {len(done)} cases have no {organ.name}.{advice}")
+    if not (done or problems):
+        raise VoxmixError(f"the export has no {modality or ledger['modality']} series with contours. Check --modality.")
+    return Imported([series.case for series in done], len({patients[series.case] for series in done}), problems)
+
+
+def _survey(exports: Path, data: Path, identifiers: Path | None) -> tuple[Export, dict[str, str]]:
+    if not exports.exists():
+        raise VoxmixError("EXPORTS: no such file or folder. Check the path.")
+    table = identifiers or identifiers_beside(data)
+    if table.resolve().is_relative_to(data.resolve()):
+        raise VoxmixError(f"{table}: would put the real identifiers into the data set. Choose a place outside it.")
+    check_writable(data)
+    export = read_export(exports)
+    if not (export.labels or export.faults):
+        raise VoxmixError(
+            f"the export has no RTSTRUCT or SEG among its {len(export.identifiers)} DICOM files. "
+            "Export the structure sets too, and unpack any archive."
+        )
+    return export, write_identifiers(table, export)
+
+
+def _pair(export: Export) -> tuple[dict[Series, list[LabelFile]], list[str]]:
+    drawn, problems = defaultdict(list), []
+    for file in export.labels:
+        try:
+            drawn[export.series_of(file)].append(file)
+        except VoxmixError as error:
+            problems.append(str(error))
+    claimed = {fault for series in drawn for fault in series.faults[:1]}
+    return dict(drawn), [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
+
+
+def _open_ledger(data: Path, organs: Sequence[Organ], organs_file: Path) -> dict[str, Any]:
+    """What earlier imports put into ``data``."""
+    names, path = [organ.name for organ in organs], data / LEDGER
+    if not path.exists():
+        entries = sorted(data.iterdir()) if data.is_dir() else []
+        own = (DRAFT, organs_file.name)
+        if any(entry.name not in own and not entry.name.startswith(".") for entry in entries):
+            raise VoxmixError(f"{data}: holds files that no import wrote. Choose a new folder.")
+        return {"format": LEDGER_FORMAT, "organs": names, "modality": "", "cases": {}}
+    ledger = read_json(path)
+    if not isinstance(ledger, dict) or ledger.get("format") != LEDGER_FORMAT:
+        raise VoxmixError(f"{path}: is not in format {LEDGER_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
+    if ledger["cases"] and ledger["organs"] != names:
+        raise VoxmixError(
+            f"{data}: was imported with the organs {some(ledger['organs'], 20)}, in that order. "
+            "Choose a new folder for other organs."
+        )
+    for name, read in (("cases.csv", read_case_table), ("dataset.json", read_json)):
+        if (data / name).exists():  # they are added to at the end, so a fault in them must show before the work
+            read(data / name)
+    return ledger | {"organs": names}
+
+
+def _import_case(
+    series: Series,
+    files: Sequence[LabelFile],
+    organs: Sequence[Organ],
+    data: Path,
+    ledger: Mapping[str, Any],
+    overwrite: bool,
+) -> dict[str, Any] | None:
+    """Write one case and return its entry for the ledger, unless it is there already."""
+    grid, case = series.grid, series.case
+    matches = match_organs([structure for file in files for structure in file.structures()], organs)
+    regions, notes = place_organs(matches, grid, series.slices[0].frame)
+    if not regions:
+        raise VoxmixError(
+            f"{some(named(file.path) for file in files)}: has none of the organs. "
+            f"Add its names to the organs file: {some((name for file in files for name in file.names), 20)}."
+        )
+    label = label_map(regions, grid)
+    for organ in organs:
+        region = regions.get(organ.value)
+        if region and (lost := np.mean(label.array[region.box][region.mask] != organ.value)) > 0.25:
+            notes.append(f"{lost:.0%} of {organ.name} goes to earlier organs that overlap it.")
+    notes += [f"{named(file.path)} holds voxmix's own automatic contours." for file in files if file.ours]
+    for note in (*series.notes, *geometry_warnings(grid), *notes):
+        say(f"warning: {case}: {note}")
+
+    origin = digest(
+        [file_digest(file.path) for file in files],
+        [[structure.name for structure in structures] for structures in matches.values()],
+        [(image.uid, image.path.stat().st_size) for image in series.slices],
+    )
+    scan_path, label_path = (data / folder / f"{case}.nii.gz" for folder in ("imagesTr", "labelsTr"))
+    earlier = ledger["cases"].get(case)
+    if earlier and label_path.exists() and not overwrite:
+        if earlier["origin"] == origin and scan_path.exists():
+            return None
+        if file_digest(label_path) != earlier["label"]:
+            raise VoxmixError(f"{label_path}: has been edited since it was imported. Move it, or pass --overwrite.")
+    scan = series.read()
+    write_json(data / LEDGER, ledger)  # marks the folder as an import's, should this case be cut short
+    write_volume(scan_path, scan)
+    write_volume(label_path, label)
+    undrawn = [organ.name for organ in organs if organ.value not in regions]
+    return {"origin": origin, "label": file_digest(label_path), "not_contoured": undrawn}
+
+
+def _describe(data: Path, ledger: Mapping[str, Any]) -> None:
+    """Write ``cases.csv`` and ``dataset.json``, keeping what the user has added to them."""
+    table, described = data / "cases.csv", data / "dataset.json"
+    rows = read_case_table(table) if table.exists() else {}
+    cases = sorted(case for case in ledger["cases"] if (data / "labelsTr" / f"{case}.nii.gz").exists())
+    for case in cases:
+        row, entry = rows.setdefault(case, {}), ledger["cases"][case]
+        row["patient"] = row.get("patient") or entry["patient"]
+        if "not_contoured" not in row or not entry.get("listed"):  # once listed, the cell is the user's
+            row["not_contoured"], entry["listed"] = ";".join(entry["not_contoured"]), True
+    columns = list(dict.fromkeys(["patient", "not_contoured", *(name for row in rows.values() for name in row)]))
+    write_csv(table, ["case", *columns], ([case, *map(rows[case].get, columns)] for case in cases))
+    description = read_json(described) if described.exists() else {}
+    description |= {
+        "modality": {"0": ledger["modality"]},
+        "labels": dict(enumerate(["background", *ledger["organs"]])),
+        "numTraining": len(cases),
+        "training": [{"image": f"./imagesTr/{case}.nii.gz", "label": f"./labelsTr/{case}.nii.gz"} for case in cases],
+    }
+    write_json(described, description)
+    write_json(data / LEDGER, ledger)

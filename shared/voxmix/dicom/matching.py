@@ -1,0 +1,54 @@
+"""From the structures of some files to the regions of the wanted organs."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..data.volume import Volume
+from ..errors import VoxmixError
+from .files import named
+from .organs import Organ
+from .structures import Region, Structure
+
+
+def match_organs(structures: Sequence[Structure], organs: Iterable[Organ]) -> dict[Organ, list[Structure]]:
+    return {organ: [one for one in structures if organ.matches(one.name)] for organ in organs}
+
+
+def place_organs(
+    matches: dict[Organ, list[Structure]], grid: Volume, frame: str = ""
+) -> tuple[dict[int, Region], list[str]]:
+    """The region of each organ that is drawn, by label value, and notes. An empty structure counts as not drawn.
+
+    Raises:
+        VoxmixError: if two structures are one organ or the reverse, or a structure is in another ``frame``.
+    """
+    regions: dict[int, Region] = {}
+    owners: dict[Structure, Organ] = {}
+    notes = []
+    for organ, structures in matches.items():
+        for structure in structures:
+            where = f"{named(structure.path)}: '{structure.name}'"
+            if frame and structure.frame and structure.frame != frame:
+                raise VoxmixError(
+                    f"{where} is in another frame of reference than the scan. Export it with the scan it was drawn on."
+                )
+            region, said = structure.place(grid)
+            notes += said
+            if region is None:
+                notes.append(f"'{structure.name}' is empty and is skipped.")
+                continue
+            if structure in owners:
+                raise VoxmixError(
+                    f"{where} matches both {owners[structure].name} and {organ.name}. "
+                    "Narrow the names in the organs file."
+                )
+            if other := next((one for one, owner in owners.items() if owner == organ), None):
+                raise VoxmixError(
+                    f"{organ.name} is matched by both '{other.name}' in {named(other.path)} and '{structure.name}' in "
+                    f"{named(structure.path)}. Narrow its names in the organs file, or remove one of them."
+                )
+            if skipped := np.count_nonzero(~region.mask.any(axis=(0, 1))):
+                notes.append(f"'{structure.name}' is not drawn on {skipped} slice(s) between its ends.")
+            owners[structure], regions[organ.value] = organ, region
+    return regions, notes

@@ -1,0 +1,77 @@
+"""The organs file: which structure names stand for which organ, in order of label value and of priority."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import yaml
+
+from ..data.description import parse_labels, plain
+from ..errors import VoxmixError
+from ..files import read_yaml
+from .standard import STANDARD_ORGANS, standard_organ
+
+MAX_NAMES = 1000
+
+
+@dataclass(frozen=True)
+class Organ:
+    """An organ and the ``patterns`` of its structures' names. With none, its own name and its standard forms count."""
+
+    value: int
+    name: str
+    patterns: tuple[str, ...] = ()
+
+    def matches(self, structure: str) -> bool:
+        if self.patterns:
+            return any(fnmatchcase(_key(structure), _key(one).replace("[", "[[]")) for one in self.patterns)
+        standard = standard_organ(structure)
+        return _key(structure) == _key(self.name) or (standard is not None and standard == standard_organ(self.name))
+
+
+def _key(name: str) -> str:
+    """A name without its case and spacing. A leading ``_`` and the minus of ``PTV-5`` mean something, and stay."""
+    folded = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"(?<!^)_|-(?=[^\W\d])", "", folded)
+
+
+def read_organs(path: Path) -> list[Organ]:
+    """Read lines such as ``rectum: [Rectum, Retto*]``."""
+    example = "Write one organ a line, as in 'rectum: [Rectum, Retto*]'."
+    content = read_yaml(path, yaml.BaseLoader)
+    if not isinstance(content, Mapping) or not content:
+        raise VoxmixError(f"{path}: holds no organs. {example}")
+    names = parse_labels({str(value): name for value, name in enumerate(content, start=1)}, path)
+    organs: list[Organ] = []
+    for (value, name), given in zip(names.items(), content.values(), strict=True):
+        if re.search(r"[;,|]", name) or not plain(name) or name.isdigit() or not name.isprintable():
+            raise VoxmixError(f"{path}: {name!r} is no name for an organ. {example}")
+        if any(plain(name) == plain(other.name) for other in organs):
+            raise VoxmixError(f"{path}: '{name}' is given twice. Keep one.")
+        entries = re.split(",", given) if isinstance(given, str) else given
+        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+            raise VoxmixError(f"{path}: '{name}' is not followed by a list of names. {example}")
+        if len(entries) > MAX_NAMES:
+            raise VoxmixError(f"{path}: '{name}' has over {MAX_NAMES} names. Use wildcards.")
+        if curly := [entry for entry in entries if re.match("\\s*[\u2018\u201c\u201e]", entry)]:
+            raise VoxmixError(f"{path}: {curly[0].strip()} is in curly quotation marks. Use straight ones.")
+        parts = (part.strip() for entry in entries for part in (entry, *re.split(r"[;|]", entry)))
+        organs.append(Organ(value, name, tuple(dict.fromkeys(filter(None, parts)))))
+    return organs
+
+
+def draft_organs(structures: Iterable[str]) -> dict[str, list[str]]:
+    """The standard organs among some structure names, each with the spellings that occur."""
+    names = sorted({_key(name): name for name in sorted(structures, reverse=True)}.values())
+    found = {organ: [name for name in names if standard_organ(name) == organ] for organ in STANDARD_ORGANS}
+    return {organ: spellings for organ, spellings in found.items() if spellings}
+
+
+def organs_text(draft: Mapping[str, Sequence[str]]) -> str:
+    header = "# One organ a line, in order of label value. Where structures overlap, the earlier organ wins.\n"
+    header += "# Names match in any letter case and spacing, and * and ? are wildcards: rectum: [Rectum, Retto*]\n"
+    lines = yaml.safe_dump(dict(draft), sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    return header + (lines if draft else "")

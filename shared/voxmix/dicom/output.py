@@ -1,0 +1,99 @@
+"""Writing a mask as DICOM, in the study of its scan, and telling later whether that file is up to date."""
+
+import hashlib
+import io
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from pydicom import Dataset, uid
+
+from .. import __version__
+from ..data.volume import Volume
+from ..errors import VoxmixError
+from ..files import atomic
+from .files import named
+from .reading import parsing, read_header
+from .rtstruct import build_rtstruct
+from .seg import build_seg
+from .series import Series
+from .standard import appearances
+
+_BUILDERS = {"rtstruct": build_rtstruct, "seg": build_seg}
+_ALWAYS_COPIED = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate", "StudyTime"),
+    *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+_COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
+_FORMAT, _BLANK = "voxmix mask 1", "0" * 16
+#: As in a NIfTI mask: the origin, then a hash that shows an edit. The hash is of the file with zeros in its place.
+_STAMP = re.compile(_FORMAT.encode() + rb" (\S+) ([0-9a-f]{16})")
+
+
+def write_dicom(
+    path: Path,
+    kind: str,
+    series: Series,
+    mask: Volume,
+    labels: Mapping[int, str],
+    *,
+    origin: str | None = None,
+    warnings: Sequence[str] = (),
+) -> None:
+    """Write the label map ``mask`` as ``"rtstruct"`` or ``"seg"``. It lies on the series' grid, in any axis order."""
+    mask, first = mask.oriented(series.grid.axes), series.slices[0]
+    if not mask.same_grid(series.grid):
+        raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
+    organs, stream = appearances(labels), io.BytesIO()
+    with parsing(first.path):
+        common = _common(read_header(first.path), bool(warnings))
+        if not (first.frame and common.StudyInstanceUID):
+            raise VoxmixError(f"{named(first.path)}: has no study or frame of reference to refer to. Export it again.")
+        common.SoftwareVersions = [__version__, f"{_FORMAT} {origin or '-'} {_BLANK}"]
+        dataset = _BUILDERS[kind](series, mask.array, organs, common)
+        remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
+        remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
+        setattr(dataset, "StructureSetDescription" if kind == "rtstruct" else "ImageComments", remarks)
+        words = "".join([remarks, *(organ.name for organ in organs.values()), *(str(one.value) for one in common)])
+        # Latin-1 where it will do, since some planning systems read no UTF-8.
+        dataset.SpecificCharacterSet = "ISO_IR 100" if max(words) <= "\xff" else "ISO_IR 192"
+        dataset.save_as(stream, enforce_file_format=True)
+    with atomic(path) as temporary:
+        temporary.write_bytes(_stamped(stream.getvalue()))
+
+
+def is_current_dicom(path: Path, origin: str) -> bool:
+    """Whether ``path`` is a result of this ``origin``.
+
+    Raises:
+        VoxmixError: if it is not, and replacing it would lose something: it is not ours, or it has been edited.
+    """
+    if not path.exists():
+        return False
+    content = path.read_bytes() if path.is_file() else b""
+    if (stamp := _STAMP.search(content)) is None:
+        raise VoxmixError(f"{path}: exists and is not a mask from voxmix. Move it, or pass --overwrite True.")
+    if stamp[1] != origin.encode() and _stamped(content) != content:
+        raise VoxmixError(f"{path}: has been edited since voxmix wrote it. Move it, or pass --overwrite True.")
+    return stamp[1] == origin.encode()
+
+
+def _stamped(content: bytes) -> bytes:
+    start, stop = next(_STAMP.finditer(content)).span(2)
+    checksum = hashlib.sha256(content[:start] + _BLANK.encode() + content[stop:]).hexdigest()[:16]
+    return content[:start] + checksum.encode() + content[stop:]
+
+
+def _common(source: Dataset, doubtful: bool) -> Dataset:
+    """The scan's patient and study, and a new series and instance."""
+    dataset, now = Dataset(), datetime.now()
+    for keyword in (*_ALWAYS_COPIED, *(name for name in _COPIED_IF_PRESENT if name in source)):
+        setattr(dataset, keyword, str(source.get(keyword) or ""))
+    dataset.SeriesInstanceUID, dataset.SOPInstanceUID = uid.generate_uid(None), uid.generate_uid(None)
+    dataset.SeriesNumber, dataset.InstanceNumber = 900, 1
+    dataset.SeriesDate = dataset.InstanceCreationDate = f"{now:%Y%m%d}"
+    dataset.SeriesTime = dataset.InstanceCreationTime = f"{now:%H%M%S}"
+    dataset.SeriesDescription = "voxmix automatic contours, unapproved" + ", WITH WARNINGS" * doubtful
+    dataset.Manufacturer = dataset.ManufacturerModelName = "voxmix"
+    return dataset

@@ -1,0 +1,189 @@
+"""Reading and writing RT Structure Sets. Every point passes through patient coordinates."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.affines import apply_affine
+from pydicom import Dataset, uid
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import FileMetaDataset
+from pydicom.tag import Tag
+
+from ..data.volume import Volume, bounding_box
+from ..errors import VoxmixError
+from .contours import inside_runs, outlines
+from .files import named
+from .reading import damaged, parsing, read_whole, text
+from .series import LPS_TO_RAS, Series, Slice
+from .standard import Appearance
+from .structures import Region, Structure
+
+_CONTOUR_DATA = Tag("ContourData")
+_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
+#: How far from its slice a contour may lie, as a share of the slice step.
+_PLANE_TOLERANCE = 0.35
+_DETACHED_STUDY_MANAGEMENT = "1.2.840.10008.3.1.2.3.1"
+
+
+def read_rtstruct(path: Path) -> list[Structure]:
+    with parsing(path):
+        dataset = read_whole(path)
+        items: dict[int, list[Dataset]] = {int(roi.ROINumber): [] for roi in dataset.StructureSetROISequence}
+        if len(items) < len(dataset.StructureSetROISequence):
+            raise VoxmixError(f"{named(path)}: gives two structures the same number. Export it again.")
+        for item in dataset.ROIContourSequence:
+            items.get(int(item.ReferencedROINumber), []).append(item)
+        return [
+            Structure(
+                name := text(roi, "ROIName"),
+                path,
+                text(roi, "ReferencedFrameOfReferenceUID"),
+                partial(_place, path, name, items[int(roi.ROINumber)]),
+            )
+            for roi in dataset.StructureSetROISequence
+        ]
+
+
+def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
+    with parsing(path):
+        contours = [contour for item in items for contour in item.get("ContourSequence") or ()]
+        closed = [_points(one, path) for one in contours if text(one, "ContourGeometricType").upper() in _CLOSED]
+    closed = [points for points in closed if len(points) > 2]
+    skipped = len(contours) - len(closed)
+    notes = [f"'{name}' has {skipped} point(s) or line(s), which enclose nothing and are skipped."] if skipped else []
+    # By the even-odd rule, a contour that is given twice would cancel itself.
+    distinct = {points.tobytes(): points for points in closed}.values()
+    polygons = [apply_affine(np.linalg.inv(grid.affine) @ LPS_TO_RAS, points) for points in distinct]
+    if not polygons:
+        return None, notes
+    where = f"{named(path)}: '{name}'"
+    try:
+        runs = inside_runs([polygon[:, :2] for polygon in polygons], _planes(polygons, grid, where))
+    except OverflowError:
+        raise VoxmixError(f"{where} has outlines far larger than any scan. Export it again.") from None
+
+    total = int((runs[:, 3] - runs[:, 2]).sum())
+    runs[:, 2:] = runs[:, 2:].clip(0, grid.shape[0])
+    runs = runs[(runs[:, 1] >= 0) & (runs[:, 1] < grid.shape[1]) & (runs[:, 3] > runs[:, 2])]
+    if cut := total - int((runs[:, 3] - runs[:, 2]).sum()):
+        if cut == total:
+            raise VoxmixError(f"{where} lies wholly outside the image. Check that it was drawn on this scan.")
+        notes.append(f"'{name}' leaves the image: {cut} voxels ({cut / total:.1%}) are cut off.")
+    if not len(runs):
+        return None, notes
+    low, high = runs.min(axis=0), runs.max(axis=0)
+    box = (slice(low[2], high[3]), slice(low[1], high[1] + 1), slice(low[0], high[0] + 1))
+    mask = np.zeros([side.stop - side.start for side in box], bool, order="F")
+    for plane, row, start, stop in (runs - low[[0, 1, 2, 2]]).tolist():
+        mask[start:stop, row, plane] = True
+    return Region(box, mask), notes
+
+
+def _points(contour: Dataset, path: Path) -> np.ndarray:
+    # From the raw bytes: pydicom would make an object of each of a million numbers.
+    raw: Any = contour.get_item(_CONTOUR_DATA)
+    words = raw.value.strip(b" \0").split(b"\\") if raw is not None and raw.value else []
+    points = np.array(words, dtype=float).reshape(-1, 3)
+    if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 0):
+        raise damaged(path)
+    return points
+
+
+def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[int]:
+    """Each polygon's slice."""
+    heights = np.array([polygon[:, 2].mean() for polygon in polygons])
+    planes = np.rint(heights)
+    if beyond := np.count_nonzero((planes < 0) | (planes >= grid.shape[2])):
+        raise VoxmixError(
+            f"{where} has {beyond} contour(s) beyond the ends of the series, so slices are missing. "
+            "Export the whole series."
+        )
+    off = max(np.abs(polygon[:, 2] - plane).max() for polygon, plane in zip(polygons, planes, strict=True))
+    if off > _PLANE_TOLERANCE or max(np.ptp(heights[planes == plane]) for plane in set(planes)) > 0.1:
+        raise VoxmixError(
+            f"{where} has contours up to {off * grid.spacing[2]:.2f} mm off the slices, so it was drawn on other "
+            "slices than these. Export it with the whole series that it was drawn on."
+        )
+    return planes.astype(int).tolist()
+
+
+def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:
+    """A structure set of the label map ``mask`` on the series' grid. ``common`` has the patient, study and series."""
+    frame = series.slices[0].frame
+    stack = _item(SeriesInstanceUID=series.uid, ContourImageSequence=[_reference(image) for image in series.slices])
+    study = _item(
+        ReferencedSOPClassUID=_DETACHED_STUDY_MANAGEMENT,
+        ReferencedSOPInstanceUID=common.StudyInstanceUID,
+        RTReferencedSeriesSequence=[stack],
+    )
+    dataset = _item(
+        SOPClassUID=uid.RTStructureSetStorage,
+        Modality="RTSTRUCT",
+        OperatorsName="",
+        FrameOfReferenceUID=frame,
+        StructureSetLabel="voxmix AUTO",
+        StructureSetName=common.SeriesDescription,
+        StructureSetDate=common.SeriesDate,
+        StructureSetTime=common.SeriesTime,
+        ApprovalStatus="UNAPPROVED",
+        ReferencedFrameOfReferenceSequence=[_item(FrameOfReferenceUID=frame, RTReferencedStudySequence=[study])],
+        StructureSetROISequence=[],
+        ROIContourSequence=[],
+        RTROIObservationsSequence=[],
+    )
+    dataset.update(common)
+    for number, (value, organ) in enumerate(organs.items(), start=1):
+        dataset.StructureSetROISequence.append(
+            _item(
+                ROINumber=number,
+                ReferencedFrameOfReferenceUID=frame,
+                ROIName=organ.name,
+                ROIGenerationAlgorithm="AUTOMATIC",
+            )
+        )
+        drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
+        if contours := _contours(mask == value, series):
+            drawing.ContourSequence = contours
+        dataset.ROIContourSequence.append(drawing)
+        dataset.RTROIObservationsSequence.append(
+            _item(
+                ObservationNumber=number, ReferencedROINumber=number, RTROIInterpretedType=organ.kind, ROIInterpreter=""
+            )
+        )
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # the explicit one limits a contour to 64 KiB
+    return dataset
+
+
+def _contours(mask: np.ndarray, series: Series) -> list[Dataset]:
+    if (box := bounding_box(mask)) is None:
+        return []
+    contours = []
+    for index, image in enumerate(series.slices[box[2]], start=box[2].start):
+        for polygon in outlines(mask[box[0], box[1], index]):
+            points = image.position + np.add(polygon, (box[0].start, box[1].start)) @ image.steps
+            contour = _item(
+                ContourImageSequence=[_reference(image)],
+                ContourGeometricType="CLOSED_PLANAR",
+                NumberOfContourPoints=len(points),
+            )
+            # Nine digits fit a decimal string's 16 characters with a sign, a point and an exponent.
+            data = "\\".join(f"{number:.9g}" for number in points.round(6).ravel().tolist()).encode()
+            data += b" " * (len(data) % 2)
+            contour[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(data), data, 0, True, True)
+            contour.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
+            contours.append(contour)
+    return contours
+
+
+def _reference(image: Slice) -> Dataset:
+    return _item(ReferencedSOPClassUID=image.sop_class, ReferencedSOPInstanceUID=image.uid)
+
+
+def _item(**attributes: Any) -> Dataset:
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset

@@ -1,0 +1,115 @@
+"""Reading and writing DICOM Segmentations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset, uid
+
+from .. import __version__
+from ..data.volume import Volume, bounding_box
+from ..errors import VoxmixError
+from .files import named
+from .reading import check_size, numbers, parsing, pixels, read_header, read_whole, text
+from .series import LPS_TO_RAS, Series
+from .standard import Appearance
+from .structures import Region, Structure
+
+
+def read_seg(path: Path) -> list[Structure]:
+    """The segments of a binary, fractional or label-map file. A fraction counts from one half up."""
+    with parsing(path):
+        dataset = read_whole(path)
+        check_size(path, (dataset.Columns, dataset.Rows, int(dataset.NumberOfFrames)))
+        frames, frame = cache(lambda: pixels(dataset, path)), text(dataset, "FrameOfReferenceUID")
+        return [
+            Structure(text(segment, "SegmentLabel"), path, frame, partial(_place, path, dataset, frames, number))
+            for segment in dataset.SegmentSequence
+            if (number := int(segment.SegmentNumber))  # 0 is a label map's background
+        ]
+
+
+def _place(
+    path: Path, dataset: Dataset, frames: Callable[[], np.ndarray], number: int, grid: Volume
+) -> tuple[Region | None, list[str]]:
+    mask = np.zeros(grid.shape, bool, order="F")
+    with parsing(path):
+        kind, full = dataset.SegmentationType, int(dataset.get("MaximumFractionalValue") or 1)
+        for own, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames(), strict=True):
+            groups = [own, *dataset.get("SharedFunctionalGroupsSequence", ())]
+            if kind == "LABELMAP":
+                inside = frame == number
+            elif _group(groups, "SegmentIdentificationSequence").ReferencedSegmentNumber == number:
+                inside = frame >= full / 2
+            else:
+                continue
+            mask[tuple(_indices(path, groups, inside, grid).T)] = True
+    box = bounding_box(mask)
+    return (Region(box, mask[box].copy()) if box else None), []
+
+
+def _group(groups: Sequence[Dataset], keyword: str) -> Dataset:
+    return next(group[keyword][0] for group in groups if keyword in group)
+
+
+def _indices(path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Volume) -> np.ndarray:
+    """The grid's indices of a frame's true pixels. The frame may be cropped, flipped or transposed, and no more."""
+    to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
+    directions = numbers(_group(groups, "PlaneOrientationSequence").ImageOrientationPatient, 6).reshape(2, 3)
+    spacing = numbers(_group(groups, "PixelMeasuresSequence").PixelSpacing, 2)
+    position = numbers(_group(groups, "PlanePositionSequence").ImagePositionPatient, 3)
+    steps = (directions[::-1] * spacing[:, None]) @ to_index[:3, :3].T
+    exact = np.argwhere(inside) @ steps + (to_index @ [*position, 1])[:3]
+    indices = np.rint(exact).astype(int)
+    unit_steps = np.allclose(np.sort(np.abs(steps)), [0, 0, 1], atol=0.01)
+    if not unit_steps or np.abs(exact - indices).max(initial=0) > 0.35:
+        raise VoxmixError(f"{named(path)}: is not on the grid of its series. Export it on that grid, or as RTSTRUCT.")
+    if (indices < 0).any() or (indices >= grid.shape).any():
+        raise VoxmixError(f"{named(path)}: reaches beyond its series, so slices are missing. Export the whole series.")
+    return indices
+
+
+def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:
+    """A binary segmentation of the label map ``mask`` on the series' grid. ``common`` has the patient and study."""
+    import highdicom as hd  # slow to import, and only this needs it
+
+    sources = [read_header(image.path) for image in series.slices]
+    for source in sources:  # highdicom needs attributes that exports often drop
+        source.update({element.tag: element for element in common if element.tag not in source})
+        source.SliceThickness = source.get("SliceThickness") or f"{series.grid.spacing[2]:.6g}"
+        if "TransferSyntaxUID" not in source.file_meta:
+            source.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+    numbered = np.zeros(max(organs) + 1, np.uint8)
+    numbered[list(organs)] = range(1, len(organs) + 1)
+    family = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+    segments = [
+        hd.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=organ.name,
+            segmented_property_category=hd.sr.CodedConcept("91723000", "SCT", "Anatomical Structure"),
+            segmented_property_type=hd.sr.CodedConcept(organ.code[0], "SCT", organ.code[1]),
+            algorithm_type="AUTOMATIC",
+            algorithm_identification=hd.AlgorithmIdentificationSequence("voxmix", family, __version__),
+            display_color=hd.color.CIELabColor.from_rgb(*organ.colour),
+        )
+        for number, organ in enumerate(organs.values(), start=1)
+    ]
+    dataset = hd.seg.Segmentation(
+        source_images=sources,
+        pixel_array=numbered[mask.T],
+        segmentation_type="BINARY",
+        segment_descriptions=segments,
+        series_instance_uid=common.SeriesInstanceUID,
+        series_number=common.SeriesNumber,
+        sop_instance_uid=common.SOPInstanceUID,
+        instance_number=1,
+        manufacturer=common.Manufacturer,
+        manufacturer_model_name=common.ManufacturerModelName,
+        software_versions=__version__,
+        device_serial_number="0",
+        content_label="VOXMIX_AUTO",
+        content_description=common.SeriesDescription,
+    )
+    dataset.update(common)
+    return dataset

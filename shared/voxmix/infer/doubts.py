@@ -1,0 +1,94 @@
+"""Warnings that need no ground truth: a scan unlike the training scans, and organs unlike the training organs.
+
+``training`` is the ``data`` of a bundle's record. A check whose range it lacks is left out.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from ..data.description import plain
+from ..data.plan import Plan
+from ..data.survey import Survey
+from ..data.volume import Volume
+from ..metrics.case import organ_boxes
+
+#: The factors by which a voxel's side and an organ's volume may pass the training range.
+SPACING_MARGIN, VOLUME_MARGIN = 1.25, 1.1
+_MODALITIES = {"CT": r"ct", "MR": r"mri?|t[12]\w*|flair|adc|dwi", "PET": r"pe?t|suv"}
+_AIR_HU = -800
+
+
+def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
+    """The least and greatest volume in ml of each label value, over the cases that have it."""
+    volumes = defaultdict(list)
+    for survey in surveys:
+        for organ in survey.organs:
+            volumes[organ.value].append(organ.voxels * math.prod(survey.spacing) / 1000)
+    return {str(value): [float(f"{end(found):.4g}") for end in (min, max)] for value, found in sorted(volumes.items())}
+
+
+def scan_warnings(scan: Volume, plan: Plan, training: Mapping[str, Any], modality: str | None = None) -> list[str]:
+    """How a (channels, x, y, z) scan differs from the training scans. ``modality`` is its header's, if it has one."""
+    warnings = []
+    for channel, name, window in zip(scan.array, plan.channels, plan.intensity, strict=True):
+        trained_on = next((kind for kind, form in _MODALITIES.items() if re.fullmatch(form, plain(name))), None)
+        lowest = channel.min()
+        if modality and trained_on and modality != trained_on:
+            warnings.append(f"is {modality}, but the model was trained on {trained_on}.")
+        elif window and window["low"] < 0 <= lowest:
+            warnings.append("has no negative value, but the model was trained on CT in Hounsfield units.")
+        elif not modality and trained_on in ("MR", "PET") and np.mean(channel[::4, ::4, ::4] <= _AIR_HU) > 0.01:
+            warnings.append(f"has the values of air in a CT, but the model was trained on {trained_on}.")
+
+    spacing, upright = scan.oriented(plan.axes).spacing, np.array(scan.oriented("SAR").spacing)
+    if max(np.divide(spacing, plan.spacing)) > 3:
+        warnings.append(
+            f"its voxels of {_sides(spacing)} mm are far coarser than the model's {_sides(plan.spacing)} mm."
+        )
+    elif "spacing_range" in training:
+        low, high = np.array(training["spacing_range"])
+        if (upright < low / SPACING_MARGIN).any() or (upright > high * SPACING_MARGIN).any():
+            warnings.append(
+                f"its voxels of {_sides(upright)} mm are outside the training range of "
+                f"{_sides(low)} to {_sides(high)} mm."
+            )
+    return warnings
+
+
+def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str, Any]) -> list[str]:
+    """What is unusual about the organs of a 3D label map on the grid of ``scan``."""
+    boxes, ranges = organ_boxes(mask.array), training.get("volume_range_ml", {})
+    warnings, samples = [], []
+    for value, name in plan.labels.items():
+        if value not in boxes:
+            warnings.append(f"{name} was not found.")
+            continue
+        inside = mask.array[boxes[value]] == value
+        pieces = np.bincount(ndimage.label(inside, np.ones((3, 3, 3)))[0][inside])[1:]
+        if value in plan.single_piece and (share := pieces.max() / pieces.sum()) < 0.95:
+            warnings.append(
+                f"{name} is in {len(pieces)} pieces, the largest {share:.0%} of it; in training it was one."
+            )
+        volume, (low, high) = pieces.sum() * mask.voxel_ml, ranges.get(str(value), (0, math.inf))
+        if not low / VOLUME_MARGIN <= volume <= high * VOLUME_MARGIN:
+            warnings.append(f"{name} is {volume:.4g} ml, outside the training range of {low:g} to {high:g} ml.")
+        if scan.shape == mask.shape:  # a user's own transform may have changed the mask's grid
+            samples.append(scan.array[(slice(None), *boxes[value])][:, inside])
+    for values, window in zip(np.concatenate(samples, axis=1) if samples else (), plan.intensity, strict=False):
+        # The window holds 99% of the training organs' voxels.
+        if window and (outside := np.mean((values < window["low"]) | (values > window["high"]))) > 0.2:
+            warnings.append(
+                f"{outside:.0%} of the organs' voxels are outside the training range of {window['low']:.0f} to "
+                f"{window['high']:.0f} HU, as with contrast, metal or another calibration."
+            )
+    return warnings
+
+
+def _sides(spacing: Iterable[float]) -> str:
+    return "×".join(f"{side:.3g}" for side in spacing)
