@@ -1,6 +1,7 @@
 """Reading NIfTI, NRRD and MHA files, and writing NIfTI."""
 
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ MAX_ORGANS = 254
 REPAIRS = ("copy_header", "resample")
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
+_DEFLATE_RATIO = 1032  # the most that gzip and zlib can compress
+_DETACHED = re.compile(rb"^(data ?file:|ElementDataFile *=(?! *LOCAL))", re.I | re.M)
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -183,13 +186,23 @@ def _size(volume: Volume) -> str:
 def _check_shape(path: Path, shape: Sequence[int], channels: int = 1) -> None:
     if len(shape) < 3 or min(shape) < 1 or sum(side > 1 for side in shape[3:]) > 1:
         raise VoxmixError(f"{path}: has the shape {tuple(shape)}. Give a 3D scan, or a 4D one with channels last.")
-    if math.prod(shape) * channels > MAX_VOXELS:
+    if math.prod(map(int, shape)) * channels > MAX_VOXELS:
         raise VoxmixError(f"{path}: {tuple(shape)} is past the limit of {MAX_VOXELS:,} voxels. Crop or resample it.")
+
+
+def _check_length(path: Path, claimed_bytes: int, compressed: bool) -> None:
+    """Refuse a header that claims more than its file can hold, since readers allocate before they read."""
+    if claimed_bytes > path.stat().st_size * (_DEFLATE_RATIO if compressed else 1):
+        raise VoxmixError(
+            f"{path}: truncated, damaged or not an image: its header claims {claimed_bytes:,} bytes of voxels, "
+            "more than the file can hold. Copy or export it again."
+        )
 
 
 def _read_nifti(path: Path) -> Volume:
     described: Any = nib.load(path)
     _check_shape(path, described.shape)
+    _check_length(path, math.prod(described.shape) * described.get_data_dtype().itemsize, path.suffix.lower() == ".gz")
     with ImageOpener(path) as stream:
         file_map = {"image": nib.FileHolder(fileobj=stream.fobj)}
         array = np.asarray(type(described).from_file_map(file_map, mmap=False).dataobj)
@@ -208,6 +221,10 @@ def _read_itk(path: Path) -> Volume:
     reader.ReadImageInformation()
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     _check_shape(path, size, components)
+    with path.open("rb") as stream:
+        detached = _DETACHED.search(stream.read(2**16))
+    if not detached:
+        _check_length(path, math.prod(size) * components, compressed=True)
     image = reader.Execute()
     array = sitk.GetArrayFromImage(image).reshape(-1, *size[2::-1], components)  # (t, z, y, x, component)
     affine = np.eye(4)

@@ -58,12 +58,14 @@ class Export:
 
     Attributes:
         series: the CT, MR and PET series by UID.
+        copies: the other paths of each file that is there more than once.
         faults: what is wrong with each file that could not be read.
         identifiers: each file's case, if it has one, and its ``IDENTIFIERS``.
     """
 
     series: dict[str, Series] = field(default_factory=dict)
     labels: list[LabelFile] = field(default_factory=list)
+    copies: dict[Path, list[Path]] = field(default_factory=dict)
     faults: dict[Path, str] = field(default_factory=dict)
     identifiers: dict[Path, tuple[str, ...]] = field(default_factory=dict)
 
@@ -97,7 +99,10 @@ def read_files(paths: Iterable[Path]) -> Export:
             with parsing(path):
                 header = read_header(path, _TAGS)
                 namesakes = seen[text(header, "SOPInstanceUID")]
-                if not any(filecmp.cmp(path, other, shallow=False) for other in namesakes[:10]):
+                if same := next((one for one in namesakes[:10] if filecmp.cmp(path, one, shallow=False)), None):
+                    export.copies.setdefault(same, []).append(path)
+                    export.identifiers[path] = export.identifiers[same]
+                else:
                     namesakes.append(path)
                     _add(export, path, header)
         except VoxmixError as error:

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from ..data.volume import Box, Volume, bounding_box
 from ..errors import VoxmixError
-from .surface import surface_dice, surface_distances
+from .surface import added_path, surface_dice, surface_distances
 
 Status = Literal["ok", "missed", "invented", "absent", "not_contoured"]
 
@@ -25,6 +25,9 @@ class OrganScore:
         volume_error_percent: prediction minus reference, over the reference; blank if that is empty.
         status: ``missed`` if only the reference has the organ and ``invented`` if only the prediction has it.
             ``absent`` (from both) and ``not_contoured`` rows have no measures and stay out of every mean.
+        added_path_mm: the length of the reference's axial outlines beyond the tolerance of the prediction's.
+        centroid_shift_mm: the distance between the two centres of mass.
+        tolerance_mm: this organ's tolerance, for surface Dice and added path length.
     """
 
     case: str
@@ -40,6 +43,9 @@ class OrganScore:
     volume_error_ml: float | None = None
     volume_error_percent: float | None = None
     status: Status = "ok"
+    added_path_mm: float | None = None
+    centroid_shift_mm: float | None = None
+    tolerance_mm: float | None = None
 
     @property
     def scored(self) -> bool:
@@ -70,12 +76,16 @@ def score_case(
     *,
     tolerance_mm: float = 2.0,
     not_contoured: Collection[int] = (),
+    organ_tolerances: Mapping[int, float] | None = None,
 ) -> list[OrganScore]:
     """Score each of ``labels`` on two 3D label maps that share a grid.
 
     A missed or invented organ scores 0 for both Dice measures and the scan's diagonal for every distance.
+    ``organ_tolerances`` replace ``tolerance_mm`` for some label values.
     """
-    check_tolerance(tolerance_mm)
+    tolerances = organ_tolerances or {}
+    for tolerance in (tolerance_mm, *tolerances.values()):
+        check_tolerance(tolerance)
     if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
     found = organ_boxes(prediction.array), organ_boxes(reference.array)
@@ -91,7 +101,12 @@ def score_case(
             box = _union(boxes)
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
             status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
-            measures = _agreement(predicted, drawn, reference, tolerance_mm) if status == "ok" else _penalty(reference)
+            tolerance = float(tolerances.get(label, tolerance_mm))
+            measures = _agreement(predicted, drawn, reference, tolerance) if status == "ok" else _penalty(reference)
+            measures |= {
+                "added_path_mm": _added_path(predicted, drawn, reference, tolerance),
+                "tolerance_mm": tolerance,
+            }
             volumes = _volumes(predicted, drawn, reference)
             scores.append(OrganScore(case=case, label=label, organ=organ, status=status, **measures, **volumes))
     return scores
@@ -114,12 +129,27 @@ def _agreement(predicted: np.ndarray, drawn: np.ndarray, grid: Volume, tolerance
         "hd95_mm": max(float(np.percentile(distances, 95)) for distances in one_way),
         "hd95_pooled_mm": float(np.percentile(pooled, 95)),
         "mean_distance_mm": float(pooled.mean()),
+        "centroid_shift_mm": float(np.linalg.norm(grid.affine[:3, :3] @ (_centroid(predicted) - _centroid(drawn)))),
     }
+
+
+def _centroid(mask: np.ndarray) -> np.ndarray:
+    face = mask.view(np.uint8).sum(axis=0, dtype=np.uint32)
+    profiles = ([np.count_nonzero(plane) for plane in mask], face.sum(axis=1), face.sum(axis=0))
+    return np.array([np.average(np.arange(len(profile)), weights=profile) for profile in profiles])
+
+
+def _added_path(predicted: np.ndarray, drawn: np.ndarray, grid: Volume, tolerance_mm: float) -> float:
+    """In the slices that are nearest to axial, whatever the file's axis order."""
+    across = next(axis for axis, direction in enumerate(grid.axes) if direction in "SI")
+    order = [across, *(axis for axis in range(3) if axis != across)]
+    predicted, drawn = (np.ascontiguousarray(mask.transpose(order)) for mask in (predicted, drawn))
+    return added_path(predicted, drawn, tuple(grid.spacing[axis] for axis in order), tolerance_mm)
 
 
 def _penalty(grid: Volume) -> dict[str, float]:
     diagonal = float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
-    distances = dict.fromkeys(("hd95_mm", "hd95_pooled_mm", "mean_distance_mm"), diagonal)
+    distances = dict.fromkeys(("hd95_mm", "hd95_pooled_mm", "mean_distance_mm", "centroid_shift_mm"), diagonal)
     return {"dice": 0.0, "surface_dice": 0.0, **distances}
 
 

@@ -11,6 +11,7 @@ COUNTS = ("missed", "invented", "absent", "not_contoured")
 MEASURES = (
     *("dice", "hd95_mm", "surface_dice", "hd95_pooled_mm", "mean_distance_mm"),
     *("reference_ml", "prediction_ml", "volume_error_ml", "volume_error_percent"),
+    *("added_path_mm", "centroid_shift_mm"),
 )
 
 

@@ -29,6 +29,22 @@ def surface_dice(first: np.ndarray, second: np.ndarray, spacing: Spacing, tolera
     return float(areas[near].sum() / areas.sum())
 
 
+def added_path(prediction: np.ndarray, reference: np.ndarray, spacing: Spacing, tolerance_mm: float) -> float:
+    """The length in mm of the reference's outlines that is beyond ``tolerance_mm`` of the prediction's in the same
+    slice, and so has to be drawn anew (Vaassen et al., 2020). The first axis runs across the slices.
+    """
+    codes = _corner_codes(reference, by_slice=True), _corner_codes(prediction, by_slice=True)
+    drawn, predicted = ((code != 0) & (code != 15) for code in codes)
+    down, across = spacing[1:]
+    corner = np.hypot(down, across) / 2
+    by_code = np.full(16, corner)  # marching squares: the outline cuts one corner, two, or runs straight
+    by_code[[3, 12]], by_code[[5, 10]], by_code[[6, 9]] = across, down, 2 * corner
+    limit = (tolerance_mm + _ROUNDING) * (1 + _ROUNDING)
+    apart = (2 * limit + 1, down, across)  # so that no other slice is within reach
+    far = np.isinf(_one_way(_Points(drawn, apart), _Points(predicted, apart), limit))
+    return float(by_code[codes[0][drawn][far]].sum())
+
+
 def _surface_voxels(mask: np.ndarray) -> np.ndarray:
     padded = np.pad(mask, 1)
     inner = padded[:-2, 1:-1, 1:-1] & padded[2:, 1:-1, 1:-1]
@@ -37,10 +53,10 @@ def _surface_voxels(mask: np.ndarray) -> np.ndarray:
     return mask & ~inner
 
 
-def _corner_codes(mask: np.ndarray) -> np.ndarray:
-    """For each voxel corner, one bit for each of the eight voxels that meet there, in MONAI's order."""
+def _corner_codes(mask: np.ndarray, *, by_slice: bool = False) -> np.ndarray:
+    """For each voxel corner, a bit for each of the eight voxels that meet there, or of a slice's four, as in MONAI."""
     code = np.pad(mask, 1).view(np.uint8)
-    code = code[:-1] * 16 + code[1:]
+    code = code if by_slice else code[:-1] * 16 + code[1:]
     code = code[:, :-1] * 4 + code[:, 1:]
     return code[:, :, :-1] * 2 + code[:, :, 1:]
 
@@ -57,16 +73,20 @@ def _nearest(
     first: np.ndarray, second: np.ndarray, spacing: Spacing, limit: float = np.inf
 ) -> tuple[np.ndarray, np.ndarray]:
     """Distances from each true element to the other array's nearest, both ways; infinite from ``limit`` up."""
-    indices = np.flatnonzero(first), np.flatnonzero(second)
-    points = [np.column_stack(np.unravel_index(index, first.shape)) * spacing for index in indices]
+    one, other = _Points(first, spacing), _Points(second, spacing)
+    return _one_way(one, other, limit), _one_way(other, one, limit)
 
-    def one_way(sources: np.ndarray, apart: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        distances = np.zeros(len(sources))
-        tree = KDTree(targets, leafsize=32, balanced_tree=False, compact_nodes=False)
-        distances[apart] = tree.query(sources[apart], distance_upper_bound=limit)[0]
-        return distances
 
-    return (
-        one_way(points[0], ~second.ravel()[indices[0]], points[1]),
-        one_way(points[1], ~first.ravel()[indices[1]], points[0]),
-    )
+class _Points:
+    """The true elements of an array, by flat index and in mm."""
+
+    def __init__(self, mask: np.ndarray, spacing: Spacing) -> None:
+        self.mask, self.indices = mask, np.flatnonzero(mask)
+        self.mm = np.column_stack(np.unravel_index(self.indices, mask.shape)) * spacing
+
+
+def _one_way(sources: _Points, targets: _Points, limit: float) -> np.ndarray:
+    distances, apart = np.zeros(len(sources.mm)), ~targets.mask.ravel()[sources.indices]
+    tree = KDTree(targets.mm, leafsize=32, balanced_tree=False, compact_nodes=False)
+    distances[apart] = tree.query(sources.mm[apart], distance_upper_bound=limit)[0]
+    return distances

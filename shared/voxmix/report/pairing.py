@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..data.io import stem
-from ..data.scans import channel_groups, child, list_files
+from ..data.scans import channel_groups, child, holds_images, list_files
+from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
 from .scores import CaseFiles
 
@@ -48,18 +49,24 @@ def pair_cases(predictions: Path, references: Path, images: Path | None) -> tupl
             f"{some(path.name for path in unpaired.values())}. Its cases are {some(drawn, 3)}. "
             "Give each prediction its reference's name, or move it away."
         )
-    scans = _scans(images) if images else {}
+    scans = scans_by_case(images) if images else {}
     if images and images.is_file() and len(paired) == 1:
         scans = {case.casefold(): (images,) for case in paired}
     files = {case: CaseFiles(path, drawn[case], scans.get(case.casefold(), ())) for case, path in paired.items()}
     return files, [case for case in drawn if case not in paired]
 
 
+def is_dicom_side(source: Path, other: Path) -> bool:
+    """Whether one side is DICOM: it has such files and no label map. The ``other`` side may lie within it."""
+    return not holds_images(source, skip=other) and holds_dicom(source, skip=other)
+
+
 def holds_scans(folder: Path | None) -> bool:
     return folder is not None and any(stem(path) for path in folder.rglob("*"))
 
 
-def _scans(source: Path) -> dict[str, tuple[Path, ...]]:
+def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
+    """The scans under ``source``, by their case's name in lower case."""
     files = list_files(child(source, "imagesTr", "images") or source)
     channels = {
         name.casefold(): tuple(map(group.__getitem__, sorted(group))) for name, group in channel_groups(files).items()

@@ -1,6 +1,6 @@
 """The files that scoring leaves: ``cases.csv``, ``summary.csv`` and ``report.html``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,15 @@ COLUMNS = tuple(column.name for column in fields(OrganScore))
 
 @dataclass(frozen=True)
 class CaseFiles:
-    """Where a case's label maps are, and its scan (one file, or one a channel) if there is one."""
+    """Where a case's label maps are, and its scan (one file, or one a channel) if there is one.
+
+    ``load`` gives the prediction, the reference and any scan on one grid, where the files are not plain label maps.
+    """
 
     prediction: Path
     reference: Path
     images: tuple[Path, ...] = ()
+    load: Callable[[], tuple[Volume, Volume, Volume | None]] | None = None
 
 
 def is_score_table(path: Path) -> bool:
@@ -88,6 +92,7 @@ def write_scores(
         title=title,
         notes=notes,
         tolerance_mm=tolerance_mm,
+        own_tolerances={row.organ: row.tolerance_mm for row in scores if row.tolerance_mm not in (None, tolerance_mm)},
         summary=summary,
         means={measure: mean_over_organs(scores, measure) for measure in scales},
         colours={organ: colours[rows[0].label] for organ, rows in organs.items()},
@@ -115,6 +120,9 @@ def _picture(
 ) -> dict[str, Any]:
     """A case's overlay. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
     shown = {row.label: colours[row.label] for row in rows if row.scored}
+    if files.load:
+        prediction, reference, backdrop = files.load()
+        return {"picture": draw_overlay(prediction, reference, backdrop, shown), "fault": False}
     prediction, reference = read_mask(files.prediction), read_mask(files.reference)
     if files.images:
         try:

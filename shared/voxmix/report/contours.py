@@ -1,0 +1,241 @@
+"""Scoring where one side or both are RTSTRUCT or SEG files."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from ..console import progress, say
+from ..data.description import plain
+from ..data.io import geometry_warnings, on_grid, read_image, read_mask
+from ..data.scans import holds_images, list_files
+from ..data.volume import Volume
+from ..dicom.export import Export, LabelFile, read_files
+from ..dicom.files import case_name, dicom_files, named
+from ..dicom.identifiers import TABLE, write_identifiers
+from ..dicom.matching import match_organs, place_organs
+from ..dicom.organs import Organ, draft_organs, read_organs
+from ..dicom.series import Series
+from ..dicom.structures import Region, label_map
+from ..errors import VoxmixError, some, unknown
+from ..metrics.case import OrganScore, score_case
+from .labels import label_values, not_contoured, tolerances_by_value
+from .pairing import References, is_dicom_side, scans_by_case
+from .scores import CaseFiles, write_scores
+
+#: One side of one case: a label map, or the DICOM files that are drawn on its series.
+Source = Path | list[LabelFile]
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A case on its grid. A side is a label map, or the regions of its organs, which may overlap."""
+
+    grid: Volume
+    prediction: Volume | dict[int, Region]
+    reference: Volume | dict[int, Region]
+    notes: list[str]
+
+    def maps(self) -> tuple[Volume, Volume]:
+        prediction, reference = (
+            side if isinstance(side, Volume) else label_map(side, self.grid)
+            for side in (self.prediction, self.reference)
+        )
+        return prediction, reference
+
+
+class Comparison:
+    """Two sides, paired by the series that they are drawn on. Building it reads headers and writes the identifiers."""
+
+    def __init__(
+        self,
+        predictions: Path,
+        references: References,
+        images: Path | None,
+        out: Path,
+        names: Mapping[int, str],
+        organs: Path | None,
+        prediction_organs: Path | None,
+        repair: str | None,
+    ) -> None:
+        self.out, self.repair, self.references = out, repair, references
+        sides = ((predictions, references.masks), (references.masks, predictions))
+        files = [set(dicom_files(side, skip=other)) if is_dicom_side(side, other) else set() for side, other in sides]
+        if images and not images.exists():
+            raise VoxmixError("--images: no such file or folder. Check the path.")
+        # The series of a structure set that is given as a file is usually beside it.
+        beside = [path for side, _ in sides if side.is_file() and not images for path in side.parent.iterdir()]
+        scans = [
+            path for source in ([images] if images else filter(Path.is_file, beside)) for path in dicom_files(source)
+        ]
+        self.export = read_files({*files[0], *files[1], *scans})
+        write_identifiers(out / TABLE, self.export)
+        say(f"Cases and files go by codes, which {out / TABLE} links to the patients. Keep it private.")
+        if faults := [fault for path, fault in self.export.faults.items() if path in files[0] | files[1]]:
+            raise VoxmixError(faults[0])
+        self.series = {series.case: series for series in self.export.series.values()}
+        self.scans = scans_by_case(images) if images and holds_images(images) else {}
+        predicted, drawn = (
+            _by_case(self.export, own, role) if own else list_files(side, skip=other)
+            for own, (side, other), role in zip(files, sides, ("predictions", "references"), strict=True)
+        )
+        self.pairs, self.unpredicted = _pair(predicted, drawn, predictions.is_file(), references.masks.is_file())
+        self.organs = self._organs(names, organs)
+        self.names = {organ.value: organ.name for organ in self.organs}
+        self.own_organs = _renumbered(read_organs(prediction_organs), self.names) if prediction_organs else []
+
+    def run(self, tolerance_mm: float, organ_tolerances: Mapping[str, float], title: str) -> list[OrganScore]:
+        tolerances = tolerances_by_value(organ_tolerances, self.names)
+        score = partial(score_case, tolerance_mm=tolerance_mm, organ_tolerances=tolerances)
+        sources = {case: CaseFiles(Path(case), Path(case), load=partial(self._picture, case)) for case in self.pairs}
+        listed = not_contoured(self.references.table, sources, self.names)
+        scores, notes = [], []
+        for name in progress(self.pairs, "scoring"):
+            case = self._read(name)
+            notes += [f"{name}: {note}" for note in case.notes]
+            undrawn = listed.get(name, ()) if isinstance(case.reference, Volume) else self.names.keys() - case.reference
+            if isinstance(case.prediction, Volume) or isinstance(case.reference, Volume):
+                scores += score(name, *case.maps(), self.names, not_contoured=undrawn)
+                continue
+            for value, organ in self.names.items():  # each organ whole, however others overlap it
+                own = ({value: side[value]} if value in side else {} for side in (case.prediction, case.reference))
+                prediction, reference = (label_map(regions, case.grid) for regions in own)
+                scores += score(name, prediction, reference, {value: organ}, not_contoured=undrawn)
+        if not any(row.scored for row in scores):
+            raise VoxmixError(f"the references have none of {some(self.names.values())}. Give their names in --organs.")
+        if self.unpredicted:
+            count = f"{len(self.unpredicted)} of {len(self.unpredicted) + len(self.pairs)}"
+            notes.insert(
+                0, f"{count} references have no prediction and are NOT in these scores: {some(self.unpredicted)}."
+            )
+        for note in notes:
+            say(f"WARNING: {note}")
+        notes[10:] = [f"{len(notes) - 10} more warnings were printed in the terminal."] if notes[10:] else []
+        write_scores(self.out, scores, sources, tolerance_mm=tolerance_mm, title=title, notes=notes)
+        return scores
+
+    def _organs(self, names: Mapping[int, str], organs_file: Path | None) -> list[Organ]:
+        if organs_file:
+            return _renumbered(read_organs(organs_file), names) if names else read_organs(organs_file)
+        if names:
+            return [Organ(value, name) for value, name in names.items()]
+        if any(isinstance(side, Path) for pair in self.pairs.values() for side in pair):
+            raise VoxmixError(
+                "the label maps' values have no names to match structures with. Pass --labels or --organs."
+            )
+        structures = sorted({name for _, reference in self.pairs.values() for name in _names(reference)})
+        if not (draft := draft_organs(structures)):
+            raise VoxmixError(f"no reference structure has a standard name. Pass --organs for {some(structures, 20)}.")
+        return [Organ(value, name) for value, name in enumerate(draft, start=1)]
+
+    def _read(self, case: str) -> _Case:
+        try:
+            return self._on_grid(case)
+        except VoxmixError as error:
+            raise VoxmixError(f"{case}: {error}") from None
+
+    def _on_grid(self, case: str) -> _Case:
+        prediction, reference = self.pairs[case]
+        series = self._series(case)
+        maps = {side: read_mask(side) for side in (prediction, reference) if isinstance(side, Path)}
+        if series:
+            grid, frame, notes = series.grid, series.slices[0].frame, series.notes
+        elif maps:
+            grid, frame, notes = next(iter(maps.values())).oriented("LPS"), "", []
+        else:
+            file = reference if isinstance(reference, Path) else reference[0].path
+            raise VoxmixError(f"{named(file)}: the series that it was drawn on is missing. Give it with --images.")
+
+        def side(source: Source, organs: Sequence[Organ], role: str) -> Volume | dict[int, Region]:
+            if isinstance(source, Path):
+                label_values(
+                    maps[source], source, self.names, self.references.description or Path("the list of organs")
+                )
+                if not maps[source].oriented(grid.axes).same_grid(grid):
+                    notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
+                return on_grid(maps[source], grid, source, Path("its series"), self.repair)
+            structures = [structure for file in source for structure in file.structures()]
+            regions, said = place_organs(match_organs(structures, organs), grid, frame)
+            notes.extend(f"in the {role}, {note}" for note in said)
+            unmatched = [name for name in _names(source) if not any(organ.matches(name) for organ in organs)]
+            if unmatched and (lacking := [organ.name for organ in organs if organ.value not in regions]):
+                notes.append(f"the {role} has no {some(lacking)}. Its other structures are {some(unmatched, 10)}.")
+            return regions
+
+        predicted = side(prediction, self._prediction_organs(_names(prediction)), "prediction")
+        return _Case(grid, predicted, side(reference, self.organs, "reference"), notes + geometry_warnings(grid))
+
+    def _prediction_organs(self, structures: Sequence[str]) -> list[Organ]:
+        """The predictions' own names; else the references'; else, where those match nothing, the standard ones."""
+        own = {organ.value: organ for organ in self.own_organs}
+        return [
+            own.get(organ.value) or (organ if any(map(organ.matches, structures)) else replace(organ, patterns=()))
+            for organ in self.organs
+        ]
+
+    def _series(self, case: str) -> Series | None:
+        files = next(side for side in self.pairs[case] if not isinstance(side, Path))
+        return self.series.get(_case_of(self.export, files[0]))
+
+    def _picture(self, case: str) -> tuple[Volume, Volume, Volume | None]:
+        read, series, files = self._read(case), self._series(case), self.scans.get(case.casefold())
+        scan = None
+        try:
+            if series:
+                scan = series.read()
+            elif files:
+                image = read_image(files[:1])
+                scan = on_grid(Volume(image.array[0], image.affine), read.grid, files[0], Path("its contours"))
+        except VoxmixError as error:
+            say(f"warning: drawing a case without its scan. {error}")
+        return *read.maps(), scan
+
+
+def _names(source: Source) -> list[str]:
+    return [] if isinstance(source, Path) else [name for file in source for name in file.names]
+
+
+def _case_of(export: Export, file: LabelFile) -> str:
+    return case_name(file.series[0]) if len(file.series) == 1 else export.series_of(file).case
+
+
+def _by_case(export: Export, paths: set[Path], role: str) -> dict[str, list[LabelFile]]:
+    cases = defaultdict(list)
+    for file in export.labels:
+        if paths & {file.path, *export.copies.get(file.path, ())}:
+            cases[_case_of(export, file)].append(file)
+    if not cases:
+        raise VoxmixError(f"the {role} are DICOM, but none is an RTSTRUCT or a SEG. Give the structure sets.")
+    return dict(cases)
+
+
+def _pair(
+    predicted: Mapping[str, Source], drawn: Mapping[str, Source], one_prediction: bool, one_reference: bool
+) -> tuple[dict[str, tuple[Source, Source]], list[str]]:
+    """The two sides by case, and the references without a prediction. A single label map pairs whatever its name."""
+    if len(predicted) == len(drawn) == 1:
+        ((own_name, prediction),), ((name, reference),) = predicted.items(), drawn.items()
+        if one_prediction and isinstance(prediction, Path):
+            return {name: (prediction, reference)}, []
+        if one_reference and isinstance(reference, Path):
+            return {own_name: (prediction, reference)}, []
+    unpaired = {name.casefold(): source for name, source in predicted.items()}
+    pairs = {case: (unpaired.pop(case.casefold()), drawn[case]) for case in drawn if case.casefold() in unpaired}
+    if unpaired:
+        files = (source.name if isinstance(source, Path) else named(source[0].path) for source in unpaired.values())
+        raise VoxmixError(
+            f"{some(files)}: no reference is drawn on the same series. Add it, or move the prediction away. "
+            f"A label map must be named by its series' code, which {TABLE} gives."
+        )
+    return pairs, [case for case in drawn if case not in pairs]
+
+
+def _renumbered(organs: Sequence[Organ], names: Mapping[int, str]) -> list[Organ]:
+    """``organs`` with the label values of ``names``, followed by the organs that only ``names`` has."""
+    values = {plain(name): value for value, name in names.items()}
+    for organ in organs:
+        if plain(organ.name) not in values:
+            raise unknown("organ in the organs file", organ.name, names.values())
+    given = [replace(organ, value=values[plain(organ.name)]) for organ in organs]
+    return given + [Organ(value, name) for value, name in names.items() if all(one.value != value for one in given)]

@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pytest
+
+from exports import SECRETS, write_scan
+from helpers import load, python, rows, save
+from voxmix.cli import main
+from voxmix.data.cases import find_cases
+
+ORGANS = "prostate: [Prostate]\nbladder: [Bladder, Blaas]\n"
+
+
+def patient(root, folder, names=("Prostate", "Bladder"), **options):
+    scan = write_scan(root / "exports" / f"Müller {folder}", **options)
+    boxes = scan.box((1, 6), (1, 2), (1, 2)), scan.box((4, 12), (1, 2), (1, 2)), scan.box((1, 9), (5, 9), (0, 3))
+    scan.draw(dict(zip(names, boxes, strict=False)), "RS1.2.826.19991231.dcm")
+    return scan
+
+
+def run(root, organs=ORGANS, *more):
+    (root / "organs.yaml").write_text(organs)
+    return main(
+        ["import-dicom", str(root / "exports"), str(root / "data"), "--organs", str(root / "organs.yaml"), *more]
+    )
+
+
+def case_of(root, scan):
+    return next(row["case"] for row in rows(root / "data.identifiers.csv") if row["path"] == str(scan.path(0)))
+
+
+def test_report_20_names_differ_and_structures_overlap(tmp_path, capsys):
+    first = patient(tmp_path, "a", ("Prostate", "Bladder", "bladder_old"))
+    patient(tmp_path, "b", ("PROSTATE", "BLAAS"))
+    command = ["import-dicom", str(tmp_path / "exports"), str(tmp_path / "data")]
+    assert main(command) == 0
+    assert "1  bladder_old\n" in capsys.readouterr().out
+    assert main([*command, "--organs", str(tmp_path / "data" / "organs.yaml")]) == 0
+    labels = list((tmp_path / "data" / "labelsTr").iterdir())
+    assert [load(path)[:, 1, 1].tolist() for path in labels] == [[0, *[1] * 5, *[2] * 6, 0, 0, 0, 0]] * 2
+    np.testing.assert_array_equal(load(tmp_path / "data/imagesTr" / f"{case_of(tmp_path, first)}.nii.gz"), first.array)
+
+    assert run(tmp_path, "prostate: [Prostate]\nbladder: [Bla*]") == 1
+    error = capsys.readouterr().err
+    assert "bladder is matched by both 'Bladder' in file_" in error and "and 'bladder_old' in file_" in error
+    assert run(tmp_path, "prostate: [Prostate]\nbladder: [Pro*]") == 1
+    assert "matches both prostate and bladder" in capsys.readouterr().err
+
+
+def test_one_bad_patient_is_reported_and_nobody_is_named(tmp_path, capsys):
+    scans = [patient(tmp_path, "a"), patient(tmp_path, "b", ["Prostate"]), patient(tmp_path, "c", PatientID="=MRN4711")]
+    bad = patient(tmp_path, "d", PatientID="other")
+    bad.path(2).unlink()
+    assert run(tmp_path) == 1
+    said = "".join(capsys.readouterr())
+    table = {row["case"]: row for row in rows(tmp_path / "data" / "cases.csv")}
+    one, repeat, other = (table.pop(case_of(tmp_path, scan)) for scan in scans)
+    assert not table and one["patient"] == repeat["patient"] != other["patient"]
+    assert [row["not_contoured"] for row in (one, repeat, other)] == ["", "bladder", ""]
+    links = rows(tmp_path / "data.identifiers.csv")
+    assert {row["path"] for row in links if row["file"] in said} == {str(bad.path(1)), str(bad.path(3))}
+    assert {row["PatientID"] for row in links} == {"MRN4711", "'=MRN4711", "other"}
+    written = "".join(f"{path.name}{path.read_bytes()}" for path in (tmp_path / "data").rglob("*.*"))
+    assert not any(secret in said + written for secret in SECRETS)
+    assert main(["check", str(tmp_path / "data")]) == 0
+
+
+def test_a_later_export_is_added_and_the_user_s_work_is_kept(tmp_path, capsys):
+    scan = patient(tmp_path, "a", ("Prostate", "Vessie"))
+    assert run(tmp_path) == 0
+    case = case_of(tmp_path, scan)
+    table, label = tmp_path / "data" / "cases.csv", tmp_path / "data" / "labelsTr" / f"{case}.nii.gz"
+    table.write_text(table.read_text().replace("not_contoured", "not_contoured,site").replace("bladder", "bladder,A"))
+    assert run(tmp_path, "prostate: Prostate\nbladder: Vessie") == 0
+    assert load(label).max() == 2 and [(row["site"], row["not_contoured"]) for row in rows(table)] == [("A", "")]
+
+    save(label, np.ones((2, 2, 2), np.uint8))
+    assert run(tmp_path) == 1 and "has been edited" in capsys.readouterr().err
+    assert run(tmp_path, ORGANS, "--overwrite") == 0 and load(label).shape == scan.array.shape
+    assert run(tmp_path, "bladder: Vessie\nprostate: Prostate") == 1 and "in that order" in capsys.readouterr().err
+
+    (tmp_path / "exports").rename(tmp_path / "old")
+    patient(tmp_path, "later")
+    assert run(tmp_path) == 0
+    first, second = find_cases(tmp_path / "data").cases
+    assert first.patient == second.patient
+
+
+def test_two_modalities_need_a_choice(tmp_path, capsys):
+    patient(tmp_path, "a")
+    patient(tmp_path, "b", modality="MR")
+    assert run(tmp_path) == 1 and "Pass --modality" in capsys.readouterr().err
+    assert run(tmp_path, ORGANS, "--modality", "mr") == 0
+    description = json.loads((tmp_path / "data" / "dataset.json").read_text())
+    assert (description["modality"], description["numTraining"]) == ({"0": "MR"}, 1)
+
+
+@pytest.mark.parametrize("name", ["data/cases.csv", "data.identifiers.csv"])
+def test_other_people_s_files_are_not_replaced(tmp_path, name):
+    patient(tmp_path, "a")
+    (tmp_path / "data").mkdir()
+    (tmp_path / name).write_text("case\nmine\n")
+    assert run(tmp_path, ORGANS, "--overwrite") == 1
+    assert (tmp_path / name).read_text() == "case\nmine\n"
+
+
+def test_importing_needs_no_torch(tmp_path):
+    patient(tmp_path, "a")
+    code = "import sys; from voxmix.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    assert python("-c", code, "import-dicom", tmp_path / "exports", tmp_path / "data").stdout.endswith("0 False\n")

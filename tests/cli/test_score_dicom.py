@@ -1,0 +1,73 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from exports import SECRETS, write_scan
+from helpers import rows, save
+from voxmix.cli import main
+
+
+@pytest.fixture
+def scan(tmp_path):
+    """A clinic's prostate and bladder, which overlap, and a vendor's, whose bladder is two voxels to the side."""
+    scan = write_scan(tmp_path / "clinic" / "Müller", spacing=(2, 2, 3))
+    prostate = scan.box((1, 6), (1, 6), (1, 4))
+    vendor = {"AI_gland": prostate, "Bladder": scan.box((6, 14), (2, 8), (1, 4)), "Rectum": prostate}
+    (tmp_path / "vendor").mkdir()
+    scan.draw(vendor).rename(tmp_path / "vendor" / "Müller.dcm")
+    scan.draw({"Prostata": prostate, "Blase": scan.box((4, 12), (2, 8), (1, 4))})
+    (tmp_path / "organs.yaml").write_text("prostate: [Prostata, AI_gland]\nbladder: Blase\nrectum: Rektum\n")
+    return scan
+
+
+@pytest.fixture
+def score(tmp_path, monkeypatch):
+    def score(*words):
+        status = main(["score", *words[:2], "out", *words[2:]])
+        return status or {row["organ"]: row for row in rows(tmp_path / "out" / "cases.csv")}
+
+    monkeypatch.chdir(tmp_path)
+    return score
+
+
+def test_a_vendor_s_contours_against_the_clinic_s(scan, score, tmp_path, capsys):
+    found = score("vendor", "clinic", "--organs", "organs.yaml", "--organ_tolerance_mm", "Bladder=4")
+    assert [row["status"] for row in found.values()] == ["ok", "ok", "not_contoured"]
+    columns = ("dice", "centroid_shift_mm", "surface_dice", "added_path_mm", "tolerance_mm", "reference_ml")
+    assert [float(found["prostate"][name]) for name in columns] == [1, 0, 1, 0, 2, 0.9]
+    assert [float(found["bladder"][name]) for name in columns] == [0.75, 4, 1, 0, 4, 1.728]  # the overlap is in
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "tolerance 4 mm" in page
+    assert not any(secret in page + "".join(capsys.readouterr()) + str(found) for secret in SECRETS)
+
+
+def test_standard_names_need_no_file_and_a_miss_lists_the_other_names(scan, score, capsys):
+    found = score("vendor/Müller.dcm", "clinic/Müller/RS.dcm")
+    assert {organ: row["status"] for organ, row in found.items()} == {"prostate": "missed", "bladder": "ok"}
+    assert "has no prostate. Its other structures are AI_gland, Rectum" in capsys.readouterr().err
+
+
+def test_two_sets_in_one_file(scan, score, tmp_path):
+    scan.draw({"Rectum": scan.box((1, 5), (1, 5), (1, 2)), "Rectum_DL": scan.box((1, 5), (3, 7), (1, 2))})
+    (tmp_path / "auto.yaml").write_text("rectum: ['*_DL']")
+    assert score("clinic", "clinic", "--prediction_organs", "auto.yaml")["rectum"]["dice"] == "0.5"
+
+
+def test_a_label_map_on_either_side(scan, score, tmp_path):
+    assert main(["import-dicom", "clinic", "data", "--organs", "organs.yaml"]) == 0
+    assert [row["dice"] for row in score("clinic", "data").values()] == ["1.0", "1.0", ""]
+    mask = np.zeros(scan.array.shape, np.uint8)
+    mask[1:6, 1:6, 1:3] = 1
+    save(tmp_path / "mask.nii", mask.transpose(2, 0, 1), (np.diag([-1, -1, 1, 1]) @ scan.matrix)[:, [2, 0, 1, 3]])
+    assert score("mask.nii", "clinic", "--organs", "organs.yaml")["prostate"]["dice"] == "0.8"
+    assert score("vendor", "mask.nii", "--organs", "organs.yaml")["prostate"]["dice"] == "0.8"  # with no series
+
+
+def test_what_cannot_be_scored_says_why(scan, score, tmp_path, capsys):
+    shutil.copytree(tmp_path / "vendor", tmp_path / "copy")
+    assert score("vendor", "copy") == 1 and "Give it with --images" in capsys.readouterr().err
+    assert score("vendor", "clinic", "--organ_tolerance_mm", "blader=1") == 1
+    assert "Did you mean 'bladder'" in capsys.readouterr().err
+    scan.draw({"Bladder": scan.box((1, 5), (1, 5), (1, 2))}, series="1.2.3")
+    assert score("vendor", "clinic") == 1 and "no reference is drawn on the same series" in capsys.readouterr().err

@@ -1,0 +1,133 @@
+"""Small DICOM exports, written with pydicom alone so that they do not share the product's geometry."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
+from scipy.spatial.transform import Rotation
+
+from voxmix.dicom.export import read_export
+
+POSITIONS = {
+    "HFS": [1, 0, 0, 0, 1, 0],
+    "HFP": [-1, 0, 0, 0, -1, 0],
+    "FFS": [-1, 0, 0, 0, 1, 0],
+    "FFP": [1, 0, 0, 0, -1, 0],
+    "sagittal": [0, 1, 0, 0, 0, -1],
+    "oblique": Rotation.from_euler("xz", [15, 10], degrees=True).as_matrix().T[:2].ravel().tolist(),
+}
+CLASSES = {"CT": uid.CTImageStorage, "MR": uid.MRImageStorage, "PT": uid.PositronEmissionTomographyImageStorage}
+#: What the exports say of their patient, and no output may.
+SECRETS = ("Müller", "MRN4711", "19991231", "1.2.826.")
+
+
+def item(**attributes):
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset
+
+
+def decimals(values):
+    return [f"{value:.10g}" for value in np.round(np.ravel(values), 9)]
+
+
+def store(dataset, path, syntax=uid.ExplicitVRLittleEndian):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+@dataclass
+class Scan:
+    """A written series. ``matrix`` takes (column, row, slice) to LPS millimetres."""
+
+    folder: Path
+    array: np.ndarray
+    matrix: np.ndarray
+    slices: list
+
+    def mm(self, indices):
+        return np.asarray(indices, float) @ self.matrix[:3, :3].T + self.matrix[:3, 3]
+
+    def path(self, index):
+        return self.folder / f"IM{index}"
+
+    def series(self):
+        return read_export(self.folder).series[self.slices[0].SeriesInstanceUID]
+
+    def box(self, columns, rows, planes):
+        """The outlines round the voxels of half-open ranges."""
+        (left, right), (top, bottom) = np.subtract([columns, rows], 0.5)
+        corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
+        return [[(*corner, plane) for corner in corners] for plane in range(*planes)]
+
+    def draw(self, structures, name="RS.dcm", **changes):
+        """Write an RTSTRUCT of polygons in indices, by structure name."""
+        first = self.slices[0]
+        frame = changes.get("frame", first.FrameOfReferenceUID)
+        series = item(SeriesInstanceUID=changes.get("series", first.SeriesInstanceUID))
+        dataset = item(
+            SpecificCharacterSet="ISO_IR 192",
+            SOPClassUID=uid.RTStructureSetStorage,
+            SOPInstanceUID=uid.generate_uid(),
+            PatientID=first.PatientID,
+            ReferencedFrameOfReferenceSequence=[
+                item(FrameOfReferenceUID=frame, RTReferencedStudySequence=[item(RTReferencedSeriesSequence=[series])])
+            ],
+            StructureSetROISequence=[],
+            ROIContourSequence=[],
+        )
+        for number, (structure, polygons) in enumerate(structures.items(), start=3):
+            roi = item(ROINumber=number, ROIName=structure, ReferencedFrameOfReferenceUID=frame)
+            dataset.StructureSetROISequence.append(roi)
+            dataset.ROIContourSequence.insert(0, drawing := item(ReferencedROINumber=number))
+            if polygons:
+                drawing.ContourSequence = [
+                    item(
+                        ContourGeometricType="POINT" if len(points) == 1 else "CLOSED_PLANAR",
+                        NumberOfContourPoints=len(points),
+                        ContourData=decimals(self.mm(points)),
+                    )
+                    for points in polygons
+                ]
+        return store(dataset, self.folder / name, uid.ImplicitVRLittleEndian)
+
+
+def write_scan(folder, array=None, position="HFS", spacing=(0.9765625, 1.25, 3.0), **options):
+    """One file a slice of ``array`` (columns, rows, slices). Options in capitals are attributes."""
+    array = np.random.default_rng(0).integers(-1000, 1000, (16, 12, 5)) if array is None else array
+    across, down = np.reshape(POSITIONS.get(position, position), (2, 3)).astype(float)
+    matrix = np.eye(4)
+    matrix[:3, :3] = np.column_stack([across, down, options.pop("travel", np.cross(across, down))]) * spacing
+    matrix[:3, 3] = [-100.3, 20.7, -31.1]
+    heights, modality = options.pop("heights", None), options.pop("modality", "CT")
+    shared = {name: uid.generate_uid() for name in ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")}
+    scan = Scan(folder, array, matrix, [])
+    for index in range(array.shape[2]):
+        plane = index if heights is None else heights[index] / spacing[2]
+        dataset = item(
+            SpecificCharacterSet="ISO_IR 100",
+            SOPClassUID=CLASSES[modality],
+            SOPInstanceUID=uid.generate_uid(),
+            Modality=modality,
+            PatientName="Müller^Jan",
+            PatientID="MRN4711",
+            StudyDate="19991231",
+            InstanceNumber=(7 * index) % 5,
+            ImageOrientationPatient=decimals([across, down]),
+            ImagePositionPatient=decimals(scan.mm([0, 0, plane])),
+            PixelSpacing=decimals([spacing[1], spacing[0]]),
+            RescaleSlope=1,
+            RescaleIntercept=-1024,
+            **shared,
+        )
+        stored = np.ascontiguousarray(array[:, :, index].T + 1024, np.uint16)
+        dataset.set_pixel_data(stored, "MONOCHROME2", 16, generate_instance_uid=False)
+        dataset.update(options)
+        scan.slices.append(dataset)
+        store(dataset, scan.path(index))
+    return scan
