@@ -13,6 +13,7 @@ from ..data.plan import Plan, make_plan
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
+from ..train.prior import lean_to_background
 from ..train.transfer import freeze_encoder, transfer_weights
 from ..weights import load_tensors
 from . import live
@@ -31,6 +32,9 @@ def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, tr
             given, own = settings.given.get(name, "auto"), getattr(kept, name)
             if given != "auto" and not np.allclose(given, own, rtol=1e-3):
                 raise VoxmixError(f"{name} is {given}, but the trained bundle's plan has {own}. Leave {name} out.")
+        window = settings.given.get("ct_window", "auto")
+        if window != "auto" and any(one and [one["low"], one["high"]] != window for one in kept.intensity):
+            raise VoxmixError(f"ct_window is {window}, but the trained bundle's plan has another. Leave it out.")
         return kept
     if trained and not data:
         return stored
@@ -51,6 +55,7 @@ def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, tr
         patch_size=patch_size,
         patch_voxels=settings.patch_voxels,
         mirror_axes=settings.mirror_axes,
+        ct_window=None if settings.ct_window == "auto" else settings.ct_window,
     )
 
 
@@ -82,6 +87,8 @@ def fit_architecture(
 
 def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan, variant: str) -> nn.Module:
     """``network`` on its device, with the pretrained weights if there are any."""
+    if settings.background_logit:
+        lean_to_background(network, plan.out_channels, settings.background_logit)
     if source := settings.pretrained:
         old = read_record(source)
         if old.variant != variant:

@@ -15,7 +15,10 @@ from .variants import VARIANTS
 
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.
 _FREE_SETTINGS = {"dataset_dir", "output_dir", "cache_dir", "checkpoint_minutes", "overwrite", "num_workers"}
-_FREE_SETTINGS |= {"keep", "val_interval", "tolerance_mm", *PREDICTION}
+_FREE_SETTINGS |= {"keep", "val_interval", "tolerance_mm", "checkpointing", *PREDICTION}
+_FREE_SETTINGS |= {"ct_window"}  # the plan holds it
+#: Settings and arguments that voxmix 0.1 lacked. Its runs and its bundles' configs are the same without them.
+_ADDED = {"ct_window", "background_logit", "checkpointing"}
 _FREE_IDS = {"bundle_root", "device", "preset", "presets", "stored_plan", "trained", "package", "validate"}
 _FREE_IDS |= {"run", "training", "initialize", "finalize", "run_name", "parallel_network"}
 _VARIANT_IDS = ("variant", "mixer", "position", "norm")
@@ -29,6 +32,12 @@ def blank_config(variant: str) -> dict[str, Any]:
 def same_config(one: Any, other: Any) -> bool:
     """Whether two parts of a config are equal, given that MONAI's parser rewrites ``#`` to ``::``."""
     return len({json.dumps(part, sort_keys=True, default=str).replace("#", "::") for part in (one, other)}) == 1
+
+
+def _as_first_released(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {key: _as_first_released(value) for key, value in part.items() if key not in _ADDED}
+    return part
 
 
 def run_identity(
@@ -47,14 +56,15 @@ def run_identity(
     blank = blank_config(config["variant"])
     config["train"]["dataset"]["data"] = blank["train"]["dataset"]["data"]
     for key in config.keys() - {*_FREE_IDS, *_VARIANT_IDS, *SETTINGS}:
-        if not same_config(config[key], blank.get(key)):
-            identity[f"the config's {key}"] = digest(config[key])
+        if not same_config(_as_first_released(config[key]), _as_first_released(blank.get(key))):
+            identity[f"the config's {key}"] = digest(_as_first_released(config[key]))
     return json.loads(json.dumps(identity, sort_keys=True, default=str))
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """The entries that differ, with both values unless they are hashes."""
-    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    names = [name for name in {**before, **now} if name in before or name not in _ADDED]
+    changed = [name for name in names if before.get(name) != now.get(name)]
     return ", ".join(
         name if name.startswith("the ") else f"{name} ({before.get(name)} then, {now.get(name)} now)"
         for name in changed

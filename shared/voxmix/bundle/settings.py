@@ -27,6 +27,13 @@ def _none(value: Any) -> list[str]:
     return []
 
 
+def _window(value: Any) -> list[float]:
+    low, high = several(number(-5000, 50000), 2)(value)
+    if low >= high:
+        raise ValueError("a list of 2, the lower first")
+    return [low, high]
+
+
 RUN = {
     "dataset_dir": Setting(path, "the data set, or the scans to segment"),
     "output_dir": Setting(path, "where the result goes"),
@@ -59,6 +66,11 @@ RECIPE = {
     "spacing": Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm, the slice axis first"),
     "patch_size": Setting(either(_AUTO, several(number(2, 1024, whole=True), 3)), "in voxels, the slice axis first"),
     "patch_voxels": Setting(_COUNT, "the most voxels in a patch whose size is 'auto'"),
+    "ct_window": Setting(either(_AUTO, _window), "the lowest and highest HU kept; 'auto' spans the organs"),
+    "background_logit": Setting(
+        number(0, 20), "how far the untrained network leans to the background; 0 for not at all"
+    ),
+    "checkpointing": Setting(flag, "recompute activations in the backward pass: less memory, more time"),
     "foreground_share": Setting(number(0, 1), "the share of each batch that is centred on an organ"),
     "augment": Setting(number(0, 3), "multiplies every augmentation's probability except mirroring's"),
     "warp_order": Setting(either(number(1, 1, whole=True), number(3, 3, whole=True)), "1 linear or 3 cubic rotation"),

@@ -217,7 +217,7 @@ def train(variant: Variant) -> Config:
         variant,
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
-    )
+    ) | _settings("checkpointing")
     plain_patch = _ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
         "bundle_root": ".",

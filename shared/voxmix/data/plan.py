@@ -71,11 +71,13 @@ def make_plan(
     patch_size: Sequence[int] | None = None,
     patch_voxels: int = 64 * 128 * 128,
     mirror_axes: Sequence[str] = tuple(AXES),
+    ct_window: Sequence[float] | None = None,
 ) -> Plan:
     """Plan for the surveyed cases. ``channels`` are guessed if empty: CT is what contains air.
 
     Without ``patch_size``, a patch of at most ``patch_voxels`` is fitted to the organs and, unless ``spacing`` is
-    given, the spacing is made coarser until that patch shows enough of them.
+    given, the spacing is made coarser until that patch shows enough of them. CT is clipped to ``ct_window``, or else
+    to the range of the organs.
     """
     native = target_spacing(surveys)
     first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
@@ -99,7 +101,9 @@ def make_plan(
         label_values=list(labels),
         label_names=list(labels.values()),
         channels=list(channels),
-        intensity=[_ct_window(surveys, index) if plain(name) == "ct" else {} for index, name in enumerate(channels)],
+        intensity=[
+            _ct_window(surveys, index, ct_window) if plain(name) == "ct" else {} for index, name in enumerate(channels)
+        ],
         axes="".join("SAR"[axis] for axis in order),
         spacing=[float(f"{side:.5g}") for side in target],
         patch_size=list(patch_size),
@@ -134,12 +138,13 @@ def fit_patch(size: np.ndarray, extent: np.ndarray, patch_voxels: float, step: i
     return patch.tolist()
 
 
-def _ct_window(surveys: Sequence[Survey], channel: int) -> dict[str, float]:
+def _ct_window(surveys: Sequence[Survey], channel: int, given: Sequence[float] | None) -> dict[str, float]:
     sample = np.concatenate([one.sample[channel] for one in surveys], dtype=np.float64)
-    low, high = np.percentile(sample, [0.5, 99.5])
+    low, high = given or np.percentile(sample, [0.5, 99.5])
     if low == high:  # organs of one flat value: clipping to it would blank the scan
         return {}
-    statistics = {"low": low, "high": high, "mean": sample.mean(), "std": sample.std()}
+    mean, std = ((low + high) / 2, (high - low) / 4) if given else (sample.mean(), sample.std())
+    statistics = {"low": low, "high": high, "mean": mean, "std": std}
     return {name: float(f"{value:.6g}") for name, value in statistics.items()}
 
 
