@@ -13,6 +13,7 @@ from ..bundle.cohort import Cohort
 from ..bundle.pack import OWN_CODE
 from ..bundle.record import read_record
 from ..bundle.settings import ARCHITECTURE, PREDICTION, Settings
+from ..bundle.variants import VARIANTS
 from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
@@ -189,14 +190,27 @@ class Matrix:
         key = digest(arm.name, extra, [case.label for case in cases])
         if key not in self._solved:
             recipe, baseline = Recipe(arm, self._changes(arm, extra), data, cases), self.study.analysis.baseline
-            if arm.match and arm.name != baseline:
+            target, strict = 0, arm.match and arm.name != baseline
+            if strict:
                 target = self._recipe(self.study.arms[baseline], extra, data, cases).blueprint().parameters
+            elif ratio := self._ratio(arm, recipe.changes):
+                plain = replace(arm, bundle="transformer", changes={})
+                target = round(ratio * Recipe(plain, self._changes(plain, extra), data, cases).blueprint().parameters)
+            if target:
                 with _blame(arm.entry, f"the arm {arm.name}"):
-                    widths = recipe.blueprint().matched(target)
+                    widths = recipe.blueprint().matched(target, strict)
                 kept = {k: v for k, v in recipe.changes.items() if not (widths and k == "parameter_ratio")}
                 recipe = replace(recipe, changes=kept | widths)
             self._solved[key] = recipe
         return self._solved[key]
+
+    @staticmethod
+    def _ratio(arm: Arm, changes: Mapping[str, Any]) -> float:
+        """A variant's size relative to ``transformer``, where a width given to all arms would otherwise erase it."""
+        sizes = {"width", "embed_width", "parameter_ratio"}
+        if arm.bundle in VARIANTS and changes.keys() & sizes and not arm.changes.keys() & sizes:
+            return VARIANTS[arm.bundle].cpu.get("parameter_ratio", 0)
+        return 0
 
     def _tuning(
         self,

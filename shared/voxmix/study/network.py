@@ -72,8 +72,11 @@ class Blueprint:
         except (RuntimeError, NotImplementedError):
             return None
 
-    def matched(self, target: int) -> dict[str, Any]:
-        """The change of width that brings the network within ``MATCH`` of ``target`` parameters; none if it is."""
+    def matched(self, target: int, strict: bool = True) -> dict[str, Any]:
+        """The change of width that brings the network within ``MATCH`` of ``target`` parameters; none if it is.
+
+        Unless ``strict``, the nearest widths will do.
+        """
         if abs(self.parameters / target - 1) <= MATCH:
             return {}
         component = self.workflow.parser.ref_resolver.get_item("network_def")
@@ -97,7 +100,7 @@ class Blueprint:
                 nearby = range(widths[stage] - 4 * multiples[stage], widths[stage] + 5 * multiples[stage])
                 trials = [[*widths[:stage], n, *widths[stage + 1 :]] for n in nearby[:: multiples[stage]] if n > 0]
                 widths = min(trials, key=lambda trial: abs(parameters(trial) - target))
-        if abs(gap := parameters(widths) / target - 1) > MATCH:
+        if abs(gap := parameters(widths) / target - 1) > MATCH and strict:
             raise VoxmixError(
                 f"no widths bring it within {MATCH:.0%} of the baseline's {target:,} parameters; {widths} is "
                 f"{gap:+.1%} off. Change its depth or heads, or set match_parameters: false."
