@@ -120,6 +120,8 @@ def test_a_failed_fold_takes_its_seed_out_and_is_shown(written):
     assert left_out == [("done", ""), ("failed", "out of memory")]
     assert "out of memory" in (out / "report.html").read_text()
     assert {(row["Peak MiB"], row["GFLOPs a patch"]) for row in read(out / "tables/fairness.csv")} == {("−", "−")}
+    assert read(out / "tables/dice_by_scale.csv")[1]["10"].endswith("; lacks 1 seed)")
+    assert any(sentence.startswith("b is better than a at scales 10 and all (+0.04") for sentence in sentences)
     assert any("29 done, 1 failed and 0 pending" in sentence for sentence in sentences)
 
 

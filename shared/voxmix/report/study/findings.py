@@ -42,8 +42,12 @@ def by_pair(comparisons: Sequence[Comparison]) -> list[str]:
     for (arm, baseline), scales in pairs.items():
         clauses: list[str] = []
         for verdict, phrase in _PHRASES.items():
-            if places := [_place(each) for each in scales if each.judged.verdict == verdict]:
-                clauses.append(f"{verdict if clauses else phrase.format(baseline)} {at_scales(places)}")
+            reasons = defaultdict(list)
+            for each in scales:
+                if each.judged.verdict == verdict:
+                    reasons[each.judged.reason].append(each)
+            if places := " and ".join(_places(alike, len(scales)) for alike in reasons.values()):
+                clauses.append(f"{verdict if clauses else phrase.format(baseline)} {places}")
         sentences.append(f"{arm} is {'; '.join(clauses)}.")
     return sentences
 
@@ -115,9 +119,12 @@ def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -
     return f"{top} is the best supported ({score}): better than {beaten}, but {', and '.join(limits)}"
 
 
-def _place(each: Comparison) -> str:
-    reason = f", {each.judged.reason}" if each.judged.reason else ""
-    return f"{each.scale} ({DICE.text(each.found.difference, '+')}{reason})"
+def _places(alike: Sequence[Comparison], total: int) -> str:
+    """The scales of comparisons that share a verdict and a reason, with the range of their differences."""
+    where = "at every scale compared" if len(alike) == total > 2 else at_scales(each.scale for each in alike)
+    differences = [each.found.difference for each in alike]
+    span = " to ".join(dict.fromkeys(DICE.text(end(differences), "+") for end in (min, max)))
+    return f"{where} ({', '.join(filter(None, (span, alike[0].judged.reason)))})"
 
 
 def _unlearnt(results: Results) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +20,24 @@ MEAN = "mean"
 LEARNT_DICE = 0.1
 
 
-@dataclass(frozen=True)
 class Sample:
     """One arm's values at one scale, as (seeds, patients), and their summary over patients."""
 
-    values: np.ndarray
-    n: int
-    mean: float
-    sd: float
-    median: float
-    interval: tuple[float, float]
-    seed_means: np.ndarray
+    def __init__(self, values: np.ndarray) -> None:
+        self.values, self.patients, self.seed_means = values, present_mean(values, 0), present_mean(values, 1)
+        self.n, self.mean = len(self.patients), float(self.patients.mean())
 
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Sample":
-        patients, seeds = present_mean(values, 0), present_mean(values, 1)
-        sd = float(patients.std(ddof=1)) if len(patients) > 1 else math.nan
-        mean, median = float(patients.mean()), float(np.median(patients))
-        return cls(values, len(patients), mean, sd, median, bootstrap_interval(patients, seeds), seeds)
+    @property
+    def sd(self) -> float:
+        return float(self.patients.std(ddof=1)) if self.n > 1 else math.nan
+
+    @cached_property
+    def median(self) -> float:
+        return float(np.median(self.patients))
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        return bootstrap_interval(self.patients, self.seed_means)
 
 
 class Results:
@@ -45,6 +45,7 @@ class Results:
 
     Attributes:
         counted: their runs, by arm and scale.
+        lacking: how many seeds do not count yet, by arm and scale.
         samples: by arm, scale, organ and metric; only those with a score.
         faults: how often an organ was ``missed`` or ``invented``, by arm, scale, organ and that status.
     """
@@ -55,6 +56,7 @@ class Results:
         self.arms = list(dict.fromkeys(run.arm for run in outcome.runs))
         self.scales = list(dict.fromkeys(run.scale for run in outcome.runs))
         unfinished = {(run.arm, run.scale, run.seed) for run in outcome.runs if run.status != "done"}
+        self.lacking = Counter((arm, scale) for arm, scale, _ in unfinished)
         self.counted: dict[tuple[str, str], list[Run]] = {}
         for run in outcome.runs:
             if (run.arm, run.scale, run.seed) not in unfinished:
@@ -67,7 +69,7 @@ class Results:
         for (arm, scale), runs in self.counted.items():
             for organ, key, values in self._patient_values(runs):
                 if np.isfinite(values).any():
-                    self.samples[arm, scale, organ, key] = Sample.of(values)
+                    self.samples[arm, scale, organ, key] = Sample(values)
             for row in (row for run in runs for row in run.scores if row.get("status") in ("missed", "invented")):
                 self.faults.update((arm, scale, organ, row["status"]) for organ in (organ_name(row["organ"]), MEAN))
 

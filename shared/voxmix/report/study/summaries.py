@@ -13,6 +13,7 @@ from .measures import Measure
 from .outcome import Outcome
 from .results import MEAN, Results
 from .table import Cell, Table
+from .words import counted
 
 Marks = Mapping[tuple[str, str, str, str], Judgement]
 
@@ -116,6 +117,8 @@ def _score(results: Results, marks: Marks, arm: str, scale: str, organ: str, mea
         return Cell("failed", style="bad") if "failed" in states else Cell("pending", style="gap")
     text = measure.text(sample.mean) + (f" ± {measure.text(sample.sd)}" if sample.n > 1 else "")
     note = measure.text(sample.median) + ("; not learnt" if results.unlearnt_seeds(arm, scale, organ) else "")
+    if lacking := results.lacking[arm, scale]:
+        note += f"; lacks {counted(lacking, 'seed')}"
     if not (judged := marks.get(key)):
         return Cell(text, note)
     sign = _SIGNS.get(judged.verdict, "†" if judged.p_holm < results.outcome.analysis.alpha else "")

@@ -23,4 +23,4 @@ def counted(number: int, noun: str) -> str:
 
 def at_scales(scales: Iterable[str]) -> str:
     names = list(dict.fromkeys(scales))
-    return f"at scale{'s' if len(names) > 1 else ''} {listed(names)}"
+    return f"at scale{'s' if len(names) > 1 else ''} {listed(names, len(names))}"

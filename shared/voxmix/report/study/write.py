@@ -14,7 +14,7 @@ from .drawing import as_svg, style
 from .examples import ROLES, examples
 from .fairness import fairness_table, unfair_pairs
 from .figures import cost_figure, curve_figure, scale_figure, volume_figure
-from .measures import TUBULAR, WHOLE, trusts_spacing
+from .measures import TUBULAR, WHOLE, Measure, trusts_spacing
 from .outcome import Outcome
 from .results import MEAN, Results
 from .runs import run_table, write_runs
@@ -104,7 +104,8 @@ def _tables(results: Results, comparisons: Sequence[Comparison], marks: Marks) -
 def _figures(results: Results, marks: Marks) -> dict[str, Figure | None]:
     figures = {"learning_curves": curve_figure(results)}
     scored = {key[2:] for key in results.samples}
-    means, tubular = {}, {}
+    means: dict[str, tuple[str, Measure]] = {}
+    tubular: dict[str, tuple[str, Measure]] = {}
     for measure in results.measures:
         organs = [organ for organ in results.organs_of(measure) if (organ, measure.key) in scored]
         if measure in TUBULAR:
