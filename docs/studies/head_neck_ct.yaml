@@ -8,7 +8,7 @@ seeds: [0, 1, 2]
 tubular: [spinal_cord]
 train:
   preset: cpu
-  max_steps: 500
+  max_steps: 450
   steps_per_epoch: 25
   learning_rate: 0.008
   spacing: [5, 4, 4]
@@ -18,5 +18,5 @@ train:
   augment: 0
   embed_width: 16
   width: 16
-  overlap: 0
+  overlap: 0.25
   mirror: false
