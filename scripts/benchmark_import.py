@@ -1,7 +1,7 @@
 """Importing one patient's DICOM folder: 'voxmix import-dicom' against 'plastimatch convert', as whole commands.
 
 Each writes the scan and one label map as .nii.gz. voxmix takes the organs that it drafts, and plastimatch, which
-cannot choose, all the structures; so it is also timed on the scan alone.
+cannot choose, all the structures; so it is also timed on the scan alone, uncompressed.
 """
 
 import argparse
@@ -29,16 +29,16 @@ def run(name: str, command: list[str], peaks: dict[str, float]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="one series and its RTSTRUCT, with no subfolders")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     peaks: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as temporary:
         draft = Path(temporary, "draft")
         subprocess.run([*VOXMIX, arguments.folder, draft], check=True, stdout=subprocess.DEVNULL)
-        scan = ["plastimatch", "convert", "--input", arguments.folder, "--output-img", "{out}/scan.nii.gz"]
+        scan = ["plastimatch", "convert", "--input", arguments.folder, "--output-img"]
         commands = {
-            "plastimatch": [*scan, "--output-labelmap", "{out}/labels.nii.gz"],
-            "plastimatch, scan alone": scan,
+            "plastimatch": [*scan, "{out}/scan.nii.gz", "--output-labelmap", "{out}/labels.nii.gz"],
+            "plastimatch, scan alone": [*scan, "{out}/scan.nii"],
             "voxmix": [*VOXMIX, arguments.folder, "{out}/data", "--organs", str(draft / "organs.yaml")],
         }
         alternate({name: partial(run, name, command, peaks) for name, command in commands.items()}, arguments.rounds)

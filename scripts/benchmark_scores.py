@@ -25,10 +25,9 @@ def ours(prediction: Volume, reference: Volume, labels: dict[int, str]) -> np.nd
 
 
 def stock(prediction: Volume, reference: Volume, labels: dict[int, str]) -> np.ndarray:
-    """With boolean one-hot maps, the cheapest input that MONAI takes."""
-    masks = [
-        torch.from_numpy(np.stack([one.array == value for value in labels]))[None] for one in (prediction, reference)
-    ]
+    """With contiguous boolean one-hot maps, which spare it a conversion."""
+    arrays = (np.ascontiguousarray(one.array) for one in (prediction, reference))
+    masks = [torch.from_numpy(np.stack([array == value for value in labels]))[None] for array in arrays]
     options = {"include_background": True, "spacing": reference.spacing}
     measures = (
         compute_dice(*masks),
@@ -42,7 +41,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prediction", type=Path)
     parser.add_argument("reference", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     pair = read_mask(arguments.prediction), read_mask(arguments.reference)
     organs = default_names(organ_boxes(pair[1].array))

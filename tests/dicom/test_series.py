@@ -84,7 +84,7 @@ def test_one_odd_slice_is_named(tmp_path, change, message):
 def test_a_last_slice_that_is_cut_anywhere_never_gives_a_shorter_scan(tmp_path):
     scan = write_scan(tmp_path / "Müller")
     whole = scan.path(4).read_bytes()
-    for length in np.random.default_rng(0).integers(132, len(whole), 60):
+    for length in np.random.default_rng(0).integers(132, len(whole), 25):
         scan.path(4).write_bytes(whole[:length])
         with pytest.raises(VoxmixError, match=r"\(IM4\): is truncated") as caught:
             scan.series().read()

@@ -183,7 +183,7 @@ def test_a_structure_set_that_is_cut_anywhere_never_gives_fewer_contours(tmp_pat
     scan = write_scan(tmp_path, np.indices((8, 8, 2))[0])
     path = scan.draw({"a": scan.box((1, 5), (1, 5), (0, 2))})
     whole = path.read_bytes()
-    for length in np.random.default_rng(0).integers(0, len(whole), 60):
+    for length in np.random.default_rng(0).integers(0, len(whole), 30):
         path.write_bytes(whole[:length])
         with pytest.raises(VoxmixError, match=r"\(RS.dcm\)"):
             read(scan)

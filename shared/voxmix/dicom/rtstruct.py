@@ -185,5 +185,6 @@ def _reference(image: Slice) -> Dataset:
 
 def _item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset

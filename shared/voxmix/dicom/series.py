@@ -167,17 +167,17 @@ def _check_even(stack: Sequence[Slice]) -> None:
     positions = np.array([image.position for image in stack])
     steps = np.diff(positions @ stack[0].normal)
 
-    def pair(index: np.intp) -> str:
+    def pair(index: int) -> str:
         return f"{named(stack[index].path)} and {named(stack[index + 1].path)}"
 
     if steps.min() < 0.01:
         raise VoxmixError(
-            f"{pair(steps.argmin())}: lie at the same position, as echoes or phases do. Export one of them a series."
+            f"{pair(int(steps.argmin()))}: lie at the same position, as echoes or phases do. Export one of them a series."
         )
     usual = float(np.sort(steps)[(len(steps) - 1) // 2])
     offsets = positions - np.linspace(positions[0], positions[-1], len(stack))
     if steps.max() > 1.5 * usual or np.abs(offsets @ stack[0].normal).max() > min(max(0.2, 0.1 * usual), 0.3 * usual):
-        worst = np.abs(steps - usual).argmax()
+        worst = int(np.abs(steps - usual).argmax())
         cause = "a slice is missing or the step changes" if steps[worst] > 1.5 * usual else "the step is uneven"
         raise VoxmixError(
             f"{pair(worst)}: are {steps[worst]:.2f} mm apart where the usual step is {usual:.2f} mm, so {cause}. "

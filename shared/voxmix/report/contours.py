@@ -12,7 +12,7 @@ from ..data.io import geometry_warnings, on_grid, read_image, read_mask
 from ..data.scans import holds_images, list_files
 from ..data.volume import Volume
 from ..dicom.export import Export, LabelFile, read_files
-from ..dicom.files import case_name, dicom_files, named
+from ..dicom.files import case_name, dicom_files, is_dicom, named
 from ..dicom.identifiers import TABLE, write_identifiers
 from ..dicom.matching import match_organs, place_organs
 from ..dicom.organs import Organ, draft_organs, read_organs
@@ -65,10 +65,8 @@ class Comparison:
         if images and not images.exists():
             raise VoxmixError("--images: no such file or folder. Check the path.")
         # The series of a structure set that is given as a file is usually beside it.
-        beside = [path for side, _ in sides if side.is_file() and not images for path in side.parent.iterdir()]
-        scans = [
-            path for source in ([images] if images else filter(Path.is_file, beside)) for path in dicom_files(source)
-        ]
+        beside = (path for side, _ in sides if side.is_file() for path in side.parent.iterdir())
+        scans = dicom_files(images) if images else filter(is_dicom, beside)
         self.export = read_files({*files[0], *files[1], *scans})
         write_identifiers(out / TABLE, self.export)
         say(f"Cases and files go by codes, which {out / TABLE} links to the patients. Keep it private.")
