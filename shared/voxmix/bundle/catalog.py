@@ -1,11 +1,13 @@
 """Finding bundles by name or folder."""
 
 from pathlib import Path
+from typing import Any
 
 from ..errors import VoxmixError, unknown
 from ..files import read_json
 
 WEIGHTS = Path("models", "model.pt")
+LOCATOR = Path("models", "locator.pt")
 CONFIGS = tuple(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train"))
 PACKAGE = Path(__file__).parents[1]
 
@@ -32,6 +34,10 @@ def find_bundle(name: str | Path) -> Path:
         unzip = " Unzip it first." if folder.suffix == ".zip" else " Give the folder that training wrote."
         raise VoxmixError(f"{folder}: not a bundle, for it has no configs/metadata.json.{unzip}")
     raise unknown("bundle", name, shipped())
+
+
+def train_config(name: str | Path) -> dict[str, Any]:
+    return read_json(find_bundle(name) / "configs" / "train.json")
 
 
 def find_trained(name: str | Path) -> Path:

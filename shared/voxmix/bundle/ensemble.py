@@ -27,6 +27,8 @@ class Member:
         parser = ConfigParser()
         parser.read_config(folder / "configs" / "inference.json")
         parser.update({"bundle_root": folder, "device": device, "mirror": settings.mirror, "overlap": settings.overlap})
+        if settings.search:
+            parser["search"] = settings.search
         self.plan, self.inferer, self.network = map(parser.get_parsed_content, ("plan", "inferer", "network"))
         self.device, self.amp = torch.device(device), settings.amp
         load_weights(self.network.eval(), folder / WEIGHTS)

@@ -59,7 +59,7 @@ class Evaluation:
                 f"{root}: held out fold {fold}, so it cannot be scored on fold {settings.fold}. Omit --fold."
             )
         stored = read_json(root / "configs" / "inference.json")
-        if other := [name for name in PREDICTION if stored.get(name) != settings.values[name]]:
+        if other := [name for name in PREDICTION if stored.get(name) != settings.values.get(name)]:
             say(f"note: this evaluation differs from prediction by inference.json in {some(other)}.")
 
     def report(self, items: Items, metric: MeanCaseDice) -> None:

@@ -106,4 +106,6 @@ def start_network(network: nn.Module, device: torch.device, settings: Settings, 
             freeze_encoder(network, except_stem=plan.in_channels > len(old.plan["channels"]))
     elif settings.freeze_encoder:
         raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
+    if settings.compile:
+        network.compile()  # in place, so the weights keep their names
     return network.to(device)

@@ -18,6 +18,7 @@ from .identity import blank_config
 from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
+_SINCE_0_2 = ("search", "ct_window", "background_logit", "checkpointing", "amp_dtype", "compile", "locator_steps")
 
 
 def require(version: str, config_format: int) -> str:
@@ -52,6 +53,8 @@ def check_config(kind: str) -> None:
     for key in given:
         if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
             raise unknown(f"{kind} setting", key, valid)
+    if unread := [key for key in _SINCE_0_2 if config.get(key) is not None and f'"@{key}"' not in text]:
+        raise VoxmixError(f"this bundle is older than the setting {unread[0]}. Leave it out, or train a new bundle.")
     _check_arguments(config, "")
     device = live.parser().get_parsed_content("device")
     try:

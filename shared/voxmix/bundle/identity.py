@@ -16,11 +16,12 @@ from .variants import VARIANTS
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.
 _FREE_SETTINGS = {"dataset_dir", "output_dir", "cache_dir", "checkpoint_minutes", "overwrite", "num_workers"}
 _FREE_SETTINGS |= {"keep", "val_interval", "tolerance_mm", "checkpointing", *PREDICTION}
-_FREE_SETTINGS |= {"ct_window"}  # the plan holds it
+_FREE_SETTINGS |= {"compile", "amp_dtype", "locator_steps", "ct_window"}  # the plan holds the window
 #: Settings and arguments that voxmix 0.1 lacked. Its runs and its bundles' configs are the same without them.
-_ADDED = {"ct_window", "background_logit", "checkpointing"}
+_ADDED = {"ct_window", "background_logit", "checkpointing", "amp_dtype", "amp_kwargs", "compile"}
+_ADDED |= {"locator_steps", "search"}
 _FREE_IDS = {"bundle_root", "device", "preset", "presets", "stored_plan", "trained", "package", "validate"}
-_FREE_IDS |= {"run", "training", "initialize", "finalize", "run_name", "parallel_network"}
+_FREE_IDS |= {"run", "training", "initialize", "finalize", "run_name", "parallel_network", "locator_path"}
 _VARIANT_IDS = ("variant", "mixer", "position", "norm")
 
 
@@ -31,13 +32,20 @@ def blank_config(variant: str) -> dict[str, Any]:
 
 def same_config(one: Any, other: Any) -> bool:
     """Whether two parts of a config are equal, given that MONAI's parser rewrites ``#`` to ``::``."""
-    return len({json.dumps(part, sort_keys=True, default=str).replace("#", "::") for part in (one, other)}) == 1
+    parts = map(_as_first_released, (one, other))
+    return len({json.dumps(part, sort_keys=True, default=str).replace("#", "::") for part in parts}) == 1
 
 
 def _as_first_released(part: Any) -> Any:
     if isinstance(part, Mapping):
-        return {key: _as_first_released(value) for key, value in part.items() if key not in _ADDED}
+        return {key: _as_first_released(value) for key, value in part.items() if not _is_added(key, value)}
     return part
+
+
+def _is_added(key: str, value: Any) -> bool:
+    """Whether this is one of the template's later references, and not a user's own argument of the same name."""
+    text = json.dumps(value, default=str)
+    return key in _ADDED and (value == f"@{key}" or "@settings." in text)
 
 
 def run_identity(
@@ -56,7 +64,7 @@ def run_identity(
     blank = blank_config(config["variant"])
     config["train"]["dataset"]["data"] = blank["train"]["dataset"]["data"]
     for key in config.keys() - {*_FREE_IDS, *_VARIANT_IDS, *SETTINGS}:
-        if not same_config(_as_first_released(config[key]), _as_first_released(blank.get(key))):
+        if not same_config(config[key], blank.get(key)):
             identity[f"the config's {key}"] = digest(_as_first_released(config[key]))
     return json.loads(json.dumps(identity, sort_keys=True, default=str))
 

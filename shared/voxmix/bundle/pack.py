@@ -16,7 +16,14 @@ from .record import read_record
 OWN_CODE = "scripts/**/*.py"
 #: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.
 _CONTENT = (
-    *("LICENSE", "docs/README.md", "docs/learning_curve.png", "models/model.pt", "models/training.json"),
+    *(
+        "LICENSE",
+        "docs/README.md",
+        "docs/learning_curve.png",
+        "models/model.pt",
+        "models/locator.pt",
+        "models/training.json",
+    ),
     *CONFIGS,
     *("configs/logging.conf", OWN_CODE),
 )

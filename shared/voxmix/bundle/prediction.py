@@ -14,7 +14,7 @@ from ..files import check_writable, digest, file_digest
 from ..infer.saving import mask_path
 from ..infer.stamps import is_current, mask_origin
 from . import live
-from .catalog import WEIGHTS, find_trained, untrained
+from .catalog import LOCATOR, WEIGHTS, find_trained, untrained
 from .guard import check_config
 from .record import RECORD, read_record
 from .settings import PREDICTION, SETTINGS, Settings
@@ -131,8 +131,8 @@ class Scans:
         settings, config, found = self.settings, live.config(), self._found
         bundles = [settings.bundle_root, *map(find_trained, settings.ensemble or ())]
         model = digest(
-            [file_digest(bundle / WEIGHTS) for bundle in bundles],
-            [settings.values[name] for name in PREDICTION],
+            [file_digest(path) for one in bundles for path in (one / WEIGHTS, one / LOCATOR) if path.is_file()],
+            [settings.values[name] for name in PREDICTION if name in settings.values],
             {key: value for key, value in config.items() if key not in {*SETTINGS, "bundle_root", "device"}},
         )
         training = read_record(settings.bundle_root).data if (settings.bundle_root / RECORD).is_file() else {}

@@ -63,6 +63,9 @@ RECIPE = {
     "decay_per_epoch": Setting(flag, "lower the rate once an epoch instead of every step"),
     "clip_norm": Setting(_POSITIVE, "the largest L2 norm of the gradients"),
     "amp": Setting(flag, "mixed precision, on CUDA"),
+    "amp_dtype": Setting(word("float16", "bfloat16"), "the short type of mixed precision: float16 or bfloat16"),
+    "compile": Setting(flag, "compile the network with torch.compile"),
+    "locator_steps": Setting(number(0, 10**6, whole=True), "steps for the coarse locator of large scans; 0 for none"),
     "spacing": Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm, the slice axis first"),
     "patch_size": Setting(either(_AUTO, several(number(2, 1024, whole=True), 3)), "in voxels, the slice axis first"),
     "patch_voxels": Setting(_COUNT, "the most voxels in a patch whose size is 'auto'"),
@@ -93,11 +96,16 @@ ARCHITECTURE = {
     "drop_path": Setting(number(0, 0.9), "the highest rate of stochastic depth"),
 }
 PREDICTION = {
+    "search": Setting(
+        word("fast", "located", "body", "exhaustive"), "fast, located, body or exhaustive: where to look"
+    ),
     "mirror": Setting(flag, "average predictions over the mirrorings that training used"),
     "overlap": Setting(number(0, 0.95), "the least overlap of neighbouring windows"),
     "largest_component": Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto': of those that were one"),
 }
 PRESET = RECIPE | ARCHITECTURE | PREDICTION
+#: What a trained bundle's ``inference.json`` takes over from its training.
+INHERITED = (*PREDICTION, "amp", "amp_dtype")
 SETTINGS = RUN | PRESET | {"ensemble": Setting(either(lambda v: [path(v)], several(path)), "more bundles to average")}
 SETTINGS |= {"format": Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg")}
 

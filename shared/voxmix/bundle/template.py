@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import __version__
-from .settings import ARCHITECTURE, PREDICTION, PRESET, RUN
+from .settings import ARCHITECTURE, INHERITED, PRESET, RUN
 from .variants import Variant
 
 CONFIG_FORMAT = 1
@@ -24,6 +24,8 @@ UNTRAINED_PLAN: dict[str, Any] = {
 Config = dict[str, Any]
 
 _AMP = "$@settings.amp and torch.device(@device).type == 'cuda'"
+_AMP_KWARGS = {"dtype": "$getattr(torch, @settings.amp_dtype)"}
+_LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
 _WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
 
 
@@ -74,7 +76,9 @@ def _architecture(variant: Variant) -> list[str]:
 
 def _inferer() -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
-    return _ours("infer.SlidingWindows", patch_size="$@plan.patch_size", **_settings("overlap"), mirror_dims=mirror)
+    search = _ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
+    windows = {"patch_size": "$@plan.patch_size", **_settings("overlap"), "mirror_dims": mirror}
+    return _ours("infer.SlidingWindows", **windows, search=search)
 
 
 def _to_mask() -> list[Config]:
@@ -166,6 +170,7 @@ def _train_section() -> Config:
             "inferer": "@train#inferer",
             "train_handlers": "@train#handlers",
             "amp": _AMP,
+            "amp_kwargs": _AMP_KWARGS,
             "non_blocking": True,
             "optim_set_to_none": True,
             "decollate": False,
@@ -187,6 +192,7 @@ def _evaluator(prefix: str, **arguments: Any) -> Config:
         postprocessing=f"@{prefix}postprocessing",
         val_handlers=f"@{prefix}handlers",
         amp=_AMP,
+        amp_kwargs=_AMP_KWARGS,
         **arguments,
     )
 
@@ -246,6 +252,7 @@ def train(variant: Variant) -> Config:
             "bundle.fitting.start_network", network="@network_def", **_refs("device", "settings", "plan", "variant")
         ),
         "parallel_network": "@network",
+        "locator_path": None,
         "loss": _ours(
             "train.DeepSupervision",
             loss=_ours("train.DiceCrossEntropy", smooth=1e-5),
@@ -281,6 +288,7 @@ def evaluate() -> Config:
     return {
         "output_dir": "evaluation",
         "keep_plan": True,
+        "locator_path": _LOCATOR,
         "evaluation_run": _ours("bundle.evaluation.Evaluation", **_refs("settings", "cases", "trained")),
         "validate#dataset#data": "$@evaluation_run.unseen",
         "validate#postprocessing": _compose(*_to_mask(), _scoring(), save),
@@ -306,7 +314,7 @@ def inference(variant: Variant) -> Config:
     thesis = variant.presets["thesis"]
     settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False, "ensemble": None}
     settings |= {"format": "nifti"}
-    settings |= {name: thesis[name] for name in (*PREDICTION, "amp")}
+    settings |= {name: thesis[name] for name in (*INHERITED, "compile")}
     plan = {"in_channels": 1, "out_channels": len(UNTRAINED_PLAN["label_values"]) + 1, **UNTRAINED_PLAN}
     return {
         "bundle_root": ".",
@@ -317,6 +325,7 @@ def inference(variant: Variant) -> Config:
         **_start(),
         "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", *settings)),
         "network": "$@network_def.to(@device)",
+        "locator_path": _LOCATOR,
         "scans": _ours("bundle.prediction.Scans", **_refs("settings", "plan", "trained")),
         "preprocessing": _compose(_ours("infer.LoadImageAsScand"), _ours("infer.ToPlanGridd", plan="@plan")),
         "dataset": {"_target_": "Dataset", "data": "$@scans.pending", "transform": "@preprocessing"},
@@ -328,6 +337,12 @@ def inference(variant: Variant) -> Config:
         ),
         "handlers": [_ours("infer.CheckpointLoader", network="@network", path=_WEIGHTS)],
         "evaluator": _evaluator(""),
-        "run": ["$@scans.require()", "$@other_members.members", "$@evaluator.run()", "$@scans.report()"],
+        "run": [
+            "$@scans.require()",
+            "$@other_members.members",
+            "$@settings.compile and @network.compile()",
+            "$@evaluator.run()",
+            "$@scans.report()",
+        ],
         "inference": "%run",
     }

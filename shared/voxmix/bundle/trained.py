@@ -14,16 +14,18 @@ from torch import nn
 from .. import __version__
 from ..errors import VoxmixError
 from ..files import read_json, read_text, write_json, write_text
+from ..infer.locating import save_locator
+from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
 from ..weights import save_tensors
 from . import live, template
 from .card import CURVE, model_card
-from .catalog import PACKAGE, WEIGHTS, shipped
+from .catalog import LOCATOR, PACKAGE, WEIGHTS, shipped
 from .identity import blank_config
 from .metadata import trained_metadata
 from .pack import OWN_CODE, package_files
 from .record import Record
-from .settings import ARCHITECTURE, PREDICTION, Settings
+from .settings import ARCHITECTURE, INHERITED, Settings
 from .values import literal
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
@@ -47,7 +49,9 @@ def source_bundle(settings: Settings, variant: str) -> Path:
     raise VoxmixError(f"{settings.bundle_root}: not a complete bundle. Pass the bundle's folder as --bundle_root.")
 
 
-def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Module) -> None:
+def write_bundle(
+    out: Path, settings: Settings, record: Record, network: nn.Module, locator: Locator | None = None
+) -> None:
     """Write every file, the weights last: a folder with weights is always a whole bundle."""
     source = source_bundle(settings, record.variant)
     files = {
@@ -67,6 +71,9 @@ def write_bundle(out: Path, settings: Settings, record: Record, network: nn.Modu
     if (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve():
         for name, path in package_files().items():
             write_text(out / name, read_text(path))
+    (out / LOCATOR).unlink(missing_ok=True)
+    if locator:
+        save_locator(out / LOCATOR, locator)
     record.write(out)
     draw_learning_curve(out / CURVE, record.history)
     write_text(out / "docs" / "README.md", model_card(record))
@@ -86,14 +93,14 @@ def _train_config(settings: Settings, record: Record) -> dict[str, Any]:
         config[part]["dataset"]["data"] = blank[part]["dataset"]["data"]
     # The user's own ids may hold data lists. Only those that something still refers to are kept.
     config = _with_referenced({name: value for name, value in config.items() if name in blank}, config)
-    config |= dict.fromkeys(config.keys() & ARCHITECTURE.keys())
+    config |= dict.fromkeys(config.keys() & {*ARCHITECTURE, "compile"})
     config["presets"][settings.preset] |= record.architecture | dict.fromkeys(config.keys() & {"parameter_ratio"}, 0)
     return config | {"preset": settings.preset, "trained": True, "stored_plan": _plan(record)}
 
 
 def _inference_config(config: dict[str, Any], settings: Settings, record: Record) -> dict[str, Any]:
     ran = live.config()
-    config |= {name: settings.values[name] for name in (*PREDICTION, "amp")}
+    config |= {name: settings.values[name] for name in INHERITED if name in settings.values}
     config |= {"package": template.package(), "trained": True, "plan": _plan(record)}
     config["network_def"] = _resolved(ran["network_def"], "network_def") | {"_requires_": "@package"}
     return _with_referenced(config, ran)

@@ -17,16 +17,20 @@ from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..infer import MeanCaseDice, ScanEvaluator
 from ..infer.doubts import volume_ranges
+from ..infer.locating import load_locator, save_locator
 from ..metrics.case import OrganScore
 from ..metrics.summary import mean_dice, summarise
 from ..nets.cost import count_parameters
+from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
 from ..train import Budget, Checkpoint
 from ..train.attached import attached
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from ..train.failures import plain_failures
+from ..train.locator import MIN_STEPS, train_locator, worth_locating
 from . import folder, live
 from .card import CURVE
+from .catalog import LOCATOR
 from .cohort import Cohort
 from .guard import check_config
 from .identity import blank_config, run_identity, same_config
@@ -92,13 +96,17 @@ class TrainingRun:
             state = folder.resumable(self.out, identity, self.settings.overwrite) if first else None
             self._resume(ranks.gather(state)[0])
             del state  # it holds a second copy of the weights
+            locator = ranks.gather(self._locator() if first else None)[0]
+            if search := getattr(self.evaluator.inferer, "search", None):
+                search.locator = locator
             if self.schedule.progress < 1:
                 self._train(identity)
             self._choose_weights()
             scores = self.validation.run()
             if first:
-                write_bundle(self.out, self.settings, self._record(identity, scores), self.network)
-                (self.checkpoint.folder / LAST).unlink(missing_ok=True)
+                write_bundle(self.out, self.settings, self._record(identity, scores), self.network, locator)
+                for name in (LAST, LOCATOR.name):
+                    (self.checkpoint.folder / name).unlink(missing_ok=True)
         say(f"Trained for {self.trainer.state.iteration} steps. The bundle is {self.out}")
         if failure := self.validation.failure:
             raise VoxmixError(f"the bundle is written, but in its validation {failure}")
@@ -108,6 +116,29 @@ class TrainingRun:
             self.checkpoint.restore(state)
             self.trainer.data_loader.restart(state["step"])
             say(f"Resuming from step {state['step']}")
+
+    def _locator(self) -> Locator | None:
+        """The locator, which a fresh run trains first, in no more steps than its own and a tenth of its time."""
+        path, settings, patches = self.checkpoint.folder / LOCATOR.name, self.settings, self.trainer.data_loader.dataset
+        if self.trainer.state.iteration:
+            return load_locator(path, self.plan) if path.is_file() else None
+        path.unlink(missing_ok=True)
+        steps = min(settings.locator_steps or 0, settings.max_steps or settings.epochs * settings.steps_per_epoch)
+        if steps < MIN_STEPS or not worth_locating(self.plan, self.surveys):
+            return None
+        patches.prepare()
+        locator = train_locator(
+            [patches.cache.entry(case) for case in self.dataset.cases],
+            self.plan,
+            self.surveys,
+            steps=steps,
+            seed=settings.seed,
+            device=self.trainer.state.device,
+            seconds=self.schedule.budget.seconds / 10,
+        )
+        if locator:
+            save_locator(path, locator)
+        return locator and locator.cpu()
 
     def _train(self, identity: Mapping[str, Any]) -> None:
         patches, plan = self.trainer.data_loader.dataset, self.plan

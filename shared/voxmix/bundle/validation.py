@@ -36,7 +36,7 @@ class Validation:
         self.failure: VoxmixError | None = None
         self._writing_seconds = 5 + 4e-8 * count_parameters(evaluator.network)
         size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)
-        shape = np.rint(size_mm[["SAR".index(axis) for axis in plan.axes]] / plan.spacing).astype(int)
+        shape = np.rint(plan.ordered(size_mm) / plan.spacing).astype(int)
         self._passes = evaluator.inferer.passes(shape) if isinstance(evaluator.inferer, SlidingWindows) else 1
 
     def reserve(self, patch_seconds: float) -> float:

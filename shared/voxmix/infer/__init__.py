@@ -4,6 +4,7 @@ from .evaluator import CheckpointLoader, ScanEvaluator, ScanLoader
 from .postprocess import KeepLargestd, SaveImageAsMaskd, ToScanGridd
 from .preprocess import LoadImageAsScand, LoadLabeld, ToPlanGridd
 from .scoring import MeanCaseDice, ScoreCased
+from .search import Search
 from .windows import SlidingWindows
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "ScanEvaluator",
     "ScanLoader",
     "ScoreCased",
+    "Search",
     "SlidingWindows",
     "ToPlanGridd",
     "ToScanGridd",

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,17 @@ from ..console import progress, say
 from ..data.cases import item_images
 from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
+from .background import OneBehind, one_ahead
+from .postprocess import SaveImageAsMaskd
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
 
 
 class ScanLoader:
-    """This rank's share of a data set, each item as a list of one, or as the error that reading it gave."""
+    """This rank's share of a data set, each item as a list of one, or as the error that reading it gave.
+
+    The next item is read while the present one is in use.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
@@ -31,12 +37,13 @@ class ScanLoader:
         return math.ceil(len(self.dataset) / ranks.count())
 
     def __iter__(self) -> Iterator[Batch]:
-        for turn in range(len(self)):
-            index = turn * ranks.count() + ranks.rank()
-            try:
-                yield [self.dataset[index]] if index < len(self.dataset) else []
-            except Exception as error:
-                yield _as_user_error(error, self.dataset.data[index])
+        return one_ahead(self._load, range(ranks.rank(), len(self) * ranks.count(), ranks.count()))
+
+    def _load(self, index: int) -> Batch:
+        try:
+            return [self.dataset[index]] if index < len(self.dataset) else []
+        except Exception as error:
+            return _as_user_error(error, self.dataset.data[index])
 
 
 class _OutOfTime(Exception):
@@ -56,6 +63,10 @@ class ScanEvaluator(SupervisedEvaluator):
         super().__init__(val_data_loader=val_data_loader, prepare_batch=_first_image, decollate=False, **arguments)
         self.description, self.deadline = description, math.inf
         self.add_event_handler(IterationEvents.FORWARD_COMPLETED, _unbatch)
+        last = getattr(arguments.get("postprocessing"), "transforms", [None])[-1:]
+        # A user's later transform or handler may want the file at once.
+        unwatched = all(isinstance(handler, CheckpointLoader) for handler in arguments.get("val_handlers") or ())
+        self._savers = [one for one in last if unwatched and isinstance(one, SaveImageAsMaskd)]
 
     def run(self, global_epoch: int = 1) -> None:
         self._failures: list[str] = []
@@ -63,11 +74,27 @@ class ScanEvaluator(SupervisedEvaluator):
         if not self.state.epoch_length:
             return
         self._bar = progress(None, self.description, total=self.state.epoch_length, unit="scan")
-        with self._bar, self.network.register_forward_pre_hook(self._check_time):
+        with self._bar, self.network.register_forward_pre_hook(self._check_time), self._writing_behind():
             super().run(global_epoch)
         if failures := [message for own in ranks.gather(self._failures) for message in own]:
             total = len(self.data_loader.dataset)
             raise VoxmixError(f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0]}")
+
+    @contextmanager
+    def _writing_behind(self) -> Iterator[None]:
+        writer = OneBehind(self._fail)
+        for saver in self._savers:
+            saver.writer = writer
+        try:
+            yield
+        finally:
+            for saver in self._savers:
+                saver.writer = None
+            writer.finish()
+
+    def _fail(self, error: BaseException, item: Mapping[str, Any]) -> None:
+        self._failures.append(str(_as_user_error(error, item)))
+        say(f"failed: {self._failures[-1]}")
 
     def _check_time(self, *_: object) -> None:
         if time.monotonic() > self.deadline:
@@ -81,10 +108,7 @@ class ScanEvaluator(SupervisedEvaluator):
         except _OutOfTime:
             self.terminate_epoch()
         except Exception as error:
-            self._failures.append(
-                str(batchdata if isinstance(batchdata, VoxmixError) else _as_user_error(error, batchdata[0]))
-            )
-            say(f"failed: {self._failures[-1]}")
+            self._fail(error, {} if isinstance(batchdata, VoxmixError) else batchdata[0])
         finally:
             self._bar.update()
         return []

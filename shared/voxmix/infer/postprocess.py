@@ -1,6 +1,7 @@
 """Dictionary transforms from class probabilities to a mask file."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from ..data.prepare import Trace
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
+from .background import OneBehind
 from .preprocess import as_tensor, as_volume
-from .saving import save_mask
+from .saving import mask_path, save_mask
 
 
 def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence[int]) -> Volume:
@@ -87,8 +89,14 @@ class SaveImageAsMaskd(Transform):
 
     def __init__(self, output_dir: str | Path) -> None:
         self.output_dir = Path(output_dir)
+        self.writer: OneBehind | None = None
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         mask = as_volume(data["pred"])
-        path = save_mask(self.output_dir, Volume(mask.array[0], mask.affine, mask.header), data)
-        return {**data, "pred_path": path}
+        item = {key: value for key, value in data.items() if key != "image"}
+        save = partial(save_mask, self.output_dir, Volume(mask.array[0], mask.affine, mask.header), item)
+        if self.writer:
+            self.writer.start(save, item)
+        else:
+            save()
+        return {**data, "pred_path": mask_path(self.output_dir, data["case"], data.get("format", "nifti"))}

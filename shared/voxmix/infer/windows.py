@@ -29,8 +29,10 @@ class SlidingWindows(Inferer):
     Args:
         mirror_dims: spatial axes; the result is the mean over every combination of mirrorings along them.
         sigma: the blending Gaussian's standard deviation, as a share of the patch.
-        batch_voxels: small windows go through the network together, up to this many voxels.
+        batch_voxels: small windows go through the network together, up to this many voxels; by default few on a CPU
+            and four of the thesis's patches on a GPU.
         device: where the result is summed; by default with the input. ``cpu`` spares a GPU's memory.
+        search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
     """
 
     def __init__(
@@ -39,11 +41,12 @@ class SlidingWindows(Inferer):
         overlap: float = 0.5,
         mirror_dims: Sequence[int] = (),
         sigma: float = 0.125,
-        batch_voxels: int = 2**18,
+        batch_voxels: int | None = None,
         device: str | torch.device | None = None,
+        search: Any = None,
     ) -> None:
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
-        self.batch_voxels = batch_voxels
+        self.batch_voxels, self.search = batch_voxels, search
         dims = [dim + 2 for dim in mirror_dims]
         self.flips = [list(chosen) for n in range(len(dims) + 1) for chosen in itertools.combinations(dims, n)]
 
@@ -52,9 +55,16 @@ class SlidingWindows(Inferer):
         return len(self.flips) * math.prod(map(len, self._starts(shape)))
 
     def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        shape, device = inputs.shape[2:], self.device or inputs.device
-        lacking = [max(patch - side, 0) for patch, side in zip(self.patch_size, shape, strict=True)]
+        def bound(views: Tensor) -> Tensor:
+            return network(views, *args, **kwargs)
+
         image = inputs.as_subclass(Tensor)
+        return self.search(image, bound, self) if self.search else self.cover(image, bound)
+
+    def cover(self, image: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+        """The probabilities of all of ``image``."""
+        shape, device = image.shape[2:], self.device or image.device
+        lacking = [max(patch - side, 0) for patch, side in zip(self.patch_size, shape, strict=True)]
         if any(lacking):
             image = F.pad(image, [pad for gap in lacking[::-1] for pad in (gap // 2, gap - gap // 2)])
 
@@ -66,12 +76,13 @@ class SlidingWindows(Inferer):
             windows.append([(slice(start, start + patch), bell / cover[start : start + patch]) for start in starts])
 
         passes: list[Any] = list(itertools.product(*windows, self.flips))
-        batches = math.ceil(len(passes) / max(self.batch_voxels // math.prod(self.patch_size), 1))
+        voxels = self.batch_voxels or (2**18 if image.is_cpu else 2**22)
+        batches = math.ceil(len(passes) / max(voxels // math.prod(self.patch_size), 1))
         result = torch.empty(0)
         for first in progress(range(batches), "windows", unit="batch", leave=False):
             batch = passes[first::batches]
             views = torch.cat([image[:, :, d, h, w].flip(dims) for (d, _), (h, _), (w, _), dims in batch])
-            probabilities = network(views, *args, **kwargs).float().softmax(1).to(device)
+            probabilities = network(views).float().softmax(1).to(device)
             if not result.numel():
                 result = probabilities.new_zeros(len(image), probabilities.shape[1], *image.shape[2:])
             for ((d, wd), (h, wh), (w, ww), dims), view in zip(batch, probabilities.split(len(image)), strict=True):

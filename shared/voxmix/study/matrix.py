@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import WEIGHTS, find_trained, shipped
+from ..bundle.catalog import WEIGHTS, find_trained, shipped, train_config
 from ..bundle.cohort import Cohort
 from ..bundle.pack import OWN_CODE
 from ..bundle.record import read_record
@@ -18,7 +18,7 @@ from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
 from ..errors import VoxmixError, some
-from ..files import digest, file_digest, read_json
+from ..files import digest, file_digest
 from .arms import Arm
 from .entries import Entry
 from .network import Blueprint, with_channels
@@ -29,7 +29,7 @@ from .task import RUN_FORMAT, Task
 MAX_RUNS = 10_000
 #: Settings that change the scores but not the weights, and those that change neither.
 _OF_THE_TEST = {*PREDICTION, "tolerance_mm"}
-_FREE = {"cache_dir", "checkpoint_minutes", "num_workers"}
+_FREE = {"cache_dir", "checkpoint_minutes", "num_workers", "checkpointing", "compile"}
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Matrix:
 
     def _changes(self, arm: Arm, extra: Mapping[str, Any]) -> dict[str, Any]:
         """The study's settings, less those that this arm's bundle has no use for; then its own; then ``extra``."""
-        config = read_json(Path(shipped().get(arm.bundle, arm.bundle), "configs", "train.json"))
+        config = train_config(arm.bundle)
         unused = {*ARCHITECTURE, "beta2"} - config.keys()
         common, last = ({k: v for k, v in part.items() if k not in unused} for part in (self.study.train, extra))
         return with_channels(with_changes(with_changes(common, arm.changes), last))
@@ -224,7 +224,7 @@ class Matrix:
         changes, needs = self._changes(arm, one.tune), None
         if isinstance(source, Path):
             weights, start = file_digest(source / WEIGHTS), source
-            variant = read_json(Path(shipped().get(arm.bundle, arm.bundle), "configs", "train.json"))["variant"]
+            variant = train_config(arm.bundle)["variant"]
             if (trained := read_record(source).variant) != variant:
                 raise one.entry.error(f"{source} is a {trained}, so {arm.name} cannot start from it. List its 'arms'.")
         else:
@@ -241,6 +241,8 @@ class Matrix:
     def _task(self, recipe: Recipe, seed: int, test: Cases, weights: str = "") -> Task:
         changes, bundle, description = recipe.changes, recipe.arm.bundle, recipe.data.require().description
         deciding = {name: value for name, value in changes.items() if name not in _FREE | _OF_THE_TEST}
+        if changes.get("search") in ("fast", "located"):  # only then is a locator trained
+            deciding["locator"] = True
         code = self._own_code(bundle, changes)
         data = [self._fingerprint(recipe.data, case) for case in recipe.cases], description.labels, description.channels
         key = digest(RUN_FORMAT, bundle if bundle in shipped() else "", deciding, code, data, seed, weights)

@@ -18,7 +18,7 @@ import torch
 from filelock import FileLock
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..bundle.catalog import WEIGHTS
+from ..bundle.catalog import WEIGHTS, train_config
 from ..bundle.evaluation import MASKS
 from ..bundle.folder import CHECKPOINTS
 from ..bundle.listing import bundle_cost
@@ -91,6 +91,8 @@ def _train(task: Task) -> None:
         raise VoxmixError("its pretraining failed.")
     task.result.unlink(missing_ok=True)
     own = {"fold": "all", "train#dataset#data": literal(task.training)}
+    if task.changes.get("search") in (None, "body", "exhaustive") and "search" in train_config(task.bundle):
+        own |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
     with register_optimizer_step_post_hook(_Meter(task)):
         _run("training", task.bundle, task, task.model, {**task.changes, **own})
 
@@ -98,6 +100,8 @@ def _train(task: Task) -> None:
 def _test(task: Task) -> dict[str, Any]:
     kept = (*PREDICTION, "tolerance_mm", "repair", "cache_dir")
     changes = {name: task.changes.get(name) for name in kept if name in task.changes or name in PREDICTION}
+    if "search" in train_config(task.model):  # a locator's own luck must not enter a comparison unasked
+        changes["search"] = changes["search"] or "exhaustive"
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
     changes["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]  # all but a report of its own
     parser = _run("evaluation", task.model, task, task.folder, changes)
@@ -112,7 +116,7 @@ def _test(task: Task) -> dict[str, Any]:
     settings = parser.get_parsed_content("settings")
     return {
         "scores": rows,
-        "prediction": {name: settings.values[name] for name in PREDICTION},
+        "prediction": {name: settings.values.get(name) for name in PREDICTION},
         "scan_seconds": parser.get_parsed_content("validate#evaluator").state.times["COMPLETED"],
         "flops": _flops(task.model),
     }

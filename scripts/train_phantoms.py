@@ -1,0 +1,37 @@
+"""Make synthetic pelvic CTs with a planning CT's field of view, and train the cpu model that the benchmarks use.
+
+FOLDER gets train/ (512×512×489 mm in voxels of 2×2×3 mm), test/ (512×512×163 at 1×1×3 mm) and model/.
+"""
+
+import argparse
+from pathlib import Path
+
+from voxmix.bundle.running import run_bundle
+from voxmix.console import progress
+from voxmix.data.anatomy import LABELS
+from voxmix.data.io import write_volume
+from voxmix.data.phantoms import make_phantom
+from voxmix.files import write_json
+
+
+def write_set(folder: Path, clinics: str, count: int, side: int) -> None:
+    for number in progress(range(count), folder.name):
+        files = [folder / part / f"{folder.name}_{number}.nii.gz" for part in ("images", "labels")]
+        if not all(file.is_file() for file in files):
+            grid = {"shape": (side, side, 163), "spacing": (512 / side, 512 / side, 3)}
+            for file, volume in zip(files, make_phantom(clinics[number % len(clinics)], number, **grid), strict=True):
+                write_volume(file, volume, "synthetic")
+    write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": {0: "background", **LABELS}})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    write_set(folder / "train", "AB", 15, 256)
+    run_bundle("training", "conv", folder / "train", folder / "model", preset="cpu", max_steps=600, fold="all")
+    write_set(folder / "test", "C", 6, 512)
+
+
+if __name__ == "__main__":
+    main()
