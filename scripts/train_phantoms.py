@@ -8,9 +8,8 @@ from pathlib import Path
 
 from voxmix.bundle.running import run_bundle
 from voxmix.console import progress
-from voxmix.data.anatomy import LABELS
 from voxmix.data.io import write_volume
-from voxmix.data.phantoms import make_phantom
+from voxmix.data.phantoms import LABELS, make_phantom
 from voxmix.files import write_json
 
 
