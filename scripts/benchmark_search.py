@@ -56,12 +56,19 @@ def evaluate(bundle: Path, data: Path, mode: str) -> list[str]:
     workflow.parser["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]
     workflow.initialize()
     passes: list[int] = []
-    workflow.parser.get_parsed_content("network").register_forward_pre_hook(lambda _, given: passes.append(len(given[0])))
+    workflow.parser.get_parsed_content("network").register_forward_pre_hook(
+        lambda _, given: passes.append(len(given[0]))
+    )
     workflow.run()
     scores = workflow.parser.get_parsed_content("validate#key_metric#val_mean_dice").scores
     dice = [mean_dice([one for one in scores if one.case.startswith(kind)]) for kind in ("", *KINDS)]
     missed = sum(one.status == "missed" for one in scores)
-    return [mode, f"{sum(passes) / len({one.case for one in scores}):.0f}", *(f"{one:.4f}" for one in dice), str(missed)]
+    return [
+        mode,
+        f"{sum(passes) / len({one.case for one in scores}):.0f}",
+        *(f"{one:.4f}" for one in dice),
+        str(missed),
+    ]
 
 
 def main() -> None:

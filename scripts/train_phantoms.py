@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     write_set(folder / "train", "AB", 15, 256)
-    run_bundle("training", "conv", folder / "train", folder / "model", preset="cpu", max_steps=600, fold="all")
+    run_bundle("training", "conv", folder / "train", folder / "model", preset="cpu", max_steps=450, fold="all")
     write_set(folder / "test", "C", 6, 512)
 
 

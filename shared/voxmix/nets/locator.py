@@ -21,10 +21,7 @@ class Locator(nn.Module):
     def __init__(self, in_channels: int, organs: int, cell_mm: float = 8.0) -> None:
         super().__init__()
         self.register_buffer("cell_mm", torch.tensor(float(cell_mm)))
-        self.net = UNet(3, in_channels, 8, channels=(12, 24, 48, 64), strides=(2, 2, 2), num_res_units=1, norm="batch")
-        self.head = nn.Conv3d(8, organs, 1, bias=True)
-        assert self.head.bias is not None
-        nn.init.constant_(self.head.bias, -4.0)
+        self.net = UNet(3, in_channels, organs, channels=(12, 24, 48, 64), strides=(2, 2, 2), norm="batch")
 
     def cells(self, shape: Sequence[int], spacing: Sequence[float]) -> tuple[int, int, int]:
         d, h, w = (min(max(round(n * mm / float(self.cell_mm)), 1), n) for n, mm in zip(shape, spacing, strict=True))
@@ -36,4 +33,4 @@ class Locator(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         d, h, w = cells.shape[2:]
-        return self.head(self.net(pad_to_multiple(cells, [8, 8, 8])))[:, :, :d, :h, :w]
+        return self.net(pad_to_multiple(cells, [8, 8, 8]))[:, :, :d, :h, :w] - 4  # organs are rare

@@ -1,0 +1,110 @@
+"""The search, with a network that thresholds its input and a locator that is told what to say."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from helpers import make_plan
+from voxmix.data.volume import bounding_box
+from voxmix.errors import VoxmixError
+from voxmix.infer import Search, SlidingWindows
+from voxmix.infer.background import OneBehind, one_ahead
+from voxmix.infer.locating import load_locator, organs_box, save_locator
+from voxmix.nets.locator import Locator
+
+PLAN = make_plan(spacing=[2, 2, 2], patch_size=[12, 12, 12])
+
+
+class Told(Locator):
+    def __init__(self, label, logit=9.0):
+        super().__init__(1, 2, cell_mm=6)
+        self.label, self.logit = torch.from_numpy(label), logit
+
+    def forward(self, cells):
+        organs = torch.stack([self.label == 1, self.label == 2]).float()[None]
+        return F.adaptive_max_pool3d(organs, cells.shape[2:]) * (self.logit + 9) - 9
+
+
+def scene(seed):
+    """Two boxes side by side anywhere in a body, which lies in air."""
+    random = np.random.default_rng(seed)
+    shape = random.integers(50, 70, 3)
+    label = np.zeros(shape, np.uint8)
+    d, h, w = (int(random.choice([0, random.integers(side - 16), side - 16])) for side in shape)
+    label[d : d + 16, h : h + 8, w : w + 7] = 1
+    label[d : d + 5, h : h + 4, w + 7 : w + 12] = 2
+    image = np.full(shape, -1000.0, np.float32)
+    image[:, 10:-10] = 0
+    return np.where(label > 0, label, image).astype(np.float32), label
+
+
+def segment(image, locator, mode="located"):
+    passes = []
+
+    def network(views):
+        passes.append(len(views))
+        return 20.0 * torch.cat([views <= 0, views == 1, views == 2], dim=1)
+
+    search = Search(PLAN, mode)
+    search.locator = locator
+    result = SlidingWindows(PLAN.patch_size, mirror_dims=[2], search=search)(
+        torch.from_numpy(image)[None, None], network
+    )
+    assert torch.allclose(result.sum(1), torch.ones(1), atol=1e-4)
+    return result[0].max(0).indices.numpy(), sum(passes), search.regions
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_setting_gives_the_same_mask_in_ever_more_passes(seed):
+    image, label = scene(seed)
+    found = [segment(image, Told(label), mode) for mode in ("fast", "located", "body", "exhaustive")]
+    assert all(np.array_equal(mask, label) for mask, _, _ in found)
+    fast, located, body, exhaustive = (passes for _, passes, _ in found)
+    assert 2 * fast <= located < body / 5 < exhaustive / 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_mask_that_touches_the_edge_widens_the_search(seed):
+    image, label = scene(seed)
+    partial = label.copy()
+    partial[bounding_box(label)[0].start + 2 :] = 0
+    mask, _, regions = segment(image, Told(partial))
+    assert np.array_equal(mask, label)
+    assert len(regions) > 1
+
+
+@pytest.mark.parametrize("fault", ["none", "unsure", "one organ unseen", "elsewhere"])
+def test_a_locator_that_fails_loses_no_organ(fault):
+    image, label = scene(0)
+    told = {"unsure": Told(label, 0.0), "one organ unseen": Told(label * (label == 1))}
+    told["elsewhere"] = Told(np.roll(label, 30, axis=0))
+    mask, _, regions = segment(image, told.get(fault))
+    assert np.array_equal(mask, label)
+    assert regions[-1] == segment(image, None, "body")[2][0]
+
+
+def test_a_far_speck_does_not_stretch_the_box():
+    label = np.zeros((60, 60, 60), np.uint8)
+    label[6:18, 6:18, 6:18], label[18:24, 6:12, 6:12], label[58, 58, 58] = 1, 2, 1
+    assert organs_box(Told(label), torch.zeros(1, 60, 60, 60), PLAN.spacing) == np.s_[6:24, 6:18, 6:18]
+
+
+def test_a_stored_locator_opens_whole_and_a_foreign_one_is_refused(tmp_path):
+    locator, cells = Locator(1, 2, cell_mm=7.5).eval(), torch.randn(1, 1, 9, 10, 11)
+    save_locator(tmp_path / "locator.pt", locator)
+    loaded = load_locator(tmp_path / "locator.pt", PLAN)
+    assert loaded.cell_mm == 7.5
+    assert torch.equal(loaded(cells), locator(cells))
+    with pytest.raises(VoxmixError, match="does not fit this bundle"):
+        load_locator(tmp_path / "locator.pt", make_plan(label_values=[1], label_names=["ball"]))
+
+
+def test_work_in_the_background_keeps_its_order_and_its_errors():
+    assert list(one_ahead(str, range(4))) == ["0", "1", "2", "3"]
+    failures = []
+    writer = OneBehind(lambda error, item: failures.append((type(error), item)))
+    for number in (0, 1, 0):
+        writer.start(lambda number=number: 1 / number, number)
+    writer.finish()
+    assert failures == [(ZeroDivisionError, 0)] * 2

@@ -1,0 +1,202 @@
+"""Whole studies of tiny runs."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+
+from helpers import TINY, make_dataset, record, rows, train
+from voxmix.cli import main
+from voxmix.errors import VoxmixError
+from voxmix.study.matrix import Matrix
+from voxmix.study.running import run_study
+from voxmix.study.slurm import read_options
+from voxmix.study.spec import read_study
+
+OWN = """
+import hashlib, os
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, in_channels, out_channels, log, width=4):
+        super().__init__()
+        self.log, self.body = log, nn.Sequential(nn.Conv3d(in_channels, width, 3, padding=1), nn.ReLU(),
+                                                 nn.Conv3d(width, out_channels, 1))
+
+    def forward(self, x):
+        if self.log == "crash":
+            os.kill(os.getpid(), 9)
+        if self.training:
+            with open(self.log, "a") as stream:
+                print(hashlib.sha256(x.numpy().tobytes()).hexdigest(), file=stream)
+        return self.body(x)
+
+class Mixer(nn.Linear):
+    def __init__(self, site):
+        super().__init__(site.channels, site.channels)
+"""
+SMALL = {"preset": "cpu", "patch_size": TINY["patch_size"], "embed_width": 8, "width": 8, "stages": 2}
+SMALL |= {"max_steps": 3, "mirror": False, "overlap": 0}
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    data = make_dataset(tmp_path_factory.mktemp("sites"), 7)
+    (data / "cases.csv").write_text("case,site\n" + "".join(f"smith{n},{site}\n" for n, site in enumerate("AAABBCC")))
+    return data
+
+
+def write(folder, data, **entries):
+    content = {"dataset": str(data), "test": "C", "arms": ["conv"], "seeds": [0], "metrics": ["dice"], "train": SMALL}
+    (folder / "study.yaml").write_text(yaml.safe_dump(content | entries, sort_keys=False))
+    return folder / "study.yaml"
+
+
+def plan(folder, data, **entries):
+    return Matrix(read_study(write(folder, data, **entries)), folder / "runs")
+
+
+def own(log, **arguments):
+    return {"network": {"_target_": "own_parts.Net", "log": str(log), **arguments}}
+
+
+@pytest.fixture
+def with_own_parts(tmp_path, monkeypatch):
+    (tmp_path / "own_parts.py").write_text(OWN)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("own_parts", None)
+
+
+def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_path, with_own_parts):
+    arms = {"crash": own("crash"), "one": own(tmp_path / "one"), "wide": own(tmp_path / "wide", width=9)}
+    arms["mixer"] = {"mixer": {"_target_": "own_parts.Mixer"}}
+    pretraining = {"B": {"arms": ["mixer"]}}
+    file = write(tmp_path, sites, arms=arms, baseline="one", scales=["A"], pretraining=pretraining, tubular=["Cube"])
+    with pytest.raises(VoxmixError, match=r"1 of 6 runs failed.*crash at A, seed 0: its process was ended by SIGKILL"):
+        run_study(file, out := tmp_path / "out")
+    seen = (tmp_path / "one").read_text().split()
+    assert len(set(seen)) == 3
+    assert (tmp_path / "wide").read_text().split() == seen
+
+    runs = {run["arm"]: run for run in rows(out / "runs.csv")}
+    assert [run["status"] for run in runs.values()] == ["failed", *["done"] * 4]
+    assert [len(record(out / runs[arm]["bundle"])["scan_hashes"]) for arm in ("mixer", "mixer from B")] == [3, 5]
+    results = rows(out / "results.csv")
+    assert list(results[0])[:7] == ["arm", "scale", "seed", "case", "organ", "dice", "hd95_mm"]
+    assert {(row["case"], row["site"]) for row in results} == {("smith5", "C"), ("smith6", "C")}
+    assert all(bool(row["length_error_mm"]) == (row["organ"] == "cube") for row in results)
+    assert "SIGKILL" in (out / "report.html").read_text()
+    assert not [path for path in out.glob("runs/*/model/**/*") if path.is_file() and b"smith" in path.read_bytes()]
+
+    # An edit to the user's own code trains its arms anew.
+    (tmp_path / "own_parts.py").write_text(f"{OWN}\n# changed")
+    assert not any(cell.task.trained for cell in Matrix(read_study(file), out / "runs").cells)
+
+
+def test_a_killed_study_resumes_to_the_same_results_and_then_runs_only_what_is_new(sites, tmp_path):
+    settings = SMALL | {"max_steps": 40, "checkpoint_minutes": 0}
+    file, killed, calm = write(tmp_path, sites, seeds=[0, 1], train=settings), tmp_path / "killed", tmp_path / "calm"
+    study = subprocess.Popen([sys.executable, "-m", "voxmix", "study", file, killed], start_new_session=True)
+    while not list(killed.glob("runs/*seed1*/model/checkpoints/last.pt")):
+        assert study.poll() is None
+        time.sleep(0.02)
+    os.killpg(study.pid, signal.SIGKILL)
+    study.wait()
+    assert len(list(killed.glob("runs/*/*/result.json"))) == 1
+    first = next(killed.glob("runs/*seed0*/model/models/model.pt"))
+    written = first.stat().st_mtime_ns
+
+    assert main(["study", str(file), str(killed)]) == 0
+    run_study(file, calm)
+    assert (killed / "results.csv").read_bytes() == (calm / "results.csv").read_bytes()
+    assert len({row["dice"] for row in rows(calm / "results.csv")}) > 4
+    assert first.stat().st_mtime_ns == written
+
+    moved = shutil.copytree(sites, tmp_path / "moved")
+    larger = write(tmp_path, moved, arms=["pool_max", "conv"], seeds=[2, 1, 0], train=settings | {"num_workers": 1})
+    done = {(cell.arm, cell.seed) for cell in Matrix(read_study(larger), calm / "runs").cells if cell.task.done}
+    assert done == {("conv", 0), ("conv", 1)}
+    rescored = Matrix(read_study(larger, seeds=[0], train={"overlap": 0.5}), calm / "runs").cells[1].task
+    assert (rescored.trained, rescored.done) == (True, False)
+
+
+def test_the_dry_run_measures_and_writes_nothing(sites, tmp_path, capsys):
+    run_study(write(tmp_path, sites, scales=[2, "all"], seeds=[0, 1]), tmp_path / "out", dry_run=True)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["patients", "2", "5"] in lines
+    (_, *cells), (_, _, gap, seconds, *_) = (line for line in lines if line[:1] == ["conv"])
+    assert (cells, gap) == (["0/2", "0/2"], "+0.0%")
+    assert float(seconds) > 0
+    assert lines[-1][0] == "About"
+    assert not (tmp_path / "out").exists()
+
+
+def test_widths_are_solved_to_within_two_percent(sites, tmp_path, with_own_parts):
+    arms = {"transformer": None, "conv_matched": None, "pool_max": {"match_parameters": True}, "conv": None}
+    arms["own"] = own("unused") | {"match_parameters": True}
+    matrix = plan(tmp_path, sites, arms=arms)
+    sizes = {cell.arm: matrix.recipes[cell.task.home].blueprint().parameters for cell in matrix.cells}
+    assert {arm for arm, size in sizes.items() if abs(size / sizes["transformer"] - 1) > 0.02} == {"conv"}
+
+
+def test_pretraining_is_shared_between_scales(sites, tmp_path):
+    matrix = plan(tmp_path, sites, scales=["1 of A", "A"], seeds=[0, 1], pretraining={"B": None})
+    assert len(matrix.tasks) == 2 * (2 + 1 + 2)
+    assert len({(cell.seed, cell.task.needs) for cell in matrix.cells if cell.pretraining}) == 2
+
+
+def test_leaks_through_pretraining_stop_the_study(sites, tmp_path):
+    other = make_dataset(tmp_path / "other", 2, first_seed=6)  # its smith0 is the test site's smith6
+    bundle = train("conv", other, tmp_path / "bundle", fold="all")
+    for source, message in [
+        ({"data": "B+C"}, "has test cases: smith5, smith6"),
+        ({"dataset": "other"}, "smith0 is a copy of the test case smith6"),
+        ({"bundle": str(bundle)}, "a scan is a copy of the test case smith6"),
+    ]:
+        with pytest.raises(VoxmixError, match=rf"line \d+: the pretraining P .*{message}"):
+            plan(tmp_path, sites, pretraining={"P": source})
+    clean = make_dataset(tmp_path / "clean", 7, first_seed=50)  # the same file names, but other scans
+    assert len(plan(tmp_path, sites, pretraining={"P": {"dataset": "clean"}}).tasks) == 3
+    (clean / "cases.csv").write_text("case,patient\n" + "".join(f"smith{n},P{n}\n" for n in range(7)))
+    named = shutil.copytree(sites, tmp_path / "named")
+    (named / "cases.csv").write_text(
+        "case,patient,site\n" + "".join(f"smith{n},p{n + 1},{'AAABBCC'[n]}\n" for n in range(7))
+    )
+    with pytest.raises(VoxmixError, match="smith6 is of the same patient as the test case smith5"):
+        plan(tmp_path, named, pretraining={"P": {"dataset": "clean"}})
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"scales": [2, 6]}, "line 21: the scale 6 asks for 6 patients, but 5 are left"),
+        ({"arms": {"x": {"network": {"_target_": "nowhere.Net"}}}}, "line 4: the arm x: .*'nowhere.Net' cannot be"),
+        ({"tubular": ["rectum"]}, "unknown organ 'rectum'. Choose from: ball, cube"),
+    ],
+)
+def test_refused_before_anything_is_written(sites, tmp_path, capsys, entries, message):
+    with pytest.raises(VoxmixError, match=message):
+        run_study(write(tmp_path, sites, **entries), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_with_other_results_is_left_alone(sites, tmp_path, capsys):
+    (tmp_path / "results.csv").write_text("mine")
+    assert main(["study", str(write(tmp_path, sites)), str(tmp_path)]) == 1
+    assert "its results.csv would be replaced" in capsys.readouterr().err
+
+
+def test_slurm_options_become_those_of_sbatch(sites, tmp_path):
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    given = {"minutes": 90, "gpus": 0, "memory_gb": 32, "partition": "short", "setup": ["module load cuda"]}
+    options = read_options(read_study(write(tmp_path, sites, slurm=given)).entries["slurm"])
+    script = _make_sbatch_string("true", tmp_path, **options)
+    assert all(line in script for line in ("--time=90", "--mem=32G", "--partition=short", "\nmodule load cuda\n"))
+    assert "--gpus" not in script
