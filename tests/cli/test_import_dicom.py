@@ -86,6 +86,21 @@ def test_a_later_export_is_added_and_the_user_s_work_is_kept(tmp_path, capsys):
     assert first.patient == second.patient
 
 
+def test_a_damaged_file_in_one_flat_folder_does_not_stop_the_patients(tmp_path, capsys):
+    for name in "ab":
+        for path in list(patient(tmp_path, name).folder.iterdir()):
+            path.rename(tmp_path / "exports" / f"{name}{path.name}")
+    (tmp_path / "exports" / "7.dcm").touch()
+    assert run(tmp_path) == 1 and "(7.dcm): is truncated" in capsys.readouterr().err
+    assert len(find_cases(tmp_path / "data").cases) == 2
+
+
+def test_an_export_given_as_a_data_set_points_to_the_import(tmp_path, capsys):
+    patient(tmp_path, "a")
+    assert main(["check", str(tmp_path / "exports")]) == 1
+    assert "voxmix import-dicom" in (error := capsys.readouterr().err) and "Müller" not in error
+
+
 def test_two_modalities_need_a_choice(tmp_path, capsys):
     patient(tmp_path, "a")
     patient(tmp_path, "b", modality="MR")

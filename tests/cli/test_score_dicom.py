@@ -48,10 +48,13 @@ def test_standard_names_need_no_file_and_a_miss_lists_the_other_names(scan, scor
     assert "has no prostate. Its other structures are AI_gland, Rectum" in capsys.readouterr().err
 
 
-def test_two_sets_in_one_file(scan, score, tmp_path):
+def test_two_sets_in_one_file(scan, score, tmp_path, capsys):
     scan.draw({"Rectum": scan.box((1, 5), (1, 5), (1, 2)), "Rectum_DL": scan.box((1, 5), (3, 7), (1, 2))})
     (tmp_path / "auto.yaml").write_text("rectum: ['*_DL']")
     assert score("clinic", "clinic", "--prediction_organs", "auto.yaml")["rectum"]["dice"] == "0.5"
+    assert "very same structure" not in capsys.readouterr().err
+    assert score("clinic", "clinic")["rectum"]["dice"] == "1.0"
+    assert "for rectum, both sides are the very same structure" in capsys.readouterr().err
 
 
 def test_a_label_map_on_either_side(scan, score, tmp_path):

@@ -210,6 +210,14 @@ def test_highdicom_s_segmentations_are_read(tmp_path, kind):
         read(scan)
 
 
+@pytest.mark.parametrize("kind", ["rtstruct", "seg"])
+def test_a_scan_s_sloppy_attributes_do_not_stop_the_output(tmp_path, kind):
+    with pytest.warns(UserWarning, match="Invalid value"):
+        scan = write_scan(tmp_path, modality="MR", PatientSex="male", StudyDate="1999.12.31", PatientName="")
+    assert write(scan, scan.array > 0, kind).PatientID == "MRN4711"
+    np.testing.assert_array_equal(read(scan)[0], scan.array > 0)
+
+
 def test_highdicom_reads_our_segmentation(tmp_path):
     scan = write_scan(tmp_path, position="HFP")
     mask = np.digitize(scan.array, [0, 500])

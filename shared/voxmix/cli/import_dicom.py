@@ -10,6 +10,7 @@ examples:
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from ..console import say
@@ -44,10 +45,12 @@ def _list(arguments: argparse.Namespace) -> list[str]:
     draft = arguments.data / DRAFT
     existed = draft.exists()
     inventory = take_inventory(arguments.exports, arguments.data, identifiers=arguments.identifiers)
+    encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every name
     width = max(map(len, ["structure", *inventory.counts]))
     print(f"files  {'structure':<{width}}  organ")
     for name, count in sorted(inventory.counts.items(), key=lambda item: (-item[1], item[0].casefold())):
-        print(f"{count:5}  {name:<{width}}  {standard_organ(name) or ''}".rstrip())
+        line = f"{count:5}  {name:<{width}}  {standard_organ(name) or ''}".rstrip()
+        print(line.encode(encoding, "backslashreplace").decode(encoding))
     done = f"{draft} is left as it was" if existed else f"{len(inventory.draft)} organ(s) are drafted in {draft}"
     print(f"\n{len(inventory.counts)} structure names. {done}. Check that file, then pass it as --organs.", flush=True)
     for problem in inventory.problems[1:]:

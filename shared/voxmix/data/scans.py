@@ -1,5 +1,6 @@
 """Finding scan files in a folder and naming their cases."""
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -10,6 +11,8 @@ from ..errors import VoxmixError, some
 from .io import SUFFIXES, stem
 
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
+#: Without a preamble, a DICOM file starts with a tag of group 2 or 8, in either byte order.
+_FIRST_TAG = re.compile(rb"[\x02\x08]\x00.\x00|\x00\x08\x00.", re.S)
 
 
 def child(folder: Path, *names: str) -> Path | None:
@@ -18,8 +21,22 @@ def child(folder: Path, *names: str) -> Path | None:
     return next((entries[name.lower()] for name in names if name.lower() in entries), None)
 
 
+def is_dicom(path: Path) -> bool:
+    """Whether a file starts as DICOM does. One that is unreadable, or called ``.dcm``, counts so as to be reported."""
+    if path.name.startswith(".") or stem(path) or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(132)
+    except OSError:
+        return True
+    return start[128:] == b"DICM" or bool(_FIRST_TAG.match(start)) or path.suffix.lower() == ".dcm"
+
+
 def contents(folder: Path) -> str:
     """What a folder holds, for the error that says it holds nothing useful."""
+    if any(map(is_dicom, itertools.islice(walk(folder), 1000))):  # whose folders may be named after patients
+        return "DICOM files, which 'voxmix import-dicom' turns into a data set"
     return some(sorted(entry.name + "/" * entry.is_dir() for entry in folder.iterdir())) or "nothing"
 
 

@@ -107,12 +107,25 @@ def read_files(paths: Iterable[Path]) -> Export:
                     _add(export, path, header)
         except VoxmixError as error:
             export.faults[path] = str(error)
-    for path, fault in export.faults.items():  # a lost first or last slice would leave no gap to show it
-        case = export.identifiers[path][0]
-        for series in export.series.values():
-            if series.case == case if case else any(image.path.parent == path.parent for image in series.images):
-                series.faults.append(fault)
+    _blame_series(export)
     return export
+
+
+def _blame_series(export: Export) -> None:
+    """Charge each unreadable file to its series, since a lost first or last slice would leave no gap to show it.
+
+    A file that does not say its series goes to the one in its folder, unless the folder has several.
+    """
+    by_case = {series.case: series for series in export.series.values()}
+    by_folder = defaultdict(set)
+    for series in export.series.values():
+        for image in series.images:
+            by_folder[image.path.parent].add(series)
+    for path, fault in export.faults.items():
+        case = export.identifiers[path][0]
+        suspects = [by_case[case]] if case in by_case else list(by_folder[path.parent])
+        if len(suspects) == 1:
+            suspects[0].faults.append(fault)
 
 
 def _add(export: Export, path: Path, header: Dataset) -> None:

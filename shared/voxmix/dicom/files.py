@@ -5,27 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..data.io import stem
-from ..data.scans import walk
+from ..data.scans import is_dicom, walk
 from ..errors import VoxmixError
 from ..files import digest
 
 #: File names that say nothing of a patient, such as ``IM0012.dcm``.
 _HARMLESS = re.compile(r"(ct|mr|pt|pet|i|im|img|image|slice|scout|rs|rtss|rtstruct|seg)?[-_.]?0*\d{0,3}(\.dcm)?", re.I)
-#: Without a preamble, a file starts with a tag of group 2 or 8, in either byte order.
-_FIRST_TAG = re.compile(rb"[\x02\x08]\x00.\x00|\x00\x08\x00.", re.S)
-
-
-def is_dicom(path: Path) -> bool:
-    """Whether a file starts as DICOM does. One that is unreadable, or called ``.dcm``, counts so as to be reported."""
-    if path.name.startswith(".") or stem(path) or not path.is_file():
-        return False
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(132)
-    except OSError:
-        return True
-    return start[128:] == b"DICM" or bool(_FIRST_TAG.match(start)) or path.suffix.lower() == ".dcm"
 
 
 def dicom_files(source: Path, *, skip: Path | None = None) -> Iterator[Path]:

@@ -16,6 +16,11 @@ from .series import LPS_TO_RAS, Series
 from .standard import Appearance
 from .structures import Region, Structure
 
+_BLANKED = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+
 
 def read_seg(path: Path) -> list[Structure]:
     """The segments of a binary, fractional or label-map file. A fraction counts from one half up."""
@@ -75,8 +80,9 @@ def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance]
     import highdicom as hd  # slow to import, and only this needs it
 
     sources = [read_header(image.path) for image in series.slices]
-    for source in sources:  # highdicom needs attributes that exports often drop
-        source.update({element.tag: element for element in common if element.tag not in source})
+    for source in sources:  # highdicom refuses these if they are absent or sloppy; ``common`` brings them back
+        for keyword in _BLANKED:
+            setattr(source, keyword, "")
         source.SliceThickness = source.get("SliceThickness") or f"{series.grid.spacing[2]:.6g}"
         if "TransferSyntaxUID" not in source.file_meta:
             source.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian

@@ -172,7 +172,8 @@ def _check_even(stack: Sequence[Slice]) -> None:
 
     if steps.min() < 0.01:
         raise VoxmixError(
-            f"{pair(int(steps.argmin()))}: lie at the same position, as echoes or phases do. Export one of them a series."
+            f"{pair(int(steps.argmin()))}: lie at the same position, as echoes or phases do. "
+            "Export each echo or phase as a series of its own."
         )
     usual = float(np.sort(steps)[(len(steps) - 1) // 2])
     offsets = positions - np.linspace(positions[0], positions[-1], len(stack))

@@ -71,6 +71,7 @@ def _read_series(series: "Series") -> tuple[Volume, list[str]]:
 
 
 def _warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+    warnings = [warning for warning in warnings if warning not in data.get("warnings", ())]  # ensembles repeat them
     for warning in warnings:
         say(f"warning: {data.get('paths', ['the scan'])[0]}: {warning}")
     return {**data, "warnings": [*data.get("warnings", ()), *warnings]}

@@ -9,10 +9,10 @@ from pathlib import Path
 from ..console import progress, say
 from ..data.description import plain
 from ..data.io import geometry_warnings, on_grid, read_image, read_mask
-from ..data.scans import holds_images, list_files
+from ..data.scans import holds_images, is_dicom, list_files
 from ..data.volume import Volume
 from ..dicom.export import Export, LabelFile, read_files
-from ..dicom.files import case_name, dicom_files, is_dicom, named
+from ..dicom.files import case_name, dicom_files, named
 from ..dicom.identifiers import TABLE, write_identifiers
 from ..dicom.matching import match_organs, place_organs
 from ..dicom.organs import Organ, draft_organs, read_organs
@@ -161,7 +161,11 @@ class Comparison:
                 notes.append(f"the {role} has no {some(lacking)}. Its other structures are {some(unmatched, 10)}.")
             return regions
 
-        predicted = side(prediction, self._prediction_organs(_names(prediction)), "prediction")
+        own_organs = self._prediction_organs(_names(prediction))
+        if same := _matched(prediction, own_organs) & _matched(reference, self.organs):
+            organs = some(self.names[value] for value in sorted({value for value, *_ in same}))
+            notes.append(f"for {organs}, both sides are the very same structure. Check --prediction_organs.")
+        predicted = side(prediction, own_organs, "prediction")
         return _Case(grid, predicted, side(reference, self.organs, "reference"), notes + geometry_warnings(grid))
 
     def _prediction_organs(self, structures: Sequence[str]) -> list[Organ]:
@@ -192,6 +196,11 @@ class Comparison:
 
 def _names(source: Source) -> list[str]:
     return [] if isinstance(source, Path) else [name for file in source for name in file.names]
+
+
+def _matched(source: Source, organs: Sequence[Organ]) -> set[tuple[int, Path, str]]:
+    structures = [] if isinstance(source, Path) else [(file.path, name) for file in source for name in file.names]
+    return {(organ.value, path, name) for organ in organs for path, name in structures if organ.matches(name)}
 
 
 def _case_of(export: Export, file: LabelFile) -> str:
