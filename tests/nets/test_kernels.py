@@ -43,7 +43,12 @@ def plain_convolution(x, weight, bias):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1, 1, 3), (2, 3, 1, 5, 7), (2, 1, 4, 3, 16), (2, 8, 5, 6, 16), (3, 7, 9, 4, 17), (1, 5, 1, 50, 16)]
+    "shape",
+    [
+        *[(1, 1, 1, 1, 3), (2, 3, 1, 5, 7), (2, 1, 4, 3, 16), (3, 7, 9, 2, 17)],  # few tokens
+        *[(2, 8, 11, 6, 32), (3, 7, 9, 6, 33), (1, 5, 1, 200, 81)],  # Winograd's form
+        (2, 5, 6, 7, 3),
+    ],
 )
 def test_convolution_and_its_gradients(shape):
     inputs = leaves(shape, (5, shape[-1], 3, 3, 3), (5,))

@@ -7,9 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .pieces import slab_ranges, slices_at_once
-from .winograd import is_same_size, pays_for_transform, winograd_slabs
-
-WINOGRAD_CHANNELS = 80  # with fewer, mapping to the points and back costs more than it saves
+from .winograd import WINOGRAD_CHANNELS, is_same_size, pays_for_transform, winograd_slabs
 
 
 def output_shape(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> list[int]:
@@ -26,10 +24,11 @@ def convolved_slabs(
         return
     b, d, h, w, channels = output_shape(x, weight, stride, padding)
     few_tokens = b * d * h * w <= 2 * channels
-    by_columns = few_tokens or x.shape[-1] <= 4 or not torch.backends.mkldnn.is_available()
+    by_columns = few_tokens or not torch.backends.mkldnn.is_available()
     if not by_columns:
         weight = weight.contiguous(memory_format=torch.channels_last_3d)
-    slices = max(slices_at_once(h * w * channels), -(-16 * channels // (h * w)))  # each slab reads all the weights
+    # Each slab reorders the weights and reads its neighbours' edges, so these slabs are larger than other pieces.
+    slices = max(4 * slices_at_once(h * w * channels), -(-16 * channels // (h * w)))
     for samples, start, stop in slab_ranges(b, d, slices):
         first, end = start * stride[0] - padding[0], (stop - 1) * stride[0] - padding[0] + weight.shape[2]
         if (start, stop) == (0, d):

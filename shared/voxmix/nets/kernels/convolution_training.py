@@ -6,17 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .winograd import pays_for_transform, winograd_along_depth
+from .winograd import WINOGRAD_CHANNELS, pays_for_transform, winograd_along_depth
 
 
 def convolve_for_training(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if x.shape[-1] >= 16 and pays_for_transform(x):
+    """Winograd's form needs many channels or many tokens to gain. With many narrow tokens, torch's own is fastest."""
+    channels = x.shape[-1]
+    few_tokens = x.numel() // channels < 32 * channels
+    if channels >= (WINOGRAD_CHANNELS if few_tokens else 32) and pays_for_transform(x):
         return winograd_along_depth(x, weight, bias)
-    return _Direct.apply(x, weight.contiguous(memory_format=torch.channels_last_3d), bias)
+    if few_tokens:
+        return _Direct.apply(x, weight.contiguous(memory_format=torch.channels_last_3d), bias)
+    return F.conv3d(x.movedim(-1, 1), weight, bias, padding=1).movedim(1, -1)
 
 
 class _Direct(torch.autograd.Function):
-    """Torch's convolution, with the weights' gradient as three matrix products, which run about twice as fast."""
+    """Torch's convolution, with the weights' gradient as three matrix products, which is faster on small grids."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from .pieces import allocate
 
 TILE, POINTS = 4, 6
 TILES_AT_ONCE = 128
+WINOGRAD_CHANNELS = 80  # with fewer, mapping to the points and back can cost more than it saves
 
 
 def _evaluation(terms: int) -> np.ndarray:
