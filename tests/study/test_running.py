@@ -139,7 +139,7 @@ def test_the_dry_run_measures_and_writes_nothing(sites, tmp_path, capsys):
 
 def test_widths_are_solved_to_within_two_percent(sites, tmp_path, with_own_parts):
     arms = {"transformer": None, "conv_matched": None, "pool_max": {"match_parameters": True}, "conv": None}
-    arms["own"] = own("unused") | {"match_parameters": True}
+    arms["own"] = own("unused", width=4) | {"match_parameters": True}
     matrix = plan(tmp_path, sites, arms=arms)
     sizes = {cell.arm: matrix.recipes[cell.task.home].blueprint().parameters for cell in matrix.cells}
     assert {arm for arm, size in sizes.items() if abs(size / sizes["transformer"] - 1) > 0.02} == {"conv"}
@@ -175,7 +175,7 @@ def test_leaks_through_pretraining_stop_the_study(sites, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"scales": [2, 6]}, "line 21: the scale 6 asks for 6 patients, but 5 are left"),
+        ({"scales": [2, 6]}, "line 23: the scale 6 asks for 6 patients, but 5 are left"),
         ({"arms": {"x": {"network": {"_target_": "nowhere.Net"}}}}, "line 4: the arm x: .*'nowhere.Net' cannot be"),
         ({"tubular": ["rectum"]}, "unknown organ 'rectum'. Choose from: ball, cube"),
     ],

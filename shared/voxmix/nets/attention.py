@@ -13,11 +13,11 @@ from .site import Site
 
 def relative_index(window: int) -> Tensor:
     """For each (query, key) pair of a cubic window, the bias table's row: one row for each 3D offset."""
-    steps = torch.arange(window)
+    steps = torch.arange(window, device="cpu")  # these steps are slow on the meta device
     position = torch.cartesian_prod(steps, steps, steps)
     offset = position[:, None] - position[None] + window - 1
     side = 2 * window - 1
-    return (offset[..., 0] * side + offset[..., 1]) * side + offset[..., 2]
+    return ((offset[..., 0] * side + offset[..., 1]) * side + offset[..., 2]).to(torch.get_default_device())
 
 
 def to_windows(x: Tensor, m: int) -> Tensor:

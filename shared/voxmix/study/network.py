@@ -82,7 +82,7 @@ class Blueprint:
         component = self.workflow.parser.ref_resolver.get_item("network_def")
         arguments = component.get_config()
         if "width" not in arguments:
-            raise VoxmixError("its network has no argument 'width' to solve. Add one, or set match_parameters: false.")
+            raise VoxmixError("its network is given no 'width' to solve. Give it one, or set match_parameters: false.")
         ours = str(self.workflow.parser["network_def#width"]).startswith("$@architecture")
         single = not ours and isinstance(arguments["width"], int)
         stages = arguments["stages"] if ours else 1 if single else len(arguments["width"])

@@ -39,7 +39,8 @@ def work(orders: str | Path) -> None:
     """Leave the task's result, or its failure. What the run prints is dropped, because it names cases."""
     task, started = Task(**read_stored(Path(orders))), time.monotonic()
     sys.path += task.imports
-    with FileLock(Path(task.home, ".lock")), Path(os.devnull).open("w") as void, redirect_stdout(void):
+    void = Path(os.devnull).open("w")  # noqa: SIM115  # the bundle's logging keeps it until the process ends
+    with FileLock(Path(task.home, ".lock")), redirect_stdout(void):
         try:
             with redirect_stderr(void):
                 if not task.trained:
