@@ -1,5 +1,7 @@
 """The search, with a network that thresholds its input and a locator that is told what to say."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -84,10 +86,13 @@ def test_a_locator_that_fails_loses_no_organ(fault):
     assert regions[-1] == segment(image, None, "body")[2][0]
 
 
-def test_a_far_speck_does_not_stretch_the_box():
+def test_a_far_speck_stretches_the_box_only_for_an_organ_that_comes_in_pieces():
     label = np.zeros((60, 60, 60), np.uint8)
     label[6:18, 6:18, 6:18], label[18:24, 6:12, 6:12], label[58, 58, 58] = 1, 2, 1
-    assert organs_box(Told(label), torch.zeros(1, 60, 60, 60), PLAN.spacing) == np.s_[6:24, 6:18, 6:18]
+    assert (
+        organs_box(Told(label), torch.zeros(1, 60, 60, 60), replace(PLAN, single_piece=[1])) == np.s_[6:24, 6:18, 6:18]
+    )
+    assert organs_box(Told(label), torch.zeros(1, 60, 60, 60), PLAN) == np.s_[6:60, 6:60, 6:60]
 
 
 def test_a_stored_locator_opens_whole_and_a_foreign_one_is_refused(tmp_path):

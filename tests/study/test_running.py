@@ -10,7 +10,7 @@ import time
 import pytest
 import yaml
 
-from helpers import TINY, make_dataset, record, rows, train
+from helpers import BUNDLES, TINY, make_dataset, record, rows, train
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.study.matrix import Matrix
@@ -149,6 +149,41 @@ def test_pretraining_is_shared_between_scales(sites, tmp_path):
     matrix = plan(tmp_path, sites, scales=["1 of A", "A"], seeds=[0, 1], pretraining={"B": None})
     assert len(matrix.tasks) == 2 * (2 + 1 + 2)
     assert len({(cell.seed, cell.task.needs) for cell in matrix.cells if cell.pretraining}) == 2
+
+
+def test_an_arm_keeps_its_own_settings_through_flags_and_pretraining(sites, tmp_path):
+    arms = {
+        "conv": None,
+        "own": {"bundle": "conv", "width": 12, "learning_rate": 0.1},
+        "lean": {"bundle": "conv", "checkpointing": True},
+    }
+    file = write(tmp_path, sites, arms=arms, pretraining={"B": {"tune": {"learning_rate": 0.5}}})
+    matrix = Matrix(read_study(file, train={"width": 16}), tmp_path / "runs")
+    assert len(matrix.tasks) == 9
+    widths = [task.changes["width"] for _, task in matrix.tasks.values() if not task.test]
+    assert widths == [16, 12, 16]
+    assert [cell.task.changes["learning_rate"] for cell in matrix.cells if cell.pretraining] == [0.5, 0.1, 0.5]
+
+
+def test_a_bundle_cannot_bring_in_what_the_file_may_not(sites, tmp_path):
+    config = shutil.copytree(BUNDLES / "conv", tmp_path / "mine") / "configs" / "train.json"
+    config.write_text(config.read_text().replace('"pretrained": null', '"pretrained": "hippocampus"'))
+    with pytest.raises(VoxmixError, match="the arm mine: its bundle sets pretrained"):
+        plan(tmp_path, sites, arms=["conv", "./mine"])
+    with pytest.raises(VoxmixError, match="deep differs in depth from the pretrained conv"):
+        plan(
+            tmp_path, sites, arms={"deep": {"bundle": "conv", "depth": 3}}, pretraining={"H": {"bundle": "hippocampus"}}
+        )
+    old = plan(tmp_path, sites, arms=["conv", "hippocampus"], train=SMALL | {"search": "exhaustive"})
+    assert ["search" in cell.task.changes for cell in old.cells] == [True, False]
+
+
+def test_a_network_by_its_short_name_gets_its_channels_and_a_broken_module_is_named(sites, tmp_path, with_own_parts):
+    matrix = plan(tmp_path, sites, arms={"net": {"network": {"_target_": "SegResNet"}}})
+    assert matrix.cells[0].task.changes["network_def"]["out_channels"] == "$@plan.out_channels"
+    (tmp_path / "own_parts.py").write_text("import nothing_of_this_name")
+    with pytest.raises(VoxmixError, match=r"line 4: the arm net: .*nothing_of_this_name"):
+        plan(tmp_path, sites, arms={"net": own("log")})
 
 
 def test_leaks_through_pretraining_stop_the_study(sites, tmp_path):

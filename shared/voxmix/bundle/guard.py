@@ -4,21 +4,21 @@ import inspect
 import json
 import pydoc
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigComponent
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ComponentLocator, ConfigComponent
 
 from .. import __version__
 from ..errors import VoxmixError, shorten_tracebacks, unknown
 from . import live, template
 from .catalog import PACKAGE
 from .identity import blank_config
+from .settings import SINCE_0_2, Settings
 from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
-_SINCE_0_2 = ("search", "ct_window", "background_logit", "checkpointing", "amp_dtype", "compile", "locator_steps")
 
 
 def require(version: str, config_format: int) -> str:
@@ -53,8 +53,9 @@ def check_config(kind: str) -> None:
     for key in given:
         if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
             raise unknown(f"{kind} setting", key, valid)
-    if unread := [key for key in _SINCE_0_2 if config.get(key) is not None and f'"@{key}"' not in text]:
-        raise VoxmixError(f"this bundle is older than the setting {unread[0]}. Leave it out, or train a new bundle.")
+    for key, then in SINCE_0_2.items():
+        if f'"@{key}"' not in text and Settings(**{key: config.get(key)}).values.get(key, then) != then:
+            raise VoxmixError(f"this bundle is older than the setting {key}. Leave it out, or train a new bundle.")
     _check_arguments(config, "")
     device = live.parser().get_parsed_content("device")
     try:
@@ -65,16 +66,24 @@ def check_config(kind: str) -> None:
         ) from error
 
 
+def find_target(name: str, where: str, locator: ComponentLocator | None = None) -> Callable[..., Any]:
+    """What a ``_target_`` names, by its full path or by MONAI's short name."""
+    try:
+        target = pydoc.locate(ConfigComponent({"_target_": name}, locator=locator).resolve_module_name())
+    except pydoc.ErrorDuringImport as error:
+        raise VoxmixError(f"{where}_target_: {error}. Mend that file.") from error
+    if not callable(target):
+        raise VoxmixError(
+            f"{where}_target_: '{name}' cannot be imported. Check the spelling. Your own code must be installed, "
+            "in the working directory, or under the bundle's scripts/."
+        )
+    return target
+
+
 def _check_arguments(node: Any, where: str) -> None:
     """Name a misspelt component or argument in one line; MONAI would bury it in a long traceback."""
     if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and not node.get("_disabled_"):
-        component = ConfigComponent(dict(node), locator=live.parser().locator)
-        if not callable(target := pydoc.locate(component.resolve_module_name())):
-            raise VoxmixError(
-                f"{where}_target_: '{name}' cannot be imported. Check the spelling. Your own code must be installed, "
-                "in the working directory, or under the bundle's scripts/."
-            )
-        parameters = inspect.signature(target).parameters
+        parameters = inspect.signature(find_target(name, where, live.parser().locator)).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in node:
                 if key not in parameters and not key.startswith("_"):

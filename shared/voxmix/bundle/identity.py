@@ -10,7 +10,7 @@ from ..data.survey import Survey
 from ..files import digest, file_digest
 from . import live, template
 from .catalog import WEIGHTS
-from .settings import ARCHITECTURE, PREDICTION, SETTINGS, Settings
+from .settings import ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, Settings
 from .variants import VARIANTS
 
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.
@@ -18,8 +18,7 @@ _FREE_SETTINGS = {"dataset_dir", "output_dir", "cache_dir", "checkpoint_minutes"
 _FREE_SETTINGS |= {"keep", "val_interval", "tolerance_mm", "checkpointing", *PREDICTION}
 _FREE_SETTINGS |= {"compile", "amp_dtype", "locator_steps", "ct_window"}  # the plan holds the window
 #: Settings and arguments that voxmix 0.1 lacked. Its runs and its bundles' configs are the same without them.
-_ADDED = {"ct_window", "background_logit", "checkpointing", "amp_dtype", "amp_kwargs", "compile"}
-_ADDED |= {"locator_steps", "search"}
+_ADDED = {*SINCE_0_2, "amp_kwargs"}
 _FREE_IDS = {"bundle_root", "device", "preset", "presets", "stored_plan", "trained", "package", "validate"}
 _FREE_IDS |= {"run", "training", "initialize", "finalize", "run_name", "parallel_network", "locator_path"}
 _VARIANT_IDS = ("variant", "mixer", "position", "norm")

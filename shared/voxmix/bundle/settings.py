@@ -109,6 +109,10 @@ INHERITED = (*PREDICTION, "amp", "amp_dtype")
 SETTINGS = RUN | PRESET | {"ensemble": Setting(either(lambda v: [path(v)], several(path)), "more bundles to average")}
 SETTINGS |= {"format": Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg")}
 
+#: The settings that voxmix 0.1 lacked, with the values that do what its bundles do.
+SINCE_0_2 = {"search": "exhaustive", "ct_window": "auto", "background_logit": 0, "locator_steps": 0}
+SINCE_0_2 |= {"checkpointing": False, "amp_dtype": "float16", "compile": False}
+
 _ENDLESS = 10**7
 
 

@@ -67,15 +67,19 @@ def body_box(image: Tensor, plan: Plan) -> Box:
 
 
 @torch.no_grad()
-def organs_box(locator: Locator, image: Tensor, spacing: Sequence[float]) -> Box | None:
+def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
     """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
-    cells = locator.to(image.device).eval()(locator.shrink(image, spacing)[None])[0].float().sigmoid().cpu().numpy()
+    cells = (
+        locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0].float().sigmoid().cpu().numpy()
+    )
     found = np.zeros(cells.shape[1:], bool)
-    for organ in cells:
+    for value, organ in zip(plan.label_values, cells, strict=True):
         pieces = ndimage.label(organ > LIKELY, np.ones((3, 3, 3)))[0]
         if not (sure := np.unique(pieces[organ > SURE])).size:
             return None
-        masses = ndimage.sum_labels(organ, pieces, sure)
-        found |= np.isin(pieces, sure[masses >= 0.1 * masses.max()])  # a far speck would cost many windows
+        if value in plan.single_piece:  # a far speck is then no part of it, and would cost many windows
+            masses = ndimage.sum_labels(organ, pieces, sure)
+            sure = sure[masses >= 0.1 * masses.max()]
+        found |= np.isin(pieces, sure)
     sides = zip(bounding_box(found) or (), image.shape[1:], found.shape, strict=True)
     return tuple(slice(part.start * side // n, -(-part.stop * side // n)) for part, side, n in sides)

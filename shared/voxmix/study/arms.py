@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,9 @@ class Arm:
     match: bool
     entry: Entry
 
+    def blamed(self) -> AbstractContextManager[None]:
+        return self.entry.blamed(f"the arm {self.name}")
+
 
 def read_changes(entry: Entry | None, folder: Path, *, common: bool = True) -> dict[str, Any]:
     """Checked overrides of a bundle's config. Paths are taken from ``folder``."""
@@ -52,6 +56,8 @@ def _change(key: Entry, entry: Entry, folder: Path, common: bool, own: tuple[str
     if "#" in name or name.startswith("_"):
         if "#dataset#data" in name or name in ("train#dataset", "validate#dataset"):
             raise key.error(f"a study cannot take {name}: it chooses the cases itself. Use 'scales' and 'test'.")
+        if name.lstrip("+").startswith("validate#postprocessing"):
+            raise key.error(f"a study cannot take {name}: all arms are scored alike. Use largest_component.")
         return name, _json(entry)
     if (plain := name.casefold().replace("-", "_").replace(" ", "_")) in REFUSED:
         raise key.error(f"a study cannot take {plain}: {REFUSED[plain]}.")

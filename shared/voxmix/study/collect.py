@@ -8,7 +8,6 @@ from typing import Any
 
 from ..bundle.evaluation import MASKS
 from ..bundle.record import Record, read_record
-from ..bundle.settings import SETTINGS
 from ..report.study.outcome import Cost, Outcome, Run, Subject
 from .matrix import Cell, Matrix
 from .task import read_stored
@@ -75,10 +74,16 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
 
 def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     """The settings that decided the weights, with the plan's geometry and the user's own components as written."""
-    hidden = ("seed", "fold", "monitor_batches", "patch_voxels")
-    settings = {name: value for name, value in record.identity.items() if name not in hidden and name[:4] != "the "}
-    settings |= {name: record.plan[name] for name in ("spacing", "patch_size")}
-    settings |= {name: value for name, value in cell.task.changes.items() if name not in SETTINGS}
+    hidden = ("seed", "fold", "monitor_batches", "patch_voxels", "pretrained", "cache_dir", "parameter_ratio")
+    hidden += ("the plan", "the training cases", "the pretrained weights")
+    # A part of the config that an override changed is shown by that override, and otherwise by its hash.
+    written = {f"the config's {name.lstrip('+').partition('#')[0]}" for name in cell.task.changes}
+    settings = {
+        **cell.task.changes,
+        **record.identity,
+        **{name: record.plan[name] for name in ("spacing", "patch_size")},
+    }
+    settings = {name: value for name, value in settings.items() if name not in {*hidden, *written}}
     if "network_def" in settings:  # the bundle's own architecture went unused
         unused = {*record.architecture, "variant", "mixer", "position", "norm"}
         settings = {name: value for name, value in settings.items() if name not in unused}

@@ -4,7 +4,8 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,14 @@ class Entry:
 
     def error(self, message: str) -> VoxmixError:
         return VoxmixError(f"{self.source}{f', line {self.line}' if self.line else ''}: {message}")
+
+    @contextmanager
+    def blamed(self, what: str) -> Iterator[None]:
+        """Put this entry's place before any refusal from within."""
+        try:
+            yield
+        except VoxmixError as error:
+            raise self.error(f"{what}: {error}") from error
 
     def unknown(self, kind: str, given: str, valid: Iterable[str]) -> VoxmixError:
         names = {name.casefold(): name for name in valid}

@@ -1,20 +1,21 @@
 """An arm's config, built as far as its network without any memory: to check it, count it, and match its size."""
 
 import inspect
-import pydoc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..bundle.cohort import Cohort, Items
+from ..bundle.guard import find_target
 from ..bundle.running import open_workflow
 from ..bundle.settings import Settings
 from ..bundle.values import literal
 from ..data.plan import Plan
 from ..errors import VoxmixError, root_cause, user_error
-from ..nets.cost import count_flops, count_parameters, solve_widths
+from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import per_stage
+from ..train.prior import output_biases
 
 #: The largest gap in parameters between a matched arm and the baseline.
 MATCH = 0.02
@@ -23,9 +24,9 @@ MATCH = 0.02
 def with_channels(changes: Mapping[str, Any]) -> dict[str, Any]:
     """Give the user's own network the plan's ``in_channels`` and ``out_channels``, if it takes them and lacks them."""
     network = changes.get("network_def")
-    if not (isinstance(network, dict) and callable(target := pydoc.locate(str(network.get("_target_"))))):
+    if not (isinstance(network, dict) and isinstance(name := network.get("_target_"), str)):
         return dict(changes)
-    taken = inspect.signature(target).parameters.keys() & {"in_channels", "out_channels"}
+    taken = inspect.signature(find_target(name, "network#")).parameters.keys() & {"in_channels", "out_channels"}
     return {**changes, "network_def": {name: f"$@plan.{name}" for name in sorted(taken)} | network}
 
 
@@ -64,13 +65,15 @@ class Blueprint:
     def parameters(self) -> int:
         return count_parameters(self.get("network_def"))
 
-    @property
-    def flops(self) -> int | None:
-        """On one patch; unknown if the network's steps depend on the values that pass through it."""
-        try:
-            return count_flops(self.get("network_def"), (1, self.plan.in_channels, *self.plan.patch_size))
-        except (RuntimeError, NotImplementedError):
-            return None
+    def check(self) -> None:
+        """Refuse a network that cannot learn, or cannot start as the other arms do."""
+        if not self.parameters:
+            raise VoxmixError("its network has no parameters to train. Check its _target_.")
+        if self.settings.background_logit and not output_biases(self.get("network_def"), self.plan.out_channels):
+            raise VoxmixError(
+                f"its network has no output layer with {self.plan.out_channels} biases, one a class. Check its "
+                "number of outputs, or set background_logit: 0 under 'train' so that all arms start alike."
+            )
 
     def matched(self, target: int, strict: bool = True) -> dict[str, Any]:
         """The change of width that brings the network within ``MATCH`` of ``target`` parameters; none if it is.

@@ -28,6 +28,7 @@ from ..bundle.values import literal
 from ..data.io import on_grid, read_mask
 from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..metrics.tubular import score_shared_slices
+from ..report.study.outcome import Analysis
 from ..train.checkpoint import LAST, read_checkpoint
 from .task import Task, read_stored, write_stored
 
@@ -63,7 +64,9 @@ class _Meter:
         self.times: deque[float] = deque([time.monotonic()], maxlen=2000)
         self.written = 0.0
 
-    def __call__(self, *_: object) -> None:
+    def __call__(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if "initial_lr" not in optimizer.param_groups[0]:  # the locator's, which has no schedule of ours
+            return
         self.step += 1
         self.times.append(time.monotonic())
         if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
@@ -99,8 +102,9 @@ def _train(task: Task) -> None:
 
 
 def _test(task: Task) -> dict[str, Any]:
-    kept = (*PREDICTION, "tolerance_mm", "repair", "cache_dir")
-    changes = {name: task.changes.get(name) for name in kept if name in task.changes or name in PREDICTION}
+    # The trained bundle holds the settings of its first test, which a blank sets back to the preset's.
+    changes = {name: task.changes.get(name) for name in (*PREDICTION, "repair", "cache_dir")}
+    changes["tolerance_mm"] = task.changes.get("tolerance_mm", Analysis.tolerance_mm)
     if "search" in train_config(task.model):  # a locator's own luck must not enter a comparison unasked
         changes["search"] = changes["search"] or "exhaustive"
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}

@@ -20,7 +20,8 @@ from ..nets.locator import Locator
 MAX_CASES, MIN_STEPS, PATCH, BATCH = 60, 100, 32, 2
 #: The organs' box is about this many cells long.
 CELLS = 16
-#: The share of each organ that the searched box must hold, in every case that checks the locator.
+#: The share of an organ that the searched box must hold in every case that checks the locator. One that is not in one
+#: piece must lie wholly inside, since widening the search cannot reach a separate piece.
 COVERED = 0.9
 
 
@@ -105,10 +106,11 @@ def _patch(case: Tensor, plan: Plan, random: np.random.Generator, on_organ: bool
 def _covers(locator: Locator, entry: Entry, plan: Plan, device: torch.device) -> bool | None:
     """Whether the box to search holds the case's organs; ``None`` if the locator is unsure, which is safe."""
     arrays = entry.open()
-    if (box := organs_box(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan.spacing)) is None:
+    if (box := organs_box(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan)) is None:
         return None
     region, positions = with_margin(box, arrays["label"].shape, plan.spacing), arrays["positions"]
     inside = np.all(
         [(part.start <= at) & (at < part.stop) for part, at in zip(region, positions.T[1:], strict=True)], 0
     )
-    return all(inside[positions[:, 0] == organ].mean() >= COVERED for organ in np.unique(positions[:, 0]))
+    shares = {plan.label_values[organ - 1]: inside[positions[:, 0] == organ].mean() for organ in set(positions[:, 0])}
+    return all(share >= (COVERED if value in plan.single_piece else 1) for value, share in shares.items())

@@ -14,7 +14,7 @@ from .words import at_scales, listed
 #: Arms that differ in one of these do not see the same patches for the same number of steps.
 PATCH_SETTINGS = (
     *("steps", "max_steps", "max_epochs", "steps_per_epoch", "batch_size", "patch_size", "spacing"),
-    *("foreground_share", "augment", "mirror_axes", "warp_order"),
+    *("foreground_share", "augment", "mirror_axes", "warp_order", "ct_window"),
 )
 #: Each field of ``Cost``: its heading, the divisor that gives that unit, and its format.
 COSTS = {

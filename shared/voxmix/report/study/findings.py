@@ -67,6 +67,8 @@ def sensitivity(results: Results, comparisons: Sequence[Comparison]) -> list[str
     reach = f"The smallest difference that the study could detect (80% power) is typically {DICE.text(least)}"
     if math.isinf(least):
         reach = "There are too few test patients to detect a difference of any size"
+    elif least >= 1:
+        reach = "With so few seeds for that much noise, the study is unlikely to detect a difference of any size"
     return [f"Changing only the seed moves mean Dice by {floor:.2g} (SD). {reach}."]
 
 

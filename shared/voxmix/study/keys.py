@@ -1,0 +1,66 @@
+"""The names of a run's folders: hashes of all that decides its weights, and of all that decides its scores."""
+
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..bundle.catalog import shipped, train_config
+from ..bundle.cohort import Cohort
+from ..bundle.pack import OWN_CODE
+from ..bundle.settings import PREDICTION
+from ..data.cases import Case
+from ..files import digest, file_digest
+from .recipes import Recipe
+from .task import RUN_FORMAT
+
+_OF_THE_TEST = {*PREDICTION, "tolerance_mm"}
+#: These change neither weights nor scores. They count only where an arm sets them, to measure what they cost.
+_FREE = {"cache_dir", "checkpoint_minutes", "num_workers", "checkpointing", "compile"}
+
+
+def run_name(recipe: Recipe, seed: int, weights: str = "") -> str:
+    """``weights`` identifies the pretraining, if there is one."""
+    changes, description = recipe.changes, recipe.data.require().description
+    name = recipe.arm.bundle if recipe.arm.bundle in shipped() else ""
+    free = (_FREE - recipe.arm.changes.keys()) | _OF_THE_TEST
+    deciding = {name: value for name, value in changes.items() if name not in free}
+    if changes.get("search") in ("fast", "located"):  # only then is a locator trained
+        deciding["locator"] = True
+    data = [_fingerprint(recipe.data, case) for case in recipe.cases], description.labels, description.channels
+    key = digest(RUN_FORMAT, name, deciding, list(map(file_digest, _own_files(recipe))), data, seed, weights)
+    return f"{name or 'own'}-{len(recipe.cases)}cases-seed{seed}-{key[:12]}"
+
+
+def test_name(recipe: Recipe, cases: Sequence[Case], tubular: Sequence[str]) -> str:
+    scoring = {name: value for name, value in recipe.changes.items() if name in _OF_THE_TEST}
+    return f"test-{digest([(case.name, _fingerprint(recipe.data, case)) for case in cases], scoring, tubular)[:12]}"
+
+
+def _fingerprint(data: Cohort, case: Case) -> list[Any]:
+    survey = data.surveyor(case)
+    geometry = [round(side, 3) for side in survey.spacing]
+    return [survey.scan_hash, survey.label_hash, geometry, case.columns.get("not_contoured", "")]
+
+
+def _own_files(recipe: Recipe) -> list[Path]:
+    """The user's own bundle, and each module or whole package that a ``_target_`` names, unless it is a library."""
+    folder, files, config = Path(recipe.arm.bundle), [], {}
+    if recipe.arm.bundle not in shipped():
+        files, config = [folder / "configs" / "train.json", *sorted(folder.glob(OWN_CODE))], train_config(folder)
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    tops = {target.partition(".")[0] for target in _targets([recipe.changes, config])}
+    for module in filter(None, map(sys.modules.get, sorted(tops - {"voxmix", "monai", "torch", "ignite"}))):
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or libraries[0]]
+        for place in map(Path, places):
+            if not any(map(place.is_relative_to, libraries)):
+                files += sorted(place.rglob("*.py")) if place.is_dir() else [place]
+    return files
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, Mapping) and isinstance(target := node.get("_target_"), str):
+        yield target
+    for child in node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ():
+        yield from _targets(child)

@@ -1,0 +1,115 @@
+"""What each arm trains with: the study's settings and its own, checked for fairness, with its widths solved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..bundle.catalog import train_config
+from ..bundle.cohort import Cohort
+from ..bundle.identity import same_config
+from ..bundle.record import Record
+from ..bundle.settings import ARCHITECTURE, SINCE_0_2
+from ..bundle.variants import VARIANTS
+from ..data.cases import Case
+from ..errors import VoxmixError, some
+from ..files import digest
+from .arms import REFUSED, Arm
+from .network import Blueprint, with_channels
+from .spec import Study, with_changes
+
+_SIZES = {"width", "embed_width", "parameter_ratio"}
+#: What comes with pretrained weights.
+_INHERITED = ARCHITECTURE.keys() - {"drop_path"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An arm on a list of cases: all of a run but the seed."""
+
+    arm: Arm
+    changes: Mapping[str, Any]
+    data: Cohort
+    cases: Sequence[Case]
+
+    def blueprint(self) -> Blueprint:
+        return Blueprint(self.arm.bundle, self.changes, self.data, [case.to_item() for case in self.cases])
+
+
+class Recipes:
+    """In each method, ``extra`` are a pretraining's changes to the study's settings."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.baseline = study, study.arms[study.analysis.baseline]
+        self._solved: dict[str, Recipe] = {}
+        self._lengths: dict[str, tuple[int, int, str]] = {}
+
+    def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
+        """Refuse an arm whose own bundle brings another length, batch size or preset than the baseline's."""
+        wanted = self.length(self._plain(self.baseline, {}, data, cases))
+        for arm in self.study.arms.values():
+            if (own := self.length(self._plain(arm, {}, data, cases))) != wanted:
+                raise arm.entry.error(
+                    "{} would take {} steps of {} patches at the preset {}, and the baseline {} of {} at {}. "
+                    "Give max_steps, batch_size and preset under 'train'.".format(arm.name, *own, *wanted)
+                )
+
+    def length(self, recipe: Recipe) -> tuple[int, int, str]:
+        """The steps, the batch size and the preset. The first call also shows that the network can be built."""
+        if (key := digest(recipe.arm.bundle, recipe.changes)) not in self._lengths:
+            with recipe.arm.blamed():
+                blueprint = recipe.blueprint()
+                settings = blueprint.settings
+                for name in ("pretrained", "max_minutes"):
+                    if name in settings.given:
+                        raise VoxmixError(f"its bundle sets {name}, which a study cannot take: {REFUSED[name]}.")
+                blueprint.check()
+                self._lengths[key] = blueprint.steps, settings.batch_size, settings.preset
+        return self._lengths[key]
+
+    def from_scratch(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+        key = digest(arm.name, extra, [case.label for case in cases])
+        if key not in self._solved:
+            recipe, target = self._plain(arm, extra, data, cases), 0
+            ratio = VARIANTS[arm.bundle].cpu.get("parameter_ratio") if arm.bundle in VARIANTS else None
+            if strict := arm.match and arm is not self.baseline:
+                target = self.from_scratch(self.baseline, extra, data, cases).blueprint().parameters
+            elif ratio and recipe.changes.keys() & _SIZES and not arm.changes.keys() & _SIZES:
+                # A width for all arms would erase the size that a variant has relative to transformer.
+                plain = self._plain(replace(arm, bundle="transformer", changes={}), extra, data, cases)
+                target = round(ratio * plain.blueprint().parameters)
+            with arm.blamed():
+                widths = recipe.blueprint().matched(target, strict) if target else {}
+            kept = {name: value for name, value in recipe.changes.items() if not (widths and name == "parameter_ratio")}
+            self._solved[key] = replace(recipe, changes=kept | widths)
+        return self._solved[key]
+
+    def tuning(
+        self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case], start: Recipe | Record
+    ) -> Recipe:
+        """The recipe that goes on from a pretraining's recipe, or from a trained bundle's record."""
+        changes = dict(self._plain(arm, extra, data, cases).changes)
+        if isinstance(start, Recipe):
+            changes |= {name: value for name, value in start.changes.items() if name.startswith("network_def")}
+        else:
+            own = {
+                name: value for name, value in arm.changes.items() if name in {*_INHERITED, "mixer", "position", "norm"}
+            }
+            own["variant"] = train_config(arm.bundle)["variant"]
+            other = [name for name, value in own.items() if not same_config(value, start.identity.get(name))]
+            if other := other + ["match_parameters"] * (arm.match and arm is not self.baseline):
+                raise arm.entry.error(
+                    f"{arm.name} differs in {some(other)} from the pretrained {start.variant}, so it cannot start "
+                    "from that. List the pretraining's 'arms'."
+                )
+        return Recipe(arm, {name: value for name, value in changes.items() if name not in _INHERITED}, data, cases)
+
+    def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+        """The study's settings, less those that this arm's bundle has no use for, and then the arm's own."""
+        unused = {*ARCHITECTURE, "beta2", *SINCE_0_2} - train_config(arm.bundle).keys()
+        common = {
+            name: value
+            for name, value in with_changes(self.study.train, extra).items()
+            if name not in unused or SINCE_0_2.get(name, value) != value
+        }
+        with arm.blamed():
+            return Recipe(arm, with_channels(common | dict(arm.changes)), data, cases)
