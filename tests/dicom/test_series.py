@@ -145,3 +145,22 @@ def test_an_absurd_header_is_refused_before_any_allocation(tmp_path, side, messa
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22
+
+
+def test_signed_pixels_of_twelve_bits(tmp_path):
+    scan = write_scan(tmp_path, RescaleIntercept=0, PixelRepresentation=1, BitsStored=12, HighBit=11)
+    for index, dataset in enumerate(scan.slices):
+        dataset.PixelData = (scan.array[:, :, index].T & 0xFFF).astype("<u2").tobytes()
+        store(dataset, scan.path(index))
+    np.testing.assert_array_equal(scan.series().read().array, scan.array)
+
+
+def test_a_slice_that_was_exported_twice_counts_once_if_its_values_agree(tmp_path):
+    scan = write_scan(tmp_path)
+    store(scan.slices[2], tmp_path / "again", uid.ImplicitVRLittleEndian)
+    np.testing.assert_array_equal(scan.series().read().array, scan.array)
+    assert not scan.series().notes
+    scan.slices[2].RescaleIntercept = 0
+    store(scan.slices[2], tmp_path / "again")
+    with pytest.raises(VoxmixError, match="same position"):
+        scan.series().read()

@@ -7,7 +7,7 @@ import pydicom
 import pytest
 from matplotlib.path import Path as Polygon
 
-from exports import POSITIONS, write_scan
+from exports import POSITIONS, decimals, write_scan
 from voxmix.data.volume import Volume
 from voxmix.dicom.export import read_export
 from voxmix.dicom.matching import match_organs, place_organs
@@ -239,3 +239,58 @@ def test_an_edited_or_foreign_file_is_never_taken_for_stale(tmp_path, kind):
         is_current_dicom(path, "two")
     with pytest.raises(VoxmixError, match="not a mask from voxmix"):
         is_current_dicom(scan.path(0), "one")
+
+
+def retype(path, kind):
+    dataset = pydicom.dcmread(path)
+    for contour in dataset.ROIContourSequence[0].ContourSequence:
+        contour.add_new("ContourGeometricType", "LO", kind)
+    dataset.save_as(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "voxels"), [("CLOSED_PLANAR", 16), ("INTERPOLATED_PLANAR", 16), ("CLOSEDPLANAR_XOR", 0)]
+)
+def test_a_repeated_contour_cancels_only_under_xor(tmp_path, kind, voxels):
+    scan = write_scan(tmp_path)
+    first, second, third = scan.box((1, 5), (1, 5), (0, 3))
+    turned = [*second[2:], *second[:3]][::-1]  # from another corner, the other way round, and closed
+    retype(scan.draw({"a": [first, first, second, turned, third]}), kind)
+    assert read(scan)[0].sum(axis=(0, 1)).tolist() == [voxels, voxels, 16, 0, 0]
+
+
+def test_a_keyhole_contour_leaves_no_slit(tmp_path):
+    scan = write_scan(tmp_path, position="oblique")
+    (wall,), (hole,) = (scan.box((low, 11 - low), (low, 11 - low), (2, 3)) for low in (1, 4))
+    scan.draw({"a": [[*wall, wall[0], hole[0], *hole[::-1]]]})  # the channel runs through voxel centres
+    assert read(scan)[0].sum() == 9**2 - 3**2
+
+
+@pytest.mark.parametrize(
+    ("heights", "spacing", "planes"),
+    [([2, 3, 4], 1, None), ([0, 6, 12], 6, None), ([0, 6, 12], 3, [0, 2, 4]), ([3, 6, 9], 6, [1, 2, 3])],
+)
+def test_a_segmentation_may_skip_slices_but_not_have_another_step(tmp_path, heights, spacing, planes):
+    scan = write_scan(tmp_path)
+    mask = np.zeros(scan.array.shape)
+    mask[2:5, 2:5, :3] = 1
+    dataset = write(scan, mask, "seg")
+    dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = spacing
+    for frame, height in zip(dataset.PerFrameFunctionalGroupsSequence, heights, strict=True):
+        frame.PlanePositionSequence[0].ImagePositionPatient = decimals(scan.mm([0, 0, height / 3]))
+    dataset.save_as(tmp_path / "out.dcm")
+    if planes:
+        assert np.flatnonzero(read(scan)[0].any(axis=(0, 1))).tolist() == planes
+    else:
+        with pytest.raises(VoxmixError, match="not on the grid"):
+            read(scan)
+
+
+@pytest.mark.parametrize(("own", "name"), [("ISO_IR 101", "Wałęsa^Jan"), ("ISO_IR 144", "Иванов^Иван")])
+def test_a_name_beyond_latin_1_keeps_the_scan_s_character_set(tmp_path, own, name):
+    scan = write_scan(tmp_path, SpecificCharacterSet=own, PatientName=name)
+    dataset = write(scan, scan.array > 0, warnings=["2×2×3 mm is odd."])
+    assert (dataset.SpecificCharacterSet, dataset.PatientName) == (own, name)
+    assert dataset.StructureSetDescription.replace("×", "x").endswith("2x2x3 mm is odd.")
+    dataset = write(scan, scan.array > 0, labels={1: "膀胱"})
+    assert (dataset.SpecificCharacterSet, dataset.PatientName) == ("ISO_IR 192", name)

@@ -8,13 +8,14 @@ from datetime import datetime
 from pathlib import Path
 
 from pydicom import Dataset, uid
+from pydicom.charset import python_encoding
 
 from .. import __version__
 from ..data.volume import Volume
 from ..errors import VoxmixError
 from ..files import atomic
 from .files import named
-from .reading import parsing, read_header
+from .reading import parsing, read_header, text
 from .rtstruct import build_rtstruct
 from .seg import build_seg
 from .series import Series
@@ -47,17 +48,17 @@ def write_dicom(
         raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
     organs, stream = appearances(labels), io.BytesIO()
     with parsing(first.path):
-        common = _common(read_header(first.path), bool(warnings))
+        source = read_header(first.path)
+        common = _common(source, bool(warnings))
         if not (first.frame and common.StudyInstanceUID):
             raise VoxmixError(f"{named(first.path)}: has no study or frame of reference to refer to. Export it again.")
         common.SoftwareVersions = [__version__, f"{_FORMAT} {origin or '-'} {_BLANK}"]
         dataset = _BUILDERS[kind](series, mask.array, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
+        names = "".join([*(organ.name for organ in organs.values()), *(str(one.value) for one in common)])
+        dataset.SpecificCharacterSet, remarks = _character_set(names, remarks, text(source, "SpecificCharacterSet"))
         setattr(dataset, "StructureSetDescription" if kind == "rtstruct" else "ImageComments", remarks)
-        words = "".join([remarks, *(organ.name for organ in organs.values()), *(str(one.value) for one in common)])
-        # Latin-1 where it will do, since some planning systems read no UTF-8.
-        dataset.SpecificCharacterSet = "ISO_IR 100" if max(words) <= "\xff" else "ISO_IR 192"
         dataset.save_as(stream, enforce_file_format=True)
     with atomic(path) as temporary:
         temporary.write_bytes(_stamped(stream.getvalue()))
@@ -77,6 +78,20 @@ def is_current_dicom(path: Path, origin: str) -> bool:
     if stamp[1] != origin.encode() and _stamped(content) != content:
         raise VoxmixError(f"{path}: has been edited since voxmix wrote it. Move it, or pass --overwrite True.")
     return stamp[1] == origin.encode()
+
+
+def _character_set(names: str, remarks: str, own: str) -> tuple[str, str]:
+    """Latin-1 or the scan's ``own`` set where it will do, since some planning systems read no UTF-8.
+
+    Returns:
+        The set, and ``remarks`` as it can write them.
+    """
+    for choice in ("ISO_IR 100", own):
+        if (codec := python_encoding.get(choice)) and re.fullmatch(r"ISO_IR 1\d\d", choice):
+            for wording in (remarks, remarks.replace("×", "x").replace("°", " deg")[:1024]):
+                if (names + wording).encode(codec, "ignore").decode(codec) == names + wording:
+                    return choice, wording
+    return "ISO_IR 192", remarks
 
 
 def _stamped(content: bytes) -> bytes:

@@ -19,12 +19,11 @@ from .files import named
 from .reading import damaged, parsing, read_whole, text
 from .series import LPS_TO_RAS, Series, Slice
 from .standard import Appearance
-from .structures import Region, Structure
+from .structures import OFF_SLICE, Region, Structure, fit_slices
 
 _CONTOUR_DATA = Tag("ContourData")
-_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
-#: How far from its slice a contour may lie, as a share of the slice step.
-_PLANE_TOLERANCE = 0.35
+_XOR = "CLOSEDPLANAR_XOR"
+_CLOSED = ("CLOSED_PLANAR", _XOR, "INTERPOLATED_PLANAR")  # the last is not standard
 _DETACHED_STUDY_MANAGEMENT = "1.2.840.10008.3.1.2.3.1"
 
 
@@ -50,13 +49,14 @@ def read_rtstruct(path: Path) -> list[Structure]:
 def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
     with parsing(path):
         contours = [contour for item in items for contour in item.get("ContourSequence") or ()]
-        closed = [_points(one, path) for one in contours if text(one, "ContourGeometricType").upper() in _CLOSED]
+        kinds = [text(one, "ContourGeometricType").upper() for one in contours]
+        closed = [_points(one, path) for one, kind in zip(contours, kinds, strict=True) if kind in _CLOSED]
     closed = [points for points in closed if len(points) > 2]
     skipped = len(contours) - len(closed)
     notes = [f"'{name}' has {skipped} point(s) or line(s), which enclose nothing and are skipped."] if skipped else []
-    # By the even-odd rule, a contour that is given twice would cancel itself.
-    distinct = {points.tobytes(): points for points in closed}.values()
-    polygons = [apply_affine(np.linalg.inv(grid.affine) @ LPS_TO_RAS, points) for points in distinct]
+    if _XOR not in kinds:  # by the even-odd rule, a contour that is given twice would cancel itself
+        closed = list({_edges(points): points for points in closed}.values())
+    polygons = [apply_affine(np.linalg.inv(grid.affine) @ LPS_TO_RAS, points) for points in closed]
     if not polygons:
         return None, notes
     where = f"{named(path)}: '{name}'"
@@ -92,6 +92,13 @@ def _points(contour: Dataset, path: Path) -> np.ndarray:
     return points
 
 
+def _edges(points: np.ndarray) -> bytes:
+    """What a polygon has in common with itself from another start, the other way round, or closed by a repeat."""
+    following = np.roll(points, -1, axis=0)
+    edges = np.hstack([points + following, np.abs(points - following)])[(points != following).any(axis=1)] + 0.0
+    return edges[np.lexsort(edges.T)].tobytes()
+
+
 def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[int]:
     """Each polygon's slice."""
     heights = np.array([polygon[:, 2].mean() for polygon in polygons])
@@ -102,7 +109,7 @@ def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[in
             "Export the whole series."
         )
     off = max(np.abs(polygon[:, 2] - plane).max() for polygon, plane in zip(polygons, planes, strict=True))
-    if off > _PLANE_TOLERANCE or max(np.ptp(heights[planes == plane]) for plane in set(planes)) > 0.1:
+    if off > OFF_SLICE or not fit_slices(heights):
         raise VoxmixError(
             f"{where} has contours up to {off * grid.spacing[2]:.2f} mm off the slices, so it was drawn on other "
             "slices than these. Export it with the whole series that it was drawn on."

@@ -14,7 +14,7 @@ from .files import named
 from .reading import check_size, numbers, parsing, pixels, read_header, read_whole, text
 from .series import LPS_TO_RAS, Series
 from .standard import Appearance
-from .structures import Region, Structure
+from .structures import OFF_SLICE, Region, Structure, fit_slices
 
 _BLANKED = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
@@ -39,6 +39,7 @@ def _place(
     path: Path, dataset: Dataset, frames: Callable[[], np.ndarray], number: int, grid: Volume
 ) -> tuple[Region | None, list[str]]:
     mask = np.zeros(grid.shape, bool, order="F")
+    heights, step = [], 0.0
     with parsing(path):
         kind, full = dataset.SegmentationType, int(dataset.get("MaximumFractionalValue") or 1)
         for own, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames(), strict=True):
@@ -49,7 +50,14 @@ def _place(
                 inside = frame >= full / 2
             else:
                 continue
-            mask[tuple(_indices(path, groups, inside, grid).T)] = True
+            if inside.any():
+                indices, height, step = _locate(path, groups, inside, grid)
+                mask[tuple(indices.T)] = True
+                heights.append(height)
+    # Gaps alone may be skipped frames, and a wide step alone a sloppy header. Together they are thicker slices.
+    gaps = np.diff(np.unique(np.rint(heights)))
+    if not fit_slices(np.array(heights)) or (step > 1.5 and gaps.size and gaps.min() > 1):
+        raise _off_grid(path)
     box = bounding_box(mask)
     return (Region(box, mask[box].copy()) if box else None), []
 
@@ -58,21 +66,31 @@ def _group(groups: Sequence[Dataset], keyword: str) -> Dataset:
     return next(group[keyword][0] for group in groups if keyword in group)
 
 
-def _indices(path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Volume) -> np.ndarray:
-    """The grid's indices of a frame's true pixels. The frame may be cropped, flipped or transposed, and no more."""
+def _off_grid(path: Path) -> VoxmixError:
+    return VoxmixError(f"{named(path)}: is not on the grid of its series. Export it on that grid, or as RTSTRUCT.")
+
+
+def _locate(path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Volume) -> tuple[np.ndarray, float, float]:
+    """The grid's indices of a frame's true pixels, then the frame's height and its stated step, both in slices.
+
+    The frame may be cropped, flipped or transposed, and no more.
+    """
     to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
     directions = numbers(_group(groups, "PlaneOrientationSequence").ImageOrientationPatient, 6).reshape(2, 3)
-    spacing = numbers(_group(groups, "PixelMeasuresSequence").PixelSpacing, 2)
+    measures = _group(groups, "PixelMeasuresSequence")
+    spacing = numbers(measures.PixelSpacing, 2)
     position = numbers(_group(groups, "PlanePositionSequence").ImagePositionPatient, 3)
     steps = (directions[::-1] * spacing[:, None]) @ to_index[:3, :3].T
     exact = np.argwhere(inside) @ steps + (to_index @ [*position, 1])[:3]
     indices = np.rint(exact).astype(int)
     unit_steps = np.allclose(np.sort(np.abs(steps)), [0, 0, 1], atol=0.01)
-    if not unit_steps or np.abs(exact - indices).max(initial=0) > 0.35:
-        raise VoxmixError(f"{named(path)}: is not on the grid of its series. Export it on that grid, or as RTSTRUCT.")
+    if not unit_steps or np.abs(exact - indices).max() > OFF_SLICE:
+        raise _off_grid(path)
     if (indices < 0).any() or (indices >= grid.shape).any():
         raise VoxmixError(f"{named(path)}: reaches beyond its series, so slices are missing. Export the whole series.")
-    return indices
+    across = int(np.abs(steps).sum(axis=0).argmin())
+    step = abs(float(measures.get("SpacingBetweenSlices") or 0)) / grid.spacing[across]
+    return indices, float(exact[:, across].mean()), step
 
 
 def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:

@@ -74,14 +74,14 @@ class Series:
 
     @cached_property
     def slices(self) -> list[Slice]:
-        """The stack in order along its normal, without scouts.
+        """The stack in order along its normal, without scouts and repeats.
 
         Raises:
             VoxmixError: for a gap, an uneven step, a repeated position, or slices of several sizes or orientations.
         """
         if self.faults:
             raise VoxmixError(self.faults[0])
-        stack = _one_orientation(self.images)
+        stack = _without_repeats(_one_orientation(self.images))
         if len(stack) < 2:
             raise VoxmixError(f"{named(stack[0].path)}: is the only slice of its series. Give the whole series.")
         check_size(stack[0].path, (*stack[0].size, len(stack)))
@@ -97,7 +97,8 @@ class Series:
 
     @property
     def notes(self) -> list[str]:
-        kept = set(self.slices)
+        self.check()
+        kept = set(_one_orientation(self.images))
         scouts = [named(image.path) for image in self.images if image not in kept]
         return [f"left out as a scout, being of another orientation: {some(scouts)}."] if scouts else []
 
@@ -150,6 +151,17 @@ def _one_orientation(images: Sequence[Slice]) -> list[Slice]:
     if len(others) > MAX_SCOUTS:
         raise VoxmixError(f"{some(others, 2)}: lie in another orientation than the rest of their series. Remove them.")
     return [image for image, along in zip(images, parallel, strict=True) if along]
+
+
+def _without_repeats(images: Sequence[Slice]) -> list[Slice]:
+    """An image that was exported twice may differ in its file's bytes, but not in its UID, place or values."""
+    firsts: dict[tuple[str, bytes, bytes], Slice] = {}
+    kept = []
+    for image in images:
+        first = firsts.setdefault((image.uid, image.position.tobytes(), image.steps.tobytes()), image)
+        if first is image or not np.array_equal(_rescaled(first), _rescaled(image)):
+            kept.append(image)
+    return kept
 
 
 def _check_alike(stack: Sequence[Slice]) -> None:

@@ -8,6 +8,9 @@ import numpy as np
 
 from ..data.volume import Box, Volume
 
+#: How far off a slice a contour or a frame may lie, and how far apart two on one slice, as shares of the step.
+OFF_SLICE, WITHIN_SLICE = 0.35, 0.1
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -15,6 +18,9 @@ class Region:
 
     box: Box
     mask: np.ndarray
+
+    def same_voxels(self, other: "Region") -> bool:
+        return self.box == other.box and np.array_equal(self.mask, other.mask)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +36,13 @@ class Structure:
     path: Path
     frame: str
     place: Callable[[Volume], tuple[Region | None, list[str]]]
+
+
+def fit_slices(heights: np.ndarray) -> bool:
+    """Whether planes at these heights, in slice indices, are the grid's own and not those of a finer one."""
+    planes = np.rint(heights)
+    near = np.abs(heights - planes).max(initial=0) <= OFF_SLICE
+    return bool(near and all(np.ptp(heights[planes == plane]) <= WITHIN_SLICE for plane in set(planes)))
 
 
 def label_map(regions: Mapping[int, Region], grid: Volume) -> Volume:
