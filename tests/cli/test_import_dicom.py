@@ -123,3 +123,48 @@ def test_importing_needs_no_torch(tmp_path):
     patient(tmp_path, "a")
     code = "import sys; from voxmix.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
     assert python("-c", code, "import-dicom", tmp_path / "exports", tmp_path / "data").stdout.endswith("0 False\n")
+
+
+def test_a_copied_structure_set_is_no_clash_until_it_differs(tmp_path, capsys):
+    scan = patient(tmp_path, "a")
+    scan.draw({"Prostate": scan.box((1, 6), (1, 2), (1, 2))})
+    assert run(tmp_path) == 0
+    scan.draw({"Prostate": scan.box((1, 6), (2, 3), (1, 2))})
+    assert run(tmp_path) == 1 and "prostate is matched by both" in capsys.readouterr().err
+
+
+def test_a_later_export_with_fewer_organs_does_not_erase_the_others(tmp_path, capsys):
+    scan = patient(tmp_path, "a")
+    assert run(tmp_path) == 0
+    (label,) = (tmp_path / "data" / "labelsTr").iterdir()
+    scan.draw({"Prostate": scan.box((1, 6), (1, 2), (1, 2))}, "RS1.2.826.19991231.dcm")
+    assert run(tmp_path) == 1 and "would lose bladder" in capsys.readouterr().err and load(label).max() == 2
+    assert run(tmp_path, ORGANS, "--overwrite") == 0 and load(label).max() == 1
+
+
+def test_the_user_s_own_cases_and_cells_outlast_a_later_import(tmp_path):
+    case = patient(tmp_path, "a").series().case
+    assert run(tmp_path) == 0
+    table, described = tmp_path / "data" / "cases.csv", tmp_path / "data" / "dataset.json"
+    table.write_text(f"case,patient,not_contoured,shift\n{case},P1,,-3\nmine,P2,bladder,1\n")
+    description, mine = json.loads(described.read_text()), {"image": "imagesTr/mine.nii", "label": "labelsTr/mine.nii"}
+    described.write_text(json.dumps(description | {"training": [*description["training"], mine]}))
+    repeat = patient(tmp_path, "b").series().case
+    assert run(tmp_path) == 0
+    found = {row.pop("case"): list(row.values()) for row in rows(table)}
+    assert found == {case: ["P1", "", "-3"], "mine": ["P2", "bladder", "1"], repeat: ["P1", "", ""]}
+    description = json.loads(described.read_text())
+    assert mine in description["training"] and description["numTraining"] == len(description["training"]) == 3
+
+
+def test_a_lost_table_of_identifiers_never_splits_a_patient_in_silence(tmp_path, capsys):
+    first, second = sorted((patient(tmp_path, name) for name in "ab"), key=lambda scan: scan.series().case)
+    first.folder.rename(tmp_path / "later")
+    assert run(tmp_path) == 0
+    (tmp_path / "later").rename(first.folder)
+    (tmp_path / "data.identifiers.csv").unlink()
+    assert run(tmp_path) == 0 and len({row["patient"] for row in rows(tmp_path / "data" / "cases.csv")}) == 1
+    assert "repeat scan" not in capsys.readouterr().err
+    second.folder.rename(tmp_path / "earlier")
+    (tmp_path / "data.identifiers.csv").unlink()
+    assert run(tmp_path) == 0 and "1 earlier case(s) are not in" in capsys.readouterr().err

@@ -74,3 +74,30 @@ def test_what_cannot_be_scored_says_why(scan, score, tmp_path, capsys):
     assert "Did you mean 'bladder'" in capsys.readouterr().err
     scan.draw({"Bladder": scan.box((1, 5), (1, 5), (1, 2))}, series="1.2.3")
     assert score("vendor", "clinic") == 1 and "no reference is drawn on the same series" in capsys.readouterr().err
+
+
+def test_a_prediction_that_is_also_in_the_export_is_no_reference(scan, score, tmp_path):
+    shutil.copy(tmp_path / "vendor" / "Müller.dcm", scan.folder / "AI.dcm")
+    for predictions in ("vendor", "clinic/Müller/AI.dcm"):
+        found = score(predictions, "clinic", "--organs", "organs.yaml")
+        assert [row["dice"] for row in found.values()] == ["1.0", "0.75", ""]
+
+
+def test_prediction_organs_need_only_the_names_that_differ(scan, score, tmp_path):
+    (tmp_path / "auto.yaml").write_text("bladder: Bladder\n")
+    found = score("vendor", "clinic", "--organs", "organs.yaml", "--prediction_organs", "auto.yaml")
+    assert found["prostate"]["dice"] == "1.0"
+
+
+def test_an_export_in_folders_called_images_and_labels_with_a_bad_series(scan, score, tmp_path):
+    (tmp_path / "clinic" / "labels").mkdir()
+    (scan.folder / "RS.dcm").rename(tmp_path / "clinic" / "labels" / "RS.dcm")
+    scan.folder.rename(tmp_path / "clinic" / "images")
+    write_scan(tmp_path / "vendor" / "dose report", ImageOrientationPatient=None)
+    assert score("vendor", "clinic")["bladder"]["dice"] == "0.75"
+
+
+def test_an_organ_that_a_label_map_cannot_hold_gets_a_warning(scan, score, tmp_path, capsys):
+    save(tmp_path / "mask.nii", np.ones(scan.array.shape, np.uint8), np.diag([-1, -1, 1, 1]) @ scan.matrix)
+    score("vendor", "mask.nii", "--organs", "organs.yaml")
+    assert "in the prediction, 100% of rectum goes to earlier organs" in capsys.readouterr().err

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--modality", type=str.upper, choices=("CT", "MR", "PET"), help="which to take, if several have contours"
     )
     parser.add_argument("--identifiers", metavar="FILE", type=Path, help="another place for the table of identifiers")
-    parser.add_argument("--overwrite", action="store_true", help="import every case anew, even if its label was edited")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="import every case anew, even if edits or organs are lost"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -39,7 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> list[str]:
-    from ..dicom.importing import DRAFT, take_inventory
+    from ..dicom.importing import take_inventory
+    from ..dicom.ledger import DRAFT
     from ..dicom.standard import standard_organ
 
     draft = arguments.data / DRAFT

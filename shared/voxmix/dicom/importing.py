@@ -6,23 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..console import progress, say
 from ..data.io import geometry_warnings, write_volume
-from ..data.table import read_case_table, write_csv
 from ..errors import VoxmixError, some
-from ..files import check_writable, digest, file_digest, read_json, write_json, write_text
+from ..files import check_writable, digest, file_digest, write_json, write_text
 from .export import Export, LabelFile, read_export
 from .files import named
 from .identifiers import TABLE, write_identifiers
-from .matching import match_organs, place_organs
+from .ledger import DRAFT, LEDGER, describe, open_ledger
+from .matching import match_organs, overlap_notes, place_organs
 from .organs import Organ, draft_organs, organs_text, read_organs
 from .series import Series
 from .structures import label_map
-
-DRAFT, LEDGER = "organs.yaml", "import.json"
-LEDGER_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -74,11 +69,13 @@ def import_dicom(
 ) -> Imported:
     """Write a case for each series that has contours. A bad one is reported, and the rest are written.
 
-    An earlier import in ``data`` is added to. A label that has been edited since is replaced only with ``overwrite``.
+    An earlier import in ``data`` is added to. A label that has been edited since, or would lose an organ to other
+    files, is replaced only with ``overwrite``.
     """
     organs = read_organs(organs_file)
-    ledger = _open_ledger(data, organs, organs_file)
+    ledger = open_ledger(data, organs, organs_file)
     export, patients = _survey(exports, data, identifiers)
+    patients = _with_earlier_names(patients, ledger["cases"])
     drawn, problems = _pair(export)
     found = Counter(series.modality for series in drawn)
     if len(found) > 1 and not (modality or ledger["cases"]):
@@ -107,7 +104,7 @@ def import_dicom(
                 say(f"failed: {problems[-1]}")
     finally:
         if ledger["cases"]:
-            _describe(data, ledger)
+            describe(data, ledger)
     for organ in organs if done else ():
         if lacking := sum(organ.name in ledger["cases"][series.case]["not_contoured"] for series in done):
             advice = f" Check its names in {organs_file}." if lacking == len(done) else ""
@@ -133,6 +130,17 @@ def _survey(exports: Path, data: Path, identifiers: Path | None) -> tuple[Export
     return export, write_identifiers(table, export)
 
 
+def _with_earlier_names(patients: Mapping[str, str], entries: Mapping[str, Any]) -> dict[str, str]:
+    """Each case's patient as the data set knows them, which a new table of identifiers may not."""
+    if unlinked := len(entries.keys() - patients.keys()):
+        say(
+            f"warning: {unlinked} earlier case(s) are not in the table of identifiers, so a repeat scan of theirs "
+            "counts as a new patient. Correct 'patient' in cases.csv, and give their table as --identifiers in future."
+        )
+    names = {patients[case]: entry["patient"] for case, entry in entries.items() if case in patients}
+    return {case: names.get(patient, patient) for case, patient in patients.items()}
+
+
 def _pair(export: Export) -> tuple[dict[Series, list[LabelFile]], list[str]]:
     drawn, problems = defaultdict(list), []
     for file in export.labels:
@@ -142,29 +150,6 @@ def _pair(export: Export) -> tuple[dict[Series, list[LabelFile]], list[str]]:
             problems.append(str(error))
     claimed = {fault for series in drawn for fault in series.faults[:1]}
     return dict(drawn), [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
-
-
-def _open_ledger(data: Path, organs: Sequence[Organ], organs_file: Path) -> dict[str, Any]:
-    """What earlier imports put into ``data``."""
-    names, path = [organ.name for organ in organs], data / LEDGER
-    if not path.exists():
-        entries = sorted(data.iterdir()) if data.is_dir() else []
-        own = (DRAFT, organs_file.name)
-        if any(entry.name not in own and not entry.name.startswith(".") for entry in entries):
-            raise VoxmixError(f"{data}: holds files that no import wrote. Choose a new folder.")
-        return {"format": LEDGER_FORMAT, "organs": names, "modality": "", "cases": {}}
-    ledger = read_json(path)
-    if not isinstance(ledger, dict) or ledger.get("format") != LEDGER_FORMAT:
-        raise VoxmixError(f"{path}: is not in format {LEDGER_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
-    if ledger["cases"] and ledger["organs"] != names:
-        raise VoxmixError(
-            f"{data}: was imported with the organs {some(ledger['organs'], 20)}, in that order. "
-            "Choose a new folder for other organs."
-        )
-    for name, read in (("cases.csv", read_case_table), ("dataset.json", read_json)):
-        if (data / name).exists():  # they are added to at the end, so a fault in them must show before the work
-            read(data / name)
-    return ledger | {"organs": names}
 
 
 def _import_case(
@@ -185,16 +170,15 @@ def _import_case(
             f"Add its names to the organs file: {some((name for file in files for name in file.names), 20)}."
         )
     label = label_map(regions, grid)
-    for organ in organs:
-        region = regions.get(organ.value)
-        if region and (lost := np.mean(label.array[region.box][region.mask] != organ.value)) > 0.25:
-            notes.append(f"{lost:.0%} of {organ.name} goes to earlier organs that overlap it.")
+    notes += overlap_notes(regions, label, organs)
     notes += [f"{named(file.path)} holds voxmix's own automatic contours." for file in files if file.ours]
     for note in (*series.notes, *geometry_warnings(grid), *notes):
         say(f"warning: {case}: {note}")
 
+    sources = [file_digest(file.path) for file in files]
+    undrawn = [organ.name for organ in organs if organ.value not in regions]
     origin = digest(
-        [file_digest(file.path) for file in files],
+        sources,
         [[structure.name for structure in structures] for structures in matches.values()],
         [(image.uid, image.path.stat().st_size) for image in series.slices],
     )
@@ -205,32 +189,14 @@ def _import_case(
             return None
         if file_digest(label_path) != earlier["label"]:
             raise VoxmixError(f"{label_path}: has been edited since it was imported. Move it, or pass --overwrite.")
+        lost = [name for name in undrawn if name not in earlier["not_contoured"]]
+        if lost and not set(earlier.get("sources", ())) <= set(sources):
+            raise VoxmixError(
+                f"{label_path}: would lose {some(lost)}, which an earlier export had. "
+                "Put both exports' contours in one folder, or pass --overwrite."
+            )
     scan = series.read()
     write_json(data / LEDGER, ledger)  # marks the folder as an import's, should this case be cut short
     write_volume(scan_path, scan)
     write_volume(label_path, label)
-    undrawn = [organ.name for organ in organs if organ.value not in regions]
-    return {"origin": origin, "label": file_digest(label_path), "not_contoured": undrawn}
-
-
-def _describe(data: Path, ledger: Mapping[str, Any]) -> None:
-    """Write ``cases.csv`` and ``dataset.json``, keeping what the user has added to them."""
-    table, described = data / "cases.csv", data / "dataset.json"
-    rows = read_case_table(table) if table.exists() else {}
-    cases = sorted(case for case in ledger["cases"] if (data / "labelsTr" / f"{case}.nii.gz").exists())
-    for case in cases:
-        row, entry = rows.setdefault(case, {}), ledger["cases"][case]
-        row["patient"] = row.get("patient") or entry["patient"]
-        if "not_contoured" not in row or not entry.get("listed"):  # once listed, the cell is the user's
-            row["not_contoured"], entry["listed"] = ";".join(entry["not_contoured"]), True
-    columns = list(dict.fromkeys(["patient", "not_contoured", *(name for row in rows.values() for name in row)]))
-    write_csv(table, ["case", *columns], ([case, *map(rows[case].get, columns)] for case in cases))
-    description = read_json(described) if described.exists() else {}
-    description |= {
-        "modality": {"0": ledger["modality"]},
-        "labels": dict(enumerate(["background", *ledger["organs"]])),
-        "numTraining": len(cases),
-        "training": [{"image": f"./imagesTr/{case}.nii.gz", "label": f"./labelsTr/{case}.nii.gz"} for case in cases],
-    }
-    write_json(described, description)
-    write_json(data / LEDGER, ledger)
+    return {"origin": origin, "sources": sources, "label": file_digest(label_path), "not_contoured": undrawn}

@@ -1,6 +1,6 @@
 """From the structures of some files to the regions of the wanted organs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,8 @@ def place_organs(
     matches: dict[Organ, list[Structure]], grid: Volume, frame: str = ""
 ) -> tuple[dict[int, Region], list[str]]:
     """The region of each organ that is drawn, by label value, and notes. An empty structure counts as not drawn.
+
+    A structure that several files hold with the same name and voxels, as after a replan, counts once.
 
     Raises:
         VoxmixError: if two structures are one organ or the reverse, or a structure is in another ``frame``.
@@ -44,6 +46,8 @@ def place_organs(
                     "Narrow the names in the organs file."
                 )
             if other := next((one for one, owner in owners.items() if owner == organ), None):
+                if other.name == structure.name and region.same_voxels(regions[organ.value]):
+                    continue
                 raise VoxmixError(
                     f"{organ.name} is matched by both '{other.name}' in {named(other.path)} and '{structure.name}' in "
                     f"{named(structure.path)}. Narrow its names in the organs file, or remove one of them."
@@ -52,3 +56,13 @@ def place_organs(
                 notes.append(f"'{structure.name}' is not drawn on {skipped} slice(s) between its ends.")
             owners[structure], regions[organ.value] = organ, region
     return regions, notes
+
+
+def overlap_notes(regions: Mapping[int, Region], label: Volume, organs: Iterable[Organ]) -> list[str]:
+    """The organs that lose much to earlier ones in ``label``, the label map of ``regions``."""
+    return [
+        f"{lost:.0%} of {organ.name} goes to earlier organs that overlap it."
+        for organ in organs
+        if (region := regions.get(organ.value))
+        and (lost := np.mean(label.array[region.box][region.mask] != organ.value)) > 0.25
+    ]

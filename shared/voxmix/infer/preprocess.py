@@ -40,6 +40,8 @@ class LoadImageAsScand(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         paths = item_images(data)
+        if not hasattr(data.get("series"), "modality"):  # a user's data list may have a note of that name
+            data = {key: value for key, value in data.items() if key != "series"}
         if series := data.get("series") or _only_series(paths):
             # Later messages name the scan by its "paths", and a DICOM file's own path may identify the patient.
             data = {"case": series.case, **data, "series": series, "paths": (Path(series.case),)}

@@ -14,7 +14,7 @@ from ..data.volume import Volume
 from ..dicom.export import Export, LabelFile, read_files
 from ..dicom.files import case_name, dicom_files, named
 from ..dicom.identifiers import TABLE, write_identifiers
-from ..dicom.matching import match_organs, place_organs
+from ..dicom.matching import match_organs, overlap_notes, place_organs
 from ..dicom.organs import Organ, draft_organs, read_organs
 from ..dicom.series import Series
 from ..dicom.structures import Region, label_map
@@ -70,8 +70,10 @@ class Comparison:
         self.export = read_files({*files[0], *files[1], *scans})
         write_identifiers(out / TABLE, self.export)
         say(f"Cases and files go by codes, which {out / TABLE} links to the patients. Keep it private.")
-        if faults := [fault for path, fault in self.export.faults.items() if path in files[0] | files[1]]:
-            raise VoxmixError(faults[0])
+        for path, fault in self.export.faults.items():
+            # It may be a structure set. A slice of a known series matters only if that series is scored.
+            if any(path in own for own in files) and not self.export.identifiers[path][0]:
+                raise VoxmixError(fault)
         self.series = {series.case: series for series in self.export.series.values()}
         self.scans = scans_by_case(images) if images and holds_images(images) else {}
         predicted, drawn = (
@@ -79,6 +81,8 @@ class Comparison:
             for own, (side, other), role in zip(files, sides, ("predictions", "references"), strict=True)
         )
         self.pairs, self.unpredicted = _pair(predicted, drawn, predictions.is_file(), references.masks.is_file())
+        if not prediction_organs:  # with those, one file may rightly hold both sides
+            self.pairs = {case: _apart(*pair) for case, pair in self.pairs.items()}
         self.organs = self._organs(names, organs)
         self.names = {organ.value: organ.name for organ in self.organs}
         self.own_organs = _renumbered(read_organs(prediction_organs), self.names) if prediction_organs else []
@@ -115,7 +119,9 @@ class Comparison:
 
     def _organs(self, names: Mapping[int, str], organs_file: Path | None) -> list[Organ]:
         if organs_file:
-            return _renumbered(read_organs(organs_file), names) if names else read_organs(organs_file)
+            given = _renumbered(read_organs(organs_file), names) if names else read_organs(organs_file)
+            values = {organ.value for organ in given}
+            return given + [Organ(value, name) for value, name in names.items() if value not in values]
         if names:
             return [Organ(value, name) for value, name in names.items()]
         if any(isinstance(side, Path) for pair in self.pairs.values() for side in pair):
@@ -155,6 +161,8 @@ class Comparison:
                 return on_grid(maps[source], grid, source, Path("its series"), self.repair)
             structures = [structure for file in source for structure in file.structures()]
             regions, said = place_organs(match_organs(structures, organs), grid, frame)
+            if maps:
+                said += overlap_notes(regions, label_map(regions, grid), organs)
             notes.extend(f"in the {role}, {note}" for note in said)
             unmatched = [name for name in _names(source) if not any(organ.matches(name) for organ in organs)]
             if unmatched and (lacking := [organ.name for organ in organs if organ.value not in regions]):
@@ -238,11 +246,21 @@ def _pair(
     return pairs, [case for case in drawn if case not in pairs]
 
 
+def _apart(prediction: Source, reference: Source) -> tuple[Source, Source]:
+    """Where one side has all the other's files and more, as a whole export does, only the rest are its own."""
+    if isinstance(prediction, Path) or isinstance(reference, Path):
+        return prediction, reference
+    if set(prediction) < set(reference):
+        return prediction, [file for file in reference if file not in prediction]
+    if set(reference) < set(prediction):
+        return [file for file in prediction if file not in reference], reference
+    return prediction, reference
+
+
 def _renumbered(organs: Sequence[Organ], names: Mapping[int, str]) -> list[Organ]:
-    """``organs`` with the label values of ``names``, followed by the organs that only ``names`` has."""
+    """``organs`` with the label values of ``names``."""
     values = {plain(name): value for value, name in names.items()}
     for organ in organs:
         if plain(organ.name) not in values:
             raise unknown("organ in the organs file", organ.name, names.values())
-    given = [replace(organ, value=values[plain(organ.name)]) for organ in organs]
-    return given + [Organ(value, name) for value, name in names.items() if all(one.value != value for one in given)]
+    return [replace(organ, value=values[plain(organ.name)]) for organ in organs]

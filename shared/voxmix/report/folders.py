@@ -40,16 +40,18 @@ def score_folders(
     check_tolerance(tolerance_mm)
     check_output_folder(out)
     found = locate_references(references)
-    images = images or (found.images if holds_scans(found.images) else None)
     names = read_labels(labels) if labels else read_description(found.description).labels if found.description else {}
     if is_dicom_side(predictions, found.masks) or is_dicom_side(found.masks, predictions):
         require_libraries()
         from .contours import Comparison  # label maps need no DICOM library
 
-        comparison = Comparison(predictions, found, images, out, names, organs, prediction_organs, repair)
+        comparison = Comparison(
+            predictions, found, images or found.images, out, names, organs, prediction_organs, repair
+        )
         return comparison.run(tolerance_mm, organ_tolerances or {}, title)
     if unused := organs or prediction_organs:
         raise VoxmixError(f"{unused}: matches DICOM structures, and both sides are label maps. Use --labels.")
+    images = images or (found.images if holds_scans(found.images) else None)
     sources, unpredicted = pair_cases(predictions, found.masks, images)
     left_out = not_contoured(found.table, sources, names) if names else {}
     tolerances = tolerances_by_value(organ_tolerances or {}, names)

@@ -1,0 +1,80 @@
+"""What imports have put into a data set, and the two files that describe it. What the user adds to those stays."""
+
+from collections import UserString
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..data.table import read_case_table, write_csv
+from ..errors import VoxmixError, some
+from ..files import read_json, write_json
+from .organs import Organ
+
+DRAFT, LEDGER = "organs.yaml", "import.json"
+LEDGER_FORMAT = 1
+
+
+def open_ledger(data: Path, organs: Sequence[Organ], organs_file: Path) -> dict[str, Any]:
+    """What earlier imports put into ``data``."""
+    names, path = [organ.name for organ in organs], data / LEDGER
+    if not path.exists():
+        entries = sorted(data.iterdir()) if data.is_dir() else []
+        own = (DRAFT, organs_file.name)
+        if any(entry.name not in own and not entry.name.startswith(".") for entry in entries):
+            raise VoxmixError(f"{data}: holds files that no import wrote. Choose a new folder.")
+        return {"format": LEDGER_FORMAT, "organs": names, "modality": "", "cases": {}}
+    ledger = read_json(path)
+    if not isinstance(ledger, dict) or ledger.get("format") != LEDGER_FORMAT:
+        raise VoxmixError(f"{path}: is not in format {LEDGER_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
+    if ledger["cases"] and ledger["organs"] != names:
+        raise VoxmixError(
+            f"{data}: was imported with the organs {some(ledger['organs'], 20)}, in that order. "
+            "Choose a new folder for other organs."
+        )
+    for name, read in (("cases.csv", read_case_table), ("dataset.json", read_json)):
+        if (data / name).exists():  # they are added to at the end, so a fault in them must show before the work
+            read(data / name)
+    return ledger | {"organs": names}
+
+
+def describe(data: Path, ledger: dict[str, Any]) -> None:
+    """Write ``cases.csv``, ``dataset.json`` and the ledger."""
+    cases = sorted(case for case in ledger["cases"] if (data / "labelsTr" / f"{case}.nii.gz").exists())
+    _write_table(data / "cases.csv", cases, ledger["cases"])
+    _write_description(data / "dataset.json", cases, ledger)
+    write_json(data / LEDGER, ledger)
+
+
+def _write_table(path: Path, cases: Sequence[str], entries: dict[str, Any]) -> None:
+    rows = read_case_table(path) if path.exists() else {}
+    renamed = {
+        entries[case]["patient"]: row["patient"] for case, row in rows.items() if case in entries and row.get("patient")
+    }
+    for case in cases:
+        row, entry = rows.setdefault(case, {}), entries[case]
+        row["patient"] = row.get("patient") or renamed.get(entry["patient"], entry["patient"])
+        if "not_contoured" not in row or not entry.get("listed"):  # once listed, the cell is the user's
+            row["not_contoured"], entry["listed"] = ";".join(entry["not_contoured"]), True
+    columns = list(dict.fromkeys(["patient", "not_contoured", *(name for row in rows.values() for name in row)]))
+    listed = [*cases, *(case for case in rows if case not in entries)]
+    # The cells are the user's own words. As ``str``, a "-3" would be taken for a formula and get an apostrophe.
+    cells = ([case, *(UserString(rows[case].get(name, "")) for name in columns)] for case in listed)
+    write_csv(path, ["case", *columns], cells)
+
+
+def _write_description(path: Path, cases: Sequence[str], ledger: dict[str, Any]) -> None:
+    description = read_json(path) if path.exists() else {}
+    training = [{"image": f"./imagesTr/{case}.nii.gz", "label": f"./labelsTr/{case}.nii.gz"} for case in cases]
+    imported = {f"{case}.nii.gz" for case in ledger["cases"]}
+    training += [
+        pair
+        for pair in description.get("training") or ()
+        if isinstance(pair, dict) and Path(str(pair.get("label"))).name not in imported
+    ]
+    description |= {
+        "modality": {"0": ledger["modality"]},
+        "labels": dict(enumerate(["background", *ledger["organs"]])),
+        "numTraining": len(training),
+        "training": training,
+    }
+    write_json(path, description)
