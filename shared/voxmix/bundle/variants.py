@@ -26,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup": 0.03, "decay_per_epoch": False, "clip_norm": 1.0, "amp": True,
         "spacing": "auto", "patch_size": "auto", "patch_voxels": 32 * 48 * 32,
         "ct_window": "auto", "background_logit": 4.0, "checkpointing": False,
-        "amp_dtype": "float16", "compile": False, "locator_steps": 400,
+        "amp_dtype": "float16", "compile": False, "locator_steps": 500,
         "foreground_share": 0.5, "augment": 0.5, "warp_order": 1,
         "mirror_axes": ["left-right"],
         "monitor_batches": 4, "val_interval": 0, "num_workers": 0,

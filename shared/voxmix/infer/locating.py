@@ -17,7 +17,7 @@ from ..weights import load_tensors, save_tensors
 
 LOCATOR_FORMAT = 1
 #: A piece of an organ reaches as far as its cells are ``LIKELY``, and counts if one of them is ``SURE``.
-LIKELY, SURE = 0.3, 0.7
+LIKELY, SURE = 0.5, 0.8
 MARGIN_MM, MARGIN_VOXELS = 6.0, 4
 #: Below the values of lung, and above the noise of air.
 AIR_HU = -850

@@ -28,8 +28,8 @@ class Locator(nn.Module):
         return d, h, w
 
     def shrink(self, image: Tensor, spacing: Sequence[float]) -> Tensor:
-        """A (channels, d, h, w) image, averaged over each cell."""
-        return F.adaptive_avg_pool3d(image.float(), self.cells(image.shape[1:], spacing))
+        """A (channels, d, h, w) image, averaged over each cell, and clipped so that air does not drown the tissues."""
+        return F.adaptive_avg_pool3d(image.float(), self.cells(image.shape[1:], spacing)).clamp(-1.5, 1.5)
 
     def forward(self, cells: Tensor) -> Tensor:
         d, h, w = cells.shape[2:]

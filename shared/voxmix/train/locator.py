@@ -64,6 +64,7 @@ def train_locator(
         if (done := max(step / steps, (time.monotonic() - started) / seconds)) >= 1:
             break
         optimizer.param_groups[0]["lr"] = 1e-2 * (1 - done)
+        locator.train(done < 0.7)  # two patches make noisy batch statistics, so it ends on those that it will use
         batch = torch.stack([_patch(cases[random.integers(len(cases))], plan, random, at == 0) for at in range(BATCH)])
         image, truth = batch.to(device).split([plan.in_channels, len(plan.label_values)], dim=1)
         logits = locator(image)
@@ -92,9 +93,10 @@ def _coarse(locator: Locator, entry: Entry, plan: Plan) -> Tensor:
 
 
 def _patch(case: Tensor, plan: Plan, random: np.random.Generator, on_organ: bool) -> Tensor:
-    """A patch near an organ or anywhere, stretched, turned a little, and in another contrast."""
-    size, marked = np.array(case.shape[1:]), case[plan.in_channels :].amax(0).nonzero().numpy()
-    centre = random.choice(marked) + random.uniform(-8, 8, 3) if on_organ and len(marked) else random.uniform(0, size)
+    """A patch near an organ or anywhere in the body, stretched, turned a little, and in another contrast."""
+    marked = case[plan.in_channels :].amax(0) if on_organ else case[0] > case[0].min()
+    size, places = np.array(case.shape[1:]), marked.nonzero().numpy()
+    centre = random.choice(places) + random.uniform(-6, 6, 3) if len(places) else size / 2
     matrix = (np.eye(3) + random.uniform(-0.1, 0.1, (3, 3))) * PATCH
     theta = np.column_stack([matrix / size[:, None], (2 * centre + 1) / size - 1])[::-1, [2, 1, 0, 3]]
     grid = F.affine_grid(torch.from_numpy(theta.astype(np.float32))[None], [1, 1, PATCH, PATCH, PATCH], False)
