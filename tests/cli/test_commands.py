@@ -59,7 +59,8 @@ def test_errors_are_one_line(words, message, tmp_path, monkeypatch, capsys):
 def test_the_demo_runs_to_its_report(tmp_path):
     assert main(["demo", str(tmp_path), "--cases", "3", "--max_steps", "2"]) == 0
     assert {row["case"] for row in rows(tmp_path / "scores" / "cases.csv")} == {"C_001", "C_002", "C_003"}
-    assert "synthetic" in (tmp_path / "scores" / "report.html").read_text()
+    assert all("synthetic" in (tmp_path / part / "report.html").read_text() for part in ("scores", "study"))
+    assert [run["status"] for run in rows(tmp_path / "study" / "runs.csv")] == ["done"] * 8
 
 
 @pytest.mark.parametrize(

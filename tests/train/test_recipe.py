@@ -95,7 +95,8 @@ def test_full_size_transformer_takes_a_step_on_a_real_pelvis(shared, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_mixed_precision_learns(data, tmp_path):
-    result = record(train("transformer", data, tmp_path, max_steps=300, device="cuda:0", amp=True))
+@pytest.mark.parametrize("settings", [{}, {"amp_dtype": "bfloat16"}, {"compile": True}, {"checkpointing": True}])
+def test_mixed_precision_learns(data, tmp_path, settings):
+    result = record(train("transformer", data, tmp_path, max_steps=300, device="cuda:0", amp=True, **settings))
     assert "CPU" not in result["hardware"]
     assert min(organ["dice"] for organ in result["validation"].values()) > 0.85

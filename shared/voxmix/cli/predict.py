@@ -12,7 +12,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from ..bundle.settings import PREDICTION
+from ..bundle.settings import INHERITED
 from .overrides import add_overrides, parse_overrides
 
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ensemble", metavar="BUNDLE", nargs="+", action="extend", type=Path, help="more bundles to average with"
     )
-    add_overrides(parser, [*PREDICTION, "amp", "overwrite"])
+    add_overrides(parser, [*INHERITED, "compile", "overwrite"])
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -85,11 +85,16 @@ class SamplePatchd(Randomizable, Transform):
         theta = torch.from_numpy(theta[::-1, [2, 1, 0, 3]].astype(np.float32))
         grid = F.affine_grid(theta[None], [1, 1, *self.patch_size.tolist()], align_corners=True)
 
-        def linear(channels: np.ndarray) -> np.ndarray:
-            return F.grid_sample(torch.from_numpy(channels)[None], grid, align_corners=True)[0].numpy()
+        def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
+            values = torch.from_numpy(channels.astype(np.float32, copy=False))
+            return F.grid_sample(values[None], at, align_corners=True)[0].numpy()
 
-        present = np.flatnonzero(np.bincount(label.ravel())).astype(np.uint8)
-        label = present[linear((label == present[:, None, None, None]).astype(np.float32)).argmax(axis=0)]
+        # Only voxels that an organ reaches need each class's share.
+        classes, label = label, np.zeros(self.patch_size, np.uint8)
+        if classes.any() and (near := linear(classes[None] > 0)[0] > 0).any():
+            present = np.flatnonzero(np.bincount(classes.ravel())).astype(np.uint8)
+            shares = linear(classes == present[:, None, None, None], grid[:, torch.from_numpy(near)][None, None])
+            label[near] = present[shares.argmax(axis=0).ravel()]
         if self.order == 1:
             return linear(image), label
         shape = tuple(self.patch_size)

@@ -11,6 +11,7 @@ from pydicom import Dataset, uid
 from pydicom.charset import python_encoding
 
 from .. import __version__
+from ..data.stamp import STAMP_FORMAT, in_the_way
 from ..data.volume import Volume
 from ..errors import VoxmixError
 from ..files import atomic
@@ -27,9 +28,9 @@ _ALWAYS_COPIED = (
     *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
 )
 _COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
-_FORMAT, _BLANK = "voxmix mask 1", "0" * 16
+_BLANK = "0" * 16
 #: As in a NIfTI mask: the origin, then a hash that shows an edit. The hash is of the file with zeros in its place.
-_STAMP = re.compile(_FORMAT.encode() + rb" (\S+) ([0-9a-f]{16})")
+_STAMP = re.compile(STAMP_FORMAT.encode() + rb" (\S+) ([0-9a-f]{16})")
 
 
 def write_dicom(
@@ -52,7 +53,7 @@ def write_dicom(
         common = _common(source, bool(warnings))
         if not (first.frame and common.StudyInstanceUID):
             raise VoxmixError(f"{named(first.path)}: has no study or frame of reference to refer to. Export it again.")
-        common.SoftwareVersions = [__version__, f"{_FORMAT} {origin or '-'} {_BLANK}"]
+        common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}"]
         dataset = _BUILDERS[kind](series, mask.array, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
@@ -74,9 +75,9 @@ def is_current_dicom(path: Path, origin: str) -> bool:
         return False
     content = path.read_bytes() if path.is_file() else b""
     if (stamp := _STAMP.search(content)) is None:
-        raise VoxmixError(f"{path}: exists and is not a mask from voxmix. Move it, or pass --overwrite True.")
+        raise in_the_way(path, edited=False)
     if stamp[1] != origin.encode() and _stamped(content) != content:
-        raise VoxmixError(f"{path}: has been edited since voxmix wrote it. Move it, or pass --overwrite True.")
+        raise in_the_way(path, edited=True)
     return stamp[1] == origin.encode()
 
 

@@ -13,7 +13,7 @@ from ..data.plan import Plan
 from ..data.volume import Box
 from ..nets.locator import Locator
 from .locating import body_box, load_locator, organs_box, whole, with_margin
-from .windows import SlidingWindows
+from .windows import SlidingWindows, window_starts
 
 MODES = ("fast", "located", "body", "exhaustive")
 FAST_OVERLAP = 0.25
@@ -55,9 +55,9 @@ class Search:
 
         if self.mode == "exhaustive":
             return predict(whole(shape))
-        body = _filled(body_box(image, self.plan), patch, shape)
+        body = _filled(body_box(image, self.plan), windows, shape)
         core = self._locate(image)
-        region = body if core is None else _filled(with_margin(core, shape, self.plan.spacing), patch, shape)
+        region = body if core is None else _filled(with_margin(core, shape, self.plan.spacing), windows, shape)
         spent = 0
         # A search that has come near the cost of the whole body takes that instead.
         while core and (spent := spent + windows.passes(_sides(region))) < windows.passes(_sides(body)):
@@ -65,7 +65,7 @@ class Search:
             classes = probabilities[0].max(0).indices.cpu().numpy()
             if not np.bincount(classes.ravel(), minlength=probabilities.shape[1])[1:].all():
                 break
-            if (wider := _widened(region, classes, core, patch, shape)) == region:
+            if (wider := _widened(region, _organs(classes, region, core, self.plan), patch, shape)) == region:
                 return _placed(probabilities, region, shape)
             region = wider
         return _placed(predict(body), body, shape)
@@ -82,26 +82,36 @@ def _sides(box: Box) -> list[int]:
     return [part.stop - part.start for part in box]
 
 
-def _filled(box: Box, patch: Sequence[int], shape: Sequence[int]) -> Box:
-    """``box``, made at least one patch large within the scan, since a window would cover that much anyway."""
+def _filled(box: Box, windows: SlidingWindows, shape: Sequence[int]) -> Box:
+    """``box``, made as large within the scan as it can be without taking more windows."""
     parts = []
-    for part, least, side in zip(box, patch, shape, strict=True):
-        size = min(max(part.stop - part.start, least), side)
+    for part, patch, side in zip(box, windows.patch_size, shape, strict=True):
+        count = len(window_starts(part.stop - part.start, patch, windows.overlap))
+        size = min(patch + int((count - 1) * max(patch * (1 - windows.overlap), 1)), side)
         start = min(max((part.start + part.stop - size) // 2, 0), side - size)
         parts.append(slice(start, start + size))
     return tuple(parts)
 
 
-def _widened(region: Box, classes: np.ndarray, core: Box, patch: Sequence[int], shape: Sequence[int]) -> Box:
-    """``region``, half a patch further at each face that an organ touches. Specks outside ``core`` do not count."""
-    pieces = ndimage.label(classes > 0, np.ones((3, 3, 3)))[0]
+def _organs(classes: np.ndarray, region: Box, core: Box, plan: Plan) -> np.ndarray:
+    """The organs of a region's mask without their specks: the large pieces, and any that the locator saw too."""
     inside = tuple(slice(c.start - r.start, c.stop - r.start) for c, r in zip(core, region, strict=True))
-    sizes = np.bincount(pieces.ravel())
-    counts = sizes >= 0.5 * np.bincount(classes.ravel())[1:].min()  # as large as an organ, wherever it is
-    counts[np.unique(pieces[inside])], counts[0] = True, False
+    found = np.zeros(classes.shape, bool)
+    for index, value in enumerate(plan.label_values, start=1):
+        pieces = ndimage.label(classes == index, np.ones((3, 3, 3)))[0]
+        sizes = np.bincount(pieces.ravel())
+        kept = sizes >= 0.5 * sizes[1:].max()
+        if value not in plan.single_piece:
+            kept[np.unique(pieces[inside])] = True
+        found |= kept[pieces] & (pieces > 0)
+    return found
+
+
+def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Sequence[int]) -> Box:
+    """``region``, half a patch further at each face that an organ touches."""
     parts = []
     for axis, (part, length, side) in enumerate(zip(region, patch, shape, strict=True)):
-        low, high = (int(counts[pieces.take(face, axis)].any()) * max(length // 2, 1) for face in (0, -1))
+        low, high = (int(organs.take(face, axis).any()) * max(length // 2, 1) for face in (0, -1))
         parts.append(slice(max(part.start - low, 0), min(part.stop + high, side)))
     return tuple(parts)
 

@@ -6,11 +6,9 @@ from pathlib import Path
 import nibabel as nib
 
 from ..data.io import READ_FAULTS, read_mask
+from ..data.stamp import STAMP_FORMAT, in_the_way
 from ..data.volume import Volume
-from ..errors import VoxmixError
 from ..files import digest, file_digest
-
-_FORMAT = "voxmix mask 1"
 
 
 def mask_origin(model: str, scan: Sequence[Path]) -> str:
@@ -20,7 +18,7 @@ def mask_origin(model: str, scan: Sequence[Path]) -> str:
 
 def make_stamp(mask: Volume, origin: str | None = None) -> str:
     """The origin tells a stale mask from a current one, and the voxels' hash shows that someone has edited it."""
-    return f"{_FORMAT} {origin or '-'} {mask.content_hash()[:16]}"
+    return f"{STAMP_FORMAT} {origin or '-'} {mask.content_hash()[:16]}"
 
 
 def is_current(path: Path, origin: str | None) -> bool:
@@ -35,9 +33,9 @@ def is_current(path: Path, origin: str | None) -> bool:
         found = nib.load(path).header["descrip"].item().decode(errors="replace")
     except READ_FAULTS:
         found = ""
-    if not found.startswith(f"{_FORMAT} "):
-        raise VoxmixError(f"{path}: exists and is not a mask from voxmix. Move it, or pass --overwrite True.")
-    written_from = found.removeprefix(f"{_FORMAT} ").partition(" ")[0]
+    if not found.startswith(f"{STAMP_FORMAT} "):
+        raise in_the_way(path, edited=False)
+    written_from = found.removeprefix(f"{STAMP_FORMAT} ").partition(" ")[0]
     if written_from != origin and found != make_stamp(read_mask(path), written_from):
-        raise VoxmixError(f"{path}: has been edited since voxmix wrote it. Move it, or pass --overwrite True.")
+        raise in_the_way(path, edited=True)
     return written_from == origin

@@ -1,0 +1,105 @@
+"""The locator in a real bundle, the settings that 0.1 lacked, and field report 21."""
+
+import shutil
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import blobs, load, make_plan, predict, record, same_weights, save, train, weights
+from voxmix.bundle.running import open_workflow
+from voxmix.cli import main
+from voxmix.data.prepare import prepare_image
+from voxmix.data.volume import Volume
+from voxmix.errors import VoxmixError
+from voxmix.infer.postprocess import restore_mask
+
+NARROW = {"embed_width": 4, "width": 4, "stages": 2, "depth": 1}
+
+
+def wide_scan(seed):
+    """The blobs, somewhere in a much larger body."""
+    random = np.random.default_rng(seed)
+    image, label = random.normal(0, 15, (56, 56, 40)).astype(np.float32), np.zeros((56, 56, 40), np.uint8)
+    box = tuple(slice(at, at + side) for at, side in zip(random.integers(0, [37, 34, 22]), (19, 22, 18), strict=True))
+    image[box], label[box] = (one[1:] for one in blobs(seed))
+    image[0] = -1000
+    return image, label
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+)
+def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, device):
+    for seed in range(6):
+        for part, array in zip(("images", "labels"), wide_scan(seed), strict=True):
+            save(tmp_path / "data" / part / f"{seed}.nii.gz", array)
+    run = train("conv", tmp_path / "data", tmp_path / "run", max_steps=150, fold="all", stages=2, device=device)
+    assert main(["pack", str(run), str(tmp_path / "m.zip")]) == 0
+    assert "m/models/locator.pt" in zipfile.ZipFile(tmp_path / "m.zip").namelist()
+
+    image, label = wide_scan(9)
+    scan, passes = save(tmp_path / "scans" / "new.nii.gz", image), {}
+    for mode in (None, "exhaustive"):
+        changes = {"dataset_dir": scan, "output_dir": tmp_path / "out", "device": device} | (
+            {"search": mode} if mode else {}
+        )
+        workflow = open_workflow("inference", run, (), changes)
+        workflow.initialize()
+        counted = passes[mode] = []
+        workflow.network.register_forward_pre_hook(lambda _, given, counted=counted: counted.append(len(given[0])))
+        workflow.run()
+        mask = load(tmp_path / "out" / "new.nii.gz")
+        assert all(
+            2 * ((mask == n) & (label == n)).sum() > 0.85 * ((mask == n).sum() + (label == n).sum()) for n in (1, 2)
+        )
+    assert 0 < sum(passes[None]) < sum(passes["exhaustive"]) / 2
+
+
+def test_the_background_logit_and_the_ct_window_arrive(data, tmp_path):
+    run = train("conv", data, tmp_path, max_steps=1, learning_rate=1e-9, ct_window="-100,300", **NARROW)
+    assert weights(run)["heads.0.bias"].tolist() == pytest.approx([4, 0, 0], abs=1e-6)
+    assert record(run)["plan"]["intensity"] == [{"low": -100, "high": 300, "mean": 100, "std": 100}]
+
+
+def test_checkpointing_reaches_the_network_and_changes_no_weight(data, tmp_path):
+    runs = [train("conv", data, tmp_path / str(on), checkpointing=on, **NARROW) for on in (False, True)]
+    assert same_weights(*runs)
+    workflow = open_workflow("training", "conv", (), {"checkpointing": "true"})
+    workflow.initialize()
+    assert workflow.parser.get_parsed_content("network_def#checkpointing") is True
+
+
+def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
+    shutil.copytree(Path(__file__).with_name("stored_0_1"), tmp_path / "checkpoints")
+    assert record(train("conv", data, tmp_path, max_steps=4, **NARROW))["steps"] == 4
+    assert "Resuming from step 2" in capsys.readouterr().err
+
+
+def test_a_bundle_of_0_1_refuses_a_search_that_it_would_ignore(data, tmp_path):
+    with pytest.raises(VoxmixError, match="older than the setting search"):
+        predict("hippocampus", data, tmp_path, search="fast")
+
+
+def test_report_21_forty_classes_never_exist_at_full_size():
+    scan = Volume(np.ones((1, 192, 192, 192), np.float32), np.eye(4))
+    image, trace = prepare_image(scan, make_plan(spacing=[6, 6, 6], axes="RAS"))
+    classes = np.arange(32 * 32).reshape(32, 32, 1) // 4 % 40 + np.zeros(image.shape[1:], int)
+    probabilities = np.moveaxis(np.eye(40, dtype=np.float32)[classes], -1, 0)
+    tracemalloc.start()
+    mask = restore_mask(probabilities, trace, range(1, 40))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(mask.array[3::6, 3::6, 3::6], classes)
+    assert peak < 6 * scan.array.nbytes
+
+
+def test_report_21_a_failure_in_the_background_names_its_case_and_stops_no_other(trained, data, tmp_path):
+    (tmp_path / "smith3.nii.gz").mkdir()
+    with pytest.raises(VoxmixError, match=r"1 of 10 scans failed.*smith3.nii.gz: cannot be written"):
+        predict(trained, data, tmp_path, overwrite=True)
+    assert sum(path.is_file() for path in tmp_path.glob("*.nii.gz")) == 9
