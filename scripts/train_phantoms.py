@@ -13,8 +13,8 @@ from voxmix.data.phantoms import LABELS, make_phantom
 from voxmix.files import write_json
 
 
-def write_set(folder: Path, clinics: str, count: int, side: int) -> None:
-    for number in progress(range(count), folder.name):
+def write_set(folder: Path, clinics: str, seeds: range, side: int) -> None:
+    for number in progress(seeds, folder.name):
         files = [folder / part / f"{folder.name}_{number}.nii.gz" for part in ("images", "labels")]
         if not all(file.is_file() for file in files):
             grid = {"shape": (side, side, 163), "spacing": (512 / side, 512 / side, 3)}
@@ -27,9 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    write_set(folder / "train", "AB", 15, 256)
+    write_set(folder / "train", "AB", range(15), 256)
     run_bundle("training", "conv", folder / "train", folder / "model", preset="cpu", max_steps=450, fold="all")
-    write_set(folder / "test", "C", 6, 512)
+    write_set(folder / "test", "C", range(100, 106), 512)
 
 
 if __name__ == "__main__":
