@@ -20,9 +20,9 @@ from ..nets.locator import Locator
 MAX_CASES, MIN_STEPS, PATCH, BATCH = 60, 100, 32, 2
 #: The organs' box is about this many cells long.
 CELLS = 16
-#: The share of an organ that the searched box must hold in every case that checks the locator. One that is not in one
-#: piece must lie wholly inside, since widening the search cannot reach a separate piece.
-COVERED = 0.9
+#: The share of a one-piece organ that the box must hold in every case that checks the locator; widening the search
+#: follows the rest. Any other organ must lie wholly inside, since widening cannot reach a separate piece.
+COVERED = 0.5
 
 
 def _extent_mm(plan: Plan, surveys: Sequence[Survey]) -> np.ndarray:
