@@ -15,8 +15,8 @@ def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
     with atomic(path, durable=True) as temporary, temporary.open("wb") as stream:
         try:
             torch.save(content, stream)
-        except RuntimeError as error:  # torch's zip writer reports a failed write in its own words
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        except RuntimeError as error:  # torch's zip writer reports whatever interrupted a write in its own words
+            raise error.__context__ or error from None
 
 
 def load_tensors(path: Path, remedy: str = "Copy or download it again.") -> dict[str, Any]:

@@ -51,7 +51,8 @@ def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, de
         workflow = open_workflow("inference", run, (), changes)
         workflow.initialize()
         counted = passes[mode] = []
-        workflow.network.register_forward_pre_hook(lambda _, given, counted=counted: counted.append(len(given[0])))
+        network = workflow.parser.get_parsed_content("network")
+        network.register_forward_pre_hook(lambda _, given, counted=counted: counted.append(len(given[0])))
         workflow.run()
         mask = load(tmp_path / "out" / "new.nii.gz")
         assert all(
