@@ -18,10 +18,11 @@ from contest import alternate
 from voxmix.files import write_json
 
 _UNTRAINED = """
-import torch
+import sys, torch
 from nnunetv2.run.run_training import get_trainer_from_args
 from batchgenerators.utilities.file_and_folder_operations import save_json
 trainer = get_trainer_from_args("4", "3d_fullres", 0, device=torch.device("cpu"))
+sys.modules[type(trainer).__module__].infer_dataset_class = lambda folder: None  # no cases are prepared
 trainer.initialize()
 trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
 trainer.save_checkpoint(trainer.output_folder + "/checkpoint_final.pth")
