@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "out", metavar="OUT", nargs="?", type=Path, default=Path("voxmix_demo"), help="default: voxmix_demo"
     )
     parser.add_argument("--bundle", default="conv", help="the variant to train (default: conv)")
-    parser.add_argument("--max_minutes", type=float, default=0.75, help="the model's training time (default: 0.75)")
+    parser.add_argument("--max_minutes", type=float, default=2.0, help="the model's training time (default: 2)")
     parser.add_argument("--max_steps", type=int, help="train the model and the study's runs for this many steps")
     parser.add_argument("--cases", type=int, default=10, help="phantoms for each clinic (default: 10)")
 
