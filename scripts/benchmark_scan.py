@@ -61,7 +61,11 @@ def predict(model: Path, scan: Path, out: Path, mode: str, dry: bool) -> dict[st
     load_weights(narrow.get_parsed_content("network").eval(), model / WEIGHTS)
     plan = replace(narrow.get_parsed_content("plan"), spacing=SPACING, patch_size=PATCH)
     inferer = Guided(narrow, Search(plan, mode, model / LOCATOR), dry)
-    changes = {"plan": {"_target_": template.PLAN, **plan.to_dict()}, "inferer": inferer, "handlers": []}
+    changes: dict[str, Any] = {
+        "plan": {"_target_": template.PLAN, **plan.to_dict()},
+        "inferer": inferer,
+        "handlers": [],
+    }
     changes |= {
         "dataset#data": [{"image": str(scan)}],
         "output_dir": out,

@@ -17,8 +17,10 @@ def write_set(folder: Path, clinics: str, seeds: range, side: int) -> None:
     for number in progress(seeds, folder.name):
         files = [folder / part / f"{folder.name}_{number}.nii.gz" for part in ("images", "labels")]
         if not all(file.is_file() for file in files):
-            grid = {"shape": (side, side, 163), "spacing": (512 / side, 512 / side, 3)}
-            for file, volume in zip(files, make_phantom(clinics[number % len(clinics)], number, **grid), strict=True):
+            shape, spacing = (side, side, 163), (512 / side, 512 / side, 3)
+            for file, volume in zip(
+                files, make_phantom(clinics[number % len(clinics)], number, shape=shape, spacing=spacing), strict=True
+            ):
                 write_volume(file, volume, "synthetic")
     write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": {0: "background", **LABELS}})
 

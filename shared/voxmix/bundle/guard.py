@@ -54,7 +54,8 @@ def check_config(kind: str) -> None:
         if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
             raise unknown(f"{kind} setting", key, valid)
     for key, then in SINCE_0_2.items():
-        if f'"@{key}"' not in text and Settings(**{key: config.get(key)}).values.get(key, then) != then:
+        own: dict[str, Any] = {key: config.get(key)}
+        if f'"@{key}"' not in text and Settings(**own).values.get(key, then) != then:
             raise VoxmixError(f"this bundle is older than the setting {key}. Leave it out, or train a new bundle.")
     _check_arguments(config, "")
     device = live.parser().get_parsed_content("device")

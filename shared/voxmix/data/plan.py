@@ -55,9 +55,9 @@ class Plan:
         """``mirror_axes`` as spatial indices."""
         return sorted(self.axes.index(AXES[name]) for name in self.mirror_axes)
 
-    def ordered(self, triple: Sequence[float]) -> np.ndarray:
+    def ordered(self, triple: np.ndarray) -> np.ndarray:
         """A triple along S, A and R, in the order of ``axes``."""
-        return np.asarray(triple)[["SAR".index(axis) for axis in self.axes]]
+        return triple[["SAR".index(axis) for axis in self.axes]]
 
     def classes(self, values: Sequence[int]) -> list[int]:
         return [list(self.label_values).index(value) + 1 for value in values]

@@ -75,7 +75,7 @@ class Search:
             return None
         if self.locator is None and self.path and Path(self.path).is_file():
             self.locator = load_locator(Path(self.path), self.plan)
-        return self.locator and organs_box(self.locator, image, self.plan)
+        return organs_box(self.locator, image, self.plan) if self.locator else None
 
 
 def _sides(box: Box) -> list[int]:

@@ -74,8 +74,8 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
 
 def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     """The settings that decided the weights, with the plan's geometry and the user's own components as written."""
-    hidden = ("seed", "fold", "monitor_batches", "patch_voxels", "pretrained", "cache_dir", "parameter_ratio")
-    hidden += ("the plan", "the training cases", "the pretrained weights")
+    hidden = {"seed", "fold", "monitor_batches", "patch_voxels", "pretrained", "cache_dir", "parameter_ratio"}
+    hidden |= {"the plan", "the training cases", "the pretrained weights"}
     # A part of the config that an override changed is shown by that override, and otherwise by its hash.
     written = {f"the config's {name.lstrip('+').partition('#')[0]}" for name in cell.task.changes}
     settings = {
