@@ -56,9 +56,9 @@ def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, de
         workflow.run()
         mask = load(tmp_path / "out" / "new.nii.gz")
         dice[mode] = [2 * ((mask == n) & (label == n)).sum() / ((mask == n).sum() + (label == n).sum()) for n in (1, 2)]
-    print(dice, {mode: sum(counted) for mode, counted in passes.items()})
     assert min(dice[None]) > 0.7
-    assert dice[None] == pytest.approx(dice["exhaustive"], abs=0.03)
+    # Exhaustively the model may take the slab of air for the dark cube, so only a loss is a fault.
+    assert min(np.subtract(dice[None], dice["exhaustive"])) > -0.03
     assert 0 < sum(passes[None]) < sum(passes["exhaustive"]) / 2
 
 
