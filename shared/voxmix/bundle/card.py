@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ..metrics.summary import figure
+from .networks import SEGMENTERS
 from .record import Record
-from .variants import VARIANTS
 
 CURVE = Path("docs", "learning_curve.png")
 _RECIPE = ("batch_size", "learning_rate", "weight_decay", "warmup", "clip_norm", "foreground_share", "augment", "seed")
@@ -27,16 +27,18 @@ def _table(*rows: tuple[object, ...]) -> str:
 
 def changed_ids(record: Record) -> list[str]:
     """The ids in which the run's config departed from its variant's, the recipe's settings aside."""
-    own = VARIANTS[record.variant].mixing if record.variant in VARIANTS else {}
+    own = SEGMENTERS[record.variant].mixing if record.variant in SEGMENTERS else {}
     ids = [name.removeprefix("the config's ") for name in record.identity if name.startswith("the config's ")]
     return [name for name, value in own.items() if record.identity.get(name) != value] + ids
 
 
 def model_card(record: Record) -> str:
     plan, data, identity = record.plan, record.data, record.identity
-    change = f" ({VARIANTS[record.variant].change})" if record.variant in VARIANTS else ""
+    change = f" ({SEGMENTERS[record.variant].change})" if record.variant in SEGMENTERS else ""
     if changed := changed_ids(record):
         change = f" with its own {text(', '.join(changed))} (see `configs/train.json`)"
+    change += ", ablated" * ("ablate" in record.architecture)
+    regions = [f"{name} ({', '.join(map(str, values))})" for name, values in plan.get("regions", {}).items()]
     organs = ", ".join(f"{v} {text(n)}" for v, n in zip(plan["label_values"], plan["label_names"], strict=True))
     low, high = map(_sides, data["spacing_range"])
     data_table = _table(
@@ -46,13 +48,21 @@ def model_card(record: Record) -> str:
         ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
         ("Channels", text(", ".join(plan["channels"]))),
         ("Labels", organs),
+        *[("Regions", ", ".join(regions))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
     recipe_table = _table(
         ("Item", "Value"),
         ("Preset", text(record.preset)),
         ("Parameters", f"{record.parameters:,}"),
-        ("Architecture", ", ".join(f"{name} {value}" for name, value in record.architecture.items() if value)),
+        (
+            "Architecture",
+            ", ".join(
+                f"{name} {text(value) if name == 'ablate' else value}"
+                for name, value in record.architecture.items()
+                if value
+            ),
+        ),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),

@@ -49,7 +49,7 @@ def find_trained(name: str | Path) -> Path:
 
 def untrained(folder: Path) -> VoxmixError:
     return VoxmixError(
-        f"{folder}: has no trained weights (the thesis's are unpublished). Train it with "
+        f"{folder}: has no trained weights. Train it with "
         f"'voxmix train {folder} DATA RUN', or 'python -m monai.bundle run training --config_file "
         f"{folder / 'configs' / 'train.json'} --dataset_dir DATA --output_dir RUN', and then use RUN."
     )

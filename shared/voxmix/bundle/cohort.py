@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ..console import say
@@ -14,7 +15,6 @@ from ..data.plan import Plan
 from ..data.split import FOLDS, assign_folds, patient_groups
 from ..data.survey import Surveyor
 from ..errors import VoxmixError, some
-from .record import read_record
 from .settings import Settings
 
 Items = Sequence[Mapping[str, Any]]
@@ -25,6 +25,8 @@ class Cohort:
 
     That lets MONAI's checks build every id. A run calls :meth:`require` first, which says what is wrong.
     """
+
+    folds = FOLDS
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -43,7 +45,7 @@ class Cohort:
 
     @cached_property
     def pretraining_hashes(self) -> set[str]:
-        return set(read_record(self.settings.pretrained).scan_hashes) if self.settings.pretrained else set()
+        return set(record.scan_hashes) if (record := self.settings.pretraining) else set()
 
     def require(self) -> DataSet:
         """The checked data set. From here on, what is learnt about its files is kept in the cache."""
@@ -57,7 +59,7 @@ class Cohort:
         if not self.training or not (self._fold(held_out=True) or self.settings.fold == "all"):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: {patients} patient(s) are too few to hold out fold {self.settings.fold} "
-                f"of {FOLDS}. Add cases, or pass --fold all to train on everything."
+                f"of {self.folds}. Add cases, or pass --fold all to train on everything."
             )
         if seen := len(self._fold(held_out=True)) - len(self.held_out):
             say(f"note: {seen} held-out case(s) will not be scored, because the pretraining had those patients.")
@@ -109,9 +111,12 @@ class Cohort:
         if self.settings.dataset_dir is None:
             return VoxmixError("no data set was given. Pass --dataset_dir.")
         try:
-            return self._check(find_cases(self.settings.dataset_dir), self.settings.dataset_dir)
+            return self._check(self._find(self.settings.dataset_dir), self.settings.dataset_dir)
         except VoxmixError as error:
             return error
+
+    def _find(self, folder: Path) -> DataSet:
+        return find_cases(folder)
 
     def _check(self, dataset: DataSet, name: object) -> DataSet:
         findings = check_dataset(dataset, self.surveyor)
@@ -128,5 +133,5 @@ class Cohort:
         if isinstance(self._checked, VoxmixError):
             return []
         cases = self._checked.cases
-        folds = assign_folds(cases, [self.surveyor(case).scan_hash for case in cases])
+        folds = assign_folds(cases, [self.surveyor(case).scan_hash for case in cases], self.folds)
         return [case.to_item() for case in cases if (folds[case.name] == self.settings.fold) == held_out]

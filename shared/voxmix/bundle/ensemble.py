@@ -51,7 +51,9 @@ class AverageEnsembled(Transform):
         members = []
         for folder in map(find_trained, self.settings.ensemble or ()):
             members.append(member := Member(folder, self.settings, self.device))
-            if (member.plan.labels, member.plan.channels) != (self.plan.labels, self.plan.channels):
+            if any(
+                getattr(member.plan, name) != getattr(self.plan, name) for name in ("labels", "channels", "regions")
+            ):
                 raise VoxmixError(
                     f"{folder}: has other organs or channels than {self.settings.bundle_root}. "
                     "An ensemble's bundles must agree in both."

@@ -1,5 +1,6 @@
 """From settings and data to a plan, an architecture and a network that is ready to train."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,24 +11,27 @@ from torch import nn
 from ..console import say
 from ..data.check import label_names
 from ..data.plan import Plan, make_plan
+from ..data.regions import task_regions
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
 from ..train.prior import lean_to_background
-from ..train.transfer import freeze_encoder, transfer_weights
-from ..weights import load_tensors
-from . import live
-from .catalog import WEIGHTS
 from .cohort import Cohort, Items
-from .identity import same_config
-from .record import read_record
 from .settings import ARCHITECTURE, Settings
+from .starting import ablated, load_pretrained
 
 
-def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, trained: bool) -> Plan:
+def choose_plan(
+    settings: Settings, cases: Cohort, data: Items, stored: Plan, trained: bool, multiple: Sequence[int] | None = None
+) -> Plan:
     """The plan of the training list ``data``; or ``stored``, if there are no data or the plan is to be kept."""
     if settings.keep_plan and (trained or settings.pretrained):
-        kept = Plan(**read_record(settings.pretrained).plan) if settings.pretrained else stored
+        record = settings.pretraining
+        if settings.pretrained and (not record or record.self_supervised):
+            raise VoxmixError(
+                f"{settings.pretrained}: has seen no labels, so it has no plan to keep. Omit --keep_plan."
+            )
+        kept = Plan(**record.plan) if record else stored
         for name in ("spacing", "patch_size"):
             given, own = settings.given.get(name, "auto"), getattr(kept, name)
             if given != "auto" and not np.allclose(given, own, rtol=1e-3):
@@ -47,16 +51,24 @@ def choose_plan(settings: Settings, cases: Cohort, data: Items, stored: Plan, tr
         raise VoxmixError("no training case has any organ in its label. Add such cases, or choose another --fold.")
     # Undeclared label values are those of all cases, so that a held-out case cannot bring an unknown one.
     everything = cases.dataset_of([*data, *cases.held_out]) if cases.held_out else dataset
-    return make_plan(
+    labels = label_names(dataset, cases.surveyor.all(everything.cases))
+    modality = {"unit": ["CT"], "nonzero": ["MR"]}.get(settings.normalise, []) if settings.task else []
+    plan = make_plan(
         surveys,
-        label_names(dataset, cases.surveyor.all(everything.cases)),
-        dataset.description.channels,
+        labels,
+        dataset.description.channels or modality * len(surveys[0].has_air),
         spacing=None if settings.spacing == "auto" else settings.spacing,
         patch_size=patch_size,
         patch_voxels=settings.patch_voxels,
         mirror_axes=settings.mirror_axes,
         ct_window=None if settings.ct_window == "auto" else settings.ct_window,
+        normalise=settings.normalise or "standard",
+        multiple=multiple,
     )
+    if modality and any(plan.intensity) != (modality == ["CT"]):
+        say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
+    regions = task_regions(settings.task, labels)
+    return replace(plan, regions=regions, single_piece=[]) if regions else plan
 
 
 def fit_architecture(
@@ -64,9 +76,10 @@ def fit_architecture(
 ) -> dict[str, Any]:
     """The architecture's settings with every ``auto`` and ``parameter_ratio`` worked out. No mixer means the U-Net."""
     found = {name: settings.values[name] for name in ARCHITECTURE if name in settings.values}
-    if found["token_size"] == "auto":
+    ablate = found.pop("ablate", False)  # widths are solved for the whole network
+    if found.get("token_size") == "auto":
         found["token_size"] = [1 if side > 2.5 * min(plan.spacing) else 2 for side in plan.spacing]
-    if found["stages"] == "auto":
+    if found.get("stages") == "auto":
         shortest = min(side // token for side, token in zip(plan.patch_size, found["token_size"], strict=True))
         found["stages"] = 2 + (shortest >= 8) + (shortest >= 32) + (mixer is None)  # the U-Net has no embedding
     if ratio := found.pop("parameter_ratio", 0):
@@ -82,28 +95,16 @@ def fit_architecture(
         found["width"] = solve_widths(
             lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples
         )
-    return found
+    return found | ({"ablate": ablate} if ablate else {})
 
 
 def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan, variant: str) -> nn.Module:
-    """``network`` on its device, with the pretrained weights if there are any."""
+    """``network`` on its device, ablated if that is asked for, and with the pretrained weights if there are any."""
+    ablated(network, settings.ablate, plan)
     if settings.background_logit:
-        lean_to_background(network, plan.out_channels, settings.background_logit)
-    if source := settings.pretrained:
-        old = read_record(source)
-        if old.variant != variant:
-            raise VoxmixError(f"{source}: is the variant {old.variant}, not {variant}. Train {old.variant} from it.")
-        config = live.config()
-        for name in ("mixer", "position", "norm"):
-            if not same_config(then := old.identity.get(name), config.get(name)):
-                raise VoxmixError(f"{source}: was trained with {name} {then}. Give this run the same {name}.")
-        weights = load_tensors(source / WEIGHTS)
-        try:
-            say(f"{source}: {transfer_weights(network, weights, Plan(**old.plan), plan)}")
-        except VoxmixError as error:
-            raise VoxmixError(f"{source}: {error}") from None
-        if settings.freeze_encoder:  # a frozen stem could never learn a new channel
-            freeze_encoder(network, except_stem=plan.in_channels > len(old.plan["channels"]))
+        lean_to_background(network, plan.out_channels, settings.background_logit, bool(plan.regions))
+    if settings.pretrained:
+        load_pretrained(network, settings, plan, variant)
     elif settings.freeze_encoder:
         raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
     if settings.compile:

@@ -15,7 +15,7 @@ from ..errors import VoxmixError, shorten_tracebacks, unknown
 from . import live, template
 from .catalog import PACKAGE
 from .identity import blank_config
-from .settings import SINCE_0_2, Settings
+from .settings import ADDED, Settings
 from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
@@ -53,7 +53,7 @@ def check_config(kind: str) -> None:
     for key in given:
         if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
             raise unknown(f"{kind} setting", key, valid)
-    for key, then in SINCE_0_2.items():
+    for key, then in ADDED.items():
         own: dict[str, Any] = {key: config.get(key)}
         if f'"@{key}"' not in text and Settings(**own).values.get(key, then) != then:
             raise VoxmixError(f"this bundle is older than the setting {key}. Leave it out, or train a new bundle.")

@@ -10,15 +10,15 @@ from ..data.survey import Survey
 from ..files import digest, file_digest
 from . import live, template
 from .catalog import WEIGHTS
-from .settings import ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, Settings
-from .variants import VARIANTS
+from .networks import SEGMENTERS
+from .settings import ADDED, ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, Settings
 
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.
 _FREE_SETTINGS = {"dataset_dir", "output_dir", "cache_dir", "checkpoint_minutes", "overwrite", "num_workers"}
 _FREE_SETTINGS |= {"keep", "val_interval", "tolerance_mm", "checkpointing", *PREDICTION}
 _FREE_SETTINGS |= {"compile", "amp_dtype", "locator_steps", "ct_window"}  # the plan holds the window
-#: Settings and arguments that voxmix 0.1 lacked. Its runs and its bundles' configs are the same without them.
-_ADDED = {*SINCE_0_2, "amp_kwargs"}
+#: Settings and arguments that an earlier voxmix lacked. Its bundles' configs are the same without them.
+_ADDED = {*ADDED, "amp_kwargs"}
 _FREE_IDS = {"bundle_root", "device", "preset", "presets", "stored_plan", "trained", "package", "validate"}
 _FREE_IDS |= {"run", "training", "initialize", "finalize", "run_name", "parallel_network", "locator_path"}
 _VARIANT_IDS = ("variant", "mixer", "position", "norm")
@@ -26,7 +26,7 @@ _VARIANT_IDS = ("variant", "mixer", "position", "norm")
 
 def blank_config(variant: str) -> dict[str, Any]:
     """The ``train.json`` that a variant ships with. A user's own variant is measured against ``transformer``."""
-    return template.train(VARIANTS.get(variant, VARIANTS["transformer"]))
+    return template.train(SEGMENTERS.get(variant, SEGMENTERS["transformer"]))
 
 
 def same_config(one: Any, other: Any) -> bool:
@@ -55,7 +55,7 @@ def run_identity(
     identity = {name: value for name, value in settings.values.items() if name not in {*_FREE_SETTINGS, *ARCHITECTURE}}
     identity |= {**architecture, **{name: config[name] for name in _VARIANT_IDS if name in config}}
     if source := identity.pop("pretrained", None):
-        identity["the pretrained weights"] = file_digest(source / WEIGHTS)
+        identity["the pretrained weights"] = file_digest(source if source.is_file() else source / WEIGHTS)
     undrawn = [case.not_contoured(plan.labels) for case in cases]
     identity["the training cases"] = digest([(one.scan_hash, one.label_hash) for one in surveys], undrawn)
     identity["the plan"] = digest(plan.to_dict())
@@ -70,7 +70,7 @@ def run_identity(
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """The entries that differ, with both values unless they are hashes."""
-    names = [name for name in {**before, **now} if name in before or name not in _ADDED]
+    names = [name for name in {**before, **now} if name in before or name not in SINCE_0_2]
     changed = [name for name in names if before.get(name) != now.get(name)]
     return ", ".join(
         name if name.startswith("the ") else f"{name} ({before.get(name)} then, {now.get(name)} now)"

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import __version__
+from ..data.plan import Plan
+from .networks import NETWORKS
 from .record import Record
-from .template import UNTRAINED_PLAN
+from .template import untrained_plan
 from .values import literal
 from .variants import Variant
 
@@ -16,6 +18,7 @@ THESIS = (
 )
 #: What a packed bundle needs besides MONAI, torch and NumPy, at the versions that it is tested with.
 REQUIRED_PACKAGES = {
+    "einops": "0.8.2",
     "filelock": "4.7.0",
     "fire": "0.7.1",
     "highdicom": "0.28.2",
@@ -35,7 +38,7 @@ _TESTED = {"monai": "1.6.2", "torch": "2.13.0", "numpy": "2.4.6"}
 
 def untrained_metadata(variant: Variant) -> dict[str, Any]:
     description = f"A 3D segmentation network without weights: {variant.change}."
-    return _metadata(variant.name, description, UNTRAINED_PLAN, _TESTED)
+    return _metadata(variant.name, description, untrained_plan(variant), _TESTED)
 
 
 def trained_metadata(record: Record) -> dict[str, Any]:
@@ -74,12 +77,12 @@ def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Ma
             "authors": "The voxmix authors",
             "copyright": "Copyright (c) The voxmix authors",
             "intended_use": "Research only. This is not a medical device.",
-            "references": [THESIS],
+            "references": [NETWORKS[name].source if name in NETWORKS else THESIS],
             "network_data_format": {
                 "inputs": {
                     "image": tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
                 },
-                "outputs": {"pred": tensor("n/a", "segmentation", ["background", *plan["label_names"]])},
+                "outputs": {"pred": tensor("n/a", "segmentation", Plan(**plan).outputs)},
             },
         }
     )

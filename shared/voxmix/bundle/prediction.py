@@ -51,6 +51,10 @@ class Scans:
     def require(self) -> None:
         check_config("inference")
         require_trained(self.settings, self.trained)
+        if (ablate := self.settings.ablate) is not None and (self.settings.bundle_root / RECORD).is_file():
+            then = read_record(self.settings.bundle_root).architecture.get("ablate", False)
+            if ablate != then:
+                raise VoxmixError(f"{self.settings.bundle_root}: was trained with ablate {then}. Leave ablate out.")
         if stem(out := self.settings.output_dir):
             raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
         check_writable(out)

@@ -1,7 +1,8 @@
-"""The thesis's mean Dice on clinic C, in percent (its Tables 1, 3, 5, 7, 9, 11, 13 and 15)."""
+"""Published scores."""
 
 SCALES = ("A2", "A1", "A", "A2+B", "A1+B", "A+B", "B→A2", "B→A1", "B→A")
 
+#: The thesis's mean Dice on clinic C, in percent (its Tables 1, 3, 5, 7, 9, 11, 13 and 15).
 _DICE = {
     "transformer": "78.77 81.31 81.82 81.95 82.82 82.81 80.90 82.18 82.89",
     "conv": "77.90 80.51 81.73 82.68* 83.69* 83.95* 80.34 82.15 83.04",
@@ -21,3 +22,17 @@ def thesis_dice(variant: str) -> list[str]:
     """A variant's figure at each of ``SCALES``, blank where it was not run; nothing if it has no table."""
     figures = _DICE.get(variant, "").split()
     return figures and figures + [""] * (len(SCALES) - len(figures))
+
+
+#: Roy et al.'s Table 2, as whole / ablated: millions of parameters, then Dice and surface Dice at 1 mm in percent on
+#: KiTS21, and the same on their abdominal set.
+ABLATION = {
+    "unetr": ("93.0 / 7.5", "82.0 / 74.7", "68.9 / 59.0", "76.0 / 72.5", "64.6 / 59.5"),
+    "swin_unetr_small": ("15.7 / 14.3", "84.3 / 84.3", "72.7 / 72.4", "79.8 / 78.7", "70.7 / 69.2"),
+    "transbts": ("32.8 / 11.8", "83.1 / 86.0", "72.6 / 76.0", "81.8 / 81.9", "72.7 / 73.1"),
+    "cotr": ("41.9 / 32.6", "88.6 / 88.0", "81.8 / 80.0", "84.2 / 83.1", "75.7 / 74.2"),
+    "nnformer": ("37.6 / 6.1", "79.8 / 84.2", "67.0 / 72.4", "80.3 / 81.3", "70.6 / 72.1"),
+    "transunet": ("105 / 20.9", "81.5 / 81.6", "68.0 / 68.4", "82.8 / 83.0", "73.7 / 74.1"),
+    "transfuse": ("26.0 / 11.8", "81.7 / 82.5", "69.4 / 70.0", "81.7 / 83.6", "72.7 / 74.9"),
+    "utnet": ("10.0 / 8.1", "81.4 / 81.4", "68.7 / 68.0", "82.9 / 82.4", "73.9 / 72.9"),
+}

@@ -38,6 +38,11 @@ class Record:
     validation: dict[str, dict[str, Any]]
     versions: dict[str, str]
 
+    @property
+    def self_supervised(self) -> bool:
+        """Whether the weights are an encoder with the heads of the pretext tasks, and cannot segment."""
+        return "encoder" in self.identity
+
     def write(self, bundle: Path) -> None:
         write_json(bundle / RECORD, {"format": RECORD_FORMAT, **asdict(self)})
 

@@ -1,14 +1,16 @@
 """Every top-level setting of the configs: what it accepts, what it means, and where its value comes from."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.tasks import TASKS, read_task
 from ..errors import VoxmixError, unknown
 from .catalog import find_trained
 from .live import own_folder
-from .record import read_record
+from .record import Record, read_record
 from .values import Reader, either, flag, number, path, several, word
 
 
@@ -34,6 +36,17 @@ def _window(value: Any) -> list[float]:
     return [low, high]
 
 
+def _modules(value: Any) -> list[str] | bool:
+    parts = value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]()'\"]+", str(value))
+    if not all(re.fullmatch(r"[\w.*-]+", str(part)) for part in parts) or (not parts and isinstance(value, str)):
+        raise ValueError("the names of the modules to remove")
+    return list(map(str, parts)) or False
+
+
+def _name(value: Any) -> str:
+    return str(value).strip().lower().replace("-", "_")
+
+
 RUN = {
     "dataset_dir": Setting(path, "the data set, or the scans to segment"),
     "output_dir": Setting(path, "where the result goes"),
@@ -42,7 +55,7 @@ RUN = {
     "seed": Setting(number(0, 2**32 - 1, whole=True), "seeds the initial weights and the patches"),
     "max_minutes": Setting(_POSITIVE, "time for the whole command; replaces the preset's length"),
     "max_steps": Setting(_COUNT, "optimiser steps; replaces the preset's length"),
-    "pretrained": Setting(path, "a trained bundle to start from, by name or folder"),
+    "pretrained": Setting(path, "a trained bundle to start from, by name or folder, or a Swin encoder's file"),
     "freeze_encoder": Setting(flag, "with pretrained, train only the decoder and the heads"),
     "keep_plan": Setting(flag, "use the trained or pretrained bundle's plan instead of making a new one"),
     "keep": Setting(word("last", "best"), "the weights to publish: 'last', or 'best' by held-out Dice"),
@@ -67,7 +80,7 @@ RECIPE = {
     "compile": Setting(flag, "compile the network with torch.compile"),
     "locator_steps": Setting(number(0, 10**6, whole=True), "steps for the coarse locator of large scans; 0 for none"),
     "spacing": Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm, the slice axis first"),
-    "patch_size": Setting(either(_AUTO, several(number(2, 1024, whole=True), 3)), "in voxels, the slice axis first"),
+    "patch_size": Setting(either(_AUTO, several(number(1, 1024, whole=True), 3)), "in voxels, the slice axis first"),
     "patch_voxels": Setting(_COUNT, "the most voxels in a patch whose size is 'auto'"),
     "ct_window": Setting(either(_AUTO, _window), "the lowest and highest HU kept; 'auto' spans the organs"),
     "background_logit": Setting(
@@ -94,6 +107,26 @@ ARCHITECTURE = {
     "window": Setting(number(2, 16, whole=True), "the side of an attention window"),
     "token_size": Setting(either(_AUTO, several(number(1, 16, whole=True), 3)), "voxels to a token"),
     "drop_path": Setting(number(0, 0.9), "the highest rate of stochastic depth"),
+    "ablate": Setting(either(flag, _modules), "True removes the Transformer; a list of names removes those modules"),
+}
+_CHANCE = number(0, 1)
+#: Settings that only some bundles have.
+SPECIAL = {
+    "slices": Setting(number(1, 1024, whole=True), "2D networks: the slices that stand for each patch of a batch"),
+    "task": Setting(read_task, "swin_unetr: take the paper's settings for BTCV, or for Task01 to Task10"),
+    "normalise": Setting(
+        word("standard", "unit", "nonzero"),
+        "swin_unetr: 'unit' maps CT to 0..1; 'nonzero' standardises MRI without zeros",
+    ),
+    "flip_prob": Setting(_CHANCE, "swin_unetr: the probability of mirroring, for each axis"),
+    "rotate_prob": Setting(_CHANCE, "swin_unetr: the probability of a rotation"),
+    "scale_intensity_prob": Setting(_CHANCE, "swin_unetr: the probability of scaling the intensities"),
+    "shift_intensity_prob": Setting(_CHANCE, "swin_unetr: the probability of shifting the intensities"),
+    "affine_prob": Setting(_CHANCE, "swin_unetr: the probability of turning and stretching in the slice plane"),
+    "encoder": Setting(_name, "swin_unetr_pretrain: whose encoder to train, swin_unetr's or a thesis variant's"),
+    "cutout": Setting(number(0.01, 0.9), "swin_unetr_pretrain: the share of each view that is cut out"),
+    "temperature": Setting(_POSITIVE, "swin_unetr_pretrain: of the contrastive loss"),
+    "skips": Setting(flag, "swin_unetr_pretrain: inpaint from every level of the encoder, not only the deepest"),
 }
 PREDICTION = {
     "search": Setting(
@@ -103,7 +136,7 @@ PREDICTION = {
     "overlap": Setting(number(0, 0.95), "the least overlap of neighbouring windows"),
     "largest_component": Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto': of those that were one"),
 }
-PRESET = RECIPE | ARCHITECTURE | PREDICTION
+PRESET = RECIPE | ARCHITECTURE | PREDICTION | SPECIAL
 #: What a trained bundle's ``inference.json`` takes over from its training.
 INHERITED = (*PREDICTION, "amp", "amp_dtype")
 SETTINGS = RUN | PRESET | {"ensemble": Setting(either(lambda v: [path(v)], several(path)), "more bundles to average")}
@@ -112,6 +145,8 @@ SETTINGS |= {"format": Setting(word("nifti", "rtstruct", "seg"), "nifti or, for 
 #: The settings that voxmix 0.1 lacked, with the values that do what its bundles do.
 SINCE_0_2 = {"search": "exhaustive", "ct_window": "auto", "background_logit": 0, "locator_steps": 0}
 SINCE_0_2 |= {"checkpointing": False, "amp_dtype": "float16", "compile": False}
+#: Every setting that some trained bundle is too old to have.
+ADDED = SINCE_0_2 | {"ablate": False}
 
 _ENDLESS = 10**7
 
@@ -119,7 +154,8 @@ _ENDLESS = 10**7
 class Settings:
     """The checked settings, as attributes. One that is null takes its value from the preset.
 
-    With ``pretrained``, the architecture's defaults are that bundle's instead.
+    A ``task``'s values come before the preset's, though a patch that the preset fits to the data stays fitted. With
+    ``pretrained``, the architecture's defaults are that bundle's instead.
     """
 
     def __init__(
@@ -136,7 +172,10 @@ class Settings:
             raise unknown("preset", preset, presets)
         self.given = _read(given)
         defaults = _read(presets[self.preset]) if presets else {}
-        if "pretrained" in self.given:
+        if task := self.given.get("task"):
+            fitted = {"patch_size": "auto"} if defaults.get("patch_size") == "auto" else {}
+            defaults |= _read(TASKS[task]) | fitted
+        if "pretrained" in self.given and not _is_weights(self.given["pretrained"]):
             self.given["pretrained"] = find_trained(self.given["pretrained"])
             inherited = read_record(self.given["pretrained"]).architecture
             defaults |= {name: inherited[name] for name in defaults.keys() & inherited.keys() - {"drop_path"}}
@@ -150,11 +189,23 @@ class Settings:
         return self.values.get(name)
 
     @property
+    def pretraining(self) -> Record | None:
+        """The record of ``pretrained``, if that is a bundle."""
+        return read_record(self.pretrained) if self.pretrained and self.pretrained.is_dir() else None
+
+    @property
     def epochs(self) -> int:
         """The trainer's ``max_epochs``. A limit in steps or minutes replaces the preset's length, not a given one."""
         if "max_epochs" in self.given or not (self.max_steps or self.max_minutes):
             return self.max_epochs
         return math.ceil(self.max_steps / self.steps_per_epoch) if self.max_steps else _ENDLESS
+
+
+def _is_weights(source: Path) -> bool:
+    named_so = source.suffix.lower() in (".pt", ".pth", ".ckpt") and not source.is_dir()
+    if named_so and not source.is_file():
+        raise VoxmixError(f"{source}: no such file. Check the path.")
+    return named_so
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """The one template from which every bundle's configs are generated."""
 
+import math
 from typing import Any
 
 from .. import __version__
+from .networks import Network
 from .settings import ARCHITECTURE, INHERITED, PRESET, RUN
 from .variants import Variant
 
@@ -63,22 +65,60 @@ def _start() -> Config:
     }
 
 
+def untrained_plan(variant: Variant) -> Config:
+    if not isinstance(variant, Network):
+        return UNTRAINED_PLAN
+    organs = {"label_values": list(range(1, len(variant.organs) + 1)), "label_names": variant.organs}
+    return UNTRAINED_PLAN | organs | {"patch_size": variant.presets["thesis"]["patch_size"]}
+
+
 def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     channels = {"in_channels": plan["in_channels"], "out_channels": plan["out_channels"]}
+    patch, ablate = {"patch_size": plan["patch_size"]}, {"ablate": "$@settings.ablate is True"}
+    if isinstance(variant, Network):
+        patch = patch if variant.positional else {}
+        return _ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
     if variant.mixer is None:
         return _ours("nets.BaselineUNet", **channels, **architecture)
-    return _ours("nets.MixerUNet", **channels, patch_size=plan["patch_size"], **architecture)
+    return _ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
+
+
+def without_modules(network: Config, names: list[str]) -> Config:
+    return _ours("nets.remove_modules", network=network, names=names)
 
 
 def _architecture(variant: Variant) -> list[str]:
-    return [name for name in ARCHITECTURE if name in variant.presets["thesis"] and name != "parameter_ratio"]
+    """The settings that go to the network as they are."""
+    own = variant.presets["thesis"].keys() - {"parameter_ratio", "ablate"}
+    return [name for name in ARCHITECTURE if name in own]
 
 
-def _inferer() -> Config:
+def _has_tasks(variant: Variant) -> bool:
+    return "normalise" in variant.presets["thesis"]
+
+
+def _regions(variant: Variant) -> Config:
+    return {"regions": "$@plan.region_classes"} if _has_tasks(variant) else {}
+
+
+def _losses(variant: Variant) -> Config:
+    weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
+    weights = list(variant.weights) if isinstance(variant, Network) else weights
+    of_classes = _ours("train.DiceCrossEntropy", smooth=1e-5)
+    if not _has_tasks(variant):
+        return {"loss": _ours("train.DeepSupervision", loss=of_classes, weights=weights)}
+    return {
+        "class_loss": of_classes,
+        "region_loss": _ours("train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5),
+        "loss": _ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
+    }
+
+
+def _inferer(variant: Variant) -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
     search = _ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
     windows = {"patch_size": "$@plan.patch_size", **_settings("overlap"), "mirror_dims": mirror}
-    return _ours("infer.SlidingWindows", **windows, search=search)
+    return _ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
 
 
 def _to_mask() -> list[Config]:
@@ -90,7 +130,7 @@ def _to_mask() -> list[Config]:
 
 def _optimizer(variant: Variant) -> Config:
     common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **_settings("weight_decay")}
-    if variant.mixer is None:
+    if "beta2" not in variant.presets["thesis"]:
         return {"_target_": "torch.optim.SGD", **common, **_settings("momentum"), "nesterov": True}
     betas = "$(@settings.momentum, @settings.beta2)"
     return {"_target_": "torch.optim.AdamW", **common, "betas": betas, "eps": 1e-7, "fused": True}
@@ -122,12 +162,37 @@ def _augmentation() -> Config:
     )
 
 
-def _patches(data: str, transform: str | Config, **arguments: Any) -> Config:
+def _task_augmentation() -> Config:
+    def chance(name: str) -> str:
+        return f"$min(@settings.{name}_prob * @settings.augment, 1)"
+
+    plan = {"patch_size": "$@plan.patch_size", "spacing": "$@plan.spacing"}
+    return _compose(
+        _ours("data.sampling.SamplePatchd", **plan, rotate_prob=chance("rotate"), order="$@settings.warp_order"),
+        {
+            "_target_": "RandAffined",
+            "_disabled_": "$not @settings.affine_prob",
+            "keys": ["image", "label"],
+            "mode": ["bilinear", "nearest"],
+            "padding_mode": "zeros",
+            "prob": chance("affine"),
+            "rotate_range": [math.pi, 0, 0],
+            "scale_range": [0, 0.3, 0.3],
+        },
+        {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance("scale_intensity"), "factors": 0.1},
+        {"_target_": "RandShiftIntensityd", "keys": "image", "prob": chance("shift_intensity"), "offsets": 0.1},
+        _ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob="$@settings.flip_prob"),
+    )
+
+
+def _patches(variant: Variant, data: str, transform: str | Config, **arguments: Any) -> Config:
     shared = _settings("batch_size", "foreground_share")
+    if "slices" in variant.presets["thesis"]:
+        shared["batch_size"] += " * @settings.slices"
     return _ours("data.patches.PatchDataset", data=data, cache="@cache", transform=transform, **shared, **arguments)
 
 
-def _train_section() -> Config:
+def _train_section(variant: Variant) -> Config:
     validation = {
         "_target_": "ValidationHandler",
         "_disabled_": "$not @settings.val_interval",
@@ -135,8 +200,8 @@ def _train_section() -> Config:
         "interval": "$@settings.val_interval",
     }
     return {
-        "preprocessing": _augmentation(),
-        "dataset": _patches("$@cases.training", "@train#preprocessing", **_settings("seed")),
+        "preprocessing": _task_augmentation() if _has_tasks(variant) else _augmentation(),
+        "dataset": _patches(variant, "$@cases.training", "@train#preprocessing", **_settings("seed")),
         "dataloader": _ours("data.patches.PatchLoader", dataset="@train#dataset", **_settings("num_workers")),
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [
@@ -197,7 +262,7 @@ def _evaluator(prefix: str, **arguments: Any) -> Config:
     )
 
 
-def _validate_section() -> Config:
+def _validate_section(variant: Variant) -> Config:
     return {
         "preprocessing": _compose(
             _ours("infer.LoadImageAsScand"),
@@ -206,7 +271,7 @@ def _validate_section() -> Config:
         ),
         "dataset": {"_target_": "Dataset", "data": "$@cases.held_out", "transform": "@validate#preprocessing"},
         "dataloader": _ours("infer.ScanLoader", dataset="@validate#dataset"),
-        "inferer": _inferer(),
+        "inferer": _inferer(variant),
         "postprocessing": _compose(*_to_mask(), _scoring()),
         "key_metric": {"val_mean_dice": _ours("infer.MeanCaseDice")},
         "handlers": [],
@@ -219,11 +284,12 @@ def train(variant: Variant) -> Config:
     run = dict.fromkeys(RUN) | {"output_dir": f"runs/{variant.name}", "fold": 0, "seed": 0, "keep": "last"}
     run |= {"freeze_encoder": False, "keep_plan": False, "overwrite": False, "checkpoint_minutes": 5, "tolerance_mm": 2}
     preset = dict.fromkeys(name for name in PRESET if name in variant.presets["thesis"])
+    preset |= {"task": None} if _has_tasks(variant) else {}
     network = _network(
         variant,
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
-    ) | _settings("checkpointing")
+    ) | _settings(*preset.keys() & {"checkpointing"})
     plain_patch = _ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
         "bundle_root": ".",
@@ -234,7 +300,7 @@ def train(variant: Variant) -> Config:
         **preset,
         "presets": variant.presets,
         "trained": False,
-        "stored_plan": {"_target_": PLAN, "_requires_": "@package", **UNTRAINED_PLAN},
+        "stored_plan": {"_target_": PLAN, "_requires_": "@package", **untrained_plan(variant)},
         **_start(),
         "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", "preset", "presets", *run, *preset)),
         "budget": _ours("train.Budget", **_settings("max_minutes")),
@@ -244,6 +310,7 @@ def train(variant: Variant) -> Config:
             **_refs("settings", "cases", "trained"),
             data="@train#dataset#data",
             stored="@stored_plan",
+            **({"multiple": list(variant.multiple)} if isinstance(variant, Network) else {}),
         ),
         "cache": _ours("data.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
         "architecture": _ours("bundle.fitting.fit_architecture", **_refs("settings", "plan"), **mixing),
@@ -253,20 +320,17 @@ def train(variant: Variant) -> Config:
         ),
         "parallel_network": "@network",
         "locator_path": None,
-        "loss": _ours(
-            "train.DeepSupervision",
-            loss=_ours("train.DiceCrossEntropy", smooth=1e-5),
-            weights=[4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15],
-        ),
+        **_losses(variant),
         "optimizer": _optimizer(variant),
         "monitor": _ours(
             "train.PatchMonitor",
             **_refs("network", "loss"),
-            dataset=_patches("@validate#dataset#data", plain_patch, seed=0),
+            dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
             batches="$@settings.monitor_batches",
+            **_regions(variant),
         ),
-        "train": _train_section(),
-        "validate": _validate_section(),
+        "train": _train_section(variant),
+        "validate": _validate_section(variant),
         "training_run": _ours(
             "bundle.training.TrainingRun",
             **_refs("settings", "cases", "plan", "architecture", "network"),
@@ -314,13 +378,14 @@ def inference(variant: Variant) -> Config:
     thesis = variant.presets["thesis"]
     settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False, "ensemble": None}
     settings |= {"format": "nifti"}
-    settings |= {name: thesis[name] for name in (*INHERITED, "compile")}
-    plan = {"in_channels": 1, "out_channels": len(UNTRAINED_PLAN["label_values"]) + 1, **UNTRAINED_PLAN}
+    settings |= {name: thesis[name] for name in (*INHERITED, "compile", "ablate")}
+    stored = untrained_plan(variant)
+    plan = {"in_channels": 1, "out_channels": len(stored["label_values"]) + 1, **stored}
     return {
         "bundle_root": ".",
         **settings,
         "trained": False,
-        "plan": {"_target_": PLAN, "_requires_": "@package", **UNTRAINED_PLAN},
+        "plan": {"_target_": PLAN, "_requires_": "@package", **stored},
         "network_def": _network(variant, variant.mixing | {n: thesis[n] for n in _architecture(variant)}, plan),
         **_start(),
         "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", *settings)),
@@ -330,7 +395,7 @@ def inference(variant: Variant) -> Config:
         "preprocessing": _compose(_ours("infer.LoadImageAsScand"), _ours("infer.ToPlanGridd", plan="@plan")),
         "dataset": {"_target_": "Dataset", "data": "$@scans.pending", "transform": "@preprocessing"},
         "dataloader": _ours("infer.ScanLoader", dataset="@dataset"),
-        "inferer": _inferer(),
+        "inferer": _inferer(variant),
         "other_members": _ours("bundle.ensemble.AverageEnsembled", **_refs("settings", "plan", "device")),
         "postprocessing": _compose(
             "@other_members", *_to_mask(), _ours("infer.SaveImageAsMaskd", **_settings("output_dir"))

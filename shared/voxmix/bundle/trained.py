@@ -88,7 +88,7 @@ def _train_config(settings: Settings, record: Record) -> dict[str, Any]:
     """The config that ran, with the plan and the architecture fixed and everything local taken out."""
     config = live.config()
     blank = blank_config(record.variant)
-    config |= {name: blank[name] for name in (*_LOCAL, "package", "parallel_network")}
+    config |= {name: blank[name] for name in (*_LOCAL, "package", "parallel_network") if name in blank}
     for part in ("train", "validate"):
         config[part]["dataset"]["data"] = blank[part]["dataset"]["data"]
     # The user's own ids may hold data lists. Only those that something still refers to are kept.
@@ -103,7 +103,10 @@ def _inference_config(config: dict[str, Any], settings: Settings, record: Record
     config |= {name: settings.values[name] for name in INHERITED if name in settings.values}
     config |= {"package": template.package(), "trained": True, "plan": _plan(record)}
     config["network_def"] = _resolved(ran["network_def"], "network_def") | {"_requires_": "@package"}
-    return _with_referenced(config, ran)
+    ablate = literal(record.architecture.get("ablate", False))
+    if isinstance(ablate, list):
+        config["network_def"] = template.without_modules(config["network_def"], ablate)
+    return _with_referenced(config | dict.fromkeys(config.keys() & {"ablate"}, ablate), ran)
 
 
 def _with_referenced(config: dict[str, Any], ran: Mapping[str, Any]) -> dict[str, Any]:

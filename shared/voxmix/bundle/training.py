@@ -153,7 +153,7 @@ class TrainingRun:
         if self.settings.preset == "thesis" and self.trainer.state.device.type == "cpu":
             say("note: the thesis preset is meant for a GPU. --preset cpu learns in minutes.")
         self.schedule.budget.check_preparation()
-        patches_a_step = self.settings.batch_size / ranks.count()
+        patches_a_step = patches.batch_size / ranks.count()
         self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step)
         self.checkpoint.hurry = self.validation.cut_short
         self.validation.keep_to_budget()

@@ -17,7 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mirror_axes": ["left-right", "anterior-posterior", "superior-inferior"],
         "monitor_batches": 50, "val_interval": 0, "num_workers": 8,
         "embed_width": 192, "width": 192, "parameter_ratio": 0, "heads": 6, "stages": 4, "depth": 2, "window": 4,
-        "token_size": [2, 4, 4], "drop_path": 0.2,
+        "token_size": [2, 4, 4], "drop_path": 0.2, "ablate": False,
         "search": "located", "mirror": True, "overlap": 0.5, "largest_component": False,
     },
     "cpu": {
@@ -31,12 +31,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mirror_axes": ["left-right"],
         "monitor_batches": 4, "val_interval": 0, "num_workers": 0,
         "embed_width": 32, "width": 32, "parameter_ratio": 0, "heads": 2, "stages": "auto", "depth": 2, "window": 4,
-        "token_size": "auto", "drop_path": 0.0,
+        "token_size": "auto", "drop_path": 0.0, "ablate": False,
         "search": "located", "mirror": True, "overlap": 0.5, "largest_component": "auto",
     },
 }  # fmt: skip
 
-_UNET_ARCHITECTURE = ("width", "stages", "token_size")
+_UNET_ARCHITECTURE = ("width", "stages", "token_size", "ablate")
 
 
 @dataclass(frozen=True)

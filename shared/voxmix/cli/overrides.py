@@ -16,7 +16,7 @@ def add_overrides(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
     parser.add_argument(
         "--config", metavar="FILE", type=Path, action="append", default=[], help="a YAML or JSON overlay; repeatable"
     )
-    lines = [f"  --{name:<20}{SETTINGS[name].help}" for name in names if name not in ("dataset_dir", "output_dir")]
+    lines = [f"  --{name:<22}{SETTINGS[name].help}" for name in names if name not in ("dataset_dir", "output_dir")]
     parser.epilog = "\n".join(["settings, as --name VALUE (any other id of the config works too):", *lines])
     parser.set_defaults(overrides=[])
 

@@ -16,7 +16,7 @@ from ..files import atomic, digest
 from .cases import Case
 from .plan import Plan
 from .prepare import prepare_image, prepare_label
-from .survey import Surveyor, read_case
+from .survey import Surveyor
 
 CACHE_FORMAT = 1
 POSITIONS_PER_CLASS = 2000
@@ -57,7 +57,10 @@ class Cache:
 
     def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
         self.plan, self.surveyor = plan, surveyor
-        self.folder = folder / digest(CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values)
+        nonzero = ["nonzero"] * plan.nonzero
+        self.folder = folder / digest(
+            CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero
+        )
 
     def entry(self, case: Case) -> Entry:
         return Entry(self.folder / self.surveyor(case).files_hash)
@@ -88,7 +91,7 @@ class Cache:
 
     def _write(self, case: Case) -> None:
         self.surveyor.tick()
-        scan, mask = read_case(case, self.surveyor.repair)
+        scan, mask = self.surveyor.read(case)
         image, trace = prepare_image(scan, self.plan, case.images[0])
         label = prepare_label(mask, self.plan, trace, image.shape[1:])
         for part, array in zip(_PARTS, (image.astype(np.float16), label, _positions(label)), strict=True):

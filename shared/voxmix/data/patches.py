@@ -22,7 +22,8 @@ class PatchDataset(Dataset):
     """Patch number ``n`` depends on ``seed`` and ``n`` alone, so workers, ranks and restarts cannot change it.
 
     Cases are drawn uniformly with replacement. The last ``foreground_share`` of every batch, rounded, is centred on
-    an organ. Where that would round to none or all, each patch is with that probability.
+    an organ. Where that would round to none or all, each patch is with that probability. ``keys`` are the arrays that
+    a patch keeps of what ``transform`` returns.
     """
 
     def __init__(
@@ -33,9 +34,10 @@ class PatchDataset(Dataset):
         batch_size: int,
         foreground_share: float,
         seed: int,
+        keys: Sequence[str] = ("image", "label"),
     ) -> None:
         self.data, self.cache, self.transform, self.batch_size, self.seed = data, cache, transform, batch_size, seed
-        self.foreground_share = foreground_share
+        self.foreground_share, self.keys = foreground_share, keys
         self._cases: list[tuple[str, Entry, np.ndarray]] = []
 
     def __len__(self) -> int:
@@ -49,7 +51,7 @@ class PatchDataset(Dataset):
             cases, plan = [Case.from_item(item) for item in self.data], self.cache.plan
             self.cache.fill(cases)
             for case in cases:
-                contoured = np.ones(plan.out_channels, bool)
+                contoured = np.ones(plan.class_count, bool)
                 contoured[plan.classes(case.not_contoured(plan.labels))] = False
                 self._cases.append((case.name, self.cache.entry(case), contoured))
 
@@ -64,7 +66,7 @@ class PatchDataset(Dataset):
         by_place = 0 < uniform < self.batch_size
         foreground = number % self.batch_size >= uniform if by_place else random.rand() < self.foreground_share
         patch = self.transform(entry.open() | {"foreground": foreground})
-        arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in ("image", "label")}
+        arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys}
         return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from .description import plain
+from .regions import Regions
 from .sides import AXES, sided_axes
 from .survey import Survey
 
@@ -26,6 +27,8 @@ class Plan:
         patch_size: the size of training patches and of inference windows, in voxels.
         mirror_axes: the anatomical axes along which training mirrors, and so inference may.
         single_piece: the label values that are one connected piece in nearly every training case.
+        nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
+        regions: if the network predicts overlapping regions in place of classes, the label values of each.
     """
 
     label_values: Sequence[int]
@@ -37,6 +40,8 @@ class Plan:
     patch_size: Sequence[int]
     mirror_axes: Sequence[str] = ()
     single_piece: Sequence[int] = ()
+    nonzero: bool = False
+    regions: Regions = field(default_factory=dict)
 
     @property
     def labels(self) -> dict[int, str]:
@@ -47,8 +52,21 @@ class Plan:
         return len(self.channels)
 
     @property
-    def out_channels(self) -> int:
+    def class_count(self) -> int:
         return len(self.label_values) + 1
+
+    @property
+    def outputs(self) -> list[str]:
+        """The name of each of the network's maps."""
+        return list(self.regions) or ["background", *self.label_names]
+
+    @property
+    def out_channels(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def region_classes(self) -> list[list[int]]:
+        return [self.classes(values) for values in self.regions.values()]
 
     @property
     def mirror_dims(self) -> list[int]:
@@ -63,7 +81,9 @@ class Plan:
         return [list(self.label_values).index(value) + 1 for value in values]
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
+        used = {name: value for name, value in asdict(self).items() if value or name not in ("nonzero", "regions")}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
 
 def make_plan(
@@ -76,12 +96,15 @@ def make_plan(
     patch_voxels: int = 64 * 128 * 128,
     mirror_axes: Sequence[str] = tuple(AXES),
     ct_window: Sequence[float] | None = None,
+    normalise: str = "standard",
+    multiple: Sequence[int] | None = None,
 ) -> Plan:
     """Plan for the surveyed cases. ``channels`` are guessed if empty: CT is what contains air.
 
     Without ``patch_size``, a patch of at most ``patch_voxels`` is fitted to the organs and, unless ``spacing`` is
     given, the spacing is made coarser until that patch shows enough of them. CT is clipped to ``ct_window``, or else
-    to the range of the organs.
+    to the range of the organs. ``normalise`` may be ``unit``, which maps that window to 0..1, or ``nonzero``.
+    A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
     """
     native = target_spacing(surveys)
     first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
@@ -95,24 +118,31 @@ def make_plan(
             target = coarsen(target, extent_mm, patch_voxels)
         # A patch larger than the box round the organs costs steps and adds only background.
         voxels = min(patch_voxels, max(math.prod(extent_mm / target), patch_voxels * 0.4))
-        patch_size = fit_patch(size_mm / target, extent_mm / target, voxels)
+        if multiple and multiple[0] == 1:
+            patch_size = [1, *fit_patch((size_mm / target)[1:], (extent_mm / target)[1:], voxels / 12, multiple[1])]
+        else:
+            fitted = fit_patch(size_mm / target, extent_mm / target, voxels)
+            steps = zip(fitted, multiple or (1, 1, 1), strict=True)
+            patch_size = [max(round(side / step), 1) * step for side, step in steps]
 
     channels = channels or [
         "CT" if share > 0.5 else "MR" for share in np.mean([one.has_air for one in surveys], axis=0)
     ]
     sided = sided_axes(labels, surveys)
+    windows = [_ct_window(surveys, at, ct_window) if plain(name) == "ct" else {} for at, name in enumerate(channels)]
+    if normalise == "unit":
+        windows = [one and one | {"mean": one["low"], "std": one["high"] - one["low"]} for one in windows]
     return Plan(
         label_values=list(labels),
         label_names=list(labels.values()),
         channels=list(channels),
-        intensity=[
-            _ct_window(surveys, index, ct_window) if plain(name) == "ct" else {} for index, name in enumerate(channels)
-        ],
+        intensity=windows,
         axes="".join("SAR"[axis] for axis in order),
         spacing=[float(f"{side:.5g}") for side in target],
         patch_size=list(patch_size),
         mirror_axes=[axis for axis in mirror_axes if axis not in sided],
         single_piece=[value for value in labels if _single_piece(surveys, value)],
+        nonzero=normalise == "nonzero",
     )
 
 

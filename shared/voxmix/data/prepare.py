@@ -59,7 +59,9 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
         )
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
     channels = [
-        _normalise(apply_matrices(channel[box], matrices), window)
+        apply_matrices(_standardised_inside(channel[box]), matrices)
+        if plan.nonzero and not window
+        else _normalise(apply_matrices(channel[box], matrices), window)
         for channel, window in zip(turned.array, plan.intensity, strict=True)
     ]
     return np.stack(channels), trace
@@ -68,7 +70,7 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
 def prepare_label(label: Volume, plan: Plan, trace: Trace, shape: Sequence[int]) -> np.ndarray:
     """A label map on its scan's grid, as class numbers on the prepared grid of ``shape``."""
     classes = np.zeros(max(int(label.array.max()), *plan.label_values) + 1, np.uint8)
-    classes[list(plan.label_values)] = range(1, plan.out_channels)
+    classes[list(plan.label_values)] = range(1, plan.class_count)
     cropped = np.ascontiguousarray(reorient(label.array, trace.scan_axes, trace.axes)[trace.box])
     return resample_classes(classes[cropped], axis_matrices(trace.box_shape, shape, trace.spacing, order=1))
 
@@ -77,3 +79,12 @@ def _normalise(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:
     if window:
         return (np.clip(channel, window["low"], window["high"]) - window["mean"]) / window["std"]
     return (channel - float(channel.mean(dtype=np.float64))) / (float(channel.std(dtype=np.float64)) or 1.0)
+
+
+def _standardised_inside(channel: np.ndarray) -> np.ndarray:
+    """Before resampling, which would leave no exact zeros to tell the outside by."""
+    inside = channel != 0
+    if not inside.any():
+        return channel
+    values = channel[inside].astype(np.float64)
+    return (channel - float(values.mean())) / (float(values.std()) or 1.0) * inside

@@ -23,7 +23,8 @@ class SamplePatchd(Randomizable, Transform):
     """Replace ``image`` and ``label`` by a patch, reading only the block that it covers.
 
     If the item's ``foreground`` is true, the patch is centred on a random voxel of a random organ, as far as the scan
-    allows. Space outside the scan is zero and background. Rotation is rigid in millimetres.
+    allows. Space outside the scan is zero and background. Rotation is rigid in millimetres. A patch of one slice
+    stays in its slice.
 
     Args:
         degrees: the largest rotation about each axis.
@@ -50,7 +51,8 @@ class SamplePatchd(Randomizable, Transform):
         start = self._start(np.array(item["label"].shape), item.pop("positions"), item.pop("foreground"))
         matrix = np.eye(3)
         if self.R.rand() < self.rotate_prob:
-            rotation = Rotation.from_euler("xyz", self.R.uniform(-self.degrees, self.degrees, 3), degrees=True)
+            angles = self.R.uniform(-self.degrees, self.degrees, 3) * ([1, 0, 0] if self.patch_size[0] == 1 else 1)
+            rotation = Rotation.from_euler("xyz", angles, degrees=True)
             matrix = rotation.as_matrix() * self.spacing / self.spacing[:, None]
         if self.R.rand() < self.scale_prob:
             matrix = matrix * split_uniform(self.R, *self.scale)
@@ -83,7 +85,8 @@ class SamplePatchd(Randomizable, Transform):
         # grid_sample wants positions in -1..1 with the last axis first.
         theta = np.column_stack([matrix * half, centre - start - (size - 1) / 2]) * 2 / (size - 1)[:, None]
         theta = torch.from_numpy(theta[::-1, [2, 1, 0, 3]].astype(np.float32))
-        grid = F.affine_grid(theta[None], [1, 1, *self.patch_size.tolist()], align_corners=True)
+        d, h, w = self.patch_size.tolist()  # affine_grid warns of a side of 1, whose two ends are the same here
+        grid = F.affine_grid(theta[None], [1, 1, max(d, 2), max(h, 2), max(w, 2)], align_corners=True)[:, :d, :h, :w]
 
         def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
             values = torch.from_numpy(channels.astype(np.float32, copy=False))

@@ -20,7 +20,7 @@ def patient_groups(cases: Sequence[Case], scan_hashes: Sequence[str]) -> list[li
     return [[cases[index] for index in sorted(group)] for group in linked.subsets()]
 
 
-def assign_folds(cases: Sequence[Case], scan_hashes: Sequence[str]) -> dict[str, int]:
+def assign_folds(cases: Sequence[Case], scan_hashes: Sequence[str], folds: int = FOLDS) -> dict[str, int]:
     """Each case's fold. Patients are dealt out site by site, in an order that depends on their names alone."""
 
     def order(group: list[Case]) -> tuple[str, str]:
@@ -28,4 +28,4 @@ def assign_folds(cases: Sequence[Case], scan_hashes: Sequence[str]) -> dict[str,
         return site, min(hashlib.sha256(case.patient.encode()).hexdigest() for case in group)
 
     groups = sorted(patient_groups(cases, scan_hashes), key=order)
-    return {case.name: index % FOLDS for index, group in enumerate(groups) for case in group}
+    return {case.name: index % folds for index, group in enumerate(groups) for case in group}

@@ -70,6 +70,8 @@ class Surveyor:
     ``tick`` is called before each piece of slow work, and may raise to end it.
     """
 
+    max_sample = MAX_SAMPLE
+
     def __init__(self, repair: str | None = None, folder: Path | None = None) -> None:
         self.repair, self.folder = repair, folder
         self.tick: Callable[[], None] = lambda: None
@@ -84,13 +86,21 @@ class Surveyor:
     def all(self, cases: Sequence[Case]) -> list[Survey]:
         return [self(case) for case in progress(cases, "reading")]
 
+    def read(self, case: Case) -> tuple[Volume, Volume]:
+        return read_case(case, self.repair)
+
+    def files(self, case: Case) -> Sequence[Path]:
+        """All that :meth:`read` reads."""
+        return (*case.images, case.label)
+
     def attempt(self, case: Case) -> Survey | VoxmixError:
         """The survey, or what is wrong with the case's files."""
         paths = (*case.images, case.label)
         if paths not in self._known:
             self.tick()
             try:
-                self._known[paths] = self._stored(case, digest(SURVEY_FORMAT, self.repair, *map(file_digest, paths)))
+                key = digest(SURVEY_FORMAT, self.repair, *map(file_digest, self.files(case)))
+                self._known[paths] = self._stored(case, key)
             except VoxmixError as error:
                 self._known[paths] = VoxmixError(str(error))  # the traceback would keep the voxels alive
         return self._known[paths]
@@ -103,7 +113,7 @@ class Surveyor:
                 return Survey(
                     **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
                 )
-        survey = _survey(*read_case(case, self.repair), key)
+        survey = _survey(*self.read(case), key, self.max_sample)
         if path:
             facts = asdict(survey)
             with atomic(path) as temporary:
@@ -111,7 +121,7 @@ class Surveyor:
         return survey
 
 
-def _survey(image: Volume, label: Volume, files_hash: str) -> Survey:
+def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> Survey:
     warnings, segments = geometry_warnings(image), list(label.names.items())
     image, label = image.oriented("SAR"), label.oriented("SAR")
     values = np.ascontiguousarray(label.array)
@@ -135,5 +145,5 @@ def _survey(image: Volume, label: Volume, files_hash: str) -> Survey:
         organs=organs,
         warnings=warnings,
         segments=segments,
-        sample=inside[:, :: max(10, -(-inside.shape[1] // MAX_SAMPLE))].copy(),
+        sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )

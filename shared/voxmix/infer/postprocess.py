@@ -67,6 +67,7 @@ class KeepLargestd(Transform):
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
         self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
+        self.together = bool(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.values:
@@ -74,9 +75,10 @@ class KeepLargestd(Transform):
         pred = data["pred"].clone()
         mask = as_volume(pred)
         turned = reorient(mask.array[0], mask.axes, "SAR")  # so that a tie does not depend on the file's axis order
-        for value, box in enumerate(ndimage.find_objects(turned), start=1):
+        organs = (turned > 0).view(np.uint8) if self.together else turned
+        for value, box in enumerate(ndimage.find_objects(organs), start=1):
             if box and value in self.values:
-                pieces = ndimage.label(turned[box] == value, np.ones((3, 3, 3)))[0]
+                pieces = ndimage.label(organs[box] == value, np.ones((3, 3, 3)))[0]
                 turned[box][(pieces > 0) & (pieces != np.bincount(pieces[pieces > 0]).argmax())] = 0
         return {**data, "pred": pred}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..console import progress
+from ..nets.regions import class_scores
 
 
 def window_starts(size: int, patch: int, overlap: float) -> list[int]:
@@ -33,6 +34,7 @@ class SlidingWindows(Inferer):
             and four of the thesis's patches on a GPU.
         device: where the result is summed; by default with the input. ``cpu`` spares a GPU's memory.
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
+        regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
     """
 
     def __init__(
@@ -44,10 +46,11 @@ class SlidingWindows(Inferer):
         batch_voxels: int | None = None,
         device: str | torch.device | None = None,
         search: Any = None,
+        regions: Sequence[Sequence[int]] = (),
     ) -> None:
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
-        self.batch_voxels, self.search = batch_voxels, search
-        dims = [dim + 2 for dim in mirror_dims]
+        self.batch_voxels, self.search, self.regions = batch_voxels, search, regions
+        dims = [dim + 2 for dim in mirror_dims if patch_size[dim] > 1]
         self.flips = [list(chosen) for n in range(len(dims) + 1) for chosen in itertools.combinations(dims, n)]
 
     def passes(self, shape: Sequence[int]) -> int:
@@ -82,7 +85,7 @@ class SlidingWindows(Inferer):
         for first in progress(range(batches), "windows", unit="batch", leave=False):
             batch = passes[first::batches]
             views = torch.cat([image[:, :, d, h, w].flip(dims) for (d, _), (h, _), (w, _), dims in batch])
-            probabilities = network(views).float().softmax(1).to(device)
+            probabilities = class_scores(network(views), self.regions).to(device)
             if not result.numel():
                 result = probabilities.new_zeros(len(image), probabilities.shape[1], *image.shape[2:])
             for ((d, wd), (h, wh), (w, ww), dims), view in zip(batch, probabilities.split(len(image)), strict=True):

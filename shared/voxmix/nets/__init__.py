@@ -1,8 +1,9 @@
 """The networks. Nothing here knows of files."""
 
+from .ablation import remove_modules
 from .baseline import BaselineUNet
 from .mixer_unet import MixerUNet
 from .mixers import MIXERS, Site
 from .reference import import_reference_weights
 
-__all__ = ["MIXERS", "BaselineUNet", "MixerUNet", "Site", "import_reference_weights"]
+__all__ = ["MIXERS", "BaselineUNet", "MixerUNet", "Site", "import_reference_weights", "remove_modules"]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
-from .layers import pad_to_multiple
+from .layers import crop_padding, pad_to_multiple
 from .switch import as_switch
 
 
@@ -58,15 +58,18 @@ class BaselineUNet(nn.Module):
         )
         # DynUNet's own wiring stores each weight under two names, and with deep supervision it cannot be scripted.
         self.encoder = nn.ModuleList([net.input_block, *net.downsamples, net.bottleneck])
+        self.token_size, self.encoder_widths = [1, 1, 1], filters
         self.decoder = net.upsamples
         self.heads = nn.ModuleList(net.get_output_block(level) for level in range(min(outputs, stages - 1)))
         self.heads.apply(net.initialize_weights)
 
-    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
+    def _padded(self, image: Tensor) -> Tensor:
         padded = pad_to_multiple(image, self.multiple)
         if list(padded.shape[2:]) == self.multiple:  # instance norm needs more than one voxel at the lowest level
             padded = torch.cat([padded, torch.zeros_like(padded)], dim=4)
-        x = padded
+        return padded
+
+    def _levels(self, x: Tensor) -> list[Tensor]:
         skips: list[Tensor] = []
         for block in self.encoder:
             if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
@@ -74,7 +77,16 @@ class BaselineUNet(nn.Module):
             else:
                 x = block(x)
             skips.append(x)
-        skips.pop()
+        return skips
+
+    def encode(self, image: Tensor) -> list[Tensor]:
+        """Each encoder level's map, channels last, the finest first."""
+        return [level.movedim(1, -1) for level in self._levels(self._padded(image))]
+
+    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
+        padded = self._padded(image)
+        skips = self._levels(padded)
+        x = skips.pop()
         decoded: list[Tensor] = []
         for block in self.decoder:
             if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
@@ -85,7 +97,7 @@ class BaselineUNet(nn.Module):
         logits: list[Tensor] = []
         for level, head in enumerate(self.heads):
             if level == 0 or self.training:
-                logits.append(_crop(head(decoded[level]), image, padded))
+                logits.append(crop_padding(head(decoded[level]), image, padded))
         if self.training:
             return logits
         return logits[0]
@@ -94,9 +106,3 @@ class BaselineUNet(nn.Module):
     def weight_roles(self) -> dict[str, tuple[str, ...]]:
         """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
         return {"stem": ("encoder.0.conv1.",), "encoder": ("encoder.",), "heads": ("heads.",)}
-
-
-def _crop(logits: Tensor, image: Tensor, padded: Tensor) -> Tensor:
-    """Cut off the part of ``logits``, at whatever scale, that belongs to the padding."""
-    d, h, w = [-(-image.shape[axis] * logits.shape[axis] // padded.shape[axis]) for axis in (2, 3, 4)]
-    return logits[:, :, :d, :h, :w]

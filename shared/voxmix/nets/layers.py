@@ -29,6 +29,12 @@ def pad_to_multiple(image: Tensor, multiple: list[int]) -> Tensor:
     return F.pad(image, padding) if max(padding) > 0 else image
 
 
+def crop_padding(logits: Tensor, image: Tensor, padded: Tensor) -> Tensor:
+    """Cut off the part of ``logits``, at whatever scale, that belongs to the padding."""
+    d, h, w = [-(-image.shape[axis] * logits.shape[axis] // padded.shape[axis]) for axis in (2, 3, 4)]
+    return logits[:, :, :d, :h, :w]
+
+
 class Conv(nn.Conv3d):
     """A convolution that takes and returns channels-last tokens."""
 

@@ -42,6 +42,7 @@ class MixerUNet(nn.Module):
         drop_path: the highest rate of stochastic depth, in the encoder and again in the decoder.
         outputs: how many decoder stages have a head, at most.
         checkpointing: save memory in training by computing the embedding and each block again in the backward pass.
+        ablate: leave out every Transformer block. The embedding and the steps down and up stay.
 
     Example:
         >>> net = MixerUNet(mixer="conv", position="none", embed_width=8, width=8, stages=2).eval()
@@ -69,11 +70,18 @@ class MixerUNet(nn.Module):
         drop_path: float = 0.2,
         outputs: int = 2,
         checkpointing: bool = False,
+        ablate: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(mixer, str) and mixer not in MIXERS:
             raise unknown("mixer", mixer, MIXERS)
         norm, checkpointing = as_switch("norm", norm), as_switch("checkpointing", checkpointing)
+        self.ablated = as_switch("ablate", ablate)
+        if self.ablated and mixer != "attention":
+            raise VoxmixError(
+                "this network's mixer is not attention, so it has no Transformer to ablate. Leave ablate out, or "
+                "name the modules to remove, as in --ablate 'encoder.*.blocks,decoder.*.blocks'."
+            )
         if stages < 2 or len(token_size) != 3 or any(side != 1 and side % 2 for side in token_size):
             raise VoxmixError(
                 f"{stages} stages with tokens of {token_size} cannot be built. "
@@ -81,6 +89,7 @@ class MixerUNet(nn.Module):
             )
         factory = MIXERS[mixer] if isinstance(mixer, str) else mixer
         widths, head_counts = per_stage("width", width, stages), per_stage("heads", heads, stages)
+        self.token_size, self.encoder_widths = list(token_size), widths
         self.multiple = [side << (stages - 1) for side in token_size]
         coarsest = [math.ceil(side / step) for side, step in zip(patch_size, self.multiple, strict=True)]
 
@@ -94,7 +103,7 @@ class MixerUNet(nn.Module):
                     mlp_ratio,
                     drop_path * (first + index) / max(total - 1, 1),
                 )
-                for index in range(depth)
+                for index in range(0 if self.ablated else depth)
             ]
 
         self.embed = embedding(in_channels, embed_width, token_size, norm)

@@ -42,6 +42,12 @@ class Arm:
     match: bool
     entry: Entry
 
+    def ablates(self, other: "Arm") -> bool:
+        """Whether this is ``other`` but for the ablation."""
+        ours, theirs = ({**arm.changes, "ablate": None} for arm in (self, other))
+        differ = self.changes.get("ablate") and not other.changes.get("ablate")
+        return bool(differ) and (self.bundle, ours) == (other.bundle, theirs)
+
     def blamed(self) -> AbstractContextManager[None]:
         return self.entry.blamed(f"the arm {self.name}")
 
@@ -124,6 +130,8 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
     title = name.text() if name and name is not source else Path(bundle).name
     if "bundle" not in own and name and name.text().lower() not in shipped() and bundle in shipped():
         title = name.text()
+    if changes.get("ablate") and name is None:
+        title += " ablated"
     return Arm(title, bundle, changes, match, name or body)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..bundle.cohort import Cohort, Items
 from ..bundle.guard import find_target
 from ..bundle.running import open_workflow
 from ..bundle.settings import Settings
+from ..bundle.starting import ablated
 from ..bundle.values import literal
 from ..data.plan import Plan
 from ..errors import VoxmixError, root_cause, user_error
@@ -61,14 +63,19 @@ class Blueprint:
     def plan(self) -> Plan:
         return self.workflow.parser.get_parsed_content("plan")
 
-    @property
+    @cached_property
     def parameters(self) -> int:
-        return count_parameters(self.get("network_def"))
+        return self._count(self.get("network_def"))
+
+    def _count(self, network: torch.nn.Module) -> int:
+        return count_parameters(ablated(network, self.settings.ablate, self.plan))
 
     def check(self) -> None:
         """Refuse a network that cannot learn, or cannot start as the other arms do."""
         if not self.parameters:
             raise VoxmixError("its network has no parameters to train. Check its _target_.")
+        if self.plan.regions:
+            raise VoxmixError(f"{self.settings.task} predicts regions, and a study compares labels. Leave task out.")
         if self.settings.background_logit and not output_biases(self.get("network_def"), self.plan.out_channels):
             raise VoxmixError(
                 f"its network has no output layer with {self.plan.out_channels} biases, one a class. Check its "
@@ -87,6 +94,8 @@ class Blueprint:
         if "width" not in arguments:
             raise VoxmixError("its network is given no 'width' to solve. Give it one, or set match_parameters: false.")
         ours = str(self.workflow.parser["network_def#width"]).startswith("$@architecture")
+        if ours and "stages" not in arguments:
+            raise VoxmixError("a published network's width is not solved for. Set it, and match_parameters: false.")
         single = not ours and isinstance(arguments["width"], int)
         stages = arguments["stages"] if ours else 1 if single else len(arguments["width"])
         # A mixer of the user's own may split its channels among the heads too.
@@ -95,7 +104,8 @@ class Blueprint:
 
         def parameters(widths: Sequence[int]) -> int:
             with torch.device("meta"):
-                return count_parameters(component.instantiate(width=widths[0] if single else list(widths)))
+                network = component.instantiate(width=widths[0] if single else list(widths))
+            return self._count(network)
 
         widths = solve_widths(parameters, target, multiples)
         for stage in reversed(range(stages - 1)):  # each earlier stage holds fewer parameters, so its steps are finer

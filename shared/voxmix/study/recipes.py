@@ -8,7 +8,7 @@ from ..bundle.catalog import train_config
 from ..bundle.cohort import Cohort
 from ..bundle.identity import same_config
 from ..bundle.record import Record
-from ..bundle.settings import ARCHITECTURE, SINCE_0_2
+from ..bundle.settings import ADDED, ARCHITECTURE
 from ..bundle.variants import VARIANTS
 from ..data.cases import Case
 from ..errors import VoxmixError, some
@@ -76,9 +76,10 @@ class Recipes:
             elif ratio and recipe.changes.keys() & _SIZES and not arm.changes.keys() & _SIZES:
                 # A width for all arms would erase the size that a variant has relative to transformer.
                 plain = self._plain(replace(arm, bundle="transformer", changes={}), extra, data, cases)
-                target = round(ratio * plain.blueprint().parameters)
+                target = round(ratio * replace(plain, changes=_whole(plain.changes)).blueprint().parameters)
             with arm.blamed():
-                widths = recipe.blueprint().matched(target, strict) if target else {}
+                sized = recipe if strict else replace(recipe, changes=_whole(recipe.changes))
+                widths = sized.blueprint().matched(target, strict) if target else {}
             kept = {name: value for name, value in recipe.changes.items() if not (widths and name == "parameter_ratio")}
             self._solved[key] = replace(recipe, changes=kept | widths)
         return self._solved[key]
@@ -105,11 +106,15 @@ class Recipes:
 
     def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
         """The study's settings, less those that this arm's bundle has no use for, and then the arm's own."""
-        unused = {*ARCHITECTURE, "beta2", *SINCE_0_2} - train_config(arm.bundle).keys()
+        unused = {*ARCHITECTURE, "beta2", "slices", *ADDED} - train_config(arm.bundle).keys()
         common = {
             name: value
             for name, value in with_changes(self.study.train, extra).items()
-            if name not in unused or SINCE_0_2.get(name, value) != value
+            if name not in unused or ADDED.get(name, value) != value
         }
         with arm.blamed():
             return Recipe(arm, with_channels(common | dict(arm.changes)), data, cases)
+
+
+def _whole(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in changes.items() if name != "ablate"}

@@ -189,11 +189,14 @@ def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretraining
     if clash := arms.keys() & set(tuned):
         raise arms[min(clash)].entry.error(f"'{min(clash)}' is also the name of a pretrained arm. Rename it.")
     pairs = [(arm, baseline) for arm in arms if arm != baseline]
+    ablations = [(arm, whole) for arm in arms for whole in arms if arms[arm].ablates(arms[whole])]
+    pairs = [pair for pair in pairs if pair[::-1] not in ablations] + ablations
     for item in entries["compare"].items() if "compare" in entries else ():
         pair = [part.choice("arm", [*arms, *tuned]) for part in item.items()]
         if len(set(pair)) != 2 or len(pair) != 2:
             raise item.error("each comparison needs two different arms, as in compare: [[a, b], [c, d]].")
-        pairs = [other for other in pairs if set(other) != set(pair)] + [(pair[0], pair[1])]
+        if (pair[1], pair[0]) not in ablations:
+            pairs = [other for other in pairs if set(other) != set(pair)] + [(pair[0], pair[1])]
     # Each pair is compared again after each pretraining, and each pretrained arm with itself from scratch.
     for one, (arm, other) in itertools.product(pretrainings, list(pairs)):
         if arm in one.arms and other in one.arms:

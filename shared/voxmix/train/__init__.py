@@ -3,7 +3,7 @@
 from .checkpoint import Checkpoint
 from .gradients import ClipGradients
 from .history import History
-from .loss import DeepSupervision, DiceCrossEntropy, prepare_batch
+from .loss import DeepSupervision, DiceCrossEntropy, RegionDiceCrossEntropy, prepare_batch
 from .monitor import PatchMonitor
 from .schedule import Budget, Schedule
 
@@ -15,6 +15,7 @@ __all__ = [
     "DiceCrossEntropy",
     "History",
     "PatchMonitor",
+    "RegionDiceCrossEntropy",
     "Schedule",
     "prepare_batch",
 ]

@@ -85,7 +85,7 @@ def _coarse(locator: Locator, entry: Entry, plan: Plan) -> Tensor:
     """A case in cells: its channels, and then whether each organ is in the cell."""
     arrays = entry.open()
     image = locator.shrink(torch.from_numpy(np.array(arrays["image"])), plan.spacing)
-    organs = torch.zeros(plan.out_channels, *image.shape[1:])
+    organs = torch.zeros(plan.class_count, *image.shape[1:])
     voxels = np.nonzero(arrays["label"])
     cells = [at * n // side for at, n, side in zip(voxels, image.shape[1:], arrays["label"].shape, strict=True)]
     organs[torch.from_numpy(arrays["label"][voxels]).long(), *map(torch.from_numpy, cells)] = 1

@@ -55,11 +55,42 @@ class DiceCrossEntropy(nn.Module):
 
         p = log_p.exp()
         truth = torch.zeros_like(p).scatter_(1, label, 1.0)
-        by_sample = torch.stack([(p * truth).sum(2), p.sum(2) + truth.sum(2), torch.ones_like(p[..., 0])])
-        overlap, size, samples = ranks.total((by_sample * contoured).sum(1)[:, 1:])
-        dice = (2 * overlap + self.smooth) / (size + self.smooth + 1e-8)
-        drawn = samples > 0
-        return -picked.mean() - (dice * drawn).sum() / drawn.sum().clamp(min=1)
+        return -picked.mean() - _mean_dice(p, truth, contoured, self.smooth, first=1)
+
+
+class RegionDiceCrossEntropy(nn.Module):
+    """The same sum for overlapping ``regions`` of class numbers, with a sigmoid for each.
+
+    A sample stays out of a region of which any class was not contoured.
+    """
+
+    def __init__(self, regions: Sequence[Sequence[int]], smooth: float = 1e-5) -> None:
+        super().__init__()
+        self.regions, self.smooth = regions, smooth
+
+    def forward(self, logits: Tensor, target: Target) -> Tensor:
+        truth, contoured = region_target(target, self.regions)
+        logits, truth = logits.flatten(2).float(), truth.flatten(2).float()
+        entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(2)
+        return (entropy * contoured).mean() - _mean_dice(logits.sigmoid(), truth, contoured, self.smooth)
+
+
+def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """Each region's mask (batch, regions, d, h, w), and whether it was contoured (batch, regions)."""
+    label = target.label if isinstance(target, PartialLabels) else target
+    masks = torch.cat([torch.isin(label, label.new_tensor(classes)) for classes in regions], dim=1)
+    if not isinstance(target, PartialLabels):
+        return masks, masks.new_ones(masks.shape[:2])
+    return masks, torch.stack([target.contoured[:, list(classes)].all(1) for classes in regions], dim=1)
+
+
+def _mean_dice(p: Tensor, truth: Tensor, contoured: Tensor, smooth: float, first: int = 0) -> Tensor:
+    """Over the maps from number ``first`` on that any sample has had drawn."""
+    by_sample = torch.stack([(p * truth).sum(2), p.sum(2) + truth.sum(2), torch.ones_like(p[..., 0])])
+    overlap, size, samples = ranks.total((by_sample * contoured).sum(1)[:, first:])
+    dice = (2 * overlap + smooth) / (size + smooth + 1e-8)
+    drawn = samples > 0
+    return (dice * drawn).sum() / drawn.sum().clamp(min=1)
 
 
 class DeepSupervision(nn.Module):

@@ -1,6 +1,6 @@
 """A cheap look at held-out patches, for the learning curve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from monai.engines import SupervisedTrainer
@@ -8,16 +8,21 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..data.patches import PatchDataset, PatchLoader
-from .loss import Target, split_target
+from .loss import Target, region_target, split_target
 
 
 class PatchMonitor:
     """The loss and the organs' mean Dice on the same ``batches`` of unaugmented patches every time."""
 
     def __init__(
-        self, network: nn.Module, dataset: PatchDataset, loss: Callable[[Tensor, Target], Tensor], batches: int
+        self,
+        network: nn.Module,
+        dataset: PatchDataset,
+        loss: Callable[[Tensor, Target], Tensor],
+        batches: int,
+        regions: Sequence[Sequence[int]] = (),
     ) -> None:
-        self.network, self.dataset, self.loss = network, dataset, loss
+        self.network, self.dataset, self.loss, self.regions = network, dataset, loss, regions
         self.batches = batches if len(dataset) else 0
 
     @torch.no_grad()
@@ -31,10 +36,17 @@ class PatchMonitor:
             with torch.autocast("cuda", enabled=engine.amp):
                 logits = self.network(image)
             losses.append(self.loss(logits, target))
-            label, contoured = split_target(target, logits)
-            classes = torch.arange(logits.shape[1], device=label.device)[:, None]
-            found, truth = logits.max(1, keepdim=True).indices.flatten(2) == classes, label.flatten(2) == classes
+            found, truth, contoured = self._masks(logits, target)
             counts.append((torch.stack([2 * (found & truth).sum(2), found.sum(2) + truth.sum(2)]) * contoured).sum(1))
-        overlap, size = ranks.total(torch.stack(counts).sum(0)[:, 1:])
+        overlap, size = ranks.total(torch.stack(counts).sum(0))
         loss = ranks.total(torch.stack(losses).mean()) / ranks.count()
         return {"val_loss": loss.item(), "val_dice": (overlap / size).nanmean().nan_to_num().item()}
+
+    def _masks(self, logits: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:
+        """Each organ's or region's predicted and true mask, flattened, and whether it was contoured."""
+        if self.regions:
+            truth, contoured = region_target(target, self.regions)
+            return logits.flatten(2) > 0, truth.flatten(2), contoured
+        label, contoured = split_target(target, logits)
+        organs = torch.arange(1, logits.shape[1], device=label.device)[:, None]
+        return logits.max(1, keepdim=True).indices.flatten(2) == organs, label.flatten(2) == organs, contoured[:, 1:]

@@ -17,11 +17,14 @@ def output_biases(network: nn.Module, classes: int) -> list[Tensor]:
     return [bias for bias in biases if bias is not None and bias.shape == (classes,)]
 
 
-def lean_to_background(network: nn.Module, classes: int, logit: float) -> None:
-    """Set the output biases to ``logit`` for the background and to zero for the organs.
+def lean_to_background(network: nn.Module, classes: int, logit: float, regions: bool = False) -> None:
+    """Set the output biases to ``logit`` for the background and to zero for the organs; for ``regions``, to minus it.
 
     A network that starts from even odds spends its first few hundred steps on learning that organs are rare.
     """
     with torch.no_grad():
         for bias in output_biases(network, classes):
-            bias.zero_()[0] = logit
+            if regions:
+                bias.fill_(-logit)
+            else:
+                bias.zero_()[0] = logit

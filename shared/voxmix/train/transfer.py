@@ -41,14 +41,12 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
     """
     weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     roles, state = weight_roles(network), network.state_dict()
-    old_rows = {plain(name): row for row, name in enumerate(source.label_names, start=1)}
-    rows = {0: 0} | {
-        row: old_rows[plain(n)] for row, n in enumerate(target.label_names, start=1) if plain(n) in old_rows
-    }
+    rows = _head_rows(source, target) if any(name.startswith(roles["heads"] or "") for name in weights) else {}
+    sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
 
     fitted, loaded = {}, 0
     for name, fresh in state.items():
-        if (old := weights.get(name)) is None:
+        if (old := weights.get(name)) is None or old.ndim != fresh.ndim:
             continue
         share = 1.0
         if name.startswith(roles["heads"]):
@@ -57,14 +55,14 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
                 _move_rows(old, fresh, rows, int(transposed and fresh.ndim > 1)),
                 len(rows) / target.out_channels,
             )
-        elif name.startswith(roles["stem"]) and old.ndim == 5:
+        elif name.startswith(roles["stem"]) and old.ndim >= 4:
             old = _adapt_stem(old, source.channels, target.channels)
         elif name.endswith("bias_table"):
             old = _resize_bias_table(old, len(fresh))
         elif name == "position.table":
-            old = F.interpolate(old, fresh.shape[2:], mode="trilinear")
+            old = F.interpolate(old, fresh.shape[2:], mode="trilinear" if old.ndim == 5 else "bilinear")
         if old is not None and old.shape == fresh.shape:
-            fitted[name], loaded = old, loaded + round(share * old.numel())
+            fitted[name], loaded = old, loaded + round(share * sizes.get(name, 0))
 
     if lacking := [name for name in state if name.startswith(roles["encoder"]) and name not in fitted]:
         raise VoxmixError(
@@ -75,10 +73,12 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
         raise VoxmixError(
             f"the pretrained encoder has parts that this one lacks: {some(extra, 3)}. Fine-tune the same variant."
         )
+    if broken := [name for name, tensor in fitted.items() if not tensor.isfinite().all()]:
+        raise VoxmixError(f"the pretrained weights are not finite in {some(broken, 3)}. Use other weights.")
     network.load_state_dict(fitted, strict=False)
-    carried = {name: row in rows for row, name in enumerate(target.label_names, start=1)}
+    carried = {name: row in rows for row, name in enumerate(target.outputs) if row or target.regions}
     return Transfer(
-        loaded / sum(tensor.numel() for tensor in state.values()),
+        loaded / sum(sizes.values()),
         [name for name in carried if carried[name]],
         [name for name in carried if not carried[name]],
     )
@@ -92,6 +92,14 @@ def freeze_encoder(network: nn.Module, except_stem: bool = False) -> None:
         parameter.requires_grad_(
             not name.startswith(roles["encoder"]) or (except_stem and name.startswith(roles["stem"]))
         )
+
+
+def _head_rows(source: Plan, target: Plan) -> dict[int, int]:
+    """For each output that both plans have, its old row by its new one. A class's row means nothing to a region."""
+    if bool(source.regions) != bool(target.regions):
+        return {}
+    old = {plain(name): row for row, name in enumerate(source.outputs)}
+    return {row: old[plain(name)] for row, name in enumerate(target.outputs) if plain(name) in old}
 
 
 def _move_rows(old: Tensor, fresh: Tensor, rows: Mapping[int, int], dim: int) -> Tensor | None:

@@ -1,0 +1,30 @@
+title: Transformer ablation on hippocampus MRI
+dataset: hippocampus
+test: 0.15
+arms:
+  - unet
+  - unetr
+  - {bundle: unetr, ablate: true}
+  - swin_unetr_small
+  - {bundle: swin_unetr_small, ablate: true}
+  - transbts
+  - {bundle: transbts, ablate: true}
+  - cotr
+  - {bundle: cotr, ablate: true}
+  - nnformer
+  - {bundle: nnformer, ablate: true}
+  - transunet
+  - {bundle: transunet, ablate: true}
+  - transfuse
+  - {bundle: transfuse, ablate: true}
+  - utnet
+  - {bundle: utnet, ablate: true}
+baseline: unet
+seeds: [0, 1]
+metrics: [dice, surface_dice]
+train:
+  preset: cpu
+  max_steps: 500
+  tolerance_mm: 1
+  overlap: 0.25
+  mirror: false

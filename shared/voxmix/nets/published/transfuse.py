@@ -1,0 +1,102 @@
+"""TransFuse-S (Zhang et al., 2021): a 2D ResNet and a ViT side by side, fused at three scales."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..switch import as_switch
+from .frame import Network2D
+from .parts import Position, Residual, ViT, conv_norm, doubled, norm_conv, resized
+
+
+def _block(before: int, after: int, stride: int = 1) -> Residual:
+    shortcut = None if before == after else conv_norm(before, after, 1, stride, relu=False)
+    layers = conv_norm(before, after, 3, stride), conv_norm(after, after, relu=False)
+    return Residual(*layers, shortcut=shortcut, after=nn.ReLU(inplace=True))
+
+
+class _Fusion(nn.Module):
+    """Joins the convolutional map gated by pixel, the Transformer's gated by channel, and their product."""
+
+    def __init__(self, width: int, other: int, reduction: int) -> None:
+        super().__init__()
+        self.by_pixel = conv_norm(2, 1, 7, relu=False)
+        hidden = max(other // reduction, 1)
+        self.by_channel = nn.Sequential(nn.Conv2d(other, hidden, 1), nn.ReLU(), nn.Conv2d(hidden, other, 1))
+        self.local, self.wide = (conv_norm(before, width, 1, relu=False) for before in (width, other))
+        self.product = conv_norm(width, width)
+        joined, half = 2 * width + other, max(width // 2, 1)
+        layers = norm_conv(joined, half, 1), norm_conv(half, half), norm_conv(half, width, 1)
+        self.join = Residual(*layers, shortcut=nn.Conv2d(joined, width, 1), after=nn.Dropout2d(0.1))
+
+    def forward(self, local: Tensor, wide: Tensor) -> Tensor:
+        pixels = self.by_pixel(torch.stack([local.amax(1), local.mean(1)], dim=1)).sigmoid()
+        channels = self.by_channel(wide.mean((2, 3), keepdim=True)).sigmoid()
+        product = self.product(self.local(local) * self.wide(wide))
+        return self.join(torch.cat([local * pixels, wide * channels, product], dim=1))
+
+
+class _Up(nn.Module):
+    """Doubles the grid and joins a skip that an attention gate has weighted."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.coarse, self.fine = (conv_norm(before, width, 1, relu=False) for before in (2 * width, width))
+        self.gate = nn.Sequential(nn.ReLU(), conv_norm(width, 1, 1, relu=False), nn.Sigmoid())
+        self.block = _block(3 * width, width)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        x = doubled(x)
+        return self.block(torch.cat([skip * self.gate(self.coarse(x) + self.fine(skip)), x], dim=1))
+
+
+class TransFuse(Network2D):
+    """Ablated, its second branch is the patch embedding and the position table, without the ViT."""
+
+    roles = ("stem.0.0.", "tokens."), ("stem.", "resnet.", "tokens.", "position.", "transformer."), ("heads.",)
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 1,
+        out_channels: int = 4,
+        patch_size: Sequence[int] = (1, 512, 512),
+        width: int = 64,
+        embed_width: int = 384,
+        heads: int = 6,
+        depth: int = 8,
+        ablate: bool = False,
+    ) -> None:
+        super().__init__()
+        self.ablated = as_switch("ablate", ablate)
+        self.stem = nn.Sequential(conv_norm(in_channels, width, 7, 2), nn.MaxPool2d(3, 2, 1))
+        self.resnet = nn.ModuleList([nn.Sequential(*(_block(width, width) for _ in range(3)))])
+        for own, blocks in ((2 * width, 4), (4 * width, 6)):
+            self.resnet.append(nn.Sequential(_block(own // 2, own, 2), *(_block(own, own) for _ in range(blocks - 1))))
+        self.tokens = nn.Conv2d(in_channels, embed_width, 16, 16)
+        # The reference's input is small, and the published count has no room for a table of all tokens at 512².
+        self.position = Position(embed_width, [min(side, 256) for side in patch_size[-2:]], 16)
+        self.transformer = nn.Identity() if self.ablated else ViT(embed_width, heads, depth, 4, 0.0)
+        self.ups = nn.ModuleList([_block(embed_width, 2 * width), _block(2 * width, width)])
+        self.fusions = nn.ModuleList(
+            [_Fusion(4 * width, embed_width, 4), _Fusion(2 * width, 2 * width, 2), _Fusion(width, width, 1)]
+        )
+        self.decoder, self.dropout = nn.ModuleList([_Up(2 * width), _Up(width)]), nn.Dropout2d(0.2)
+        self.necks = nn.ModuleList(conv_norm(width, width) for _ in range(2))
+        self.necks.append(nn.Sequential(conv_norm(4 * width, width, 1), conv_norm(width, width)))
+        self.heads = nn.ModuleList(nn.Conv2d(width, out_channels, 3, padding=1) for _ in range(3))
+
+    def predict_slices(self, image: Tensor) -> list[Tensor]:
+        x, local = self.stem(image), []
+        for stage in self.resnet:
+            local.append(x := self.dropout(stage(x)))
+        wide = [self.dropout(self.transformer(self.position(self.tokens(image))))]
+        for up in self.ups:
+            wide.append(self.dropout(up(doubled(wide[-1]))))
+        fused = [fusion(local.pop(), one) for fusion, one in zip(self.fusions, wide, strict=True)]
+        x = fused[0]
+        for up, skip in zip(self.decoder, fused[1:], strict=True):
+            x = up(x, skip)
+        maps = (x, wide[-1], fused[0]) if self.training else (x,)
+        return [resized(self.heads[i](self.necks[i](one)), image.shape[2:]) for i, one in enumerate(maps)]

@@ -1,0 +1,62 @@
+"""UNETR (Hatamizadeh et al., 2022), from MONAI."""
+
+from collections.abc import Sequence
+
+from monai.networks import nets
+from torch import Tensor, nn
+
+from ..switch import as_switch
+from .frame import Network3D
+from .parts import Position, check_heads, replace_instance_norms
+
+
+class UNETR(Network3D):
+    """MONAI's layers, wired here because its own wiring takes one input size only.
+
+    Ablated, the linear tokeniser alone feeds the decoder: the layers, the final norm and the position table go.
+    """
+
+    multiple = (16, 16, 16)
+    roles = (
+        ("tokens.", "encoder.0.layer.conv1.", "encoder.0.layer.conv3."),
+        ("tokens.", "position.", "transformer.", "norm."),
+        ("head.",),
+    )
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 1,
+        out_channels: int = 4,
+        patch_size: Sequence[int] = (128, 128, 128),
+        width: int = 16,
+        embed_width: int = 768,
+        heads: int = 12,
+        ablate: bool = False,
+    ) -> None:
+        super().__init__()
+        check_heads(embed_width, heads)
+        self.ablated = as_switch("ablate", ablate)
+        net = nets.UNETR(in_channels, out_channels, 16, width, embed_width, 4 * embed_width, heads)
+        replace_instance_norms(net)
+        for block in net.vit.blocks:
+            block.norm_cross_attn = nn.Identity()  # MONAI builds it and never uses it
+        self.tokens = net.vit.patch_embedding.patch_embeddings
+        self.position = nn.Identity() if self.ablated else Position(embed_width, patch_size, 16)
+        self.transformer = nn.ModuleList(nn.Identity() if self.ablated else block for block in net.vit.blocks)
+        self.norm = nn.Identity() if self.ablated else net.vit.norm
+        self.encoder = nn.ModuleList([net.encoder1, net.encoder2, net.encoder3, net.encoder4])
+        self.decoder = nn.ModuleList([net.decoder5, net.decoder4, net.decoder3, net.decoder2])
+        self.head = net.out
+
+    def predict(self, image: Tensor) -> list[Tensor]:
+        grid = self.position(self.tokens(image))
+        x, taps = grid.flatten(2).transpose(1, 2), [image]
+        for index, block in enumerate(self.transformer):
+            x = block(x)
+            if index in (3, 6, 9):
+                taps.append(x.transpose(1, 2).reshape(grid.shape))
+        x = self.norm(x).transpose(1, 2).reshape(grid.shape)
+        for up, encode in zip(self.decoder, reversed(self.encoder), strict=True):
+            x = up(x, encode(taps.pop()))
+        return [self.head(x)]
