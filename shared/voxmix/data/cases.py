@@ -1,4 +1,4 @@
-"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts."""
+"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2, plain and KiTS layouts."""
 
 import difflib
 import re
@@ -11,8 +11,12 @@ from ..errors import VoxmixError, some
 from .description import Description, plain, read_description
 from .findings import Finding
 from .io import stem
+from .kits import Kits, case_of, find_kits
 from .scans import channel_files, channel_groups, child, contents, list_files
 from .table import read_case_table
+
+_UNLISTED = "left out: dataset.json does not list it under 'training'."
+_ABSENT = "dataset.json lists it, but it has no label file."
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def item_images(item: Mapping[str, Any]) -> tuple[Path, ...]:
 
 def item_name(item: Mapping[str, Any]) -> str:
     first = item_images(item)[0]
-    return str(item.get("case") or stem(first) or first.name)
+    return str(item.get("case") or case_of(first) or stem(first) or first.name)
 
 
 def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tuple[int, ...]:
@@ -80,7 +84,7 @@ def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tup
 
 def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]) -> dict[str, str] | None:
     """Remove a case's row from ``table`` and return it. The row may be named after the label or after the scan."""
-    names = [case.casefold(), *(_key(path.name) for path in images[:1])]
+    names = [case.casefold(), *(_key(case_of(path) or path.name) for path in images[:1])]
     return next((table.pop(name) for name in names if name in table), None)
 
 
@@ -94,9 +98,13 @@ def find_cases(root: Path) -> DataSet:
         raise VoxmixError(f"{root}: no such folder. Check the path.")
     image_folder, label_folder = child(root, "imagesTr", "images"), child(root, "labelsTr", "labels")
     if not (image_folder and label_folder):
+        if kits := find_kits(root):
+            dataset = _pair_kits(kits)
+            return _with_columns(dataset, kits.table) if kits.table else dataset
         raise VoxmixError(
             f"{root}: no cases found. It holds {contents(root)}. "
-            "Give a folder with imagesTr/ and labelsTr/, or with images/ and labels/."
+            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, "
+            "or with KiTS's case_00000/imaging.nii.gz and segmentation.nii.gz."
         )
     described, table = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
@@ -127,7 +135,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
             continue
         used |= set(files)
         if listed and name.casefold() not in listed:
-            findings.append(Finding(name, "warning", "left out: dataset.json does not list it under 'training'."))
+            findings.append(Finding(name, "warning", _UNLISTED))
         else:
             cases.append(Case(name, files, path))
     findings += [
@@ -136,10 +144,30 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
         if path not in used
     ]
     absent = listed.keys() - labelled
-    findings += [
-        Finding(name, "warning", "dataset.json lists it, but it has no label file.") for name in sorted(absent)
-    ]
+    findings += [Finding(name, "warning", _ABSENT) for name in sorted(absent)]
     return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
+
+
+def _pair_kits(kits: Kits) -> DataSet:
+    kits.require_scans()
+    kits.require_labels()
+    description, lacking = kits.description(), kits.lacking_scans()
+    # A listed label gives its case by its folder, or by its own name if the list was made for another layout.
+    known, listed = {name.casefold() for name in (*kits.labels, *kits.unlabelled)}, set()
+    for path in (Path(label.replace("\\", "/")) for _, label in description.pairs):
+        listed.add(_key(path.parent.name if path.parent.name.casefold() in known else case_of(path) or path.name))
+    cases, findings = [], []
+    for name, label in kits.labels.items():
+        if listed and name.casefold() not in listed:
+            findings.append(Finding(name, "warning", _UNLISTED))
+        elif name in lacking:
+            findings.append(Finding(name, "error", lacking[name]))
+        else:
+            cases.append(Case(name, (kits.scans[name],), label))
+    findings += [Finding(name, "warning", _ABSENT) for name in sorted(listed - known)]
+    if names := kits.unlabelled:
+        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    return DataSet(tuple(cases), description, tuple(findings))
 
 
 def _key(path: str) -> str:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..console import say
 from ..errors import VoxmixError, some
 from .io import SUFFIXES, stem
+from .kits import Kits, case_of, find_kits
 
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 #: Without a preamble, a DICOM file starts with a tag of group 2 or 8, in either byte order.
@@ -96,10 +98,15 @@ def find_scans(source: Path, channels: int = 1, *, skip: Path | None = None) -> 
     """The scans to segment, by case: one file, a folder, or a data set's ``imagesTs``, ``images`` or ``imagesTr``.
 
     A four-digit ending counts as a channel number if the model has several ``channels`` or all such endings are
-    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``.
+    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. KiTS's cases are named after their folders.
     """
     folders = [child(source, name) for name in ("imagesTs", "images", "imagesTr")]
-    files = list_files(next((found for found in folders if found and any(found.iterdir())), source), skip=skip)
+    source = next((found for found in folders if found and any(found.iterdir())), source)
+    if kits := find_kits(source):
+        return _kits_scans(kits)
+    if source.is_file() and (case := case_of(source)):
+        return {case: (source,)}
+    files = list_files(source, skip=skip)
     groups = channel_groups(files)
     if channels == 1 and any(set(group) != {0} for group in groups.values()):
         groups = {}
@@ -113,3 +120,10 @@ def find_scans(source: Path, channels: int = 1, *, skip: Path | None = None) -> 
             raise VoxmixError(f"{taken[name.casefold()]} and {paths[0]} would both be the case '{name}'. Rename one.")
         scans[name] = paths
     return dict(sorted(scans.items()))
+
+
+def _kits_scans(kits: Kits) -> dict[str, tuple[Path, ...]]:
+    kits.require_scans()
+    if lacking := kits.lacking_scans():
+        say(f"WARNING: {len(lacking)} case(s) have no imaging.nii.gz and get no mask: {some(lacking)}. Download them.")
+    return {case: (path,) for case, path in kits.scans.items()}

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..data.description import read_description
 from ..data.io import stem
+from ..data.kits import Kits, case_of, find_kits
 from ..data.scans import channel_groups, child, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
@@ -20,11 +22,21 @@ class References:
     images: Path | None = None
     description: Path | None = None
     table: Path | None = None
+    kits: Kits | None = None
+
+    def organ_names(self) -> dict[int, str]:
+        """The names that the data set gives its label values, if any."""
+        if self.kits:
+            return self.kits.description().labels
+        return read_description(self.description).labels if self.description else {}
 
 
 def locate_references(source: Path) -> References:
     """Accept a data set, its labels folder, one file in that folder, or any other file or folder."""
     masks = child(source, "labelsTr", "labels") or source
+    around = masks.parent if masks.is_file() and case_of(masks) else masks
+    if (kits := find_kits(around)) and (kits.scans or masks.is_dir()):  # a lone file's name says too little
+        return References(masks, around if kits.scans else None, kits.described, kits.table, kits)
     folder = masks.absolute().parent if masks.is_file() else masks.absolute()
     if (images := _IMAGES_BESIDE.get(folder.name.lower())) is None:
         return References(masks)
@@ -38,7 +50,7 @@ def pair_cases(predictions: Path, references: Path, images: Path | None) -> tupl
     Names match in any letter case and format. Single files pair whatever their names.
     """
     predicted = list_files(predictions, skip=references)
-    drawn = list_files(references, skip=predictions)
+    drawn = labels_by_case(references, skip=predictions)
     if predictions.is_file() and references.is_file():
         predicted = dict.fromkeys(drawn, predictions)
     unpaired = {name.casefold(): path for name, path in predicted.items()}
@@ -65,9 +77,23 @@ def holds_scans(folder: Path | None) -> bool:
     return folder is not None and any(stem(path) for path in folder.rglob("*"))
 
 
+def labels_by_case(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
+    """The reference label maps at or under ``source``, by their case's name."""
+    if kits := find_kits(source):
+        kits.require_labels()
+        return dict(kits.labels)
+    if source.is_file() and (case := case_of(source)):
+        return {case: source}
+    return list_files(source, skip=skip)
+
+
 def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
     """The scans under ``source``, by their case's name in lower case."""
-    files = list_files(child(source, "imagesTr", "images") or source)
+    source = child(source, "imagesTr", "images") or source
+    if kits := find_kits(source):
+        kits.require_scans()
+        return {case.casefold(): (path,) for case, path in kits.scans.items()}
+    files = list_files(source)
     channels = {
         name.casefold(): tuple(map(group.__getitem__, sorted(group))) for name, group in channel_groups(files).items()
     }
