@@ -15,7 +15,9 @@ from voxmix.data.io import write_volume
 from voxmix.data.phantoms import make_phantom
 from voxmix.data.volume import Volume
 from voxmix.report.study import findings
+from voxmix.report.study.ablation import ablation_table
 from voxmix.report.study.compare import compare_arms
+from voxmix.report.study.drawing import arm_looks
 from voxmix.report.study.fairness import fairness_table, unfair_pairs
 from voxmix.report.study.outcome import Analysis, Cost, Outcome, Run, Subject
 from voxmix.report.study.results import Results
@@ -206,3 +208,68 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
 def test_the_report_needs_no_torch():
     code = "import sys, voxmix.report.study.write; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def ablated_study(**options):
+    """``x`` loses by its ablation and ``y`` has not finished. No ablated arm is paired with the baseline."""
+    ablations = [("x ablated", "x"), ("y ablated", "y")]
+    pairs = [("x", "a"), ("y", "a"), ("x ablated", "y"), *ablations]
+    levels = {"a": 0.7, "x": 0.85, "y": 0.8, "x ablated": 0.75, "y ablated": 0.8}
+    outcome = study(levels, organs=("liver",), pairs=pairs, ablations=ablations, tolerance_mm=1.5, **options)
+    for row in (row for run in outcome.runs for row in run.scores):
+        row["surface_dice"] = row["dice"] / 2
+    small = Cost(parameters=223, flops=None, step_seconds=1, memory_mib=1)
+    outcome = altered(outcome, lambda run: run.arm == "x ablated", cost=small)
+    outcome = altered(outcome, lambda run: run.arm == "y ablated", status="pending", scores=(), cost=None)
+    return altered(outcome, lambda run: (run.arm, run.seed) == ("y", 0), status="failed", scores=(), cost=None)
+
+
+def test_the_ablation_table_sets_each_network_against_itself(tmp_path):
+    outcome = ablated_study(metrics=("dice", "surface_dice"))
+    write_study(tmp_path, outcome)
+
+    def mean(arm):  # patient 0 has the first and the last case
+        cases = np.array([[row["dice"] for row in run.scores] for run in outcome.runs if run.arm == arm])
+        return np.average(cases.mean(0), weights=[0.5, *[1] * 15, 0.5])
+
+    x, y, base = read(tmp_path / "tables/ablation.csv")
+    expected = {"parameters_whole": 1115, "parameters_ablated": 223, "parameter_ratio": 0.2, "tolerance_mm": 1.5}
+    expected |= {"dice_whole": mean("x"), "dice_ablated": mean("x ablated"), "surface_dice_whole": mean("x") / 2}
+    expected["dice_difference"] = gap = mean("x ablated") - mean("x")
+    assert {name: float(x[name]) for name in expected} == pytest.approx(expected)
+    assert float(x["dice_ci_low"]) < gap < float(x["dice_ci_high"]) < 0 and x["dice_verdict"] == "worse"
+    assert (y["status_whole"], y["status_ablated"]) == ("failed", "pending")
+    assert y["dice_ablated"] == y["dice_verdict"] == base["ablated_arm"] == ""
+    assert (base["network"], float(base["dice_whole"])) == ("a", pytest.approx(mean("a")))
+
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall("<h2>(.*)</h2>", page)[:2] == ["Verdicts", "Ablation"]
+    section = page.split("<h2>")[2]
+    assert all(text in section for text in ("Surface Dice at 1.5 mm", "1 seed failed", "pending", "0.20×"))
+    assert "Scale" not in section
+    assert "x ablated (vs whole)" in (tmp_path / "figures/mean.svg").read_text()
+    assert r"\multicolumn{4}{c}{Mean Dice} & " in (tmp_path / "tables/ablation.tex").read_text()
+
+    pending = altered(outcome, lambda run: True, status="pending", scores=(), cost=None)
+    write_study(tmp_path, pending)
+    assert [row["status_whole"] for row in read(tmp_path / "tables/ablation.csv")] == ["pending"] * 3
+    write_study(tmp_path, replace(pending, analysis=replace(outcome.analysis, ablations=())))
+    assert not list(tmp_path.glob("tables/ablation*"))
+
+
+def test_ablations_have_a_row_at_each_scale_and_their_networks_colour():
+    outcome = ablated_study(scales=("10", "all"))
+    table = ablation_table(results := Results(outcome), compare_arms(results))
+    assert [(row[0].text, row[1].text) for row in table.rows] == [(a, s) for a in "xya" for s in ("10", "all")]
+    assert {len(row) for row in table.rows} == {len(table.columns), sum(span for _, span in table.groups)} == {9}
+    looks = arm_looks(outcome)
+    assert looks["x"].colour == looks["x ablated"].colour != looks["y"].colour and len(set(looks.values())) == 5
+
+
+def test_arms_that_differ_alike_share_a_warning():
+    outcome = altered(ablated_study(), lambda run: run.arm != "a", settings={"slices": 8})
+    assert unfair_pairs(outcome, ["10"])[0].endswith(
+        ": x, y and x ablated differ from a in slices. No ablated network differs so from its whole one."
+    )
+    outcome = altered(outcome, lambda run: run.arm == "x ablated", steps=3)
+    assert "No ablated" not in unfair_pairs(outcome, ["10"])[0]

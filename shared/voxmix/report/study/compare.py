@@ -40,9 +40,13 @@ def compare_arms(results: Results) -> list[Comparison]:
 
 
 def opponents(results: Results) -> dict[str, str]:
-    """The arm that each arm's marks refer to: the baseline if they are a pair, or else the first it is set against."""
+    """The arm that each arm's marks refer to.
+
+    That is the baseline if they are a pair, or else its whole network, or else the first that it is set against.
+    """
     analysis = results.outcome.analysis
-    return dict(reversed(analysis.pairs)) | {arm: other for arm, other in analysis.pairs if other == analysis.baseline}
+    with_baseline = {arm: other for arm, other in analysis.pairs if other == analysis.baseline}
+    return dict(reversed(analysis.pairs)) | dict(reversed(analysis.ablations)) | with_baseline
 
 
 def marked(results: Results, comparisons: Sequence[Comparison]) -> dict[tuple[str, str, str, str], Judgement]:

@@ -46,6 +46,11 @@ class Look(NamedTuple):
     colour: str
     line: Any
 
+    @property
+    def fill(self) -> str:
+        """A point is hollow where the line would be dashed."""
+        return self.colour if self.line == "-" else "white"
+
 
 @contextmanager
 def style() -> Iterator[None]:
@@ -56,13 +61,30 @@ def style() -> Iterator[None]:
 
 
 def arm_looks(outcome: Outcome) -> dict[str, Look]:
-    """A colour for each origin, with the baseline's dark; and a kind of dash for each pretraining."""
-    base = next((run.origin for run in outcome.runs if run.arm == outcome.analysis.baseline), "")
-    origins = dict.fromkeys(run.origin for run in outcome.runs if run.origin != base)
-    colours = {base: "#1c2530", **dict(zip(origins, itertools.cycle(_COLOURS)))}
-    pretrainings = dict.fromkeys(run.pretraining for run in outcome.runs if run.pretraining)
-    lines = {"": "-", **{name: (0, dash) for name, dash in zip(pretrainings, itertools.cycle(_DASHES))}}
-    return {run.arm: Look(colours[run.origin], lines[run.pretraining]) for run in outcome.runs}
+    """A colour for each origin, with the baseline's dark; and a kind of dash for each pretraining.
+
+    A network's ablation has its colour, and other dashes.
+    """
+    origin = {run.arm: run.origin for run in outcome.runs}
+    pairs = [pair for pair in reversed(outcome.analysis.ablations) if origin.keys() >= set(pair)]
+    first = {origin[own]: origin[ablated] for ablated, own in pairs}
+    whole = {ablated: own for own, ablated in first.items()}  # a second ablation keeps a colour of its own
+    family = origin | {arm: whole[own] for arm, own in origin.items() if own in whole}
+    base = family.get(outcome.analysis.baseline, "")
+    others = dict.fromkeys(name for name in family.values() if name != base)
+    colours = {base: "#1c2530", **dict(zip(others, itertools.cycle(_COLOURS)))}
+    kind = {run.arm: (run.pretraining, run.origin in whole) for run in outcome.runs}
+    dashed = dict.fromkeys(each for each in kind.values() if any(each))
+    lines = {each: (0, dash) for each, dash in zip(dashed, itertools.cycle(_DASHES))}
+    return {arm: Look(colours[family[arm]], lines.get(kind[arm], "-")) for arm in paired_order(outcome)}
+
+
+def paired_order(outcome: Outcome) -> list[str]:
+    """The arms in the study's order, except that an ablated arm follows its whole network."""
+    places = {arm: at for at, arm in enumerate(dict.fromkeys(run.arm for run in outcome.runs))}
+    whole = {ablated: own for ablated, own in outcome.analysis.ablations if own in places}
+    ranks = {arm: (places[whole.get(arm, arm)], arm in whole) for arm in places}
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def panels(titles: Sequence[str], height: float = 2.9, most: int = 4) -> tuple[Figure, list[Axes]]:

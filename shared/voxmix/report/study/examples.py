@@ -11,7 +11,7 @@ from ...data.io import on_grid, read_image, read_mask
 from ...data.volume import Volume
 from ...errors import VoxmixError
 from ..overlay import SharedSlices, organ_colours
-from .drawing import WIDTH_INCHES
+from .drawing import WIDTH_INCHES, paired_order
 from .measures import DICE
 from .outcome import Outcome, Run, Subject
 from .results import Results
@@ -21,6 +21,7 @@ from .words import printable
 ROLES = ("best", "median", "worst")
 
 _COLUMNS = 5
+_COLUMNS_OF_PAIRS = 6
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,10 @@ def examples(results: Results) -> Iterator[Example]:
     scale = results.fullest_scale()
     subjects = {subject.case: subject for subject in results.outcome.subjects}
     shown: dict[str, dict[str, tuple[Run, float]]] = {}
-    for arm in results.dice(scale):
-        for run in results.counted[arm, scale]:
+    scored = results.dice(scale).keys()
+    paired = {arm for pair in results.outcome.analysis.ablations if scored >= set(pair) for arm in pair}
+    for arm in sorted(paired_order(results.outcome), key=lambda arm: arm not in paired):
+        for run in results.counted.get((arm, scale), ()):
             for case, dice in case_dice(run).items():
                 if run.masks and case in subjects:
                     shown.setdefault(case, {}).setdefault(arm, (run, dice))
@@ -62,8 +65,10 @@ def _draw(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, floa
     colours = {at: colour for at, colour in organ_colours(outcome.labels).items() if outcome.labels[at] not in left_out}
     slices = SharedSlices(reference, image, colours)
 
-    lines = math.ceil(len(arms) / _COLUMNS)
+    lines = math.ceil(len(arms) / (_COLUMNS_OF_PAIRS if outcome.analysis.ablations else _COLUMNS))
     columns = math.ceil(len(arms) / lines)
+    if outcome.analysis.ablations and lines > 1:  # an even number keeps each pair on one line
+        columns += columns % 2
     width = WIDTH_INCHES / max(columns, 4)
     heights = [0.45, *(width * min(aspect, 1.3) for aspect in slices.aspects)]
     figure = Figure(figsize=(WIDTH_INCHES, lines * sum(heights) + 0.05), facecolor="black")
@@ -75,6 +80,6 @@ def _draw(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, floa
         path = run.masks / f"{subject.case}.nii.gz"
         axes = [figure.add_subplot(grid[3 * (at // columns) + row, at % columns]) for row in (1, 2)]
         slices.draw(axes, on_grid(read_mask(path), image, path, subject.images[0]))
-        title = f"{printable(arm, 28)}\nseed {run.seed}, Dice {DICE.text(dice)}"
+        title = f"{printable(arm, 28 if columns <= _COLUMNS else 24)}\nseed {run.seed}, Dice {DICE.text(dice)}"
         axes[0].set_title(title, color="0.9", fontsize=9, pad=4)
     return figure

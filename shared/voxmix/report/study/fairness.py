@@ -14,7 +14,7 @@ from .words import at_scales, listed
 #: Arms that differ in one of these do not see the same patches for the same number of steps.
 PATCH_SETTINGS = (
     *("steps", "max_steps", "max_epochs", "steps_per_epoch", "batch_size", "patch_size", "spacing"),
-    *("foreground_share", "augment", "mirror_axes", "warp_order", "ct_window"),
+    *("foreground_share", "augment", "mirror_axes", "warp_order", "ct_window", "slices"),
 )
 #: Each field of ``Cost``: its heading, the divisor that gives that unit, and its format.
 COSTS = {
@@ -57,7 +57,8 @@ def changes(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, str]:
 
 def unfair_pairs(outcome: Outcome, scales: Sequence[str]) -> list[str]:
     """A warning for the arms that did not see the same patches as the baseline, or as the other of their pair."""
-    analysis, unfair = outcome.analysis, []
+    analysis = outcome.analysis
+    unfair: dict[tuple[str, str], list[str]] = defaultdict(list)
     pairs = [*analysis.pairs, *((run.arm, analysis.baseline) for run in outcome.runs)]
     for arm, other in dict.fromkeys(pairs):
         differing = {
@@ -66,10 +67,20 @@ def unfair_pairs(outcome: Outcome, scales: Sequence[str]) -> list[str]:
             for name in changes(finished(outcome, arm, [scale]), finished(outcome, other, [scale]))
         }
         if names := [name for name in PATCH_SETTINGS if name in differing]:
-            unfair.append(f"{arm} and {other} differ in {listed(names)}")
+            unfair[other, listed(names)].append(arm)
     if not unfair:
         return []
-    return [f"Not the same patches, so a difference may not be the network's: {'; '.join(unfair)}."]
+    clauses = [
+        f"{arms[0]} and {other} differ in {names}"
+        if len(arms) == 1
+        else f"{listed(arms, 3)} differ from {other} in {names}"
+        for (other, names), arms in unfair.items()
+    ]
+    sentence = f"Not the same patches, so a difference may not be the network's: {'; '.join(clauses)}."
+    uneven = {(arm, other) for (other, _), arms in unfair.items() for arm in arms}
+    if analysis.ablations and not any((ablated, whole) in uneven for ablated, whole in analysis.ablations):
+        sentence += " No ablated network differs so from its whole one."
+    return [sentence]
 
 
 def fairness_table(outcome: Outcome, arms: Sequence[str], scales: Sequence[str]) -> Table:

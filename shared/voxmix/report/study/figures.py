@@ -14,15 +14,22 @@ from .compare import opponents
 from .drawing import add_legend, arm_looks, line_key, name_ticks, panels
 from .fairness import COSTS, cost
 from .measures import Measure
+from .outcome import Run
 from .results import Results, Sample
 from .summaries import Marks
+from .words import printable
 
 _MARKERS = {"better": "^", "worse": "v", "equivalent": "s"}
 _CURVE_POINTS = 120
 
 
 def scale_figure(results: Results, marks: Marks, plots: Mapping[str, tuple[str, Measure]], unit: str = "") -> Figure:
-    """A metric against scale, in a panel for each of ``plots``: its title, and its organ and metric."""
+    """A metric against scale, in a panel for each of ``plots``: its title, and its organ and metric.
+
+    With one scale, each arm has a row of its own.
+    """
+    if len(results.scales) == 1:
+        return _row_figure(results, marks, plots, unit)
     most = 4 if len(results.scales) <= 4 else 3
     figure, axes = panels(list(plots), 3.6 if len(plots) <= 3 else 3.0, most)
     columns = math.ceil(len(axes) / math.ceil(len(axes) / most))
@@ -30,17 +37,9 @@ def scale_figure(results: Results, marks: Marks, plots: Mapping[str, tuple[str, 
         _lines(panel, results, marks, organ, measure)
         name_ticks(panel, results.scales, 105 // columns)
         panel.set(xlabel="scale" if at >= len(axes) - columns else "", ylabel="" if at % columns else unit)
-    against, baseline = opponents(results), results.outcome.analysis.baseline
-    keys = {
-        arm if against.get(arm, baseline) == baseline else f"{arm} (vs {against[arm]})": line_key(look)
-        for arm, look in arm_looks(results.outcome).items()
-    }
-    shown = {(organ, measure.key) for organ, measure in plots.values()}
-    reached = {judged.verdict for key, judged in marks.items() if key[2:] in shown}
-    for verdict, marker in _MARKERS.items():
-        if verdict in reached:
-            keys[f"verdict: {verdict}"] = Line2D([], [], color="#5d6b7a", marker=marker, linestyle="")
-    add_legend(figure, keys)
+    names = _names(results)
+    keys = {names[arm]: line_key(look) for arm, look in arm_looks(results.outcome).items()}
+    add_legend(figure, keys | _verdict_keys(marks, plots))
     return figure
 
 
@@ -53,8 +52,7 @@ def cost_figure(results: Results) -> Figure | None:
         return None
     figure, axes = panels([""] * len(fields))
     points: dict[str, dict[str, Any]] = {
-        arm: {"color": colour, "marker": "o", "markerfacecolor": colour if line == "-" else "white"}
-        for arm, (colour, line) in looks.items()
+        arm: {"color": look.colour, "marker": "o", "markerfacecolor": look.fill} for arm, look in looks.items()
     }
     for panel, field in zip(axes, fields, strict=True):
         for arm, x in costs[field].items():
@@ -68,31 +66,36 @@ def cost_figure(results: Results) -> Figure | None:
             panel.sharey(axes[0])
             panel.tick_params(labelleft=False)
     axes[0].set_ylabel("Mean Dice")
-    add_legend(figure, {arm: Line2D([], [], linestyle="", **points[arm]) for arm in dice})
+    add_legend(figure, {arm: Line2D([], [], linestyle="", **points[arm]) for arm in looks if arm in dice})
     return figure
 
 
 def curve_figure(results: Results) -> Figure | None:
-    """The training loss of every run that has one, in a panel a scale. Long curves are averaged in blocks."""
+    """The training loss of every run that has one, in a panel a scale. Long curves are averaged in blocks.
+
+    With one scale, each network that has an ablation shares a panel with it.
+    """
     looks = arm_looks(results.outcome)
     curves = [
         (run, np.array(points))
         for run in results.outcome.runs
         if (points := [(entry["step"], entry["loss"]) for entry in run.history if entry.get("loss") is not None])
     ]
-    if not (scales := list(dict.fromkeys(run.scale for run, _ in curves))):
+    if not (titles := list(dict.fromkeys(_curve_panel(results, run) for run, _ in curves))):
         return None
-    figure, axes = panels([f"scale {scale}" for scale in scales], 2.7, 3)
+    figure, axes = panels(titles, 2.7 if len(titles) <= 6 else 2.2, 3)
     for run, curve in curves:
         if len(curve) > _CURVE_POINTS:
             curve = np.array([block.mean(axis=0) for block in np.array_split(curve, _CURVE_POINTS)])
         colour, line = looks[run.arm]
         marker = "." if len(curve) < 3 else ""
-        axes[scales.index(run.scale)].plot(*curve.T, color=colour, ls=line, lw=0.9, alpha=0.75, marker=marker)
+        panel = axes[titles.index(_curve_panel(results, run))]
+        panel.plot(*curve.T, color=colour, ls=line, lw=0.9, alpha=0.75, marker=marker)
     for panel in axes:
         panel.set(xlabel="step", ylabel="training loss")
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    add_legend(figure, {run.arm: line_key(looks[run.arm]) for run, _ in curves})
+    drawn = {run.arm for run, _ in curves}
+    add_legend(figure, {arm: line_key(look) for arm, look in looks.items() if arm in drawn})
     return figure
 
 
@@ -109,13 +112,62 @@ def volume_figure(volumes: Mapping[str, Mapping[str, Sequence[float]]]) -> Figur
     return figure
 
 
+def _curve_panel(results: Results, run: Run) -> str:
+    whole = dict(results.outcome.analysis.ablations)
+    if not whole or len(results.scales) > 1:
+        return f"scale {run.scale}"
+    return whole.get(run.arm, run.arm if run.arm in whole.values() else "other arms")
+
+
+def _names(results: Results) -> dict[str, str]:
+    """Each arm's name in a plot, with the arm that its marks refer to unless that is the baseline."""
+    against, analysis = opponents(results), results.outcome.analysis
+    names = {arm: arm for arm in results.arms}
+    for arm, other in against.items():
+        if other != analysis.baseline:
+            names[arm] = f"{arm} (vs {'whole' if (arm, other) in analysis.ablations else other})"
+    return names
+
+
+def _verdict_keys(marks: Marks, plots: Mapping[str, tuple[str, Measure]]) -> dict[str, Line2D]:
+    shown = {(organ, measure.key) for organ, measure in plots.values()}
+    reached = {judged.verdict for key, judged in marks.items() if key[2:] in shown}
+    return {
+        f"verdict: {verdict}": Line2D([], [], color="#5d6b7a", marker=marker, linestyle="")
+        for verdict, marker in _MARKERS.items()
+        if verdict in reached
+    }
+
+
+def _row_figure(results: Results, marks: Marks, plots: Mapping[str, tuple[str, Measure]], unit: str) -> Figure:
+    looks, names = arm_looks(results.outcome), _names(results)
+    figure, axes = panels(list(plots), 1.0 + 0.22 * len(looks), 3)
+    columns = math.ceil(len(axes) / math.ceil(len(axes) / 3))
+    for at, (panel, (organ, measure)) in enumerate(zip(axes, plots.values(), strict=True)):
+        for row, (arm, (colour, _)) in enumerate(looks.items()):
+            if sample := results.samples.get(key := (arm, results.scales[0], organ, measure.key)):
+                band = _band(sample, math.inf if measure.distance else 1)
+                panel.plot(band, [row, row], color=colour, alpha=0.35, linewidth=4, solid_capstyle="butt")
+                marker = _MARKERS.get(marks[key].verdict) if key in marks else None
+                fill, size = (colour, 7) if marker else ("white", 5)
+                panel.plot(sample.mean, row, marker or "o", color=colour, mfc=fill, markersize=size)
+        if base := results.samples.get((results.outcome.analysis.baseline, results.scales[0], organ, measure.key)):
+            panel.axvline(base.mean, color="#8a96a3", linewidth=0.8, linestyle=":", zorder=1)
+        panel.set_yticks(range(len(looks)), ["" if at % columns else printable(names[arm], 44) for arm in looks])
+        panel.set(ylim=(len(looks) - 0.5, -0.5), xlabel=unit if at >= len(axes) - columns else "")
+        panel.xaxis.set_major_locator(MaxNLocator(5))
+    if keys := _verdict_keys(marks, plots):
+        add_legend(figure, keys)
+    return figure
+
+
 def _band(sample: Sample, ceiling: float) -> np.ndarray:
     return np.clip(sample.interval, 0, ceiling)
 
 
 def _lines(panel: Axes, results: Results, marks: Marks, organ: str, measure: Measure) -> None:
     looks, ceiling = arm_looks(results.outcome), math.inf if measure.distance else 1
-    step = min(0.05, 0.4 / len(looks)) if len(results.scales) > 1 else 0.8 / len(looks)
+    step = min(0.05, 0.4 / len(looks))
     for place, (arm, (colour, line)) in enumerate(looks.items()):
         keys = [(arm, scale, organ, measure.key) for scale in results.scales]
         samples = [results.samples.get(key) for key in keys]

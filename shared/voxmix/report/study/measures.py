@@ -44,7 +44,7 @@ TUBULAR = (
     Measure("shared_hd95_mm", "HD95 on shared slices", "hd95_mm"),
     Measure("length_error_mm", "length error", "hd95_mm"),
 )
-DICE = WHOLE[0]
+DICE, SURFACE_DICE = WHOLE[0], WHOLE[2]
 
 
 def trusts_spacing(analysis: Analysis) -> bool:

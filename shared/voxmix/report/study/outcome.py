@@ -12,6 +12,7 @@ class Analysis:
 
     Attributes:
         pairs: each comparison, as (arm, baseline). One applies at the scales at which both have runs.
+        ablations: those of ``pairs`` that are (ablated arm, whole arm) of one network.
         metrics: the columns of ``results.csv`` that are compared, Dice first.
         margins: for each metric, the largest difference that still counts as equivalent.
         tubular: the organs that are also scored on the slices that both contours share.
@@ -19,6 +20,7 @@ class Analysis:
 
     baseline: str
     pairs: Sequence[tuple[str, str]]
+    ablations: Sequence[tuple[str, str]] = ()
     metrics: Sequence[str] = ("dice", "hd95_mm", "surface_dice")
     margins: Mapping[str, float] = field(default_factory=lambda: {"dice": 0.01, "hd95_mm": 1.0, "surface_dice": 0.02})
     alpha: float = 0.05

@@ -27,16 +27,22 @@ class Cell:
     value: float | None = None
 
     def __str__(self) -> str:
+        if self.note.startswith("["):  # an interval brings its own brackets
+            return f"{self.text} {self.note}"
         return f"{self.text} ({self.note})" if self.note else self.text
 
 
 @dataclass(frozen=True)
 class Table:
-    """Its first ``names`` columns are text, and are aligned left."""
+    """Its first ``names`` columns are text, and are aligned left.
+
+    ``groups`` are headings above the columns', each with the number of columns that it spans.
+    """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     names: int = 1
+    groups: Sequence[tuple[str, int]] = ()
 
     def write_csv(self, path: Path) -> None:
         rows = ([str(cell) if cell.value is None else cell.value for cell in row] for row in self.rows)
@@ -48,6 +54,9 @@ class Table:
             " & ".join(printable(str(cell)).translate(_LATEX) for cell in row) + r" \\"
             for row in (self.columns, *self.rows)
         )
+        if self.groups:
+            spans = (rf"\multicolumn{{{n}}}{{c}}{{{printable(text).translate(_LATEX)}}}" for text, n in self.groups)
+            head = " & ".join(spans) + " \\\\\n" + head
         start = rf"\begin{{tabular}}{{{'l' * self.names}{'r' * (len(self.columns) - self.names)}}}"
         write_text(
             path, "\n".join([start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])

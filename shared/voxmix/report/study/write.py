@@ -9,6 +9,7 @@ from ...files import write_text
 from ..overlay import organ_colours
 from ..page import write_page
 from . import findings
+from .ablation import ablation_table, write_ablation
 from .compare import Comparison, compare_arms, marked, opponents, write_comparisons
 from .drawing import as_svg, style
 from .examples import ROLES, examples
@@ -25,7 +26,7 @@ from .words import printable
 # All that any study can write. No file is named after a user's text, and no other file is ever removed.
 _TABLES = (
     *(f"{measure.key}_{kind}" for measure in (*WHOLE, *TUBULAR) for kind in ("by_scale", "by_organ", "pairs")),
-    *("fairness", "volumes"),
+    *("ablation", "fairness", "volumes"),
 )
 _FIGURES = (
     *(f"{measure.key}_by_organ" for measure in WHOLE),
@@ -58,7 +59,9 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
         figures = {name: as_svg(figure) for name, figure in drawn.items() if figure}
     for name in _TABLES:
         for suffix, write in (("csv", Table.write_csv), ("tex", Table.write_latex)):
-            if name in tables:
+            if name in tables and (name, suffix) == ("ablation", "csv"):
+                write_ablation(out / "tables" / "ablation.csv", results, comparisons)
+            elif name in tables:
                 write(tables[name], out / "tables" / f"{name}.{suffix}")
             else:
                 (out / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
@@ -92,7 +95,10 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
 
 
 def _tables(results: Results, comparisons: Sequence[Comparison], marks: Marks) -> dict[str, Table]:
-    tables = {"fairness": fairness_table(results.outcome, results.arms, results.scales)}
+    tables = {
+        "ablation": ablation_table(results, comparisons),
+        "fairness": fairness_table(results.outcome, results.arms, results.scales),
+    }
     for measure in results.measures if results.samples else ():
         if measure in WHOLE:
             tables[f"{measure.key}_by_scale"] = scale_table(results, marks, measure)
