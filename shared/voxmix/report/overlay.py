@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,9 @@ _DARK_EDGE = withStroke(linewidth=2.3, foreground="black", alpha=0.55)  # keeps 
 _MARGIN_MM = 20.0
 _SOFT_TISSUE_HU = (-160.0, 240.0)
 _WIDTH_INCHES, _MAX_HEIGHT_INCHES = 11.0, 4.6
+
+#: The label values that are drawn as one shape, by the value that has the shape's colour.
+Members = Mapping[int, Collection[int]]
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,22 @@ def display_window(image: np.ndarray, near_organs: np.ndarray) -> tuple[float, f
     return float(low), float(high if high > low else low + 1)
 
 
-def overlay_figure(prediction: Volume, reference: Volume, image: Volume | None, colours: Mapping[int, str]) -> Figure:
+def overlay_figure(
+    prediction: Volume,
+    reference: Volume,
+    image: Volume | None,
+    colours: Mapping[int, str],
+    members: Members | None = None,
+) -> Figure:
     """Draw the organs in ``colours`` as a radiologist views them: the reference tinted, the prediction as a line.
 
-    All volumes are 3D and share a grid. The three panels share one scale in millimetres.
+    All volumes are 3D and share a grid. The three panels share one scale in millimetres. With ``members``, each colour
+    stands for a region, and a region inside another has a dashed line.
     """
+    shapes = _shapes(colours, members)
     prediction, reference = prediction.oriented("ILP"), reference.oriented("ILP")
     spacing = reference.spacing
-    box = _zoom(prediction, reference, colours)
+    box = _zoom(prediction, reference, shapes)
     predicted, drawn = prediction.array[box], reference.array[box]
     if image is None:
         grey, window = np.zeros(drawn.shape, np.uint8), (0.0, 1.0)
@@ -73,23 +84,29 @@ def overlay_figure(prediction: Volume, reference: Volume, image: Volume | None, 
     inches = min(_MAX_HEIGHT_INCHES, _WIDTH_INCHES * height / sum(widths))
     figure = Figure(figsize=(_WIDTH_INCHES, inches + 0.5), facecolor="black")
     figure.subplots_adjust(0.02, 0.25 / (inches + 0.5), 0.98, 1 - 0.25 / (inches + 0.5), wspace=0.14)
-    cuts = _telling_slices(predicted, drawn, colours)
+    cuts = _telling_slices(predicted, drawn, shapes)
     for panel, plane in zip(figure.subplots(1, 3, width_ratios=widths), _PLANES, strict=True):
         cut = [plane.section(array, cuts) for array in (grey, predicted, drawn)]
         across, down = size[plane.across], size[plane.down]
         panel.imshow(
             cut[0], cmap="gray", vmin=window[0], vmax=window[1], extent=(0, across, down, 0), interpolation="bilinear"
         )
-        _contours(panel, cut[1], cut[2], (spacing[plane.down], spacing[plane.across]), colours)
+        _contours(panel, cut[1], cut[2], (spacing[plane.down], spacing[plane.across]), colours, shapes)
         panel.set(xlim=(0, across), ylim=((down + height) / 2, (down - height) / 2))
         _annotate(panel, plane, across)
     return figure
 
 
-def draw_overlay(prediction: Volume, reference: Volume, image: Volume | None, colours: Mapping[int, str]) -> bytes:
+def draw_overlay(
+    prediction: Volume,
+    reference: Volume,
+    image: Volume | None,
+    colours: Mapping[int, str],
+    members: Members | None = None,
+) -> bytes:
     """:func:`overlay_figure` as a PNG."""
     stream = io.BytesIO()
-    overlay_figure(prediction, reference, image, colours).savefig(stream, format="png", dpi=140)
+    overlay_figure(prediction, reference, image, colours, members).savefig(stream, format="png", dpi=140)
     return stream.getvalue()
 
 
@@ -103,10 +120,11 @@ class SharedSlices:
     def __init__(self, reference: Volume, image: Volume, colours: Mapping[int, str]) -> None:
         reference = reference.oriented("ILP")
         self._planes, self._colours, self._spacing = _PLANES[::2], colours, reference.spacing
-        self._box = _zoom(reference, reference, colours)
+        self._shapes = _shapes(colours)
+        self._box = _zoom(reference, reference, self._shapes)
         self._drawn, self._grey = reference.array[self._box], image.oriented("ILP").array[self._box]
         self._window = display_window(image.array, self._grey)
-        self._cuts = _telling_slices(self._drawn, self._drawn, colours)
+        self._cuts = _telling_slices(self._drawn, self._drawn, self._shapes)
         self._size = np.multiply(self._drawn.shape, self._spacing)
         self.aspects = [float(self._size[plane.down] / self._size[plane.across]) for plane in self._planes]
 
@@ -118,13 +136,19 @@ class SharedSlices:
             across, down = self._size[plane.across], self._size[plane.down]
             low, high = self._window
             panel.imshow(grey, "gray", vmin=low, vmax=high, extent=(0, across, down, 0), interpolation="bilinear")
-            _contours(panel, predicted, drawn, (self._spacing[plane.down], self._spacing[plane.across]), self._colours)
+            steps = self._spacing[plane.down], self._spacing[plane.across]
+            _contours(panel, predicted, drawn, steps, self._colours, self._shapes)
             panel.set(xlim=(0, across), ylim=(down, 0))
             panel.set_axis_off()
 
 
-def _zoom(prediction: Volume, reference: Volume, colours: Mapping[int, str]) -> Box:
-    boxes = [box for side in (prediction, reference) for at, box in organ_boxes(side.array).items() if at in colours]
+def _shapes(labels: Iterable[int], members: Members | None = None) -> dict[int, list[int]]:
+    return {label: list((members or {}).get(label, [label])) for label in labels}
+
+
+def _zoom(prediction: Volume, reference: Volume, shapes: Mapping[int, list[int]]) -> Box:
+    shown = {value for values in shapes.values() for value in values}
+    boxes = [box for side in (prediction, reference) for at, box in organ_boxes(side.array).items() if at in shown]
     if not boxes:
         return (slice(None),) * 3
     margins = [int(np.ceil(_MARGIN_MM / step)) for step in reference.spacing]
@@ -134,11 +158,11 @@ def _zoom(prediction: Volume, reference: Volume, colours: Mapping[int, str]) -> 
     )
 
 
-def _telling_slices(predicted: np.ndarray, drawn: np.ndarray, labels: Iterable[int]) -> list[int]:
+def _telling_slices(predicted: np.ndarray, drawn: np.ndarray, shapes: Mapping[int, list[int]]) -> list[int]:
     """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
     merits = [np.zeros(side) for side in drawn.shape]
-    for label in labels:
-        ours, theirs = predicted == label, drawn == label
+    for values in shapes.values():
+        ours, theirs = _union(predicted, values), _union(drawn, values)
         either = ours | theirs
         if (box := bounding_box(either)) is None:
             continue
@@ -150,16 +174,31 @@ def _telling_slices(predicted: np.ndarray, drawn: np.ndarray, labels: Iterable[i
     return [int(best[len(best) // 2]) for best in ties]
 
 
+def _union(array: np.ndarray, values: list[int]) -> np.ndarray:
+    return np.isin(array, values, kind="sort")  # for a few values this only compares, and builds no table
+
+
 def _contours(
-    panel: Axes, predicted: np.ndarray, drawn: np.ndarray, steps: tuple[float, float], colours: Mapping[int, str]
+    panel: Axes,
+    predicted: np.ndarray,
+    drawn: np.ndarray,
+    steps: tuple[float, float],
+    colours: Mapping[int, str],
+    shapes: Mapping[int, list[int]],
 ) -> None:
     # A border of background closes the contours of organs that touch the edge.
     y, x = ((np.arange(side + 2) - 0.5) * step for side, step in zip(drawn.shape, steps, strict=True))
     for label, colour in colours.items():
-        if (mask := np.pad(drawn == label, 1)).any():
+        own = set(shapes[label])
+        # Stacked tints would match no colour of the legend, so a region is tinted only where none lies inside it.
+        uncovered = own.difference(*(values for values in shapes.values() if set(values) < own))
+        if (mask := np.pad(_union(drawn, list(uncovered)), 1)).any():
             panel.contourf(x, y, mask, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
-        if (mask := np.pad(predicted == label, 1)).any():
-            panel.contour(x, y, mask, levels=[0.5], colors=[colour], linewidths=1.3).set_path_effects([_DARK_EDGE])
+        if (mask := np.pad(_union(predicted, shapes[label]), 1)).any():
+            depth = sum(own < set(values) for values in shapes.values())
+            style = (0, (6 / depth, 2.5)) if depth else "solid"  # an outer line in the same place shows in the gaps
+            line = panel.contour(x, y, mask, levels=[0.5], colors=[colour], linewidths=1.3)
+            line.set(linestyle=[style], path_effects=[_DARK_EDGE])
 
 
 def _annotate(panel: Axes, plane: _Plane, width_mm: float) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 
 from ..console import say
 from ..data.io import on_grid, read_image, read_mask
+from ..data.regions import Regions, own_values
 from ..data.scans import child
 from ..data.volume import Volume
 from ..errors import VoxmixError
 from ..metrics.case import OrganScore
 from ..metrics.summary import MEASURES, grouped, mean_dice, mean_over_organs, summarise, values
-from .overlay import draw_overlay, organ_colours
+from .overlay import Members, draw_overlay, organ_colours
 from .page import write_page
 from .spread import distance_scale, fraction_scale, strip
 from .tables import write_csv
@@ -63,10 +64,12 @@ def write_scores(
     title: str = "Segmentation scores",
     notes: Sequence[str] = (),
     repair: str | None = None,
+    regions: Regions | None = None,
 ) -> None:
     """Write the two tables and the report, with ``notes`` at its top.
 
-    Only the best, median and worst of the cases in ``sources`` are read again, to draw them.
+    Only the best, median and worst of the cases in ``sources`` are read again, to draw them. Give ``regions`` with
+    the scores of ``score_regions``, so that the pictures show the regions and not the single labels.
     """
     check_output_folder(out)
     summary = summarise(scores)
@@ -78,8 +81,9 @@ def write_scores(
     colours = organ_colours(rows[0].label for rows in organs.values())
     dice = {case: mean_dice(rows) for case, rows in cases.items() if any(row.scored for row in rows)}
     ranked = sorted(dice, key=dice.__getitem__)
+    members = dict(zip(own_values(regions), regions.values(), strict=True)) if regions else {}
     examples = [
-        {"role": role, "case": case, **_picture(sources[case], cases[case], colours, repair)}
+        {"role": role, "case": case, **_picture(sources[case], cases[case], colours, members, repair)}
         for role, case in _examples([case for case in ranked if case in sources]).items()
     ]
     scales = {
@@ -91,6 +95,7 @@ def write_scores(
         "scores.html",
         title=title,
         notes=notes,
+        regions=regions,
         tolerance_mm=tolerance_mm,
         own_tolerances={row.organ: row.tolerance_mm for row in scores if row.tolerance_mm not in (None, tolerance_mm)},
         summary=summary,
@@ -116,13 +121,13 @@ def _examples(worst_first: Sequence[str]) -> dict[str, str]:
 
 
 def _picture(
-    files: CaseFiles, rows: Sequence[OrganScore], colours: Mapping[int, str], repair: str | None
+    files: CaseFiles, rows: Sequence[OrganScore], colours: Mapping[int, str], members: Members, repair: str | None
 ) -> dict[str, Any]:
     """A case's overlay. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
     shown = {row.label: colours[row.label] for row in rows if row.scored}
     if files.load:
         prediction, reference, backdrop = files.load()
-        return {"picture": draw_overlay(prediction, reference, backdrop, shown), "fault": False}
+        return {"picture": draw_overlay(prediction, reference, backdrop, shown, members), "fault": False}
     prediction, reference = read_mask(files.prediction), read_mask(files.reference)
     if files.images:
         try:
@@ -130,8 +135,8 @@ def _picture(
             image = Volume(scan.array[0], scan.affine)
             drawn = on_grid(reference, image, files.reference, files.images[0], repair)
             predicted = on_grid(prediction, image, files.prediction, files.images[0], repair)
-            return {"picture": draw_overlay(predicted, drawn, image, shown), "fault": False}
+            return {"picture": draw_overlay(predicted, drawn, image, shown, members), "fault": False}
         except VoxmixError as error:
             say(f"warning: drawing a case without its scan. {error}")
     prediction = on_grid(prediction, reference, files.prediction, files.reference, repair)
-    return {"picture": draw_overlay(prediction, reference, None, shown), "fault": bool(files.images)}
+    return {"picture": draw_overlay(prediction, reference, None, shown, members), "fault": bool(files.images)}
