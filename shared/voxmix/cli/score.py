@@ -4,10 +4,12 @@ Writes OUT/cases.csv (one row per case and organ), OUT/summary.csv and OUT/repor
 Files pair by name; two single files pair whatever their names. If REFERENCES is a data set
 or its labels folder, that data set's organ names, cases.csv and images are used.
 Either side may be RTSTRUCT or SEG files, which pair by the series that they are drawn on.
+With --task Task01_BrainTumour the rows are whole tumour, tumour core and enhancing tumour.
 
 examples:
   voxmix score predictions data/Task04_Hippocampus scores
   voxmix score vendor exports scores --organs organs.yaml --organ_tolerance_mm rectum=3
+  voxmix score predictions data/Task01_BrainTumour scores --task 1 --organ_tolerance_mm tumour_core=3
 """
 
 import argparse
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--labels", metavar="FILE", type=Path, help="organ names: a dataset.json, or YAML lines such as '1: prostate'"
     )
+    parser.add_argument("--task", metavar="NAME", help="score this task's overlapping regions, if it has any")
     parser.add_argument(
         "--tolerance_mm", metavar="X", type=float, default=2.0, help="the tolerance of surface Dice (default: 2)"
     )
@@ -42,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="other tolerances for some organs",
+        help="other tolerances for some organs, or for the task's regions",
     )
     parser.add_argument("--organs", metavar="FILE", type=Path, help="for DICOM: the organs file, as in import-dicom")
     parser.add_argument("--prediction_organs", metavar="FILE", type=Path, help="the same, for the predictions alone")
@@ -68,6 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         organ_tolerances=dict(arguments.organ_tolerance_mm),
         organs=arguments.organs,
         prediction_organs=arguments.prediction_organs,
+        task=arguments.task,
     )
     print(summary_table(scores))
     print(f"\nReport: {arguments.out / 'report.html'}")

@@ -6,12 +6,34 @@ from pathlib import Path
 import numpy as np
 
 from ..data.cases import parse_not_contoured, take_row
-from ..data.description import numbering_clash, plain
+from ..data.description import default_names, numbering_clash, plain
+from ..data.regions import task_regions
 from ..data.table import read_case_table
+from ..data.tasks import REGIONS, read_task
 from ..data.volume import Volume
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import check_tolerance, organ_boxes
 from .scores import CaseFiles, is_score_table
+
+
+def task_with_regions(task: str | None) -> str | None:
+    """The task's full name if it is scored by regions."""
+    try:
+        name = None if task is None else read_task(task)
+    except ValueError as error:
+        raise VoxmixError(f"the task is '{task}'. It must be {error}.") from None
+    return name if name in REGIONS else None
+
+
+def names_and_regions(
+    task: str, names: dict[int, str], names_path: Path | None
+) -> tuple[dict[int, str], dict[str, list[int]]]:
+    """The labels' names and the task's regions. Without ``names``, the label values are taken to be the task's."""
+    names = names or default_names({value for members in REGIONS[task].values() for value in members})
+    try:
+        return names, task_regions(task, names)
+    except VoxmixError as error:
+        raise VoxmixError(f"{names_path}: {error}") from None
 
 
 def tolerances_by_value(tolerances: Mapping[str, float], names: Mapping[int, str]) -> dict[int, float]:
@@ -27,12 +49,20 @@ def tolerances_by_value(tolerances: Mapping[str, float], names: Mapping[int, str
 
 
 def label_values(mask: Volume, path: Path, names: Mapping[int, str], names_path: Path | None) -> list[int]:
-    """The values in a label map. If there are ``names``, each must be among them."""
+    """The values in a label map. If there are ``names``, each must be among them.
+
+    ``names`` without a ``names_path`` are those of a task.
+    """
     if clash := numbering_clash(path, mask.names, names):
         raise VoxmixError(clash)
     boxes = organ_boxes(mask.array)
     if names and (unnamed := [value for value in boxes if value not in names]):
         counts = some(f"{value} ({np.count_nonzero(mask.array[boxes[value]] == value)} voxels)" for value in unnamed)
+        if names_path is None:
+            raise VoxmixError(
+                f"{path}: has label values that the task lacks: {counts}. Renumber them to {some(names)}, "
+                "or leave --task out."
+            )
         raise VoxmixError(
             f"{path}: has label values that {names_path} does not name: {counts}. "
             "Name every value in a file given with --labels, or correct the label map."
