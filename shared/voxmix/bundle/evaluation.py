@@ -76,5 +76,6 @@ class Evaluation:
             title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
             notes=notes,
             repair=self.settings.repair,
+            regions=live.parser().get_parsed_content("plan").regions,
         )
         say("\n".join([summary_table(metric.scores), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))

@@ -67,8 +67,11 @@ def choose_plan(
     )
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
-    regions = task_regions(settings.task, labels)
-    return replace(plan, regions=regions, single_piece=[]) if regions else plan
+    if not (regions := task_regions(settings.task, labels)):
+        return plan
+    members = "; ".join(f"{name} is {' + '.join(map(labels.__getitem__, own))}" for name, own in regions.items())
+    say(f"note: {members}. If that is wrong, call the labels 'edema' and 'enhancing tumour' in dataset.json.")
+    return replace(plan, regions=regions, single_piece=[])
 
 
 def fit_architecture(

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .. import ranks
+from ..data.kits import find_kits
 from ..data.scans import child
 from ..errors import VoxmixError
 from ..files import PARTIAL, check_writable
@@ -49,7 +50,11 @@ def locked(folder: Path) -> Iterator[None]:
 def check_target(folder: Path, source: Path, overwrite: bool) -> None:
     """Refuse a folder whose own files a trained bundle would replace, unless it is the ``source`` bundle or a run."""
     check_writable(folder)
-    if child(folder, "imagesTr", "labelsTr") or (child(folder, "images") and child(folder, "labels")):
+    if (
+        child(folder, "imagesTr", "labelsTr")
+        or (child(folder, "images") and child(folder, "labels"))
+        or find_kits(folder)
+    ):
         raise VoxmixError(f"{folder}: is a data set. Give a new folder for the run.")
     is_run = any((folder / name).is_file() for name in (_MARK, RECORD, Path(CHECKPOINTS, LAST)))
     if not (overwrite or is_run or folder.resolve() == source.resolve()):

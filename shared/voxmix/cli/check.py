@@ -12,7 +12,9 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", type=Path, help="a Decathlon or nnU-Net folder, or images/ and labels/")
+    parser.add_argument(
+        "data", metavar="DATA", type=Path, help="a Decathlon, nnU-Net or KiTS folder, or images/ and labels/"
+    )
     parser.add_argument(
         "--repair",
         choices=("copy_header", "resample"),

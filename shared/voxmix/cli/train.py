@@ -15,7 +15,9 @@ from .overrides import add_overrides, parse_overrides
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a name from 'voxmix list', or a bundle's folder")
-    parser.add_argument("data", metavar="DATA", type=Path, help="a Decathlon or nnU-Net folder, or images/ and labels/")
+    parser.add_argument(
+        "data", metavar="DATA", type=Path, help="a Decathlon, nnU-Net or KiTS folder, or images/ and labels/"
+    )
     parser.add_argument("out", metavar="RUN", type=Path, help="the folder for the trained bundle")
     parser.add_argument("--preset", help="'thesis' (the default; needs a GPU) or 'cpu' (narrow; learns in minutes)")
     add_overrides(parser, [*RUN, *PRESET])

@@ -12,22 +12,28 @@ from ..data.cases import parse_not_contoured
 from ..data.plan import Plan
 from ..data.volume import Volume
 from ..metrics.case import OrganScore, score_case
+from ..metrics.regions import score_regions
 from ..metrics.summary import mean_dice
 from .preprocess import as_volume
 
 
 class ScoreCased(Transform):
-    """Add the ``scores`` of the mask ``pred`` against ``label``, in mm on the scan's own grid."""
+    """Add the ``scores`` of the mask ``pred`` against ``label``, in mm on the scan's own grid.
+
+    A plan with regions is scored by those.
+    """
 
     def __init__(self, plan: Plan, tolerance_mm: float = 2.0) -> None:
-        self.labels, self.tolerance_mm = plan.labels, tolerance_mm
+        self.labels, self.regions, self.tolerance_mm = plan.labels, plan.regions, tolerance_mm
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         pred, label = (Volume(one.array[0], one.affine) for one in map(as_volume, (data["pred"], data["label"])))
         undrawn = parse_not_contoured(data.get("columns", {}).get("not_contoured", ""), self.labels, data["case"])
-        scores = score_case(
-            data["case"], pred, label, self.labels, tolerance_mm=self.tolerance_mm, not_contoured=undrawn
-        )
+        options: dict[str, Any] = {"tolerance_mm": self.tolerance_mm, "not_contoured": undrawn}
+        if self.regions:
+            scores = score_regions(data["case"], pred, label, self.regions, **options)
+        else:
+            scores = score_case(data["case"], pred, label, self.labels, **options)
         return {**data, "scores": scores}
 
 

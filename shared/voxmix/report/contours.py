@@ -9,7 +9,7 @@ from pathlib import Path
 from ..console import progress, say
 from ..data.description import plain
 from ..data.io import geometry_warnings, on_grid, read_image, read_mask
-from ..data.scans import holds_images, is_dicom, list_files
+from ..data.scans import holds_images, is_dicom
 from ..data.volume import Volume
 from ..dicom.export import Export, LabelFile, read_files
 from ..dicom.files import case_name, dicom_files, named
@@ -21,7 +21,7 @@ from ..dicom.structures import Region, label_map
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import OrganScore, score_case
 from .labels import label_values, not_contoured, tolerances_by_value
-from .pairing import References, is_dicom_side, scans_by_case
+from .pairing import References, is_dicom_side, labels_by_case, scans_by_case
 from .scores import CaseFiles, write_scores
 
 #: One side of one case: a label map, or the DICOM files that are drawn on its series.
@@ -77,7 +77,7 @@ class Comparison:
         self.series = {series.case: series for series in self.export.series.values()}
         self.scans = scans_by_case(images) if images and holds_images(images) else {}
         predicted, drawn = (
-            _by_case(self.export, own, role) if own else list_files(side, skip=other)
+            _by_case(self.export, own, role) if own else labels_by_case(side, skip=other)
             for own, (side, other), role in zip(files, sides, ("predictions", "references"), strict=True)
         )
         self.pairs, self.unpredicted = _pair(predicted, drawn, predictions.is_file(), references.masks.is_file())

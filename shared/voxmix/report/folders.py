@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..console import progress, say
-from ..data.description import default_names, numbering_clash, read_description, read_labels
+from ..data.description import default_names, numbering_clash, read_labels
 from ..data.io import on_grid, read_mask
 from ..data.regions import own_values
 from ..data.volume import SHEAR_LIMIT_DEGREES
@@ -46,7 +46,7 @@ def score_folders(
     task = task_with_regions(task)
     check_output_folder(out)
     found = locate_references(references)
-    names = read_labels(labels) if labels else read_description(found.description).labels if found.description else {}
+    names = read_labels(labels) if labels else found.organ_names()
     if is_dicom_side(predictions, found.masks) or is_dicom_side(found.masks, predictions):
         if task:
             raise VoxmixError(
@@ -62,7 +62,7 @@ def score_folders(
         return comparison.run(tolerance_mm, organ_tolerances or {}, title)
     if unused := organs or prediction_organs:
         raise VoxmixError(f"{unused}: matches DICOM structures, and both sides are label maps. Use --labels.")
-    names_path, assumed = (labels or found.description) if names else None, bool(task and not names)
+    names_path, assumed = (labels or found.description or references) if names else None, bool(task and not names)
     names, regions = names_and_regions(task, names, names_path) if task else (names, {})
     region_names = dict(zip(own_values(regions), regions, strict=True))
     images = images or (found.images if holds_scans(found.images) else None)

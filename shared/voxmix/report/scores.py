@@ -7,6 +7,7 @@ from typing import Any
 
 from ..console import say
 from ..data.io import on_grid, read_image, read_mask
+from ..data.kits import find_kits
 from ..data.regions import Regions, own_values
 from ..data.scans import child
 from ..data.volume import Volume
@@ -51,7 +52,7 @@ def check_output_folder(out: Path) -> None:
     table = child(out, "cases.csv")
     if table and not is_score_table(table):
         raise VoxmixError(f"{table}: is not a table of scores and would be overwritten. Choose another output folder.")
-    if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")):
+    if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")) or find_kits(out):
         raise VoxmixError(f"{out}: is a data set, where cases.csv lists the patients. Choose another output folder.")
 
 

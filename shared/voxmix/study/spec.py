@@ -204,7 +204,8 @@ def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretraining
     pairs += [(one.arm(arm), arm) for one in pretrainings for arm in one.arms]
     distinct = {frozenset(pair): pair for pair in reversed(pairs)}.values()
 
-    analysis = Analysis(baseline=baseline, pairs=[pair for pair in dict.fromkeys(pairs) if pair in distinct])
+    kept = [pair for pair in dict.fromkeys(pairs) if pair in distinct]
+    analysis = Analysis(baseline=baseline, pairs=kept, ablations=ablations)
     listed = [item.choice("metric", _METRICS) for item in entries["metrics"].items()] if "metrics" in entries else ()
     margins = {metric: analysis.margins[like] for metric, like in _METRICS.items()}
     for metric, entry in entries["margins"].fields("metric", _METRICS).items() if "margins" in entries else ():

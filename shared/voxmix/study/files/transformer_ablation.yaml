@@ -1,6 +1,7 @@
 # The design of Roy et al. (arXiv 2304.04225), who ran it on KiTS21 and on 90 abdominal scans.
 #   voxmix study transformer_ablation OUT --dataset DATA --dry-run
 # Each ablated arm is compared with its whole network, and every arm with the baseline.
+format: 1
 title: Does each network use its Transformer?
 folds: 5
 arms:
