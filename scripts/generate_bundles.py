@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from voxmix.bundle.generate import bundle_files
-from voxmix.bundle.networks import SEGMENTERS
+from voxmix.bundle.generate import shipped_files
 from voxmix.files import write_text
 
 ROOT = Path(__file__).parents[1]
 
 if __name__ == "__main__":
-    for variant in SEGMENTERS.values():
-        for name, text in bundle_files(variant, (ROOT / "LICENSE").read_text()).items():
-            write_text(ROOT / "bundles" / variant.name / name, text)
+    for bundle, files in shipped_files((ROOT / "LICENSE").read_text()).items():
+        for name, text in files.items():
+            write_text(ROOT / "bundles" / bundle / name, text)

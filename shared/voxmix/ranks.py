@@ -64,3 +64,8 @@ def total(tensor: Tensor) -> Tensor:
     summed = tensor.detach().clone()
     dist.all_reduce(summed)
     return summed + count() * (tensor - tensor.detach())
+
+
+def joined(tensor: Tensor) -> Tensor:
+    """Every rank's rows, of which each has as many, in rank order. The gradient is as in :func:`total`."""
+    return total(torch.cat([tensor if other == rank() else torch.zeros_like(tensor) for other in range(count())]))

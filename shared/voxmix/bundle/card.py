@@ -9,6 +9,17 @@ from .record import Record
 
 CURVE = Path("docs", "learning_curve.png")
 _RECIPE = ("batch_size", "learning_rate", "weight_decay", "warmup", "clip_norm", "foreground_share", "augment", "seed")
+_PREDICT = """voxmix predict BUNDLE SCANS OUT
+python -m monai.bundle run inference --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\
+    --dataset_dir SCANS --output_dir OUT"""
+_LIMITS = """\
+- The model knows only scans like those above. Another scanner, protocol, field of view or patient group can make it
+  fail without warning, so score it on your own cases first.
+- The scores come from one run and one split of one data set.
+- A qualified person must check every contour."""
+_PRETEXT_LIMITS = """\
+- It cannot segment until it is fine-tuned.
+- Solving these tasks does not show that it helps segmentation. A study against training from scratch does."""
 
 
 def text(value: object) -> str:
@@ -47,7 +58,7 @@ def model_card(record: Record) -> str:
         ("Training cases", f"{data['cases']}, of {data['patients']} patients"),
         ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
         ("Channels", text(", ".join(plan["channels"]))),
-        ("Labels", organs),
+        *[("Labels", organs)] * (not record.self_supervised),
         *[("Regions", ", ".join(regions))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
@@ -67,18 +78,22 @@ def model_card(record: Record) -> str:
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
-        ("Settings", ", ".join(f"{name} {identity[name]:g}" for name in _RECIPE)),
+        ("Settings", ", ".join(f"{name} {identity[name]:g}" for name in _RECIPE if name in identity)),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
     )
+    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(', '.join(plan['label_names']))}."
+    use, validation, limits = _PREDICT, _validation, _LIMITS
+    if record.self_supervised:
+        what = f"The encoder of the voxmix bundle `{identity['encoder']}`{change}, trained on scans without labels."
+        use = f"voxmix train {identity['encoder']} DATA RUN --pretrained BUNDLE"
+        validation, limits = _pretext_validation, _PRETEXT_LIMITS
     return f"""# Model card
 
-The voxmix variant `{record.variant}`{change}, trained to segment {text(", ".join(plan["label_names"]))}.
+{what}
 It is research software, not a medical device.
 
 ```
-voxmix predict BUNDLE SCANS OUT
-python -m monai.bundle run inference --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\
-    --dataset_dir SCANS --output_dir OUT
+{use}
 ```
 
 ## Data
@@ -89,7 +104,7 @@ The data's own terms may also bind these weights. `LICENSE` covers the code and 
 
 ## Validation
 
-{_validation(record)}
+{validation(record)}
 
 ## Recipe
 
@@ -99,11 +114,15 @@ The data's own terms may also bind these weights. `LICENSE` covers the code and 
 
 ## Limits
 
-- The model knows only scans like those above. Another scanner, protocol, field of view or patient group can make it
-  fail without warning, so score it on your own cases first.
-- The scores come from one run and one split of one data set.
-- A qualified person must check every contour.
+{limits}
 """
+
+
+def _pretext_validation(record: Record) -> str:
+    if not record.validation:
+        return "None: no scan was held out. Use `voxmix evaluate` on scans that the encoder has not seen."
+    rows = [(text(name), f"{value:.3f}") for name, value in record.validation["pretext"].items()]
+    return f"Means over {record.data['views']} views of the held-out scans.\n\n{_table(('Measure', 'Value'), *rows)}"
 
 
 def _validation(record: Record) -> str:

@@ -26,7 +26,7 @@ class Cohort:
     That lets MONAI's checks build every id. A run calls :meth:`require` first, which says what is wrong.
     """
 
-    folds = FOLDS
+    folds, labelled = FOLDS, True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -119,7 +119,7 @@ class Cohort:
         return find_cases(folder)
 
     def _check(self, dataset: DataSet, name: object) -> DataSet:
-        findings = check_dataset(dataset, self.surveyor)
+        findings = check_dataset(dataset, self.surveyor, self.labelled)
         if errors := [finding for finding in findings if finding.grade == "error"]:
             raise VoxmixError(f"{name}: the data check found {len(errors)} error(s).\n{describe(errors, 10)}")
         if findings:

@@ -1,10 +1,12 @@
 """The files of an untrained bundle."""
 
 import json
+from typing import Any
 
-from . import template
-from .metadata import untrained_metadata
-from .pages import page
+from . import pretraining_template, template
+from .metadata import pretraining_metadata, untrained_metadata
+from .networks import SEGMENTERS
+from .pages import PRETRAINING_PAGE, page
 from .variants import Variant
 
 # Ignite would log each error before raising it, and MONAI every argument, paths included.
@@ -55,5 +57,22 @@ def bundle_files(variant: Variant, licence: str) -> dict[str, str]:
         "evaluate": template.evaluate(),
         "multi_gpu_train": template.multi_gpu_train(),
     }
+    return _files(configs, page(variant), licence)
+
+
+def shipped_files(licence: str) -> dict[str, dict[str, str]]:
+    """The files of every bundle without weights, by its name."""
+    configs = {
+        "metadata": pretraining_metadata(),
+        "train": pretraining_template.train(),
+        "inference": pretraining_template.inference(),
+        "evaluate": pretraining_template.evaluate(),
+        "multi_gpu_train": template.multi_gpu_train(),
+    }
+    segmenters = {name: bundle_files(variant, licence) for name, variant in SEGMENTERS.items()}
+    return segmenters | {pretraining_template.NAME: _files(configs, PRETRAINING_PAGE, licence)}
+
+
+def _files(configs: dict[str, Any], readme: str, licence: str) -> dict[str, str]:
     files = {f"configs/{name}.json": json.dumps(config, indent=2) + "\n" for name, config in configs.items()}
-    return files | {"configs/logging.conf": _LOGGING, "docs/README.md": page(variant), "LICENSE": licence}
+    return files | {"configs/logging.conf": _LOGGING, "docs/README.md": readme, "LICENSE": licence}

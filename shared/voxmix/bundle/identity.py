@@ -8,7 +8,7 @@ from ..data.cases import Case
 from ..data.plan import Plan
 from ..data.survey import Survey
 from ..files import digest, file_digest
-from . import live, template
+from . import live, pretraining_template, template
 from .catalog import WEIGHTS
 from .networks import SEGMENTERS
 from .settings import ADDED, ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, Settings
@@ -26,6 +26,8 @@ _VARIANT_IDS = ("variant", "mixer", "position", "norm")
 
 def blank_config(variant: str) -> dict[str, Any]:
     """The ``train.json`` that a variant ships with. A user's own variant is measured against ``transformer``."""
+    if variant == pretraining_template.NAME:
+        return pretraining_template.train()
     return template.train(SEGMENTERS.get(variant, SEGMENTERS["transformer"]))
 
 

@@ -16,12 +16,14 @@ from ..errors import VoxmixError, root_cause, user_error
 from ..nets.cost import count_flops, count_parameters, time_forward
 from .card import changed_ids
 from .catalog import WEIGHTS, find_bundle, shipped
+from .networks import SEGMENTERS
+from .pretraining_template import ABOUT, NAME
 from .record import read_record
 from .settings import Settings
-from .variants import VARIANTS
 
 #: How networks refuse a patch, and how torch refuses an operation or an allocation.
 _FAILURES = (VoxmixError, RuntimeError, ValueError, AssertionError, MemoryError)
+_ABOUT = {name: one.change for name, one in SEGMENTERS.items()} | {NAME: ABOUT}
 _NUMBERS = ("parameters", "GFLOP", "seconds")
 
 
@@ -99,7 +101,7 @@ def describe_bundles(
     if device is not None and not time:
         raise VoxmixError("--device says where to measure the time. Add --time, or leave it out.")
     timed_on = _device(device) if time else None
-    listed = names or [name for name in {**VARIANTS, **shipped()} if name in shipped()]
+    listed = names or [name for name in {**_ABOUT, **shipped()} if name in shipped()]
     bundles = [(name, shipped().get(name) or find_bundle(name)) for name in listed]
     if ablate:
         bundles = _ablatable(bundles, named=bool(names))
@@ -202,9 +204,11 @@ def _hardware(device: torch.device) -> str:
 
 def _about(name: str, folder: Path) -> str:
     if not (folder / WEIGHTS).is_file():
-        return VARIANTS[name].change if name in VARIANTS else ""
+        return _ABOUT.get(name, "")
     record = read_record(folder)
-    variant = f"modified {record.variant}" if changed_ids(record) else record.variant
+    if record.self_supervised:
+        return f"the encoder of {record.identity['encoder']}, trained without labels"
+    variant = "ablated " * ("ablate" in record.architecture) + "modified " * bool(changed_ids(record)) + record.variant
     return f"{variant}, trained for {', '.join(record.plan['label_names'])}"
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from .. import __version__
 from ..data.plan import Plan
-from .networks import NETWORKS
+from . import pretraining_template as pretraining
+from .networks import NETWORKS, TANG
 from .record import Record
 from .template import untrained_plan
 from .values import literal
@@ -41,9 +42,18 @@ def untrained_metadata(variant: Variant) -> dict[str, Any]:
     return _metadata(variant.name, description, untrained_plan(variant), _TESTED)
 
 
+def pretraining_metadata() -> dict[str, Any]:
+    description = f"A bundle without weights for {pretraining.ABOUT}."
+    return _metadata(pretraining.NAME, description, pretraining.UNTRAINED_PLAN, _TESTED)
+
+
 def trained_metadata(record: Record) -> dict[str, Any]:
     organs = ", ".join(record.plan["label_names"])
     description = f"The variant {record.variant}, trained on {record.data['cases']} cases to segment {organs}."
+    if record.self_supervised:
+        description = (
+            f"The encoder of {record.identity['encoder']}, trained on {record.data['cases']} unlabelled scans."
+        )
     return _metadata(record.variant, description, record.plan, record.versions)
 
 
@@ -62,6 +72,11 @@ def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Ma
         }
 
     modality = ", ".join(dict.fromkeys(plan["channels"]))
+    image = tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
+    task, source = "3D segmentation of", NETWORKS[name].source if name in NETWORKS else THESIS
+    output = tensor("n/a", "segmentation", Plan(**plan).outputs)
+    if name == pretraining.NAME:
+        task, source, output = "Self-supervised pretraining on", TANG, image
     return literal(
         {
             "schema": SCHEMA,
@@ -72,17 +87,12 @@ def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Ma
             "pytorch_version": versions["torch"],
             "numpy_version": versions["numpy"],
             "required_packages_version": REQUIRED_PACKAGES,
-            "task": f"3D segmentation of {modality}",
+            "task": f"{task} {modality}",
             "description": description,
             "authors": "The voxmix authors",
             "copyright": "Copyright (c) The voxmix authors",
             "intended_use": "Research only. This is not a medical device.",
-            "references": [NETWORKS[name].source if name in NETWORKS else THESIS],
-            "network_data_format": {
-                "inputs": {
-                    "image": tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
-                },
-                "outputs": {"pred": tensor("n/a", "segmentation", Plan(**plan).outputs)},
-            },
+            "references": [source],
+            "network_data_format": {"inputs": {"image": image}, "outputs": {"pred": output}},
         }
     )

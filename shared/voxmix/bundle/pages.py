@@ -1,7 +1,7 @@
 """The page of each untrained bundle."""
 
 from .metadata import THESIS
-from .networks import Network
+from .networks import TANG, Network
 from .published import ABLATION, SCALES, thesis_dice
 from .variants import Variant
 
@@ -26,6 +26,26 @@ _TUNING = """## Fine-tuning
 `--pretrained` takes a run of `swin_unetr_pretrain`, or a file of encoder weights in the layout of MONAI's
 `SwinUNETR.load_from`. `--task` selects the paper's preprocessing and augmentation: `BTCV`, or `Task01` to `Task10` of
 the Medical Segmentation Decathlon. Where the paper gives no value, the plan supplies it.
+"""
+PRETRAINING_PAGE = f"""# swin_unetr_pretrain
+
+This bundle trains an encoder on scans without labels, by three tasks at once: painting in what was cut out, telling by
+how many quarter turns a view was turned, and matching two views of one crop. It does not segment.
+
+{_STANDING}
+
+Source: {TANG}.
+
+## Use
+
+```
+python -m monai.bundle run training --config_file configs/train.json --dataset_dir SCANS --output_dir PRETRAINED
+voxmix train swin_unetr DATA RUN --pretrained PRETRAINED
+```
+
+`SCANS` is a folder of NIfTI files or DICOM series. `--encoder transformer`, or any other variant of the thesis, trains
+that bundle's encoder instead. `PRETRAINED/logs/restored.png` shows original, corrupted and restored slices. The default
+is the paper's size and recipe, which needs a GPU; `--preset cpu` trains a narrow version anywhere.
 """
 
 

@@ -60,7 +60,7 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         old = read_record(source)
         _require_kin(source, lineage_of(old), lineage(variant, live.config()))
         weights, then = load_tensors(source / WEIGHTS), Plan(**old.plan)
-        if old.self_supervised:
+        if old.self_supervised:  # the tasks' heads stay behind
             weights = {
                 name.removeprefix("encoder."): one for name, one in weights.items() if name.startswith("encoder.")
             }

@@ -31,20 +31,20 @@ _LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
 _WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
 
 
-def _ours(path: str, /, **arguments: Any) -> Config:
+def ours(path: str, /, **arguments: Any) -> Config:
     """A component of this package. ``package`` must come first, since it makes a packed bundle's copy importable."""
     return {"_target_": f"voxmix.{path}", "_requires_": "@package", **arguments}
 
 
-def _refs(*names: str) -> Config:
+def refs(*names: str) -> Config:
     return {name: f"@{name}" for name in names}
 
 
-def _settings(*names: str) -> Config:
+def from_settings(*names: str) -> Config:
     return {name: f"$@settings.{name}" for name in names}
 
 
-def _compose(*transforms: Config | str) -> Config:
+def compose(*transforms: Config | str) -> Config:
     return {"_target_": "Compose", "transforms": list(transforms)}
 
 
@@ -77,14 +77,14 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     patch, ablate = {"patch_size": plan["patch_size"]}, {"ablate": "$@settings.ablate is True"}
     if isinstance(variant, Network):
         patch = patch if variant.positional else {}
-        return _ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
+        return ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
     if variant.mixer is None:
-        return _ours("nets.BaselineUNet", **channels, **architecture)
-    return _ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
+        return ours("nets.BaselineUNet", **channels, **architecture)
+    return ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
 
 
 def without_modules(network: Config, names: list[str]) -> Config:
-    return _ours("nets.remove_modules", network=network, names=names)
+    return ours("nets.remove_modules", network=network, names=names)
 
 
 def _architecture(variant: Variant) -> list[str]:
@@ -104,34 +104,34 @@ def _regions(variant: Variant) -> Config:
 def _losses(variant: Variant) -> Config:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
     weights = list(variant.weights) if isinstance(variant, Network) else weights
-    of_classes = _ours("train.DiceCrossEntropy", smooth=1e-5)
+    of_classes = ours("train.DiceCrossEntropy", smooth=1e-5)
     if not _has_tasks(variant):
-        return {"loss": _ours("train.DeepSupervision", loss=of_classes, weights=weights)}
+        return {"loss": ours("train.DeepSupervision", loss=of_classes, weights=weights)}
     return {
         "class_loss": of_classes,
-        "region_loss": _ours("train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5),
-        "loss": _ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
+        "region_loss": ours("train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5),
+        "loss": ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
     }
 
 
 def _inferer(variant: Variant) -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
-    search = _ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
-    windows = {"patch_size": "$@plan.patch_size", **_settings("overlap"), "mirror_dims": mirror}
-    return _ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
+    search = ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
+    windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap"), "mirror_dims": mirror}
+    return ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
 
 
 def _to_mask() -> list[Config]:
     return [
-        _ours("infer.ToScanGridd", plan="@plan"),
-        _ours("infer.KeepLargestd", plan="@plan", organs="$@settings.largest_component"),
+        ours("infer.ToScanGridd", plan="@plan"),
+        ours("infer.KeepLargestd", plan="@plan", organs="$@settings.largest_component"),
     ]
 
 
 def _optimizer(variant: Variant) -> Config:
-    common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **_settings("weight_decay")}
+    common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **from_settings("weight_decay")}
     if "beta2" not in variant.presets["thesis"]:
-        return {"_target_": "torch.optim.SGD", **common, **_settings("momentum"), "nesterov": True}
+        return {"_target_": "torch.optim.SGD", **common, **from_settings("momentum"), "nesterov": True}
     betas = "$(@settings.momentum, @settings.beta2)"
     return {"_target_": "torch.optim.AdamW", **common, "betas": betas, "eps": 1e-7, "fused": True}
 
@@ -140,8 +140,8 @@ def _augmentation() -> Config:
     def chance(probability: float) -> str:
         return f"${probability} * @settings.augment"
 
-    return _compose(
-        _ours(
+    return compose(
+        ours(
             "data.sampling.SamplePatchd",
             patch_size="$@plan.patch_size",
             spacing="$@plan.spacing",
@@ -152,13 +152,13 @@ def _augmentation() -> Config:
             order="$@settings.warp_order",
         ),
         {"_target_": "RandGaussianNoised", "keys": "image", "prob": chance(0.1), "std": 0.1},
-        _ours("data.augment.RandBlurd", prob=chance(0.1), limits=[0.5, 1.0]),
+        ours("data.augment.RandBlurd", prob=chance(0.1), limits=[0.5, 1.0]),
         {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance(0.15), "factors": 0.25},
-        _ours("data.augment.RandContrastd", prob=chance(0.15), limits=[0.75, 1.25]),
-        _ours("data.augment.RandLowResolutiond", prob=chance(0.125), limits=[0.5, 1.0]),
-        _ours("data.augment.RandGammad", prob=chance(0.1), limits=[0.7, 1.5], negate=True),
-        _ours("data.augment.RandGammad", prob=chance(0.3), limits=[0.7, 1.5]),
-        _ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob=0.5),
+        ours("data.augment.RandContrastd", prob=chance(0.15), limits=[0.75, 1.25]),
+        ours("data.augment.RandLowResolutiond", prob=chance(0.125), limits=[0.5, 1.0]),
+        ours("data.augment.RandGammad", prob=chance(0.1), limits=[0.7, 1.5], negate=True),
+        ours("data.augment.RandGammad", prob=chance(0.3), limits=[0.7, 1.5]),
+        ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob=0.5),
     )
 
 
@@ -167,8 +167,8 @@ def _task_augmentation() -> Config:
         return f"$min(@settings.{name}_prob * @settings.augment, 1)"
 
     plan = {"patch_size": "$@plan.patch_size", "spacing": "$@plan.spacing"}
-    return _compose(
-        _ours("data.sampling.SamplePatchd", **plan, rotate_prob=chance("rotate"), order="$@settings.warp_order"),
+    return compose(
+        ours("data.sampling.SamplePatchd", **plan, rotate_prob=chance("rotate"), order="$@settings.warp_order"),
         {
             "_target_": "RandAffined",
             "_disabled_": "$not @settings.affine_prob",
@@ -181,15 +181,15 @@ def _task_augmentation() -> Config:
         },
         {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance("scale_intensity"), "factors": 0.1},
         {"_target_": "RandShiftIntensityd", "keys": "image", "prob": chance("shift_intensity"), "offsets": 0.1},
-        _ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob="$@settings.flip_prob"),
+        ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob="$@settings.flip_prob"),
     )
 
 
 def _patches(variant: Variant, data: str, transform: str | Config, **arguments: Any) -> Config:
-    shared = _settings("batch_size", "foreground_share")
+    shared = from_settings("batch_size", "foreground_share")
     if "slices" in variant.presets["thesis"]:
         shared["batch_size"] += " * @settings.slices"
-    return _ours("data.patches.PatchDataset", data=data, cache="@cache", transform=transform, **shared, **arguments)
+    return ours("data.patches.PatchDataset", data=data, cache="@cache", transform=transform, **shared, **arguments)
 
 
 def _train_section(variant: Variant) -> Config:
@@ -201,20 +201,20 @@ def _train_section(variant: Variant) -> Config:
     }
     return {
         "preprocessing": _task_augmentation() if _has_tasks(variant) else _augmentation(),
-        "dataset": _patches(variant, "$@cases.training", "@train#preprocessing", **_settings("seed")),
-        "dataloader": _ours("data.patches.PatchLoader", dataset="@train#dataset", **_settings("num_workers")),
+        "dataset": _patches(variant, "$@cases.training", "@train#preprocessing", **from_settings("seed")),
+        "dataloader": ours("data.patches.PatchLoader", dataset="@train#dataset", **from_settings("num_workers")),
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [
-            _ours("train.ClipGradients", max_norm="$@settings.clip_norm"),
-            _ours(
+            ours("train.ClipGradients", max_norm="$@settings.clip_norm"),
+            ours(
                 "train.Schedule",
                 budget="@budget",
-                **_settings("max_steps", "warmup", "seed"),
+                **from_settings("max_steps", "warmup", "seed"),
                 power=0.9,
                 per_epoch="$@settings.decay_per_epoch",
             ),
-            _ours("train.History", monitor="@monitor", log_dir="$@settings.output_dir / 'logs'"),
-            _ours(
+            ours("train.History", monitor="@monitor", log_dir="$@settings.output_dir / 'logs'"),
+            ours(
                 "train.Checkpoint",
                 network="@network",
                 folder="$@settings.output_dir / 'checkpoints'",
@@ -228,7 +228,7 @@ def _train_section(variant: Variant) -> Config:
             "max_epochs": "$@settings.epochs",
             "epoch_length": "$@settings.steps_per_epoch",
             "train_data_loader": "@train#dataloader",
-            "prepare_batch": _ours("train.prepare_batch", _mode_="callable"),
+            "prepare_batch": ours("train.prepare_batch", _mode_="callable"),
             "network": "@parallel_network",
             "optimizer": "@optimizer",
             "loss_function": "@loss",
@@ -244,11 +244,11 @@ def _train_section(variant: Variant) -> Config:
 
 
 def _scoring() -> Config:
-    return _ours("infer.ScoreCased", plan="@plan", **_settings("tolerance_mm"))
+    return ours("infer.ScoreCased", plan="@plan", **from_settings("tolerance_mm"))
 
 
 def _evaluator(prefix: str, **arguments: Any) -> Config:
-    return _ours(
+    return ours(
         "infer.ScanEvaluator",
         device="@device",
         val_data_loader=f"@{prefix}dataloader",
@@ -264,23 +264,23 @@ def _evaluator(prefix: str, **arguments: Any) -> Config:
 
 def _validate_section(variant: Variant) -> Config:
     return {
-        "preprocessing": _compose(
-            _ours("infer.LoadImageAsScand"),
-            _ours("infer.LoadLabeld", **_settings("repair")),
-            _ours("infer.ToPlanGridd", plan="@plan"),
+        "preprocessing": compose(
+            ours("infer.LoadImageAsScand"),
+            ours("infer.LoadLabeld", **from_settings("repair")),
+            ours("infer.ToPlanGridd", plan="@plan"),
         ),
         "dataset": {"_target_": "Dataset", "data": "$@cases.held_out", "transform": "@validate#preprocessing"},
-        "dataloader": _ours("infer.ScanLoader", dataset="@validate#dataset"),
+        "dataloader": ours("infer.ScanLoader", dataset="@validate#dataset"),
         "inferer": _inferer(variant),
-        "postprocessing": _compose(*_to_mask(), _scoring()),
-        "key_metric": {"val_mean_dice": _ours("infer.MeanCaseDice")},
+        "postprocessing": compose(*_to_mask(), _scoring()),
+        "key_metric": {"val_mean_dice": ours("infer.MeanCaseDice")},
         "handlers": [],
         "evaluator": _evaluator("validate#", key_val_metric="@validate#key_metric", description="validating"),
     }
 
 
 def train(variant: Variant) -> Config:
-    mixing = _refs(*variant.mixing)
+    mixing = refs(*variant.mixing)
     run = dict.fromkeys(RUN) | {"output_dir": f"runs/{variant.name}", "fold": 0, "seed": 0, "keep": "last"}
     run |= {"freeze_encoder": False, "keep_plan": False, "overwrite": False, "checkpoint_minutes": 5, "tolerance_mm": 2}
     preset = dict.fromkeys(name for name in PRESET if name in variant.presets["thesis"])
@@ -289,8 +289,8 @@ def train(variant: Variant) -> Config:
         variant,
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
-    ) | _settings(*preset.keys() & {"checkpointing"})
-    plain_patch = _ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
+    ) | from_settings(*preset.keys() & {"checkpointing"})
+    plain_patch = ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
         "bundle_root": ".",
         "variant": variant.name,
@@ -302,44 +302,44 @@ def train(variant: Variant) -> Config:
         "trained": False,
         "stored_plan": {"_target_": PLAN, "_requires_": "@package", **untrained_plan(variant)},
         **_start(),
-        "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", "preset", "presets", *run, *preset)),
-        "budget": _ours("train.Budget", **_settings("max_minutes")),
-        "cases": _ours("bundle.cohort.Cohort", **_refs("settings")),
-        "plan": _ours(
+        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets", *run, *preset)),
+        "budget": ours("train.Budget", **from_settings("max_minutes")),
+        "cases": ours("bundle.cohort.Cohort", **refs("settings")),
+        "plan": ours(
             "bundle.fitting.choose_plan",
-            **_refs("settings", "cases", "trained"),
+            **refs("settings", "cases", "trained"),
             data="@train#dataset#data",
             stored="@stored_plan",
             **({"multiple": list(variant.multiple)} if isinstance(variant, Network) else {}),
         ),
-        "cache": _ours("data.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
-        "architecture": _ours("bundle.fitting.fit_architecture", **_refs("settings", "plan"), **mixing),
+        "cache": ours("data.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
+        "architecture": ours("bundle.fitting.fit_architecture", **refs("settings", "plan"), **mixing),
         "network_def": network,
-        "network": _ours(
-            "bundle.fitting.start_network", network="@network_def", **_refs("device", "settings", "plan", "variant")
+        "network": ours(
+            "bundle.fitting.start_network", network="@network_def", **refs("device", "settings", "plan", "variant")
         ),
         "parallel_network": "@network",
         "locator_path": None,
         **_losses(variant),
         "optimizer": _optimizer(variant),
-        "monitor": _ours(
+        "monitor": ours(
             "train.PatchMonitor",
-            **_refs("network", "loss"),
+            **refs("network", "loss"),
             dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
             batches="$@settings.monitor_batches",
             **_regions(variant),
         ),
         "train": _train_section(variant),
         "validate": _validate_section(variant),
-        "training_run": _ours(
+        "training_run": ours(
             "bundle.training.TrainingRun",
-            **_refs("settings", "cases", "plan", "architecture", "network"),
+            **refs("settings", "cases", "plan", "architecture", "network"),
             trainer="@train#trainer",
             evaluator="@validate#evaluator",
             metric="@validate#key_metric#val_mean_dice",
         ),
         "run": [
-            _ours("bundle.training.check_run", **_refs("settings", "cases", "budget")),
+            ours("bundle.training.check_run", **refs("settings", "cases", "budget")),
             "$torch.manual_seed(@settings.seed)",
             "$@training_run()",
         ],
@@ -348,15 +348,15 @@ def train(variant: Variant) -> Config:
 
 
 def evaluate() -> Config:
-    save = _ours("infer.SaveImageAsMaskd", output_dir="$@evaluation_run.masks")
+    save = ours("infer.SaveImageAsMaskd", output_dir="$@evaluation_run.masks")
     return {
         "output_dir": "evaluation",
         "keep_plan": True,
         "locator_path": _LOCATOR,
-        "evaluation_run": _ours("bundle.evaluation.Evaluation", **_refs("settings", "cases", "trained")),
+        "evaluation_run": ours("bundle.evaluation.Evaluation", **refs("settings", "cases", "trained")),
         "validate#dataset#data": "$@evaluation_run.unseen",
-        "validate#postprocessing": _compose(*_to_mask(), _scoring(), save),
-        "validate#handlers": [_ours("infer.CheckpointLoader", network="@network", path=_WEIGHTS)],
+        "validate#postprocessing": compose(*_to_mask(), _scoring(), save),
+        "validate#handlers": [ours("infer.CheckpointLoader", network="@network", path=_WEIGHTS)],
         "run": [
             "$@evaluation_run.require()",
             "$@validate#evaluator.run()",
@@ -368,9 +368,9 @@ def evaluate() -> Config:
 
 def multi_gpu_train() -> Config:
     return {
-        "device": _ours("ranks.join"),
-        "parallel_network": _ours("ranks.distribute", network="@network"),
-        "finalize": [_ours("ranks.leave")],
+        "device": ours("ranks.join"),
+        "parallel_network": ours("ranks.distribute", network="@network"),
+        "finalize": [ours("ranks.leave")],
     }
 
 
@@ -388,19 +388,19 @@ def inference(variant: Variant) -> Config:
         "plan": {"_target_": PLAN, "_requires_": "@package", **stored},
         "network_def": _network(variant, variant.mixing | {n: thesis[n] for n in _architecture(variant)}, plan),
         **_start(),
-        "settings": _ours("bundle.settings.Settings", **_refs("bundle_root", *settings)),
+        "settings": ours("bundle.settings.Settings", **refs("bundle_root", *settings)),
         "network": "$@network_def.to(@device)",
         "locator_path": _LOCATOR,
-        "scans": _ours("bundle.prediction.Scans", **_refs("settings", "plan", "trained")),
-        "preprocessing": _compose(_ours("infer.LoadImageAsScand"), _ours("infer.ToPlanGridd", plan="@plan")),
+        "scans": ours("bundle.prediction.Scans", **refs("settings", "plan", "trained")),
+        "preprocessing": compose(ours("infer.LoadImageAsScand"), ours("infer.ToPlanGridd", plan="@plan")),
         "dataset": {"_target_": "Dataset", "data": "$@scans.pending", "transform": "@preprocessing"},
-        "dataloader": _ours("infer.ScanLoader", dataset="@dataset"),
+        "dataloader": ours("infer.ScanLoader", dataset="@dataset"),
         "inferer": _inferer(variant),
-        "other_members": _ours("bundle.ensemble.AverageEnsembled", **_refs("settings", "plan", "device")),
-        "postprocessing": _compose(
-            "@other_members", *_to_mask(), _ours("infer.SaveImageAsMaskd", **_settings("output_dir"))
+        "other_members": ours("bundle.ensemble.AverageEnsembled", **refs("settings", "plan", "device")),
+        "postprocessing": compose(
+            "@other_members", *_to_mask(), ours("infer.SaveImageAsMaskd", **from_settings("output_dir"))
         ),
-        "handlers": [_ours("infer.CheckpointLoader", network="@network", path=_WEIGHTS)],
+        "handlers": [ours("infer.CheckpointLoader", network="@network", path=_WEIGHTS)],
         "evaluator": _evaluator(""),
         "run": [
             "$@scans.require()",

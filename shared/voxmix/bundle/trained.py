@@ -17,6 +17,7 @@ from ..files import read_json, read_text, write_json, write_text
 from ..infer.locating import save_locator
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
+from ..report.pretext import draw_pretext_curves
 from ..weights import save_tensors
 from . import live, template
 from .card import CURVE, model_card
@@ -75,7 +76,7 @@ def write_bundle(
     if locator:
         save_locator(out / LOCATOR, locator)
     record.write(out)
-    draw_learning_curve(out / CURVE, record.history)
+    (draw_pretext_curves if record.self_supervised else draw_learning_curve)(out / CURVE, record.history)
     write_text(out / "docs" / "README.md", model_card(record))
     save_tensors(out / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
 

@@ -43,9 +43,9 @@ class Case:
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Case":
-        """Read an entry of a MONAI data list, which needs only ``image`` and ``label``."""
+        """Read an entry of a MONAI data list, which needs only ``image`` and, unless it is unlabelled, ``label``."""
         images = item_images(item)
-        return cls(item_name(item), images, Path(item["label"]), item.get("columns", {}))
+        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}))
 
 
 @dataclass(frozen=True)

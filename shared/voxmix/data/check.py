@@ -22,7 +22,7 @@ def label_names(dataset: DataSet, surveys: Sequence[Survey]) -> dict[int, str]:
     return dataset.description.labels or default_names({organ.value for one in surveys for organ in one.organs})
 
 
-def check_dataset(dataset: DataSet, surveyor: Surveyor) -> list[Finding]:
+def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -> list[Finding]:
     """Everything worth saying about a data set before training on it."""
     findings, read = list(dataset.findings), []
     for case in progress(dataset.cases, "checking"):
@@ -34,7 +34,9 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor) -> list[Finding]:
             findings += [Finding(case.name, "warning", warning) for warning in result.warnings]
     if not dataset.cases:
         findings.append(Finding("", "error", "no scan has a label of the same name. Name them alike."))
-    if read:
+    if read and not labelled:
+        findings += [*_channels(read, dataset), *_spacings(read)]
+    elif read:
         labels = label_names(dataset, [survey for _, survey in read])
         findings += [*_labels(read, labels), *_channels(read, dataset), *_spacings(read), *_duplicates(read)]
         for axis, reason in sided_axes(labels, [survey for _, survey in read]).items():

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..files import atomic
 
-_TRAINING, _HELD_OUT = "#2563a8", "#d9662b"
+TRAINING, HELD_OUT = "#2563a8", "#d9662b"
 
 
 def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]]) -> None:
@@ -18,16 +18,20 @@ def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]]) -> N
     figure = Figure(figsize=(12 if validated else 8, 3.6), layout="constrained")
     panels = figure.subplots(1, 3 if validated else 2, sharex=True)
     panels[0].set_title("Loss")
-    _plot(panels[0], history, "loss", "training", _TRAINING)
-    _plot(panels[0], history, "val_loss", "held-out patches", _HELD_OUT)
+    plot_history(panels[0], history, "loss", "training", TRAINING)
+    plot_history(panels[0], history, "val_loss", "held-out patches", HELD_OUT)
     if panels[0].lines:
         panels[0].legend(frameon=False)
     if validated:
         panels[1].set(title="Dice on held-out patches", ylim=(0, 1))
-        _plot(panels[1], history, "val_dice", "held-out patches", _HELD_OUT)
+        plot_history(panels[1], history, "val_dice", "held-out patches", HELD_OUT)
     panels[-1].set_title("Learning rate")
-    _plot(panels[-1], history, "learning_rate", "learning rate", _TRAINING)
-    for panel in panels:
+    plot_history(panels[-1], history, "learning_rate", "learning rate", TRAINING)
+    save_curves(path, figure)
+
+
+def save_curves(path: Path, figure: Figure) -> None:
+    for panel in figure.axes:
         panel.set_xlabel("step")
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         panel.grid(alpha=0.25)
@@ -36,7 +40,7 @@ def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]]) -> N
         figure.savefig(temporary, format="png", dpi=110)
 
 
-def _plot(panel: Axes, history: Sequence[Mapping[str, float]], key: str, name: str, colour: str) -> None:
+def plot_history(panel: Axes, history: Sequence[Mapping[str, float]], key: str, name: str, colour: str) -> None:
     if entries := [entry for entry in history if entry.get(key) is not None]:
         steps, heights = [entry["step"] for entry in entries], [entry[key] for entry in entries]
         panel.plot(steps, heights, color=colour, label=name, marker="." if len(entries) <= 40 else "")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import find_bundle, shipped
+from ..bundle.catalog import find_bundle, shipped, train_config
+from ..bundle.pretraining_template import NAME as PRETRAINER
 from ..bundle.settings import SETTINGS
 from ..bundle.values import flag, word
 from ..errors import VoxmixError
@@ -22,6 +23,7 @@ REFUSED = {
     "seed": "each run gets its own. Use 'seeds'",
     "fold": "the study splits the patients. Use 'test' or 'folds'",
     "pretrained": "its data must be checked against the test patients. Use 'pretraining'",
+    "encoder": "each arm pretrains its own. Remove it",
     "device": "each run gets its own. Pass --devices",
     **dict.fromkeys(("dataset_dir", "output_dir", "bundle_root", "overwrite", "ensemble"), "the study sets it"),
 }
@@ -128,6 +130,8 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
     if "match_parameters" in own:
         match = own["match_parameters"].read("match_parameters", flag)
     title = name.text() if name and name is not source else Path(bundle).name
+    if train_config(bundle).get("variant") == PRETRAINER:
+        raise source.error(f"{title} does not segment. Under 'pretraining', write 'method: self-supervised'.")
     if "bundle" not in own and name and name.text().lower() not in shipped() and bundle in shipped():
         title = name.text()
     if changes.get("ablate") and name is None:

@@ -14,9 +14,8 @@ from ..bundle.values import literal
 from ..console import columns, progress
 from ..data.cache import Cache
 from ..data.prepare import prepare_image, prepare_label
-from ..data.survey import read_case
 from .local import run_locally
-from .matrix import Cell, Matrix, Recipe
+from .matrix import Matrix, Recipe
 from .task import Task, read_stored
 
 TRIAL_STEPS, TRIAL_CASES = 12, 2
@@ -47,7 +46,7 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     trials = _try_arms(matrix, devices)
     seconds, size = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
     for task in missing:
-        trial = trials[matrix.recipes[task.home].arm.name]
+        trial = trials[_trial_name(matrix.recipes[task.home])]
         seconds += trial.run_seconds + (task.steps - task.steps_done) * trial.step_seconds
         seconds += len(task.test) * trial.case_seconds
         size += trial.run_bytes + len(task.test) * trial.case_bytes
@@ -81,36 +80,45 @@ def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
     """Run each arm as the study would at its largest scale, but briefly, and tested on its own training cases."""
     scratch = sorted((cell for cell in matrix.cells if not cell.pretraining), key=lambda cell: cell.patients)
     cells = {arm: next(cell for cell in reversed(scratch) if cell.arm == arm) for arm in matrix.study.arms}
+    whole = {arm: cell.task for arm, cell in cells.items()}
+    for _, task in matrix.tasks.values():  # self-supervision has steps of its own
+        whole.setdefault(_trial_name(matrix.recipes[task.home]), task)
     with tempfile.TemporaryDirectory() as folder:
-        tasks = {arm: _shortened(matrix, cell, Path(folder, str(at))) for at, (arm, cell) in enumerate(cells.items())}
+        tasks = {arm: _shortened(matrix, task, Path(folder, str(at))) for at, (arm, task) in enumerate(whole.items())}
         with closing(run_locally(list(tasks.values()), devices)) as endings:
             list(progress(filter(None, endings), "trying each arm", total=len(tasks), unit="arm"))
         for arm, task in tasks.items():
             if not task.done:
-                raise matrix.study.arms[arm].entry.error(f"the arm {arm} failed its trial: {task.error}")
-        return {arm: _measured(task, matrix.recipes[cells[arm].task.home]) for arm, task in tasks.items()}
+                raise matrix.recipes[whole[arm].home].arm.entry.error(f"the arm {arm} failed its trial: {task.error}")
+        return {arm: _measured(task, matrix.recipes[whole[arm].home]) for arm, task in tasks.items()}
 
 
-def _shortened(matrix: Matrix, cell: Cell, home: Path) -> Task:
+def _trial_name(recipe: Recipe) -> str:
+    return recipe.arm.name + ", self-supervised" * (not recipe.data.labelled)
+
+
+def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
     plan = {
         "_target_": PLAN,
         "_requires_": "@package",
-        **literal(matrix.recipes[cell.task.home].blueprint().plan.to_dict()),
+        **literal(matrix.recipes[whole.home].blueprint().plan.to_dict()),
     }
-    changes, cases = {**cell.task.changes, "max_steps": TRIAL_STEPS, "plan": plan}, cell.task.training[:TRIAL_CASES]
-    task = replace(cell.task, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=cases)
+    changes, cases = {**whole.changes, "max_steps": TRIAL_STEPS, "plan": plan}, whole.training[:TRIAL_CASES]
+    test = cases if whole.test else ()
+    task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test)
     task.write()
     return task
 
 
 def _measured(task: Task, recipe: Recipe) -> Trial:
     steps, result = read_stored(task.progress), read_stored(task.result)
+    testing, cases = result.get("scan_seconds", 0), len(task.test) or 1
     return Trial(
         parameters=recipe.blueprint().parameters,
         step_seconds=steps["step_seconds"],
-        case_seconds=result["scan_seconds"] / len(task.test),
-        run_seconds=max(result["seconds"] - result["scan_seconds"] - TRIAL_STEPS * steps["step_seconds"], 0),
-        case_bytes=_bytes(task.folder) / len(task.test),
+        case_seconds=testing / cases,
+        run_seconds=max(result["seconds"] - testing - TRIAL_STEPS * steps["step_seconds"], 0),
+        case_bytes=_bytes(task.folder) / cases,
         run_bytes=_bytes(task.model),
         memory_mib=steps["memory_mib"],
     )
@@ -131,7 +139,7 @@ def _preparation(recipes: Iterable[Recipe]) -> tuple[float, float]:
         }
     if not needed:
         return 0, 0
-    started, (scan, mask) = time.monotonic(), read_case(recipe.cases[0], surveyor.repair)
+    started, (scan, mask) = time.monotonic(), surveyor.read(recipe.cases[0])
     image, trace = prepare_image(scan, plan)
     prepare_label(mask, plan, trace, image.shape[1:])
     return len(needed) * (time.monotonic() - started), sum(needed.values())

@@ -11,6 +11,7 @@ from ..bundle.catalog import WEIGHTS, find_trained
 from ..bundle.cohort import Cohort
 from ..bundle.record import read_record
 from ..bundle.settings import Settings
+from ..bundle.unlabelled import UnlabelledCohort, without_label
 from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
@@ -55,7 +56,7 @@ class Matrix:
         self.study, self.runs = study, runs.absolute()
         self.imports = list(dict.fromkeys([str(study.folder), str(Path.cwd())]))
         sys.path += [folder for folder in self.imports if folder not in sys.path]
-        self._cohorts: dict[Path, Cohort] = {}
+        self._cohorts: dict[tuple[Path, type], Cohort] = {}
         self.data = self._cohort(study.dataset, study.entries.get("dataset"))
         dataset = self.data.require()
         self.labels = label_names(dataset, self.data.surveyor.all(dataset.cases))
@@ -95,13 +96,13 @@ class Matrix:
             count = self.patients.count(chosen[scale, split])
             self.cells.append(Cell(name, arm.name, one.name if one else "", scale, seed, split.fold, count, task))
 
-    def _cohort(self, folder: Path, entry: Entry | None) -> Cohort:
-        if folder not in self._cohorts:
+    def _cohort(self, folder: Path, entry: Entry | None, kind: type[Cohort] = Cohort) -> Cohort:
+        if (folder, kind) not in self._cohorts:
             if entry and not folder.is_dir():
                 raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
             local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
-            self._cohorts[folder] = Cohort(Settings(dataset_dir=folder, fold="all", **local))
-        return self._cohorts[folder]
+            self._cohorts[folder, kind] = kind(Settings(dataset_dir=folder, fold="all", **local))
+        return self._cohorts[folder, kind]
 
     def _cases(self, names: Cases) -> list[Case]:
         return [self.patients.cases[name] for name in sorted(names)]
@@ -122,12 +123,15 @@ class Matrix:
         if one.source == "data":
             names = self.patients.training(one.entry, split, what)
             for scale in one.scales:
-                if names & self.patients.training(self.study.scales[scale], split, ""):
+                if not one.self_supervised and names & self.patients.training(self.study.scales[scale], split, ""):
                     self._note(f"The pretraining {one.name} and the scale {scale} share patients.")
+            if one.self_supervised:
+                unlabelled = self._cohort(self.study.dataset, None, UnlabelledCohort)
+                return unlabelled, list(map(without_label, self._cases(names)))
             return self.data, self._cases(names)
         path = self.study.folder / Path(one.entry.text()).expanduser()
         if one.source == "dataset":
-            other = self._cohort(path, one.entry)
+            other = self._cohort(path, one.entry, UnlabelledCohort if one.self_supervised else Cohort)
             scans = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
             self.patients.refuse_leaks(one.entry, what, scans, split.test, foreign=True)
             return other, other.require().cases
@@ -149,7 +153,11 @@ class Matrix:
             recipe = self._recipes.tuning(arm, one.tune, self.data, cases, read_record(source))
             task, start, needs = self._task(recipe, seed, test, file_digest(source / WEIGHTS)), source, None
         else:
-            before = self._recipes.from_scratch(arm, one.train, *source)
+            if one.self_supervised:
+                scratch = self._recipes.from_scratch(arm, {}, self.data, cases)
+                before = self._recipes.self_supervised(scratch, one.train, *source)
+            else:
+                before = self._recipes.from_scratch(arm, one.train, *source)
             first = self._task(before, seed, frozenset())
             self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {one.name}, seed {seed}", first))
             recipe = self._recipes.tuning(arm, one.tune, self.data, cases, before)

@@ -6,9 +6,12 @@ from typing import Any
 
 from ..bundle.catalog import train_config
 from ..bundle.cohort import Cohort
+from ..bundle.encoders import ENCODERS
 from ..bundle.identity import same_config
+from ..bundle.pretraining_template import NAME as PRETRAINER
 from ..bundle.record import Record
 from ..bundle.settings import ADDED, ARCHITECTURE
+from ..bundle.starting import MIXING, lineage_of
 from ..bundle.variants import VARIANTS
 from ..data.cases import Case
 from ..errors import VoxmixError, some
@@ -20,6 +23,17 @@ from .spec import Study, with_changes
 _SIZES = {"width", "embed_width", "parameter_ratio"}
 #: What comes with pretrained weights.
 _INHERITED = ARCHITECTURE.keys() - {"drop_path"}
+#: What self-supervised pretraining takes from an arm besides its architecture. The rest of its recipe is its own.
+_TO_SELF_SUPERVISION = {"preset", "max_steps", "max_epochs", "steps_per_epoch", "spacing", "imports", *MIXING}
+_TO_SELF_SUPERVISION |= {
+    "cache_dir",
+    "checkpoint_minutes",
+    "num_workers",
+    "amp",
+    "amp_dtype",
+    "checkpointing",
+    "compile",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,7 @@ class Recipes:
     def __init__(self, study: Study) -> None:
         self.study, self.baseline = study, study.arms[study.analysis.baseline]
         self._solved: dict[str, Recipe] = {}
+        self._own: dict[str, dict[str, Any]] = {}
         self._lengths: dict[str, tuple[int, int, str]] = {}
 
     def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
@@ -84,6 +99,21 @@ class Recipes:
             self._solved[key] = replace(recipe, changes=kept | widths)
         return self._solved[key]
 
+    def self_supervised(self, scratch: Recipe, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+        """Pretraining of the very encoder that ``scratch`` trains from random weights, on unlabelled ``cases``."""
+        if (key := digest(scratch.arm.name, extra, [case.label for case in scratch.cases], "encoder")) not in self._own:
+            arm, own = scratch.arm, scratch.changes
+            if arm.bundle not in ENCODERS or any(name.lstrip("+").startswith("network") for name in own):
+                raise arm.entry.error(
+                    f"{arm.name} has no encoder that self-supervision can train: only Swin UNETR and the thesis's "
+                    "variants do. List the pretraining's 'arms'."
+                )
+            taken = train_config(PRETRAINER).keys()
+            extra = {name: one for name, one in extra.items() if name in taken or self.study.train.get(name) != one}
+            changes = with_changes({name: value for name, value in own.items() if name in _TO_SELF_SUPERVISION}, extra)
+            self._own[key] = changes | scratch.blueprint().get("architecture") | {"encoder": arm.bundle}
+        return Recipe(replace(scratch.arm, bundle=PRETRAINER, changes={}), self._own[key], data, cases)
+
     def tuning(
         self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case], start: Recipe | Record
     ) -> Recipe:
@@ -92,14 +122,13 @@ class Recipes:
         if isinstance(start, Recipe):
             changes |= {name: value for name, value in start.changes.items() if name.startswith("network_def")}
         else:
-            own = {
-                name: value for name, value in arm.changes.items() if name in {*_INHERITED, "mixer", "position", "norm"}
-            }
+            own = {name: value for name, value in arm.changes.items() if name in {*_INHERITED, *MIXING}}
             own["variant"] = train_config(arm.bundle)["variant"]
-            other = [name for name, value in own.items() if not same_config(value, start.identity.get(name))]
+            then = start.identity | lineage_of(start) | {"ablate": start.architecture.get("ablate", False)}
+            other = [name for name, value in own.items() if not same_config(value, then.get(name))]
             if other := other + ["match_parameters"] * (arm.match and arm is not self.baseline):
                 raise arm.entry.error(
-                    f"{arm.name} differs in {some(other)} from the pretrained {start.variant}, so it cannot start "
+                    f"{arm.name} differs in {some(other)} from the pretrained {then['variant']}, so it cannot start "
                     "from that. List the pretraining's 'arms'."
                 )
         return Recipe(arm, {name: value for name, value in changes.items() if name not in _INHERITED}, data, cases)

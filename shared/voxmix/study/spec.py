@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.values import flag, number
+from ..bundle.values import flag, number, word
 from ..errors import VoxmixError, some
 from ..files import read_text
 from ..report.study.outcome import Analysis
@@ -32,6 +32,7 @@ class Pretraining:
     Attributes:
         source, entry: which of those three, and its value.
         train, tune: changes to the study's ``train`` for the pretraining, and for the runs that start from it.
+        self_supervised: whether it leaves the labels aside. Its ``dataset`` is then any folder of scans.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Pretraining:
     scales: Sequence[str]
     train: Mapping[str, Any]
     tune: Mapping[str, Any]
+    self_supervised: bool = False
 
     def arm(self, origin: str) -> str:
         return f"{origin} from {self.name}"
@@ -161,13 +163,16 @@ def _pretraining(
     folder: Path,
     flags: Mapping[str, Any],
 ) -> Pretraining:
-    keys = (*_SOURCES, "arms", "scales", "train", "tune")
+    keys = (*_SOURCES, "method", "arms", "scales", "train", "tune")
     fields = entry.fields("key", keys) if entry.is_mapping else {"data": name if entry.is_blank else entry}
     if len(sources := [source for source in _SOURCES if source in fields]) > 1:
         raise entry.error(f"{some(sources)} each say where the weights come from. Keep one.")
     source = sources[0] if sources else "data"
     if source == "bundle" and "train" in fields:
         raise fields["train"].error("that bundle is trained already. Put the settings of fine-tuning under 'tune'.")
+    method = fields["method"].read("method", _method) if "method" in fields else "supervised"
+    if source == "bundle" and "method" in fields:
+        raise fields["method"].error("that bundle is trained already, and knows its own method. Leave method out.")
     chosen_arms = [item.choice("arm", arms) for item in fields["arms"].items()] if "arms" in fields else arms
     listed = fields["scales"].items() if "scales" in fields else ()
     chosen_scales = [item.choice("scale", scales, scale_name(item)) for item in listed] or scales
@@ -180,7 +185,12 @@ def _pretraining(
         [scale for scale in scales if scale in chosen_scales],
         train,
         tune,
+        method == "self-supervised",
     )
+
+
+def _method(value: Any) -> str:
+    return word("supervised", "self-supervised")("-".join(str(value).split()))
 
 
 def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretrainings: Sequence[Pretraining]) -> Analysis:

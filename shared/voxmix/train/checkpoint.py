@@ -35,13 +35,17 @@ class Checkpoint:
     """Keeps ``last.pt``, all that a run needs to go on, and ``best.pt``, the weights with the best held-out Dice.
 
     It acts only inside :meth:`active`, so a program that drives the trainer itself gets no files from it.
+    ``best`` may name another entry of the history than the Dice, and ``lowest`` says that less of it is better.
 
     Attributes:
         hurry: called on a signal, to cut short whatever stands between now and the end of the next step.
     """
 
-    def __init__(self, network: nn.Module, folder: str | Path, minutes: float) -> None:
+    def __init__(
+        self, network: nn.Module, folder: str | Path, minutes: float, best: str = "val_dice", lowest: bool = False
+    ) -> None:
         self.network, self.folder, self.seconds = network, Path(folder), 60 * minutes
+        self.best, self._sign = best, -1 if lowest else 1
         self._identity: Mapping[str, Any] | None = None
         self._scaler_state: dict[str, Any] | None = None
         self.hurry: Callable[[], None] = lambda: None
@@ -97,8 +101,8 @@ class Checkpoint:
         (signalled,) = ranks.largest(self._signalled)
         if ranks.rank() == 0:
             entry = self.history.entries[-1] if self.history.entries else {}
-            if entry.get("step") == step and entry.get("val_dice", -math.inf) > self._best:
-                self._best = entry["val_dice"]
+            if entry.get("step") == step and self._sign * entry.get(self.best, math.nan) > self._best:
+                self._best = self._sign * entry[self.best]
                 self._save(BEST, score=self._best)
             if signalled or self.schedule.progress >= 1 or time.monotonic() - self._saved_at >= self.seconds:
                 self._save(

@@ -50,8 +50,9 @@ class Budget:
 class Schedule:
     """Sets the learning rate before each step, and ends training when the steps or the time are used up.
 
-    The rate is ``base × (1 − progress) ** power``, with a linear warm-up over the first ``warmup`` of the run.
-    Each step also reseeds torch from its number, so a resumed run draws what an undisturbed one would.
+    The rate is ``base × (1 − progress) ** power``, or half a ``cosine``, with a linear warm-up over the first
+    ``warmup`` of the run. Each step also reseeds torch from its number, so a resumed run draws what an undisturbed
+    one would.
 
     Attributes:
         progress: the share of the run that is done, the same on all ranks.
@@ -66,9 +67,10 @@ class Schedule:
         warmup: float = 0.0,
         per_epoch: bool = False,
         seed: int = 0,
+        cosine: bool = False,
     ) -> None:
         self.budget, self.max_steps, self.seed = budget, max_steps, seed
-        self.power, self.warmup, self.per_epoch = power, warmup, per_epoch
+        self.power, self.warmup, self.per_epoch, self.cosine = power, warmup, per_epoch, cosine
         self.progress, self.steps_left = 0.0, math.inf
         self.reserve: Callable[[float], float] = lambda step_seconds: 0.0
         self._by_time = 0.0
@@ -96,7 +98,7 @@ class Schedule:
         done, total = engine.state.iteration - 1, self._total(engine)
         torch.manual_seed(hash((self.seed, done, ranks.rank())) % 2**63)
         decayed = max((done - done % engine.state.epoch_length if self.per_epoch else done) / total, self._by_time)
-        factor = max(1 - decayed, 0) ** self.power
+        factor = (1 + math.cos(math.pi * min(decayed, 1))) / 2 if self.cosine else max(1 - decayed, 0) ** self.power
         if self.warmup:
             factor *= min(1.0, max((done + 1) / total, self._by_time, self.warmup / 100) / self.warmup)
         for group in engine.optimizer.param_groups:

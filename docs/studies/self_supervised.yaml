@@ -1,0 +1,18 @@
+title: Scratch against self-supervised pretraining on hippocampus MRI
+dataset: hippocampus
+test: 0.15
+scales: [5, 20]
+arms: [swin_unetr, transformer]
+baseline: transformer
+seeds: [0, 1, 2]
+pretraining:
+  unlabelled:
+    method: self-supervised
+    dataset: hippocampus/imagesTs
+    train: {max_steps: 400}
+train:
+  preset: cpu
+  max_steps: 250
+  tolerance_mm: 1
+  overlap: 0.25
+  mirror: false

@@ -1,0 +1,144 @@
+"""The configs of ``swin_unetr_pretrain``. What it shares with the other bundles comes from their template."""
+
+from typing import Any
+
+from ..data.views import VIEW_KEYS
+from . import template
+from .networks import NETWORKS
+from .settings import ARCHITECTURE, RUN
+from .template import Config, compose, from_settings, ours, refs
+
+NAME = "swin_unetr_pretrain"
+ABOUT = "self-supervised pretraining of swin_unetr's encoder, or of any thesis variant's"
+_TUNED = NETWORKS["swin_unetr"]
+UNTRAINED_PLAN = template.untrained_plan(_TUNED) | {"label_values": [1], "label_names": ["foreground"]}
+_PLAN = {"_target_": template.PLAN, "_requires_": "@package", **UNTRAINED_PLAN}
+_MIXING = ("mixer", "position", "norm")
+
+_PAPER: dict[str, Any] = {
+    "encoder": "swin_unetr", "cutout": 0.3, "temperature": 0.5, "skips": False,
+    "max_epochs": 180, "steps_per_epoch": 250, "batch_size": 4,
+    "learning_rate": 4e-4, "weight_decay": 0.1, "momentum": 0.9, "beta2": 0.999, "warmup": 0.0111, "clip_norm": 1.0,
+    "amp": True, "amp_dtype": "float16", "compile": False, "checkpointing": False,
+    "spacing": "auto", "patch_size": [96, 96, 96], "patch_voxels": 96**3, "ct_window": [-1000, 1000],
+    "monitor_batches": 50, "num_workers": 8,
+}  # fmt: skip
+_CPU = {
+    "skips": True, "max_epochs": 15, "steps_per_epoch": 100, "learning_rate": 2e-3, "beta2": 0.95, "warmup": 0.03,
+    "patch_size": "auto", "patch_voxels": 32**3, "monitor_batches": 16, "num_workers": 0,
+}  # fmt: skip
+PRESETS = {"thesis": _PAPER, "cpu": _PAPER | _CPU}
+
+
+def _network(values: Config, **encoder: Any) -> Config:
+    built = ours("bundle.encoders.build_encoder", name=values["encoder"], **encoder)
+    return ours("nets.pretext.PretextNetwork", encoder=built, in_channels=encoder["in_channels"], skips=values["skips"])
+
+
+def _views(data: str, seed: Any) -> Config:
+    return ours(
+        "data.patches.PatchDataset",
+        data=data,
+        cache="@cache",
+        transform="@train#preprocessing",
+        **from_settings("batch_size"),
+        foreground_share=1,
+        seed=seed,
+        keys=list(VIEW_KEYS),
+    )
+
+
+def train() -> Config:
+    base = template.train(_TUNED)
+    run = {name: base[name] for name in RUN if name not in ("freeze_encoder", "repair", "tolerance_mm")}
+    run["output_dir"] = f"runs/{NAME}"
+    preset = dict.fromkeys([*_PAPER, *ARCHITECTURE])
+    clip, schedule, history, checkpoint, _ = base["train"]["handlers"]
+    prepare = ours("train.pretext.prepare_views", _mode_="callable")
+    return {
+        "bundle_root": ".",
+        "variant": NAME,
+        **dict.fromkeys(_MIXING),
+        **run,
+        "preset": "thesis",
+        **preset,
+        "presets": PRESETS,
+        "trained": False,
+        "stored_plan": _PLAN,
+        **{name: base[name] for name in ("device", "initialize", "package")},
+        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets", *run, *preset)),
+        "budget": base["budget"],
+        "cases": ours("bundle.unlabelled.UnlabelledCohort", **refs("settings")),
+        "plan": ours(
+            "bundle.pretraining.choose_plan",
+            **refs("settings", "cases", "trained"),
+            data="@train#dataset#data",
+            stored="@stored_plan",
+        ),
+        "cache": base["cache"],
+        "architecture": ours("bundle.encoders.fit_encoder", **refs("settings", "plan", *_MIXING)),
+        "network_def": _network(
+            from_settings("encoder", "skips"),
+            **refs("architecture", *_MIXING),
+            in_channels="$@plan.in_channels",
+            patch_size="$@plan.patch_size",
+            **from_settings("checkpointing"),
+        ),
+        "network": ours(
+            "bundle.pretraining.start_network", network="@network_def", **refs("device", "settings", "plan")
+        ),
+        "parallel_network": "@network",
+        "loss": ours("train.pretext.PretextLoss", **from_settings("temperature"), inpainting=1, rotation=1, contrast=1),
+        "optimizer": base["optimizer"],
+        "monitor": ours(
+            "train.pretext.PretextMonitor",
+            **refs("network", "loss"),
+            dataset="@validate#dataset",
+            batches="$@settings.monitor_batches",
+        ),
+        "train": base["train"] | {
+            "preprocessing": compose(
+                ours("data.views.CropInsided", patch_size="$@plan.patch_size"),
+                ours("data.views.TwoTurnedViewsd"),
+                ours("data.views.CutOutd", share="$@settings.cutout", sides=[0.05, 0.25]),
+            ),
+            "dataset": _views("$@cases.training", "$@settings.seed"),
+            "handlers": [
+                clip,
+                {key: value for key, value in schedule.items() if key not in ("power", "per_epoch")} | {"cosine": True},
+                history | {"shown": ["val_rotation_accuracy", "held-out rotation accuracy"]},
+                checkpoint | {"best": "val_inpainting", "lowest": True},
+            ],
+            "trainer": base["train"]["trainer"] | {"prepare_batch": prepare},
+        },
+        "validate": {"dataset": _views("$@cases.held_out", 0)},
+        "training_run": ours(
+            "bundle.pretraining.PretrainingRun",
+            **refs("settings", "cases", "plan", "architecture", "network"),
+            trainer="@train#trainer",
+        ),
+        "run": base["run"],
+        "training": "%run",
+    }  # fmt: skip
+
+
+def evaluate() -> Config:
+    return {
+        "output_dir": "evaluation",
+        "keep_plan": True,
+        "evaluation_run": ours("bundle.pretraining.PretextEvaluation", **refs("settings", "cases", "trained")),
+        "validate#dataset#data": "$@evaluation_run.unseen",
+        "run": ["$@evaluation_run.require(@plan)", "$@evaluation_run(@monitor, @device)"],
+        "evaluation": "%run",
+    }
+
+
+def inference() -> Config:
+    """It describes the network for MONAI's tools. Running it says how to get a model that segments."""
+    architecture = {name: value for name, value in _TUNED.thesis.items() if name in ARCHITECTURE}
+    config = template.inference(_TUNED)
+    return config | {
+        "plan": _PLAN,
+        "network_def": _network(_PAPER, architecture=architecture, in_channels=1, patch_size=_PAPER["patch_size"]),
+        "run": [ours("bundle.pretraining.refuse_prediction", **refs("settings", "trained"))],
+    }
