@@ -5,14 +5,18 @@ import itertools
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pytest
 import torch
 
 from voxmix.bundle.running import run_bundle
 from voxmix.data.plan import Plan
+from voxmix.errors import VoxmixError
+from voxmix.train import checkpoint
 
 ROOT = Path(__file__).parents[1]
 BUNDLES = ROOT / "bundles"
@@ -68,6 +72,17 @@ def make_plan(**changes):
 def train(bundle, data, out, **settings):
     run_bundle("training", bundle, data, out, **TINY | {"max_steps": 3} | settings)
     return out
+
+
+@contextmanager
+def stopped_at_first_checkpoint():
+    def save_and_stop(path, content, save=checkpoint.save_tensors):
+        save(path, content)
+        raise VoxmixError("interrupted")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(VoxmixError, match="interrupted"):
+        patch.setattr(checkpoint, "save_tensors", save_and_stop)
+        yield
 
 
 def predict(bundle, scans, out, **settings):

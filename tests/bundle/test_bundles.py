@@ -7,7 +7,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow, verify_metadata, verify_n
 
 from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
 from voxmix.bundle.fitting import fit_architecture
-from voxmix.bundle.generate import bundle_files
+from voxmix.bundle.generate import shipped_files
 from voxmix.bundle.listing import bundle_cost
 from voxmix.bundle.running import run_bundle
 from voxmix.bundle.settings import Settings
@@ -48,6 +48,8 @@ SCHEMA = {
     },
 }
 every_variant = pytest.mark.parametrize("name", PUBLISHED)
+GENERATED = shipped_files((ROOT / "LICENSE").read_text())
+every_bundle = pytest.mark.parametrize("name", GENERATED)
 
 
 def monai_checks(folder, scratch, device):
@@ -65,13 +67,14 @@ def monai_checks(folder, scratch, device):
 
 def test_the_table_has_the_thirteen():
     assert set(VARIANTS) == set(PUBLISHED)
+    assert {path.name for path in BUNDLES.iterdir()} == {*GENERATED, "hippocampus"}
 
 
-@every_variant
+@every_bundle
 def test_committed_files_are_what_the_template_generates(name):
     folder = BUNDLES / name
     committed = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
-    assert committed == bundle_files(VARIANTS[name], (ROOT / "LICENSE").read_text()), "run scripts/generate_bundles.py"
+    assert committed == GENERATED[name], "run scripts/generate_bundles.py"
 
 
 @every_variant
@@ -84,7 +87,7 @@ def test_size_and_cost_are_the_published_ones(name):
         assert count_parameters(parser.get_parsed_content("network_def")) == parameters
 
 
-@every_variant
+@every_bundle
 def test_monai_s_checks_pass_and_write_nothing(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with torch.device("meta"):  # shapes alone: full-size weights would add minutes

@@ -128,3 +128,18 @@ def test_the_thesis_files_hold_every_variant_that_it_ran(tmp_path):
     }
     assert list(studies[0].scales) == ["A2", "A1", "A", "A2+B", "A1+B", "A+B"]
     assert studies[0].pretrainings[0].scales == ["A2", "A1", "A"]
+
+
+def test_the_ablation_file_pairs_each_of_eight_networks_with_itself(tmp_path):
+    study = read_study("transformer_ablation", tmp_path)
+    eight = ["unetr", "swin_unetr_small", "transbts", "cotr", "nnformer", "transunet", "transfuse", "utnet"]
+    assert study.analysis.ablations == [(f"{name} ablated", name) for name in eight]
+    assert set(study.analysis.ablations) < set(study.analysis.pairs)
+    assert (study.analysis.baseline, study.analysis.tolerance_mm, study.entries["folds"].value()) == ("unet", 1, 5)
+
+
+def test_only_arms_that_differ_in_nothing_else_are_an_ablation(tmp_path):
+    arms = "{cut: {bundle: cotr, ablate: Yes}, cotr: {ablate: 'false'}, thin: {bundle: cotr, ablate: true, width: 6}}"
+    analysis = read(tmp_path, f"dataset: d\ntest: 0.2\narms: {arms}\n").analysis
+    assert analysis.ablations == [("cut", "cotr")]
+    assert sorted(analysis.pairs) == [("cut", "cotr"), ("thin", "cut")]

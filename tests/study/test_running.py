@@ -235,3 +235,41 @@ def test_slurm_options_become_those_of_sbatch(sites, tmp_path):
     script = _make_sbatch_string("true", tmp_path, **options)
     assert all(line in script for line in ("--time=90", "--mem=32G", "--partition=short", "\nmodule load cuda\n"))
     assert "--gpus" not in script
+
+
+def test_an_ablation_and_a_self_supervised_start_run_to_their_tables(sites, tmp_path):
+    scans = make_dataset(tmp_path / "unlabelled", 2, first_seed=50) / "imagesTr"
+    arms = ["transformer", {"bundle": "transformer", "ablate": True}]
+    pretraining = {"U": {"method": "Self supervised", "dataset": str(scans), "arms": ["transformer"]}}
+    assert main(["study", str(write(tmp_path, sites, arms=arms, pretraining=pretraining)), str(tmp_path / "out")]) == 0
+    runs = {row["arm"]: record(tmp_path / "out" / row["bundle"]) for row in rows(tmp_path / "out" / "runs.csv")}
+    whole, ablated, tuned = (runs[f"transformer{ending}"] for ending in ("", " ablated", " from U"))
+    assert tuned["architecture"] == whole["architecture"]
+    assert len(set(tuned["scan_hashes"]) - set(whole["scan_hashes"])) == 2
+    [row] = [row for row in rows(tmp_path / "out" / "tables" / "ablation.csv") if row["ablated_arm"]]
+    assert float(row["parameter_ratio"]) == pytest.approx(ablated["parameters"] / whole["parameters"], abs=1e-4)
+
+
+def test_self_supervision_is_under_the_same_leakage_check(sites, tmp_path):
+    (tmp_path / "scans").mkdir()
+    shutil.copy(sites / "imagesTr" / "smith6.nii.gz", tmp_path / "scans" / "anonymous.nii.gz")
+    for source, message in (({"dataset": "scans"}, "copy of the test case smith6"), ({"data": "C"}, "has test cases")):
+        with pytest.raises(VoxmixError, match=message):
+            plan(tmp_path, sites, pretraining={"U": {"method": "self-supervised", **source}})
+    matrix = plan(tmp_path, sites, scales=[1, 2], pretraining={"U": {"method": "self-supervised", "data": "all"}})
+    [first] = [task for _, task in matrix.tasks.values() if not task.test]
+    assert [item["case"] for item in first.training] == [f"smith{n}" for n in range(5)]
+    assert (first.bundle, first.changes["encoder"]) == ("swin_unetr_pretrain", "conv")
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"arms": ["conv", {"bundle": "unet", "ablate": True}]}, "no Transformer to ablate"),
+        ({"arms": ["swin_unetr_pretrain"]}, "method: self-supervised"),
+        ({"arms": ["utnet"], "pretraining": {"U": {"method": "self-supervised", "data": "A"}}}, "has no encoder"),
+    ],
+)
+def test_what_cannot_be_ablated_or_pretrained_is_refused_before_any_run(sites, tmp_path, entries, message):
+    with pytest.raises(VoxmixError, match=message):
+        plan(tmp_path, sites, **entries)

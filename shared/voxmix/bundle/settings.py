@@ -38,9 +38,9 @@ def _window(value: Any) -> list[float]:
 
 def _modules(value: Any) -> list[str] | bool:
     parts = value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]()'\"]+", str(value))
-    if not all(re.fullmatch(r"[\w.*-]+", str(part)) for part in parts) or (not parts and isinstance(value, str)):
+    if not all(re.fullmatch(r"[\w.*-]+", str(part)) for part in parts):
         raise ValueError("the names of the modules to remove")
-    return list(map(str, parts)) or False
+    return [str(part) for part in parts if str(part).lower() != "none"] or False
 
 
 def _name(value: Any) -> str:

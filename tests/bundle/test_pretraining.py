@@ -1,0 +1,158 @@
+import json
+import shutil
+import zipfile
+
+import pytest
+import torch
+from monai.networks.nets import SwinUNETR
+
+from exports import write_scan
+from helpers import blobs, make_dataset, predict, record, rows, same_weights, save, stopped_at_first_checkpoint, weights
+from voxmix.bundle.pack import pack
+from voxmix.bundle.running import open_workflow, run_bundle
+from voxmix.errors import VoxmixError, user_error
+
+SMALL = {"preset": "cpu", "batch_size": 2, "monitor_batches": 1, "steps_per_epoch": 2, "max_steps": 3}
+
+
+def pretrain(scans, out, **settings):
+    run_bundle("training", "swin_unetr_pretrain", scans, out, **SMALL | settings)
+    return out
+
+
+def started(bundle, data, **settings):
+    """The weights with which training would begin."""
+    flow = open_workflow("training", bundle, (), {"preset": "cpu", "dataset_dir": data, **settings})
+    flow.initialize()
+    try:
+        return flow.parser.get_parsed_content("network").state_dict()
+    except RuntimeError as error:
+        raise user_error(error) or error from None
+
+
+@pytest.fixture(scope="module")
+def scans(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("unlabelled"), 4, first_seed=100) / "imagesTr"
+
+
+@pytest.fixture(scope="module")
+def pretrained(scans, tmp_path_factory):
+    return pretrain(scans, tmp_path_factory.mktemp("pretrained") / "run")
+
+
+def test_it_logs_each_loss_draws_slices_and_keeps_them_out_of_the_zip(pretrained, tmp_path):
+    entry = record(pretrained)["history"][0]
+    tasks = ("inpainting", "rotation", "contrast")
+    for side in ("", "val_"):
+        assert entry[f"{side}loss"] == pytest.approx(sum(entry[side + task] for task in tasks), abs=1e-5)
+    assert 0 <= entry["val_rotation_accuracy"] <= 1
+    assert record(pretrained)["plan"]["intensity"] == [{"low": -1000, "high": 1000, "mean": -1000, "std": 2000}]
+    assert (pretrained / "logs" / "restored.png").read_bytes().startswith(b"\x89PNG")
+    pack(pretrained, tmp_path / "encoder.zip")
+    assert not [name for name in zipfile.ZipFile(tmp_path / "encoder.zip").namelist() if "restored" in name]
+
+
+def test_it_resumes_to_the_same_weights_and_history(pretrained, scans, tmp_path):
+    with stopped_at_first_checkpoint():
+        pretrain(scans, tmp_path, checkpoint_minutes=0)
+    assert same_weights(pretrain(scans, tmp_path), pretrained)
+    assert record(tmp_path)["history"] == record(pretrained)["history"]
+
+
+def test_it_is_evaluated_on_unseen_scans_and_refuses_to_segment(pretrained, scans, data, tmp_path):
+    run_bundle("evaluation", pretrained, scans, tmp_path / "scores")
+    [row] = rows(tmp_path / "scores" / "pretext.csv")
+    assert (row["scans"], row["views"]) == ("1", "8")
+    with pytest.raises(VoxmixError, match="voxmix train swin_unetr DATA RUN --pretrained"):
+        predict(pretrained, data, tmp_path / "masks")
+
+
+@pytest.mark.parametrize("encoder", ["swin_unetr", "conv_s", "unet"])
+def test_fine_tuning_starts_from_every_weight_of_the_encoder(encoder, pretrained, scans, data, tmp_path):
+    source = pretrained if encoder == "swin_unetr" else pretrain(scans, tmp_path, encoder=encoder, max_steps=1)
+    before = {key.removeprefix("encoder."): one for key, one in weights(source).items() if key.startswith("encoder.")}
+    after = started(encoder, data, pretrained=source)
+    assert len(before) > 10 and all(torch.equal(after[key], one) for key, one in before.items())
+
+
+@pytest.mark.parametrize(
+    ("bundle", "settings", "message"),
+    [
+        ("transformer", {}, "is the variant swin_unetr, not transformer"),
+        ("swin_unetr", {"width": 24}, "lack part of this encoder, or differ in shape"),
+        ("swin_unetr", {"depth": 1}, "has parts that this one lacks"),
+        ("swin_unetr", {"ablate": True}, "has parts that this one lacks"),
+        ("swin_unetr", {"keep_plan": True}, "no plan to keep"),
+    ],
+)
+def test_weights_that_do_not_fit_are_an_error(pretrained, data, bundle, settings, message):
+    with pytest.raises(VoxmixError, match=message):
+        started(bundle, data, pretrained=pretrained, **settings)
+
+
+@pytest.fixture(scope="module")
+def swin_file():
+    """An encoder as Tang et al. published theirs, among the heads of its pretraining."""
+    encoder = SwinUNETR(1, 2, feature_size=12, window_size=4, num_heads=(1, 2, 4, 8)).swinViT.state_dict()
+    state = {f"module.{key}".replace("mlp.linear", "mlp.fc"): one for key, one in encoder.items()}
+    return {"epoch": 3, "state_dict": state | {"module.rotation_head.weight": torch.zeros(4, 192)}}
+
+
+def test_a_file_in_monai_s_layout_loads_as_monai_loads_it(swin_file, data, tmp_path):
+    torch.save(swin_file, path := tmp_path / "model_swinvit.pt")
+    stock = SwinUNETR(1, 3, feature_size=12, window_size=4, num_heads=(1, 2, 4, 8))
+    stock.load_from(swin_file)
+    settings = {"preset": "cpu", "max_steps": 1, "fold": "all", "freeze_encoder": True}
+    run_bundle("training", "swin_unetr", data, tmp_path / "run", pretrained=path, **settings)
+    ours = weights(tmp_path / "run")
+    assert all(torch.equal(ours[f"swinViT.{key}"], one) for key, one in stock.swinViT.state_dict().items())
+
+
+class Code:
+    pass
+
+
+def test_a_file_that_does_not_fit_is_an_error(swin_file, data, tmp_path):
+    state = swin_file["state_dict"]
+    for content, bundle, settings, message in (
+        (swin_file, "swin_unetr", {"width": 24}, "Pass --width 12"),
+        (swin_file, "conv", {}, "only Swin UNETR"),
+        ({"state_dict": {k: v for k, v in state.items() if "layers3" not in k}}, "swin_unetr", {}, "lack part"),
+        ({"state_dict": {f"net.{k}": v for k, v in state.items()}}, "swin_unetr", {}, "holds no 3D Swin encoder"),
+        (swin_file | {"args": Code()}, "swin_unetr", {}, "more than tensors"),
+    ):
+        torch.save(content, tmp_path / "weights.pth")
+        with pytest.raises(VoxmixError, match=message):
+            started(bundle, data, pretrained=tmp_path / "weights.pth", **settings)
+
+
+def test_dicom_series_are_split_by_patient_and_named_nowhere(tmp_path, capsys):
+    for index in range(4):
+        folder = tmp_path / "scans" / f"Roe^{index}"
+        write_scan(folder, blobs(index)[0].round().astype(int), PatientID=f"Roe{index // 2}")
+    run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1)
+    assert [record(run)["data"][key] for key in ("cases", "patients", "held_out")] == [2, 1, 2]
+    assert "Roe" not in "".join(capsys.readouterr())
+    assert not [path for path in (*run.rglob("*.json"), *run.rglob("*.md")) if "Roe" in path.read_text()]
+
+
+def test_channels_in_separate_files_are_one_scan(tmp_path):
+    for index in range(4):
+        save(tmp_path / "scans" / f"s{index // 2}_000{index % 2}.nii.gz", blobs(index)[0])
+    run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1, fold="all")
+    assert (record(run)["data"]["cases"], record(run)["plan"]["channels"]) == (2, ["CT", "CT"])
+    assert json.loads((run / "configs" / "metadata.json").read_text())["task"].startswith("Self-supervised")
+
+
+def test_bad_input_is_refused(scans, tmp_path):
+    for settings, message in (
+        ({"patch_size": [16, 16, 24]}, "would give a quarter turn away"),
+        ({"encoder": "transfomer"}, "Did you mean 'transformer'"),
+        ({"embed_width": 8}, "swin_unetr has no embed_width"),
+    ):
+        with pytest.raises(VoxmixError, match=message):
+            pretrain(scans, tmp_path / "run", **settings)
+    save(shutil.copytree(scans, tmp_path / "scans") / "blank.nii.gz", blobs(0)[0] * 0)
+    with pytest.raises(VoxmixError, match=r"blank\.nii\.gz: shows nothing"):
+        pretrain(tmp_path / "scans", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
