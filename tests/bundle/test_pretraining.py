@@ -152,7 +152,7 @@ def test_bad_input_is_refused(scans, tmp_path):
     ):
         with pytest.raises(VoxmixError, match=message):
             pretrain(scans, tmp_path / "run", **settings)
-    save(shutil.copytree(scans, tmp_path / "scans") / "blank.nii.gz", blobs(0)[0] * 0)
+    save(shutil.copytree(scans, tmp_path / "scans") / "blank.nii.gz", blobs(0)[0].clip(max=-900))
     with pytest.raises(VoxmixError, match=r"blank\.nii\.gz: shows nothing"):
         pretrain(tmp_path / "scans", tmp_path / "run")
     assert not (tmp_path / "run").exists()

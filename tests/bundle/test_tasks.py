@@ -18,7 +18,7 @@ from voxmix.nets.regions import class_scores
 from voxmix.train import RegionDiceCrossEntropy
 from voxmix.train.loss import PartialLabels
 
-# The paper's appendix: channels, organs, spacing with the slice axis first, and the CT window. None is left to the plan.
+# The paper's appendix: channels, organs, spacing (slice axis first) and the CT window. None is left to the plan.
 PAPER = {
     "BTCV": (["CT"], 13, [2, 1.5, 1.5], None),
     "Task01": (["FLAIR", "T1w", "t1gd", "T2w"], 3, None, None),

@@ -265,7 +265,7 @@ def test_self_supervision_is_under_the_same_leakage_check(sites, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"arms": ["conv", {"bundle": "unet", "ablate": True}]}, "no Transformer to ablate"),
+        ({"arms": ["conv", {"bundle": "pool_max", "ablate": True}]}, "no Transformer to ablate"),
         ({"arms": ["swin_unetr_pretrain"]}, "method: self-supervised"),
         ({"arms": ["utnet"], "pretraining": {"U": {"method": "self-supervised", "data": "A"}}}, "has no encoder"),
     ],

@@ -1,5 +1,7 @@
 """nnFormer (Zhou et al., 2021) in its brain-tumour configuration, from the blocks of the thesis's network."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -30,11 +32,11 @@ class _Up(DecoderStage):
     """Its first block attends from the upsampled map to the skip."""
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        first, *others = self.blocks
+        first: Any = self.blocks[0]
         up = self.up(x)
         x = up + skip + first.drop_path(first.mixer.across(first.norm(up), first.norm(skip)))
         x = x + first.drop_path(first.mlp(x))
-        for block in others:
+        for block in self.blocks[1:]:
             x = block(x)
         return x
 
