@@ -21,11 +21,11 @@ def pretrain(scans, out, **settings):
 
 
 def started(bundle, data, **settings):
-    """The weights with which training would begin."""
+    """The network with which training would begin, and its plan."""
     flow = open_workflow("training", bundle, (), {"preset": "cpu", "dataset_dir": data, **settings})
     flow.initialize()
     try:
-        return flow.parser.get_parsed_content("network").state_dict()
+        return flow.parser.get_parsed_content("network"), flow.parser.get_parsed_content("plan")
     except RuntimeError as error:
         raise user_error(error) or error from None
 
@@ -71,8 +71,18 @@ def test_it_is_evaluated_on_unseen_scans_and_refuses_to_segment(pretrained, scan
 def test_fine_tuning_starts_from_every_weight_of_the_encoder(encoder, pretrained, scans, data, tmp_path):
     source = pretrained if encoder == "swin_unetr" else pretrain(scans, tmp_path, encoder=encoder, max_steps=1)
     before = {key.removeprefix("encoder."): one for key, one in weights(source).items() if key.startswith("encoder.")}
-    after = started(encoder, data, pretrained=source)
-    assert len(before) > 10 and all(torch.equal(after[key], one) for key, one in before.items())
+    network, plan = started(encoder, data, pretrained=source)
+    after, stem = network.state_dict(), network.weight_roles()["stem"][0]
+    assert len(before) > 10 and all(torch.equal(after[key], before[key]) for key in before if stem not in key)
+
+    # The first convolution gives the same answer to the same HU, though the two plans scale them differently.
+    [name], [window] = [key for key in before if stem in key and before[key].ndim == 5], plan.intensity
+    hu, bias = 100 * torch.randn(1, 1, 6, 6, 6), name.replace("weight", "bias")
+    then = torch.conv3d((hu + 1000) / 2000, before[name], before.get(bias))
+    now = torch.conv3d((hu - window["mean"]) / window["std"], after[name], after.get(bias))
+    if bias not in before:
+        then, now = (one - one.mean((2, 3, 4), keepdim=True) for one in (then, now))
+    torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +90,8 @@ def test_fine_tuning_starts_from_every_weight_of_the_encoder(encoder, pretrained
     [
         ("transformer", {}, "is the variant swin_unetr, not transformer"),
         ("swin_unetr", {"width": 24}, "lack part of this encoder, or differ in shape"),
+        ("swin_unetr", {"heads": 2}, "was trained with heads 1, not 2"),
+        ("swin_unetr_pretrain", {"encoder": "conv"}, "Pass --encoder swin_unetr"),
         ("swin_unetr", {"depth": 1}, "has parts that this one lacks"),
         ("swin_unetr", {"ablate": True}, "has parts that this one lacks"),
         ("swin_unetr", {"keep_plan": True}, "no plan to keep"),
@@ -130,9 +142,12 @@ def test_dicom_series_are_split_by_patient_and_named_nowhere(tmp_path, capsys):
     for index in range(4):
         folder = tmp_path / "scans" / f"Roe^{index}"
         write_scan(folder, blobs(index)[0].round().astype(int), PatientID=f"Roe{index // 2}")
-    run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1)
+    write_scan(tmp_path / "scans" / "Roe dose", blobs(9)[0][..., :1].round().astype(int))
+    run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1, cache_dir=tmp_path / "cache")
     assert [record(run)["data"][key] for key in ("cases", "patients", "held_out")] == [2, 1, 2]
-    assert "Roe" not in "".join(capsys.readouterr())
+    said, [table] = "".join(capsys.readouterr()), (tmp_path / "cache").glob("*.identifiers.csv")
+    assert "Roe" not in said and "1 of 5 series are left out" in said and str(table) in said
+    assert [row["file"] in said for row in rows(table) if "Roe dose" in row["path"]] == [True]
     assert not [path for path in (*run.rglob("*.json"), *run.rglob("*.md")) if "Roe" in path.read_text()]
 
 
@@ -142,6 +157,17 @@ def test_channels_in_separate_files_are_one_scan(tmp_path):
     run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1, fold="all")
     assert (record(run)["data"]["cases"], record(run)["plan"]["channels"]) == (2, ["CT", "CT"])
     assert json.loads((run / "configs" / "metadata.json").read_text())["task"].startswith("Self-supervised")
+    save(tmp_path / "scans" / "half_0000.nii.gz", blobs(5)[0])
+    with pytest.raises(VoxmixError, match=r"half.*channel"):
+        pretrain(tmp_path / "scans", tmp_path / "other")
+
+
+def test_an_encoder_of_other_scans_is_pointed_out(pretrained, tmp_path, capsys):
+    data = make_dataset(tmp_path, 2)
+    (data / "dataset.json").write_text(json.dumps({"modality": {"0": "T2"}}))
+    started("swin_unetr", data, pretrained=pretrained, fold="all", spacing=[4, 4, 4])
+    said = "".join(capsys.readouterr())
+    assert "pretrained on CT, but these scans are T2" in said and "at 2×1.5×1.5 mm, and this run is at 4×4×4" in said
 
 
 def test_bad_input_is_refused(scans, tmp_path):
@@ -152,6 +178,10 @@ def test_bad_input_is_refused(scans, tmp_path):
     ):
         with pytest.raises(VoxmixError, match=message):
             pretrain(scans, tmp_path / "run", **settings)
+    for name in ("imagesTr", "imagesTs"):
+        shutil.copytree(scans, tmp_path / "both" / name)
+    with pytest.raises(VoxmixError, match=r"has scans in imagesTr.*imagesTs"):
+        pretrain(tmp_path / "both", tmp_path / "run")
     save(shutil.copytree(scans, tmp_path / "scans") / "blank.nii.gz", blobs(0)[0].clip(max=-900))
     with pytest.raises(VoxmixError, match=r"blank\.nii\.gz: shows nothing"):
         pretrain(tmp_path / "scans", tmp_path / "run")

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from helpers import evaluate, load, make_plan, predict, record, rows, save
 from voxmix.bundle.networks import NETWORKS
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.running import open_workflow, run_bundle
 from voxmix.bundle.settings import Settings
 from voxmix.cli import main
 from voxmix.data.prepare import prepare_image
@@ -32,6 +32,7 @@ PAPER = {
     "Task09": (["CT"], 1, [1] * 3, [-125, 275]),
     "Task10": (["CT"], 1, None, [-57, 175]),
 }
+ONE_STEP = {"patch_size": [32, 32, 32], "max_steps": 1, "augment": 3, "fold": "all"}
 BRAIN = ["edema", "non-enhancing tumor", "enhancing tumour"]
 
 
@@ -57,7 +58,7 @@ def shells(root, task, count=2):
 def test_every_task_trains_and_predicts(task, tmp_path):
     channels, organs, spacing, window = PAPER[task]
     data, run = shells(tmp_path / "data", task), tmp_path / "run"
-    run_bundle("training", "swin_unetr", data, run, preset="cpu", task=task, max_steps=1, augment=3, fold="all")
+    run_bundle("training", "swin_unetr", data, run, preset="cpu", task=task, **ONE_STEP)
     plan = record(run)["plan"]
     assert plan["spacing"] == pytest.approx(spacing or [1.625] * 3)
     assert (plan["channels"], len(plan["label_values"])) == (channels, organs)
@@ -118,6 +119,17 @@ def test_a_task_comes_before_the_preset_and_after_the_user():
     lung = Settings(preset="thesis", presets=presets, task="lung", flip_prob=0)
     assert (lung.patch_size, lung.foreground_share, lung.rotate_prob, lung.flip_prob) == ([96] * 3, 2 / 3, 0.3, 0)
     assert [Settings(preset=one, presets=presets, task=1).patch_size for one in presets] == [[128] * 3, "auto"]
+    assert [Settings(preset=one, presets=presets, task=4).spacing for one in presets] == [[0.2] * 3, "auto"]
+    assert {Settings(task=one).task for one in ("BraTS", "brain", "Task01_BrainTumour/")} == {"Task01_BrainTumour"}
     for unknown in ("Task11", "1.0", -1, True):
         with pytest.raises(VoxmixError, match="one of BTCV, Task01_BrainTumour"):
             Settings(task=unknown)
+
+
+@pytest.mark.parametrize(("task", "share"), [("lung", 2 / 3), ("liver", 1 / 2)])
+def test_the_share_of_patches_on_an_organ_is_the_task_s(task, share, data):
+    flow = open_workflow("training", "swin_unetr", (), {"preset": "cpu", "dataset_dir": data, "task": task})
+    flow.initialize()
+    patches = flow.parser.get_parsed_content("train#dataset")
+    patches.transform, patches.keys = (lambda case: case), ["foreground"]
+    assert np.mean([patches[number]["foreground"].item() for number in range(120)]) == pytest.approx(share, abs=0.01)

@@ -10,7 +10,8 @@ import time
 import pytest
 import yaml
 
-from helpers import BUNDLES, TINY, make_dataset, record, rows, train
+from exports import write_scan
+from helpers import BUNDLES, TINY, blobs, make_dataset, record, rows, train
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.study.matrix import Matrix
@@ -260,6 +261,21 @@ def test_self_supervision_is_under_the_same_leakage_check(sites, tmp_path):
     [first] = [task for _, task in matrix.tasks.values() if not task.test]
     assert [item["case"] for item in first.training] == [f"smith{n}" for n in range(5)]
     assert (first.bundle, first.changes["encoder"]) == ("swin_unetr_pretrain", "conv")
+
+
+def test_another_dicom_series_of_a_test_patient_is_a_leak(tmp_path):
+    for index in range(4):
+        voxels = [blobs(seed)[0].round().astype(int) for seed in (index, index + 50)]
+        scan = write_scan(tmp_path / "exports" / str(index), voxels[0], PatientID=f"Roe{index}")
+        scan.draw({"ball": scan.box((6, 14), (2, 10), (5, 13))})
+        write_scan(tmp_path / "archive" / str(index), voxels[1], PatientID=f"ROE{index}")
+    (tmp_path / "organs.yaml").write_text("ball:")
+    data, entries = tmp_path / "data", {"pretraining": {"U": {"method": "self-supervised", "dataset": "archive"}}}
+    assert main(["import-dicom", str(tmp_path / "exports"), str(data), f"--organs={tmp_path / 'organs.yaml'}"]) == 0
+    with pytest.raises(VoxmixError, match=r"leak: case_\w+ is of the same patient as the test case case_\w+\. Keep"):
+        plan(tmp_path, data, test=0.25, **entries)
+    (tmp_path / "data.identifiers.csv").unlink()
+    assert "other scans of the test patients may be among them" in plan(tmp_path, data, test=0.25, **entries).notes[0]
 
 
 @pytest.mark.parametrize(

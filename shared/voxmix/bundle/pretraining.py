@@ -104,6 +104,10 @@ class PretrainingRun(Run):
     def held_out(self) -> int:
         return len(self.history.monitor.dataset)
 
+    def _prepare(self) -> None:
+        if self.settings.batch_size == 1:
+            say("warning: with one crop in a batch the contrastive task has no negatives, and its loss is always 0.")
+
     @contextmanager
     def _training(self) -> Iterator[None]:
         self.schedule.reserve = lambda step_seconds: 8 + self.history.monitor.batches * step_seconds / 2

@@ -154,8 +154,9 @@ _ENDLESS = 10**7
 class Settings:
     """The checked settings, as attributes. One that is null takes its value from the preset.
 
-    A ``task``'s values come before the preset's, though a patch that the preset fits to the data stays fitted. With
-    ``pretrained``, the architecture's defaults are that bundle's instead.
+    A ``task``'s values come before the preset's. But where the patch is fitted to the data, so is the spacing: the
+    task's would leave a small patch a few millimetres. With ``pretrained``, the architecture's defaults are that
+    bundle's instead.
     """
 
     def __init__(
@@ -173,8 +174,8 @@ class Settings:
         self.given = _read(given)
         defaults = _read(presets[self.preset]) if presets else {}
         if task := self.given.get("task"):
-            fitted = {"patch_size": "auto"} if defaults.get("patch_size") == "auto" else {}
-            defaults |= _read(TASKS[task]) | fitted
+            fitted = (defaults | self.given).get("patch_size") == "auto"
+            defaults |= _read(TASKS[task]) | ({"patch_size": "auto", "spacing": "auto"} if fitted else {})
         if "pretrained" in self.given and not _is_weights(self.given["pretrained"]):
             self.given["pretrained"] = find_trained(self.given["pretrained"])
             inherited = read_record(self.given["pretrained"]).architecture

@@ -9,15 +9,15 @@ from torch import nn
 
 from ..console import say
 from ..data.plan import Plan
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..nets.ablation import remove_modules, transformer_modules
 from ..train.swin_weights import read_swin_encoder
-from ..train.transfer import freeze_encoder, transfer_weights
+from ..train.transfer import freeze_encoder, rescale_stem, transfer_weights
 from ..weights import load_tensors
 from . import live
 from .catalog import WEIGHTS
 from .identity import same_config
-from .networks import SEGMENTERS
+from .networks import NETWORKS, SEGMENTERS
 from .record import Record, read_record
 from .settings import Settings
 
@@ -56,14 +56,20 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         channels = [""] * weights["swinViT.patch_embed.proj.weight"].shape[1]
         then = replace(plan, channels=channels)
         say(f"note: {source} does not say which scans it has seen. See to it that you do not test on them.")
+        if any(plan.intensity) and settings.normalise != "unit":
+            say("note: the published encoder knows CT as values from 0 to 1. Pass --normalise unit, or a --task.")
     else:
         old = read_record(source)
         _require_kin(source, lineage_of(old), lineage(variant, live.config()))
         weights, then = load_tensors(source / WEIGHTS), Plan(**old.plan)
+        if old.self_supervised or old.variant in NETWORKS:
+            _require_heads(source, old, settings)
         if old.self_supervised:  # the tasks' heads stay behind
-            weights = {
-                name.removeprefix("encoder."): one for name, one in weights.items() if name.startswith("encoder.")
-            }
+            encoder = {key.removeprefix("encoder."): one for key, one in weights.items() if key.startswith("encoder.")}
+            weights = rescale_stem(network, encoder, then, plan)
+            _warn_of_other_scans(source, then, plan)
+        elif (task := old.identity.get("task")) and not settings.task:
+            say(f"note: {source} was trained with --task {task}, and this run is not. Pass that for the same settings.")
     try:
         say(f"{source}: {transfer_weights(network, weights, then, plan)}")
     except VoxmixError as error:
@@ -74,7 +80,22 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
 
 def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if (old := then["variant"]) != now["variant"]:
-        raise VoxmixError(f"{source}: is the variant {old}, not {now['variant']}. Train {old} from it.")
+        remedy = f"Pass --encoder {old}" if "encoder" in live.config() else f"Train {old} from it"
+        raise VoxmixError(f"{source}: is the variant {old}, not {now['variant']}. {remedy}.")
     for name in MIXING:
         if not same_config(then.get(name), now.get(name)):
             raise VoxmixError(f"{source}: was trained with {name} {then.get(name)}. Give this run the same {name}.")
+
+
+def _require_heads(source: Path, old: Record, settings: Settings) -> None:
+    """Without a bias table, another number of heads changes no weight's shape."""
+    if settings.heads not in (None, heads := old.architecture.get("heads")):
+        raise VoxmixError(f"{source}: was trained with heads {heads}, not {settings.heads}. Leave heads out.")
+
+
+def _warn_of_other_scans(source: Path, then: Plan, now: Plan) -> None:
+    if any(then.intensity) != any(now.intensity):
+        say(f"warning: {source} was pretrained on {some(then.channels)}, but these scans are {some(now.channels)}.")
+    if not all(2 / 3 <= old / new <= 1.5 for old, new in zip(then.spacing, now.spacing, strict=True)):
+        old, new = ("×".join(f"{side:.3g}" for side in plan.spacing) for plan in (then, now))
+        say(f"note: {source} was pretrained at {old} mm, and this run is at {new} mm. --spacing sets either.")

@@ -189,6 +189,8 @@ def _patches(variant: Variant, data: str, transform: str | Config, **arguments: 
     shared = from_settings("batch_size", "foreground_share")
     if "slices" in variant.presets["thesis"]:
         shared["batch_size"] += " * @settings.slices"
+    if _has_tasks(variant):  # a batch of two cannot hold a task's 2:1
+        shared["exact_share"] = "$bool(@settings.task)"
     return ours("data.patches.PatchDataset", data=data, cache="@cache", transform=transform, **shared, **arguments)
 
 

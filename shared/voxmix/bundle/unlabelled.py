@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..console import say
 from ..data.cases import Case, DataSet, take_row
 from ..data.description import Description, read_description
 from ..data.io import read_image
@@ -17,14 +18,17 @@ from ..data.table import read_case_table
 from ..data.volume import Volume
 from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError, some
+from ..files import digest
 from .cohort import Cohort, Items
 from .settings import Settings
 
 if TYPE_CHECKING:
+    from ..dicom.export import Export
     from ..dicom.series import Series
 
 FOREGROUND = {1: "foreground"}
 _NO_LABEL = Path()
+_IMAGE_FOLDERS = ("images", "imagestr", "imagests")
 
 
 def foreground(scan: np.ndarray) -> np.ndarray:
@@ -70,6 +74,7 @@ class UnlabelledCohort(Cohort):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.surveyor = UnlabelledSurveyor()
+        self.export: Export | None = None
 
     def dataset_of(self, items: Items) -> DataSet:
         return super().dataset_of([without_label(Case.from_item(item)).to_item() for item in items])
@@ -81,13 +86,37 @@ class UnlabelledCohort(Cohort):
             raise VoxmixError(f"{folder}: holds both DICOM and other scans. Give a folder with one kind.")
         return self._series(folder)
 
+    def _check(self, dataset: DataSet, name: object) -> DataSet:
+        try:
+            return super()._check(dataset, name)
+        except VoxmixError as error:
+            raise VoxmixError(f"{error}\n{self._codes()}") if self.export else error from None
+
+    def _codes(self) -> str:
+        """Write the table of identifiers to the cache, which holds patients' data already and is never shared."""
+        from ..dicom.identifiers import TABLE, write_identifiers
+
+        table = self.cache_dir / f"{digest(str(self.settings.dataset_dir.resolve()))[:8]}.{TABLE}"
+        write_identifiers(table, *filter(None, [self.export]))
+        return f"Look up the codes in {table}."
+
     def _series(self, folder: Path) -> DataSet:
         require_libraries()
         from ..dicom.export import read_export
 
-        found = sorted(read_export(folder).series.values(), key=lambda series: series.case)
+        self.export = export = read_export(folder)
+        found, faults = [], list(export.faults.values())
+        for series in sorted(export.series.values(), key=lambda series: series.case):
+            try:
+                series.check()
+                found.append(series)
+            except VoxmixError as error:
+                faults.append(str(error))
+        if faults := list(dict.fromkeys(faults)):  # an archive holds dose screens and scouts too
+            skipped = f"{len(export.series) - len(found)} of {len(export.series)} series are left out"
+            say("\n  ".join([f"warning: {skipped}, for {len(faults)} fault(s). {self._codes()}", *faults[:10]]))
         if len(kinds := Counter(series.modality for series in found)) != 1:
-            listed = some(f"{count} {kind}" for kind, count in kinds.items()) or "no CT, MR or PET"
+            listed = some(f"{count} {kind}" for kind, count in kinds.items()) or "no usable CT, MR or PET"
             raise VoxmixError(f"the DICOM files hold {listed} series. Give series of one modality.")
         self.surveyor.series |= {Path(series.case): series for series in found}
         patients = {series.patient: series.case for series in reversed(found)}
@@ -97,7 +126,10 @@ class UnlabelledCohort(Cohort):
 
 def _files(folder: Path) -> DataSet:
     """A data set's ``dataset.json`` and ``cases.csv`` also apply when its folder of images is given."""
-    root = folder.absolute().parent if folder.name.lower() in ("images", "imagestr", "imagests") else folder
+    inside = [found for name in _IMAGE_FOLDERS if (found := child(folder, name)) and holds_images(found)]
+    if len(inside) > 1:
+        raise VoxmixError(f"{folder}: has scans in {some(one.name for one in inside)}. Give one of those folders.")
+    root = folder.absolute().parent if folder.name.lower() in _IMAGE_FOLDERS else folder
     described, listed = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
     table, cases = read_case_table(listed) if listed else {}, []
@@ -107,7 +139,10 @@ def _files(folder: Path) -> DataSet:
 
 
 def _channel_count(folder: Path) -> int:
-    """Endings such as ``_0001`` count as channels if several scans have the very same few."""
-    groups = list(channel_groups({name: paths[0] for name, paths in find_scans(folder).items()}).values())
-    count = len(groups[0]) if len(groups) > 1 else 1
-    return count if count <= 8 and all(sorted(group) == list(range(count)) for group in groups) else 1
+    """Endings such as ``_0001`` are channels if several scans count from 0 and none counts far.
+
+    A scan that then lacks one fails the data check.
+    """
+    groups = channel_groups({name: paths[0] for name, paths in find_scans(folder).items()}).values()
+    count = 1 + max(map(max, groups), default=0)
+    return count if count <= 8 and sum(0 in group for group in groups) > 1 else 1

@@ -22,8 +22,9 @@ class PatchDataset(Dataset):
     """Patch number ``n`` depends on ``seed`` and ``n`` alone, so workers, ranks and restarts cannot change it.
 
     Cases are drawn uniformly with replacement. The last ``foreground_share`` of every batch, rounded, is centred on
-    an organ. Where that would round to none or all, each patch is with that probability. ``keys`` are the arrays that
-    a patch keeps of what ``transform`` returns.
+    an organ. Where that would round to none or all, each patch is with that probability. With ``exact_share`` nothing
+    is rounded, and the share holds over the stream. ``keys`` are the arrays that a patch keeps of what ``transform``
+    returns.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class PatchDataset(Dataset):
         foreground_share: float,
         seed: int,
         keys: Sequence[str] = ("image", "label"),
+        exact_share: bool = False,
     ) -> None:
         self.data, self.cache, self.transform, self.batch_size, self.seed = data, cache, transform, batch_size, seed
-        self.foreground_share, self.keys = foreground_share, keys
+        self.foreground_share, self.keys, self.exact_share = foreground_share, keys, exact_share
         self._cases: list[tuple[str, Entry, np.ndarray]] = []
 
     def __len__(self) -> int:
@@ -62,12 +64,16 @@ class PatchDataset(Dataset):
         for step in self.transform.transforms if isinstance(self.transform, Compose) else [self.transform]:
             if isinstance(step, Randomizable):
                 step.set_random_state(state=random)
-        uniform = round(self.batch_size * (1 - self.foreground_share))
-        by_place = 0 < uniform < self.batch_size
-        foreground = number % self.batch_size >= uniform if by_place else random.rand() < self.foreground_share
-        patch = self.transform(entry.open() | {"foreground": foreground})
+        patch = self.transform(entry.open() | {"foreground": self._on_an_organ(number, random)})
         arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys}
         return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
+
+    def _on_an_organ(self, number: int, random: np.random.RandomState) -> bool:
+        share, size = self.foreground_share, self.batch_size
+        if self.exact_share:
+            return int((number + 1) * share) > int(number * share)
+        uniform = round(size * (1 - share))
+        return number % size >= uniform if 0 < uniform < size else random.rand() < share
 
 
 class PatchLoader:

@@ -38,7 +38,8 @@ def read_task(value: Any) -> str:
     Raises:
         ValueError: with a phrase that says what is accepted.
     """
-    given = re.sub(r"\s|_|(?<=\w)-", "", str(value)).lower().replace("tumor", "tumour")
+    given = re.sub(r"[\s_/]|(?<=\w)-", "", str(value)).lower().replace("tumor", "tumour")
+    given = re.sub(r"(brain|brats)$", "braintumour", given)
     number, organ = re.fullmatch(r"(?:task(?=\d))?0*(\d*)(.*)", given).groups()  # type: ignore[union-attr]
     for own_number, name in enumerate(TASKS):
         own = (str(own_number or ""), name.rpartition("_")[2].lower())

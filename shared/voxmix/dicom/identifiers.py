@@ -1,6 +1,7 @@
 """The table that leads from the codes in messages and file names back to the real files and patients."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,17 +29,26 @@ def write_identifiers(path: Path, *exports: Export) -> dict[str, str]:
     return patients
 
 
+def related_cases(path: Path, export: Export) -> dict[str, list[str]]:
+    """For each series of ``export``, the cases that the table at ``path`` has of the same patient."""
+    by_patient = defaultdict(set)
+    for row in _earlier_rows(path):
+        if row[2]:
+            by_patient[_key(row[3] or row[4])].add(row[1])
+    return {series.case: sorted(by_patient[_key(series.patient)]) for series in export.series.values()}
+
+
+def _key(identifier: str) -> str:
+    return identifier.lstrip("'").casefold()  # the table puts an apostrophe before what looks like a formula
+
+
 def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[str, str]:
     """A patient is named after their first series. A hash of the patient's ID could be undone by trying them all."""
-
-    def key(identifier: str) -> str:
-        return identifier.lstrip("'").casefold()  # the table puts an apostrophe before what looks like a formula
-
     by_case = {row[1]: row[2] for row in rows if row[2]}
-    by_patient = {key(row[3] or row[4]): row[2] for row in rows if row[2]}
+    by_patient = {_key(row[3] or row[4]): row[2] for row in rows if row[2]}
     for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):
         own = by_case.get(series.case) or series.case.replace("case", "patient")
-        by_case[series.case] = by_patient.setdefault(key(series.patient), own)
+        by_case[series.case] = by_patient.setdefault(_key(series.patient), own)
     return by_case
 
 

@@ -15,6 +15,7 @@ from ..bundle.unlabelled import UnlabelledCohort, without_label
 from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
+from ..data.scans import child
 from ..errors import VoxmixError, some
 from ..files import file_digest
 from .arms import Arm
@@ -126,14 +127,16 @@ class Matrix:
                 if not one.self_supervised and names & self.patients.training(self.study.scales[scale], split, ""):
                     self._note(f"The pretraining {one.name} and the scale {scale} share patients.")
             if one.self_supervised:
-                unlabelled = self._cohort(self.study.dataset, None, UnlabelledCohort)
-                return unlabelled, list(map(without_label, self._cases(names)))
+                scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
+                return self._cohort(scans, None, UnlabelledCohort), list(map(without_label, self._cases(names)))
             return self.data, self._cases(names)
         path = self.study.folder / Path(one.entry.text()).expanduser()
         if one.source == "dataset":
             other = self._cohort(path, one.entry, UnlabelledCohort if one.self_supervised else Cohort)
-            scans = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
-            self.patients.refuse_leaks(one.entry, what, scans, split.test, foreign=True)
+            trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
+            self.patients.refuse_leaks(one.entry, what, trained, split.test, foreign=True)
+            if isinstance(other, UnlabelledCohort):
+                self._refuse_repeat_scans(one, other, split.test)
             return other, other.require().cases
         with one.entry.blamed(what):
             bundle = find_trained(path if path.exists() else one.entry.text()).absolute()
@@ -141,6 +144,25 @@ class Matrix:
             one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
         )
         return bundle
+
+    def _refuse_repeat_scans(self, one: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
+        """A DICOM series' patient is found in the table that the import left beside the study's data set."""
+        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self._cases(test)))
+        if unlabelled.export:
+            from ..dicom.identifiers import related_cases
+            from ..dicom.importing import identifiers_beside
+
+            if linked := (table := identifiers_beside(self.study.dataset)).is_file():
+                known = self.patients.cases
+                related = related_cases(table, unlabelled.export)
+                pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
+                repeats = [(replace(known[case], name=series), "") for series, case in pairs]
+                self.patients.refuse_leaks(one.entry, f"the pretraining {one.name}", repeats, test)
+        if not linked:
+            self._note(
+                f"The scans of the pretraining {one.name} hold no copy of a test scan. Nothing says whose they are, "
+                "so other scans of the test patients may be among them."
+            )
 
     def _note(self, note: str) -> None:
         if note not in self.notes:

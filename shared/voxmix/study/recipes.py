@@ -110,7 +110,10 @@ class Recipes:
                 )
             taken = train_config(PRETRAINER).keys()
             extra = {name: one for name, one in extra.items() if name in taken or self.study.train.get(name) != one}
-            changes = with_changes({name: value for name, value in own.items() if name in _TO_SELF_SUPERVISION}, extra)
+            changes = {name: value for name, value in own.items() if name in _TO_SELF_SUPERVISION}
+            if isinstance(spacing := changes.get("spacing"), list):  # views turn in the slice plane
+                changes["spacing"] = [spacing[0], *[max(spacing[1:])] * 2]
+            changes = with_changes(changes, extra)
             self._own[key] = changes | scratch.blueprint().get("architecture") | {"encoder": arm.bundle}
         return Recipe(replace(scratch.arm, bundle=PRETRAINER, changes={}), self._own[key], data, cases)
 

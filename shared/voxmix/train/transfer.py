@@ -84,6 +84,25 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
     )
 
 
+def rescale_stem(network: nn.Module, weights: Mapping[str, Tensor], source: Plan, target: Plan) -> dict[str, Tensor]:
+    """``weights``, with a first convolution that answers to each CT value under ``target`` as it did under ``source``.
+
+    A stem without a bias loses the shift, as it would in the norm that follows it.
+    """
+    gain, shift = torch.ones(source.in_channels), torch.zeros(source.in_channels)
+    channels = [channel for channel, window in enumerate(source.intensity) if window]
+    for channel, now in zip(channels, filter(None, target.intensity), strict=False):
+        then = source.intensity[channel]
+        gain[channel], shift[channel] = now["std"] / then["std"], (now["mean"] - then["mean"]) / then["std"]
+    rescaled = dict(weights)
+    for name, kernel in weights.items():
+        if name.startswith(weight_roles(network)["stem"]) and kernel.ndim == 5:
+            rescaled[name] = kernel * gain.view(-1, 1, 1, 1)
+            if (bias := name.removesuffix("weight") + "bias") in weights:
+                rescaled[bias] = weights[bias] + kernel.sum((2, 3, 4)) @ shift
+    return rescaled
+
+
 def freeze_encoder(network: nn.Module, except_stem: bool = False) -> None:
     roles = weight_roles(network)
     if not roles["heads"]:

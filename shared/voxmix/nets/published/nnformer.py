@@ -36,7 +36,7 @@ class _Up(DecoderStage):
         up = self.up(x)
         x = up + skip + first.drop_path(first.mixer.across(first.norm(up), first.norm(skip)))
         x = x + first.drop_path(first.mlp(x))
-        for block in self.blocks[1:]:
+        for block in list(self.blocks)[1:]:
             x = block(x)
         return x
 
