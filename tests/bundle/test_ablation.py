@@ -25,6 +25,7 @@ from voxmix.bundle.settings import Settings
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.nets import remove_modules
+from voxmix.nets.ablation import transformer_modules
 from voxmix.nets.cost import count_parameters
 
 # Millions of parameters in Roy et al.'s Table 2, whole and ablated.
@@ -154,3 +155,44 @@ def test_a_removal_that_cannot_work_is_refused_and_changes_nothing(name, message
     with pytest.raises(VoxmixError, match=message):
         remove_modules(network, ["vit.blocks.1", name], (1, 1, 32, 32, 32))
     assert count_parameters(network) == before and network.training
+
+
+def test_torch_s_own_encoder_is_removed_whole():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.TransformerEncoder(layer, 2))
+    with pytest.raises(VoxmixError, match="Name the module that holds them"):
+        remove_modules(network, ["1.layers"], (1, 3, 4))
+    assert count_parameters(network) == 40 + 2 * count_parameters(layer)
+    assert transformer_modules(torch.nn.ModuleDict({"stack": network[1]})) == ["stack"]
+    assert count_parameters(remove_modules(network, ["1"], (1, 3, 4))) == 40
+
+
+def test_an_ablated_bundle_trained_again_whole_is_stored_whole(data, tmp_path):
+    whole = train(train("transformer", data, tmp_path / "cut", ablate=True), data, tmp_path / "whole", ablate=False)
+    assert any(".blocks." in key for key in weights(train(whole, data, tmp_path / "again")))
+
+
+def test_another_bundle_s_setting_is_free_as_a_user_s_own_id(data, tmp_path):
+    def own(kernel):
+        layer = {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 3, "padding": "same"}
+        return {
+            "encoder": layer | {"kernel_size": kernel},
+            "network_def": {"_target_": "torch.nn.DataParallel", "module": "@encoder"},
+        }
+
+    train("conv", data, tmp_path, **own(3))
+    with pytest.raises(VoxmixError, match="the config's encoder"):
+        train("conv", data, tmp_path, **own(5))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"width": [4, 8]}, "Give one number"),
+        ({"checkpointing": True}, "utnet has no setting checkpointing"),
+        ({"patch_size": [32, 32, 32]}, "this network is 2D"),
+    ],
+)
+def test_a_setting_that_a_published_network_cannot_take_is_refused(settings, message, data, tmp_path):
+    with pytest.raises(VoxmixError, match=message):
+        run_bundle("training", "utnet", data, tmp_path, preset="cpu", max_steps=1, **settings)

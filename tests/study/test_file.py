@@ -143,3 +143,4 @@ def test_only_arms_that_differ_in_nothing_else_are_an_ablation(tmp_path):
     analysis = read(tmp_path, f"dataset: d\ntest: 0.2\narms: {arms}\n").analysis
     assert analysis.ablations == [("cut", "cotr")]
     assert sorted(analysis.pairs) == [("cut", "cotr"), ("thin", "cut")]
+    assert read(tmp_path, f"dataset: d\ntest: 0.2\narms: {arms}\nmatch_parameters: true\n").analysis.ablations == []

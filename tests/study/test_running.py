@@ -289,3 +289,9 @@ def test_another_dicom_series_of_a_test_patient_is_a_leak(tmp_path):
 def test_what_cannot_be_ablated_or_pretrained_is_refused_before_any_run(sites, tmp_path, entries, message):
     with pytest.raises(VoxmixError, match=message):
         plan(tmp_path, sites, **entries)
+
+
+def test_a_whole_arm_cannot_start_from_an_ablated_bundle(sites, tmp_path):
+    train("transformer", make_dataset(tmp_path / "other", 2, first_seed=70), tmp_path / "cut", ablate=True, fold="all")
+    with pytest.raises(VoxmixError, match="differs in ablate"):
+        plan(tmp_path, sites, arms=["transformer"], pretraining={"P": {"bundle": "cut"}})

@@ -43,6 +43,8 @@ def choose_plan(
     if trained and not data:
         return stored
     patch_size = None if settings.patch_size == "auto" else settings.patch_size
+    if multiple and multiple[0] == 1 and patch_size and patch_size[0] != 1:
+        raise VoxmixError(f"patch_size is {patch_size}, but this network is 2D. Begin it with 1, and see --slices.")
     if not data:
         return replace(stored, patch_size=patch_size or stored.patch_size)
     dataset = cases.dataset_of(data)
@@ -80,6 +82,8 @@ def fit_architecture(
     """The architecture's settings with every ``auto`` and ``parameter_ratio`` worked out. No mixer means the U-Net."""
     found = {name: settings.values[name] for name in ARCHITECTURE if name in settings.values}
     ablate = found.pop("ablate", False)  # widths are solved for the whole network
+    if "stages" not in found and (lists := [name for name, value in found.items() if isinstance(value, list)]):
+        raise VoxmixError(f"{lists[0]} is {found[lists[0]]}, but this network scales as a whole. Give one number.")
     if found.get("token_size") == "auto":
         found["token_size"] = [1 if side > 2.5 * min(plan.spacing) else 2 for side in plan.spacing]
     if found.get("stages") == "auto":

@@ -15,7 +15,7 @@ from ..errors import VoxmixError, shorten_tracebacks, unknown
 from . import live, template
 from .catalog import PACKAGE
 from .identity import blank_config
-from .settings import ADDED, Settings
+from .settings import ADDED, ARCHITECTURE, SPECIAL, Settings
 from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
@@ -52,6 +52,8 @@ def check_config(kind: str) -> None:
     text = json.dumps(config, default=str).replace("::", "#")
     for key in given:
         if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
+            if key in (*ARCHITECTURE, *SPECIAL, "checkpointing") and kind == "training":
+                raise VoxmixError(f"{config['variant']} has no setting {key}, unlike other bundles. Leave it out.")
             raise unknown(f"{kind} setting", key, valid)
     for key, then in ADDED.items():
         own: dict[str, Any] = {key: config.get(key)}

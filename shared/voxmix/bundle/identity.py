@@ -11,7 +11,7 @@ from ..files import digest, file_digest
 from . import live, pretraining_template, template
 from .catalog import WEIGHTS
 from .networks import SEGMENTERS
-from .settings import ADDED, ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, Settings
+from .settings import ADDED, ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, SPECIAL, Settings
 
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.
 _FREE_SETTINGS = {"dataset_dir", "output_dir", "cache_dir", "checkpoint_minutes", "overwrite", "num_workers"}
@@ -64,7 +64,8 @@ def run_identity(
 
     blank = blank_config(config["variant"])
     config["train"]["dataset"]["data"] = blank["train"]["dataset"]["data"]
-    for key in config.keys() - {*_FREE_IDS, *_VARIANT_IDS, *SETTINGS}:
+    users = SPECIAL.keys() - blank.keys()  # another bundle's settings, such as encoder, are free names here
+    for key in config.keys() - {*_FREE_IDS, *_VARIANT_IDS, *(SETTINGS.keys() - users)}:
         if not same_config(config[key], blank.get(key)):
             identity[f"the config's {key}"] = digest(_as_first_released(config[key]))
     return json.loads(json.dumps(identity, sort_keys=True, default=str))

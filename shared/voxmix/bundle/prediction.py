@@ -17,10 +17,12 @@ from . import live
 from .catalog import LOCATOR, WEIGHTS, find_trained, untrained
 from .guard import check_config
 from .record import RECORD, read_record
-from .settings import PREDICTION, SETTINGS, Settings
+from .settings import PREDICTION, SETTINGS, SPECIAL, Settings
 
 if TYPE_CHECKING:
     from ..dicom.export import Export
+
+_NOT_COMPONENTS = (SETTINGS.keys() - SPECIAL.keys()) | {"bundle_root", "device"}
 
 
 def require_trained(settings: Settings, trained: bool) -> None:
@@ -137,7 +139,7 @@ class Scans:
         model = digest(
             [file_digest(path) for one in bundles for path in (one / WEIGHTS, one / LOCATOR) if path.is_file()],
             [settings.values[name] for name in PREDICTION if name in settings.values],
-            {key: value for key, value in config.items() if key not in {*SETTINGS, "bundle_root", "device"}},
+            {key: value for key, value in config.items() if key not in _NOT_COMPONENTS},
         )
         training = read_record(settings.bundle_root).data if (settings.bundle_root / RECORD).is_file() else {}
         items = []

@@ -18,6 +18,7 @@ from . import live
 from .catalog import WEIGHTS
 from .identity import same_config
 from .networks import NETWORKS, SEGMENTERS
+from .pretraining_template import NAME as PRETRAINER
 from .record import Record, read_record
 from .settings import Settings
 
@@ -80,7 +81,7 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
 
 def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if (old := then["variant"]) != now["variant"]:
-        remedy = f"Pass --encoder {old}" if "encoder" in live.config() else f"Train {old} from it"
+        remedy = f"Pass --encoder {old}" if live.config()["variant"] == PRETRAINER else f"Train {old} from it"
         raise VoxmixError(f"{source}: is the variant {old}, not {now['variant']}. {remedy}.")
     for name in MIXING:
         if not same_config(then.get(name), now.get(name)):

@@ -95,7 +95,8 @@ def _train_config(settings: Settings, record: Record) -> dict[str, Any]:
     # The user's own ids may hold data lists. Only those that something still refers to are kept.
     config = _with_referenced({name: value for name, value in config.items() if name in blank}, config)
     config |= dict.fromkeys(config.keys() & {*ARCHITECTURE, "compile"})
-    config["presets"][settings.preset] |= record.architecture | dict.fromkeys(config.keys() & {"parameter_ratio"}, 0)
+    unset = {name: off for name, off in (("parameter_ratio", 0), ("ablate", False)) if name in config}
+    config["presets"][settings.preset] |= unset | record.architecture
     return config | {"preset": settings.preset, "trained": True, "stored_plan": _plan(record)}
 
 

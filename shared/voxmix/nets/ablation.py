@@ -38,16 +38,29 @@ def remove_modules(network: nn.Module, names: Sequence[str], shape: Sequence[int
     if shape:
         _try(network, chosen, shape)
     gone = set(chosen.values())
-    for name in [name for name, module in modules.items() if module in gone][::-1]:  # the inner ones first
+    places = [name for name, module in modules.items() if module in gone]
+    for name in places[::-1]:  # the inner ones first
         network.set_submodule(name, Removed())
+    try:
+        if shape:
+            _try(network, {}, shape)
+    except (AttributeError, TypeError) as error:
+        for name in places:
+            network.set_submodule(name, modules[name])
+        raise VoxmixError(
+            f"ablate: the network looks inside {some(chosen, 3)} ({error}). Name the module that holds them."
+        ) from None
     return network
 
 
 def transformer_modules(network: nn.Module) -> list[str]:
-    """The outermost modules whose class is named like a Transformer's block, with ``*`` for their numbers."""
+    """The outermost modules that look like a Transformer's blocks, with ``*`` for their numbers."""
     found: list[str] = []
     for name, module in network.named_modules():
-        block = re.search(r"Transformer\w*(Block|Layer)|Attention", type(module).__name__)
+        kind, parts = type(module).__name__, " ".join(type(part).__name__ for part in module.children())
+        block = re.search(r"Transformer\w*(Block|Layer)|^Transformer(En|De)coder$|Attention", kind) or (
+            kind.endswith(("Block", "Layer")) and "Attention" in parts
+        )
         if name and block and not name.startswith(tuple(f"{outer}." for outer in found)):
             found.append(name)
     return list(dict.fromkeys(re.sub(r"\d+", "*", name) for name in found))

@@ -45,10 +45,10 @@ class Arm:
     entry: Entry
 
     def ablates(self, other: "Arm") -> bool:
-        """Whether this is ``other`` but for the ablation."""
+        """Whether this is ``other`` but for the ablation. Matching their parameters gives them other widths."""
         ours, theirs = ({**arm.changes, "ablate": None} for arm in (self, other))
         differ = self.changes.get("ablate") and not other.changes.get("ablate")
-        return bool(differ) and (self.bundle, ours) == (other.bundle, theirs)
+        return bool(differ) and not (self.match or other.match) and (self.bundle, ours) == (other.bundle, theirs)
 
     def blamed(self) -> AbstractContextManager[None]:
         return self.entry.blamed(f"the arm {self.name}")

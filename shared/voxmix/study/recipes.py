@@ -126,6 +126,7 @@ class Recipes:
             changes |= {name: value for name, value in start.changes.items() if name.startswith("network_def")}
         else:
             own = {name: value for name, value in arm.changes.items() if name in {*_INHERITED, *MIXING}}
+            own["ablate"] = changes.get("ablate") or False
             own["variant"] = train_config(arm.bundle)["variant"]
             then = start.identity | lineage_of(start) | {"ablate": start.architecture.get("ablate", False)}
             other = [name for name, value in own.items() if not same_config(value, then.get(name))]

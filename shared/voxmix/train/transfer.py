@@ -71,7 +71,8 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
         )
     if extra := [name for name in weights if name.startswith(roles["encoder"]) and name not in state]:
         raise VoxmixError(
-            f"the pretrained encoder has parts that this one lacks: {some(extra, 3)}. Fine-tune the same variant."
+            f"the pretrained encoder has parts that this one lacks: {some(extra, 3)}. "
+            "Fine-tune the same variant, with the same depth and ablate."
         )
     if broken := [name for name, tensor in fitted.items() if not tensor.isfinite().all()]:
         raise VoxmixError(f"the pretrained weights are not finite in {some(broken, 3)}. Use other weights.")

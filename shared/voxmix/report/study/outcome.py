@@ -20,12 +20,12 @@ class Analysis:
 
     baseline: str
     pairs: Sequence[tuple[str, str]]
-    ablations: Sequence[tuple[str, str]] = ()
     metrics: Sequence[str] = ("dice", "hd95_mm", "surface_dice")
     margins: Mapping[str, float] = field(default_factory=lambda: {"dice": 0.01, "hd95_mm": 1.0, "surface_dice": 0.02})
     alpha: float = 0.05
     tolerance_mm: float = 2.0
     tubular: Sequence[str] = ()
+    ablations: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
