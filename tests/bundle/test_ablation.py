@@ -175,10 +175,8 @@ def test_an_ablated_bundle_trained_again_whole_is_stored_whole(data, tmp_path):
 def test_another_bundle_s_setting_is_free_as_a_user_s_own_id(data, tmp_path):
     def own(kernel):
         layer = {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 3, "padding": "same"}
-        return {
-            "encoder": layer | {"kernel_size": kernel},
-            "network_def": {"_target_": "torch.nn.DataParallel", "module": "@encoder"},
-        }
+        network = {"_target_": "torch.nn.DataParallel", "module": "@encoder"}
+        return {"encoder": layer | {"kernel_size": kernel}, "network_def": network}
 
     train("conv", data, tmp_path, **own(3))
     with pytest.raises(VoxmixError, match="the config's encoder"):

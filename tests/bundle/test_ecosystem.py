@@ -33,6 +33,16 @@ def test_load_torchscript_and_onnx_match_eager(name, data, tmp_path):
         torch.testing.assert_close(scripted(other_size), network(other_size), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["cotr", "utnet"])
+def test_a_published_network_exports_by_tracing(name, data, tmp_path):
+    run_bundle("training", name, data, run := tmp_path / "run", preset="cpu", max_steps=1, fold="all")
+    files = {"config_file": str(run / "configs/inference.json"), "bundle_root": str(run)}
+    monai.bundle.ckpt_export("network_def", use_trace=True, **files)
+    network = monai.bundle.load("run", bundle_dir=tmp_path, device="cpu").eval()
+    image = torch.randn(1, 1, *record(run)["plan"]["patch_size"])
+    torch.testing.assert_close(torch.jit.load(run / "models" / "model.ts")(image), network(image), atol=1e-3, rtol=0)
+
+
 def test_the_parts_work_as_monai_deploy_uses_them(trained, data, tmp_path):
     """Without ``initialize``, and without the transforms that it drops by name."""
     parser = monai.bundle.ConfigParser()
