@@ -35,12 +35,12 @@ def _network(values: Config, **encoder: Any) -> Config:
     return ours("nets.pretext.PretextNetwork", encoder=built, in_channels=encoder["in_channels"], skips=values["skips"])
 
 
-def _views(data: str, seed: Any) -> Config:
+def _views(data: str, transform: str, seed: Any) -> Config:
     return ours(
         "data.patches.PatchDataset",
         data=data,
         cache="@cache",
-        transform="@train#preprocessing",
+        transform=transform,
         **from_settings("batch_size"),
         foreground_share=1,
         seed=seed,
@@ -102,7 +102,7 @@ def train() -> Config:
                 ours("data.views.TwoTurnedViewsd"),
                 ours("data.views.CutOutd", share="$@settings.cutout", sides=[0.05, 0.25]),
             ),
-            "dataset": _views("$@cases.training", "$@settings.seed"),
+            "dataset": _views("$@cases.training", "@train#preprocessing", "$@settings.seed"),
             "handlers": [
                 clip,
                 {key: value for key, value in schedule.items() if key not in ("power", "per_epoch")} | {"cosine": True},
@@ -111,7 +111,10 @@ def train() -> Config:
             ],
             "trainer": base["train"]["trainer"] | {"prepare_batch": prepare},
         },
-        "validate": {"dataset": _views("$@cases.held_out", 0)},
+        "validate": {
+            "preprocessing": "@train#preprocessing",
+            "dataset": _views("$@cases.held_out", "@validate#preprocessing", 0),
+        },
         "training_run": ours(
             "bundle.pretraining.PretrainingRun",
             **refs("settings", "cases", "plan", "architecture", "network"),
