@@ -283,7 +283,7 @@ def test_another_dicom_series_of_a_test_patient_is_a_leak(tmp_path):
     [
         ({"arms": ["conv", {"bundle": "pool_max", "ablate": True}]}, "no Transformer to ablate"),
         ({"arms": ["swin_unetr_pretrain"]}, "method: self-supervised"),
-        ({"arms": ["utnet"], "pretraining": {"U": {"method": "self-supervised", "data": "A"}}}, "has no encoder"),
+        ({"arms": ["cotr"], "pretraining": {"U": {"method": "self-supervised", "data": "A"}}}, "has no encoder"),
     ],
 )
 def test_what_cannot_be_ablated_or_pretrained_is_refused_before_any_run(sites, tmp_path, entries, message):
