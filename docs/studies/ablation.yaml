@@ -24,7 +24,7 @@ seeds: [0, 1]
 metrics: [dice, surface_dice]
 train:
   preset: cpu
-  max_steps: 500
+  max_steps: 300
   tolerance_mm: 1
   overlap: 0.25
   mirror: false

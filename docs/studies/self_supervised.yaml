@@ -9,10 +9,10 @@ pretraining:
   unlabelled:
     method: self-supervised
     dataset: hippocampus/imagesTs
-    train: {max_steps: 400}
+    train: {max_steps: 300}
 train:
   preset: cpu
-  max_steps: 250
+  max_steps: 200
   tolerance_mm: 1
   overlap: 0.25
   mirror: false
