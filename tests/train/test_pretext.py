@@ -70,3 +70,19 @@ def test_the_tasks_train_all_of_an_encoder_and_keep_nothing_else(name, skips):
     PretextLoss()(network(image), Truth(image, torch.arange(4), image > 0)).backward()
     assert [key for key, one in network.named_parameters() if one.requires_grad and one.grad is None] == []
     assert network.eval()(image).shape == image.shape
+
+
+def test_rotation_can_tell_turns_apart_where_the_encoder_only_moves_its_features():
+    class Pixels(torch.nn.Module):
+        encoder_widths, token_size = (2,), (1, 1, 1)
+
+        def weight_roles(self):
+            return {"encoder": ()}
+
+        def encode(self, image):
+            return [image.movedim(1, -1)]
+
+    crop = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    answers = PretextNetwork(Pixels(), 2)(torch.stack([crop.rot90(turns, (2, 3)) for turns in range(4)]))
+    assert torch.pdist(answers.rotation).min() > 1e-3
+    assert torch.pdist(answers.embedding).max() < 1e-4

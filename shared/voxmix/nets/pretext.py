@@ -22,8 +22,9 @@ class Answers(NamedTuple):
 class PretextNetwork(nn.Module):
     """Returns :class:`Answers` in training mode, and otherwise only the restored image.
 
-    Rotation and embedding read the mean of the deepest map. The reference reads its first and its second token, and a
-    small crop has only one.
+    The embedding reads the mean of the deepest map. Rotation reads the mean of its first quadrant, because a turn
+    changes what lies there and hardly changes the whole mean. The reference reads the first and the second token, and
+    a small crop has only one.
 
     Args:
         encoder: a network with ``encode``, ``encoder_widths``, ``token_size`` and ``weight_roles``. All but its
@@ -52,6 +53,7 @@ class PretextNetwork(nn.Module):
         maps = [one.movedim(-1, 1) for one in self.encoder.encode(image)]
         x = maps.pop()
         summary = x.mean((2, 3, 4))
+        corner = x[..., : (x.shape[3] + 1) // 2, : (x.shape[4] + 1) // 2].mean((2, 3, 4))
         for step in self.decoder:
             x = step(x)
             if maps:
@@ -61,7 +63,7 @@ class PretextNetwork(nn.Module):
         size = [side * token for side, token in zip(x.shape[2:], self.encoder.token_size, strict=True)]
         d, h, w = image.shape[2:]
         restored = resized(self.restore(x), size)[:, :, :d, :h, :w]
-        return Answers(self.rotation(summary), self.embedding(summary), restored)
+        return Answers(self.rotation(corner), self.embedding(summary), restored)
 
     def forward(self, image: Tensor) -> Answers | Tensor:
         answers = self.answers(image)
