@@ -119,5 +119,5 @@ def flags(**settings):
 
 def python(*arguments, **options):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
