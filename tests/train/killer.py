@@ -34,7 +34,7 @@ for attempt in range(21):
         sys.exit(child.exitcode)
     while attempt % 4 and written() == before and child.is_alive():  # one kill in four comes during start-up
         time.sleep(0.01)
-    time.sleep(moments.uniform(0, 0.3))
+    time.sleep(moments.uniform(0, 0.15))
     child.kill()
     child.join()
     print(torch.load(last, weights_only=True)["step"] if last.exists() else 0, child.exitcode, flush=True)

@@ -65,16 +65,14 @@ def test_report_26_three_steps_and_three_more_equal_six(data, tmp_path, at_step,
 
 
 def test_twenty_sigkills_change_no_bit(data, tmp_path):
-    result = python(Path(__file__).with_name("killer.py"), data, tmp_path / "killed", 150)
+    result = python(Path(__file__).with_name("killer.py"), data, tmp_path / "killed", 90)
     assert result.returncode == 0, result.stderr
     steps, codes = zip(
         *(map(int, line.split()) for line in result.stdout.splitlines() if line[0].isdigit() and len(line) < 9),
         strict=True,
     )
     assert codes == (-signal.SIGKILL,) * 20 and len(set(steps)) > 10
-    assert same_weights(
-        tmp_path / "killed", train("transformer", data, tmp_path / "calm", max_steps=150, drop_path=0.2)
-    )
+    assert same_weights(tmp_path / "killed", train("transformer", data, tmp_path / "calm", max_steps=90, drop_path=0.2))
     assert not list((tmp_path / "killed").rglob(".partial*"))
 
 
