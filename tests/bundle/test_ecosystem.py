@@ -16,7 +16,8 @@ from voxmix.bundle.running import run_bundle
 )
 def test_load_torchscript_and_onnx_match_eager(name, data, tmp_path):
     run = tmp_path / "run"
-    size = {"depth": 1} if name.startswith(("posenc", "pool")) else {}  # their second blocks hold no new operator
+    # Export time grows with the blocks. Shifted windows without a bias table are covered by posenc_sinusoid.
+    size = {"depth": 1} if name in ("posenc_learned", "pool_max", "pool_avg") else {}
     run_bundle("training", name, data, run, preset="cpu", max_steps=3, patch_size=[16, 16, 24], fold="all", **size)
     network = monai.bundle.load("run", bundle_dir=tmp_path, device="cpu").eval()
     assert all(torch.equal(tensor, weights(run)[key]) for key, tensor in network.state_dict().items())

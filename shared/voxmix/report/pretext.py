@@ -28,7 +28,7 @@ def draw_pretext_curves(path: Path, history: Sequence[Mapping[str, float]]) -> N
     plot_history(rate, history, "learning_rate", "learning rate", TRAINING)
     if not error.lines:
         for panel in (accuracy, error):
-            panel.text(0.5, 0.5, "No scan was held out", ha="center", transform=panel.transAxes)
+            panel.text(0.5, 0.5, "Not measured in this run", ha="center", transform=panel.transAxes)
     for panel in (losses[0], accuracy, error):
         if panel.lines:
             panel.legend(frameon=False)
