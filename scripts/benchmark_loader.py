@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ignite.engine import Events
 
-from voxmix.bundle.running import open_workflow
+from voxmix.bundle.launch import open_workflow
 from voxmix.cli.overrides import parse_overrides
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from voxmix.bundle.cohort import Cohort
-from voxmix.bundle.record import read_record
-from voxmix.bundle.running import open_workflow
+from voxmix.bundle.launch import open_workflow
 from voxmix.bundle.settings import Settings
 from voxmix.console import columns
 from voxmix.data.cases import Case
@@ -22,6 +21,7 @@ from voxmix.data.volume import Volume, bounding_box
 from voxmix.files import read_json, write_json
 from voxmix.infer.search import MODES
 from voxmix.metrics.summary import mean_dice
+from voxmix.store.record import read_record
 
 KINDS = ("whole", "off-centre", "cut-off")
 

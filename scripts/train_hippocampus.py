@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from voxmix.bundle.pack import shareable_files
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.launch import run_bundle
 from voxmix.files import read_json, read_text, write_json, write_text
+from voxmix.store.pack import shareable_files
 
 BUNDLE = Path(__file__).parents[1] / "bundles" / "hippocampus"
 TERMS = """

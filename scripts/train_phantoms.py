@@ -6,7 +6,7 @@ FOLDER gets train/ (512×512×489 mm in voxels of 2×2×3 mm), test/ (512×512×
 import argparse
 from pathlib import Path
 
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.launch import run_bundle
 from voxmix.console import progress
 from voxmix.data.io import write_volume
 from voxmix.data.phantoms import LABELS, make_phantom

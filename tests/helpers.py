@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.launch import run_bundle
 from voxmix.data.plan import Plan
 from voxmix.errors import VoxmixError
 from voxmix.train import checkpoint

@@ -19,14 +19,14 @@ from helpers import (
     train,
     weights,
 )
-from voxmix.bundle.pack import pack
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.settings import Settings
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.nets import remove_modules
 from voxmix.nets.ablation import transformer_modules
 from voxmix.nets.cost import count_parameters
+from voxmix.store.pack import pack
 
 # Millions of parameters in Roy et al.'s Table 2, whole and ablated.
 PAPER = {

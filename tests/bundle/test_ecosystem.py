@@ -8,7 +8,7 @@ from monai.fl.client import MonaiAlgo
 from monai.fl.utils.exchange_object import ExchangeObject
 
 from helpers import BUNDLES, TINY, blobs, load, predict, record, weights
-from voxmix.bundle.running import run_bundle
+from voxmix.bundle.launch import run_bundle
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from packaging.requirements import Requirement
 
 from helpers import BUNDLES, ROOT, TINY, flags, load, predict, python, same_weights, train
 from voxmix import __version__
-from voxmix.bundle.pack import pack
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.store.pack import pack
 
 
 def test_a_zip_is_reproducible_and_holds_only_what_is_fit_to_share(trained, data, tmp_path):

@@ -8,9 +8,9 @@ from monai.networks.nets import SwinUNETR
 
 from exports import write_scan
 from helpers import blobs, make_dataset, predict, record, rows, same_weights, save, stopped_at_first_checkpoint, weights
-from voxmix.bundle.pack import pack
-from voxmix.bundle.running import open_workflow, run_bundle
+from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.errors import VoxmixError, user_error
+from voxmix.store.pack import pack
 
 SMALL = {"preset": "cpu", "batch_size": 2, "monitor_batches": 1, "steps_per_epoch": 2, "max_steps": 3}
 

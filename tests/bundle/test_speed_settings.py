@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from helpers import blobs, load, make_plan, predict, record, same_weights, save, train, weights
-from voxmix.bundle.running import open_workflow
+from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.data.prepare import prepare_image
 from voxmix.data.volume import Volume

@@ -7,14 +7,14 @@ from monai.losses import DiceLoss
 from torch.nn import functional as F
 
 from helpers import evaluate, load, make_plan, predict, record, rows, save
-from voxmix.bundle.networks import NETWORKS
-from voxmix.bundle.running import open_workflow, run_bundle
+from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.bundle.settings import Settings
 from voxmix.cli import main
 from voxmix.data.prepare import prepare_image
 from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
 from voxmix.nets.regions import class_scores
+from voxmix.settings.networks import NETWORKS
 from voxmix.train import RegionDiceCrossEntropy
 from voxmix.train.loss import PartialLabels
 

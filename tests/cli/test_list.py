@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from voxmix.bundle import listing
-from voxmix.bundle.catalog import shipped
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.store.catalog import shipped
 
 
 class Small(nn.Module):

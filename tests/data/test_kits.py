@@ -8,7 +8,7 @@ from voxmix.data.check import check_dataset
 from voxmix.data.scans import find_scans
 from voxmix.data.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.report.pairing import locate_references, pair_cases
+from voxmix.scoring.pairing import locate_references, pair_cases
 
 NAMES = ["case_00000", "case_00001"]
 WITH_CYST = {1: "kidney", 2: "tumour", 3: "cyst"}

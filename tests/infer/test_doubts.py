@@ -3,7 +3,7 @@ import pytest
 
 from helpers import blobs, make_plan
 from voxmix.data.volume import Volume
-from voxmix.infer.doubts import mask_warnings, scan_warnings
+from voxmix.infer.plausibility import mask_warnings, scan_warnings
 
 IMAGE, LABEL = blobs(0)
 AFFINE = np.diag([1.5, 1.5, 2, 1])

@@ -7,11 +7,11 @@ import torch
 from monai.networks import nets
 
 from helpers import blobs
-from voxmix.bundle.networks import NETWORKS
 from voxmix.nets import published
 from voxmix.nets.cost import count_parameters
 from voxmix.nets.published.deformable import DeformableAttention
 from voxmix.nets.published.parts import InstanceNorm
+from voxmix.settings.networks import NETWORKS
 from voxmix.train import DeepSupervision, DiceCrossEntropy
 from voxmix.train.prior import lean_to_background
 

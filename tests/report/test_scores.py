@@ -8,7 +8,7 @@ from voxmix.data.io import write_volume
 from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
 from voxmix.metrics.case import score_case
-from voxmix.report.scores import CaseFiles, check_output_folder, write_scores
+from voxmix.scoring.output import CaseFiles, check_output_folder, write_scores
 
 
 class Page(HTMLParser):

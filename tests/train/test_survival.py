@@ -11,8 +11,8 @@ from filelock import FileLock
 from ignite.engine import Events
 
 from helpers import blobs, python, record, same_weights, save, train, weights
-from voxmix.bundle import folder
 from voxmix.errors import VoxmixError
+from voxmix.store import run_folder as folder
 from voxmix.train import PatchMonitor, history
 
 LAST = Path("checkpoints", "last.pt")

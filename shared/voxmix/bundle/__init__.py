@@ -1,1 +1,1 @@
-"""The bundles: their table, their configs, what their configs run, and sharing them."""
+"""What the bundles' configs call, and launching those configs from Python."""

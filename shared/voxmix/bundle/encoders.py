@@ -9,10 +9,10 @@ from ..data.plan import Plan
 from ..errors import VoxmixError, unknown
 from ..nets import BaselineUNet, MixerUNet
 from ..nets.published import SwinUNETR
+from ..settings.networks import NETWORKS
+from ..settings.variants import VARIANTS
 from .fitting import fit_architecture
-from .networks import NETWORKS
 from .settings import ARCHITECTURE, Settings
-from .variants import VARIANTS
 
 ENCODERS = {name: network for name, network in NETWORKS.items() if network.target == "SwinUNETR"} | VARIANTS
 

@@ -15,8 +15,8 @@ from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import reorient
 from ..errors import VoxmixError
 from ..infer.preprocess import ToPlanGridd, as_tensor
+from ..store.catalog import WEIGHTS, find_trained
 from ..weights import load_weights
-from .catalog import WEIGHTS, find_trained
 from .settings import Settings
 
 

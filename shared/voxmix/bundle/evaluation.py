@@ -7,14 +7,14 @@ from ..data.cases import Case
 from ..errors import VoxmixError, some
 from ..files import check_writable, read_json
 from ..infer import MeanCaseDice
-from ..infer.stamps import is_current
+from ..infer.up_to_date import is_current
 from ..metrics.summary import summary_table
-from ..report.scores import CaseFiles, check_output_folder, write_scores
+from ..scoring.output import CaseFiles, check_output_folder, write_scores
+from ..store.record import read_record
 from . import live
 from .cohort import Cohort, Items
 from .guard import check_config
 from .prediction import require_trained
-from .record import read_record
 from .settings import PREDICTION, Settings
 
 MASKS = "predictions"

@@ -17,8 +17,8 @@ from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
 from ..train.prior import lean_to_background
 from .cohort import Cohort, Items
+from .initial_weights import ablated, load_pretrained
 from .settings import ARCHITECTURE, Settings
-from .starting import ablated, load_pretrained
 
 
 def choose_plan(

@@ -12,11 +12,12 @@ from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ComponentLocator, ConfigCompon
 
 from .. import __version__
 from ..errors import VoxmixError, shorten_tracebacks, unknown
-from . import live, template
-from .catalog import PACKAGE
+from ..generate import template
+from ..settings.variants import VARIANTS
+from ..store.catalog import PACKAGE
+from . import live
 from .identity import blank_config
 from .settings import ADDED, ARCHITECTURE, SPECIAL, Settings
-from .variants import VARIANTS
 
 _FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
 

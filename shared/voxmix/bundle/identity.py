@@ -8,9 +8,10 @@ from ..data.cases import Case
 from ..data.plan import Plan
 from ..data.survey import Survey
 from ..files import digest, file_digest
-from . import live, pretraining_template, template
-from .catalog import WEIGHTS
-from .networks import SEGMENTERS
+from ..generate import pretraining_template, template
+from ..settings.networks import SEGMENTERS
+from ..store.catalog import WEIGHTS
+from . import live
 from .settings import ADDED, ARCHITECTURE, PREDICTION, SETTINGS, SINCE_0_2, SPECIAL, Settings
 
 #: Settings and ids that leave the weights as they are, and so may change when a run is resumed.

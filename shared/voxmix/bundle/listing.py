@@ -13,12 +13,12 @@ from torch import nn
 
 from ..console import progress
 from ..errors import VoxmixError, root_cause, user_error
+from ..generate.pretraining_template import ABOUT, NAME
 from ..nets.cost import count_flops, count_parameters, time_forward
-from .card import changed_ids
-from .catalog import WEIGHTS, find_bundle, shipped
-from .networks import SEGMENTERS
-from .pretraining_template import ABOUT, NAME
-from .record import read_record
+from ..settings.networks import SEGMENTERS
+from ..store.card import changed_ids
+from ..store.catalog import WEIGHTS, find_bundle, shipped
+from ..store.record import read_record
 from .settings import Settings
 
 #: How networks refuse a patch, and how torch refuses an operation or an allocation.

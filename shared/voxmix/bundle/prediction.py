@@ -12,11 +12,11 @@ from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..files import check_writable, digest, file_digest
 from ..infer.saving import mask_path
-from ..infer.stamps import is_current, mask_origin
+from ..infer.up_to_date import is_current, mask_origin
+from ..store.catalog import LOCATOR, WEIGHTS, find_trained, untrained
+from ..store.record import RECORD, read_record
 from . import live
-from .catalog import LOCATOR, WEIGHTS, find_trained, untrained
 from .guard import check_config
-from .record import RECORD, read_record
 from .settings import PREDICTION, SETTINGS, SPECIAL, Settings
 
 if TYPE_CHECKING:

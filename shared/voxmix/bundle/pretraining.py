@@ -18,19 +18,19 @@ from ..errors import VoxmixError
 from ..files import check_writable
 from ..nets.pretext import PretextNetwork
 from ..report.pretext import draw_pretext_curves, draw_restorations
+from ..store import run_folder as folder
+from ..store.card import CURVE
+from ..store.catalog import WEIGHTS
+from ..store.record import read_record
+from ..store.writing import write_bundle
 from ..train.pretext import PretextMonitor, restorations
 from ..weights import load_weights
-from . import folder
-from .card import CURVE
-from .catalog import WEIGHTS
 from .cohort import Cohort, Items
 from .guard import check_config
-from .lifecycle import Run
+from .initial_weights import load_pretrained
 from .prediction import require_trained
-from .record import read_record
+from .resumable import Run
 from .settings import Settings
-from .starting import load_pretrained
-from .trained import write_bundle
 from .unlabelled import FOREGROUND
 
 RESTORED = "restored.png"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ..data.tasks import TASKS, read_task
 from ..errors import VoxmixError, unknown
-from .catalog import find_trained
+from ..settings.parsing import Reader, either, flag, number, path, several, word
+from ..store.catalog import find_trained
+from ..store.record import Record, read_record
 from .live import own_folder
-from .record import Record, read_record
-from .values import Reader, either, flag, number, path, several, word
 
 
 class Setting(NamedTuple):

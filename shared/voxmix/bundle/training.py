@@ -13,22 +13,23 @@ from ..console import say
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..infer import MeanCaseDice, ScanEvaluator
-from ..infer.doubts import volume_ranges
 from ..infer.locating import load_locator, save_locator
+from ..infer.plausibility import volume_ranges
 from ..metrics.summary import mean_dice, summarise
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
+from ..store import run_folder as folder
+from ..store.card import CURVE
+from ..store.catalog import LOCATOR
+from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
-from . import folder, live
-from .card import CURVE
-from .catalog import LOCATOR
+from . import live
 from .cohort import Cohort
 from .guard import check_config
 from .identity import blank_config, same_config
-from .lifecycle import Run
+from .resumable import Run
 from .settings import Settings
-from .trained import source_bundle, write_bundle
 from .validation import Validation
 
 

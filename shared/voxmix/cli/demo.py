@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..bundle.catalog import find_bundle
-    from ..bundle.running import run_bundle
+    from ..bundle.launch import run_bundle
     from ..console import say
     from ..data.phantoms import write_phantoms
     from ..metrics.summary import summary_table
-    from ..report.folders import score_folders
+    from ..scoring.folders import score_folders
+    from ..store.catalog import find_bundle
     from ..study.local import cores
     from ..study.running import run_study
     from ..study.spec import shipped_studies

@@ -22,6 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
-    from ..bundle.running import run_bundle
+    from ..bundle.launch import run_bundle
 
     run_bundle("evaluation", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

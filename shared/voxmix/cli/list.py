@@ -12,7 +12,7 @@ import argparse
 
 
 def _flag(word: str) -> bool:
-    from ..bundle.values import flag
+    from ..settings.parsing import flag
 
     try:
         return flag(word)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.settings import SETTINGS
-from ..bundle.values import literal
 from ..errors import VoxmixError
+from ..settings.parsing import literal
 
 _PATHS = ("pretrained", "cache_dir")
 

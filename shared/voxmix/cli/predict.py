@@ -32,6 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides) | ({"ensemble": arguments.ensemble} if arguments.ensemble else {})
     overrides |= {"format": arguments.format} if arguments.format else {}
-    from ..bundle.running import run_bundle
+    from ..bundle.launch import run_bundle
 
     run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides)

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..metrics.summary import summary_table
-    from ..report.folders import score_folders
+    from ..scoring.folders import score_folders
 
     scores = score_folders(
         arguments.predictions,

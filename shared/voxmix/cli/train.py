@@ -25,6 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides) | ({"preset": arguments.preset} if arguments.preset else {})
-    from ..bundle.running import run_bundle
+    from ..bundle.launch import run_bundle
 
     run_bundle("training", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

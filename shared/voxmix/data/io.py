@@ -23,6 +23,8 @@ SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha")
 MAX_VOXELS = 2**30
 MAX_LABEL_VALUE = 2**16 - 1
 MAX_ORGANS = 254
+#: The ending of the class probabilities that prediction saves beside a mask.
+PROBABILITIES = ".probabilities.nii.gz"
 REPAIRS = ("copy_header", "resample")
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
@@ -36,7 +38,9 @@ READ_FAULTS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFil
 
 
 def stem(path: Path) -> str | None:
-    """A scan's file name without its suffix; ``None`` for hidden files and files of other kinds."""
+    """A scan's file name without its suffix; ``None`` for hidden files, saved probabilities and other kinds."""
+    if path.name.endswith(PROBABILITIES):
+        return None
     suffix = next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
     return None if suffix is None or path.name.startswith(".") else path.name[: -len(suffix)]
 

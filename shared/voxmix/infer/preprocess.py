@@ -17,7 +17,7 @@ from ..data.prepare import prepare_image
 from ..data.volume import Volume
 from ..dicom.files import dicom_files, require_libraries
 from ..errors import VoxmixError
-from .doubts import scan_warnings
+from .plausibility import scan_warnings
 
 if TYPE_CHECKING:
     from ..dicom.series import Series

@@ -8,8 +8,8 @@ from ..console import say
 from ..data.io import write_volume
 from ..data.volume import Volume
 from ..files import write_text
-from .doubts import mask_warnings
-from .stamps import make_stamp
+from .plausibility import mask_warnings
+from .up_to_date import make_stamp
 
 _SUFFIXES = {"nifti": ".nii.gz", "rtstruct": ".rtstruct.dcm", "seg": ".seg.dcm"}
 

@@ -2,54 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from scipy import ndimage
 
 from ..data.volume import Box, Volume, bounding_box
 from ..errors import VoxmixError
-from .surface import added_path, surface_dice, surface_distances
-
-Status = Literal["ok", "missed", "invented", "absent", "not_contoured"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OrganScore:
-    """One organ of one case. The fields are the columns of ``cases.csv``, in order; ``None`` is a blank cell.
-
-    Attributes:
-        hd95_mm: the larger of the two one-way 95th percentiles of the surface distances.
-        hd95_pooled_mm: the 95th percentile of both directions' distances taken together.
-        volume_error_percent: prediction minus reference, over the reference; blank if that is empty.
-        status: ``missed`` if only the reference has the organ and ``invented`` if only the prediction has it.
-            ``absent`` (from both) and ``not_contoured`` rows have no measures and stay out of every mean.
-        added_path_mm: the length of the reference's axial outlines beyond the tolerance of the prediction's.
-        centroid_shift_mm: the distance between the two centres of mass.
-        tolerance_mm: this organ's tolerance, for surface Dice and added path length.
-    """
-
-    case: str
-    label: int
-    organ: str
-    dice: float | None = None
-    hd95_mm: float | None = None
-    surface_dice: float | None = None
-    hd95_pooled_mm: float | None = None
-    mean_distance_mm: float | None = None
-    reference_ml: float | None = None
-    prediction_ml: float | None = None
-    volume_error_ml: float | None = None
-    volume_error_percent: float | None = None
-    status: Status = "ok"
-    added_path_mm: float | None = None
-    centroid_shift_mm: float | None = None
-    tolerance_mm: float | None = None
-
-    @property
-    def scored(self) -> bool:
-        return self.status not in ("absent", "not_contoured")
+from .measures import Pair
+from .table import METRICS, OrganScore, Status
 
 
 def check_tolerance(tolerance_mm: float) -> None:
@@ -102,13 +62,10 @@ def score_case(
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
             status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
-            measures = _agreement(predicted, drawn, reference, tolerance) if status == "ok" else _penalty(reference)
-            measures |= {
-                "added_path_mm": _added_path(predicted, drawn, reference, tolerance),
-                "tolerance_mm": tolerance,
-            }
-            volumes = _volumes(predicted, drawn, reference)
-            scores.append(OrganScore(case=case, label=label, organ=organ, status=status, **measures, **volumes))
+            measures = _measure(Pair(predicted, drawn, reference, tolerance), both=status == "ok")
+            scores.append(
+                OrganScore(case=case, label=label, organ=organ, status=status, tolerance_mm=tolerance, **measures)
+            )
     return scores
 
 
@@ -118,46 +75,7 @@ def _union(boxes: list[Box]) -> Box:
     )
 
 
-def _agreement(predicted: np.ndarray, drawn: np.ndarray, grid: Volume, tolerance_mm: float) -> dict[str, float]:
-    one_way = surface_distances(predicted, drawn, grid.spacing)
-    pooled = np.concatenate(one_way)
-    return {
-        "dice": float(
-            2 * np.count_nonzero(predicted & drawn) / (np.count_nonzero(predicted) + np.count_nonzero(drawn))
-        ),
-        "surface_dice": surface_dice(predicted, drawn, grid.spacing, tolerance_mm),
-        "hd95_mm": max(float(np.percentile(distances, 95)) for distances in one_way),
-        "hd95_pooled_mm": float(np.percentile(pooled, 95)),
-        "mean_distance_mm": float(pooled.mean()),
-        "centroid_shift_mm": float(np.linalg.norm(grid.affine[:3, :3] @ (_centroid(predicted) - _centroid(drawn)))),
-    }
-
-
-def _centroid(mask: np.ndarray) -> np.ndarray:
-    face = mask.view(np.uint8).sum(axis=0, dtype=np.uint32)
-    profiles = ([np.count_nonzero(plane) for plane in mask], face.sum(axis=1), face.sum(axis=0))
-    return np.array([np.average(np.arange(len(profile)), weights=profile) for profile in profiles])
-
-
-def _added_path(predicted: np.ndarray, drawn: np.ndarray, grid: Volume, tolerance_mm: float) -> float:
-    """In the slices that are nearest to axial, whatever the file's axis order."""
-    across = next(axis for axis, direction in enumerate(grid.axes) if direction in "SI")
-    order = [across, *(axis for axis in range(3) if axis != across)]
-    predicted, drawn = (np.ascontiguousarray(mask.transpose(order)) for mask in (predicted, drawn))
-    return added_path(predicted, drawn, tuple(grid.spacing[axis] for axis in order), tolerance_mm)
-
-
-def _penalty(grid: Volume) -> dict[str, float]:
-    diagonal = float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
-    distances = dict.fromkeys(("hd95_mm", "hd95_pooled_mm", "mean_distance_mm", "centroid_shift_mm"), diagonal)
-    return {"dice": 0.0, "surface_dice": 0.0, **distances}
-
-
-def _volumes(predicted: np.ndarray, drawn: np.ndarray, grid: Volume) -> dict[str, float | None]:
-    ours, theirs = int(np.count_nonzero(predicted)), int(np.count_nonzero(drawn))
-    return {
-        "reference_ml": theirs * grid.voxel_ml,
-        "prediction_ml": ours * grid.voxel_ml,
-        "volume_error_ml": (ours - theirs) * grid.voxel_ml,
-        "volume_error_percent": 100 * (ours - theirs) / theirs if theirs else None,
-    }
+def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
+    diagonal = float(np.linalg.norm(np.multiply(pair.grid.shape, pair.grid.spacing)))
+    worst = {} if both else {"overlap": 0.0, "distance": diagonal}
+    return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}

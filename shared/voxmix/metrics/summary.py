@@ -5,14 +5,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from .case import OrganScore
+from ..console import columns
+from .table import HEADLINE, METRICS, OrganScore
 
 COUNTS = ("missed", "invented", "absent", "not_contoured")
-MEASURES = (
-    *("dice", "hd95_mm", "surface_dice", "hd95_pooled_mm", "mean_distance_mm"),
-    *("reference_ml", "prediction_ml", "volume_error_ml", "volume_error_percent"),
-    *("added_path_mm", "centroid_shift_mm"),
-)
+MEASURES = tuple(METRICS)
+#: The entries of a summary that short tables show, with their formats.
+SHORT = {"n": "d", **{key: metric.form for key, metric in HEADLINE.items()}, "missed": "d", "invented": "d"}
 
 
 def grouped(scores: Iterable[OrganScore], field: str) -> dict[str, list[OrganScore]]:
@@ -64,14 +63,12 @@ def figure(value: float | None, form: str) -> str:
 
 def summary_table(scores: Sequence[OrganScore]) -> str:
     """The main means as aligned text for the terminal."""
-    forms = {"n": "d", "dice": ".3f", "hd95_mm": ".1f", "surface_dice": ".3f", "missed": "d", "invented": "d"}
-    rows = [["organ", "n", "Dice", "HD95 mm", "surface Dice", "missed", "invented"]]
+    rows = [["organ", "n", *(f"{one.name} {one.unit}".strip() for one in HEADLINE.values()), *COUNTS[:2]]]
     for organ, entry in summarise(scores).items():
         name = "".join(character if character.isprintable() else " " for character in organ)
-        rows.append([name, *(figure(entry[key], form) for key, form in forms.items())])
+        rows.append([name, *(figure(entry[key], form) for key, form in SHORT.items())])
     if len(rows) > 2:
-        means = [figure(mean_over_organs(scores, key), forms[key]) for key in MEASURES[:3]]
+        means = [figure(mean_over_organs(scores, key), SHORT[key]) for key in HEADLINE]
         totals = [str(sum(score.status == status for score in scores)) for status in COUNTS[:2]]
         rows.append(["mean", "", *means, *totals])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return columns(rows)

@@ -6,6 +6,13 @@ from scipy.spatial import KDTree
 
 from ..data.volume import Volume, bounding_box
 
+#: Each score's name, and the metric whose unit and margin it shares.
+SHARED_SLICES = {
+    "shared_dice": ("Dice on shared slices", "dice"),
+    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
+    "length_error_mm": ("length error", "hd95_mm"),
+}
+
 
 def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> dict[str, float | None]:
     """Score ``label`` on the axial slices in which both label maps have it. The maps are 3D and share a grid.
@@ -20,7 +27,7 @@ def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> di
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
     predicted, drawn = prediction.array == label, reference.array == label
     if (box := bounding_box(predicted | drawn)) is None:
-        return dict.fromkeys(("shared_dice", "shared_hd95_mm", "length_error_mm"))
+        return dict.fromkeys(SHARED_SLICES)
     predicted, drawn = predicted[box], drawn[box]
     ours, theirs = predicted.any(axis=(1, 2)), drawn.any(axis=(1, 2))
     spacing, shared = reference.spacing, ours & theirs

@@ -1,1 +1,1 @@
-"""Tables, figures and offline HTML reports."""
+"""Figures and offline HTML pages. Scores are computed elsewhere; this only draws them."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import find_bundle, shipped, train_config
-from ..bundle.pretraining_template import NAME as PRETRAINER
 from ..bundle.settings import SETTINGS
-from ..bundle.values import flag, word
 from ..errors import VoxmixError
+from ..generate.pretraining_template import NAME as PRETRAINER
+from ..settings.parsing import flag, word
+from ..store.catalog import find_bundle, shipped, train_config
 from .entries import Entry
 
 #: Settings that a study does not take, and why.

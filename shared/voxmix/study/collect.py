@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.evaluation import MASKS
-from ..bundle.record import Record, read_record
 from ..report.study.outcome import Cost, Outcome, Run, Subject
+from ..store.record import Record, read_record
 from .matrix import Cell, Matrix
 from .task import read_stored
 

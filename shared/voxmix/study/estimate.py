@@ -9,11 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..bundle.template import PLAN
-from ..bundle.values import literal
 from ..console import columns, progress
 from ..data.cache import Cache
 from ..data.prepare import prepare_image, prepare_label
+from ..generate.template import PLAN
+from ..settings.parsing import literal
 from .local import run_locally
 from .matrix import Matrix, Recipe
 from .task import Task, read_stored

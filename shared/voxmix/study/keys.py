@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import shipped, train_config
 from ..bundle.cohort import Cohort
-from ..bundle.pack import OWN_CODE
 from ..bundle.settings import PREDICTION
 from ..data.cases import Case
 from ..files import digest, file_digest
+from ..store.catalog import shipped, train_config
+from ..store.pack import OWN_CODE
 from .recipes import Recipe
 from .task import RUN_FORMAT
 

@@ -12,8 +12,8 @@ from multiprocessing.connection import wait
 
 import torch
 
-from ..bundle.catalog import PACKAGE
 from ..errors import VoxmixError, some
+from ..store.catalog import PACKAGE
 from .task import Task
 
 POLL_SECONDS = 2

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import WEIGHTS, find_trained
 from ..bundle.cohort import Cohort
-from ..bundle.record import read_record
 from ..bundle.settings import Settings
 from ..bundle.unlabelled import UnlabelledCohort, without_label
 from ..console import progress
@@ -18,6 +16,8 @@ from ..data.check import label_names
 from ..data.scans import child
 from ..errors import VoxmixError, some
 from ..files import file_digest
+from ..store.catalog import WEIGHTS, find_trained
+from ..store.record import read_record
 from .arms import Arm
 from .entries import Entry
 from .keys import run_name, test_name

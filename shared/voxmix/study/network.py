@@ -9,14 +9,14 @@ import torch
 
 from ..bundle.cohort import Cohort, Items
 from ..bundle.guard import find_target
-from ..bundle.running import open_workflow
+from ..bundle.initial_weights import ablated
+from ..bundle.launch import open_workflow
 from ..bundle.settings import Settings
-from ..bundle.starting import ablated
-from ..bundle.values import literal
 from ..data.plan import Plan
 from ..errors import VoxmixError, root_cause, user_error
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import per_stage
+from ..settings.parsing import literal
 from ..train.prior import output_biases
 
 #: The largest gap in parameters between a matched arm and the baseline.

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..bundle.values import number
 from ..data.cases import Case
 from ..data.split import patient_groups
 from ..data.survey import Surveyor
 from ..errors import some
+from ..settings.parsing import number
 from .entries import Entry
 
 #: Cases, by name.

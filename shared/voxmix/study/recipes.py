@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..bundle.catalog import train_config
 from ..bundle.cohort import Cohort
 from ..bundle.encoders import ENCODERS
 from ..bundle.identity import same_config
-from ..bundle.pretraining_template import NAME as PRETRAINER
-from ..bundle.record import Record
+from ..bundle.initial_weights import MIXING, lineage_of
 from ..bundle.settings import ADDED, ARCHITECTURE
-from ..bundle.starting import MIXING, lineage_of
-from ..bundle.variants import VARIANTS
 from ..data.cases import Case
 from ..errors import VoxmixError, some
 from ..files import digest
+from ..generate.pretraining_template import NAME as PRETRAINER
+from ..settings.variants import VARIANTS
+from ..store.catalog import train_config
+from ..store.record import Record
 from .arms import REFUSED, Arm
 from .network import Blueprint, with_channels
 from .spec import Study, with_changes

@@ -9,12 +9,12 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..bundle.values import number
 from ..console import say
 from ..errors import VoxmixError
+from ..settings.parsing import number
 from .entries import Entry
 from .task import Task, read_stored, write_stored
-from .work import work
+from .train_and_test import work
 
 POLL_SECONDS = 10
 #: How long a shared file system may take to show what a job wrote.

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.values import flag, number, word
 from ..errors import VoxmixError, some
 from ..files import read_text
+from ..metrics.table import MARGINS, METRICS
 from ..report.study.outcome import Analysis
+from ..settings.parsing import flag, number, word
 from .arms import Arm, read_arms, read_changes
 from .entries import Entry, read_entries
 
@@ -21,7 +22,6 @@ _KEYS = (
     *("match_parameters", "metrics", "margins", "alpha", "tubular", "title", "notes", "slurm", "format"),
 )
 _SOURCES = ("data", "dataset", "bundle")
-_METRICS = {"dice": "dice", "hd95_mm": "hd95_mm", "surface_dice": "surface_dice", "hd95_pooled_mm": "hd95_mm"}
 _LENGTHS = ("max_steps", "max_epochs")
 
 
@@ -216,10 +216,10 @@ def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretraining
 
     kept = [pair for pair in dict.fromkeys(pairs) if pair in distinct]
     analysis = Analysis(baseline=baseline, pairs=kept, ablations=ablations)
-    listed = [item.choice("metric", _METRICS) for item in entries["metrics"].items()] if "metrics" in entries else ()
-    margins = {metric: analysis.margins[like] for metric, like in _METRICS.items()}
-    for metric, entry in entries["margins"].fields("metric", _METRICS).items() if "margins" in entries else ():
-        fraction = "dice" in metric
+    listed = [item.choice("metric", MARGINS) for item in entries["metrics"].items()] if "metrics" in entries else ()
+    margins = dict(MARGINS)
+    for metric, entry in entries["margins"].fields("metric", MARGINS).items() if "margins" in entries else ():
+        fraction = METRICS[metric].kind == "overlap"
         margins[metric] = entry.read(f"the margin of {metric}", number(1e-6, 0.5) if fraction else number(1e-6))
     return replace(
         analysis,

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import WEIGHTS
 from ..errors import VoxmixError
 from ..files import read_json, write_json
+from ..store.catalog import WEIGHTS
 
 RUN_FORMAT = 1
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import matplotlib.figure  # noqa: F401
 import torch._dynamo  # noqa: F401  # the optimisers import it on first use
 
-from .work import work
+from .train_and_test import work
 
 
 def serve() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..tables import write_csv
+from ...data.table import write_csv
 from .compare import Comparison
 from .fairness import cost, finished
 from .measures import DICE, SURFACE_DICE, Measure

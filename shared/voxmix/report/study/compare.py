@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...data.table import write_csv
 from ...metrics.paired import Difference, paired_difference
 from ...metrics.verdict import Judgement, judge
-from ..tables import write_csv
 from .measures import Measure
 from .results import LEARNT_DICE, Results
 

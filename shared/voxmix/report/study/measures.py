@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ...errors import unknown
 from ...metrics.summary import figure
+from ...metrics.table import MARGINS, METRICS
+from ...metrics.tubular import SHARED_SLICES
 from .outcome import Analysis
 
 
@@ -18,7 +20,7 @@ class Measure:
 
     @property
     def distance(self) -> bool:
-        return self.key.endswith("_mm")
+        return METRICS[self.margin_of or self.key].kind == "distance"
 
     @property
     def heading(self) -> str:
@@ -32,18 +34,8 @@ class Measure:
         return figure(value if math.isfinite(value) else None, form).replace("-", "−")
 
 
-WHOLE = (
-    Measure("dice", "Dice"),
-    Measure("hd95_mm", "HD95"),
-    Measure("surface_dice", "surface Dice"),
-    Measure("hd95_pooled_mm", "pooled HD95", "hd95_mm"),
-    Measure("mean_distance_mm", "mean distance"),
-)
-TUBULAR = (
-    Measure("shared_dice", "Dice on shared slices", "dice"),
-    Measure("shared_hd95_mm", "HD95 on shared slices", "hd95_mm"),
-    Measure("length_error_mm", "length error", "hd95_mm"),
-)
+WHOLE = tuple(Measure(key, METRICS[key].name) for key in MARGINS)
+TUBULAR = tuple(Measure(key, *row) for key, row in SHARED_SLICES.items())
 DICE, SURFACE_DICE = WHOLE[0], WHOLE[2]
 
 

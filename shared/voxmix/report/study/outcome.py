@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ...metrics.table import HEADLINE, MARGINS
+
 
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
@@ -20,8 +22,8 @@ class Analysis:
 
     baseline: str
     pairs: Sequence[tuple[str, str]]
-    metrics: Sequence[str] = ("dice", "hd95_mm", "surface_dice")
-    margins: Mapping[str, float] = field(default_factory=lambda: {"dice": 0.01, "hd95_mm": 1.0, "surface_dice": 0.02})
+    metrics: Sequence[str] = tuple(HEADLINE)
+    margins: Mapping[str, float] = field(default_factory=MARGINS.copy)
     alpha: float = 0.05
     tolerance_mm: float = 2.0
     tubular: Sequence[str] = ()

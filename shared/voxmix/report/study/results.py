@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ...data.table import write_csv
 from ...metrics.paired import bootstrap_interval, present_mean
-from ..scores import COLUMNS
-from ..tables import write_csv
+from ...metrics.table import COLUMNS
 from .measures import DICE, TUBULAR, Measure, measures_of
 from .outcome import Outcome, Run
 
@@ -92,9 +92,8 @@ class Results:
         return max(reversed(self.scales), key=lambda scale: len(self.dice(scale)))
 
     def write(self, path: Path) -> None:
-        scores = ["dice", "hd95_mm", *(name for name in COLUMNS[3:] if name not in ("dice", "hd95_mm"))]
         tubular = [measure.key for measure in TUBULAR if self.outcome.analysis.tubular]
-        rest = [*scores, *tubular, "label", "patient", "site"]
+        rest = [*COLUMNS[3:], *tubular, "label", "patient", "site"]
         rows = (
             [
                 arm,

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from ..tables import write_csv
+from ...data.table import write_csv
 from .fairness import COSTS, measured
 from .measures import DICE
 from .outcome import Run

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...data.table import write_csv
 from ...metrics.verdict import Judgement
-from ..tables import write_csv
 from .compare import Comparison
 from .fairness import cost, finished
 from .measures import Measure

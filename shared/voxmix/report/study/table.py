@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...data.table import write_csv
 from ...files import write_text
-from ..tables import write_csv
 from .words import printable
 
 _LATEX = str.maketrans(

@@ -10,16 +10,16 @@ from torch import nn
 from ..console import say
 from ..data.plan import Plan
 from ..errors import VoxmixError, some
+from ..generate.pretraining_template import NAME as PRETRAINER
 from ..nets.ablation import remove_modules, transformer_modules
+from ..settings.networks import NETWORKS, SEGMENTERS
+from ..store.catalog import WEIGHTS
+from ..store.record import Record, read_record
 from ..train.swin_weights import read_swin_encoder
 from ..train.transfer import freeze_encoder, rescale_stem, transfer_weights
 from ..weights import load_tensors
 from . import live
-from .catalog import WEIGHTS
 from .identity import same_config
-from .networks import NETWORKS, SEGMENTERS
-from .pretraining_template import NAME as PRETRAINER
-from .record import Record, read_record
 from .settings import Settings
 
 MIXING = ("mixer", "position", "norm")

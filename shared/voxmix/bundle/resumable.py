@@ -16,17 +16,17 @@ from .. import ranks
 from ..console import say
 from ..data.plan import Plan
 from ..nets.cost import count_parameters
+from ..store import run_folder as folder
+from ..store.catalog import LOCATOR
+from ..store.record import Record
+from ..store.writing import versions
 from ..train import Checkpoint
 from ..train.attached import attached
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from ..train.failures import plain_failures
-from . import folder
-from .catalog import LOCATOR
 from .cohort import Cohort
 from .identity import run_identity
-from .record import Record
 from .settings import Settings
-from .trained import versions
 
 
 class Run(ABC):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .settings import ARCHITECTURE
+from ..bundle.settings import ARCHITECTURE
 from .variants import PRESETS, VARIANTS, Variant
 
 ROY = "S. Roy et al., Transformer Utilization in Medical Image Segmentation Networks, arXiv:2304.04225"

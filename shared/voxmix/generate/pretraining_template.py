@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ..bundle.settings import ARCHITECTURE, RUN
 from ..data.views import VIEW_KEYS
+from ..settings.networks import NETWORKS
 from . import template
-from .networks import NETWORKS
-from .settings import ARCHITECTURE, RUN
 from .template import Config, compose, from_settings, ours, refs
 
 NAME = "swin_unetr_pretrain"

@@ -14,8 +14,8 @@ from ..errors import VoxmixError, some
 from ..metrics.case import OrganScore, check_tolerance, score_case
 from ..metrics.regions import score_regions
 from .labels import label_values, names_and_regions, not_contoured, task_with_regions, tolerances_by_value
+from .output import check_output_folder, write_scores
 from .pairing import holds_scans, is_dicom_side, locate_references, pair_cases
-from .scores import check_output_folder, write_scores
 
 
 def score_folders(

@@ -9,7 +9,7 @@ from ..data.kits import Kits, case_of, find_kits
 from ..data.scans import channel_groups, child, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
-from .scores import CaseFiles
+from .output import CaseFiles
 
 _IMAGES_BESIDE = {"labelstr": "imagesTr", "labelsts": "imagesTs", "labels": "images"}
 

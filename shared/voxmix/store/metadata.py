@@ -5,12 +5,12 @@ from typing import Any
 
 from .. import __version__
 from ..data.plan import Plan
-from . import pretraining_template as pretraining
-from .networks import NETWORKS, TANG
+from ..generate import pretraining_template as pretraining
+from ..generate.template import untrained_plan
+from ..settings.networks import NETWORKS, TANG
+from ..settings.parsing import literal
+from ..settings.variants import Variant
 from .record import Record
-from .template import untrained_plan
-from .values import literal
-from .variants import Variant
 
 SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 THESIS = (

@@ -21,8 +21,8 @@ from ..dicom.structures import Region, label_map
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import OrganScore, score_case
 from .labels import label_values, not_contoured, tolerances_by_value
+from .output import CaseFiles, write_scores
 from .pairing import References, is_dicom_side, labels_by_case, scans_by_case
-from .scores import CaseFiles, write_scores
 
 #: One side of one case: a label map, or the DICOM files that are drawn on its series.
 Source = Path | list[LabelFile]

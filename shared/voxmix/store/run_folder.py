@@ -8,13 +8,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .. import ranks
+from ..bundle.identity import differences
 from ..data.kits import find_kits
 from ..data.scans import child
 from ..errors import VoxmixError
 from ..files import PARTIAL, check_writable
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from .catalog import WEIGHTS
-from .identity import differences
 from .record import RECORD, read_record
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"

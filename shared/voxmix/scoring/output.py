@@ -1,7 +1,8 @@
 """The files that scoring leaves: ``cases.csv``, ``summary.csv`` and ``report.html``."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,13 @@ from ..data.io import on_grid, read_image, read_mask
 from ..data.kits import find_kits
 from ..data.regions import Regions, own_values
 from ..data.scans import child
+from ..data.table import write_csv
 from ..data.volume import Volume
 from ..errors import VoxmixError
-from ..metrics.case import OrganScore
-from ..metrics.summary import MEASURES, grouped, mean_dice, mean_over_organs, summarise, values
-from .overlay import Members, draw_overlay, organ_colours
-from .page import write_page
-from .spread import distance_scale, fraction_scale, strip
-from .tables import write_csv
-
-COLUMNS = tuple(column.name for column in fields(OrganScore))
+from ..metrics.summary import summarise
+from ..metrics.table import COLUMNS, OrganScore
+from ..report.overlay import Members, draw_overlay
+from ..report.score_page import write_score_page
 
 
 @dataclass(frozen=True)
@@ -78,54 +76,15 @@ def write_scores(
     columns = ["organ", *next(iter(summary.values()), {})]
     write_csv(out / "summary.csv", columns, ([organ, *entry.values()] for organ, entry in summary.items()))
 
-    organs, cases = grouped(scores, "organ"), grouped(scores, "case")
-    colours = organ_colours(rows[0].label for rows in organs.values())
-    dice = {case: mean_dice(rows) for case, rows in cases.items() if any(row.scored for row in rows)}
-    ranked = sorted(dice, key=dice.__getitem__)
     members = dict(zip(own_values(regions), regions.values(), strict=True)) if regions else {}
-    examples = [
-        {"role": role, "case": case, **_picture(sources[case], cases[case], colours, members, repair)}
-        for role, case in _examples([case for case in ranked if case in sources]).items()
-    ]
-    scales = {
-        measure: (distance_scale if measure == "hd95_mm" else fraction_scale)(values(scores, measure))
-        for measure in MEASURES[:3]
-    }
-    write_page(
-        out / "report.html",
-        "scores.html",
-        title=title,
-        notes=notes,
-        regions=regions,
-        tolerance_mm=tolerance_mm,
-        own_tolerances={row.organ: row.tolerance_mm for row in scores if row.tolerance_mm not in (None, tolerance_mm)},
-        summary=summary,
-        means={measure: mean_over_organs(scores, measure) for measure in scales},
-        colours={organ: colours[rows[0].label] for organ, rows in organs.items()},
-        scales=scales,
-        strips={
-            organ: {measure: strip(values(rows, measure), scale) for measure, scale in scales.items()}
-            for organ, rows in organs.items()
-            if summary[organ]["n"]
-        },
-        examples=examples,
-        case_dice=dice,
-        cases={case: {row.organ: row for row in cases[case]} for case in dict.fromkeys([*ranked, *cases])},
+    pictures = {case: partial(_picture, files, members, repair) for case, files in sources.items()}
+    write_score_page(
+        out / "report.html", scores, pictures, tolerance_mm=tolerance_mm, title=title, notes=notes, regions=regions
     )
 
 
-def _examples(worst_first: Sequence[str]) -> dict[str, str]:
-    if len(worst_first) < 2:
-        return {"Case": worst_first[0]} if worst_first else {}
-    median = {"Median": worst_first[len(worst_first) // 2]} if len(worst_first) > 2 else {}
-    return {"Best": worst_first[-1], **median, "Worst": worst_first[0]}
-
-
-def _picture(
-    files: CaseFiles, rows: Sequence[OrganScore], colours: Mapping[int, str], members: Members, repair: str | None
-) -> dict[str, Any]:
+def _picture(files: CaseFiles, members: Members, repair: str | None, shown: Mapping[int, str]) -> dict[str, Any]:
     """A case's overlay. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
-    shown = {row.label: colours[row.label] for row in rows if row.scored}
     if files.load:
         prediction, reference, backdrop = files.load()
         return {"picture": draw_overlay(prediction, reference, backdrop, shown, members), "fault": False}

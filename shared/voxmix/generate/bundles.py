@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
+from ..settings.networks import SEGMENTERS
+from ..settings.variants import Variant
+from ..store.metadata import pretraining_metadata, untrained_metadata
 from . import pretraining_template, template
-from .metadata import pretraining_metadata, untrained_metadata
-from .networks import SEGMENTERS
 from .pages import PRETRAINING_PAGE, page
-from .variants import Variant
 
 # Ignite would log each error before raising it, and MONAI every argument, paths included.
 _LOGGING = """[loggers]

@@ -1,9 +1,9 @@
 """The page of each untrained bundle."""
 
-from .metadata import THESIS
-from .networks import TANG, Network
-from .published import ABLATION, SCALES, thesis_dice
-from .variants import Variant
+from ..settings.networks import TANG, Network
+from ..settings.variants import Variant
+from ..store.metadata import THESIS
+from .paper_scores import ABLATION, SCALES, thesis_dice
 
 _STANDING = "It is one of the voxmix bundles for 3D medical segmentation: research software, not a medical device."
 _USE = """## Use

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from ..metrics.summary import figure
-from .networks import SEGMENTERS
+from ..metrics.summary import SHORT, figure
+from ..metrics.table import HEADLINE
+from ..settings.networks import SEGMENTERS
 from .record import Record
 
 CURVE = Path("docs", "learning_curve.png")
@@ -128,19 +129,12 @@ def _pretext_validation(record: Record) -> str:
 def _validation(record: Record) -> str:
     if not record.validation:
         return "None: no held-out case was scored. Use `voxmix evaluate` on cases that the model has not seen."
-    forms = {"n": "d", "dice": ".3f", "hd95_mm": ".1f", "surface_dice": ".3f", "missed": "d", "invented": "d"}
+    headings = {key: metric.heading for key, metric in HEADLINE.items()}
+    headings["surface_dice"] += f" at {record.data['tolerance_mm']:g} mm"
     table = _table(
-        (
-            "Organ",
-            "Cases",
-            "Dice",
-            "HD95, mm",
-            f"Surface Dice at {record.data['tolerance_mm']:g} mm",
-            "Missed",
-            "Invented",
-        ),
+        ("Organ", "Cases", *headings.values(), "Missed", "Invented"),
         *(
-            (text(organ), *(figure(row[key], form) for key, form in forms.items()))
+            (text(organ), *(figure(row[key], form) for key, form in SHORT.items()))
             for organ, row in record.validation.items()
         ),
     )

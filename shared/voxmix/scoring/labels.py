@@ -13,7 +13,7 @@ from ..data.tasks import REGIONS, read_task
 from ..data.volume import Volume
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import check_tolerance, organ_boxes
-from .scores import CaseFiles, is_score_table
+from .output import CaseFiles, is_score_table
 
 
 def task_with_regions(task: str | None) -> str | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .settings import ARCHITECTURE
+from ..bundle.settings import ARCHITECTURE
 
 PRESETS: dict[str, dict[str, Any]] = {
     "thesis": {

@@ -12,22 +12,23 @@ import torch
 from torch import nn
 
 from .. import __version__
+from ..bundle import live
+from ..bundle.identity import blank_config
+from ..bundle.settings import ARCHITECTURE, INHERITED, Settings
 from ..errors import VoxmixError
 from ..files import read_json, read_text, write_json, write_text
+from ..generate import template
 from ..infer.locating import save_locator
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
 from ..report.pretext import draw_pretext_curves
+from ..settings.parsing import literal
 from ..weights import save_tensors
-from . import live, template
 from .card import CURVE, model_card
 from .catalog import LOCATOR, PACKAGE, WEIGHTS, shipped
-from .identity import blank_config
 from .metadata import trained_metadata
 from .pack import OWN_CODE, package_files
 from .record import Record
-from .settings import ARCHITECTURE, INHERITED, Settings
-from .values import literal
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
 _LOCAL = (

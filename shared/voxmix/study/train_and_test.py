@@ -18,22 +18,21 @@ import torch
 from filelock import FileLock
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..bundle.catalog import WEIGHTS, train_config
 from ..bundle.evaluation import MASKS
-from ..bundle.folder import CHECKPOINTS
+from ..bundle.launch import open_workflow
 from ..bundle.listing import bundle_cost
-from ..bundle.running import open_workflow
 from ..bundle.settings import PREDICTION
-from ..bundle.values import literal
 from ..data.io import on_grid, read_mask
 from ..errors import Stopped, VoxmixError, root_cause, user_error
-from ..metrics.tubular import score_shared_slices
+from ..metrics.tubular import SHARED_SLICES, score_shared_slices
 from ..report.study.outcome import Analysis
+from ..settings.parsing import literal
+from ..store.catalog import WEIGHTS, train_config
+from ..store.run_folder import CHECKPOINTS
 from ..train.checkpoint import LAST, read_checkpoint
 from .task import Task, read_stored, write_stored
 
 _PATHS = ("pretrained", "cache_dir")
-_SHARED_SLICES = ("shared_dice", "shared_hd95_mm", "length_error_mm")
 
 
 def work(orders: str | Path) -> None:
@@ -117,7 +116,7 @@ def _test(task: Task) -> dict[str, Any]:
         reference = on_grid(read_mask(label), mask, label, path, task.changes.get("repair"))
         for row in (row for row in rows if row["case"] == item["case"]):
             tubular = row["organ"] in task.tubular and row["dice"] is not None
-            row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(_SHARED_SLICES)
+            row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(SHARED_SLICES)
     settings = parser.get_parsed_content("settings")
     return {
         "scores": rows,

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from .. import __version__
-from .networks import Network
-from .settings import ARCHITECTURE, INHERITED, PRESET, RUN
-from .variants import Variant
+from ..bundle.settings import ARCHITECTURE, INHERITED, PRESET, RUN
+from ..settings.networks import Network
+from ..settings.variants import Variant
 
 CONFIG_FORMAT = 1
 PLAN = "voxmix.data.plan.Plan"

@@ -10,7 +10,7 @@ from monai.bundle.utils import merge_kv
 
 from ..errors import VoxmixError, root_cause, some, user_error
 from ..files import read_json, read_yaml
-from .catalog import find_bundle
+from ..store.catalog import find_bundle
 from .settings import SETTINGS
 
 _CONFIGS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}

@@ -1,0 +1,80 @@
+"""The table of metrics. The columns of every CSV, table and report derive from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from . import measures
+
+Status = Literal["ok", "missed", "invented", "absent", "not_contoured"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One row of the table.
+
+    Attributes:
+        kind: an ``overlap`` runs from 0 to 1, and is 0 for a missed or invented organ. A ``distance`` is in mm, better
+            when lower, and the scan's diagonal for such an organ. An ``amount`` is computed for an empty mask too.
+        form: how tables format it. Without one, it stands in the CSV files only.
+        margin: the largest difference that a study takes for equivalent. Without one, studies cannot compare it.
+        headline: whether it stands in the short summaries, and is compared by a study that names no metrics.
+    """
+
+    compute: Callable[[measures.Pair], float | None]
+    name: str
+    kind: Literal["overlap", "distance", "amount"]
+    unit: str = ""
+    form: str = ""
+    margin: float | None = None
+    headline: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.name[0].upper() + self.name[1:]
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}, {self.unit}" if self.unit else self.title
+
+
+def _row(*arguments: Any, **options: Any) -> Any:
+    return field(default=None, metadata={"metric": Metric(*arguments, **options)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrganScore:
+    """One organ of one case. The fields are the columns of ``cases.csv``, in order; ``None`` is a blank cell.
+
+    Attributes:
+        status: ``missed`` if only the reference has the organ and ``invented`` if only the prediction has it.
+            ``absent`` (from both) and ``not_contoured`` rows have no measures and stay out of every mean.
+        tolerance_mm: this organ's tolerance, for surface Dice and added path length.
+    """
+
+    case: str
+    label: int
+    organ: str
+    dice: float | None = _row(measures.dice, "Dice", "overlap", "", ".3f", 0.01, headline=True)
+    hd95_mm: float | None = _row(measures.hd95, "HD95", "distance", "mm", ".1f", 1.0, headline=True)
+    surface_dice: float | None = _row(measures.surface_dice, "surface Dice", "overlap", "", ".3f", 0.02, headline=True)
+    hd95_pooled_mm: float | None = _row(measures.pooled_hd95, "pooled HD95", "distance", "mm", ".1f", 1.0)
+    mean_distance_mm: float | None = _row(measures.mean_distance, "mean distance", "distance", "mm", ".2f", 0.25)
+    reference_ml: float | None = _row(measures.reference_volume, "reference volume", "amount", "ml")
+    prediction_ml: float | None = _row(measures.predicted_volume, "predicted volume", "amount", "ml")
+    volume_error_ml: float | None = _row(measures.volume_error, "volume error", "amount", "ml")
+    volume_error_percent: float | None = _row(measures.relative_volume_error, "volume error", "amount", "%", "+.1f")
+    status: Status = "ok"
+    added_path_mm: float | None = _row(measures.added_path, "added path", "amount", "mm", ".0f")
+    centroid_shift_mm: float | None = _row(measures.centroid_shift, "centroid shift", "distance", "mm", ".1f")
+    tolerance_mm: float | None = None
+
+    @property
+    def scored(self) -> bool:
+        return self.status not in ("absent", "not_contoured")
+
+
+COLUMNS = tuple(column.name for column in fields(OrganScore))
+METRICS: dict[str, Metric] = {one.name: one.metadata["metric"] for one in fields(OrganScore) if one.metadata}
+HEADLINE = {key: metric for key, metric in METRICS.items() if metric.headline}
+MARGINS = {key: metric.margin for key, metric in METRICS.items() if metric.margin}
