@@ -47,9 +47,13 @@ class Cohort:
     def pretraining_hashes(self) -> set[str]:
         return set(record.scan_hashes) if (record := self.settings.pretraining) else set()
 
-    def require(self) -> DataSet:
-        """The checked data set. From here on, what is learnt about its files is kept in the cache."""
+    def use_cache(self) -> None:
+        """From here on, what is learnt about the files is kept on disk."""
         self.surveyor.folder = self.cache_dir
+
+    def require(self) -> DataSet:
+        """The checked data set."""
+        self.use_cache()
         if isinstance(self._checked, VoxmixError):
             raise self._checked
         return self._checked

@@ -7,43 +7,57 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.bundle import ConfigParser
-from monai.transforms import Transform
+from monai.transforms import MapTransform
 
 from ..data.plan import Plan
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import reorient
 from ..errors import VoxmixError
+from ..infer import Search, SlidingWindows
 from ..infer.preprocess import ToPlanGridd, as_tensor
-from ..store.catalog import WEIGHTS, find_trained
+from ..settings.source import RunConfig
+from ..store.catalog import LOCATOR, WEIGHTS, find_trained
 from ..weights import load_weights
+from .launch import open_config
 from .settings import Settings
+
+
+def add_search(inferer: Any, settings: Settings) -> None:
+    """Give the inferer of a bundle from before ``search`` the one that is asked for."""
+    if isinstance(inferer, SlidingWindows) and inferer.search is None and "search" in settings.given:
+        inferer.search = Search(settings.config.get("plan"), settings.search, settings.bundle_root / LOCATOR)
+
+
+def member_config(folder: Path, settings: Settings, device: str | torch.device) -> RunConfig:
+    """Another bundle's inference config, set to cover a scan as ``settings`` say."""
+    shared: dict[str, Any] = {
+        name: settings.values[name] for name in ("search", "mirror", "overlap") if name in settings.values
+    }
+    return open_config(folder, "inference", {"device": device, **shared})
 
 
 class Member:
     """Another bundle's network, plan and inferer, built from its own inference config."""
 
     def __init__(self, folder: Path, settings: Settings, device: torch.device) -> None:
-        parser = ConfigParser()
-        parser.read_config(folder / "configs" / "inference.json")
-        parser.update({"bundle_root": folder, "device": device, "mirror": settings.mirror, "overlap": settings.overlap})
-        if settings.search:
-            parser["search"] = settings.search
-        self.plan, self.inferer, self.network = map(parser.get_parsed_content, ("plan", "inferer", "network"))
-        self.device, self.amp = torch.device(device), settings.amp
+        config = member_config(folder, settings, device)
+        self.plan, self.inferer, self.network = map(config.get, ("plan", "inferer", "network"))
+        self.device, self.amp, self.amp_dtype = torch.device(device), settings.amp, getattr(torch, settings.amp_dtype)
+        add_search(self.inferer, config.get("settings"))
         load_weights(self.network.eval(), folder / WEIGHTS)
 
     @torch.no_grad()
     def __call__(self, data: Mapping[str, Any]) -> np.ndarray:
         image = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})["image"]
-        with torch.autocast("cuda", enabled=self.amp and self.device.type == "cuda"):
+        with torch.autocast("cuda", self.amp_dtype, enabled=self.amp and self.device.type == "cuda"):
             return self.inferer(image[None].to(self.device), self.network)[0].cpu().numpy()
 
 
-class AverageEnsembled(Transform):
+class AverageEnsembled(MapTransform):
     """Replace the probabilities in ``pred`` by their mean with those of the bundles in ``settings.ensemble``."""
 
     def __init__(self, settings: Settings, plan: Plan, device: torch.device) -> None:
+        super().__init__("pred")
         self.settings, self.plan, self.device = settings, plan, device
 
     @cached_property

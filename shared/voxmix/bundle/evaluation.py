@@ -11,8 +11,8 @@ from ..infer.up_to_date import is_current
 from ..metrics.summary import summary_table
 from ..scoring.output import CaseFiles, check_output_folder, write_scores
 from ..store.record import read_record
-from . import live
 from .cohort import Cohort, Items
+from .ensemble import add_search
 from .guard import check_config
 from .prediction import require_trained
 from .settings import PREDICTION, Settings
@@ -35,20 +35,21 @@ class Evaluation:
         return self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes))
 
     def require(self) -> None:
-        check_config("evaluation")
+        check_config("evaluation", self.settings)
         require_trained(self.settings, self.trained)
         check_output_folder(self.settings.output_dir)
         check_writable(self.settings.output_dir)
         self._compare_settings()
-        parser = live.parser()
-        if parser["validate#dataset#data"] == "$@evaluation_run.unseen":
+        self.cases.use_cache()
+        config = self.settings.config
+        if not (items := config.get("validate#dataset#data")):
             self.cases.require()
-        if not (items := parser.get_parsed_content("validate#dataset#data")):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: the model was trained on every patient here, which biases scores. "
                 "Evaluate on other cases."
             )
-        self.cases.require_fit(self.cases.dataset_of(items), parser.get_parsed_content("plan"))
+        self.cases.require_fit(self.cases.dataset_of(items), config.get("plan"))
+        add_search(config.get("validate#inferer"), self.settings)
         for case in map(Case.from_item, () if self.settings.overwrite else items):
             is_current(self.masks / f"{case.name}.nii.gz", None)
 
@@ -68,6 +69,8 @@ class Evaluation:
             notes.append(f"{left_out} cases are left out, because the model was trained on those patients.")
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
+        others = self.settings.config.get("validate#evaluator").other_metrics
+        notes += [f"{name}: {value:.4g}" for name, value in others.items()]
         write_scores(
             self.settings.output_dir,
             metric.scores,
@@ -76,6 +79,6 @@ class Evaluation:
             title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
             notes=notes,
             repair=self.settings.repair,
-            regions=live.parser().get_parsed_content("plan").regions,
+            regions=self.settings.config.get("plan").regions,
         )
         say("\n".join([summary_table(metric.scores), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))

@@ -12,12 +12,13 @@ from ..console import say
 from ..data.check import label_names
 from ..data.plan import Plan, make_plan
 from ..data.regions import task_regions
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
 from ..train.prior import lean_to_background
 from .cohort import Cohort, Items
 from .initial_weights import ablated, load_pretrained
+from .rehearsal import fit_to_network
 from .settings import ARCHITECTURE, Settings
 
 
@@ -39,6 +40,10 @@ def choose_plan(
         window = settings.given.get("ct_window", "auto")
         if window != "auto" and any(one and [one["low"], one["high"]] != window for one in kept.intensity):
             raise VoxmixError(f"ct_window is {window}, but the trained bundle's plan has another. Leave it out.")
+        if not {*kept.mirror_axes} <= {*settings.given.get("mirror_axes", kept.mirror_axes)}:
+            raise VoxmixError(
+                f"the trained bundle's plan mirrors along {some(kept.mirror_axes)}. Leave mirror_axes out."
+            )
         return kept
     if trained and not data:
         return stored
@@ -67,6 +72,8 @@ def choose_plan(
         normalise=settings.normalise or "standard",
         multiple=multiple,
     )
+    if patch_size is None and hasattr(settings, "config"):
+        plan = fit_to_network(settings, plan)
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
     if not (regions := task_regions(settings.task, labels)):

@@ -1,35 +1,36 @@
 """The checks that every config runs first: the package's version, and ids that nothing would read."""
 
 import inspect
-import json
 import pydoc
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ComponentLocator, ConfigComponent
+from monai.bundle import ComponentLocator, ConfigComponent
 
 from .. import __version__
-from ..errors import VoxmixError, shorten_tracebacks, unknown
-from ..generate import template
-from ..settings.variants import VARIANTS
-from ..store.catalog import PACKAGE
-from . import live
-from .identity import blank_config
-from .settings import ADDED, ARCHITECTURE, SPECIAL, Settings
+from ..console import say
+from ..errors import VoxmixError, shorten_tracebacks, some, unknown
+from ..files import read_json
+from ..settings.source import CONFIG_FORMAT, Config, current, is_dynamic, needed, references, walk
+from ..settings.table import ADDED, ARCHITECTURE, SPECIAL, Table
+from ..store.catalog import PACKAGE, blank_config
+from ..store.departures import TRACKING_IDS
 
-_FROM_MONAI = ("imports", "save_execute_config", *DEFAULT_MLFLOW_SETTINGS["configs"])
+_FROM_MONAI = ("imports", "finalize", *TRACKING_IDS)
 
 
 def require(version: str, config_format: int) -> str:
     """Refuse to serve a bundle that a later voxmix wrote. The first copy that a process imports serves them all."""
-    shorten_tracebacks()
+    if getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__":
+        shorten_tracebacks()  # the process is this one run's
 
     def release(text: str) -> list[int]:
         return [int(part) for part in re.findall(r"\d+", text)[:2]]
 
-    if config_format > template.CONFIG_FORMAT or release(version) > release(__version__):
+    if config_format > CONFIG_FORMAT or release(version) > release(__version__):
         raise VoxmixError(
             f"this bundle needs voxmix {version} or later (config format {config_format}), but this process has "
             f"voxmix {__version__} from {PACKAGE}. Upgrade that, or run a packed bundle in a process of its own."
@@ -37,37 +38,54 @@ def require(version: str, config_format: int) -> str:
     return __version__
 
 
-def check_config(kind: str) -> None:
-    """Refuse an id that the template of this ``kind`` lacks and that nothing refers to, such as a misspelt override.
+def check_config(kind: str, settings: Table | None = None) -> None:
+    """Refuse an id that the shipped config of this ``kind`` lacks and that nothing refers to, such as a misspelt one.
 
     Ids that start with an underscore are free for the user.
     """
-    config = live.config()
-    known = template.inference(VARIANTS["transformer"]) if kind == "inference" else blank_config(config["variant"])
-    overlay = template.evaluate() if kind == "evaluation" else {}
-    valid = [*known, *(key for key in overlay if "#" not in key), "finalize", *_FROM_MONAI]
-    given = list(map(str, config))
+    settings = settings or current().get("settings")
+    config = settings.config.written
+    known = blank_config("transformer", "inference") if kind == "inference" else blank_config(config["variant"])
+    overlay = blank_config("transformer", "evaluate") if kind == "evaluation" else {}
+    valid, given = [*known, *(key for key in overlay if "#" not in key), *_FROM_MONAI], list(map(str, config))
     for section in known.keys() & {"train", "validate"}:
         valid += [f"{section}#{key}" for key in known[section]]
         given += [f"{section}#{key}" for key in config.get(section, ())]
-    text = json.dumps(config, default=str).replace("::", "#")
+    used = {"#".join(name.split("#")[:depth]) for name in references(config) for depth in (1, 2)}
     for key in given:
-        if not (key in valid or key.rpartition("#")[2].startswith("_") or re.search(rf"@{re.escape(key)}\b", text)):
+        if not (key in valid or key in used or key.rpartition("#")[2].startswith("_")):
             if key in (*ARCHITECTURE, *SPECIAL, "checkpointing") and kind == "training":
                 raise VoxmixError(f"{config['variant']} has no setting {key}, unlike other bundles. Leave it out.")
             raise unknown(f"{kind} setting", key, valid)
-    for key, then in ADDED.items():
-        own: dict[str, Any] = {key: config.get(key)}
-        if f'"@{key}"' not in text and Settings(**own).values.get(key, then) != then:
-            raise VoxmixError(f"this bundle is older than the setting {key}. Leave it out, or train a new bundle.")
-    _check_arguments(config, "")
-    device = live.parser().get_parsed_content("device")
+    if "tracking_uri" in config and "tracking_uri" not in used:
+        say("warning: tracking_uri has no effect without --tracking mlflow.")
+    if kind != "evaluation":
+        _check_use(settings, config, known)
+    _check_arguments(config, "", settings.config.parser.locator)
+    device = settings.config.get("device")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise VoxmixError(
             f"the device '{device}' is not available. Use 'cpu', or 'cuda:0' if there is a GPU."
         ) from error
+
+
+def _check_use(settings: Table, config: Config, shipped: Config) -> None:
+    """A setting may have lost its place in the config: to an override, or because the bundle is older."""
+    lost = _settings_in_use(shipped) - _settings_in_use(config) - {"search", "ablate"}  # code reads these two as well
+    unused = [name for name, value in settings.given.items() if name in lost and value != ADDED.get(name)]
+    stored = settings.config.folder / "configs" / ("train.json" if "train" in config else "inference.json")
+    if older := [name for name in unused if name in ADDED and stored.is_file() and name not in read_json(stored)]:
+        raise VoxmixError(f"this bundle is older than the setting {older[0]}. Leave it out, or train a new bundle.")
+    if unused:
+        say(f"warning: {some(unused)} will have no effect, because an override has replaced the part that reads it.")
+
+
+def _settings_in_use(config: Config) -> set[str]:
+    parts = needed(config, ["run"], stop=["settings"])
+    texts = " ".join(filter(is_dynamic, walk(parts))).replace("@settings.epochs", "@max_epochs")
+    return set(re.findall(r"@(?:settings\.|architecture\[')?(\w+)", texts))
 
 
 def find_target(name: str, where: str, locator: ComponentLocator | None = None) -> Callable[..., Any]:
@@ -84,14 +102,14 @@ def find_target(name: str, where: str, locator: ComponentLocator | None = None) 
     return target
 
 
-def _check_arguments(node: Any, where: str) -> None:
+def _check_arguments(node: Any, where: str, locator: ComponentLocator) -> None:
     """Name a misspelt component or argument in one line; MONAI would bury it in a long traceback."""
     if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and not node.get("_disabled_"):
-        parameters = inspect.signature(find_target(name, where, live.parser().locator)).parameters
+        parameters = inspect.signature(find_target(name, where, locator)).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in node:
                 if key not in parameters and not key.startswith("_"):
                     raise unknown(f"argument of {where.rstrip('#')}", key, parameters)
     if isinstance(node, Mapping | list):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            _check_arguments(child, f"{where}{key}#")
+            _check_arguments(child, f"{where}{key}#", locator)

@@ -10,19 +10,16 @@ from torch import nn
 from ..console import say
 from ..data.plan import Plan
 from ..errors import VoxmixError, some
-from ..generate.pretraining_template import NAME as PRETRAINER
 from ..nets.ablation import remove_modules, transformer_modules
-from ..settings.networks import NETWORKS, SEGMENTERS
+from ..settings.networks import NETWORKS, PRETRAINER, SEGMENTERS
+from ..settings.table import MIXING
 from ..store.catalog import WEIGHTS
+from ..store.departures import same_config
 from ..store.record import Record, read_record
 from ..train.swin_weights import read_swin_encoder
 from ..train.transfer import freeze_encoder, rescale_stem, transfer_weights
 from ..weights import load_tensors
-from . import live
-from .identity import same_config
 from .settings import Settings
-
-MIXING = ("mixer", "position", "norm")
 
 
 def ablated(network: nn.Module, ablate: bool | list[str] | None, plan: Plan) -> nn.Module:
@@ -60,8 +57,8 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         if any(plan.intensity) and settings.normalise != "unit":
             say("note: the published encoder knows CT as values from 0 to 1. Pass --normalise unit, or a --task.")
     else:
-        old = read_record(source)
-        _require_kin(source, lineage_of(old), lineage(variant, live.config()))
+        old, config = read_record(source), settings.config.written
+        _require_kin(source, lineage_of(old), lineage(variant, config), config["variant"] == PRETRAINER)
         weights, then = load_tensors(source / WEIGHTS), Plan(**old.plan)
         if old.self_supervised or old.variant in NETWORKS:
             _require_heads(source, old, settings)
@@ -79,9 +76,9 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         freeze_encoder(network, except_stem=plan.in_channels > then.in_channels)
 
 
-def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any], pretraining: bool) -> None:
     if (old := then["variant"]) != now["variant"]:
-        remedy = f"Pass --encoder {old}" if live.config()["variant"] == PRETRAINER else f"Train {old} from it"
+        remedy = f"Pass --encoder {old}" if pretraining else f"Train {old} from it"
         raise VoxmixError(f"{source}: is the variant {old}, not {now['variant']}. {remedy}.")
     for name in MIXING:
         if not same_config(then.get(name), now.get(name)):

@@ -1,17 +1,21 @@
 """Running a bundle's own configs from Python, as ``python -m monai.bundle run`` does."""
 
+import copy
+import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
-from ..errors import VoxmixError, root_cause, some, user_error
+from ..errors import VoxmixError, root_cause, some, unknown, user_error
 from ..files import read_json, read_yaml
+from ..settings.source import RunConfig
+from ..settings.table import SETTINGS
 from ..store.catalog import find_bundle
-from .settings import SETTINGS
 
 _CONFIGS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}
 
@@ -34,37 +38,78 @@ def run_bundle(
     """
     folders = {"dataset_dir": dataset_dir, "output_dir": output_dir}
     workflow = open_workflow(kind, bundle, overlays, overrides | folders)
-    try:
+    with plain_errors([*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]):
         workflow.initialize()
         workflow.run()
         workflow.finalize()
-    except Exception as error:
-        if found := user_error(error):
-            raise found from found.__cause__
-        if changes := [*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]:
-            cause = root_cause(error) if isinstance(error, RuntimeError) else error  # MONAI wraps in RuntimeError
-            raise VoxmixError(
-                f"the config failed with {type(cause).__name__}: {cause}\nCheck {some(changes)}. "
-                "'python -m monai.bundle run' shows the whole traceback."
-            ) from error
-        raise
 
 
 def open_workflow(
     kind: str, bundle: str | Path, overlays: Sequence[Path], overrides: Mapping[str, Any]
 ) -> ConfigWorkflow:
     """The workflow that :func:`run_bundle` runs, not yet initialised."""
-    root = find_bundle(bundle)
-    files = [str(root / "configs" / f"{name}.json") for name in _CONFIGS[kind]]
+    root, overrides = find_bundle(bundle), dict(overrides)
+    files, tracking = _files(root, kind), overrides.pop("tracking", None)
     workflow = ConfigWorkflow(files, workflow_type="infer" if kind == "inference" else "train")
     for overlay in overlays:
         for key, value in _read_overlay(overlay).items():
             _override(workflow.parser, key, value, f"{overlay}: ")
     for key, value in {**overrides, "bundle_root": root.absolute()}.items():
         _override(workflow.parser, key, value, "")
+    if tracking is not None:
+        _track(workflow.parser, tracking)
+    _find_own_code(root)
+    return workflow
+
+
+def open_config(root: Path, kind: str, overrides: Mapping[str, Any]) -> RunConfig:
+    """A bundle's config alone, to build parts of. Unlike a workflow, it leaves the process's logging as it is."""
+    parser = ConfigParser()
+    parser.read_config(_files(root, kind))
+    for key, value in {**overrides, "bundle_root": root.absolute()}.items():
+        _override(parser, key, value, "")
+    _find_own_code(root)
+    return RunConfig(parser, root.absolute())
+
+
+@contextmanager
+def plain_errors(changes: Sequence[str] = ()) -> Iterator[None]:
+    """Raise a user's error without MONAI's wrapping. Any other points to the config's ``changes``, if any."""
+    try:
+        yield
+    except Exception as error:
+        if found := user_error(error):
+            raise found from found.__cause__
+        if not changes:
+            raise
+        cause = root_cause(error) if isinstance(error, RuntimeError) else error  # MONAI wraps in RuntimeError
+        raise VoxmixError(
+            f"the config failed with {type(cause).__name__}: {cause}\nCheck {some(changes)}. "
+            "'python -m monai.bundle run' shows the whole traceback."
+        ) from error
+
+
+def _files(root: Path, kind: str) -> list[str]:
+    return [str(root / "configs" / f"{name}.json") for name in _CONFIGS[kind]]
+
+
+def _find_own_code(root: Path) -> None:
     if str(Path.cwd()) not in sys.path:  # as with "python -m", a config may name modules in the working directory
         sys.path.append(str(Path.cwd()))
-    return workflow
+    if (root / "scripts").is_dir():  # every bundle's own code has this one name
+        for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+
+
+def _track(parser: ConfigParser, tracking: Any) -> None:
+    if tracking != "mlflow":
+        raise unknown("tracking", tracking, ["mlflow"])
+    if not importlib.util.find_spec("mlflow"):
+        raise VoxmixError("--tracking mlflow needs MLflow. Install 'voxmix[mlflow]'.")
+    settings = copy.deepcopy(DEFAULT_MLFLOW_SETTINGS)
+    settings["configs"]["save_execute_config"] = False  # MONAI would write the config, paths and all, into the bundle
+    ConfigWorkflow.patch_bundle_tracking(parser, settings)
 
 
 def _read_overlay(path: Path) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from torch import nn
 
 from ..console import progress
 from ..errors import VoxmixError, root_cause, user_error
-from ..generate.pretraining_template import ABOUT, NAME
 from ..nets.cost import count_flops, count_parameters, time_forward
-from ..settings.networks import SEGMENTERS
+from ..settings.networks import PRETRAINER, PRETRAINER_ABOUT, SEGMENTERS
 from ..store.card import changed_ids
 from ..store.catalog import WEIGHTS, find_bundle, shipped
 from ..store.record import read_record
@@ -23,7 +22,7 @@ from .settings import Settings
 
 #: How networks refuse a patch, and how torch refuses an operation or an allocation.
 _FAILURES = (VoxmixError, RuntimeError, ValueError, AssertionError, MemoryError)
-_ABOUT = {name: one.change for name, one in SEGMENTERS.items()} | {NAME: ABOUT}
+_ABOUT = {name: one.change for name, one in SEGMENTERS.items()} | {PRETRAINER: PRETRAINER_ABOUT}
 _NUMBERS = ("parameters", "GFLOP", "seconds")
 
 

@@ -147,7 +147,7 @@ class PretextEvaluation:
         return self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes)) if known else []
 
     def require(self, plan: Plan) -> None:
-        check_config("evaluation")
+        check_config("evaluation", self.settings)
         require_trained(self.settings, self.trained)
         check_writable(self.settings.output_dir)
         self.cases.require_fit(self.cases.require(), plan)

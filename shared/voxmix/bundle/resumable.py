@@ -9,23 +9,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from ignite.engine import Engine
 from monai.engines import SupervisedTrainer
 from torch import nn
 
 from .. import ranks
 from ..console import say
 from ..data.plan import Plan
+from ..errors import some
+from ..files import read_json
 from ..nets.cost import count_parameters
+from ..settings.table import PREDICTION
 from ..store import run_folder as folder
 from ..store.catalog import LOCATOR
+from ..store.fingerprint import KEPT, run_identity
 from ..store.record import Record
 from ..store.writing import versions
 from ..train import Checkpoint
 from ..train.attached import attached
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from ..train.failures import plain_failures
+from ..train.loss import for_any_batch
+from ..train.tracking import tracked
+from .built import describe_built
 from .cohort import Cohort
-from .identity import run_identity
 from .settings import Settings
 
 
@@ -45,6 +52,11 @@ class Run(ABC):
         self.network, self.trainer = network, trainer
         self.checkpoint: Checkpoint = attached(trainer, "checkpoint")
         self.schedule, self.history, self.out = self.checkpoint.schedule, self.checkpoint.history, settings.output_dir
+        self.evaluators: list[Engine] = []
+        self._loss = trainer.loss_function
+        trainer.loss_function = for_any_batch(self._loss)
+        if self.history.monitor.loss is self._loss:
+            self.history.monitor.loss = trainer.loss_function
 
     @property
     @abstractmethod
@@ -71,30 +83,48 @@ class Run(ABC):
         self.surveys = self.cases.surveyor.all(self.dataset.cases)
         if self.settings.keep_plan:
             self.cases.require_fit(self.dataset, self.plan)
-        identity = run_identity(self.settings, self.architecture, self.plan, self.dataset.cases, self.surveys)
-        first = ranks.rank() == 0
+        settings, first = self.settings, ranks.rank() == 0
+        self.identity = identity = run_identity(
+            settings, self.architecture, self.plan, self.dataset.cases, self.surveys
+        )
+        rules = identity, settings.overwrite, settings.keep_old
         with folder.locked(self.out), plain_failures(self.out):
             # The first rank decides, so that the others need not see the folder.
-            if ranks.gather(first and folder.is_finished(self.out, identity, self.settings.overwrite))[0]:
-                say(f"{self.out}: this run has already finished. Pass --overwrite True to train it again.")
-                return
-            state = folder.resumable(self.out, identity, self.settings.overwrite) if first else None
-            self._resume(ranks.gather(state)[0])
-            del state  # it holds a second copy of the weights
+            if ranks.gather(first and folder.is_finished(self.out, *rules))[0]:
+                return self._say_finished()
+            self._resume(ranks.gather(folder.resumable(self.out, *rules) if first else None)[0])
             self._prepare()
-            if self.schedule.progress < 1:
-                self._train(identity)
-            self._choose_weights()
-            self._finish(identity)
+            with tracked(self.trainer, self.evaluators, self.history, self._tracked_settings()):
+                if self.schedule.progress < 1:
+                    self._train(identity)
+                self._choose_weights()
+                self._finish(identity)
             for name in (LAST, LOCATOR.name) if first else ():
                 (self.checkpoint.folder / name).unlink(missing_ok=True)
         say(f"Trained for {self.trainer.state.iteration} steps. The bundle is {self.out}")
+
+    def _say_finished(self) -> None:
+        say(f"{self.out}: this run has already finished. Pass --overwrite True to train it again.")
+        stored = read_json(self.out / "configs" / "inference.json") if ranks.rank() == 0 else {}
+        if other := [
+            name for name in PREDICTION if stored.get(name) != self.settings.given.get(name, stored.get(name))
+        ]:
+            say(f"warning: the bundle keeps its own {some(other)}. Give that to 'voxmix predict' instead.")
+
+    def _tracked_settings(self) -> dict[str, Any]:
+        values = {name: value for name, value in self.identity.items() if not name.startswith("the ")}
+        return values | {"preset": self.settings.preset} | self._built()
+
+    def _built(self) -> dict[str, Any]:
+        return describe_built(self.settings, self.trainer, self._loss)
 
     def _resume(self, state: Mapping[str, Any] | None) -> None:
         if state:
             self.checkpoint.restore(state)
             self.trainer.data_loader.restart(state["step"])
             say(f"Resuming from step {state['step']}")
+            if kept := state["identity"].get(KEPT):
+                self.identity[KEPT] = kept
 
     def _train(self, identity: Mapping[str, Any]) -> None:
         patches, plan = self.trainer.data_loader.dataset, self.plan
@@ -103,7 +133,7 @@ class Run(ABC):
             self.history.monitor.dataset.prepare()
         say(
             f"Training {count_parameters(self.network):,} parameters on {len(patches)} cases, with "
-            f"{self.held_out} held out; {patches.batch_size} patches of {'×'.join(map(str, plan.patch_size))} at "
+            f"{self.held_out} held out; {patches.patches_per_step} patches of {'×'.join(map(str, plan.patch_size))} at "
             f"{'×'.join(f'{side:.3g}' for side in plan.spacing)} mm, on {self.trainer.state.device}"
         )
         if self.settings.preset == "thesis" and self.trainer.state.device.type == "cpu":
@@ -111,6 +141,8 @@ class Run(ABC):
         self.schedule.budget.check_preparation()
         self.history.listeners.append(self._draw_now_and_then)
         self._drawn_at = time.monotonic()
+        for observer in self.settings.config.observers:
+            observer.attach(self.trainer)
         try:
             with self._training(), self.checkpoint.active(identity):
                 self.trainer.run()
@@ -134,6 +166,7 @@ class Run(ABC):
 
     def _record(self, identity: dict[str, Any], validation: dict[str, dict[str, Any]], **data: Any) -> Record:
         spacings, device = [one.spacing for one in self.surveys], self.trainer.state.device
+        before = self.settings.pretraining if self.settings.next_round else None
         threads = f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
         one_rank = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
         return Record(
@@ -150,7 +183,7 @@ class Run(ABC):
                 "held_out": self.held_out,
                 "kept": self.settings.keep,
                 "spacing_range": np.round([np.min(spacings, axis=0), np.max(spacings, axis=0)], 3).tolist(),
-                "credit": self.dataset.description.credit,
+                "credit": self.dataset.description.credit or (before.data["credit"] if before else {}),
                 **data,
             },
             steps=self.trainer.state.iteration,
@@ -159,4 +192,5 @@ class Run(ABC):
             history=self.history.entries,
             validation=validation,
             versions=versions(),
+            built=self._built(),
         )

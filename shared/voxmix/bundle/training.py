@@ -1,5 +1,6 @@
 """What ``train.json`` runs: the checks before the engines are built, and the run around them."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,24 +11,27 @@ from torch import nn
 
 from .. import ranks
 from ..console import say
+from ..data.patches import PatchDataset
 from ..data.plan import Plan
 from ..errors import VoxmixError
+from ..files import atomic
 from ..infer import MeanCaseDice, ScanEvaluator
 from ..infer.locating import load_locator, save_locator
 from ..infer.plausibility import volume_ranges
 from ..metrics.summary import mean_dice, summarise
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
+from ..settings.source import part
 from ..store import run_folder as folder
 from ..store.card import CURVE
-from ..store.catalog import LOCATOR
+from ..store.catalog import LOCATOR, WEIGHTS, blank_config
+from ..store.departures import departed, same_config
 from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
-from . import live
 from .cohort import Cohort
-from .guard import check_config
-from .identity import blank_config, same_config
+from .guard import check_config, find_target
+from .rehearsal import rehearse
 from .resumable import Run
 from .settings import Settings
 from .validation import Validation
@@ -35,23 +39,35 @@ from .validation import Validation
 
 def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     """Refuse bad settings, a folder that is not ours and faulty data, before anything slow is built."""
-    check_config("training")
+    check_config("training", settings)
     if settings.batch_size % ranks.count():
         raise VoxmixError(f"{ranks.count()} ranks cannot share a batch of {settings.batch_size}. Set --batch_size.")
-    config = live.config()
+    config = settings.config.written
     folder.check_target(settings.output_dir, source_bundle(settings, config["variant"]), settings.overwrite)
-    blank = blank_config(config["variant"])
-    for name in ("preprocessing", "inferer", "postprocessing"):
-        if not same_config(config["validate"].get(name), blank["validate"].get(name)):
+    for name in _changed_in_validation(config):
+        if name in ("preprocessing", "inferer", "postprocessing"):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
     if settings.keep_plan and not (config["trained"] or settings.pretrained):
         raise VoxmixError("--keep_plan needs a plan to keep. Pass --pretrained too, or train a trained bundle.")
     if config["trained"] and not settings.pretrained:
         say("note: this repeats the bundle's recipe from random weights. To start from its weights, pass --pretrained.")
     cases.surveyor.tick = budget.check_preparation
-    own_list = config["train"]["dataset"]["data"] != blank["train"]["dataset"]["data"]
-    if settings.dataset_dir or not own_list:
-        (cases.require if own_list else cases.require_split)()
+    kind = find_target(part(config, "train#dataset#_target_"), "train#dataset#", settings.config.parser.locator)
+    if isinstance(kind, type) and not issubclass(kind, PatchDataset):
+        raise VoxmixError(
+            f"train#dataset cannot be a {kind.__name__}: resuming needs voxmix's stream of patches, which caches the "
+            "prepared cases itself. Set train#dataset#data or train#preprocessing instead."
+        )
+    cases.use_cache()
+    if not (items := settings.config.get("train#dataset#data")) or items == cases.training:
+        cases.require_split()
+    elif settings.dataset_dir:
+        cases.require()
+
+
+def _changed_in_validation(config: Mapping[str, Any]) -> list[str]:
+    shipped = blank_config(config["variant"])["validate"]
+    return [name for name, node in config["validate"].items() if not same_config(node, shipped.get(name))]
 
 
 class TrainingRun(Run):
@@ -66,10 +82,12 @@ class TrainingRun(Run):
         network: nn.Module,
         trainer: SupervisedTrainer,
         evaluator: ScanEvaluator,
-        metric: MeanCaseDice,
+        metric: MeanCaseDice | None = None,
     ) -> None:
         super().__init__(settings, cases, plan, architecture, network, trainer)
-        self.evaluator, self.metric = evaluator, metric
+        self.evaluator, self.metric = evaluator, evaluator.case_scores
+        self.evaluators.append(evaluator)
+        self.schedule.engines.append(evaluator)
         self._failure: VoxmixError | None = None
 
     @property
@@ -82,6 +100,10 @@ class TrainingRun(Run):
             raise VoxmixError(f"the bundle is written, but in its validation {self._failure}")
 
     def _prepare(self) -> None:
+        if departed(self.identity) or _changed_in_validation(self.settings.config.written):
+            rehearse(self.trainer, self.evaluator, self.network, self.plan)
+        if self.schedule.stock and self.settings.given.get("warmup"):
+            say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
         self.validation = Validation(self.evaluator, self.metric, self.schedule.budget, self.plan, self.surveys)
         self.locator = ranks.gather(self._locator() if ranks.rank() == 0 else None)[0]
         if search := getattr(self.evaluator.inferer, "search", None):
@@ -90,6 +112,8 @@ class TrainingRun(Run):
     def _locator(self) -> Locator | None:
         """The locator, which a fresh run trains first, in no more steps than its own and a tenth of its time."""
         path, settings, patches = self.checkpoint.folder / LOCATOR.name, self.settings, self.trainer.data_loader.dataset
+        if settings.next_round:
+            return load_locator(self.out / LOCATOR, self.plan) if (self.out / LOCATOR).is_file() else None
         if self.trainer.state.iteration:
             return load_locator(path, self.plan) if path.is_file() else None
         path.unlink(missing_ok=True)
@@ -112,7 +136,7 @@ class TrainingRun(Run):
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        patches_a_step = self.trainer.data_loader.dataset.batch_size / ranks.count()
+        patches_a_step = self.trainer.data_loader.dataset.patches_per_step / ranks.count()
         self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step)
         self.checkpoint.hurry = self.validation.cut_short
         self.validation.keep_to_budget()
@@ -123,18 +147,26 @@ class TrainingRun(Run):
         if self.metric.scores:
             self.history.add("scan_dice", dice := mean_dice(self.metric.scores))
             say(f"Step {self.trainer.state.iteration}: Dice {dice:.3f} on whole held-out scans")
+            for name, value in self.evaluator.other_metrics.items():
+                self.history.add(f"scan_{name}", value)
 
     def _draw(self) -> None:
         draw_learning_curve(self.out / folder.LOGS / CURVE.name, self.history.entries)
 
     def _finish(self, identity: dict[str, Any]) -> None:
         scores, self._failure = self.validation.run(), self.validation.failure
+        for name, value in (others := self.evaluator.other_metrics).items():
+            say(f"{name}: {value:.4g}")
         if ranks.rank() == 0:
+            if self.settings.next_round:
+                with atomic(self.checkpoint.folder / "previous.pt") as copy:
+                    shutil.copyfile(self.out / WEIGHTS, copy)
             record = self._record(
                 identity,
                 summarise(scores),
                 validated=len({score.case for score in scores}),
                 tolerance_mm=self.settings.tolerance_mm,
+                metrics=others,
                 volume_range_ml=volume_ranges(self.surveys),
             )
             write_bundle(self.out, self.settings, record, self.network, self.locator)

@@ -9,7 +9,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.settings import PREDICTION
+from ..settings.table import PREDICTION
 from .overrides import add_overrides, parse_overrides
 
 

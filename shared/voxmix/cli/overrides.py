@@ -5,11 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..bundle.settings import SETTINGS
 from ..errors import VoxmixError
 from ..settings.parsing import literal
-
-_PATHS = ("pretrained", "cache_dir")
+from ..settings.table import PATHS, SETTINGS
 
 
 def add_overrides(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -38,5 +36,5 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
         if name in overrides or name in ("bundle_root", "dataset_dir", "output_dir"):
             raise VoxmixError(f"--{name} is given twice. Keep one.")
-        overrides[name] = literal(value) if name in _PATHS else DefaultParseValue(value)
+        overrides[name] = literal(value) if name in PATHS else DefaultParseValue(value)
     return overrides

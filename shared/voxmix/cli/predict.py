@@ -12,7 +12,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from ..bundle.settings import INHERITED
+from ..settings.table import INHERITED, OUTPUT
 from .overrides import add_overrides, parse_overrides
 
 
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ensemble", metavar="BUNDLE", nargs="+", action="extend", type=Path, help="more bundles to average with"
     )
-    add_overrides(parser, [*INHERITED, "compile", "overwrite"])
+    add_overrides(
+        parser, [*INHERITED, *(name for name in OUTPUT if name not in ("format", "ensemble")), "compile", "overwrite"]
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

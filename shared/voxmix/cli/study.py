@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", metavar="cuda:0,cuda:1", default="", help="default: every GPU, or else the CPU")
     parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on each device (default: 1)")
     parser.add_argument("--slurm", action="store_true", help="submit each run as a Slurm job")
+    old = parser.add_mutually_exclusive_group()
+    old.add_argument("--keep_old", "--keep-old", action="store_true", help="keep runs from before a change of code")
+    old.add_argument("--retrain", action="store_true", help="train such runs again, beside the old ones")
     only = parser.add_mutually_exclusive_group()
     only.add_argument(
         "--dry_run", "--dry-run", action="store_true", help="show the matrix, its time and its disk space"
@@ -34,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..study.running import run_study
 
-    flags = ("dataset", "seeds", "runs", "jobs", "slurm", "dry_run", "report_only")
+    flags = ("dataset", "seeds", "runs", "jobs", "slurm", "dry_run", "report_only", "keep_old", "retrain")
     run_study(
         arguments.file,
         arguments.out,

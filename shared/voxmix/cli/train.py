@@ -9,7 +9,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.settings import PRESET, RUN
+from ..settings.table import PRESET, RUN
 from .overrides import add_overrides, parse_overrides
 
 

@@ -1,16 +1,19 @@
 """An endless, repeatable stream of training patches."""
 
+import copy
 import itertools
+import math
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose, Randomizable
-from torch.utils.data import DataLoader, Dataset
+from monai.transforms import Compose, MapTransform, Randomizable
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
 from .. import ranks
 from ..errors import VoxmixError
@@ -24,7 +27,7 @@ class PatchDataset(Dataset):
     Cases are drawn uniformly with replacement. The last ``foreground_share`` of every batch, rounded, is centred on
     an organ. Where that would round to none or all, each patch is with that probability. With ``exact_share`` nothing
     is rounded, and the share holds over the stream. ``keys`` are the arrays that a patch keeps of what ``transform``
-    returns.
+    returns. If it returns several samples, as MONAI's crops can, all go into the batch.
     """
 
     def __init__(
@@ -57,16 +60,32 @@ class PatchDataset(Dataset):
                 contoured[plan.classes(case.not_contoured(plan.labels))] = False
                 self._cases.append((case.name, self.cache.entry(case), contoured))
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
+    def __getitem__(self, number: int) -> Any:
         self.prepare()
         random = np.random.RandomState(np.random.PCG64([self.seed, number]))
         name, entry, contoured = self._cases[random.randint(len(self._cases))]
-        for step in self.transform.transforms if isinstance(self.transform, Compose) else [self.transform]:
+        for step in self.steps:
             if isinstance(step, Randomizable):
                 step.set_random_state(state=random)
-        patch = self.transform(entry.open() | {"foreground": self._on_an_organ(number, random)})
-        arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys}
-        return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
+        case = entry.open()
+        if self.steps and isinstance(self.steps[0], MapTransform | Compose):
+            case |= _as_monai_expects(case, self.cache.plan.patch_size)
+        patches = self.transform(case | {"foreground": self._on_an_organ(number, random)})
+
+        def sample(patch: Mapping[str, Any]) -> dict[str, Any]:
+            arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys}
+            return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
+
+        return list(map(sample, patches)) if isinstance(patches, list) else sample(patches)
+
+    @property
+    def steps(self) -> Sequence[Any]:
+        return self.transform.transforms if isinstance(self.transform, Compose) else [self.transform]
+
+    @property
+    def patches_per_step(self) -> int:
+        croppers = (getattr(step, "cropper", step) for step in self.steps)
+        return self.batch_size * math.prod(getattr(one, "num_samples", 1) for one in croppers)
 
     def _on_an_organ(self, number: int, random: np.random.RandomState) -> bool:
         share, size = self.foreground_share, self.batch_size
@@ -76,12 +95,38 @@ class PatchDataset(Dataset):
         return number % size >= uniform if 0 < uniform < size else random.rand() < share
 
 
+def _as_monai_expects(case: Mapping[str, np.ndarray], patch_size: Sequence[int]) -> dict[str, np.ndarray]:
+    """The whole image in float32 and the label with a channel axis, padded to be no smaller than a patch."""
+    gaps = np.maximum(np.subtract(patch_size, case["label"].shape), 0)
+    pads = [(0, 0), *((gap // 2, gap - gap // 2) for gap in gaps)]
+    return {"image": np.pad(case["image"].astype(np.float32), pads), "label": np.pad(case["label"][None], pads)}
+
+
+def _collate(samples: Sequence[Any]) -> dict[str, Any]:
+    return default_collate([one for some in samples for one in (some if isinstance(some, list) else [some])])
+
+
 class PatchLoader:
     """Batches of a :class:`PatchDataset` from step ``start`` onwards. Each rank gets its own part of every batch."""
 
     def __init__(self, dataset: PatchDataset, num_workers: int = 0) -> None:
         self.dataset, self.num_workers, self.start = dataset, num_workers, 0
         self._batches: Iterator[dict[str, Any]] | None = None
+        self._stock: DataLoader | None = None
+
+    @classmethod
+    def around(cls, loader: Any) -> Any:
+        """``loader``; but a stock one, which would ask for the same few patches in every epoch, is fed the stream."""
+        if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, PatchDataset)):
+            return loader
+        if not (loader.batch_size and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)):
+            raise VoxmixError(
+                "train#dataloader has a sampler, but the data set draws the cases. Give batch_size alone."
+            )
+        loader.dataset.batch_size = loader.batch_size * ranks.count()
+        ours = cls(loader.dataset, loader.num_workers)
+        ours._stock = loader
+        return ours
 
     def __iter__(self) -> "PatchLoader":
         return self
@@ -91,23 +136,30 @@ class PatchLoader:
             self.dataset.prepare()
             size = self.dataset.batch_size
             numbers = (range(step * size, (step + 1) * size) for step in itertools.count(self.start))
-            loader = DataLoader(
-                self.dataset,
-                batch_sampler=(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers),
-                num_workers=min(self.num_workers, os.cpu_count() or 1),
-                pin_memory=torch.cuda.is_available(),
-                worker_init_fn=_outlive_sigterm,
-                generator=torch.Generator(),
-            )
-            self._batches = iter(loader)
+            self._batches = iter(self._loader(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers))
         return next(self._batches)
+
+    def _loader(self, batches: Iterator[list[int]]) -> DataLoader:
+        if self._stock is not None:
+            loader = copy.copy(self._stock)
+            vars(loader).update(batch_sampler=batches, worker_init_fn=partial(_start_worker, loader.worker_init_fn))
+            return loader
+        return DataLoader(
+            self.dataset,
+            batch_sampler=batches,
+            collate_fn=_collate,
+            num_workers=min(self.num_workers, os.cpu_count() or 1),
+            pin_memory=torch.cuda.is_available(),
+            worker_init_fn=partial(_start_worker, None),
+            generator=torch.Generator(),
+        )
 
     def restart(self, step: int = 0) -> None:
         """End the workers. The next batch will be that of ``step``."""
         self._batches, self.start = None, step
 
 
-def _outlive_sigterm(worker: int) -> None:
+def _start_worker(first: Callable[[int], None] | None, worker: int) -> None:
     """Schedulers signal every process of a job. A worker heeds only its parent, so that the trainer can save first."""
 
     def wait() -> None:
@@ -115,6 +167,8 @@ def _outlive_sigterm(worker: int) -> None:
             pass
         os._exit(0)
 
+    if first:
+        first(worker)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

@@ -48,6 +48,9 @@ class SamplePatchd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         item = dict(data)
+        item["image"], item["label"] = np.asarray(item["image"]), np.asarray(item["label"])
+        if item["label"].ndim == 4:  # one of MONAI's transforms came first
+            item["label"] = item["label"][0]
         start = self._start(np.array(item["label"].shape), item.pop("positions"), item.pop("foreground"))
         matrix = np.eye(3)
         if self.R.rand() < self.rotate_prob:

@@ -1,8 +1,8 @@
 """The files of an untrained bundle."""
 
-import json
 from typing import Any
 
+from ..settings.layout import config_text
 from ..settings.networks import SEGMENTERS
 from ..settings.variants import Variant
 from ..store.metadata import pretraining_metadata, untrained_metadata
@@ -74,5 +74,5 @@ def shipped_files(licence: str) -> dict[str, dict[str, str]]:
 
 
 def _files(configs: dict[str, Any], readme: str, licence: str) -> dict[str, str]:
-    files = {f"configs/{name}.json": json.dumps(config, indent=2) + "\n" for name, config in configs.items()}
+    files = {f"configs/{name}.json": config_text(config) for name, config in configs.items()}
     return files | {"configs/logging.conf": _LOGGING, "docs/README.md": readme, "LICENSE": licence}

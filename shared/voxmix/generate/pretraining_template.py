@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from ..bundle.settings import ARCHITECTURE, RUN
 from ..data.views import VIEW_KEYS
-from ..settings.networks import NETWORKS
+from ..settings.networks import NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN
+from ..settings.source import plan_component
+from ..settings.table import ARCHITECTURE, MIXING, RUN
 from . import template
 from .template import Config, compose, from_settings, ours, refs
 
-NAME = "swin_unetr_pretrain"
-ABOUT = "self-supervised pretraining of swin_unetr's encoder, or of any thesis variant's"
+NAME, ABOUT, UNTRAINED_PLAN = PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN
 _TUNED = NETWORKS["swin_unetr"]
-UNTRAINED_PLAN = template.untrained_plan(_TUNED) | {"label_values": [1], "label_names": ["foreground"]}
-_PLAN = {"_target_": template.PLAN, "_requires_": "@package", **UNTRAINED_PLAN}
-_MIXING = ("mixer", "position", "norm")
+_PLAN = plan_component(UNTRAINED_PLAN)
 
 _PAPER: dict[str, Any] = {
     "encoder": "swin_unetr", "cutout": 0.3, "temperature": 0.5, "skips": False,
@@ -50,23 +48,25 @@ def _views(data: str, transform: str, seed: Any) -> Config:
 
 def train() -> Config:
     base = template.train(_TUNED)
-    run = {name: base[name] for name in RUN if name not in ("freeze_encoder", "repair", "tolerance_mm")}
-    run["output_dir"] = f"runs/{NAME}"
-    preset = dict.fromkeys([*_PAPER, *ARCHITECTURE])
+    run = [name for name in RUN if name not in ("freeze_encoder", "repair", "tolerance_mm")]
     clip, schedule, history, checkpoint, _ = base["train"]["handlers"]
     prepare = ours("train.pretext.prepare_views", _mode_="callable")
     return {
-        "bundle_root": ".",
         "variant": NAME,
-        **dict.fromkeys(_MIXING),
-        **run,
-        "preset": "thesis",
-        **preset,
-        "presets": PRESETS,
+        **dict.fromkeys(MIXING),
+        "network_def": _network(
+            from_settings("encoder", "skips"),
+            **refs("architecture", *MIXING),
+            in_channels="$@plan.in_channels",
+            patch_size="$@plan.patch_size",
+            **from_settings("checkpointing"),
+        ),
+        "loss": ours("train.pretext.PretextLoss", **from_settings("temperature"), inpainting=1, rotation=1, contrast=1),
+        "optimizer": base["optimizer"],
+        **template.settings_section(NAME, run, [*_PAPER, *ARCHITECTURE], PRESETS),
         "trained": False,
         "stored_plan": _PLAN,
         **{name: base[name] for name in ("device", "initialize", "package")},
-        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets", *run, *preset)),
         "budget": base["budget"],
         "cases": ours("bundle.unlabelled.UnlabelledCohort", **refs("settings")),
         "plan": ours(
@@ -76,20 +76,11 @@ def train() -> Config:
             stored="@stored_plan",
         ),
         "cache": base["cache"],
-        "architecture": ours("bundle.encoders.fit_encoder", **refs("settings", "plan", *_MIXING)),
-        "network_def": _network(
-            from_settings("encoder", "skips"),
-            **refs("architecture", *_MIXING),
-            in_channels="$@plan.in_channels",
-            patch_size="$@plan.patch_size",
-            **from_settings("checkpointing"),
-        ),
+        "architecture": ours("bundle.encoders.fit_encoder", **refs("settings", "plan", *MIXING)),
         "network": ours(
             "bundle.pretraining.start_network", network="@network_def", **refs("device", "settings", "plan")
         ),
         "parallel_network": "@network",
-        "loss": ours("train.pretext.PretextLoss", **from_settings("temperature"), inpainting=1, rotation=1, contrast=1),
-        "optimizer": base["optimizer"],
         "monitor": ours(
             "train.pretext.PretextMonitor",
             **refs("network", "loss"),

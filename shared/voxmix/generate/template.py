@@ -1,29 +1,24 @@
 """The one template from which every bundle's configs are generated."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
-from .. import __version__
-from ..bundle.settings import ARCHITECTURE, INHERITED, PRESET, RUN
-from ..settings.networks import Network
+from ..settings.networks import UNTRAINED_PLAN, Network, untrained_plan
+from ..settings.source import (
+    CONFIG_FORMAT,
+    PLAN,
+    Config,
+    from_preset,
+    needs_package,
+    package,
+    plan_component,
+    without_modules,
+)
+from ..settings.table import ARCHITECTURE, INHERITED, OUTPUT, PRESET, RUN
 from ..settings.variants import Variant
 
-CONFIG_FORMAT = 1
-PLAN = "voxmix.data.plan.Plan"
-#: What an untrained bundle's network is built for. The thesis's own spacing and intensities are unpublished.
-UNTRAINED_PLAN: dict[str, Any] = {
-    "label_values": [1, 2, 3, 4],
-    "label_names": ["prostate", "bladder", "rectum", "seminal_vesicles"],
-    "channels": ["CT"],
-    "intensity": [{}],
-    "axes": "SAR",
-    "spacing": [3.0, 1.0, 1.0],
-    "patch_size": [64, 128, 128],
-    "mirror_axes": [],
-    "single_piece": [],
-}
-
-Config = dict[str, Any]
+__all__ = ["CONFIG_FORMAT", "PLAN", "UNTRAINED_PLAN", "without_modules"]
 
 _AMP = "$@settings.amp and torch.device(@device).type == 'cuda'"
 _AMP_KWARGS = {"dtype": "$getattr(torch, @settings.amp_dtype)"}
@@ -32,8 +27,9 @@ _WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
 
 
 def ours(path: str, /, **arguments: Any) -> Config:
-    """A component of this package. ``package`` must come first, since it makes a packed bundle's copy importable."""
-    return {"_target_": f"voxmix.{path}", "_requires_": "@package", **arguments}
+    """A component of this package. It needs ``package``, unless it refers to an id that does."""
+    first = {"_requires_": "@package"} if needs_package(arguments) else {}
+    return {"_target_": f"voxmix.{path}", **first, **arguments}
 
 
 def refs(*names: str) -> Config:
@@ -48,15 +44,6 @@ def compose(*transforms: Config | str) -> Config:
     return {"_target_": "Compose", "transforms": list(transforms)}
 
 
-def package() -> Config:
-    return {
-        "_target_": "voxmix.bundle.guard.require",
-        "_requires_": "@initialize",
-        "version": __version__,
-        "config_format": CONFIG_FORMAT,
-    }
-
-
 def _start() -> Config:
     return {
         "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
@@ -65,11 +52,17 @@ def _start() -> Config:
     }
 
 
-def untrained_plan(variant: Variant) -> Config:
-    if not isinstance(variant, Network):
-        return UNTRAINED_PLAN
-    organs = {"label_values": list(range(1, len(variant.organs) + 1)), "label_names": variant.organs}
-    return UNTRAINED_PLAN | organs | {"patch_size": variant.presets["thesis"]["patch_size"]}
+def settings_section(name: str, run: Iterable[str], preset: Iterable[str], presets: Config) -> Config:
+    """The ids that a user gives on the command line, and the presets behind them."""
+    return {
+        "bundle_root": ".",
+        **{key: RUN[key].default for key in run},
+        "output_dir": f"runs/{name}",
+        "preset": "thesis",
+        **{key: from_preset(key) for key in preset},
+        "presets": presets,
+        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets")),
+    }
 
 
 def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
@@ -81,10 +74,6 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     if variant.mixer is None:
         return ours("nets.BaselineUNet", **channels, **architecture)
     return ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
-
-
-def without_modules(network: Config, names: list[str]) -> Config:
-    return ours("nets.remove_modules", network=network, names=names)
 
 
 def _architecture(variant: Variant) -> list[str]:
@@ -283,28 +272,25 @@ def _validate_section(variant: Variant) -> Config:
 
 def train(variant: Variant) -> Config:
     mixing = refs(*variant.mixing)
-    run = dict.fromkeys(RUN) | {"output_dir": f"runs/{variant.name}", "fold": 0, "seed": 0, "keep": "last"}
-    run |= {"freeze_encoder": False, "keep_plan": False, "overwrite": False, "checkpoint_minutes": 5, "tolerance_mm": 2}
-    preset = dict.fromkeys(name for name in PRESET if name in variant.presets["thesis"])
-    preset |= {"task": None} if _has_tasks(variant) else {}
+    preset = [name for name in PRESET if name in variant.presets["thesis"] or (name == "task" and _has_tasks(variant))]
     network = _network(
         variant,
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
-    ) | from_settings(*preset.keys() & {"checkpointing"})
+    ) | from_settings(*{"checkpointing"} & {*preset})
     plain_patch = ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
-        "bundle_root": ".",
         "variant": variant.name,
         **variant.mixing,
-        **run,
-        "preset": "thesis",
-        **preset,
-        "presets": variant.presets,
+        "network_def": network,
+        **_losses(variant),
+        "optimizer": _optimizer(variant),
+        **settings_section(variant.name, RUN, preset, variant.presets),
+        "train": _train_section(variant),
+        "validate": _validate_section(variant),
         "trained": False,
-        "stored_plan": {"_target_": PLAN, "_requires_": "@package", **untrained_plan(variant)},
+        "stored_plan": plan_component(untrained_plan(variant)),
         **_start(),
-        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets", *run, *preset)),
         "budget": ours("train.Budget", **from_settings("max_minutes")),
         "cases": ours("bundle.cohort.Cohort", **refs("settings")),
         "plan": ours(
@@ -316,14 +302,11 @@ def train(variant: Variant) -> Config:
         ),
         "cache": ours("data.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
         "architecture": ours("bundle.fitting.fit_architecture", **refs("settings", "plan"), **mixing),
-        "network_def": network,
         "network": ours(
             "bundle.fitting.start_network", network="@network_def", **refs("device", "settings", "plan", "variant")
         ),
         "parallel_network": "@network",
         "locator_path": None,
-        **_losses(variant),
-        "optimizer": _optimizer(variant),
         "monitor": ours(
             "train.PatchMonitor",
             **refs("network", "loss"),
@@ -331,14 +314,11 @@ def train(variant: Variant) -> Config:
             batches="$@settings.monitor_batches",
             **_regions(variant),
         ),
-        "train": _train_section(variant),
-        "validate": _validate_section(variant),
         "training_run": ours(
             "bundle.training.TrainingRun",
             **refs("settings", "cases", "plan", "architecture", "network"),
             trainer="@train#trainer",
             evaluator="@validate#evaluator",
-            metric="@validate#key_metric#val_mean_dice",
         ),
         "run": [
             ours("bundle.training.check_run", **refs("settings", "cases", "budget")),
@@ -362,7 +342,7 @@ def evaluate() -> Config:
         "run": [
             "$@evaluation_run.require()",
             "$@validate#evaluator.run()",
-            "$@evaluation_run.report(@validate#dataset#data, @validate#key_metric#val_mean_dice)",
+            "$@evaluation_run.report(@validate#dataset#data, @validate#evaluator.case_scores)",
         ],
         "evaluation": "%run",
     }
@@ -378,19 +358,20 @@ def multi_gpu_train() -> Config:
 
 def inference(variant: Variant) -> Config:
     thesis = variant.presets["thesis"]
-    settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False, "ensemble": None}
-    settings |= {"format": "nifti"}
+    settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False}
+    settings |= {name: row.default for name, row in OUTPUT.items()}
     settings |= {name: thesis[name] for name in (*INHERITED, "compile", "ablate")}
     stored = untrained_plan(variant)
     plan = {"in_channels": 1, "out_channels": len(stored["label_values"]) + 1, **stored}
     return {
         "bundle_root": ".",
         **settings,
+        "displayable_configs": {"model_filename": ["model.pt"]},  # or MONAI Label would offer the locator as a model
         "trained": False,
-        "plan": {"_target_": PLAN, "_requires_": "@package", **stored},
+        "plan": plan_component(stored),
         "network_def": _network(variant, variant.mixing | {n: thesis[n] for n in _architecture(variant)}, plan),
         **_start(),
-        "settings": ours("bundle.settings.Settings", **refs("bundle_root", *settings)),
+        "settings": ours("bundle.settings.Settings", **refs("bundle_root")),
         "network": "$@network_def.to(@device)",
         "locator_path": _LOCATOR,
         "scans": ours("bundle.prediction.Scans", **refs("settings", "plan", "trained")),

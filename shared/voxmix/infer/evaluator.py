@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 from monai.data import Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .. import ranks
 from ..console import progress, say
@@ -20,6 +21,7 @@ from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
 from .background import OneBehind, one_ahead
 from .postprocess import SaveImageAsMaskd
+from .scoring import MeanCaseDice, for_scans
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
 
@@ -57,10 +59,24 @@ class ScanEvaluator(SupervisedEvaluator):
 
     Attributes:
         deadline: the ``time.monotonic()`` after which the remaining scans are left out.
+        case_scores: every case's scores, whichever metrics are given. It stays empty if no transform scores the cases.
     """
 
     def __init__(self, val_data_loader: ScanLoader, description: str = "predicting", **arguments: Any) -> None:
+        if isinstance(val_data_loader, DataLoader):
+            say("note: whole scans differ in size, so their DataLoader's batches and workers are not used.")
+            val_data_loader = ScanLoader(val_data_loader.dataset)
+        self._metrics: dict[str, Any] = {}
+        for kind in ("key_val_metric", "additional_metrics"):
+            if arguments.get(kind):
+                arguments[kind] = {name: for_scans(metric) for name, metric in arguments[kind].items()}
+                self._metrics |= arguments[kind]
+        self._postprocessing = arguments.get("postprocessing")
         super().__init__(val_data_loader=val_data_loader, prepare_batch=_first_image, decollate=False, **arguments)
+        ours = [metric for metric in self._metrics.values() if isinstance(metric, MeanCaseDice)]
+        self.case_scores = ours[0] if ours else MeanCaseDice()
+        if self._metrics and not ours:
+            self.case_scores.attach(self, "mean_case_dice")
         self.description, self.deadline = description, math.inf
         self.add_event_handler(IterationEvents.FORWARD_COMPLETED, _unbatch)
         last = getattr(arguments.get("postprocessing"), "transforms", [None])[-1:]
@@ -79,6 +95,32 @@ class ScanEvaluator(SupervisedEvaluator):
         if failures := [message for own in ranks.gather(self._failures) for message in own]:
             total = len(self.data_loader.dataset)
             raise VoxmixError(f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0]}")
+
+    @property
+    def other_metrics(self) -> dict[str, float]:
+        """The latest value of each metric that is one number, and not ours."""
+        found = {
+            name: self.state.metrics.get(name) for name, one in self._metrics.items() if one is not self.case_scores
+        }
+        return {name: value for name, value in found.items() if isinstance(value, float) and math.isfinite(value)}
+
+    def rehearse(self) -> None:
+        """Take the first scan through the inferer, the transforms and the metrics, but past no handler."""
+        if len(self.data_loader.dataset):
+            item, outputs = self.data_loader.dataset[0], {}
+
+            def once(windows: Tensor) -> Tensor:  # the first windows stand in for the others
+                if windows.shape not in outputs:
+                    outputs[windows.shape] = self.network(windows)
+                return outputs[windows.shape]
+
+            with self.mode(self.network), torch.autocast("cuda", enabled=self.amp, **self.amp_kwargs):
+                item = {**item, "pred": self.inferer(_first_image([item], self.state.device)[0], once)[0]}
+            self.state.output = [self._postprocessing(item) if self._postprocessing else item]
+            for metric in self._metrics.values():
+                metric.reset()
+                metric.iteration_completed(self)
+                metric.reset()
 
     @contextmanager
     def _writing_behind(self) -> Iterator[None]:

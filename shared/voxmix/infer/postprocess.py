@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from monai.transforms import Transform
+from monai.transforms import MapTransform, SaveImaged
 from scipy import ndimage
 
 from ..data.plan import Plan
@@ -14,6 +14,7 @@ from ..data.prepare import Trace
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
+from ..nets.regions import class_probabilities
 from .background import OneBehind
 from .preprocess import as_tensor, as_volume
 from .saving import mask_path, save_mask
@@ -41,10 +42,24 @@ def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence
     return Volume(reorient(mask, trace.axes, trace.scan_axes), trace.affine, trace.header)
 
 
-class ToScanGridd(Transform):
-    """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine."""
+def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
+    """Each class's probability (classes, x, y, z) on the scan's grid, the background first. They add up to one."""
+    restored = np.zeros((len(scores), *trace.shape), np.float32)
+    restored[0] = 1
+    matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
+    for channel, own in zip(restored, class_probabilities(scores, plan.region_classes), strict=True):
+        channel[trace.box] = apply_matrices(own, matrices).clip(0, 1)
+    return reorient(restored, trace.axes, trace.scan_axes)
+
+
+class ToScanGridd(MapTransform):
+    """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine.
+
+    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid.
+    """
 
     def __init__(self, plan: Plan) -> None:
+        super().__init__("pred")
         self.plan = plan
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,10 +70,12 @@ class ToScanGridd(Transform):
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
             )
         mask = restore_mask(probabilities, data["trace"], self.plan.label_values)
+        if data.get("keep_probabilities"):
+            data = {**data, "probabilities": restore_probabilities(probabilities, data["trace"], self.plan)}
         return {**data, "pred": as_tensor(Volume(mask.array[None], mask.affine, mask.header))}
 
 
-class KeepLargestd(Transform):
+class KeepLargestd(MapTransform):
     """Keep only the largest connected piece of organs in the mask ``pred``.
 
     Args:
@@ -66,6 +83,7 @@ class KeepLargestd(Transform):
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
+        super().__init__("pred")
         self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
         self.together = bool(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
 
@@ -83,13 +101,14 @@ class KeepLargestd(Transform):
         return {**data, "pred": pred}
 
 
-class SaveImageAsMaskd(Transform):
+class SaveImageAsMaskd(SaveImaged):
     """Write ``pred`` into ``output_dir``, with its warnings, in the item's ``format`` or else as ``<case>.nii.gz``.
 
-    MONAI Label and Deploy leave it out, by its name.
+    MONAI Deploy leaves it out by its name, and MONAI Label by its base class, of which it uses nothing else.
     """
 
     def __init__(self, output_dir: str | Path) -> None:
+        MapTransform.__init__(self, "pred")
         self.output_dir = Path(output_dir)
         self.writer: OneBehind | None = None
 

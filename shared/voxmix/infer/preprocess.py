@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Transform
+from monai.transforms import MapTransform, Transform
 
 from ..console import say
 from ..data.cases import item_images, item_name
@@ -32,11 +32,14 @@ def as_tensor(volume: Volume) -> MetaTensor:
     return MetaTensor(torch.from_numpy(array), torch.from_numpy(volume.affine), {"nifti_header": volume.header})
 
 
-class LoadImageAsScand(Transform):
+class LoadImageAsScand(MapTransform):
     """Read ``image``, a file a channel or a DICOM series, into a MetaTensor, and keep its ``paths``.
 
     MONAI Deploy leaves out transforms whose name contains "LoadImage", and supplies the MetaTensor itself.
     """
+
+    def __init__(self) -> None:
+        super().__init__("image")
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         paths = item_images(data)
@@ -91,17 +94,32 @@ class LoadLabeld(Transform):
         return {**data, "label_path": path, "label": as_tensor(Volume(label.array[None], label.affine))}
 
 
-class ToPlanGridd(Transform):
+class ToPlanGridd(MapTransform):
     """Prepare the MetaTensor ``image`` as the plan says. Adds the untouched ``scan`` and the ``trace`` back to it."""
 
     def __init__(self, plan: Plan) -> None:
+        super().__init__("image")
         self.plan = plan
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        given = as_volume(data["image"])
-        scan = Volume(given.array.reshape(-1, *given.shape).astype(np.float32, copy=False), given.affine, given.header)
-        name = data.get("paths", ["the scan"])[0]
+        scan, name = _as_scan(data["image"]), data.get("paths", ["the scan"])[0]
+        if "paths" not in data and np.array_equal(scan.affine, np.eye(4)):
+            data = _warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
         image, trace = prepare_image(scan, self.plan, name)
         modality = data["series"].modality if "series" in data else None
         data = _warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))
-        return {**data, "image": MetaTensor(torch.from_numpy(image)), "scan": scan, "trace": trace, "plan": self.plan}
+        # MONAI Deploy and Label describe the mask by this tensor's metadata, so it stays that of the scan.
+        prepared = MetaTensor(torch.from_numpy(image), meta=dict(data["image"].meta))
+        return {**data, "image": prepared, "scan": scan, "trace": trace, "plan": self.plan}
+
+
+def _as_scan(image: MetaTensor) -> Volume:
+    """As (channels, x, y, z) in RAS. MONAI Deploy supplies no channel axis or a last one, and may supply LPS."""
+    given, meta = as_volume(image), image.meta
+    # A loader that has moved the channels to the front has noted the spatial shape.
+    last = given.array.ndim == 4 and meta.get("original_channel_dim") == -1 and "spatial_shape" not in meta
+    array = np.moveaxis(given.array, -1, 0) if last else given.array
+    # For a DICOM series, Deploy passes the RAS affine on whichever space it names.
+    is_lps = str(meta.get("space")) == "LPS" and "nifti_affine_transform" not in meta
+    affine = np.diag([-1, -1, 1, 1]) @ given.affine if is_lps else given.affine
+    return Volume(array.reshape(-1, *array.shape[-3:]).astype(np.float32, copy=False), affine, given.header)

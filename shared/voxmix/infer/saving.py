@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..console import say
-from ..data.io import write_volume
+from ..data.io import PROBABILITIES, write_volume
+from ..data.stamp import STAMP_FORMAT
 from ..data.volume import Volume
 from ..files import write_text
 from .plausibility import mask_warnings
-from .up_to_date import make_stamp
+from .up_to_date import make_stamp, stamped_origin
 
 _SUFFIXES = {"nifti": ".nii.gz", "rtstruct": ".rtstruct.dcm", "seg": ".seg.dcm"}
 
@@ -18,15 +21,23 @@ def mask_path(folder: Path, case: str, kind: str) -> Path:
     return folder / f"{case}{_SUFFIXES[kind]}"
 
 
+def probabilities_path(folder: Path, case: str) -> Path:
+    return folder / f"{case}{PROBABILITIES}"
+
+
+def doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
+    """Warnings about a 3D label map. Where the item has a ``label``, scores say more than these do."""
+    if not mask.array.any():
+        return ["no organ was found. Check that the scan is like the training scans."]
+    if "plan" in item and item.get("label") is None:
+        return mask_warnings(mask, item["scan"], item["plan"], item.get("training", {}))
+    return []
+
+
 def save_mask(folder: Path, mask: Volume, item: Mapping[str, Any]) -> Path:
-    """Write a 3D label map. Where the item has a ``label``, scores say more than warnings about the organs do."""
     kind = item.get("format", "nifti")
     path = mask_path(folder, item["case"], kind)
-    warnings = []
-    if not mask.array.any():
-        warnings = ["no organ was found. Check that the scan is like the training scans."]
-    elif "plan" in item and item.get("label") is None:
-        warnings = mask_warnings(mask, item["scan"], item["plan"], item.get("training", {}))
+    warnings = doubts(mask, item)
     for warning in warnings:
         say(f"warning: {path}: {warning}")
     warnings = [*item.get("warnings", ()), *warnings]
@@ -36,6 +47,12 @@ def save_mask(folder: Path, mask: Volume, item: Mapping[str, Any]) -> Path:
             write_text(beside, "".join(f"{warning}\n" for warning in warnings))
         else:
             beside.unlink(missing_ok=True)
+    soft = probabilities_path(folder, item["case"])
+    if "probabilities" in item:  # before the mask, whose stamp says that the case is done
+        classes_last = Volume(np.moveaxis(item["probabilities"], 0, -1), mask.affine, mask.header)
+        write_volume(soft, classes_last, f"{STAMP_FORMAT} {item.get('origin') or '-'}")
+    elif stamped_origin(soft) not in (None, item.get("origin")):  # they are those of the mask that is being replaced
+        soft.unlink()
     if kind == "nifti":
         write_volume(path, mask, make_stamp(mask, item.get("origin")))
     else:

@@ -1,10 +1,13 @@
 """Scoring whole scans inside MONAI's evaluator."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
+from monai.handlers import IgniteMetricHandler
 from monai.transforms import Transform
 
 from .. import ranks
@@ -49,9 +52,45 @@ class MeanCaseDice(Metric):
         self.update(engine.state.output)  # Ignite's own would refuse the empty list of a scan that was left out
 
     def update(self, output: Sequence[Mapping[str, Any]]) -> None:
-        self.scores += [score for item in output for score in item["scores"]]
+        self.scores += [score for item in output for score in item.get("scores", ())]
 
     def compute(self) -> float:
         rows = [score for own in ranks.gather(self.scores) for score in own]
         self.scores = sorted(rows, key=lambda score: (score.case, score.label))
         return mean_dice(self.scores)
+
+
+def for_scans(metric: Metric) -> Metric:
+    return _OnClasses(metric) if isinstance(metric, IgniteMetricHandler) else metric
+
+
+class _OnClasses(Metric):
+    """One of MONAI's metrics, given ``pred`` and ``label`` as it expects them: one channel a class."""
+
+    def __init__(self, metric: IgniteMetricHandler) -> None:
+        self.metric = metric
+        super().__init__()
+
+    def attach(self, engine: Engine, name: str) -> None:
+        super().attach(engine, name)
+        self.metric._engine, self.metric._name = engine, name  # where it leaves each case's value
+
+    def reset(self) -> None:
+        self.metric.reset()
+        self._scans = 0
+
+    def iteration_completed(self, engine: Engine) -> None:
+        self.update(engine.state.output)
+
+    def update(self, output: Sequence[Mapping[str, Any]]) -> None:
+        for item in output:
+            values = torch.tensor([0, *item["plan"].label_values]).view(-1, 1, 1, 1)
+            maps = {key: item[key].as_subclass(torch.Tensor) for key in ("pred", "label")}
+            maps = {key: (one.long() == values).float() if len(one) == 1 else one for key, one in maps.items()}
+            batch = [{**item, **maps}]
+            chosen = self.metric._output_transform(batch)
+            self.metric.update(([maps["pred"]], [maps["label"]]) if chosen is batch else chosen)
+            self._scans += 1
+
+    def compute(self) -> Any:
+        return self.metric.compute() if sum(ranks.gather(self._scans)) else math.nan

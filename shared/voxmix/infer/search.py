@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from ..console import say
 from ..data.plan import Plan
 from ..data.volume import Box
 from ..nets.locator import Locator
@@ -26,15 +27,18 @@ class Search:
         mode: ``exhaustive`` takes the whole scan, and ``body`` leaves out the air round a CT. ``located`` takes the
             box that the locator finds, and ``fast`` does so without mirroring and with little overlap.
         path: the locator's file. Without one, ``located`` and ``fast`` take the body.
+        expected: whether the bundle was trained with a locator, so that a missing file deserves a warning.
 
     Attributes:
         regions: the boxes that were predicted in the latest scan, in turn.
     """
 
-    def __init__(self, plan: Plan, mode: str = "located", path: str | Path | None = None) -> None:
+    def __init__(
+        self, plan: Plan, mode: str = "located", path: str | Path | None = None, expected: bool = False
+    ) -> None:
         if mode not in MODES:
             raise ValueError(f"expected one of {MODES}, got {mode!r}")
-        self.plan, self.mode, self.path = plan, mode, path
+        self.plan, self.mode, self.path, self.expected = plan, mode, path, expected
         self.locator: Locator | None = None
         self.regions: list[Box] = []
 
@@ -75,6 +79,8 @@ class Search:
             return None
         if self.locator is None and self.path and Path(self.path).is_file():
             self.locator = load_locator(Path(self.path), self.plan)
+        if self.locator is None and self.expected:
+            say(f"warning: {self.path}: no such file, so the whole body is searched. Restore it, or set bundle_root.")
         return organs_box(self.locator, image, self.plan) if self.locator else None
 
 

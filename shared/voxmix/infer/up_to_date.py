@@ -21,6 +21,19 @@ def make_stamp(mask: Volume, origin: str | None = None) -> str:
     return f"{STAMP_FORMAT} {origin or '-'} {mask.content_hash()[:16]}"
 
 
+def _description(path: Path) -> str:
+    try:
+        return nib.load(path).header["descrip"].item().decode(errors="replace")
+    except READ_FAULTS:
+        return ""
+
+
+def stamped_origin(path: Path) -> str | None:
+    """The origin in a NIfTI file's stamp; ``None`` if there is no such file, or voxmix did not write it."""
+    _, stamp, rest = _description(path).partition(f"{STAMP_FORMAT} ")
+    return rest.partition(" ")[0] if stamp else None
+
+
 def is_current(path: Path, origin: str | None) -> bool:
     """Whether ``path`` is a mask of this ``origin``.
 
@@ -29,13 +42,8 @@ def is_current(path: Path, origin: str | None) -> bool:
     """
     if not path.exists():
         return False
-    try:
-        found = nib.load(path).header["descrip"].item().decode(errors="replace")
-    except READ_FAULTS:
-        found = ""
-    if not found.startswith(f"{STAMP_FORMAT} "):
+    if (written_from := stamped_origin(path)) is None:
         raise in_the_way(path, edited=False)
-    written_from = found.removeprefix(f"{STAMP_FORMAT} ").partition(" ")[0]
-    if written_from != origin and found != make_stamp(read_mask(path), written_from):
+    if written_from != origin and _description(path) != make_stamp(read_mask(path), written_from):
         raise in_the_way(path, edited=True)
     return written_from == origin

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..console import progress
+from ..nets.outputs import finest
 from ..nets.regions import class_scores
 
 
@@ -85,7 +86,7 @@ class SlidingWindows(Inferer):
         for first in progress(range(batches), "windows", unit="batch", leave=False):
             batch = passes[first::batches]
             views = torch.cat([image[:, :, d, h, w].flip(dims) for (d, _), (h, _), (w, _), dims in batch])
-            probabilities = class_scores(network(views), self.regions).to(device)
+            probabilities = class_scores(finest(network(views)), self.regions).to(device)
             if not result.numel():
                 result = probabilities.new_zeros(len(image), probabilities.shape[1], *image.shape[2:])
             for ((d, wd), (h, wh), (w, ww), dims), view in zip(batch, probabilities.split(len(image)), strict=True):

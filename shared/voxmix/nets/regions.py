@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 
@@ -15,6 +16,20 @@ def class_scores(logits: Tensor, regions: Sequence[Sequence[int]] = ()) -> Tenso
     if not regions:
         return logits.float().softmax(1)
     scores = logits.new_zeros(len(logits), len(regions) + 1, *logits.shape[2:]).float()
-    own = [min(set(outer) - set(inner)) for outer, inner in itertools.pairwise([*regions, ()])]
-    scores[:, own] = (logits.float().sigmoid() - 0.5).cumsum(1)
+    scores[:, _own_classes(regions)] = (logits.float().sigmoid() - 0.5).cumsum(1)
     return scores
+
+
+def class_probabilities(scores: np.ndarray, regions: Sequence[Sequence[int]] = ()) -> np.ndarray:
+    """From one scan's :func:`class_scores`: a class has the probability of its region, less that of the next inside."""
+    if not regions:
+        return scores
+    order = [0, *_own_classes(regions)]
+    within = np.minimum.accumulate((np.diff(scores[order], axis=0) + 0.5).clip(0, 1))
+    probabilities = np.zeros_like(scores)
+    probabilities[order] = -np.diff(within, axis=0, prepend=1, append=0)
+    return probabilities
+
+
+def _own_classes(regions: Sequence[Sequence[int]]) -> list[int]:
+    return [min(set(outer) - set(inner)) for outer, inner in itertools.pairwise([*regions, ()])]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bundle.settings import ARCHITECTURE
+from .table import ARCHITECTURE
 from .variants import PRESETS, VARIANTS, Variant
 
 ROY = "S. Roy et al., Transformer Utilization in Medical Image Segmentation Networks, arXiv:2304.04225"
@@ -153,3 +153,29 @@ _ROWS = (
 NETWORKS = {network.name: network for network in _ROWS}
 #: Every untrained bundle that segments.
 SEGMENTERS: dict[str, Variant] = {**VARIANTS, **NETWORKS}
+
+#: The bundle that learns without labels.
+PRETRAINER = "swin_unetr_pretrain"
+PRETRAINER_ABOUT = "self-supervised pretraining of swin_unetr's encoder, or of any thesis variant's"
+#: What an untrained bundle's network is built for. The thesis's own spacing and intensities are unpublished.
+UNTRAINED_PLAN: dict[str, Any] = {
+    "label_values": [1, 2, 3, 4],
+    "label_names": ["prostate", "bladder", "rectum", "seminal_vesicles"],
+    "channels": ["CT"],
+    "intensity": [{}],
+    "axes": "SAR",
+    "spacing": [3.0, 1.0, 1.0],
+    "patch_size": [64, 128, 128],
+    "mirror_axes": [],
+    "single_piece": [],
+}
+
+
+def untrained_plan(variant: Variant) -> dict[str, Any]:
+    if not isinstance(variant, Network):
+        return UNTRAINED_PLAN
+    organs = {"label_values": list(range(1, len(variant.organs) + 1)), "label_names": variant.organs}
+    return UNTRAINED_PLAN | organs | {"patch_size": variant.presets["thesis"]["patch_size"]}
+
+
+PRETRAINER_PLAN = untrained_plan(NETWORKS["swin_unetr"]) | {"label_values": [1], "label_names": ["foreground"]}

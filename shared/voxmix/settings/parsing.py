@@ -7,9 +7,10 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 Reader = Callable[[Any], Any]
+T = TypeVar("T")
 
 
 def flag(value: Any) -> bool:
@@ -35,7 +36,15 @@ def number(low: float, high: float = math.inf, *, whole: bool = False, above: bo
     return read
 
 
-def word(*choices: str) -> Reader:
+def count(low: int, high: float = 10**9) -> Callable[[Any], int]:
+    return number(low, high, whole=True)
+
+
+def real(low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], float]:
+    return number(low, high, above=above)
+
+
+def word(*choices: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
         if (found := str(value).strip().lower().replace("_", "-")) not in (
             plain := [c.replace("_", "-") for c in choices]
@@ -46,7 +55,7 @@ def word(*choices: str) -> Reader:
     return read
 
 
-def several(reader: Reader, count: int | None = None) -> Reader:
+def several(reader: Callable[[Any], T], count: int | None = None) -> Callable[[Any], list[T]]:
     def read(value: Any) -> list[Any]:
         parts = (
             value
@@ -92,3 +101,26 @@ def literal(value: Any) -> Any:
     if isinstance(value, str) and re.search(r"^[$@%]|#|::", value):
         return "$" + re.sub(r"[@%#]", lambda sign: f"\\x{ord(sign[0]):02x}", repr(value))
     return value
+
+
+def none(value: Any) -> list[str]:
+    word("none")(value)
+    return []
+
+
+def limits(value: Any) -> list[float]:
+    low, high = several(number(-5000, 50000), 2)(value)
+    if low >= high:
+        raise ValueError("a list of 2, the lower first")
+    return [low, high]
+
+
+def module_names(value: Any) -> list[str] | bool:
+    parts = value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]()'\"]+", str(value))
+    if not all(re.fullmatch(r"[\w.*-]+", str(part)) for part in parts):
+        raise ValueError("the names of the modules to remove")
+    return [str(part) for part in parts if str(part).lower() != "none"] or False
+
+
+def bundle_name(value: Any) -> str:
+    return str(value).strip().lower().replace("-", "_")

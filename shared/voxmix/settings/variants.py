@@ -3,38 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bundle.settings import ARCHITECTURE
+from .table import ARCHITECTURE, PRESET, SPECIAL
 
+_ROWS_OF_ALL = {name: row for name, row in PRESET.items() if name not in SPECIAL}
 PRESETS: dict[str, dict[str, Any]] = {
-    "thesis": {
-        "max_epochs": 500, "steps_per_epoch": 250, "batch_size": 4,
-        "learning_rate": 1e-5, "weight_decay": 3e-5, "momentum": 0.9, "beta2": 0.999,
-        "warmup": 0.0, "decay_per_epoch": True, "clip_norm": 12.0, "amp": True,
-        "spacing": "auto", "patch_size": [64, 128, 128], "patch_voxels": 64 * 128 * 128,
-        "ct_window": "auto", "background_logit": 0.0, "checkpointing": False,
-        "amp_dtype": "float16", "compile": False, "locator_steps": 3000,
-        "foreground_share": 0.33, "augment": 1.0, "warp_order": 3,
-        "mirror_axes": ["left-right", "anterior-posterior", "superior-inferior"],
-        "monitor_batches": 50, "val_interval": 0, "num_workers": 8,
-        "embed_width": 192, "width": 192, "parameter_ratio": 0, "heads": 6, "stages": 4, "depth": 2, "window": 4,
-        "token_size": [2, 4, 4], "drop_path": 0.2, "ablate": False,
-        "search": "located", "mirror": True, "overlap": 0.5, "largest_component": False,
-    },
-    "cpu": {
-        "max_epochs": 30, "steps_per_epoch": 50, "batch_size": 2,
-        "learning_rate": 3e-3, "weight_decay": 3e-5, "momentum": 0.9, "beta2": 0.95,
-        "warmup": 0.03, "decay_per_epoch": False, "clip_norm": 1.0, "amp": True,
-        "spacing": "auto", "patch_size": "auto", "patch_voxels": 32 * 48 * 32,
-        "ct_window": "auto", "background_logit": 4.0, "checkpointing": False,
-        "amp_dtype": "float16", "compile": False, "locator_steps": 500,
-        "foreground_share": 0.5, "augment": 0.5, "warp_order": 1,
-        "mirror_axes": ["left-right"],
-        "monitor_batches": 4, "val_interval": 0, "num_workers": 0,
-        "embed_width": 32, "width": 32, "parameter_ratio": 0, "heads": 2, "stages": "auto", "depth": 2, "window": 4,
-        "token_size": "auto", "drop_path": 0.0, "ablate": False,
-        "search": "located", "mirror": True, "overlap": 0.5, "largest_component": "auto",
-    },
-}  # fmt: skip
+    "thesis": {name: row.default for name, row in _ROWS_OF_ALL.items()},
+    "cpu": {name: row.default if row.cpu is None else row.cpu for name, row in _ROWS_OF_ALL.items()},
+}
 
 _UNET_ARCHITECTURE = ("width", "stages", "token_size", "ablate")
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from ..metrics.summary import SHORT, figure
 from ..metrics.table import HEADLINE
 from ..settings.networks import SEGMENTERS
+from .departures import departed
+from .fingerprint import KEPT
 from .record import Record
 
 CURVE = Path("docs", "learning_curve.png")
@@ -40,16 +42,17 @@ def _table(*rows: tuple[object, ...]) -> str:
 def changed_ids(record: Record) -> list[str]:
     """The ids in which the run's config departed from its variant's, the recipe's settings aside."""
     own = SEGMENTERS[record.variant].mixing if record.variant in SEGMENTERS else {}
-    ids = [name.removeprefix("the config's ") for name in record.identity if name.startswith("the config's ")]
-    return [name for name, value in own.items() if record.identity.get(name) != value] + ids
+    return [name for name, value in own.items() if record.identity.get(name) != value] + departed(record.identity)
 
 
 def model_card(record: Record) -> str:
     plan, data, identity = record.plan, record.data, record.identity
+    built, ran = record.built, record.identity | record.built
     change = f" ({SEGMENTERS[record.variant].change})" if record.variant in SEGMENTERS else ""
     if changed := changed_ids(record):
         change = f" with its own {text(', '.join(changed))} (see `configs/train.json`)"
-    change += ", ablated" * ("ablate" in record.architecture)
+    if ablate := record.architecture.get("ablate"):
+        change += ", ablated" + (f" ({text(', '.join(ablate))})" if isinstance(ablate, list) else "")
     regions = [f"{name} ({', '.join(map(str, values))})" for name, values in plan.get("regions", {}).items()]
     organs = ", ".join(f"{v} {text(n)}" for v, n in zip(plan["label_values"], plan["label_names"], strict=True))
     low, high = map(_sides, data["spacing_range"])
@@ -63,23 +66,20 @@ def model_card(record: Record) -> str:
         *[("Regions", ", ".join(regions))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
+    sizes = [f"{name} {text(one) if name == 'ablate' else one}" for name, one in record.architecture.items() if one]
     recipe_table = _table(
         ("Item", "Value"),
         ("Preset", text(record.preset)),
         ("Parameters", f"{record.parameters:,}"),
-        (
-            "Architecture",
-            ", ".join(
-                f"{name} {text(value) if name == 'ablate' else value}"
-                for name, value in record.architecture.items()
-                if value
-            ),
-        ),
+        ("Network", text(built["network"])) if built else ("Architecture", ", ".join(sizes)),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
-        ("Settings", ", ".join(f"{name} {identity[name]:g}" for name in _RECIPE if name in identity)),
+        *((name.capitalize(), text(built[name])) for name in ("loss", "optimiser") if built),
+        *((name.capitalize(), text(", ".join(built[name]))) for name in ("schedule", "transforms") if built),
+        ("Settings", ", ".join(f"{name} {ran[name]:g}" for name in _RECIPE if ran.get(name) is not None)),
+        *[("Resumed after a change in", text(", ".join(identity.get(KEPT, ()))))] * (KEPT in identity),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
     )
     what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(', '.join(plan['label_names']))}."
@@ -142,4 +142,5 @@ def _validation(record: Record) -> str:
     return (
         f"Means over {record.data['validated']} of the {record.data['held_out']} held-out cases, "
         f"on each scan's own grid. HD95 is the larger one-way percentile.{chosen}\n\n{table}"
+        + "".join(f"\n\n{text(name)}: {value:.4g}" for name, value in record.data.get("metrics", {}).items())
     )

@@ -40,6 +40,15 @@ def train_config(name: str | Path) -> dict[str, Any]:
     return read_json(find_bundle(name) / "configs" / "train.json")
 
 
+def blank_config(variant: str, kind: str = "train") -> dict[str, Any]:
+    """The config that a variant ships with. A user's own is measured against ``transformer``.
+
+    A packed bundle's copy of this package comes with no bundle but that one.
+    """
+    bundles = shipped()
+    return read_json(bundles.get(variant, bundles.get("transformer", PACKAGE.parent)) / "configs" / f"{kind}.json")
+
+
 def find_trained(name: str | Path) -> Path:
     folder = find_bundle(name)
     if not (folder / WEIGHTS).is_file():

@@ -5,9 +5,7 @@ from typing import Any
 
 from .. import __version__
 from ..data.plan import Plan
-from ..generate import pretraining_template as pretraining
-from ..generate.template import untrained_plan
-from ..settings.networks import NETWORKS, TANG
+from ..settings.networks import NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
 from ..settings.parsing import literal
 from ..settings.variants import Variant
 from .record import Record
@@ -43,8 +41,8 @@ def untrained_metadata(variant: Variant) -> dict[str, Any]:
 
 
 def pretraining_metadata() -> dict[str, Any]:
-    description = f"A bundle without weights for {pretraining.ABOUT}."
-    return _metadata(pretraining.NAME, description, pretraining.UNTRAINED_PLAN, _TESTED)
+    description = f"A bundle without weights for {PRETRAINER_ABOUT}."
+    return _metadata(PRETRAINER, description, PRETRAINER_PLAN, _TESTED)
 
 
 def trained_metadata(record: Record) -> dict[str, Any]:
@@ -75,7 +73,9 @@ def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Ma
     image = tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
     task, source = "3D segmentation of", NETWORKS[name].source if name in NETWORKS else THESIS
     output = tensor("n/a", "segmentation", Plan(**plan).outputs)
-    if name == pretraining.NAME:
+    # MONAI Label takes these keys for the values of the mask, which need not be the channels' numbers.
+    output["channel_def"] = {str(value): name for value, name in {0: "background", **Plan(**plan).labels}.items()}
+    if name == PRETRAINER:
         task, source, output = "Self-supervised pretraining on", TANG, image
     return literal(
         {

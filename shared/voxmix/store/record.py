@@ -1,6 +1,6 @@
 """``models/training.json``: what a trained bundle remembers of its training. It names no case and no path."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from ..errors import VoxmixError
 from ..files import read_json, write_json
 
 RECORD = Path("models", "training.json")
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,7 @@ class Record:
         data: counts and ranges that describe the training set, and its credit.
         history: the learning curve.
         validation: the held-out fold's scores by organ, or nothing if no case was held out.
+        built: the network, loss, optimiser and patches as they were built. Format 1 lacks it.
     """
 
     variant: str
@@ -37,6 +38,7 @@ class Record:
     history: list[dict[str, float]]
     validation: dict[str, dict[str, Any]]
     versions: dict[str, str]
+    built: dict[str, Any] = field(default_factory=dict)
 
     @property
     def self_supervised(self) -> bool:
@@ -50,8 +52,8 @@ class Record:
 def read_record(bundle: Path) -> Record:
     path = bundle / RECORD
     content = read_json(path)
-    if not isinstance(content, dict) or content.pop("format", None) != RECORD_FORMAT:
-        raise VoxmixError(f"{path}: is not in format {RECORD_FORMAT}, the one this voxmix reads. Upgrade voxmix.")
+    if not isinstance(content, dict) or content.pop("format", None) not in range(1, RECORD_FORMAT + 1):
+        raise VoxmixError(f"{path}: is not in format 1 to {RECORD_FORMAT}, which this voxmix reads. Upgrade voxmix.")
     try:
         return Record(**content)
     except TypeError as error:

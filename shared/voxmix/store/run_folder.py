@@ -8,13 +8,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .. import ranks
-from ..bundle.identity import differences
 from ..data.kits import find_kits
 from ..data.scans import child
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..files import PARTIAL, check_writable
 from ..train.checkpoint import BEST, LAST, read_checkpoint
 from .catalog import WEIGHTS
+from .fingerprint import KEPT, in_code, in_request, while_training
 from .record import RECORD, read_record
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
@@ -65,28 +65,30 @@ def check_target(folder: Path, source: Path, overwrite: bool) -> None:
                 )
 
 
-def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> bool:
+def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool, keep_old: bool = False) -> bool:
     """Whether this very run is complete. Another complete run is an error, unless it is to be overwritten."""
     if overwrite or (folder / CHECKPOINTS / LAST).is_file() or not (folder / WEIGHTS).is_file():
         return False
-    if changes := differences(read_record(folder).identity, identity):
-        raise VoxmixError(
-            f"{folder}: holds a finished run that differs in {changes}. "
-            "Choose another folder, or pass --overwrite True."
-        )
+    record = read_record(folder)
+    before = record.identity | ({"keep": record.data["kept"]} if "keep" in identity else {})
+    _require_same(f"{folder}: holds a finished run", before, identity, keep_old, "Choose another folder")
     return True
 
 
-def resumable(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
-    """The checkpoint of this very run. Another run's is an error, unless it is to be overwritten."""
+def resumable(
+    folder: Path, identity: Mapping[str, Any], overwrite: bool, keep_old: bool = False
+) -> dict[str, Any] | None:
+    """The checkpoint of this very run. Another run's is an error, unless it is to be overwritten.
+
+    Its identity lists, under ``KEPT``, the changes of code and config that the run has been carried across.
+    """
     path = folder / CHECKPOINTS / LAST
     try:
-        state = read_checkpoint(path) if path.is_file() else None
-        if state and (changes := differences(state["identity"], identity)):
-            raise VoxmixError(
-                f"{folder}: holds an unfinished run that differs in {changes}. "
-                "Repeat its settings, choose another folder, or pass --overwrite True."
-            )
+        if state := read_checkpoint(path) if path.is_file() else None:
+            before, now = while_training(state["identity"]), while_training(identity)
+            remedy = "Repeat its settings, choose another folder"
+            kept = _require_same(f"{folder}: holds an unfinished run", before, now, keep_old, remedy)
+            state["identity"][KEPT] = list(dict.fromkeys([*before.get(KEPT, ()), *kept]))
     except VoxmixError:
         if not overwrite:
             raise
@@ -95,3 +97,13 @@ def resumable(folder: Path, identity: Mapping[str, Any], overwrite: bool) -> dic
         for stale in (path, folder / CHECKPOINTS / BEST, *(folder / LOGS).glob(_EVENTS)):
             stale.unlink(missing_ok=True)
     return state
+
+
+def _require_same(
+    what: str, before: Mapping[str, Any], now: Mapping[str, Any], keep_old: bool, remedy: str
+) -> list[str]:
+    asked, code = in_request(before, now), in_code(before, now)
+    if asked or (code and not keep_old):
+        keep = "" if asked else " If that changes no number, --keep_old keeps the run."
+        raise VoxmixError(f"{what} that differs in {some(asked + code, 12)}. {remedy}, or pass --overwrite True.{keep}")
+    return code

@@ -1,7 +1,6 @@
 """Writing a trained bundle, which needs neither the data nor the bundle that it came from."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,29 +11,37 @@ import torch
 from torch import nn
 
 from .. import __version__
-from ..bundle import live
-from ..bundle.identity import blank_config
-from ..bundle.settings import ARCHITECTURE, INHERITED, Settings
 from ..errors import VoxmixError
 from ..files import read_json, read_text, write_json, write_text
-from ..generate import template
 from ..infer.locating import save_locator
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
 from ..report.pretext import draw_pretext_curves
+from ..settings.layout import config_text
 from ..settings.parsing import literal
+from ..settings.source import (
+    RunConfig,
+    from_preset,
+    is_dynamic,
+    needed,
+    package,
+    part,
+    plan_component,
+    references,
+    without_modules,
+)
+from ..settings.table import ARCHITECTURE, INHERITED, RUN, SETTINGS, Table
 from ..weights import save_tensors
 from .card import CURVE, model_card
-from .catalog import LOCATOR, PACKAGE, WEIGHTS, shipped
+from .catalog import LOCATOR, PACKAGE, WEIGHTS, blank_config, shipped
 from .metadata import trained_metadata
 from .pack import OWN_CODE, package_files
 from .record import Record
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
-_LOCAL = (
-    *("bundle_root", "dataset_dir", "output_dir", "cache_dir", "device", "overwrite"),
-    *("max_minutes", "max_steps", "pretrained", "freeze_encoder", "keep_plan", "repair"),
-)
+_LOCAL = ("bundle_root", "device", "parallel_network", *(name for name, row in RUN.items() if row.local))
+#: Handlers that hold this one run's server or starting weights.
+_LOCAL_HANDLERS = ("MLFlowHandler", "CheckpointLoader")
 _COPIED = ("LICENSE", "configs/evaluate.json", "configs/multi_gpu_train.json", "configs/logging.conf")
 
 
@@ -43,29 +50,27 @@ def versions() -> dict[str, str]:
     return {name: str(version).partition("+")[0] for name, version in found.items()}
 
 
-def source_bundle(settings: Settings, variant: str) -> Path:
+def source_bundle(settings: Table, variant: str) -> Path:
     """The bundle whose other files go with the running config, which may itself be a copy kept elsewhere."""
-    for folder in (settings.bundle_root, live.own_folder(), shipped().get(variant), PACKAGE.parent):
+    for folder in (settings.bundle_root, settings.config.folder, shipped().get(variant), PACKAGE.parent):
         if folder and all((folder / name).is_file() for name in (*_COPIED, "configs/inference.json")):
             return folder
     raise VoxmixError(f"{settings.bundle_root}: not a complete bundle. Pass the bundle's folder as --bundle_root.")
 
 
 def write_bundle(
-    out: Path, settings: Settings, record: Record, network: nn.Module, locator: Locator | None = None
+    out: Path, settings: Table, record: Record, network: nn.Module, locator: Locator | None = None
 ) -> None:
     """Write every file, the weights last: a folder with weights is always a whole bundle."""
     source = source_bundle(settings, record.variant)
-    files = {
-        "configs/train.json": _train_config(settings, record),
-        "configs/inference.json": _inference_config(read_json(source / "configs/inference.json"), settings, record),
-        "configs/metadata.json": trained_metadata(record),
-    }
+    inference = _inference_config(read_json(source / "configs/inference.json"), settings, record, bool(locator))
+    configs = {"configs/train.json": _train_config(settings, record), "configs/inference.json": inference}
     (out / WEIGHTS).unlink(missing_ok=True)
     for stale in ("model.ts", "model.onnx"):  # exports of the weights that are being replaced
         (out / "models" / stale).unlink(missing_ok=True)
-    for name, content in files.items():
-        write_json(out / name, json.loads(json.dumps(content, default=str)))
+    for name, content in configs.items():
+        write_text(out / name, config_text(json.loads(json.dumps(content, default=str))))
+    write_json(out / "configs/metadata.json", trained_metadata(record))
     for name in (*_COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
     # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
@@ -82,59 +87,54 @@ def write_bundle(
     save_tensors(out / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
 
 
-def _plan(record: Record) -> dict[str, Any]:
-    return {"_target_": template.PLAN, "_requires_": "@package", **literal(record.plan)}
-
-
-def _train_config(settings: Settings, record: Record) -> dict[str, Any]:
+def _train_config(settings: Table, record: Record) -> dict[str, Any]:
     """The config that ran, with the plan and the architecture fixed and everything local taken out."""
-    config = live.config()
-    blank = blank_config(record.variant)
-    config |= {name: blank[name] for name in (*_LOCAL, "package", "parallel_network") if name in blank}
-    for part in ("train", "validate"):
-        config[part]["dataset"]["data"] = blank[part]["dataset"]["data"]
+    config, blank = settings.config.written, blank_config(record.variant)
+    config |= {name: blank[name] for name in _LOCAL if name in blank} | {"package": package()}
+    for section in ("train", "validate"):
+        config[section]["dataset"]["data"] = blank[section]["dataset"]["data"]
+        if isinstance(handlers := config[section].get("handlers"), list):
+            handlers[:] = [one for one in handlers if not str(part(one, "_target_")).endswith(_LOCAL_HANDLERS)]
+    if settings.next_round:
+        config["train"]["trainer"]["max_epochs"] = blank["train"]["trainer"]["max_epochs"]
     # The user's own ids may hold data lists. Only those that something still refers to are kept.
-    config = _with_referenced({name: value for name, value in config.items() if name in blank}, config)
-    config |= dict.fromkeys(config.keys() & {*ARCHITECTURE, "compile"})
+    config = _with_referenced({name: one for name, one in config.items() if name in {*blank, *settings.names}}, config)
+    for name in settings.names:
+        if name in ARCHITECTURE or (SETTINGS[name].local and name not in RUN):
+            config[name] = None if name in config["settings"] else from_preset(name)  # an old config passes each on
     unset = {name: off for name, off in (("parameter_ratio", 0), ("ablate", False)) if name in config}
     config["presets"][settings.preset] |= unset | record.architecture
-    return config | {"preset": settings.preset, "trained": True, "stored_plan": _plan(record)}
+    return config | {"preset": settings.preset, "trained": True, "stored_plan": plan_component(record.plan)}
 
 
-def _inference_config(config: dict[str, Any], settings: Settings, record: Record) -> dict[str, Any]:
-    ran = live.config()
+def _inference_config(config: dict[str, Any], settings: Table, record: Record, located: bool) -> dict[str, Any]:
+    ran = settings.config.written
     config |= {name: settings.values[name] for name in INHERITED if name in settings.values}
-    config |= {"package": template.package(), "trained": True, "plan": _plan(record)}
-    config["network_def"] = _resolved(ran["network_def"], "network_def") | {"_requires_": "@package"}
+    config |= {"package": package(), "trained": True, "plan": plan_component(record.plan)}
+    config["network_def"] = _resolved(settings.config, ran["network_def"], "network_def") | {"_requires_": "@package"}
     ablate = literal(record.architecture.get("ablate", False))
     if isinstance(ablate, list):
-        config["network_def"] = template.without_modules(config["network_def"], ablate)
+        config["network_def"] = without_modules(config["network_def"], ablate)
+    if part(config, "inferer#search#_target_") == "voxmix.infer.Search":
+        config["inferer"]["search"]["expected"] = located
     return _with_referenced(config | dict.fromkeys(config.keys() & {"ablate"}, ablate), ran)
 
 
-def _with_referenced(config: dict[str, Any], ran: Mapping[str, Any]) -> dict[str, Any]:
+def _with_referenced(config: dict[str, Any], ran: dict[str, Any]) -> dict[str, Any]:
     """``config``, with the imports of ``ran`` and those of its ids that ``config`` refers to."""
-    wanted = ["imports", *_references(config)]
-    while wanted:
-        if (name := wanted.pop()) in ran and name not in config:
-            config[name] = ran[name]
-            wanted += _references(ran[name])
-    return config
+    wanted = {name.partition("#")[0] for name in needed(ran, ["imports", *references(config)], stop=config)}
+    return config | {name: value for name, value in ran.items() if name in wanted}
 
 
-def _references(node: Any) -> list[str]:
-    return re.findall(r"@(\w+)", json.dumps(node, default=str))
-
-
-def _resolved(node: Any, where: str) -> Any:
+def _resolved(config: RunConfig, node: Any, where: str) -> Any:
     """``node`` with each reference and expression replaced by its value, where JSON can hold that value."""
     if isinstance(node, Mapping):
-        return {key: _resolved(item, f"{where}#{key}") for key, item in node.items() if key != "_requires_"}
+        return {key: _resolved(config, item, f"{where}#{key}") for key, item in node.items() if key != "_requires_"}
     if isinstance(node, list):
-        return [_resolved(item, f"{where}#{index}") for index, item in enumerate(node)]
-    if isinstance(node, str) and node.startswith(("@", "$")):
+        return [_resolved(config, item, f"{where}#{index}") for index, item in enumerate(node)]
+    if is_dynamic(node):
         try:
-            return literal(json.loads(json.dumps(live.parser().get_parsed_content(where))))
+            return literal(json.loads(json.dumps(config.get(where))))
         except TypeError:
             return node
     return node

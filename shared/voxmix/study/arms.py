@@ -7,29 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..bundle.settings import SETTINGS
 from ..errors import VoxmixError
-from ..generate.pretraining_template import NAME as PRETRAINER
+from ..settings.networks import PRETRAINER
 from ..settings.parsing import flag, word
+from ..settings.table import MIXING, SETTINGS
 from ..store.catalog import find_bundle, shipped, train_config
 from .entries import Entry
 
 #: Settings that a study does not take, and why.
-REFUSED = {
-    "max_minutes": "it would give faster arms more steps. Use max_steps",
-    "keep": "it would choose weights on the test patients. Remove it",
-    "val_interval": "a run sees no test patient while it trains. Remove it",
-    "monitor_batches": "a run sees no test patient while it trains. Remove it",
-    "seed": "each run gets its own. Use 'seeds'",
-    "fold": "the study splits the patients. Use 'test' or 'folds'",
-    "pretrained": "its data must be checked against the test patients. Use 'pretraining'",
-    "encoder": "each arm pretrains its own. Remove it",
-    "device": "each run gets its own. Pass --devices",
-    **dict.fromkeys(("dataset_dir", "output_dir", "bundle_root", "overwrite", "ensemble"), "the study sets it"),
-}
+REFUSED = {name: row.not_in_study for name, row in SETTINGS.items() if row.not_in_study}
+REFUSED |= {"device": "each run gets its own. Pass --devices", "bundle_root": "the study sets it"}
 #: Settings that must be the same in every arm.
-COMMON = ("preset", "max_steps", "max_epochs", "steps_per_epoch", "batch_size", "tolerance_mm", "repair", "cache_dir")
-_IDS = ("preset", "mixer", "position", "norm", "network", "network_def", "loss", "optimizer", "imports")
+COMMON = ("preset", *(name for name, row in SETTINGS.items() if row.equal))
+_IDS = ("preset", *MIXING, "network", "network_def", "loss", "optimizer", "imports")
 _CHANGES = [name for name in (*_IDS, *SETTINGS) if name not in REFUSED]
 _OWN = ("name", "bundle", "match_parameters", "train", "overrides")
 

@@ -8,9 +8,15 @@ from typing import Any
 
 from ..bundle.evaluation import MASKS
 from ..report.study.outcome import Cost, Outcome, Run, Subject
+from ..settings.table import MIXING
+from ..store.departures import DEPARTURE, departed
+from ..store.fingerprint import KEPT
 from ..store.record import Record, read_record
 from .matrix import Cell, Matrix
 from .task import read_stored
+
+#: Overrides of these are shown by what they built.
+_DESCRIBED = ("loss", "train#preprocessing", "optimizer#lr", "optimizer#weight_decay", "optimizer#_target_")
 
 
 def collect(matrix: Matrix, out: Path) -> Outcome:
@@ -73,18 +79,18 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
 
 
 def _settings(cell: Cell, record: Record) -> dict[str, Any]:
-    """The settings that decided the weights, with the plan's geometry and the user's own components as written."""
-    hidden = {"seed", "fold", "monitor_batches", "patch_voxels", "pretrained", "cache_dir", "parameter_ratio"}
-    hidden |= {"the plan", "the training cases", "the pretrained weights"}
+    """The settings that decided the weights, with the plan's geometry and the parts as they were built."""
+    hidden = {"seed", "fold", "monitor_batches", "patch_voxels", "pretrained", "cache_dir", "parameter_ratio", "keep"}
+    hidden |= {"locator_steps", "network", KEPT}
     # A part of the config that an override changed is shown by that override, and otherwise by its hash.
-    written = {f"the config's {name.lstrip('+').partition('#')[0]}" for name in cell.task.changes}
-    settings = {
-        **cell.task.changes,
-        **record.identity,
-        **{name: record.plan[name] for name in ("spacing", "patch_size")},
-    }
-    settings = {name: value for name, value in settings.items() if name not in {*hidden, *written}}
+    overridden = {name.lstrip("+").partition("#")[0] for name in cell.task.changes}
+    shown = {DEPARTURE + name for name in departed(record.identity) if name not in overridden}
+    identity = {name: one for name, one in record.identity.items() if name in shown or not name.startswith("the ")}
+    changes = dict(cell.task.changes)
+    if record.built:
+        changes = {name: one for name, one in changes.items() if not name.lstrip("+").startswith(_DESCRIBED)}
+    settings = changes | identity | record.built | {name: record.plan[name] for name in ("spacing", "patch_size")}
     if "network_def" in settings:  # the bundle's own architecture went unused
-        unused = {*record.architecture, "variant", "mixer", "position", "norm"}
-        settings = {name: value for name, value in settings.items() if name not in unused}
+        hidden |= {*record.architecture, "variant", *MIXING}
+    settings = {name: value for name, value in settings.items() if name not in hidden}
     return settings | ({"pretraining": cell.pretraining} if cell.pretraining else {})

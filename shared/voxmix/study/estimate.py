@@ -12,8 +12,7 @@ from pathlib import Path
 from ..console import columns, progress
 from ..data.cache import Cache
 from ..data.prepare import prepare_image, prepare_label
-from ..generate.template import PLAN
-from ..settings.parsing import literal
+from ..settings.source import plan_component
 from .local import run_locally
 from .matrix import Matrix, Recipe
 from .task import Task, read_stored
@@ -98,11 +97,7 @@ def _trial_name(recipe: Recipe) -> str:
 
 
 def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
-    plan = {
-        "_target_": PLAN,
-        "_requires_": "@package",
-        **literal(matrix.recipes[whole.home].blueprint().plan.to_dict()),
-    }
+    plan = plan_component(matrix.recipes[whole.home].blueprint().plan.to_dict())
     changes, cases = {**whole.changes, "max_steps": TRIAL_STEPS, "plan": plan}, whole.training[:TRIAL_CASES]
     test = cases if whole.test else ()
     task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test)

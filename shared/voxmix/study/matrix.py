@@ -15,14 +15,15 @@ from ..data.cases import Case
 from ..data.check import label_names
 from ..data.scans import child
 from ..errors import VoxmixError, some
-from ..files import file_digest
+from ..files import digest, file_digest
 from ..store.catalog import WEIGHTS, find_trained
 from ..store.record import read_record
 from .arms import Arm
 from .entries import Entry
-from .keys import run_name, test_name
+from .keys import test_name
 from .patients import Cases, Patients, Split
 from .recipes import Recipe, Recipes
+from .reuse import EarlierRuns
 from .spec import Pretraining, Study
 from .task import Task
 
@@ -53,7 +54,7 @@ class Matrix:
         recipes: what each task's folder is trained from.
     """
 
-    def __init__(self, study: Study, runs: Path) -> None:
+    def __init__(self, study: Study, runs: Path, keep_old: bool = False, retrain: bool = False) -> None:
         self.study, self.runs = study, runs.absolute()
         self.imports = list(dict.fromkeys([str(study.folder), str(Path.cwd())]))
         sys.path += [folder for folder in self.imports if folder not in sys.path]
@@ -69,7 +70,10 @@ class Matrix:
         self.recipes: dict[str, Recipe] = {}
         self.notes: list[str] = []
         self._recipes = Recipes(study)
+        self.earlier = EarlierRuns(self.runs, keep_old, retrain)
         self._fill()
+        self.earlier.require_decision()
+        self.notes += self.earlier.notes()
 
     def _fill(self) -> None:
         study, splits = self.study, self.patients.splits
@@ -187,18 +191,28 @@ class Matrix:
         return replace(task, changes={**task.changes, "pretrained": str(start)}, needs=needs)
 
     def _task(self, recipe: Recipe, seed: int, test: Cases, weights: str = "") -> Task:
-        steps, tested = self._recipes.length(recipe)[0], self._cases(test)
-        home = str(self.runs / run_name(recipe, seed, weights))
+        built, tested = self._recipes.built(recipe), self._cases(test)
+        home = str(self.earlier.home(recipe, seed, weights, built.training))
         self.recipes[home] = recipe
         return Task(
             home=home,
             bundle=recipe.arm.bundle,
             dataset=str(recipe.data.settings.dataset_dir),
             changes={**recipe.changes, "seed": seed},
-            steps=steps,
-            training=[case.to_item() for case in recipe.cases],
-            test=[case.to_item() for case in tested],
+            steps=built.length[0],
+            keep_old=Path(home) in self.earlier.kept,
+            scoring=digest(built.testing) if tested else "",
+            training=list(map(_item, recipe.cases)),
+            test=list(map(_item, tested)),
             test_key=test_name(recipe, tested, self.tubular) if tested else "pretraining",
             tubular=self.tubular,
             imports=self.imports,
         )
+
+
+def _item(case: Case) -> dict[str, Any]:
+    """Of the columns of ``cases.csv``, which may hold names, a run's orders get only what it reads."""
+    columns = {name: value for name, value in case.columns.items() if name == "not_contoured"}
+    if patient := case.columns.get("patient"):
+        columns["patient"] = digest(patient)[:12]
+    return replace(case, columns=columns).to_item()

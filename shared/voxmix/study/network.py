@@ -1,22 +1,26 @@
 """An arm's config, built as far as its network without any memory: to check it, count it, and match its size."""
 
 import inspect
+import io
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..bundle.cohort import Cohort, Items
-from ..bundle.guard import find_target
+from ..bundle.guard import check_config, find_target
 from ..bundle.initial_weights import ablated
 from ..bundle.launch import open_workflow
 from ..bundle.settings import Settings
+from ..data.patches import PatchLoader
 from ..data.plan import Plan
 from ..errors import VoxmixError, root_cause, user_error
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import per_stage
 from ..settings.parsing import literal
+from ..settings.source import part, references
 from ..train.prior import output_biases
 
 #: The largest gap in parameters between a matched arm and the baseline.
@@ -38,9 +42,9 @@ class Blueprint:
     def __init__(self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items) -> None:
         own = {"cases": cases, "train#dataset#data": literal(list(data))}
         self.workflow = open_workflow("training", bundle, (), {**changes, **own})
-        self.workflow.parser["_check"] = {"_target_": "voxmix.bundle.guard.check_config", "kind": "training"}
         self.workflow.initialize()
-        self.get("_check")
+        with redirect_stderr(io.StringIO()):  # a study's settings for all arms may well pass one by
+            check_config("training", self.settings)
 
     def get(self, name: str, **options: Any) -> Any:
         try:
@@ -56,8 +60,17 @@ class Blueprint:
 
     @property
     def steps(self) -> int:
-        whole = self.settings.epochs * self.settings.steps_per_epoch
-        return min(self.settings.max_steps or whole, whole)
+        whole = self.get("train#trainer#max_epochs") * self.get("train#trainer#epoch_length")
+        handlers = part(self.settings.config.written, "train#handlers")
+        limits = [
+            self.get(f"train#handlers#{at}#max_steps") for at, one in enumerate(handlers) if part(one, "max_steps")
+        ]
+        return min(filter(None, [whole, *limits]))
+
+    @property
+    def batch_size(self) -> int:
+        patches = PatchLoader.around(self.get("train#dataloader")).dataset
+        return patches.patches_per_step // (self.settings.slices or 1)
 
     @property
     def plan(self) -> Plan:
@@ -93,7 +106,7 @@ class Blueprint:
         arguments = component.get_config()
         if "width" not in arguments:
             raise VoxmixError("its network is given no 'width' to solve. Give it one, or set match_parameters: false.")
-        ours = str(self.workflow.parser["network_def#width"]).startswith("$@architecture")
+        ours = "architecture" in references(self.workflow.parser["network_def#width"])
         if ours and "stages" not in arguments:
             raise VoxmixError("a published network's width is not solved for. Set it, and match_parameters: false.")
         single = not ours and isinstance(arguments["width"], int)

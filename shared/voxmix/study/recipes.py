@@ -6,15 +6,17 @@ from typing import Any
 
 from ..bundle.cohort import Cohort
 from ..bundle.encoders import ENCODERS
-from ..bundle.identity import same_config
-from ..bundle.initial_weights import MIXING, lineage_of
-from ..bundle.settings import ADDED, ARCHITECTURE
+from ..bundle.initial_weights import lineage_of
 from ..data.cases import Case
 from ..errors import VoxmixError, some
 from ..files import digest
-from ..generate.pretraining_template import NAME as PRETRAINER
+from ..settings.networks import PRETRAINER
+from ..settings.row import Affects
+from ..settings.table import ADDED, ARCHITECTURE, MIXING, SETTINGS
 from ..settings.variants import VARIANTS
 from ..store.catalog import train_config
+from ..store.departures import same_config
+from ..store.fingerprint import fingerprint
 from ..store.record import Record
 from .arms import REFUSED, Arm
 from .network import Blueprint, with_channels
@@ -24,16 +26,9 @@ _SIZES = {"width", "embed_width", "parameter_ratio"}
 #: What comes with pretrained weights.
 _INHERITED = ARCHITECTURE.keys() - {"drop_path"}
 #: What self-supervised pretraining takes from an arm besides its architecture. The rest of its recipe is its own.
-_TO_SELF_SUPERVISION = {"preset", "max_steps", "max_epochs", "steps_per_epoch", "spacing", "imports", *MIXING}
-_TO_SELF_SUPERVISION |= {
-    "cache_dir",
-    "checkpoint_minutes",
-    "num_workers",
-    "amp",
-    "amp_dtype",
-    "checkpointing",
-    "compile",
-}
+_TO_SELF_SUPERVISION = {"preset", "imports", *MIXING, *(name for name, row in SETTINGS.items() if row.to_encoder)}
+#: A study's value for one of these passes over the bundles that lack it.
+_OPTIONAL = {*ARCHITECTURE, *ADDED, *(name for name, row in SETTINGS.items() if row.optional)}
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,20 @@ class Recipe:
         return Blueprint(self.arm.bundle, self.changes, self.data, [case.to_item() for case in self.cases])
 
 
+@dataclass(frozen=True)
+class Built:
+    """What a recipe's config gives, whichever cases it is for.
+
+    Attributes:
+        length: the steps, the batch size and the preset.
+        training, testing: the fingerprints of its weights and of its scores.
+    """
+
+    length: tuple[int, int, str]
+    training: dict[str, Any]
+    testing: dict[str, Any]
+
+
 class Recipes:
     """In each method, ``extra`` are a pretraining's changes to the study's settings."""
 
@@ -56,21 +65,24 @@ class Recipes:
         self.study, self.baseline = study, study.arms[study.analysis.baseline]
         self._solved: dict[str, Recipe] = {}
         self._own: dict[str, dict[str, Any]] = {}
-        self._lengths: dict[str, tuple[int, int, str]] = {}
+        self._built: dict[str, Built] = {}
 
     def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
-        """Refuse an arm whose own bundle brings another length, batch size or preset than the baseline's."""
+        """Refuse an arm whose bundle or overrides bring another length, batch size or preset than the baseline's."""
         wanted = self.length(self._plain(self.baseline, {}, data, cases))
         for arm in self.study.arms.values():
             if (own := self.length(self._plain(arm, {}, data, cases))) != wanted:
                 raise arm.entry.error(
                     "{} would take {} steps of {} patches at the preset {}, and the baseline {} of {} at {}. "
-                    "Give max_steps, batch_size and preset under 'train'.".format(arm.name, *own, *wanted)
+                    "Give max_steps, batch_size and preset under 'train' alone.".format(arm.name, *own, *wanted)
                 )
 
     def length(self, recipe: Recipe) -> tuple[int, int, str]:
-        """The steps, the batch size and the preset. The first call also shows that the network can be built."""
-        if (key := digest(recipe.arm.bundle, recipe.changes)) not in self._lengths:
+        return self.built(recipe).length
+
+    def built(self, recipe: Recipe) -> Built:
+        """The first call also shows that the network can be built."""
+        if (key := digest(recipe.arm.bundle, recipe.changes)) not in self._built:
             with recipe.arm.blamed():
                 blueprint = recipe.blueprint()
                 settings = blueprint.settings
@@ -78,8 +90,9 @@ class Recipes:
                     if name in settings.given:
                         raise VoxmixError(f"its bundle sets {name}, which a study cannot take: {REFUSED[name]}.")
                 blueprint.check()
-                self._lengths[key] = blueprint.steps, settings.batch_size, settings.preset
-        return self._lengths[key]
+                length = blueprint.steps, blueprint.batch_size, settings.preset
+                self._built[key] = Built(length, fingerprint(settings), fingerprint(settings, Affects.PREDICTION))
+        return self._built[key]
 
     def from_scratch(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
         key = digest(arm.name, extra, [case.label for case in cases])
@@ -139,7 +152,7 @@ class Recipes:
 
     def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
         """The study's settings, less those that this arm's bundle has no use for, and then the arm's own."""
-        unused = {*ARCHITECTURE, "beta2", "slices", *ADDED} - train_config(arm.bundle).keys()
+        unused = _OPTIONAL - train_config(arm.bundle).keys()
         common = {
             name: value
             for name, value in with_changes(self.study.train, extra).items()

@@ -33,6 +33,8 @@ def run_study(
     slurm: bool = False,
     dry_run: bool = False,
     report_only: bool = False,
+    keep_old: bool = False,
+    retrain: bool = False,
 ) -> None:
     """Run the study ``file`` into ``out``; the arguments are the flags of ``voxmix study``.
 
@@ -46,13 +48,16 @@ def run_study(
         from .slurm import Slurm
 
         cluster = Slurm(study.entries.get("slurm"), runs / "slurm")
-    matrix = Matrix(study, runs)
+    matrix = Matrix(study, runs, keep_old, retrain)
     if dry_run:
         from .estimate import describe
 
         print(describe(matrix, places))
         return
     with _held(out, report_only):
+        if not report_only:
+            matrix.earlier.write()
+        _outdate_scores(matrix, report_only)
         missing = [task for _, task in matrix.tasks.values() if not task.done]
         say(f"{len(matrix.tasks)} runs, of which {len(matrix.tasks) - len(missing)} are done.")
         if missing and not report_only:
@@ -66,6 +71,24 @@ def run_study(
             f"{len(failed)} of {len(matrix.tasks)} runs failed; the same command tries them again. "
             f"The first, {name}: {task.error}"
         )
+
+
+def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
+    """All arms must be scored alike, so weights that were tested by other code or settings are tested again.
+
+    A study that an earlier release finished and that gains no run keeps its scores.
+    """
+    tasks = [task for _, task in matrix.tasks.values() if task.test]
+    scored = {task.result: read_stored(task.result).get("scoring") for task in tasks if task.done}
+    if len(scored) == len(tasks) and not any(scored.values()):
+        return
+    stale = [task for task in tasks if scored.get(task.result, task.scoring) != task.scoring]
+    if stale and report_only:
+        matrix.notes.append(f"{len(stale)} run(s) were tested before a change in the code or settings of prediction.")
+    elif stale:
+        say(f"note: prediction or scoring has changed, so {len(stale)} trained run(s) are tested again.")
+        for task in stale:
+            task.result.unlink()
 
 
 def _check_folder(out: Path, runs: Path) -> None:

@@ -39,6 +39,8 @@ class Task:
         test_key: the name of the test's folder in it.
         imports: folders with the user's own modules.
         needs: the ``home`` of the pretraining that must finish first.
+        keep_old: whether it may go on from a checkpoint that other code wrote.
+        scoring: the hash of the fingerprint under which it is to be tested.
     """
 
     home: str
@@ -52,6 +54,8 @@ class Task:
     tubular: Sequence[str] = ()
     imports: Sequence[str] = ()
     needs: str | None = None
+    keep_old: bool = False
+    scoring: str = ""
 
     @property
     def model(self) -> Path:

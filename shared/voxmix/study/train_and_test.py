@@ -16,23 +16,19 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from ignite.engine import Engine, Events
 
 from ..bundle.evaluation import MASKS
 from ..bundle.launch import open_workflow
 from ..bundle.listing import bundle_cost
-from ..bundle.settings import PREDICTION
 from ..data.io import on_grid, read_mask
 from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..metrics.tubular import SHARED_SLICES, score_shared_slices
 from ..report.study.outcome import Analysis
 from ..settings.parsing import literal
+from ..settings.table import PATHS, PREDICTION
 from ..store.catalog import WEIGHTS, train_config
-from ..store.run_folder import CHECKPOINTS
-from ..train.checkpoint import LAST, read_checkpoint
 from .task import Task, read_stored, write_stored
-
-_PATHS = ("pretrained", "cache_dir")
 
 
 def work(orders: str | Path) -> None:
@@ -47,7 +43,7 @@ def work(orders: str | Path) -> None:
                     _train(task)
                 if not task.result.is_file():
                     found = _test(task) if task.test else {}
-                    write_stored(task.result, **found, seconds=time.monotonic() - started)
+                    write_stored(task.result, **found, scoring=task.scoring, seconds=time.monotonic() - started)
         except Exception as error:
             known, cause = user_error(error), root_cause(error)
             if not isinstance(known, Stopped):
@@ -58,15 +54,14 @@ class _Meter:
     """Keeps ``progress.json`` up to date: the step, the median seconds that one takes, and the peak memory."""
 
     def __init__(self, task: Task) -> None:
-        checkpoint = task.model / CHECKPOINTS / LAST
-        self.task, self.step = task, read_checkpoint(checkpoint)["step"] if checkpoint.is_file() else 0
-        self.times: deque[float] = deque([time.monotonic()], maxlen=2000)
-        self.written = 0.0
+        self.task, self.written = task, 0.0
 
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if "initial_lr" not in optimizer.param_groups[0]:  # the locator's, which has no schedule of ours
-            return
-        self.step += 1
+    def attach(self, engine: Engine) -> None:
+        self.times: deque[float] = deque([time.monotonic()], maxlen=2000)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def _after_step(self, engine: Engine) -> None:
+        self.step = engine.state.iteration
         self.times.append(time.monotonic())
         if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
             self.written = self.times[-1]
@@ -80,10 +75,11 @@ def _peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
-def _run(kind: str, bundle: str | Path, task: Task, out: Path, changes: Mapping[str, Any]) -> Any:
-    given = {name: literal(value) if name in _PATHS else value for name, value in changes.items()}
+def _run(kind: str, bundle: str | Path, task: Task, out: Path, changes: Mapping[str, Any], *observers: Any) -> Any:
+    given = {name: literal(value) if name in PATHS else value for name, value in changes.items()}
     workflow = open_workflow(kind, bundle, (), {**given, "dataset_dir": Path(task.dataset), "output_dir": out})
     workflow.initialize()
+    workflow.parser.get_parsed_content("settings").config.observers += observers
     workflow.run()
     workflow.finalize()
     return workflow.parser
@@ -93,11 +89,10 @@ def _train(task: Task) -> None:
     if task.needs and not Path(task.changes["pretrained"], WEIGHTS).is_file():
         raise VoxmixError("its pretraining failed.")
     task.result.unlink(missing_ok=True)
-    own = {"fold": "all", "train#dataset#data": literal(task.training)}
+    own = {"fold": "all", "train#dataset#data": literal(task.training), "keep_old": task.keep_old}
     if task.changes.get("search") in (None, "body", "exhaustive") and "search" in train_config(task.bundle):
         own |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
-    with register_optimizer_step_post_hook(_Meter(task)):
-        _run("training", task.bundle, task, task.model, {**task.changes, **own})
+    _run("training", task.bundle, task, task.model, {**task.changes, **own}, _Meter(task))
 
 
 def _test(task: Task) -> dict[str, Any]:
@@ -109,7 +104,7 @@ def _test(task: Task) -> dict[str, Any]:
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
     changes["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]  # all but a report of its own
     parser = _run("evaluation", task.model, task, task.folder, changes)
-    rows = [asdict(score) for score in parser.get_parsed_content("validate#key_metric#val_mean_dice").scores]
+    rows = [asdict(score) for score in parser.get_parsed_content("validate#evaluator").case_scores.scores]
     for item in task.test if task.tubular else ():
         path = task.folder / MASKS / f"{item['case']}.nii.gz"
         mask, label = read_mask(path), Path(item["label"])

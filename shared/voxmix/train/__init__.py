@@ -1,5 +1,10 @@
 """Losses, and the handlers that turn MONAI's trainer into a scheduled, watched and resumable run."""
 
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
 from .checkpoint import Checkpoint
 from .gradients import ClipGradients
 from .history import History
@@ -19,3 +24,13 @@ __all__ = [
     "Schedule",
     "prepare_batch",
 ]
+
+
+class _Callable(ModuleType):
+    """``voxmix.train`` is both this package and the function that trains a bundle."""
+
+    def __call__(self, *arguments: Any, **settings: Any) -> Any:
+        return importlib.import_module("..api", __name__).train(*arguments, **settings)
+
+
+sys.modules[__name__].__class__ = _Callable

@@ -11,12 +11,14 @@ from typing import Any
 
 from ignite.engine import Events
 from monai.engines import SupervisedTrainer
+from monai.handlers import CheckpointLoader
 from torch import nn
 
 from .. import ranks
+from ..data.patches import PatchLoader
 from ..errors import Stopped, VoxmixError
 from ..weights import load_tensors, save_tensors
-from .attached import attached
+from .attached import attached, handlers_of
 from .history import History
 from .schedule import Schedule
 
@@ -55,12 +57,15 @@ class Checkpoint:
         self.schedule: Schedule = attached(engine, "schedule")
         self.history: History = attached(engine, "history")
         self._engine, engine.state.checkpoint = engine, self
+        engine.data_loader = PatchLoader.around(engine.data_loader)  # so that it can start at any step
         engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         engine = self._engine
         self.network.load_state_dict(state["network"])
+        if handlers_of(engine, CheckpointLoader):  # it is about to load the weights that the run began with
+            engine.add_event_handler(Events.STARTED, lambda: self.network.load_state_dict(state["network"]))
         engine.optimizer.load_state_dict(state["optimizer"])
         self.schedule.load_state_dict(state["schedule"])
         self.history.load_state_dict(state["history"])

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from monai.losses import DeepSupervisionLoss
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import ranks
+from ..errors import VoxmixError
+from ..nets.outputs import Outputs, heads
 
 
 class PartialLabels(NamedTuple):
@@ -18,6 +21,8 @@ class PartialLabels(NamedTuple):
 
 
 Target = Tensor | PartialLabels
+#: A logit whose probability is zero, and which float16 can still hold.
+_NEVER = -1e4
 
 
 def prepare_batch(batch: Mapping[str, Any], device: torch.device, non_blocking: bool = False) -> tuple[Tensor, Target]:
@@ -37,6 +42,8 @@ class DiceCrossEntropy(nn.Module):
 
     Where an organ was not contoured, its probability counts as background and the sample stays out of its Dice.
     """
+
+    takes_partial_labels = True
 
     def __init__(self, smooth: float = 1e-5) -> None:
         super().__init__()
@@ -63,6 +70,8 @@ class RegionDiceCrossEntropy(nn.Module):
 
     A sample stays out of a region of which any class was not contoured.
     """
+
+    takes_partial_labels = True
 
     def __init__(self, regions: Sequence[Sequence[int]], smooth: float = 1e-5) -> None:
         super().__init__()
@@ -96,15 +105,53 @@ def _mean_dice(p: Tensor, truth: Tensor, contoured: Tensor, smooth: float, first
 class DeepSupervision(nn.Module):
     """The weighted sum of ``loss`` over a network's heads. Labels shrink to each head by nearest neighbour."""
 
+    takes_partial_labels = True
+
     def __init__(self, loss: Callable[[Tensor, Target], Tensor], weights: Sequence[float]) -> None:
         super().__init__()
         self.loss, self.weights = loss, weights
 
-    def forward(self, outputs: Tensor | Sequence[Tensor], target: Target) -> Tensor:
-        heads = [outputs] if isinstance(outputs, Tensor) else outputs
-        weights = [*self.weights, *(self.weights[-1] / 2**extra for extra in range(1, len(heads)))]
-        terms = [weight * self.loss(head, _shrink(target, head)) for weight, head in zip(weights, heads, strict=False)]
-        return torch.stack(terms).sum()
+    def forward(self, outputs: Outputs, target: Target) -> Tensor:
+        logits = heads(outputs)
+        weights = [*self.weights, *(self.weights[-1] / 2**extra for extra in range(1, len(logits)))]
+        pairs = zip(weights, logits, strict=False)
+        return torch.stack([weight * _apply(self.loss, one, _shrink(target, one)) for weight, one in pairs]).sum()
+
+
+def for_any_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """``loss``, made to take partly contoured cases and, if it is one of MONAI's or torch's, several heads."""
+    stock = type(loss).__module__.startswith(("monai.", "torch.nn.modules.loss"))
+    if stock and not isinstance(loss, DeepSupervisionLoss):
+        return DeepSupervision(loss, [1.0])
+    return loss if getattr(loss, "takes_partial_labels", False) else _Folding(loss)
+
+
+class _Folding:
+    def __init__(self, loss: Callable[..., Tensor]) -> None:
+        self.loss = loss
+
+    def __call__(self, outputs: Any, target: Any) -> Tensor:
+        return _apply(self.loss, outputs, target)
+
+    @property
+    def parts(self) -> Mapping[str, Tensor]:
+        return getattr(self.loss, "parts", {})
+
+
+def _apply(loss: Callable[..., Tensor], outputs: Any, target: Target) -> Tensor:
+    """A loss that knows only full labels sees each undrawn organ's probability as part of the background's."""
+    if not isinstance(target, PartialLabels) or getattr(loss, "takes_partial_labels", False):
+        return loss(outputs, target)
+    folded = [_fold(logits.float(), target.contoured) for logits in heads(outputs)]
+    return loss(folded[0] if isinstance(outputs, Tensor) and len(folded) == 1 else folded, target.label)
+
+
+def _fold(logits: Tensor, contoured: Tensor) -> Tensor:
+    if logits.shape[:2] != contoured.shape:
+        raise VoxmixError("this loss cannot leave out regions that were not contoured. Use RegionDiceCrossEntropy.")
+    drawn = contoured[:, 1:, None, None, None]
+    background = torch.cat([logits[:, :1], logits[:, 1:].masked_fill(drawn, _NEVER)], 1).logsumexp(1, keepdim=True)
+    return torch.cat([background, logits[:, 1:].masked_fill(~drawn, _NEVER)], 1)
 
 
 def _shrink(target: Target, logits: Tensor) -> Target:

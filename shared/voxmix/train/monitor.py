@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..data.patches import PatchDataset, PatchLoader
+from ..nets.outputs import finest
 from .loss import Target, region_target, split_target
 
 
@@ -33,10 +34,10 @@ class PatchMonitor:
         losses, counts = [], []
         for _, batch in zip(range(self.batches), PatchLoader(self.dataset), strict=False):
             image, target = engine.prepare_batch(batch, engine.state.device)
-            with torch.autocast("cuda", enabled=engine.amp):
-                logits = self.network(image)
-            losses.append(self.loss(logits, target))
-            found, truth, contoured = self._masks(logits, target)
+            with torch.autocast("cuda", enabled=engine.amp, **engine.amp_kwargs):
+                outputs = self.network(image)
+                losses.append(self.loss(outputs, target))
+            found, truth, contoured = self._masks(finest(outputs), target)
             counts.append((torch.stack([2 * (found & truth).sum(2), found.sum(2) + truth.sum(2)]) * contoured).sum(1))
         overlap, size = ranks.total(torch.stack(counts).sum(0))
         loss = ranks.total(torch.stack(losses).mean()) / ranks.count()

@@ -3,19 +3,20 @@
 import json
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ...settings.row import Affects
+from ...settings.table import affecting
 from .outcome import Outcome, Run
 from .table import Cell, Table
 from .words import at_scales, listed
 
 #: Arms that differ in one of these do not see the same patches for the same number of steps.
-PATCH_SETTINGS = (
-    *("steps", "max_steps", "max_epochs", "steps_per_epoch", "batch_size", "patch_size", "spacing"),
-    *("foreground_share", "augment", "mirror_axes", "warp_order", "ct_window", "slices"),
-)
+PATCH_SETTINGS = ("steps", *(name for name in affecting(Affects.PATCHES) if name != "seed"), "transforms")
+#: Runs from before voxmix 0.4 did not record these.
+_RECORDED_LATER = ("optimiser", "loss", "schedule", "transforms", "amp_dtype", "ct_window")
 #: Each field of ``Cost``: its heading, the divisor that gives that unit, and its format.
 COSTS = {
     "parameters": ("Live parameters", 1, ",.0f"),
@@ -48,10 +49,17 @@ def changes(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, str]:
         if peers := [other for other in theirs if other.fold == run.fold]:
             peer = next((other for other in peers if other.seed == run.seed), peers[0])
             new, old = ({**side.settings, "steps": side.steps, "pretraining": side.pretraining} for side in (run, peer))
-            for name in {**old, **new}:
-                before, after = _spelt(old.get(name)), _spelt(new.get(name))
-                if name != "seed" and before != after:
-                    found[name][f"{before} → {after}"] = None
+            names = [
+                name for name in {**old, **new} if name != "seed" and _spelt(old.get(name)) != _spelt(new.get(name))
+            ]
+            if ("optimiser" in old) != ("optimiser" in new):
+                names = [name for name in names if name not in _RECORDED_LATER or (name in old and name in new)]
+            for name in names:
+                before, after = old.get(name), new.get(name)
+                if name == "transforms":
+                    before, after = _changed_steps(before or [], after or [], {*names} & {*PATCH_SETTINGS} != {name})
+                if before or after or name != "transforms":
+                    found[name][f"{_spelt(before)} → {_spelt(after)}"] = None
     return {name: " or ".join(forms) for name, forms in found.items()}
 
 
@@ -116,11 +124,22 @@ def _differences(ours: Sequence[Run], theirs: Sequence[Run]) -> Cell:
     return Cell(text, "not the same patches", "unfair") if found.keys() & set(PATCH_SETTINGS) else Cell(text)
 
 
+def _changed_steps(before: Sequence[str], after: Sequence[str], briefly: bool) -> tuple[list[str], list[str]]:
+    """The transforms that only one side has. ``briefly`` leaves out their arguments, which a setting explains."""
+    old, new = ([step.partition("(")[0] if briefly else step for step in side] for side in (before, after))
+    if old != new and sorted(old) == sorted(new):
+        return old, new
+    return list((Counter(old) - Counter(new)).elements()), list((Counter(new) - Counter(old)).elements())
+
+
 def _spelt(value: Any) -> str:
-    if value is None or value == "":
+    if value is None or value in ("", []):
         return "none"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_spelt, value))}]"
+    if isinstance(value, dict) and "_target_" in value:
+        arguments = ", ".join(f"{name}={_spelt(one)}" for name, one in value.items() if not name.startswith("_"))
+        return value["_target_"] + f"({arguments})" * bool(arguments)
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)

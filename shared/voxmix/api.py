@@ -1,0 +1,163 @@
+"""voxmix from Python: :func:`load`, :func:`score` and :func:`train`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Compose, SaveImaged
+from numpy.typing import ArrayLike
+
+from .bundle.launch import open_config, plain_errors, run_bundle
+from .bundle.prediction import require_usable, training_facts
+from .data.arrays import as_mask, as_scan
+from .data.description import default_names
+from .data.volume import Volume
+from .errors import VoxmixError, some
+from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
+from .infer.saving import doubts
+from .metrics.case import score_case
+from .metrics.table import OrganScore
+from .settings.parsing import literal
+from .settings.table import OUTPUT, PATHS, RUN
+from .store.catalog import WEIGHTS, find_trained
+from .store.record import read_record
+from .weights import load_weights
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One scan's result, on its own grid and in its own axes.
+
+    Attributes:
+        mask: label values, with the scan's spatial shape.
+        probabilities: if they were asked for, (classes, *shape): the background, then ``labels`` in their order.
+        affine: from indices to RAS millimetres, as nibabel gives it.
+        labels: each organ's name by its label value.
+        warnings: what is unusual about the scan or the mask.
+    """
+
+    mask: np.ndarray = field(repr=False)
+    probabilities: np.ndarray | None = field(repr=False)
+    affine: np.ndarray = field(repr=False)
+    labels: dict[int, str]
+    warnings: list[str]
+
+
+class Model:
+    """A trained bundle, ready to segment. It is built from the bundle's ``inference.json``, as the command is.
+
+    Attributes:
+        network: the torch module, with its weights.
+        labels: each organ's name by its label value.
+    """
+
+    def __init__(self, bundle: PathLike, **settings: Any) -> None:
+        self.folder = find_trained(Path(bundle))
+        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble"}]:
+            raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
+        self._config = config = open_config(self.folder, "inference", settings)
+        with plain_errors():
+            self._settings, self._plan = config.get("settings"), config.get("plan")
+            require_usable(self._settings, config.get("trained"))
+            if read_record(self.folder).self_supervised:
+                config.get("run")  # which says how to get a model that segments
+            self.network, self._device = config.get("network").eval(), torch.device(config.get("device"))
+            load_weights(self.network, self.folder / WEIGHTS)
+            config.get("other_members").members  # noqa: B018  # refuses bundles that do not agree
+            if self._settings.compile:
+                self.network.compile()
+        self.labels: dict[int, str] = self._plan.labels
+
+    def predict(
+        self,
+        scan: ArrayLike | PathLike | Sequence[PathLike],
+        affine: ArrayLike | None = None,
+        probabilities: bool = False,
+    ) -> Prediction:
+        """Segment one scan.
+
+        Args:
+            scan: an array in any axis order, with any channels first or last; or a file, one file a channel, or a
+                folder with one DICOM series.
+            affine: for an array, the 4×4 matrix from its indices to RAS millimetres, as nibabel gives it.
+
+        Raises:
+            VoxmixError: if the scan cannot be read, or does not suit the model.
+
+        Example:
+            >>> image = nibabel.load("ct.nii.gz")
+            >>> voxmix.load("runs/pelvis").predict(image.get_fdata(), image.affine).mask
+        """
+        config, settings = self._config, self._settings
+        paths = scan if isinstance(scan, list | tuple) else [scan]
+        if from_files := all(isinstance(path, str | os.PathLike) for path in paths):
+            if affine is not None:
+                raise VoxmixError("a file has its own affine. Give the path alone.")
+            item: dict[str, Any] = {"image": [Path(path).expanduser() for path in paths]}  # type: ignore[arg-type]
+        else:
+            item = {"image": as_tensor(as_scan(scan, affine, self._plan.in_channels)), "paths": ["the array"]}
+        item |= {"training": training_facts(self.folder), "keep_probabilities": probabilities}
+        amp = settings.amp and self._device.type == "cuda"
+        with plain_errors(), torch.no_grad():
+            item = _without(config.get("preprocessing"), () if from_files else LoadImageAsScand)(item)
+            with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
+                image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
+                item["pred"] = config.get("inferer")(image, self.network)[0]
+            item = _without(config.get("postprocessing"), SaveImaged)(item)
+        found = as_volume(item["pred"])
+        mask = Volume(np.ascontiguousarray(found.array[0]), found.affine)
+        warnings = [*item.get("warnings", ()), *doubts(mask, item)]
+        return Prediction(mask.array, item.get("probabilities"), mask.affine, self.labels, warnings)
+
+
+def _without(transforms: Compose, kind: Any) -> Compose:
+    return Compose([one for one in transforms.transforms if not isinstance(one, kind)])
+
+
+def load(bundle: PathLike, **settings: Any) -> Model:
+    """A trained bundle, by folder or by name. ``settings`` are those of ``voxmix predict``, and ``device``."""
+    return Model(bundle, **settings)
+
+
+def score(
+    prediction: ArrayLike,
+    reference: ArrayLike,
+    affine: ArrayLike | None = None,
+    labels: Mapping[int, str] | None = None,
+    *,
+    spacing: ArrayLike | None = None,
+    tolerance_mm: float = 2.0,
+) -> list[OrganScore]:
+    """Each organ's scores, as a row of ``cases.csv`` has them, for two label maps on one grid.
+
+    Args:
+        affine, spacing: one of the two: the grid's 4×4 matrix, or the voxel size in mm along each of the arrays' axes.
+        labels: each organ's name by its value; by default every value that either array holds.
+    """
+    if (affine is None) == (spacing is None):
+        raise VoxmixError("distances need the voxel size. Give either affine or spacing.")
+    grid = np.asarray(affine if spacing is None else spacing, float)
+    grid = np.diag([*grid, 1]) if grid.shape == (3,) else grid
+    ours, theirs = as_mask(prediction, grid, "the prediction"), as_mask(reference, grid, "the reference")
+    if ours.shape != theirs.shape:
+        raise VoxmixError(f"the prediction is {ours.shape} and the reference {theirs.shape}. Give both on one grid.")
+    if labels is None:
+        labels = default_names([int(one) for one in np.union1d(ours.array, theirs.array) if one])
+    return score_case("", ours, theirs, labels, tolerance_mm=tolerance_mm)
+
+
+def train(bundle: PathLike, data: PathLike, out: PathLike, **settings: Any) -> Path:
+    """Train ``bundle`` on ``data`` as ``voxmix train`` does, and return the trained bundle's folder.
+
+    Example:
+        >>> voxmix.load(voxmix.train("conv", "data/pelvis", "runs/pelvis", preset="cpu", max_minutes=10))
+    """
+    given = {name: literal(one) if name in PATHS and isinstance(one, str) else one for name, one in settings.items()}
+    run_bundle("training", Path(bundle), Path(data).expanduser(), folder := Path(out).expanduser(), **given)
+    return folder

@@ -1,0 +1,53 @@
+"""The scans of a prediction, where those are DICOM series."""
+
+from pathlib import Path
+from typing import Any
+
+from ..console import say
+from ..data.scans import holds_images
+from ..dicom.files import holds_dicom, require_libraries
+from ..errors import VoxmixError
+
+
+class DicomScans:
+    """An export's series. Building this reads every file's header.
+
+    Attributes:
+        unread: what is wrong with each file that belongs to no series.
+    """
+
+    def __init__(self, source: Path, skip: Path | None) -> None:
+        require_libraries()
+        from ..dicom.export import read_export
+
+        self.export = read_export(source, skip=skip)
+        claimed = {fault for series in self.export.series.values() for fault in series.faults}
+        self.unread = [fault for fault in self.export.faults.values() if fault not in claimed]
+
+    @classmethod
+    def find(cls, source: Path, skip: Path | None, kind: str) -> "DicomScans | None":
+        """The DICOM files, if DICOM is to be written or there are no other scans. ``kind`` is the masks' format."""
+        if not source.exists() or (kind == "nifti" and holds_images(source, skip=skip)):
+            return None
+        if not holds_dicom(source, skip=skip):
+            if kind == "nifti":
+                return None
+            raise VoxmixError(f"the format {kind} refers to DICOM slices, and the scans hold none. Give DICOM.")
+        if kind == "nifti" and skip is None:
+            raise VoxmixError("the output folder holds the scans, so masks would be taken for scans. Choose another.")
+        return cls(source, skip)
+
+    @property
+    def items(self) -> list[dict[str, Any]]:
+        return [
+            {"case": one.case, "image": [image.path for image in one.images], "paths": [one.case], "series": one}
+            for one in self.export.series.values()
+        ]
+
+    def link_codes(self, out: Path) -> None:
+        from ..dicom.identifiers import TABLE, write_identifiers
+
+        write_identifiers(table := out / TABLE, self.export)
+        say(f"Cases and files go by codes, which {table} links to the patients.")
+        if not self.export.series:
+            raise VoxmixError(" ".join(["the scans hold no CT, MR or PET series. Export one.", *self.unread[:1]]))

@@ -1,0 +1,234 @@
+"""The table of settings: what each accepts, means and affects. Every list of setting names derives from it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..data.tasks import read_task
+from ..errors import VoxmixError, unknown
+from .parsing import bundle_name, count, either, flag, limits, module_names, none, path, real, several, word
+from .row import Affects, Group, Setting
+from .source import RunConfig
+
+_RUN, _RECIPE, _NETWORK, _PREDICT, _SPECIAL, _OUTPUT = Group
+_NOTHING, _WEIGHTS, _PATCHES, _MASKS = Affects.NOTHING, Affects.WEIGHTS, Affects.PATCHES, Affects.PREDICTION
+_COUNT, _POSITIVE, _SHARE, _AUTO, _WIDTH = count(1), real(0, above=True), real(0, 1), word("auto"), count(1, 2**14)
+_AXES = ("left-right", "anterior-posterior", "superior-inferior")
+_STUDY_SETS_IT, _NO_TEST_PATIENT = "the study sets it", "a run sees no test patient while it trains. Remove it"
+_ENDLESS = 10**7
+
+
+class Table:
+    """Each setting as an attribute. One that a run lacks is ``None``, or what it was before the setting came.
+
+    Attributes:
+        given, values: the settings that the config gives, and those over the preset's.
+        config, names: the config that they are part of, and those of its ids that are settings.
+        next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
+    """
+
+    given: dict[str, Any]
+    values: dict[str, Any]
+    bundle_root: Path
+    preset: str
+    next_round: bool
+    config: RunConfig
+    names: list[str]
+
+    # fmt: off
+    dataset_dir = Setting(path, "the data set, or the scans to segment",
+                          _RUN, _NOTHING, local=True, not_in_study=_STUDY_SETS_IT)
+    output_dir = Setting(path, "where the result goes",
+                         _RUN, _NOTHING, local=True, not_in_study=_STUDY_SETS_IT)
+    cache_dir = Setting(path, "where prepared cases are kept (default: $VOXMIX_CACHE or ~/.cache/voxmix)",
+                        _RUN, _NOTHING, local=True, equal=True, to_encoder=True)
+    fold = Setting(either(count(0, 4), word("all")), "the held-out fifth of the patients, or 'all'",
+                   _RUN, _WEIGHTS, 0, not_in_study="the study splits the patients. Use 'test' or 'folds'")
+    seed = Setting(count(0, 2**32 - 1), "seeds the initial weights and the patches",
+                   _RUN, _PATCHES, 0, not_in_study="each run gets its own. Use 'seeds'")
+    max_minutes = Setting(_POSITIVE, "time for the whole command; replaces the preset's length",
+                          _RUN, _WEIGHTS, local=True,
+                          not_in_study="it would give faster arms more steps. Use max_steps")
+    max_steps = Setting(_COUNT, "optimiser steps; replaces the preset's length",
+                        _RUN, _PATCHES, local=True, equal=True, to_encoder=True)
+    pretrained = Setting(path, "a trained bundle to start from, by name or folder, or a Swin encoder's file",
+                         _RUN, _WEIGHTS, local=True,
+                         not_in_study="its data must be checked against the test patients. Use 'pretraining'")
+    freeze_encoder = Setting(flag, "with pretrained, train only the decoder and the heads",
+                             _RUN, _WEIGHTS, False, local=True)
+    keep_plan = Setting(flag, "use the trained or pretrained bundle's plan instead of making a new one",
+                        _RUN, _WEIGHTS, False, local=True)
+    keep = Setting(word("last", "best"), "the weights to publish: 'last', or 'best' by held-out Dice",
+                   _RUN, _WEIGHTS, "last", at_end=True,
+                   not_in_study="it would choose weights on the test patients. Remove it")
+    repair = Setting(word("copy_header", "resample"), "for labels on another grid: copy_header or resample",
+                     _RUN, _WEIGHTS, local=True, equal=True)
+    checkpoint_minutes = Setting(real(0), "time between checkpoints",
+                                 _RUN, _NOTHING, 5, to_encoder=True)
+    tolerance_mm = Setting(real(0), "the tolerance of surface Dice",
+                           _RUN, _MASKS, 2, equal=True)
+    overwrite = Setting(flag, "replace what is in output_dir",
+                        _RUN, _NOTHING, False, local=True, not_in_study=_STUDY_SETS_IT)
+    keep_old = Setting(flag, "go on with the run in output_dir although the code or the config has changed since",
+                       _RUN, _NOTHING, False, local=True, not_in_study="pass --keep_old to the command")
+
+    max_epochs = Setting(_COUNT, "the length of training",
+                         _RECIPE, _PATCHES, 500, cpu=30, equal=True, to_encoder=True)
+    steps_per_epoch = Setting(_COUNT, "optimiser steps in an epoch",
+                              _RECIPE, _PATCHES, 250, cpu=50, equal=True, to_encoder=True)
+    batch_size = Setting(count(1, 4096), "patches in a step, over all ranks together",
+                         _RECIPE, _PATCHES, 4, cpu=2, equal=True)
+    learning_rate = Setting(_POSITIVE, "the highest learning rate",
+                            _RECIPE, _WEIGHTS, 1e-5, cpu=3e-3)
+    weight_decay = Setting(real(0), "on every parameter",
+                           _RECIPE, _WEIGHTS, 3e-5)
+    momentum = Setting(real(0, 0.9999), "SGD's momentum, or AdamW's first beta",
+                       _RECIPE, _WEIGHTS, 0.9)
+    beta2 = Setting(real(0, 0.9999), "AdamW's second beta",
+                    _RECIPE, _WEIGHTS, 0.999, cpu=0.95, optional=True)
+    warmup = Setting(_SHARE, "the share of the run over which the rate rises",
+                     _RECIPE, _WEIGHTS, 0.0, cpu=0.03)
+    decay_per_epoch = Setting(flag, "lower the rate once an epoch instead of every step",
+                              _RECIPE, _WEIGHTS, True, cpu=False)
+    clip_norm = Setting(_POSITIVE, "the largest L2 norm of the gradients",
+                        _RECIPE, _WEIGHTS, 12.0, cpu=1.0)
+    amp = Setting(flag, "mixed precision, on CUDA",
+                  _RECIPE, _WEIGHTS | _MASKS, True, to_encoder=True)
+    amp_dtype = Setting(word("float16", "bfloat16"), "the short type of mixed precision: float16 or bfloat16",
+                        _RECIPE, _WEIGHTS | _MASKS, "float16", since=("0.2", "float16"), to_encoder=True)
+    compile = Setting(flag, "compile the network with torch.compile",
+                      _RECIPE, _NOTHING, False, since=("0.2", False), local=True, to_encoder=True)
+    locator_steps = Setting(count(0, 10**6), "steps for the coarse locator of large scans; 0 for none",
+                            _RECIPE, _WEIGHTS, 3000, cpu=500, since=("0.2", 0))
+    spacing = Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm, the slice axis first",
+                      _RECIPE, _PATCHES, "auto", to_encoder=True)
+    patch_size = Setting(either(_AUTO, several(count(1, 1024), 3)), "in voxels, the slice axis first",
+                         _RECIPE, _PATCHES, [64, 128, 128], cpu="auto")
+    patch_voxels = Setting(_COUNT, "the most voxels in a patch whose size is 'auto'",
+                           _RECIPE, _PATCHES, 64 * 128 * 128, cpu=32 * 48 * 32)
+    ct_window = Setting(either(_AUTO, limits), "the lowest and highest HU kept; 'auto' spans the organs",
+                        _RECIPE, _PATCHES, "auto", since=("0.2", "auto"))
+    background_logit = Setting(real(0, 20), "how far the untrained network leans to the background; 0 for not at all",
+                               _RECIPE, _WEIGHTS, 0.0, cpu=4.0, since=("0.2", 0))
+    checkpointing = Setting(flag, "recompute activations in the backward pass: less memory, more time",
+                            _RECIPE, _NOTHING, False, since=("0.2", False), to_encoder=True)
+    foreground_share = Setting(_SHARE, "the share of each batch that is centred on an organ",
+                               _RECIPE, _PATCHES, 0.33, cpu=0.5)
+    augment = Setting(real(0, 3), "multiplies every augmentation's probability except mirroring's",
+                      _RECIPE, _PATCHES, 1.0, cpu=0.5)
+    warp_order = Setting(either(count(1, 1), count(3, 3)), "1 linear or 3 cubic rotation",
+                         _RECIPE, _PATCHES, 3, cpu=1)
+    mirror_axes = Setting(either(none, several(word(*_AXES))),
+                          "anatomical axes to mirror in training, unless a label has a side there",
+                          _RECIPE, _PATCHES, list(_AXES), cpu=["left-right"])
+    monitor_batches = Setting(count(0, math.inf), "held-out batches scored after each epoch",
+                              _RECIPE, _WEIGHTS, 50, cpu=4, not_in_study=_NO_TEST_PATIENT)
+    val_interval = Setting(count(0, math.inf), "epochs between whole-scan validations; 0 for only at the end",
+                           _RECIPE, _NOTHING, 0, not_in_study=_NO_TEST_PATIENT)
+    num_workers = Setting(count(0, 256), "processes that cut patches, at most one a core",
+                          _RECIPE, _NOTHING, 8, cpu=0, to_encoder=True)
+
+    embed_width = Setting(count(2, 2**14), "channels of the embedding",
+                          _NETWORK, _WEIGHTS, 192, cpu=32)
+    width = Setting(either(_WIDTH, several(_WIDTH)), "channels of the first stage, or of each",
+                    _NETWORK, _WEIGHTS, 192, cpu=32)
+    parameter_ratio = Setting(real(0, 100), "if not 0, solve the widths for this multiple of transformer's size",
+                              _NETWORK, _WEIGHTS, 0)
+    heads = Setting(either(_WIDTH, several(_WIDTH)), "attention heads of the first stage, or of each",
+                    _NETWORK, _WEIGHTS, 6, cpu=2)
+    stages = Setting(either(_AUTO, count(2, 8)), "levels of the U",
+                     _NETWORK, _WEIGHTS, 4, cpu="auto")
+    depth = Setting(count(1, 64), "blocks in each stage",
+                    _NETWORK, _WEIGHTS, 2)
+    window = Setting(count(2, 16), "the side of an attention window",
+                     _NETWORK, _WEIGHTS, 4)
+    token_size = Setting(either(_AUTO, several(count(1, 16), 3)), "voxels to a token",
+                         _NETWORK, _WEIGHTS, [2, 4, 4], cpu="auto")
+    drop_path = Setting(real(0, 0.9), "the highest rate of stochastic depth",
+                        _NETWORK, _WEIGHTS, 0.2, cpu=0.0)
+    ablate = Setting(either(flag, module_names), "True removes the Transformer; a list of names removes those modules",
+                     _NETWORK, _WEIGHTS, False, since=("0.3", False))
+
+    search = Setting(word("fast", "located", "body", "exhaustive"), "fast, located, body or exhaustive: where to look",
+                     _PREDICT, _MASKS, "located", since=("0.2", "exhaustive"))
+    mirror = Setting(flag, "average predictions over the mirrorings that training used",
+                     _PREDICT, _MASKS, True)
+    overlap = Setting(real(0, 0.95), "the least overlap of neighbouring windows",
+                      _PREDICT, _MASKS, 0.5)
+    largest_component = Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto': of those that were one",
+                                _PREDICT, _MASKS, False, cpu="auto")
+
+    slices = Setting(count(1, 1024), "2D networks: the slices that stand for each patch of a batch",
+                     _SPECIAL, _PATCHES, optional=True)
+    task = Setting(read_task, "swin_unetr: take the paper's settings for BTCV, or for Task01 to Task10",
+                   _SPECIAL, _PATCHES)
+    normalise = Setting(word("standard", "unit", "nonzero"),
+                        "swin_unetr: 'unit' maps CT to 0..1; 'nonzero' standardises MRI without zeros",
+                        _SPECIAL, _PATCHES)
+    flip_prob = Setting(_SHARE, "swin_unetr: the probability of mirroring, for each axis",
+                        _SPECIAL, _PATCHES)
+    rotate_prob = Setting(_SHARE, "swin_unetr: the probability of a rotation",
+                          _SPECIAL, _PATCHES)
+    scale_intensity_prob = Setting(_SHARE, "swin_unetr: the probability of scaling the intensities",
+                                   _SPECIAL, _PATCHES)
+    shift_intensity_prob = Setting(_SHARE, "swin_unetr: the probability of shifting the intensities",
+                                   _SPECIAL, _PATCHES)
+    affine_prob = Setting(_SHARE, "swin_unetr: the probability of turning and stretching in the slice plane",
+                          _SPECIAL, _PATCHES)
+    encoder = Setting(bundle_name, "swin_unetr_pretrain: whose encoder to train, swin_unetr's or a thesis variant's",
+                      _SPECIAL, _WEIGHTS, not_in_study="each arm pretrains its own. Remove it")
+    cutout = Setting(real(0.01, 0.9), "swin_unetr_pretrain: the share of each view that is cut out",
+                     _SPECIAL, _PATCHES)
+    temperature = Setting(_POSITIVE, "swin_unetr_pretrain: of the contrastive loss",
+                          _SPECIAL, _WEIGHTS)
+    skips = Setting(flag, "swin_unetr_pretrain: inpaint from every level of the encoder, not only the deepest",
+                    _SPECIAL, _WEIGHTS)
+
+    ensemble = Setting(either(lambda one: [path(one)], several(path)), "more bundles to average",
+                       _OUTPUT, _NOTHING, not_in_study=_STUDY_SETS_IT)  # a mask's stamp covers the members themselves
+    format = Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg",
+                     _OUTPUT, _NOTHING, "nifti")
+    probabilities = Setting(flag, "also save each class's probability, as <case>.probabilities.nii.gz",
+                            _OUTPUT, _NOTHING, False)
+    # fmt: on
+
+    @property
+    def epochs(self) -> int:
+        """The trainer's ``max_epochs``. A limit in steps or minutes replaces the preset's length, not a given one."""
+        if "max_epochs" in self.given or not (self.max_steps or self.max_minutes):
+            return self.max_epochs
+        return math.ceil(self.max_steps / self.steps_per_epoch) if self.max_steps else _ENDLESS
+
+
+SETTINGS: dict[str, Setting[Any]] = {name: row for name, row in vars(Table).items() if isinstance(row, Setting)}
+RUN, RECIPE, ARCHITECTURE, PREDICTION, SPECIAL, OUTPUT = (
+    {name: row for name, row in SETTINGS.items() if row.group is group} for group in Group
+)
+PRESET = RECIPE | ARCHITECTURE | PREDICTION | SPECIAL
+#: What a trained bundle's ``inference.json`` takes over from its training.
+INHERITED = tuple(name for name, row in (PREDICTION | RECIPE).items() if _MASKS in row.affects)
+#: Every setting that some stored run is too old to have, with the value that does what that run did.
+ADDED = {name: row.since[1] for name, row in SETTINGS.items() if row.since}
+SINCE_0_2 = {name: row.since[1] for name, row in SETTINGS.items() if row.since and row.since[0] == "0.2"}
+PATHS = tuple(name for name, row in SETTINGS.items() if row.is_path)
+#: The ids beside the settings that make a variant of ``MixerUNet``.
+MIXING = ("mixer", "position", "norm")
+
+
+def affecting(what: Affects) -> list[str]:
+    return [name for name, row in SETTINGS.items() if (what in row.affects if what else not row.affects)]
+
+
+def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values, without those that are null."""
+    result = {}
+    for name, value in values.items():
+        if name not in SETTINGS:
+            raise unknown("setting", name, SETTINGS)
+        if value is not None and value != "null":
+            try:
+                result[name] = SETTINGS[name].read(value)
+            except ValueError as error:
+                raise VoxmixError(f"the setting {name} is {value!r}. It must be {error}.") from None
+    return result

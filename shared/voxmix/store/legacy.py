@@ -1,0 +1,38 @@
+"""How voxmix 0.1 to 0.3 spelt configs and recorded runs, so that theirs can be compared with today's."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..settings.source import needs_package
+from ..settings.table import ADDED, SINCE_0_2
+
+#: What those releases left out of a run's identity, or had in it only from 0.2 on.
+_UNRECORDED = {"keep", "the voxel sizes", *SINCE_0_2}
+
+
+def as_recorded(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's identity, as far as the release that wrote ``before`` would have recorded it."""
+    return {name: value for name, value in now.items() if name in before or name not in _UNRECORDED}
+
+
+def as_first_released(part: Any) -> Any:
+    """Without the references to later settings that the template has gained. A user's own argument stays."""
+    if not isinstance(part, Mapping):
+        return part
+
+    def is_added(key: str, value: Any) -> bool:
+        return key in {*ADDED, "amp_kwargs"} and (value == f"@{key}" or "@settings." in json.dumps(value, default=str))
+
+    return {key: as_first_released(value) for key, value in part.items() if not is_added(key, value)}
+
+
+def with_requires(part: Any, everywhere: bool = False) -> Any:
+    """With the ``_requires_`` that today's template leaves out where a reference implies it."""
+    if isinstance(part, list):
+        return [with_requires(one, everywhere) for one in part]
+    if not isinstance(part, Mapping):
+        return part
+    implied = str(part.get("_target_")).startswith("voxmix.") and (everywhere or not needs_package(part))
+    inside = {key: with_requires(one, everywhere) for key, one in part.items()}
+    return {"_requires_": "@package", **inside} if implied else inside

@@ -1,0 +1,108 @@
+"""Which earlier run stands for the one that a study asks for, going by the fingerprint that each folder holds."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..console import say
+from ..errors import VoxmixError, some
+from ..files import digest
+from ..settings.table import RECIPE
+from ..store.catalog import WEIGHTS
+from ..store.code import is_ours
+from ..store.fingerprint import CODE, changed, in_code, in_request
+from ..store.record import read_record
+from ..store.run_folder import CHECKPOINTS
+from ..train.checkpoint import LAST
+from .keys import run_name
+from .recipes import Recipe
+from .task import read_stored, write_stored
+
+_FILE = "fingerprint.json"
+_UNRECORDED = "were trained by voxmix 0.3 or earlier, which kept no hash of the code. Settings and data are the same"
+
+
+class EarlierRuns:
+    """The folder of runs. A run whose settings or own code have changed is trained anew, beside the old one.
+
+    Where only voxmix's code or a shipped config has changed, the user decides: ``keep_old`` or ``retrain``.
+
+    Attributes:
+        kept: for each folder that is used although its fingerprint is not today's, what a reader must be told.
+    """
+
+    def __init__(self, folder: Path, keep_old: bool = False, retrain: bool = False) -> None:
+        self.folder, self.keep_old, self.retrain = folder, keep_old, retrain
+        self.kept: dict[Path, str] = {}
+        self._claims: dict[Path, dict[str, Any]] = {}
+        self._outdated: dict[Path, str] = {}
+        self._undecided: dict[Path, str] = {}
+
+    def home(self, recipe: Recipe, seed: int, weights: str, now: Mapping[str, Any]) -> Path:
+        """The folder for this run, whose fingerprint is ``now``."""
+        name, key, arm = run_name(recipe, seed, weights, own_files=False), digest(now), recipe.arm.name
+        folders = [*sorted(self.folder.glob(f"{name}-*")), self.folder / run_name(recipe, seed, weights)]
+        earlier = {home: self._stored(home) for home in folders if _has_work(home)}
+        for home, stored in earlier.items():
+            if stored.get("fingerprint") == now and not stored.get("unrecorded"):
+                return home
+        fresh = self.folder / f"{name}-{key[:8]}"
+        while fresh in earlier:  # its code was edited between planning and training
+            fresh = fresh.with_name(f"{fresh.name}x")
+        for home, stored in sorted(earlier.items(), key=lambda pair: key not in pair[1].get("kept_for", ())):
+            before = stored.get("fingerprint") or _as_far_as_recorded(home, now)
+            asked, code = in_request(before, now), in_code(before, now)
+            own = [module for module in changed(before[CODE], now[CODE]) if not is_ours(module)]
+            if own and stored.get("arm") != arm:  # another arm's code under the same name
+                continue
+            agreed = self.keep_old or not code or key in stored.get("kept_for", ())
+            if agreed and not asked and not self.retrain:
+                unrecorded = stored.get("unrecorded", not stored)
+                self.kept[home] = (
+                    f"were kept at the user's wish after a change in {some(code)}" if code else _UNRECORDED
+                )
+                kept_for = sorted({*stored.get("kept_for", ()), key})
+                self._claims[home] = {"fingerprint": before, "arm": arm, "unrecorded": unrecorded, "kept_for": kept_for}
+                self._undecided.pop(fresh, None)
+                self._outdated.pop(fresh, None)
+                return home
+            (self._outdated if asked or own or self.retrain else self._undecided)[fresh] = (
+                some(asked + code) or "release"
+            )
+        self._claims[fresh] = {"fingerprint": now, "arm": arm}
+        return fresh
+
+    def require_decision(self) -> None:
+        if self._undecided:
+            raise VoxmixError(
+                f"{self.folder}: {len(self._undecided)} run(s) were trained before a change in "
+                f"{some(dict.fromkeys(self._undecided.values()), 2)}. If that changes no number, pass --keep_old, and "
+                "the report will say so. Otherwise pass --retrain; the old runs stay on disk."
+            )
+        for change, count in Counter(self._outdated.values()).items():
+            say(f"note: {count} earlier run(s) no longer hold, after a change in {change}. They stay on disk.")
+
+    def notes(self) -> list[str]:
+        return [f"{count} run(s) {why}." for why, count in Counter(self.kept.values()).items()]
+
+    def write(self) -> None:
+        for home, claim in self._claims.items():
+            write_stored(home / _FILE, **claim)
+
+    def _stored(self, home: Path) -> dict[str, Any]:
+        """The run's own record of its code comes first, in case that was edited while the study ran."""
+        stored = read_stored(home / _FILE)
+        if stored and (home / "model" / WEIGHTS).is_file() and not stored.get("kept_for"):
+            stored["fingerprint"][CODE] = read_record(home / "model").identity.get(CODE, stored["fingerprint"][CODE])
+        return stored
+
+
+def _has_work(home: Path) -> bool:
+    return any((home / "model" / name).is_file() for name in (WEIGHTS, Path(CHECKPOINTS, LAST)))
+
+
+def _as_far_as_recorded(home: Path, now: Mapping[str, Any]) -> dict[str, Any]:
+    """The fingerprint of a run from before fingerprints: its recipe's values, and otherwise today's."""
+    recorded = read_record(home / "model").identity if (home / "model" / WEIGHTS).is_file() else {}
+    return {**now, **{name: recorded[name] for name in RECIPE.keys() & recorded.keys()}}
