@@ -1,4 +1,6 @@
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,3 +36,25 @@ def data(tmp_path_factory):
 def trained(data, tmp_path_factory):
     """A small conv bundle that has learnt ``data``. Do not change it."""
     return train("conv", data, tmp_path_factory.mktemp("trained") / "run", max_steps=150)
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """Writes a module of the user's, as a new process would find it."""
+    folder, names = tmp_path / "code", set()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(name, text):
+        folder.mkdir(exist_ok=True)
+        (folder / f"{name}.py").write_text(text)
+        names.add(name)
+        forget()
+
+    def forget():
+        importlib.invalidate_caches()
+        for name in names:
+            sys.modules.pop(name, None)
+
+    yield write
+    forget()

@@ -23,6 +23,7 @@ BUNDLES = ROOT / "bundles"
 ORIENTATIONS = [
     "".join(letters) for order in itertools.permutations(("LR", "PA", "IS")) for letters in itertools.product(*order)
 ]
+NARROW = {"embed_width": 4, "width": 4, "stages": 2, "depth": 1}
 TINY = {"preset": "cpu", "patch_size": [16, 16, 16], "embed_width": 16, "steps_per_epoch": 25, "monitor_batches": 2}
 
 

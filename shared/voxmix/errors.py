@@ -25,6 +25,14 @@ def root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """Torch has a class for a full GPU, but says only in words that the host is full."""
+    cause = root_cause(error)
+    return (
+        isinstance(cause, MemoryError) or type(cause).__name__ == "OutOfMemoryError" or "allocate memory" in str(cause)
+    )
+
+
 def shorten_tracebacks() -> None:
     """Make an uncaught :class:`VoxmixError` print as its message alone. Code that catches it sees no change."""
     previous = sys.excepthook

@@ -47,7 +47,7 @@ SCHEMA = {
         }
     },
 }
-every_variant = pytest.mark.parametrize("name", PUBLISHED)
+every_variant = pytest.mark.parametrize("name", VARIANTS)
 GENERATED = shipped_files((ROOT / "LICENSE").read_text())
 every_bundle = pytest.mark.parametrize("name", GENERATED)
 
@@ -65,8 +65,8 @@ def monai_checks(folder, scratch, device):
     verify_net_in_out("network_def", str(configs / "metadata.json"), str(configs / "inference.json"), device=device)
 
 
-def test_the_table_has_the_thirteen():
-    assert set(VARIANTS) == set(PUBLISHED)
+def test_the_table_has_the_thesis_s_thirteen_and_every_row_is_a_bundle():
+    assert set(VARIANTS) >= set(PUBLISHED)
     assert {path.name for path in BUNDLES.iterdir()} == {*GENERATED, "hippocampus"}
 
 
@@ -77,7 +77,7 @@ def test_committed_files_are_what_the_template_generates(name):
     assert committed == GENERATED[name], "run scripts/generate_bundles.py"
 
 
-@every_variant
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_size_and_cost_are_the_published_ones(name):
     (parameters, flops), (live, gflop) = bundle_cost(BUNDLES / name), PUBLISHED[name]
     assert live is None or parameters == live

@@ -135,3 +135,20 @@ def test_a_downloaded_untrained_bundle_trains_and_predicts_without_voxmix(data, 
     bare_monai("run", config_file=run / "configs" / "inference.json", dataset_dir=data, output_dir=tmp_path / "out")
     assert same_weights(run, train("conv", data, tmp_path / "ours"))
     assert len(list((tmp_path / "out").iterdir())) == 10
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"tracking_uri": "https://mlflow.hospital.example"},
+        {"_server": "postgresql://ada:secret@db.example/runs"},
+        {"_store": "$str('sqlite:////home/ada/runs.db')"},
+    ],
+)
+def test_a_tracking_uri_stops_the_packing_and_is_not_repeated(trained, tmp_path, entry):
+    config = shutil.copytree(trained, tmp_path / "run") / "configs" / "train.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | entry))
+    with pytest.raises(VoxmixError, match=r"train\.json: holds a tracking URI") as caught:
+        pack(tmp_path / "run", tmp_path / "run.zip")
+    assert "secret" not in str(caught.value)
+    assert not (tmp_path / "run.zip").exists()

@@ -53,7 +53,7 @@ def test_scans_and_labels_are_never_overwritten(trained, tmp_path):
         (["a_0000", "a_0001", "b", "c_2024"], 2, {"a": 2, "b": 1, "c_2024": 1}),
     ],
 )
-def test_report_11_channel_suffixes(tmp_path, names, channels, cases):
+def test_files_with_channel_suffixes_are_grouped_into_cases(tmp_path, names, channels, cases):
     for name in names:
         (tmp_path / f"{name}.nii").touch()
     assert {case: len(paths) for case, paths in find_scans(tmp_path, channels).items()} == cases

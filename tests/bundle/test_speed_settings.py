@@ -87,7 +87,7 @@ def test_a_bundle_of_0_1_refuses_a_search_that_it_would_ignore(data, tmp_path):
         predict("hippocampus", data, tmp_path, search="fast")
 
 
-def test_report_21_forty_classes_never_exist_at_full_size():
+def test_forty_classes_never_exist_at_full_size():
     scan = Volume(np.ones((1, 192, 192, 192), np.float32), np.eye(4))
     image, trace = prepare_image(scan, make_plan(spacing=[6, 6, 6], axes="RAS"))
     classes = np.arange(32 * 32).reshape(32, 32, 1) // 4 % 40 + np.zeros(image.shape[1:], int)
@@ -100,7 +100,7 @@ def test_report_21_forty_classes_never_exist_at_full_size():
     assert peak < 6 * scan.array.nbytes
 
 
-def test_report_21_a_failure_in_the_background_names_its_case_and_stops_no_other(trained, data, tmp_path):
+def test_a_failure_in_the_background_names_its_case_and_stops_no_other(trained, data, tmp_path):
     (tmp_path / "smith3.nii.gz").mkdir()
     with pytest.raises(VoxmixError, match=r"1 of 10 scans failed.*smith3.nii.gz: cannot be written"):
         predict(trained, data, tmp_path, overwrite=True)

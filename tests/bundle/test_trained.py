@@ -84,7 +84,7 @@ def test_a_bundle_trains_in_place(data, tmp_path, monkeypatch):
     assert len(list((tmp_path / "out").iterdir())) == 10
 
 
-def test_report_7_two_mri_channels_and_label_values_with_gaps(tmp_path):
+def test_two_mri_channels_and_label_values_with_gaps(tmp_path):
     root = tmp_path / "data"
     for index in range(5):
         image, label = blobs(index)

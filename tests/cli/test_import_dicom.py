@@ -29,7 +29,7 @@ def case_of(root, scan):
     return next(row["case"] for row in rows(root / "data.identifiers.csv") if row["path"] == str(scan.path(0)))
 
 
-def test_report_20_names_differ_and_structures_overlap(tmp_path, capsys):
+def test_names_differ_and_structures_overlap(tmp_path, capsys):
     first = patient(tmp_path, "a", ("Prostate", "Bladder", "bladder_old"))
     patient(tmp_path, "b", ("PROSTATE", "BLAAS"))
     command = ["import-dicom", str(tmp_path / "exports"), str(tmp_path / "data")]

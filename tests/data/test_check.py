@@ -36,7 +36,7 @@ def put(root, image=None, label=None, affine=None):
             save(root / folder / "smith0.nii.gz", array, affine)
 
 
-def test_report_1_another_place_is_refused_with_the_offset_and_two_repairs(root):
+def test_another_place_is_refused_with_the_offset_and_two_repairs(root):
     image, label = (array[2:18, :16, 1:17] for array in blobs(0))
     rotated = np.eye(4)
     rotated[:3, :3] = Rotation.from_euler("z", 10, degrees=True).as_matrix()
@@ -56,7 +56,7 @@ def test_resampling_pairs_voxels_by_position(root):
     np.testing.assert_array_equal(read_case(find_cases(root).cases[0], "resample")[1].array, label)
 
 
-def test_report_2_rounding_noise_and_another_axis_order_pass_without_a_word(root):
+def test_rounding_noise_and_another_axis_order_pass_without_a_word(root):
     noisy = np.diag([1.5, 1.5, 2, 1])
     noisy[:3, :3] += 2e-8
     nib.save(turned(nib.Nifti1Image(blobs(0)[1], noisy), "SLP"), root / "labelsTr" / "smith0.nii.gz")
@@ -64,7 +64,7 @@ def test_report_2_rounding_noise_and_another_axis_order_pass_without_a_word(root
     np.testing.assert_array_equal(read_case(find_cases(root).cases[0])[1].array, blobs(0)[1])
 
 
-def test_report_3_slight_shear_is_accepted_and_real_shear_is_named(root):
+def test_slight_shear_is_accepted_and_real_shear_is_named(root):
     sheared = np.diag([1.5, 1.5, 2, 1])
     sheared[1, 2] = 1e-3
     put(root, *blobs(0), sheared)
@@ -74,7 +74,7 @@ def test_report_3_slight_shear_is_accepted_and_real_shear_is_named(root):
     assert "sheared by 12.0°" in only(root, "warning")
 
 
-def test_report_7_only_the_offending_values_are_named(root):
+def test_only_the_offending_values_are_named(root):
     image, label = blobs(0)
     floats = label.astype(np.float32)
     put(root, label=floats)
@@ -89,14 +89,14 @@ def test_report_7_only_the_offending_values_are_named(root):
     assert "looks like a scan" in only(root)
 
 
-def test_report_10_hidden_files_are_skipped(root):
+def test_hidden_files_are_skipped(root):
     for folder in ("imagesTr", "labelsTr"):
         (root / folder / "._smith0.nii.gz").write_bytes(b"junk")
     assert check(root) == []
 
 
 @pytest.mark.parametrize("layout", ["nnunet", "nnunet_listed", "suffix_repeated", "plain", "capitals", "renamed"])
-def test_report_11_every_layout_gives_the_same_cases(root, tmp_path, layout):
+def test_every_layout_gives_the_same_cases(root, tmp_path, layout):
     other = tmp_path / "other"
     images, labels = {"plain": ("images", "labels"), "capitals": ("Images", "LABELS")}.get(
         layout, ("imagesTr", "labelsTr")
@@ -121,13 +121,13 @@ def test_report_11_every_layout_gives_the_same_cases(root, tmp_path, layout):
     assert summary(other) == summary(root)
 
 
-def test_report_11_no_cases_is_an_error_that_lists_what_was_found(tmp_path, capsys):
+def test_no_cases_is_an_error_that_lists_what_was_found(tmp_path, capsys):
     (tmp_path / "notes.txt").touch()
     assert main(["check", str(tmp_path)]) == 1
     assert "no cases found. It holds notes.txt" in capsys.readouterr().err
 
 
-def test_report_24_nan_and_blank_scans_are_errors(root):
+def test_nan_and_blank_scans_are_errors(root):
     image = blobs(0)[0]
     image[3, 3, 3] = np.nan
     put(root, image=image)

@@ -20,7 +20,7 @@ def patches(root, **settings):
     return workflow.train_dataset
 
 
-def test_report_12_the_cache_follows_content_and_settings(tmp_path):
+def test_the_cache_follows_content_and_settings(tmp_path):
     root = make_dataset(tmp_path / "data", 1)
 
     def prepared(**plan):
@@ -50,7 +50,7 @@ def test_a_patch_does_not_load_the_scan(tmp_path):
 
 
 @pytest.mark.parametrize("names", [("hip_left", "hip_right"), ("first", "second")])
-def test_report_5_left_stays_left_under_every_augmentation(tmp_path, names):
+def test_left_stays_left_under_every_augmentation(tmp_path, names):
     root = make_dataset(tmp_path, 2, labels=names)
     for index in range(2):
         label = np.zeros((24, 16, 16), np.uint8)

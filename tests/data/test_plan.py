@@ -17,7 +17,7 @@ def surveyed(root):
     return cases, Surveyor().all(cases)
 
 
-def test_report_9_repeat_scans_and_copies_share_a_fold(tmp_path):
+def test_repeat_scans_and_copies_share_a_fold(tmp_path):
     root = make_dataset(tmp_path, 6)
     for folder in ("imagesTr", "labelsTr"):
         save(root / folder / "copy.nii", load(root / folder / "smith0.nii.gz"))
@@ -29,7 +29,7 @@ def test_report_9_repeat_scans_and_copies_share_a_fold(tmp_path):
     assert len(set(folds.values())) == 3
 
 
-def test_report_9_held_out_cases_do_not_touch_the_plan(data, trained, tmp_path):
+def test_held_out_cases_do_not_touch_the_plan(data, trained, tmp_path):
     root = shutil.copytree(data, tmp_path / "data")
     cases, surveys = surveyed(root)
     for name, fold in assign_folds(cases, [one.scan_hash for one in surveys]).items():

@@ -34,7 +34,7 @@ def test_voxels_and_places_agree_with_itk(tmp_path, position):
         ([0, 3, 3, 6, 9], r"\(IM1\) and .*\(IM2\): lie at the same position"),
     ],
 )
-def test_report_6_a_gap_names_the_files_on_each_side(tmp_path, heights, message):
+def test_a_gap_names_the_files_on_each_side(tmp_path, heights, message):
     with pytest.raises(VoxmixError, match=message):
         write_scan(tmp_path, heights=heights).series().read()
 
@@ -45,7 +45,7 @@ def test_a_step_that_is_a_tenth_of_a_millimetre_off_is_accepted(tmp_path, step, 
 
 
 @pytest.mark.parametrize("kind", ["LOCALIZER", "OTHER"])
-def test_report_6_a_scout_in_the_series_is_left_out(tmp_path, kind):
+def test_a_scout_in_the_series_is_left_out(tmp_path, kind):
     scan = write_scan(tmp_path)
     options = {"SeriesInstanceUID": scan.slices[0].SeriesInstanceUID, "ImageType": ["ORIGINAL", "PRIMARY", kind]}
     write_scan(tmp_path / "a", np.zeros((9, 30, 1)), "sagittal", **options)

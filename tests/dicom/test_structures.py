@@ -70,7 +70,7 @@ def test_any_polygon_is_filled_as_matplotlib_fills_it(tmp_path, seed):
     np.testing.assert_array_equal(read(scan)[0], expected)
 
 
-def test_report_13_a_wall_a_hole_and_an_island(tmp_path):
+def test_a_wall_a_hole_and_an_island(tmp_path):
     scan = write_scan(tmp_path)
     wall, hole, island = (scan.box((low, 11 - low), (low, 11 - low), (2, 3)) for low in (1, 3, 5))
     scan.draw({"a": wall + hole + island + wall})  # a repeated contour does not cancel
@@ -88,7 +88,7 @@ def test_reports_14_and_19_outlines_run_between_voxels(tmp_path, side, pixels):
     assert area(points) / (0.9765625 * 1.25) == pytest.approx(pixels, abs=1e-3)
 
 
-def test_report_15_the_file_is_fit_for_a_planning_system(tmp_path):
+def test_the_file_is_fit_for_a_planning_system(tmp_path):
     scan = write_scan(tmp_path, position="oblique")
     labels = {1: "seminal_vesicles", 2: "femoral head lt", 3: "CTV high"}
     dataset, source = write(scan, scan.array > 0, labels=labels, warnings=["Rectum is odd."]), scan.slices[0]
@@ -115,7 +115,7 @@ def test_report_15_the_file_is_fit_for_a_planning_system(tmp_path):
 
 @pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 @pytest.mark.parametrize("filled", [True, False])
-def test_report_15_dciodvfy_finds_no_error(tmp_path, kind, filled):
+def test_dciodvfy_finds_no_error(tmp_path, kind, filled):
     if not shutil.which("dciodvfy"):
         pytest.skip("needs dciodvfy, from Debian's dicom3tools")
     scan = write_scan(tmp_path, position="oblique")
@@ -126,7 +126,7 @@ def test_report_15_dciodvfy_finds_no_error(tmp_path, kind, filled):
 
 
 @pytest.mark.parametrize("position", POSITIONS)
-def test_report_16_contours_are_where_the_voxels_are(tmp_path, position):
+def test_contours_are_where_the_voxels_are(tmp_path, position):
     scan = write_scan(tmp_path, position=position)
     mask = np.zeros(scan.array.shape)
     mask[11:14, 1:4, 0:3] = 1
@@ -134,7 +134,7 @@ def test_report_16_contours_are_where_the_voxels_are(tmp_path, position):
     np.testing.assert_allclose(centre, scan.mm([12, 2, 1]), atol=1e-4)
 
 
-def test_report_17_a_wide_image_and_a_contour_that_leaves_it(tmp_path):
+def test_a_wide_image_and_a_contour_that_leaves_it(tmp_path):
     scan = write_scan(tmp_path, np.indices((64, 48, 2))[0])
     scan.draw({"a": scan.box((50, 60), (5, 15), (0, 1)), "b": scan.box((60, 70), (20, 30), (1, 2))})
     mask, notes = read(scan, {1: "a", 2: "b"})
@@ -144,7 +144,7 @@ def test_report_17_a_wide_image_and_a_contour_that_leaves_it(tmp_path):
     assert notes == ["'b' leaves the image: 60 voxels (60.0%) are cut off."]
 
 
-def test_report_18_a_cylinder_on_an_oblique_series_has_no_empty_slice(tmp_path):
+def test_a_cylinder_on_an_oblique_series_has_no_empty_slice(tmp_path):
     scan = write_scan(tmp_path, position="oblique", spacing=(2, 2, 1))
     angles = np.linspace(0, 2 * np.pi, 200, endpoint=False)
     scan.draw({"a": [[(8 + 4.6 * np.cos(a), 6 + 4.6 * np.sin(a), plane) for a in angles] for plane in range(5)]})
@@ -152,7 +152,7 @@ def test_report_18_a_cylinder_on_an_oblique_series_has_no_empty_slice(tmp_path):
     np.testing.assert_array_equal(read(scan)[0], np.hypot(columns - 8, rows - 6) < 4.6)
 
 
-def test_report_19_points_lines_and_empty_structures_are_skipped_with_a_note(tmp_path):
+def test_points_lines_and_empty_structures_are_skipped_with_a_note(tmp_path):
     scan = write_scan(tmp_path)
     scan.draw({"iso": [[(3, 3, 1)]], "empty": [], "a": [*scan.box((4, 5), (4, 5), (1, 2)), [(1, 1, 2), (2, 1, 2)]]})
     mask, notes = read(scan, {1: "iso", 2: "empty", 3: "a"})

@@ -19,7 +19,7 @@ def through_a_threshold(path, plan, out):
 
 
 @pytest.mark.parametrize("finer", [1, 3])
-def test_report_4_the_mask_is_on_the_scan_s_grid_in_all_48_orders(tmp_path, finer):
+def test_the_mask_is_on_the_scan_s_grid_in_all_48_orders(tmp_path, finer):
     shape = np.zeros((11, 13, 17), np.uint8)
     shape[2:9, 2:5, 3:7] = shape[2:5, 2:11, 3:7] = 1
     affine = np.array([[0.9984, 0, 0, -100.3], [0, 1.2, 0, 7], [0, 0, 2.5, 33], [0, 0, 0, 1]])
@@ -32,7 +32,7 @@ def test_report_4_the_mask_is_on_the_scan_s_grid_in_all_48_orders(tmp_path, fine
         assert mask.get_data_dtype() == np.uint8
 
 
-def test_report_3_a_skewed_header_is_written_back_as_it_was(tmp_path):
+def test_a_skewed_header_is_written_back_as_it_was(tmp_path):
     affine = np.diag([1.5, 1.5, 2, 1])
     affine[0, 1] = 1e-3
     scan = nib.Nifti1Image(np.arange(512, dtype=np.float32).reshape(8, 8, 8), None)

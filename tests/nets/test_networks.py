@@ -15,7 +15,7 @@ SMALL = {"embed_width": 8, "width": 8, "heads": 2}
 
 @pytest.mark.parametrize("shape", [(17, 30, 45), (4, 64, 64), (1, 1, 1)])
 @pytest.mark.parametrize("kind", [*MIXERS, "learned", "sinusoid", "unet"])
-def test_report_29_any_size_works(kind, shape):
+def test_a_network_takes_an_input_of_any_size(kind, shape):
     option = {"mixer" if kind in MIXERS else "position": kind}
     network = BaselineUNet(width=2) if kind == "unet" else MixerUNet(**SMALL, **option)
     image = torch.randn(2, 1, *shape)
@@ -26,7 +26,7 @@ def test_report_29_any_size_works(kind, shape):
 
 
 @pytest.mark.parametrize("window", [2, 4, 8])
-def test_report_30_each_offset_has_its_own_row(window):
+def test_each_offset_has_its_own_row_of_the_bias_table(window):
     index = relative_index(window)
     position = torch.cartesian_prod(*[torch.arange(window)] * 3)
     pairs = torch.cat([index.reshape(-1, 1), (position[:, None] - position[None]).reshape(-1, 3)], dim=1)

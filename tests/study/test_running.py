@@ -96,7 +96,7 @@ def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_pat
     assert not [path for path in out.glob("runs/*/model/**/*") if path.is_file() and b"smith" in path.read_bytes()]
 
     # An edit to the user's own code trains its arms anew.
-    (tmp_path / "own_parts.py").write_text(f"{OWN}\n# changed")
+    (tmp_path / "own_parts.py").write_text(f"{OWN}\nCHANGED = True")
     assert not any(cell.task.trained for cell in Matrix(read_study(file), out / "runs").cells)
 
 

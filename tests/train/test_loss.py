@@ -23,13 +23,13 @@ def test_the_second_head_meets_the_odd_voxels(batch):
     torch.testing.assert_close(DeepSupervision(loss, [4 / 7, 2 / 7])([logits, half], label), expected)
 
 
-def test_report_24_half_precision_logits_give_a_float32_loss():
+def test_half_precision_logits_give_a_float32_loss():
     logits = torch.zeros(1, 2, 64, 64, 64, dtype=torch.float16)  # the sums overflow float16
     loss = DiceCrossEntropy()(logits, torch.ones(1, 1, 64, 64, 64))
     assert loss.item() == pytest.approx(0.693147 - 2 / 3, abs=1e-4)
 
 
-def test_report_8_an_undrawn_organ_is_folded_into_the_background(batch):
+def test_an_undrawn_organ_is_folded_into_the_background(batch):
     logits, label = batch[0], batch[1] % 3
     merged = torch.cat([logits[:, [0, 3]].logsumexp(1, keepdim=True), logits[:, 1:3]], dim=1)
     partial = PartialLabels(label, torch.tensor([[True, True, True, False]] * 2))

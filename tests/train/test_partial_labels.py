@@ -29,13 +29,13 @@ def loss_of_finding_everything(root):
     return flow.trainer.loss_function(logits, flow.trainer.prepare_batch(batch, "cpu")[1]).item() / (4 / 7)
 
 
-def test_report_8_the_loss_does_not_punish_finding_an_undrawn_organ(root):
+def test_the_loss_does_not_punish_finding_an_undrawn_organ(root):
     assert loss_of_finding_everything(root) > -0.5
     declare(root)
     assert loss_of_finding_everything(root) == pytest.approx(-1, abs=1e-4)
 
 
-def test_report_8_the_scores_leave_it_out(root, trained, tmp_path):
+def test_the_scores_leave_an_undrawn_organ_out(root, trained, tmp_path):
     def statuses():
         return [row["status"] for row in evaluate(trained, root, tmp_path / "out") if row["organ"] == "cube"]
 

@@ -1,9 +1,11 @@
+import resource
+
 import pytest
 import torch
 from monai.bundle import ConfigWorkflow
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import BUNDLES, TINY, record, train
+from helpers import BUNDLES, TINY, flags, python, record, train
 from voxmix.errors import VoxmixError
 from voxmix.train import schedule
 
@@ -66,7 +68,7 @@ def test_a_time_limit_ends_the_run_with_the_rate_run_down(data, tmp_path, monkey
     assert result["history"][-1]["learning_rate"] < 0.001
 
 
-def test_report_24_a_non_finite_loss_stops_the_run_and_names_the_cases(data, tmp_path):
+def test_a_non_finite_loss_stops_the_run_and_names_the_cases(data, tmp_path):
     with pytest.raises(VoxmixError, match=r"not finite at step \d+, on the cases smith\d"):
         train("conv", data, tmp_path, learning_rate=1e6, max_steps=200, warmup=0, steps_per_epoch=200)
     assert not list(tmp_path.rglob("*.pt"))
@@ -100,3 +102,15 @@ def test_mixed_precision_learns(data, tmp_path, settings):
     result = record(train("transformer", data, tmp_path, max_steps=300, device="cuda:0", amp=True, **settings))
     assert "CPU" not in result["hardware"]
     assert min(organ["dice"] for organ in result["validation"].values()) > 0.85
+
+
+@pytest.mark.slow
+def test_a_patch_too_large_for_the_memory_gives_one_line(data, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30,) * 2)
+
+    settings = flags(preset="cpu", patch_size=[1024] * 3, max_steps=1)
+    done = python("-m", "voxmix", "train", "conv", data, tmp_path, *settings, preexec_fn=limit)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].endswith("Lower --batch_size or --patch_size.")
+    assert "Traceback" not in done.stderr

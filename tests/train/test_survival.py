@@ -45,14 +45,14 @@ def stopped(data, tmp_path, at_step):
     return tmp_path / "run"
 
 
-def test_report_25_a_seed_repeats_a_run_and_another_seed_does_not(data, tmp_path):
+def test_a_seed_repeats_a_run_and_another_seed_does_not(data, tmp_path):
     first, again, other = (train("transformer", data, tmp_path / str(i), seed=seed) for i, seed in enumerate([1, 1, 2]))
     assert same_weights(first, again)
     assert (weights(first)["embed.conv2.weight"] - weights(other)["embed.conv2.weight"]).abs().mean() > 0.02
 
 
 @pytest.mark.parametrize(("bundle", "workers"), [("conv", 0), ("pool_max", 2)])
-def test_report_26_three_steps_and_three_more_equal_six(data, tmp_path, at_step, bundle, workers):
+def test_three_steps_and_three_more_equal_six(data, tmp_path, at_step, bundle, workers):
     settings = {"max_steps": 6, "steps_per_epoch": 2, "drop_path": 0.3, "num_workers": workers}
     straight = train(bundle, data, tmp_path / "straight", **settings)
     at_step[3] = sigterm
@@ -76,7 +76,7 @@ def test_twenty_sigkills_change_no_bit(data, tmp_path):
     assert not list((tmp_path / "killed").rglob(".partial*"))
 
 
-def test_report_26_a_truncated_checkpoint_is_named_and_kept(stopped, data):
+def test_a_truncated_checkpoint_is_named_and_kept(stopped, data):
     (stopped / LAST).write_bytes((stopped / LAST).read_bytes()[:5000])
     with pytest.raises(VoxmixError, match=r"last.pt: truncated.*--overwrite True"):
         train("conv", data, stopped, max_steps=6)

@@ -17,7 +17,7 @@ def build(kind, plan, **changes):
 
 
 @pytest.mark.parametrize("kind", ["attention", "conv", "unet"])
-def test_report_27_rows_move_by_name_and_the_stem_gains_a_channel(kind):
+def test_rows_move_by_name_and_the_stem_gains_a_channel(kind):
     old_plan = make_plan(label_names=["bladder", "rectum"])
     new_plan = make_plan(label_values=[1, 2, 3], label_names=["Rectum", "prostate", "bladder"], channels=["PET", "CT"])
     old, new = build(kind, old_plan), build(kind, new_plan)
@@ -47,7 +47,7 @@ def test_another_patch_size_keeps_the_function_on_small_patches(position, sides)
         torch.testing.assert_close(new(image), old(image), atol=1e-4, rtol=0)
 
 
-def test_report_28_a_prefix_does_not_hide_weights_and_a_gap_is_an_error():
+def test_a_prefix_does_not_hide_weights_and_a_gap_is_an_error():
     plan = make_plan()
     old, new = build("attention", plan), build("attention", plan)
     prefixed = {f"module.{name}": tensor for name, tensor in old.state_dict().items()}

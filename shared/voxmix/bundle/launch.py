@@ -11,7 +11,7 @@ from typing import Any
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
-from ..errors import VoxmixError, root_cause, some, unknown, user_error
+from ..errors import VoxmixError, out_of_memory, root_cause, some, unknown, user_error
 from ..files import read_json, read_yaml
 from ..settings.source import RunConfig
 from ..settings.table import SETTINGS
@@ -80,6 +80,8 @@ def plain_errors(changes: Sequence[str] = ()) -> Iterator[None]:
     except Exception as error:
         if found := user_error(error):
             raise found from found.__cause__
+        if out_of_memory(error):
+            raise VoxmixError("the network does not fit in the memory. Lower its width or --patch_size.") from error
         if not changes:
             raise
         cause = root_cause(error) if isinstance(error, RuntimeError) else error  # MONAI wraps in RuntimeError

@@ -12,7 +12,7 @@ from monai.bundle import ConfigParser
 from torch import nn
 
 from ..console import progress
-from ..errors import VoxmixError, root_cause, user_error
+from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..nets.cost import count_flops, count_parameters, time_forward
 from ..settings.networks import PRETRAINER, PRETRAINER_ABOUT, SEGMENTERS
 from ..store.card import changed_ids
@@ -161,19 +161,13 @@ def _measure(network: _Network, timed_on: torch.device | None) -> tuple[dict[str
         try:
             cells["seconds"] = f"{time_forward(network.build('cpu'), network.shape, timed_on):.4f}"
         except _FAILURES as error:
-            if _out_of_memory(root_cause(error)):
+            if out_of_memory(root_cause(error)):
                 cells["seconds"] = "out of memory"
             else:
                 fault = fault or _cause(error)
         if timed_on.type == "cuda":
             torch.cuda.empty_cache()
     return cells, fault
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain ``RuntimeError``."""
-    said = re.search("out of memory|DefaultCPUAllocator|bad_alloc", str(error))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def _cause(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..console import say
 from ..data.plan import Plan
-from ..errors import VoxmixError, root_cause, user_error
+from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..infer import ScanEvaluator
 from ..nets.outputs import finest
 from ..settings.source import part
@@ -65,6 +65,8 @@ def _blamed(what: str, remedy: str) -> Iterator[Any]:
     try:
         yield
     except Exception as error:
+        if out_of_memory(error):
+            raise
         cause = root_cause(error)
         raise user_error(error) or VoxmixError(
             f"{what} fails with {type(cause).__name__}: {cause}\n{remedy}"

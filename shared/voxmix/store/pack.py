@@ -10,6 +10,7 @@ from typing import Any
 from ..console import say
 from ..errors import VoxmixError, some
 from ..files import atomic, file_digest, read_json, write_text
+from ..settings.source import is_dynamic, walk
 from .catalog import CONFIGS, PACKAGE, WEIGHTS
 from .record import read_record
 
@@ -28,6 +29,7 @@ _CONTENT = (
     *("configs/logging.conf", OWN_CODE),
 )
 _LOCAL_PATH = re.compile(r"""(?:^|['"(])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
+_PRIVATE_URI = re.compile(r"\w:///|\bfile:/|://[^/\s]+@")
 
 
 def shareable_files(bundle: Path) -> dict[str, Path]:
@@ -48,7 +50,7 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     The zip's one top folder is ``name``, by default the file's stem.
 
     Raises:
-        VoxmixError: if a config holds a local path, or ``archive`` exists with other content.
+        VoxmixError: if a config holds a local path or a private URI, or ``archive`` exists with other content.
     """
     if archive.suffix.lower() != ".zip":
         raise VoxmixError(f"{archive}: the name must end in .zip.")
@@ -78,6 +80,9 @@ def _check(bundle: Path) -> None:
         if found := next(_local_paths(config), None):
             path = bundle / "configs" / f"{name}.json"
             raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")
+        if any(map(_is_private_uri, walk(config))):  # the message must not repeat a password
+            path = bundle / "configs" / f"{name}.json"
+            raise VoxmixError(f"{path}: holds a tracking URI, or a URL with a path or a password. Remove it.")
     if not {"monai_version", "required_packages_version"} <= configs["metadata"].keys():
         raise VoxmixError(f"{bundle / CONFIGS[0]}: does not list the packages' versions. Restore the file.")
     if configs["inference"].get("trained"):
@@ -89,9 +94,12 @@ def _check(bundle: Path) -> None:
         say(f"warning: the zip will need {some(foreign)}, which is not in it. Your own code belongs under scripts/.")
 
 
-def _local_paths(node: Any) -> Iterator[str]:
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _local_paths(child)
-    elif isinstance(node, str) and _LOCAL_PATH.search(re.sub(r"@bundle_root\)?\s*\+\s*['\"]", "", node)):
-        yield node
+def _is_private_uri(node: Any) -> bool:
+    if isinstance(node, dict):
+        return any(key.endswith("tracking_uri") and one and not is_dynamic(one) for key, one in node.items())
+    return isinstance(node, str) and bool(_PRIVATE_URI.search(node))
+
+
+def _local_paths(config: Any) -> Iterator[str]:
+    texts = (node for node in walk(config) if isinstance(node, str))
+    return (text for text in texts if _LOCAL_PATH.search(re.sub(r"@bundle_root\)?\s*\+\s*['\"]", "", text)))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from ..errors import VoxmixError
+from ..errors import VoxmixError, out_of_memory
 
 
 @contextmanager
 def plain_failures(out: Path) -> Iterator[None]:
-    """Say in one line that the disk is full, the GPU is full or a loader worker has died."""
+    """Say in one line that the disk is full, the memory is full or a loader worker has died."""
     again = "The last checkpoint is intact, and the same command goes on from it."
     try:
         yield
@@ -23,7 +23,11 @@ def plain_failures(out: Path) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise VoxmixError(f"{out}: the disk is full. Free some space. {again}") from error
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
+        if out_of_memory(error):
+            raise VoxmixError(
+                "a training step does not fit in the memory. Lower --batch_size or --patch_size."
+            ) from error
         if not re.search(r"^DataLoader worker|in DataLoader worker.*(shared memory|No space)", str(error), re.DOTALL):
             raise
         cause = "a loader worker died, most often for lack of memory or shared memory. Lower --num_workers."
