@@ -2,10 +2,14 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
+
+#: Seconds between two lines of progress in a log.
+LOG_INTERVAL = 60
 
 
 def _silent() -> bool:
@@ -24,8 +28,26 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
+class _Lines(tqdm):
+    """Progress for a log, where nothing can be redrawn: a plain line now and then."""
+
+    _shown = 0.0
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and time.time() - max(self._shown, getattr(self, "start_t", time.time())) >= LOG_INTERVAL:
+            self._shown = time.time()
+            print(self, file=self.fp, flush=True)
+        return False
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
-    """A progress bar that stays hidden for short work, and redraws rarely when it goes to a file."""
-    interval = 0.5 if sys.stderr.isatty() else 30
-    options = {"unit": "case", "delay": 2, "mininterval": interval, "maxinterval": 60, **options}
-    return tqdm(items, desc=description, disable=_silent(), **options)
+    """A progress bar that stays hidden for short work. A file or a pipe gets a line a minute instead."""
+    options = {"unit": "case", "delay": 2, "mininterval": 0.5, "maxinterval": 60, **options}
+    if sys.stderr.isatty():
+        return tqdm(items, desc=description, disable=_silent(), **options)
+    line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    line = options.get("bar_format", line).replace("|{bar}|", "").replace("{bar}", "")
+    return _Lines(items, desc=description, disable=_silent(), **options | {"bar_format": line, "leave": False})

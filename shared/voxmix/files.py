@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
     With ``durable`` the bytes reach the disk before the rename, so the file also survives a power cut.
     """
-    temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
+    temporary = path.with_name(f"{PARTIAL}{os.getpid()}.{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -37,6 +38,25 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def clear_partial(folder: Path) -> None:
+    """Remove the half-written files that a killed process left in ``folder``, but none that another is writing."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        writer = re.match(r"(\d{1,9})\.", path.name.removeprefix(PARTIAL))
+        if not (writer and _is_another_process(int(writer[1]))):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _is_another_process(number: int) -> bool:
+    if os.name != "posix" or number == os.getpid():  # Windows itself refuses to remove an open file
+        return False
+    try:
+        os.kill(number, 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def check_writable(folder: Path) -> None:
@@ -81,6 +101,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise VoxmixError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct that line.") from error
+    except (RecursionError, ValueError) as error:
+        raise _beyond_reading(path, error) from None
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml.SafeLoader) -> Any:
@@ -101,6 +123,13 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml
         raise VoxmixError(
             f"{path}{where}: not valid YAML ({problem}). Indent with spaces and quote odd values."
         ) from error
+    except (RecursionError, ValueError) as error:
+        raise _beyond_reading(path, error) from None
+
+
+def _beyond_reading(path: Path, error: Exception) -> VoxmixError:
+    cause = "is nested too deeply" if isinstance(error, RecursionError) else "has an impossible number or date"
+    return VoxmixError(f"{path}: {cause}. Check that it is the right file.")
 
 
 def file_digest(path: Path) -> str:

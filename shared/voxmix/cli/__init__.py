@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import user_error
+from ..errors import root_cause, user_error
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "demo")
 
@@ -47,7 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     except Exception as error:
-        if (found := user_error(error)) is None:
+        cause = root_cause(error)
+        if found := user_error(error):
+            print(f"error: {found}", file=sys.stderr)
+        elif isinstance(cause, OSError) and cause.filename and not isinstance(cause, FileNotFoundError):
+            print(f"error: {cause.filename}: {cause.strerror}. Check the path and its rights.", file=sys.stderr)
+        else:
             raise
-        print(f"error: {found}", file=sys.stderr)
         return 1

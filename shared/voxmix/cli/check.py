@@ -13,7 +13,10 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", metavar="DATA", type=Path, help="a Decathlon, nnU-Net or KiTS folder, or images/ and labels/"
+        "data",
+        metavar="DATA",
+        type=Path,
+        help="a Decathlon or nnU-Net folder, images/ and labels/, or a folder per case",
     )
     parser.add_argument(
         "--repair",

@@ -1,4 +1,4 @@
-"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2, plain and KiTS layouts."""
+"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts or in a folder each."""
 
 import difflib
 import re
@@ -8,25 +8,38 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import VoxmixError, some
+from .case_folders import CaseFolder, find_case_folders, usual_channels
 from .description import Description, plain, read_description
 from .findings import Finding
-from .io import stem
+from .io import read_mask, stem
 from .kits import Kits, case_of, find_kits
-from .scans import channel_files, channel_groups, child, contents, list_files
+from .numbering import number_organs
+from .scans import channel_files, channel_groups, child, contents, holds_images, list_files, passed_over
 from .table import read_case_table
+from .volume import Volume
 
-_UNLISTED = "left out: dataset.json does not list it under 'training'."
+#: The file that lies in a data set while an import is writing it.
+UNFINISHED = ".import-unfinished"
+_UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
 _ABSENT = "dataset.json lists it, but it has no label file."
 
 
 @dataclass(frozen=True)
 class Case:
-    """One scan, its label map, and its row of ``cases.csv``."""
+    """One scan, its label map, and its row of ``cases.csv``.
+
+    ``organs`` are the data set's, if the label names its own: a file from 3D Slicer, or a folder of masks.
+    """
 
     name: str
     images: tuple[Path, ...]
     label: Path
     columns: Mapping[str, str] = field(default_factory=dict)
+    organs: Mapping[int, str] = field(default_factory=dict)
+
+    def read_label(self) -> Volume:
+        """The label map on its own grid, with the data set's values."""
+        return read_mask(self.label, self.organs)
 
     @property
     def patient(self) -> str:
@@ -39,13 +52,14 @@ class Case:
     def to_item(self) -> dict[str, Any]:
         """The case as an entry of a MONAI data list."""
         images = [str(path) for path in self.images]
-        return {"case": self.name, "image": images, "label": str(self.label), "columns": dict(self.columns)}
+        item = {"case": self.name, "image": images, "label": str(self.label), "columns": dict(self.columns)}
+        return item | ({"named_organs": [list(organ) for organ in self.organs.items()]} if self.organs else {})
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Case":
         """Read an entry of a MONAI data list, which needs only ``image`` and, unless it is unlabelled, ``label``."""
-        images = item_images(item)
-        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}))
+        images, organs = item_images(item), dict(item.get("named_organs", ()))
+        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}), organs)
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,7 @@ def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tup
 
 def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]) -> dict[str, str] | None:
     """Remove a case's row from ``table`` and return it. The row may be named after the label or after the scan."""
-    names = [case.casefold(), *(_key(case_of(path) or path.name) for path in images[:1])]
+    names = [case.casefold(), *(file_key(case_of(path) or path.name) for path in images[:1])]
     return next((table.pop(name) for name in names if name in table), None)
 
 
@@ -96,20 +110,89 @@ def find_cases(root: Path) -> DataSet:
     """
     if not root.is_dir():
         raise VoxmixError(f"{root}: no such folder. Check the path.")
+    require_finished(root)
     image_folder, label_folder = child(root, "imagesTr", "images"), child(root, "labelsTr", "labels")
-    if not (image_folder and label_folder):
-        if kits := find_kits(root):
-            dataset = _pair_kits(kits)
-            return _with_columns(dataset, kits.table) if kits.table else dataset
-        raise VoxmixError(
-            f"{root}: no cases found. It holds {contents(root)}. "
-            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, "
-            "or with KiTS's case_00000/imaging.nii.gz and segmentation.nii.gz."
-        )
     described, table = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
-    dataset = _pair(list_files(image_folder), list_files(label_folder), description)
+    used: list[Path | None]
+    if image_folder and label_folder:
+        images = list_files(image_folder)
+        labels = list_files(label_folder, cases={name.casefold() for name in (*images, *channel_groups(images))})
+        dataset, used = _pair(images, labels, description), [*images.values(), *labels.values()]
+        dataset, used = _without_tests(dataset, root, used)
+    elif kits := find_kits(root):
+        dataset, table = _pair_kits(kits), kits.table
+        used = [*kits.scans.values(), *kits.labels.values(), *kits.annotations()]
+    elif any(one.label and one.scans for one in find_case_folders(root)):
+        dataset, used = _pair_folders(find_case_folders(root), description)
+    else:
+        raise VoxmixError(
+            f"{root}: no cases found. It holds {contents(root)}. "
+            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case, "
+            "as KiTS, BraTS and TotalSegmentator have."
+        )
+    unread = [Finding("", "warning", text) for text in passed_over(root, filter(None, used))]
+    dataset = _with_organs(replace(dataset, findings=(*dataset.findings, *unread)))
     return _with_columns(dataset, table) if table else dataset
+
+
+def require_finished(root: Path) -> None:
+    """Refuse what an interrupted import left, which lacks cases and does not say which organs nobody drew."""
+    if (root / UNFINISHED).exists() or (child(root, "import.json") and not child(root, "cases.csv")):
+        raise VoxmixError(
+            f"{root}: This import did not finish. Run the same 'voxmix import-dicom' command again to complete it."
+        )
+
+
+def file_key(path: str) -> str:
+    """The case that a path in ``dataset.json`` or ``cases.csv`` stands for, in lower case."""
+    name = Path(path.replace("\\", "/"))
+    return (stem(name) or name.name).casefold()
+
+
+def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tuple[DataSet, list[Path | None]]:
+    tests = [folder for name in ("imagesTs", "labelsTs") if (folder := child(root, name)) and holds_images(folder)]
+    notes = [f"the test cases in {some(folder.name for folder in tests)} are not used."] if tests else []
+    if dataset.description.pairs and (count := len({label for _, label in dataset.description.validation})):
+        notes.append(f"the {count} case(s) under 'validation' join the others, since voxmix makes its own folds.")
+    return replace(dataset, findings=(*dataset.findings, *(Finding("", "note", n) for n in notes))), [*used, *tests]
+
+
+def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tuple[DataSet, list[Path | None]]:
+    channels = description.channels or usual_channels([one for one in folders if one.label and one.scans])
+    cases, findings, used = [], [], [one.label for one in folders]
+    for one in folders:
+        try:
+            if one.label:
+                cases.append(Case(one.name, one.images(channels), one.label))
+                used += cases[-1].images
+                continue
+        except VoxmixError as error:
+            findings.append(Finding(one.name, "error", str(error)))
+        used += one.scans.values()
+    if names := [one.name for one in folders if not one.label]:
+        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    if len(channels) > 1 and not description.channels:
+        findings.append(Finding("", "note", f"the channels are {some(channels, 20)}, in this order."))
+    return DataSet(tuple(cases), replace(description, channels=channels), tuple(findings)), used
+
+
+def _with_organs(dataset: DataSet) -> DataSet:
+    """Give the labels that name their own organs one numbering."""
+    found = number_organs([case.label for case in dataset.cases], dataset.description.labels)
+    findings = list(dataset.findings)
+    findings += [
+        Finding(one.name, "error", found.clashes[one.label]) for one in dataset.cases if one.label in found.clashes
+    ]
+    if found.chosen:
+        findings.append(Finding("", "note", f"{found.describe_chosen()} A dataset.json can choose others."))
+    if unused := found.unused_masks():
+        findings.append(
+            Finding("", "warning", f"dataset.json does not name {some(unused, 20)}, so those masks are not read.")
+        )
+    cases = tuple(replace(case, organs=found.organs) if case.label in found.named else case for case in dataset.cases)
+    labels = found.organs if all(case.organs for case in cases) else dataset.description.labels
+    return DataSet(cases, replace(dataset.description, labels=labels), tuple(findings))
 
 
 def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
@@ -118,7 +201,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
     labelled = {name.casefold() for name in labels}
     listed: dict[str, list[str]] = {}
     for image, label in description.pairs:
-        listed.setdefault(_key(label), []).append(_key(image))
+        listed.setdefault(file_key(label), []).append(file_key(image))
 
     listed_scans = {key for keys in listed.values() for key in keys}
     cases, findings, used = [], [], set()
@@ -155,7 +238,7 @@ def _pair_kits(kits: Kits) -> DataSet:
     # A listed label gives its case by its folder, or by its own name if the list was made for another layout.
     known, listed = {name.casefold() for name in (*kits.labels, *kits.unlabelled)}, set()
     for path in (Path(label.replace("\\", "/")) for _, label in description.pairs):
-        listed.add(_key(path.parent.name if path.parent.name.casefold() in known else case_of(path) or path.name))
+        listed.add(file_key(path.parent.name if path.parent.name.casefold() in known else case_of(path) or path.name))
     cases, findings = [], []
     for name, label in kits.labels.items():
         if listed and name.casefold() not in listed:
@@ -168,11 +251,6 @@ def _pair_kits(kits: Kits) -> DataSet:
     if names := kits.unlabelled:
         findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
     return DataSet(tuple(cases), description, tuple(findings))
-
-
-def _key(path: str) -> str:
-    name = Path(path.replace("\\", "/"))
-    return (stem(name) or name.name).casefold()
 
 
 def _with_columns(dataset: DataSet, path: Path) -> DataSet:

@@ -11,6 +11,7 @@ from .cases import Case, DataSet
 from .description import default_names, numbering_clash, plain
 from .findings import Finding
 from .io import MAX_ORGANS
+from .numbering import mixed_values, number_organs
 from .sides import sided_axes
 from .survey import Survey, Surveyor
 
@@ -18,8 +19,10 @@ Surveyed = Sequence[tuple[Case, Survey]]
 
 
 def label_names(dataset: DataSet, surveys: Sequence[Survey]) -> dict[int, str]:
-    """The declared organs or, where none are declared, every value that occurs."""
-    return dataset.description.labels or default_names({organ.value for one in surveys for organ in one.organs})
+    """The declared organs or, where none are declared, every value that occurs, by any name that a label gives it."""
+    named = {value: name for case in dataset.cases for value, name in case.organs.items()}
+    occurring = default_names({organ.value for one in surveys for organ in one.organs})
+    return dataset.description.labels or dict(sorted((occurring | named).items()))
 
 
 def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -> list[Finding]:
@@ -43,6 +46,9 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
             findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
         if not dataset.description.labels:
             findings.append(Finding("", "note", "no dataset.json names the labels, so they are called by value."))
+            values = {case.label: [organ.value for organ in survey.organs] for case, survey in read}
+            if mixed := mixed_values(values):
+                findings.append(Finding("", "error" if mixed[0] else "warning", mixed[1]))
     return findings
 
 
@@ -56,11 +62,14 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
         return
     if unused := [name for value, name in labels.items() if value not in cases_with]:
         yield Finding("", "warning", f"no case has {some(unused)}, which therefore cannot be learnt.")
-    unnamed = labels == default_names(labels)
-    agreed = next((dict(survey.segments) for _, survey in read if survey.segments and unnamed), {})
+    # Only a data list of the user's own has labels whose names nobody has matched yet.
+    unmatched = number_organs([case.label for case, survey in read if survey.segments and not case.organs], {})
+    masks = [(value, survey) for case, survey in read if case.label.is_dir() for value, _ in survey.segments]
+    if empty := sum(all(organ.value != value for organ in survey.organs) for value, survey in masks):
+        yield Finding("", "note", f"{empty} of {len(masks)} masks are empty, so those organs count as absent there.")
     for case, survey in read:
         own = dict(survey.segments)
-        if clash := numbering_clash(case.label, own, labels) or numbering_clash(case.label, own, agreed):
+        if clash := numbering_clash(case.label, own, labels) or unmatched.clashes.get(case.label):
             yield Finding(case.name, "error", clash)
         present = {organ.value: organ.voxels for organ in survey.organs}
         if stray := [f"{value} ({voxels} voxels)" for value, voxels in present.items() if value not in labels]:
@@ -77,6 +86,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
                 case.name, "error", f"{some(drawn)} is declared not contoured but is in {case.label}. {advice}"
             )
         usual = [value for value in labels if 2 * cases_with[value] >= len(read)]
+        if case.label.is_dir():  # an empty mask says that the organ is absent, and a missing one does not
+            usual = [value for value in labels if value not in own]
         if lacking := [labels[value] for value in usual if value not in present and value not in skipped]:
             advice = "If it was just not drawn, say so under 'not_contoured' in cases.csv."
             yield Finding(case.name, "warning", f"has no {some(lacking)}, which will be learnt as absent. {advice}")
@@ -95,7 +106,8 @@ def _channels(read: Surveyed, dataset: DataSet) -> Iterator[Finding]:
         if len(survey.has_air) != expected:
             source = "dataset.json names" if declared else "the other cases have"
             message = f"{some(case.images)} has {len(survey.has_air)} channel(s), but {source} {expected}."
-            yield Finding(case.name, "error", f"{message} Give every case the same channels.")
+            split = " If it is a time series, split it into one 3D file for each time point." * (expected == 1)
+            yield Finding(case.name, "error", f"{message} Give every case the same channels.{split}")
         elif any(share > 0.5 and not air for share, air in zip(with_air, survey.has_air, strict=True)):
             message = "has no voxel as dark as air, unlike the other scans. Check that it is in Hounsfield units."
             yield Finding(case.name, "warning", message)

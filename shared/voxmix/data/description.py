@@ -1,6 +1,5 @@
 """What a data set says about itself: its label names and channels."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ import yaml
 from ..errors import VoxmixError
 from ..files import read_json, read_yaml
 from .io import MAX_LABEL_VALUE, MAX_ORGANS
+from .names import plain
 
 
 @dataclass(frozen=True)
@@ -20,21 +20,17 @@ class Description:
     Attributes:
         labels: organ names by label value, without the background.
         channels: the channels' names, such as ``"CT"``.
-        pairs: the (image, label) paths that a Decathlon file lists for training.
+        pairs: the (image, label) paths that a Decathlon file lists for training and validation.
         credit: the data set's name, reference and licence.
+        validation, test: the pairs of those two lists alone.
     """
 
     labels: dict[int, str] = field(default_factory=dict)
     channels: tuple[str, ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()
     credit: dict[str, str] = field(default_factory=dict)
-
-
-def plain(name: object) -> str:
-    """A name without its letter case and punctuation, for matching."""
-    return "".join(
-        character for character in unicodedata.normalize("NFKC", str(name)).casefold() if character.isalnum()
-    )
+    validation: tuple[tuple[str, str], ...] = ()
+    test: tuple[tuple[str, str], ...] = ()
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:
@@ -62,24 +58,34 @@ def read_description(path: Path) -> Description:
     channels = channels if isinstance(channels, list) else [channels]
     if not all(isinstance(name, str) and name.strip() for name in channels):
         raise VoxmixError(f'{path}: a channel has no name. Name each, as in {{"0": "CT"}}.')
-    listed = content.get("training")
-    entries = [_lower_keys(entry, path) for entry in listed] if isinstance(listed, list) else []
-    if not all(isinstance(entry.get("image"), str | list) and isinstance(entry.get("label"), str) for entry in entries):
-        raise VoxmixError(
-            f"{path}: each entry of 'training' needs an 'image' and a 'label'. Correct or remove the list."
-        )
+    training, validation = _pairs(content, "training", path), _pairs(content, "validation", path)
     return Description(
         labels=parse_labels(content["labels"], path) if "labels" in content else {},
         channels=tuple(name.strip() for name in channels),
         credit={
             key: str(content[key]).strip() for key in ("name", "reference", "licence", "license") if key in content
         },
-        pairs=tuple(
-            (str(image).strip(), entry["label"].strip())
-            for entry in entries
-            for image in (entry["image"] if isinstance(entry["image"], list) else [entry["image"]])
-        ),
+        pairs=tuple(dict.fromkeys(training + validation)) if training else (),
+        validation=validation,
+        test=_pairs(content, "test", path),
     )
+
+
+def _pairs(content: Mapping[str, Any], key: str, path: Path) -> tuple[tuple[str, str], ...]:
+    """The (image, label) paths of one list. Only the list for training must give a label for each image."""
+    pairs: list[tuple[str, str]] = []
+    for item in listed if isinstance(listed := content.get(key), list) else []:
+        entry = _lower_keys(item, path) if key == "training" or isinstance(item, Mapping) else {}
+        images, label = entry.get("image"), entry.get("label")
+        if isinstance(images, str | list) and isinstance(label, str):
+            pairs += [
+                (str(image).strip(), label.strip()) for image in ([images] if isinstance(images, str) else images)
+            ]
+        elif key == "training":
+            raise VoxmixError(
+                f"{path}: each entry of 'training' needs an 'image' and a 'label'. Correct or remove the list."
+            )
+    return tuple(pairs)
 
 
 def read_labels(path: Path) -> dict[int, str]:

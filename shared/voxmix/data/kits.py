@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import VoxmixError, some
 from .description import Description, plain, read_description
 from .io import stem
+from .listing import entries
 
 _CASE = re.compile(r"case_(\d+)", re.I)
 _SCAN = ("imaging",)
@@ -51,6 +52,11 @@ class Kits:
             if case not in self.scans
         }
 
+    def annotations(self) -> list[Path]:
+        """The single raters' and lesions' masks that KiTS ships beside each label, which is made from them."""
+        inside = (entry for case in self.labels for entry in entries(self.folder / case))
+        return [path for path in inside if _name(path) in _SINCE_2021 or _name(path).startswith("aggregated_")]
+
     def require_scans(self) -> None:
         if not self.scans:
             raise VoxmixError(
@@ -82,17 +88,17 @@ def find_kits(source: Path) -> Kits | None:
         return _read(own.parent, [own], own.parent)
     for place in _PLACES:
         folder = _descend(source, place)
-        if folder and any(map(_is_case, entries := _entries(folder))):
-            return _read(folder, entries, source)
-        if not place and any(map(stem, _entries(source))):  # a folder of scans or masks, and no repository
+        if folder and any(map(_is_case, found := entries(folder))):
+            return _read(folder, found, source)
+        if not place and any(map(stem, entries(source))):  # a folder of scans or masks, and no repository
             break
     return None
 
 
-def _read(folder: Path, entries: Sequence[Path], source: Path) -> Kits:
+def _read(folder: Path, found: Sequence[Path], source: Path) -> Kits:
     scans, labels, names = {}, {}, []
     seen: dict[str, Path] = {}
-    for entry in entries:
+    for entry in found:
         scan, label = _file(entry, _SCAN), _file(entry, _LABEL)
         if not (scan or label or (_CASE.fullmatch(entry.name) and entry.is_dir())):
             continue
@@ -113,9 +119,9 @@ def _is_2019(folder: Path) -> bool:
     Neither mistake is silent: the data check warns of an organ that no case has, and refuses an undeclared value.
     """
     labelled = {}
-    for entry in _entries(folder):
+    for entry in entries(folder):
         if match := _CASE.fullmatch(entry.name):
-            names = set(map(_name, _entries(entry)))
+            names = set(map(_name, entries(entry)))
             if names.intersection(_SINCE_2021):
                 return False
             labelled[int(match[1])] = bool(names.intersection(_LABEL))
@@ -126,12 +132,12 @@ def _is_2019(folder: Path) -> bool:
 
 
 def _is_case(folder: Path) -> bool:
-    return bool(_CASE.fullmatch(folder.name)) and any(map(case_of, filter(stem, _entries(folder))))
+    return bool(_CASE.fullmatch(folder.name)) and any(map(case_of, filter(stem, entries(folder))))
 
 
 def _file(folder: Path, names: Sequence[str]) -> Path | None:
     """The image file with the first of ``names`` that the folder has."""
-    files = [path for path in _entries(folder) if stem(path)]
+    files = [path for path in entries(folder) if stem(path)]
     for name in names:
         found = [path for path in files if _name(path) == name]
         if len(found) > 1:
@@ -153,13 +159,5 @@ def _name(path: Path) -> str:
 def _descend(folder: Path, names: Sequence[str]) -> Path | None:
     if not names:
         return folder
-    found = next((entry for entry in _entries(folder) if entry.name.casefold() == names[0]), None)
+    found = next((entry for entry in entries(folder) if entry.name.casefold() == names[0]), None)
     return found and _descend(found, names[1:])
-
-
-def _entries(folder: Path) -> list[Path]:
-    """What a folder holds that is not hidden. A file, or a folder that cannot be read, holds nothing."""
-    try:
-        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except OSError:
-        return []

@@ -41,9 +41,14 @@ class Trace:
 def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[np.ndarray, Trace]:
     """Orient, crop, resample with cubic splines and normalise a (channels, x, y, z) scan. ``name`` is for errors."""
     if len(scan.array) != plan.in_channels:
+        remedy = (
+            "If it is a time series, split it into one 3D file for each time point."
+            if plan.in_channels == 1
+            else "Give one 4D file, or one file a channel ending in _0000, _0001 and so on."
+        )
         raise VoxmixError(
             f"{name}: has {len(scan.array)} channel(s), but the model takes {plan.in_channels} "
-            f"({', '.join(plan.channels)}). Give one 4D file, or one file a channel ending in _0000, _0001 and so on."
+            f"({', '.join(plan.channels)}). {remedy}"
         )
     turned = scan.oriented(plan.axes)
     box = bounding_box(np.asarray(turned.array.any(axis=0))) or tuple(slice(0, side) for side in turned.shape)

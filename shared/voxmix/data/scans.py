@@ -1,65 +1,38 @@
 """Finding scan files in a folder and naming their cases."""
 
 import itertools
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..console import say
 from ..errors import VoxmixError, some
+from .case_folders import find_case_folders, usual_channels
 from .io import SUFFIXES, stem
 from .kits import Kits, case_of, find_kits
+from .listing import child, entries, walk
+from .unread import is_dicom, is_dicom_zip, passed_over
 
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
-#: Without a preamble, a DICOM file starts with a tag of group 2 or 8, in either byte order.
-_FIRST_TAG = re.compile(rb"[\x02\x08]\x00.\x00|\x00\x08\x00.", re.S)
-
-
-def child(folder: Path, *names: str) -> Path | None:
-    """The first of ``names`` that is in ``folder``, in any letter case."""
-    entries = {entry.name.lower(): entry for entry in sorted(folder.iterdir())} if folder.is_dir() else {}
-    return next((entries[name.lower()] for name in names if name.lower() in entries), None)
-
-
-def is_dicom(path: Path) -> bool:
-    """Whether a file starts as DICOM does. One that is unreadable, or called ``.dcm``, counts so as to be reported."""
-    if path.name.startswith(".") or stem(path) or not path.is_file():
-        return False
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(132)
-    except OSError:
-        return True
-    return start[128:] == b"DICM" or bool(_FIRST_TAG.match(start)) or path.suffix.lower() == ".dcm"
 
 
 def contents(folder: Path) -> str:
     """What a folder holds, for the error that says it holds nothing useful."""
-    if any(map(is_dicom, itertools.islice(walk(folder), 1000))):  # whose folders may be named after patients
-        return "DICOM files, which 'voxmix import-dicom' turns into a data set"
-    return some(sorted(entry.name + "/" * entry.is_dir() for entry in folder.iterdir())) or "nothing"
-
-
-def walk(source: Path, *, skip: Path | None = None) -> Iterator[Path]:
-    """The files at or under ``source``, through links, but not in hidden folders or the folder ``skip``."""
-    if source.is_file():
-        yield source
-    visited = {skip.resolve()} if skip else set()
-    for parent, folders, names in os.walk(source, followlinks=True):
-        visited.add(Path(parent).resolve())
-        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited]
-        yield from (Path(parent, name) for name in names)
+    if any(is_dicom(path) or is_dicom_zip(path) for path in itertools.islice(walk(folder), 1000)):
+        return "DICOM files, which 'voxmix import-dicom' turns into a data set"  # whose folders may name patients
+    return some(entry.name + "/" * entry.is_dir() for entry in entries(folder)) or "nothing"
 
 
 def holds_images(source: Path, *, skip: Path | None = None) -> bool:
-    """Whether there is a NIfTI, NRRD or MHA file at or under ``source``."""
+    """Whether there is a file of one of the ``SUFFIXES`` at or under ``source``."""
     return any(map(stem, walk(source, skip=skip)))
 
 
-def list_files(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
+def list_files(source: Path, *, skip: Path | None = None, cases: Collection[str] = ()) -> dict[str, Path]:
     """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
+
+    A subfolder that is named after one of the ``cases`` (in lower case) and holds a mask per organ counts as one file.
 
     Raises:
         VoxmixError: if there are none, or if two have the same base name.
@@ -67,8 +40,11 @@ def list_files(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
     if not source.exists():
         raise VoxmixError(f"{source}: no such file or folder. Check the path.")
     found: dict[str, tuple[str, Path]] = {}
-    for path in sorted(walk(source, skip=skip)):
-        if name := stem(path):
+    inside = [one for one in entries(source) if one.name.casefold() in cases and one.is_dir()]
+    folders = {one for one in inside if (own := [*filter(None, map(stem, walk(one)))]) and not _any_of(own, cases)}
+    files = [path for path in walk(source, skip=skip) if folders.isdisjoint(path.parents)]
+    for path in sorted([*files, *folders]):
+        if name := path.name if path in folders else stem(path):
             other = found.setdefault(name.casefold(), (name, path))[1]
             if other != path:
                 raise VoxmixError(f"{other} and {path} would both be the case '{name}'. Rename or remove one.")
@@ -76,6 +52,10 @@ def list_files(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
         holds = f" It holds {contents(source)}." if source.is_dir() else ""
         raise VoxmixError(f"{source}: no scans found.{holds} Give {', '.join(SUFFIXES)} files or a folder of them.")
     return dict(found.values())
+
+
+def _any_of(names: Sequence[str], cases: Collection[str]) -> bool:
+    return any(name.casefold() in cases for name in names)
 
 
 def channel_groups(files: dict[str, Path]) -> dict[str, dict[int, Path]]:
@@ -94,18 +74,23 @@ def channel_files(group: dict[int, Path]) -> tuple[Path, ...]:
     return tuple(group[channel] for channel in sorted(group))
 
 
-def find_scans(source: Path, channels: int = 1, *, skip: Path | None = None) -> dict[str, tuple[Path, ...]]:
+def find_scans(
+    source: Path, channels: int = 1, *, skip: Path | None = None, names: Sequence[str] = ()
+) -> dict[str, tuple[Path, ...]]:
     """The scans to segment, by case: one file, a folder, or a data set's ``imagesTs``, ``images`` or ``imagesTr``.
 
     A four-digit ending counts as a channel number if the model has several ``channels`` or all such endings are
-    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. KiTS's cases are named after their folders.
+    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. Where each case has a folder, it is named after
+    that, and its files are put in the order of the channels' ``names``.
     """
     folders = [child(source, name) for name in ("imagesTs", "images", "imagesTr")]
-    source = next((found for found in folders if found and any(found.iterdir())), source)
+    source = next((found for found in folders if found and entries(found)), source)
     if kits := find_kits(source):
         return _kits_scans(kits)
     if source.is_file() and (case := case_of(source)):
         return {case: (source,)}
+    if cases := [one for one in find_case_folders(source, names, skip=skip) if one.scans]:
+        return {one.name: one.images(names or usual_channels(cases)) for one in cases}
     files = list_files(source, skip=skip)
     groups = channel_groups(files)
     if channels == 1 and any(set(group) != {0} for group in groups.values()):
@@ -120,6 +105,16 @@ def find_scans(source: Path, channels: int = 1, *, skip: Path | None = None) -> 
             raise VoxmixError(f"{taken[name.casefold()]} and {paths[0]} would both be the case '{name}'. Rename one.")
         scans[name] = paths
     return dict(sorted(scans.items()))
+
+
+def unsegmented(source: Path, scans: Collection[Path], *, skip: Path | None = None) -> list[str]:
+    """What to say of the files under ``source`` that are neither among the ``scans`` nor a data set's labels."""
+    labels = [child(source, name) for name in ("labelsTr", "labelsTs", "labels")]
+    if kits := find_kits(source):
+        labels += [*kits.labels.values(), *kits.annotations()]
+    elif not child(source, "imagesTs", "images", "imagesTr"):
+        labels += [one.label for one in find_case_folders(source, skip=skip)]
+    return passed_over(source, [*scans, *filter(None, labels)], skip=skip)
 
 
 def _kits_scans(kits: Kits) -> dict[str, tuple[Path, ...]]:

@@ -10,11 +10,11 @@ from zipfile import BadZipFile
 import numpy as np
 from scipy import ndimage
 
-from ..console import progress
+from ..console import progress, say
 from ..errors import VoxmixError
 from ..files import atomic, digest, file_digest
 from .cases import Case
-from .io import geometry_warnings, on_grid, read_image, read_mask
+from .io import geometry_warnings, on_grid, read_image, reading_marks, source_files
 from .volume import Volume
 
 SURVEY_FORMAT = 1
@@ -61,7 +61,7 @@ class Survey:
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
     """A case's scan and its label map, on the scan's grid."""
     image = read_image(case.images)
-    return image, on_grid(read_mask(case.label), image, case.label, case.images[0], repair)
+    return image, on_grid(case.read_label(), image, case.label, case.images[0], repair)
 
 
 class Surveyor:
@@ -75,7 +75,8 @@ class Surveyor:
     def __init__(self, repair: str | None = None, folder: Path | None = None) -> None:
         self.repair, self.folder = repair, folder
         self.tick: Callable[[], None] = lambda: None
-        self._known: dict[tuple[Path, ...], Survey | VoxmixError] = {}
+        self._known: dict[tuple[object, ...], Survey | VoxmixError] = {}
+        self._read_only = False
 
     def __call__(self, case: Case) -> Survey:
         result = self.attempt(case)
@@ -95,15 +96,21 @@ class Surveyor:
 
     def attempt(self, case: Case) -> Survey | VoxmixError:
         """The survey, or what is wrong with the case's files."""
-        paths = (*case.images, case.label)
+        paths = (*case.images, case.label, *case.organs.items())
         if paths not in self._known:
             self.tick()
             try:
-                key = digest(SURVEY_FORMAT, self.repair, *map(file_digest, self.files(case)))
-                self._known[paths] = self._stored(case, key)
+                self._known[paths] = self._stored(case, self._key(case))
             except VoxmixError as error:
                 self._known[paths] = VoxmixError(str(error))  # the traceback would keep the voxels alive
         return self._known[paths]
+
+    def _key(self, case: Case) -> str:
+        files = [file for path in self.files(case) for file in source_files(path)]
+        # Which organ a mask is stands in its file's name, and not in its bytes.
+        naming = [[*case.organs.items(), *(file.name for file in files if case.label in file.parents)]]
+        marks = [*reading_marks(files), *(naming if case.organs else ())]
+        return digest(SURVEY_FORMAT, self.repair, *map(file_digest, files), *marks)
 
     def _stored(self, case: Case, key: str) -> Survey:
         path = self.folder / "surveys" / f"{key}.npz" if self.folder else None
@@ -114,15 +121,20 @@ class Surveyor:
                     **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
                 )
         survey = _survey(*self.read(case), key, self.max_sample)
-        if path:
+        if path and not self._read_only:
             facts = asdict(survey)
-            with atomic(path) as temporary:
-                np.savez(temporary, sample=facts.pop("sample"), facts=json.dumps(facts))
+            try:
+                with atomic(path) as temporary:
+                    np.savez(temporary, sample=facts.pop("sample"), facts=json.dumps(facts))
+            except VoxmixError:  # no fault of the case's
+                self._read_only = True
+                say(f"warning: the cache in {self.folder} cannot be written. Pass another folder as --cache_dir.")
         return survey
 
 
 def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> Survey:
     warnings, segments = geometry_warnings(image), list(label.names.items())
+    warnings += [f"its label: {note}" for note in label.notes if note not in image.notes]
     image, label = image.oriented("SAR"), label.oriented("SAR")
     values = np.ascontiguousarray(label.array)
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}

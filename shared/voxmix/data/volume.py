@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from nibabel import orientations
@@ -16,18 +17,29 @@ SHEAR_LIMIT_DEGREES = 0.5
 Box = tuple[slice, ...]
 
 
+class Segment(NamedTuple):
+    """An organ of a segmentation from 3D Slicer: the voxels that have ``value`` in the channel ``layer``."""
+
+    name: str
+    value: int
+    layer: int
+
+
 @dataclass(frozen=True, eq=False)
 class Volume:
     """Voxels whose last three axes are spatial, and the affine from those indices to RAS millimetres.
 
     ``header`` is the NIfTI header that the voxels came with, if any, so that a mask can repeat its geometry.
-    ``names`` are those that a segmentation from 3D Slicer gives its label values.
+    ``names`` are those that a label map itself gives its values, and ``segments`` those of a file as it is stored.
+    ``notes`` are what the reader has to tell the user.
     """
 
     array: np.ndarray
     affine: np.ndarray
     header: Any = field(default=None, repr=False)
     names: dict[int, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    segments: Sequence[Segment] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,6 +77,37 @@ class Volume:
 
     def same_grid(self, other: "Volume") -> bool:
         return self.shape == other.shape and self.corner_offset_mm(other) <= GRID_TOLERANCE * min(self.spacing)
+
+    def offset_in(self, grid: "Volume") -> np.ndarray | None:
+        """The index in ``grid`` of this box's first corner, or ``None`` if its voxels are not those of that lattice."""
+        turned = self.oriented(grid.axes)
+        start = np.rint(np.linalg.solve(grid.affine, turned.affine[:, 3])[:3]).astype(int)
+        shape = np.maximum(turned.shape, 2)  # a single slice has a thickness too
+        return start if grid.window(start, shape).same_grid(turned.window((0, 0, 0), shape)) else None
+
+    def is_box_of(self, grid: "Volume") -> bool:
+        """Whether this is ``grid``, cropped or padded. A box of its size in another place has a wrong header."""
+        turned = self.oriented(grid.axes)
+        return turned.same_grid(grid) or (turned.shape != grid.shape and self.offset_in(grid) is not None)
+
+    def window(self, start: Any, shape: Any) -> "Volume":
+        """An empty box of this lattice, which may reach past the array. It takes no memory."""
+        affine = self.affine.copy()
+        affine[:, 3] = self.affine @ [*start, 1]
+        return Volume(np.broadcast_to(np.uint8(0), tuple(map(int, shape))), affine)
+
+    def boxed(self, grid: "Volume") -> "Volume":
+        """A 3D map cropped and padded to ``grid``, whose lattice it shares."""
+        turned = self.oriented(grid.axes)
+        array = turned.array
+        if not turned.same_grid(grid):
+            start = self.offset_in(grid)
+            assert start is not None
+            low, high = np.clip(start, 0, grid.shape), np.clip(start + turned.shape, 0, grid.shape)
+            array = np.zeros(grid.shape, array.dtype)
+            if (high > low).all():
+                array[tuple(map(slice, low, high))] = turned.array[tuple(map(slice, low - start, high - start))]
+        return replace(self, array=array, affine=grid.affine, header=grid.header)
 
     def content_hash(self) -> str:
         """A hash of the voxel values that a new name, format, data type or axis order does not change."""

@@ -37,17 +37,20 @@ def score_case(
     tolerance_mm: float = 2.0,
     not_contoured: Collection[int] = (),
     organ_tolerances: Mapping[int, float] | None = None,
+    diagonal_mm: float | None = None,
 ) -> list[OrganScore]:
     """Score each of ``labels`` on two 3D label maps that share a grid.
 
     A missed or invented organ scores 0 for both Dice measures and the scan's diagonal for every distance.
-    ``organ_tolerances`` replace ``tolerance_mm`` for some label values.
+    ``organ_tolerances`` replace ``tolerance_mm`` for some label values. Give ``diagonal_mm`` if the maps are not
+    of the scan's size.
     """
     tolerances = organ_tolerances or {}
     for tolerance in (tolerance_mm, *tolerances.values()):
         check_tolerance(tolerance)
     if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
+    diagonal_mm = diagonal_mm or float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
     found = organ_boxes(prediction.array), organ_boxes(reference.array)
     scores = []
     for value, organ in labels.items():
@@ -62,7 +65,7 @@ def score_case(
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
             status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
-            measures = _measure(Pair(predicted, drawn, reference, tolerance), both=status == "ok")
+            measures = _measure(Pair(predicted, drawn, reference, tolerance), status == "ok", diagonal_mm)
             scores.append(
                 OrganScore(case=case, label=label, organ=organ, status=status, tolerance_mm=tolerance, **measures)
             )
@@ -75,7 +78,6 @@ def _union(boxes: list[Box]) -> Box:
     )
 
 
-def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
-    diagonal = float(np.linalg.norm(np.multiply(pair.grid.shape, pair.grid.spacing)))
+def _measure(pair: Pair, both: bool, diagonal: float) -> dict[str, float | None]:
     worst = {} if both else {"overlap": 0.0, "distance": diagonal}
     return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}

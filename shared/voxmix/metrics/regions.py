@@ -19,6 +19,7 @@ def score_regions(
     tolerance_mm: float = 2.0,
     not_contoured: Collection[int] = (),
     organ_tolerances: Mapping[int, float] | None = None,
+    diagonal_mm: float | None = None,
 ) -> list[OrganScore]:
     """Score each of ``regions`` as one organ, on two 3D label maps that share a grid.
 
@@ -37,6 +38,7 @@ def score_regions(
             {1: name},
             tolerance_mm=(organ_tolerances or {}).get(label, tolerance_mm),
             not_contoured=[1] if any(value in not_contoured for value in members) else [],
+            diagonal_mm=diagonal_mm,
         )
         scores.append(replace(score, label=label))
     return scores

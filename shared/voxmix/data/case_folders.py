@@ -1,0 +1,119 @@
+"""Layouts with a folder for each case: one mask per organ (TotalSegmentator), or one file per channel (BraTS)."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import VoxmixError, some
+from .io import stem
+from .listing import child, entries
+from .names import channel_key
+
+_LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
+_LABEL_FOLDERS = ("segmentations", "masks", "labels")
+
+
+@dataclass(frozen=True)
+class CaseFolder:
+    """``scans`` go by what their names add to the folder's, such as ``t1ce``. ``label`` is a file or a folder."""
+
+    path: Path
+    scans: Mapping[str, Path]
+    label: Path | None
+
+    @property
+    def name(self) -> str:
+        return self.path.absolute().name
+
+    def has(self, channels: Sequence[str]) -> bool:
+        """Whether each of ``channels`` has a file of its own here."""
+        keys = set(map(channel_key, channels))
+        return 0 < len(keys) == len(channels) and keys <= set(map(channel_key, self.scans))
+
+    def images(self, channels: Sequence[str]) -> tuple[Path, ...]:
+        """The files in the order of ``channels``. A lone file is the whole scan, unless it is one of several."""
+        by_key = {channel_key(role): path for role, path in self.scans.items()}
+        keys = list(map(channel_key, channels))
+        if self.has(channels):
+            return tuple(by_key[key] for key in keys)
+        if len(by_key) == 1 and by_key.keys().isdisjoint(keys):
+            return tuple(by_key.values())
+        raise VoxmixError(
+            f"{self.path}: has {some(path.name for path in self.scans.values()) or 'no scan'}, but the channels are "
+            f"{some(channels, 10) or 'not named'}. Give one file a channel, named after the channel."
+        )
+
+
+def read_case_folder(folder: Path) -> CaseFolder:
+    """Raises: VoxmixError: if two files would be the same channel, or both the label."""
+    prefix = re.compile(re.escape(folder.absolute().name) + r"[-_. ]+(?=.)", re.I)
+    found: dict[str, tuple[str, Path]] = {}
+    for path in entries(folder):
+        if name := stem(path):
+            role = name[match.end() :] if (match := prefix.match(name)) else name
+            is_label = role.lower() in _LABEL_FILES or path.name.lower().endswith(".seg.nrrd")
+            key = "/" if is_label else channel_key(role)
+            if (other := found.setdefault(key, (role, path))[1]) != path:
+                what = "label" if is_label else role
+                raise VoxmixError(f"{other} and {path} would both be the case's {what}. Move one away.")
+    masks = child(folder, *_LABEL_FOLDERS)
+    label = found.pop("/")[1] if "/" in found else masks if masks and any(map(stem, entries(masks))) else None
+    return CaseFolder(folder, dict(found[key] for key in sorted(found)), label)
+
+
+def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path | None = None) -> list[CaseFolder]:
+    """The case folders in ``source``, or ``source`` as the only one; none if it is another layout.
+
+    A label beside a scan shows the layout. So do files named after several ``channels``, and a file name that
+    folders share, such as ``ct.nii.gz``.
+    """
+    inside = [one for one in entries(source) if one.is_dir() and not (skip and one.resolve() == skip.resolve())]
+    if _is_case(source, channels) and not any(_is_case(one, channels) for one in inside):
+        return [read_case_folder(source)]
+    files = [[name.casefold() for name in map(stem, entries(folder)) if name] for folder in inside]
+    shared = max(map(len, files), default=0) == 1 and max(Counter(itertools.chain(*files)).values()) > 1
+    shared |= sum(any(channel_key(name) in map(channel_key, channels) for name in names) for names in files) > 1
+    if not (shared or any(_is_case(one, channels) or _has_label(one) for one in inside)):
+        return []
+    if twice := [name for name, count in Counter(one.name.casefold() for one in inside).items() if count > 1]:
+        raise VoxmixError(f"{source}: two folders would both be the case '{twice[0]}'. Rename or remove one.")
+    return [case for case in map(read_case_folder, inside) if case.scans or case.label]
+
+
+def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
+    """The channels that at least half of the cases have a file for; none if a case is one file of no telling name."""
+    counts = Counter(channel_key(role) for case in cases for role in case.scans)
+    spelling = {channel_key(role): role for case in reversed(cases) for role in case.scans}
+    keys = sorted(key for key, count in counts.items() if 2 * count >= len(cases))
+    if all(len(case.scans) <= 1 for case in cases) and list(counts) != ["ct"]:
+        return ()
+    return tuple("CT" if key == "ct" else spelling[key] for key in keys)
+
+
+def _roles(folder: Path) -> list[str]:
+    own = re.escape(folder.absolute().name)
+    return [re.sub(rf"^{own}[-_. ]+", "", name, flags=re.I).lower() for name in map(stem, entries(folder)) if name]
+
+
+def _has_label(folder: Path) -> bool:
+    """A label that is named after no case, or one from 3D Slicer beside a single scan."""
+    roles, masks = _roles(folder), child(folder, *_LABEL_FOLDERS)
+    drawn = sum(path.name.lower().endswith(".seg.nrrd") for path in entries(folder))
+    in_folder = bool(masks and _roles(masks) and (len(roles) == 1 or masks.name.lower() == _LABEL_FOLDERS[0]))
+    return in_folder or any(role in _LABEL_FILES for role in roles) or (drawn, len(roles)) == (1, 2)
+
+
+def _is_case(folder: Path, channels: Sequence[str]) -> bool:
+    """Whether a folder is one case beyond doubt, and no folder of several scans."""
+    roles = _roles(folder)
+    if len(channels) > 1 and len(set(map(channel_key, channels)) & set(map(channel_key, roles))) > 1:
+        return True
+    masks = child(folder, _LABEL_FOLDERS[0])
+    named = any(
+        (stem(path) or "").lower() in (f"{folder.absolute().name}{mark}seg".lower() for mark in "-_")
+        for path in entries(folder)
+    )
+    return named or bool(len(roles) == 1 and masks and _roles(masks))
