@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 #: Seconds between two lines of progress in a log.
-LOG_INTERVAL = 60
+LOG_INTERVAL = 30
 
 
 def _silent() -> bool:
@@ -29,22 +29,31 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 
 class _Lines(tqdm):
-    """Progress for a log, where nothing can be redrawn: a plain line now and then."""
+    """Progress for a log, where nothing can be redrawn: a plain line at first, now and then, and at the end."""
 
-    _shown = 0.0
+    _shown: tuple[float, float] | None = None
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None and time.time() - max(self._shown, getattr(self, "start_t", time.time())) >= LOG_INTERVAL:
-            self._shown = time.time()
-            print(self, file=self.fp, flush=True)
+        due = self._shown is None or time.monotonic() - self._shown[0] >= LOG_INTERVAL
+        if msg is None and due and self.format_dict["elapsed"] >= self.delay:
+            self._print()
         return False
+
+    def close(self) -> None:
+        if not self.disable and self._shown and self._shown[1] != self.n:
+            self._print()
+        super().close()
 
     def clear(self, nolock: bool = False) -> None:
         pass
 
+    def _print(self) -> None:
+        self._shown = (time.monotonic(), self.n)
+        print(self, file=self.fp, flush=True)
+
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
-    """A progress bar that stays hidden for short work. A file or a pipe gets a line a minute instead."""
+    """A progress bar that stays hidden for short work. A file or a pipe gets two lines a minute instead."""
     options = {"unit": "case", "delay": 2, "mininterval": 0.5, "maxinterval": 60, **options}
     if sys.stderr.isatty():
         return tqdm(items, desc=description, disable=_silent(), **options)

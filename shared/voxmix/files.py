@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +19,8 @@ from .errors import VoxmixError
 MAX_TEXT_BYTES = 16 * 2**20
 PARTIAL = ".partial-"
 
+_BEING_WRITTEN: set[Path] = set()
+
 
 @contextmanager
 def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
@@ -25,6 +29,7 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     With ``durable`` the bytes reach the disk before the rename, so the file also survives a power cut.
     """
     temporary = path.with_name(f"{PARTIAL}{os.getpid()}.{uuid.uuid4().hex[:8]}-{path.name}")
+    _BEING_WRITTEN.add(temporary)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -38,6 +43,30 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+        _BEING_WRITTEN.discard(temporary)
+
+
+@contextmanager
+def tidy_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process at once, but first removes the files that it was writing."""
+
+    def end(number: int, _: object) -> None:
+        for path in _BEING_WRITTEN.copy():
+            if path.name.startswith(f"{PARTIAL}{os.getpid()}."):  # a forked worker inherits the set
+                with suppress(OSError):
+                    path.unlink()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        os._exit(128 + number)  # the first process of a container survives its own signal
+
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def clear_partial(folder: Path) -> None:

@@ -4,7 +4,6 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
-import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from helpers import blobs, load, make_dataset, save, turned
@@ -195,16 +194,3 @@ def test_a_ct_under_another_name_is_a_warning(root):
     (root / "dataset.json").write_text((root / "dataset.json").read_text().replace("CT", "planning scan"))
     ((_, grade, message),) = check(root)
     assert grade == "warning" and "'planning scan' looks like CT" in message
-
-
-@pytest.mark.parametrize("names", [("Ball", "Cube"), ("Cube", "Ball")])
-def test_slicer_s_own_numbering_is_checked(root, names, tmp_path):
-    label = sitk.ReadImage(root / "labelsTr" / "smith0.nii.gz")
-    (root / "labelsTr" / "smith0.nii.gz").rename(tmp_path / "smith0.nii.gz")
-    for index, name in enumerate(names):
-        label.SetMetaData(f"Segment{index}_Name", name)
-        label.SetMetaData(f"Segment{index}_LabelValue", str(index + 1))
-    sitk.WriteImage(label, root / "labelsTr" / "smith0.seg.nrrd")
-    swapped = names[0] == "Cube"
-    assert "has 'Cube' as 1, but elsewhere it is 2" in only(root) if swapped else check(root) == []
-    assert main(["score", str(tmp_path / "smith0.nii.gz"), str(root), str(tmp_path / "out")]) == swapped

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import root_cause, user_error
+from ..files import tidy_on_sigterm
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "demo")
 
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
-        return arguments.run(arguments) or 0
+        with tidy_on_sigterm():
+            return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

@@ -95,8 +95,14 @@ class Cache:
         image, trace = prepare_image(scan, self.plan, case.images[0])
         label = prepare_label(mask, self.plan, trace, image.shape[1:])
         for part, array in zip(_PARTS, (image.astype(np.float16), label, _positions(label)), strict=True):
-            with atomic(self.entry(case).path(part)) as temporary:
-                np.save(temporary, np.ascontiguousarray(array))
+            try:
+                with atomic(self.entry(case).path(part)) as temporary:
+                    np.save(temporary, np.ascontiguousarray(array))
+            except VoxmixError as error:
+                cause = getattr(error.__cause__, "strerror", None) or error.__cause__
+                raise VoxmixError(
+                    f"{self.folder.parent}: the cache cannot be written ({cause}). Pass another folder as --cache_dir."
+                ) from None
 
 
 def _positions(label: np.ndarray) -> np.ndarray:

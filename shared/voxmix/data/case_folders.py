@@ -1,6 +1,5 @@
 """Layouts with a folder for each case: one mask per organ (TotalSegmentator), or one file per channel (BraTS)."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,8 @@ from .names import channel_key
 
 _LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
 _LABEL_FOLDERS = ("segmentations", "masks", "labels")
+_REST = re.compile(r"[-_. ]+(.+)")
+_NO_CASE = re.compile(r"(images|labels)(..)?|segmentations|masks", re.I)
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,10 @@ class CaseFolder:
 
 def read_case_folder(folder: Path) -> CaseFolder:
     """Raises: VoxmixError: if two files would be the same channel, or both the label."""
-    prefix = re.compile(re.escape(folder.absolute().name) + r"[-_. ]+(?=.)", re.I)
     found: dict[str, tuple[str, Path]] = {}
     for path in entries(folder):
         if name := stem(path):
-            role = name[match.end() :] if (match := prefix.match(name)) else name
+            role = _role(folder, name)
             is_label = role.lower() in _LABEL_FILES or path.name.lower().endswith(".seg.nrrd")
             key = "/" if is_label else channel_key(role)
             if (other := found.setdefault(key, (role, path))[1]) != path:
@@ -68,19 +68,31 @@ def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path 
     """The case folders in ``source``, or ``source`` as the only one; none if it is another layout.
 
     A label beside a scan shows the layout. So do files named after several ``channels``, and a file name that
-    folders share, such as ``ct.nii.gz``.
+    folders share, such as ``ct.nii.gz``. Cases may be grouped in folders, as BraTS's ``HGG`` and ``LGG``.
     """
-    inside = [one for one in entries(source) if one.is_dir() and not (skip and one.resolve() == skip.resolve())]
+    inside = _subfolders(source, skip)
     if _is_case(source, channels) and not any(_is_case(one, channels) for one in inside):
         return [read_case_folder(source)]
-    files = [[name.casefold() for name in map(stem, entries(folder)) if name] for folder in inside]
-    shared = max(map(len, files), default=0) == 1 and max(Counter(itertools.chain(*files)).values()) > 1
-    shared |= sum(any(channel_key(name) in map(channel_key, channels) for name in names) for names in files) > 1
-    if not (shared or any(_is_case(one, channels) or _has_label(one) for one in inside)):
-        return []
-    if twice := [name for name, count in Counter(one.name.casefold() for one in inside).items() if count > 1]:
-        raise VoxmixError(f"{source}: two folders would both be the case '{twice[0]}'. Rename or remove one.")
-    return [case for case in map(read_case_folder, inside) if case.scans or case.label]
+    inside = [one for at in inside for one in ([at] if _stems(at) or _has_label(at) else _subfolders(at, skip))]
+    shared = Counter(name.casefold() for one in inside for name in _stems(one))
+    keys = set(map(channel_key, channels))
+    cases = [
+        one
+        for one in inside
+        if _is_case(one, channels)
+        or _has_label(one)
+        or (len(names := _stems(one)) == 1 and shared[names[0].casefold()] > 1)
+        or any(shared[name.casefold()] > 1 and channel_key(name) in keys for name in names)
+    ]
+    # A case that lacks its label has files named as the others' are. Any other folder just holds scans.
+    roles = {role for one in cases for role in _roles(one)}
+    sure = set(cases)
+    cases = [one for one in inside if one in sure or roles.intersection(_roles(one))]
+    seen: dict[str, Path] = {}
+    for one in cases:
+        if (other := seen.setdefault(one.name.casefold(), one)) != one:
+            raise VoxmixError(f"{other} and {one} would both be the case '{one.name}'. Rename or remove one.")
+    return [read_case_folder(one) for one in sorted(cases, key=lambda one: one.name)]
 
 
 def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
@@ -93,9 +105,23 @@ def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
     return tuple("CT" if key == "ct" else spelling[key] for key in keys)
 
 
+def _subfolders(folder: Path, skip: Path | None) -> list[Path]:
+    found = (one for one in entries(folder) if one.is_dir() and not _NO_CASE.fullmatch(one.name))
+    return [one for one in found if not (skip and one.resolve() == skip.resolve())]
+
+
+def _stems(folder: Path) -> list[str]:
+    return [name for name in map(stem, entries(folder)) if name]
+
+
+def _role(folder: Path, name: str) -> str:
+    """What a file's name adds to its folder's."""
+    own = folder.absolute().name.casefold()
+    return (name.casefold().startswith(own) and (rest := _REST.fullmatch(name, len(own))) and rest[1]) or name
+
+
 def _roles(folder: Path) -> list[str]:
-    own = re.escape(folder.absolute().name)
-    return [re.sub(rf"^{own}[-_. ]+", "", name, flags=re.I).lower() for name in map(stem, entries(folder)) if name]
+    return [_role(folder, name).lower() for name in _stems(folder)]
 
 
 def _has_label(folder: Path) -> bool:
@@ -112,8 +138,5 @@ def _is_case(folder: Path, channels: Sequence[str]) -> bool:
     if len(channels) > 1 and len(set(map(channel_key, channels)) & set(map(channel_key, roles))) > 1:
         return True
     masks = child(folder, _LABEL_FOLDERS[0])
-    named = any(
-        (stem(path) or "").lower() in (f"{folder.absolute().name}{mark}seg".lower() for mark in "-_")
-        for path in entries(folder)
-    )
+    named = any(name.lower() != "seg" and _role(folder, name).lower() == "seg" for name in _stems(folder))
     return named or bool(len(roles) == 1 and masks and _roles(masks))

@@ -13,9 +13,11 @@ from .description import Description, plain, read_description
 from .findings import Finding
 from .io import read_mask, stem
 from .kits import Kits, case_of, find_kits
+from .listing import child
 from .numbering import number_organs
-from .scans import channel_files, channel_groups, child, contents, holds_images, list_files, passed_over
+from .scans import channel_files, channel_groups, contents, holds_images, list_files
 from .table import read_case_table
+from .unread import passed_over
 from .volume import Volume
 
 #: The file that lies in a data set while an import is writing it.
@@ -115,6 +117,7 @@ def find_cases(root: Path) -> DataSet:
     described, table = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
     used: list[Path | None]
+    folders = [] if (image_folder and label_folder) or find_kits(root) else find_case_folders(root)
     if image_folder and label_folder:
         images = list_files(image_folder)
         labels = list_files(label_folder, cases={name.casefold() for name in (*images, *channel_groups(images))})
@@ -123,13 +126,13 @@ def find_cases(root: Path) -> DataSet:
     elif kits := find_kits(root):
         dataset, table = _pair_kits(kits), kits.table
         used = [*kits.scans.values(), *kits.labels.values(), *kits.annotations()]
-    elif any(one.label and one.scans for one in find_case_folders(root)):
-        dataset, used = _pair_folders(find_case_folders(root), description)
+    elif any(one.label and one.scans for one in folders):
+        dataset, used = _pair_folders(folders, description)
     else:
         raise VoxmixError(
             f"{root}: no cases found. It holds {contents(root)}. "
-            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case, "
-            "as KiTS, BraTS and TotalSegmentator have."
+            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case: "
+            "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
         )
     unread = [Finding("", "warning", text) for text in passed_over(root, filter(None, used))]
     dataset = _with_organs(replace(dataset, findings=(*dataset.findings, *unread)))
@@ -153,7 +156,8 @@ def file_key(path: str) -> str:
 def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tuple[DataSet, list[Path | None]]:
     tests = [folder for name in ("imagesTs", "labelsTs") if (folder := child(root, name)) and holds_images(folder)]
     notes = [f"the test cases in {some(folder.name for folder in tests)} are not used."] if tests else []
-    if dataset.description.pairs and (count := len({label for _, label in dataset.description.validation})):
+    held_out = {file_key(label) for _, label in dataset.description.validation}
+    if count := sum(case.name.casefold() in held_out for case in dataset.cases):
         notes.append(f"the {count} case(s) under 'validation' join the others, since voxmix makes its own folds.")
     return replace(dataset, findings=(*dataset.findings, *(Finding("", "note", n) for n in notes))), [*used, *tests]
 
@@ -180,6 +184,7 @@ def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tu
 def _with_organs(dataset: DataSet) -> DataSet:
     """Give the labels that name their own organs one numbering."""
     found = number_organs([case.label for case in dataset.cases], dataset.description.labels)
+    found.require_names(case.label for case in dataset.cases)
     findings = list(dataset.findings)
     findings += [
         Finding(one.name, "error", found.clashes[one.label]) for one in dataset.cases if one.label in found.clashes
@@ -226,7 +231,8 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
         for name, path in images.items()
         if path not in used
     ]
-    absent = listed.keys() - labelled
+    # Validation cases in folders of their own are named among the files that are not read.
+    absent = listed.keys() - labelled - {file_key(label) for _, label in description.validation}
     findings += [Finding(name, "warning", _ABSENT) for name in sorted(absent)]
     return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
 

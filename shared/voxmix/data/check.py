@@ -46,7 +46,7 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
             findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
         if not dataset.description.labels:
             findings.append(Finding("", "note", "no dataset.json names the labels, so they are called by value."))
-            values = {case.label: [organ.value for organ in survey.organs] for case, survey in read}
+            values = {str(case.label): [organ.value for organ in survey.organs] for case, survey in read}
             if mixed := mixed_values(values):
                 findings.append(Finding("", "error" if mixed[0] else "warning", mixed[1]))
     return findings

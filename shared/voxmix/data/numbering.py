@@ -36,6 +36,14 @@ class Numbering:
         names = {name for path, own in self.named.items() if path.is_dir() for name in own}
         return sorted(name for name in names if plain(name) not in known)
 
+    def require_names(self, labels: Iterable[Path]) -> None:
+        """Refuse plain label maps among ``labels`` if values were chosen, since theirs may mean anything."""
+        if self.chosen and (plain_maps := [path for path in labels if path not in self.named]):
+            raise VoxmixError(
+                f"{plain_maps[0]}: has values without names, and {next(iter(self.named))} has names without values. "
+                "Name the values in dataset.json or with --labels."
+            )
+
     def describe_chosen(self) -> str:
         listed = some((f"{value} {name}" for value, name in self.chosen.items()), 20)
         return f"nothing gives these organs a value, so they are numbered {listed}."
@@ -88,7 +96,7 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
     return Numbering(dict(sorted((organs | chosen).items())), named, chosen, clashes)
 
 
-def mixed_values(values: Mapping[Path, Collection[int]]) -> tuple[bool, str] | None:
+def mixed_values(values: Mapping[str, Collection[int]]) -> tuple[bool, str] | None:
     """What to say if unnamed masks fall into groups that share no value, as when some mark one organ 1 and some 255.
 
     The first entry tells whether it is that very case, which leaves no doubt.
@@ -98,12 +106,12 @@ def mixed_values(values: Mapping[Path, Collection[int]]) -> tuple[bool, str] | N
         for value in own:
             linked.merge(value, min(own))
     groups = defaultdict(list)
-    for path, own in values.items():
+    for mask, own in values.items():
         if own:
-            groups[tuple(sorted(linked.subset(min(own))))].append(path)
+            groups[tuple(sorted(linked.subset(min(own))))].append(mask)
     if len(groups) < 2:
         return None
-    listed = "; ".join(f"{some(group)} in {some(paths, 3)}" for group, paths in sorted(groups.items())[:5])
+    listed = "; ".join(f"{some(group)} in {some(masks, 3)}" for group, masks in sorted(groups.items())[:5])
     return (255,) in groups, (
         f"the masks use different values: {listed}. If those mean one organ, save all masks with the same value. "
         "If not, name the values in dataset.json or with --labels."

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ..console import say
@@ -29,10 +29,13 @@ def holds_images(source: Path, *, skip: Path | None = None) -> bool:
     return any(map(stem, walk(source, skip=skip)))
 
 
-def list_files(source: Path, *, skip: Path | None = None, cases: Collection[str] = ()) -> dict[str, Path]:
+def list_files(
+    source: Path, *, skip: Path | None = None, cases: Collection[str] = (), taken: Mapping[str, Path] | None = None
+) -> dict[str, Path]:
     """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
 
     A subfolder that is named after one of the ``cases`` (in lower case) and holds a mask per organ counts as one file.
+    So does each of the folders that are ``taken`` for a case already.
 
     Raises:
         VoxmixError: if there are none, or if two have the same base name.
@@ -41,10 +44,11 @@ def list_files(source: Path, *, skip: Path | None = None, cases: Collection[str]
         raise VoxmixError(f"{source}: no such file or folder. Check the path.")
     found: dict[str, tuple[str, Path]] = {}
     inside = [one for one in entries(source) if one.name.casefold() in cases and one.is_dir()]
-    folders = {one for one in inside if (own := [*filter(None, map(stem, walk(one)))]) and not _any_of(own, cases)}
-    files = [path for path in walk(source, skip=skip) if folders.isdisjoint(path.parents)]
+    folders = {one: one.name for one in inside if _holds_organs(one, cases)}
+    folders |= {path: name for name, path in (taken or {}).items()}
+    files = [path for path in walk(source, skip=skip) if folders.keys().isdisjoint(path.parents)]
     for path in sorted([*files, *folders]):
-        if name := path.name if path in folders else stem(path):
+        if name := folders.get(path) or stem(path):
             other = found.setdefault(name.casefold(), (name, path))[1]
             if other != path:
                 raise VoxmixError(f"{other} and {path} would both be the case '{name}'. Rename or remove one.")
@@ -54,8 +58,9 @@ def list_files(source: Path, *, skip: Path | None = None, cases: Collection[str]
     return dict(found.values())
 
 
-def _any_of(names: Sequence[str], cases: Collection[str]) -> bool:
-    return any(name.casefold() in cases for name in names)
+def _holds_organs(folder: Path, cases: Collection[str]) -> bool:
+    names = [name.casefold() for name in map(stem, walk(folder)) if name]
+    return bool(names) and not any(name in cases for name in names)
 
 
 def channel_groups(files: dict[str, Path]) -> dict[str, dict[int, Path]]:
@@ -89,15 +94,19 @@ def find_scans(
         return _kits_scans(kits)
     if source.is_file() and (case := case_of(source)):
         return {case: (source,)}
-    if cases := [one for one in find_case_folders(source, names, skip=skip) if one.scans]:
-        return {one.name: one.images(names or usual_channels(cases)) for one in cases}
-    files = list_files(source, skip=skip)
+    cases = find_case_folders(source, names, skip=skip)
+    cases = cases if any(one.scans for one in cases) else []
+    files = list_files(source, skip=skip, taken={one.name: one.path for one in cases})
+    for one in cases:
+        del files[one.name]
     groups = channel_groups(files)
     if channels == 1 and any(set(group) != {0} for group in groups.values()):
         groups = {}
     groups = {name: group for name, group in groups.items() if set(group) <= set(range(channels))}
     grouped = {path for group in groups.values() for path in group.values()}
     scans: dict[str, tuple[Path, ...]] = {name: (path,) for name, path in files.items() if path not in grouped}
+    wanted = names or usual_channels(cases)
+    scans |= {one.name: one.images(wanted) for one in cases if one.scans}
     taken = {name.casefold(): paths[0] for name, paths in scans.items()}
     for name, group in groups.items():
         paths = tuple(group[channel] for channel in sorted(group))

@@ -86,9 +86,13 @@ class Volume:
         return start if grid.window(start, shape).same_grid(turned.window((0, 0, 0), shape)) else None
 
     def is_box_of(self, grid: "Volume") -> bool:
-        """Whether this is ``grid``, cropped or padded. A box of its size in another place has a wrong header."""
+        """Whether this is ``grid``, cropped or padded.
+
+        A box of its size in another place has a wrong header, and so has one with its sides in another order.
+        """
         turned = self.oriented(grid.axes)
-        return turned.same_grid(grid) or (turned.shape != grid.shape and self.offset_in(grid) is not None)
+        resized = sorted(self.shape) != sorted(grid.shape)
+        return turned.same_grid(grid) or (resized and self.offset_in(grid) is not None)
 
     def window(self, start: Any, shape: Any) -> "Volume":
         """An empty box of this lattice, which may reach past the array. It takes no memory."""

@@ -1,21 +1,28 @@
 """Scoring label maps on disk, from the paths to the report."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..console import progress, say
-from ..data.description import default_names, numbering_clash, read_labels
-from ..data.io import on_grid, read_mask
-from ..data.regions import own_values
+from ..data.description import default_names, read_labels
+from ..data.io import stem
+from ..data.listing import walk
+from ..data.numbering import mixed_values
+from ..data.regions import Regions, own_values
+from ..data.unread import passed_over
 from ..data.volume import SHEAR_LIMIT_DEGREES
 from ..dicom.files import require_libraries
 from ..errors import VoxmixError, some
+from ..files import check_writable
 from ..metrics.case import OrganScore, check_tolerance, score_case
 from ..metrics.regions import score_regions
-from .labels import label_values, names_and_regions, not_contoured, task_with_regions, tolerances_by_value
+from .grids import Placed, place, scan_grid
+from .labels import label_values, match_names, names_and_regions, not_contoured, task_with_regions, tolerances_by_value
 from .output import check_output_folder, write_scores
-from .pairing import holds_scans, is_dicom_side, locate_references, pair_cases
+from .pairing import holds_scans, is_dicom_side, labels_by_case, locate_references, pair_cases
 
 
 def score_folders(
@@ -33,7 +40,7 @@ def score_folders(
     prediction_organs: Path | None = None,
     task: str | None = None,
 ) -> list[OrganScore]:
-    """Score each prediction on its reference's grid and write the tables and the report to ``out``.
+    """Score each prediction on its reference's grid, extended to hold both, and write tables and report to ``out``.
 
     Either side may be RTSTRUCT or SEG files, whose names the files ``organs`` and ``prediction_organs`` then match.
     ``organ_tolerances`` replace ``tolerance_mm`` for the organs that they name. A ``task`` that has overlapping
@@ -45,8 +52,10 @@ def score_folders(
     check_tolerance(tolerance_mm)
     task = task_with_regions(task)
     check_output_folder(out)
+    check_writable(out)
     found = locate_references(references)
     names = read_labels(labels) if labels else found.organ_names()
+    notes = _unread(predictions, found.masks)
     if is_dicom_side(predictions, found.masks) or is_dicom_side(found.masks, predictions):
         if task:
             raise VoxmixError(
@@ -62,39 +71,52 @@ def score_folders(
         return comparison.run(tolerance_mm, organ_tolerances or {}, title)
     if unused := organs or prediction_organs:
         raise VoxmixError(f"{unused}: matches DICOM structures, and both sides are label maps. Use --labels.")
-    names_path, assumed = (labels or found.description or references) if names else None, bool(task and not names)
-    names, regions = names_and_regions(task, names, names_path) if task else (names, {})
-    region_names = dict(zip(own_values(regions), regions, strict=True))
     images = images or (found.images if holds_scans(found.images) else None)
-    sources, unpredicted = pair_cases(predictions, found.masks, images)
-    left_out = not_contoured(found.table, sources, names) if names else {}
-    tolerances = tolerances_by_value(organ_tolerances or {}, region_names or names)
+    sources, unpredicted = pair_cases(predictions, found.masks, images, found.listed_pairs(), names.values())
+    # References without a prediction count too, so that an organ's value does not depend on which cases are scored.
+    drawn = [files.reference for files in sources.values()]
+    if unpredicted:
+        drawn = list(labels_by_case(found.masks, skip=predictions, cases=sources).values())
+    named, said = match_names(drawn, [files.prediction for files in sources.values()], names)
+    sources = {case: replace(files, organs=named) for case, files in sources.items()}
+
+    names_path = (labels or found.description or references) if names or named else None
+    assumed = bool(task and not named)
+    names, regions = names_and_regions(task, named, names_path) if task else (names, {})
+    region_names = dict(zip(own_values(regions), regions, strict=True))
+    complete = names or (named if all(map(Path.is_dir, drawn)) else {})
+    left_out = not_contoured(found.table, sources, complete) if complete else {}
+    tolerances = tolerances_by_value(organ_tolerances or {}, region_names or names or named)
 
     measured: dict[tuple[str, int], OrganScore] = {}
-    sheared, repaired = [], []
+    findings: dict[str, list[str]] = defaultdict(list)
+    values: dict[str, list[int]] = {}
     for case, files in progress(sources.items(), "scoring"):
-        prediction, reference = read_mask(files.prediction), read_mask(files.reference)
-        if clash := numbering_clash(files.prediction, prediction.names, reference.names):
-            raise VoxmixError(clash)
-        present = {
-            *label_values(reference, files.reference, names, names_path),
-            *label_values(prediction, files.prediction, names, names_path),
-        }
-        if not prediction.oriented(reference.axes).same_grid(reference):
-            repaired.append(case)
-        if reference.shear_degrees > SHEAR_LIMIT_DEGREES:
-            sheared.append(case)
-        prediction = on_grid(prediction, reference, files.prediction, files.reference, repair)
-        options: dict[str, Any] = {"tolerance_mm": tolerance_mm, "organ_tolerances": tolerances}
-        if regions:
-            rows = score_regions(case, prediction, reference, regions, not_contoured=left_out.get(case, ()), **options)
-        else:
-            rows = score_case(case, prediction, reference, names or default_names(present), **options)
+        prediction, reference = files.read()
+        for role, mask, path in (
+            ("reference", reference, files.reference),
+            ("prediction", prediction, files.prediction),
+        ):
+            values[f"the {role} of {case}"] = own = label_values(mask, path, names, names_path)
+            named = default_names(own) | {value: mask.names[value] for value in own if value in mask.names} | named
+            for note in mask.notes:
+                findings[f"{role}(s), {{}}: {note}"].append(case)
+            if path.is_dir() and (lacking := files.organs.keys() - mask.names.keys() - {*left_out.get(case, ())}):
+                organs_lacking = some(files.organs[value] for value in sorted(lacking))
+                findings[f"{role}(s) have no mask for {organs_lacking}, which counts as empty: {{}}."].append(case)
+        placed = place(prediction, reference, scan_grid(files.images), (files.prediction, files.reference), repair)
+        for finding in _doubts(placed, repair, unseen=bool(images and not files.images)):
+            findings[f"{finding}: {{}}."].append(case)
+        options = {"tolerance_mm": tolerance_mm, "organ_tolerances": tolerances}
+        rows = _score(case, placed, names or named, regions, not_contoured=left_out.get(case, ()), **options)
         measured |= {(case, row.label): row for row in rows}
     if not measured:
         raise VoxmixError(f"{predictions} and {references}: every label map is empty. Check that they are the masks.")
     if not names:  # only now are all the label values known
-        names = default_names({label for _, label in measured})
+        if (mixed := mixed_values(values)) and mixed[0]:
+            raise VoxmixError(f"{predictions} and {references}: {mixed[1]}")
+        said += [mixed[1][0].upper() + mixed[1][1:]] if mixed else []
+        names = dict(sorted(named.items()))
         left_out = not_contoured(found.table, sources, names)
 
     scores = [
@@ -104,22 +126,48 @@ def score_folders(
         for case in sources
         for label, organ in (region_names or names).items()
     ]
-    unseen = [case for case, files in sources.items() if images and not files.images]
-    findings = {
-        f"of {len(sources) + len(unpredicted)} references have no prediction and are NOT in these scores": unpredicted,
-        f"prediction(s) lay on another grid and were repaired by {repair}": repaired,
-        f"case(s) have axes sheared by over {SHEAR_LIMIT_DEGREES}°, so their distances are approximate": sheared,
-        "case(s) have no scan of their name among the images": unseen,
-    }
-    notes = [f"{len(cases)} {finding}: {some(cases)}." for finding, cases in findings.items() if cases]
+    if unpredicted:
+        count = f"{len(unpredicted)} of {len(sources) + len(unpredicted)}"
+        said.insert(0, f"{count} references have no prediction and are NOT in these scores: {some(unpredicted)}.")
+    said += [f"{len(cases)} {finding.replace('{}', some(cases), 1)}" for finding, cases in findings.items()]
     if assumed:
-        notes.append(
+        said.append(
             "The labels have no names, so 1 is taken for the oedema and 2 for the enhancing tumour. "
             "The Decathlon's files have the enhancing tumour as 3: name the labels with --labels."
         )
-    for note in notes:
+    for note in said:
         say(f"WARNING: {note}")
+    notes += said
+    notes[10:] = [f"{len(notes) - 10} more warnings were printed in the terminal."] if notes[10:] else []
     write_scores(
         out, scores, sources, tolerance_mm=tolerance_mm, title=title, notes=notes, repair=repair, regions=regions
     )
     return scores
+
+
+def _unread(predictions: Path, references: Path) -> list[str]:
+    """Name what looks like a mask and is not read. The note for the report has no paths, which may name patients."""
+    notes = []
+    for role, side, other in (("predictions", predictions, references), ("references", references, predictions)):
+        if not is_dicom_side(side, other):
+            for text in (said := passed_over(side, filter(stem, walk(side, skip=other)), skip=other)):
+                say(f"WARNING: {text}")
+            notes += [f"Some files among the {role} were not read. The terminal named them."] * bool(said)
+    return notes
+
+
+def _doubts(placed: Placed, repair: str | None, unseen: bool) -> list[str]:
+    sheared = placed.reference.shear_degrees > SHEAR_LIMIT_DEGREES
+    doubts = {
+        f"prediction(s) lay on another grid and were repaired by {repair}": placed.repaired,
+        "case(s) have two masks that cover different boxes, and are taken for crops of one scan": placed.staggered,
+        f"case(s) have axes sheared by over {SHEAR_LIMIT_DEGREES}°, so their distances are approximate": sheared,
+        "case(s) have no scan of their name among the images": unseen,
+    }
+    return [doubt for doubt, holds in doubts.items() if holds]
+
+
+def _score(case: str, placed: Placed, names: Mapping[int, str], regions: Regions, **options: Any) -> list[OrganScore]:
+    sides = (case, placed.prediction, placed.reference)
+    options["diagonal_mm"] = placed.diagonal_mm
+    return score_regions(*sides, regions, **options) if regions else score_case(*sides, names, **options)

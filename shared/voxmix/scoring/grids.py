@@ -1,12 +1,15 @@
 """Bringing a prediction and its reference onto one grid, without cutting either."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ..data.io import on_grid, union_grid
+from ..data.io import on_grid, read_grid, union_grid
 from ..data.volume import Volume, bounding_box
+from ..errors import VoxmixError
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class Placed:
     diagonal_mm: float
     repaired: bool
     staggered: bool
+
+
+def scan_grid(images: Sequence[Path]) -> Volume | None:
+    """The grid of a case's scan. The scores do not need it, so a damaged scan is left for its picture to report."""
+    with suppress(VoxmixError):
+        return read_grid(images[0]) if images else None
+    return None
 
 
 def place(

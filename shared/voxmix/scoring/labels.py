@@ -1,12 +1,13 @@
 """What is known of the organs that are scored: their values, their tolerances, and where nobody drew them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ..data.cases import parse_not_contoured, take_row
 from ..data.description import default_names, numbering_clash, plain
+from ..data.numbering import number_organs
 from ..data.regions import task_regions
 from ..data.table import read_case_table
 from ..data.tasks import REGIONS, read_task
@@ -34,6 +35,30 @@ def names_and_regions(
         return names, task_regions(task, names)
     except VoxmixError as error:
         raise VoxmixError(f"{names_path}: {error}") from None
+
+
+def match_names(
+    references: Sequence[Path], predictions: Sequence[Path], declared: Mapping[int, str]
+) -> tuple[dict[int, str], list[str]]:
+    """The organs by which named masks get their values, and what to say of that.
+
+    They are the ``declared`` ones, or else those that the references name, or else those that the predictions name.
+
+    Raises:
+        VoxmixError: if names and values do not pair one to one.
+    """
+    drawn = number_organs(references, declared)
+    drawn.require_names(references)
+    both = number_organs([*references, *predictions], drawn.organs)
+    both.require_names(references)
+    if clashes := list((drawn.clashes or both.clashes).values()):
+        raise VoxmixError(" ".join([clashes[0], *[f"({len(clashes) - 1} more file(s) clash.)"] * (len(clashes) > 1)]))
+    notes = []
+    if drawn.chosen and any(path not in both.named for path in predictions):
+        notes.append(f"The predictions have values, but {drawn.describe_chosen()} If that is wrong, pass --labels.")
+    if unused := both.unused_masks():
+        notes.append(f"{len(unused)} kind(s) of mask are not among the organs, and are NOT scored: {some(unused, 20)}.")
+    return both.organs, notes
 
 
 def tolerances_by_value(tolerances: Mapping[str, float], names: Mapping[int, str]) -> dict[int, float]:

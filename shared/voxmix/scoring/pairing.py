@@ -1,17 +1,24 @@
 """Matching predictions with their references, and with what the references' data set says of them."""
 
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..data.case_folders import find_case_folders
+from ..data.cases import file_key, require_finished
 from ..data.description import read_description
 from ..data.io import stem
 from ..data.kits import Kits, case_of, find_kits
-from ..data.scans import channel_groups, child, holds_images, list_files
+from ..data.listing import child, entries
+from ..data.names import plain
+from ..data.scans import channel_groups, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
 from .output import CaseFiles
 
-_IMAGES_BESIDE = {"labelstr": "imagesTr", "labelsts": "imagesTs", "labels": "images"}
+_LABELS = re.compile(r"labels(tr|ts|va|val)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,13 @@ class References:
             return self.kits.description().labels
         return read_description(self.description).labels if self.description else {}
 
+    def listed_pairs(self) -> tuple[tuple[str, str], ...]:
+        """The (image, label) paths in the lists of ``dataset.json``."""
+        if self.kits or not self.description:
+            return ()
+        lists = read_description(self.description)
+        return (*lists.pairs, *lists.validation, *lists.test)
+
 
 def locate_references(source: Path) -> References:
     """Accept a data set, its labels folder, one file in that folder, or any other file or folder."""
@@ -38,34 +52,75 @@ def locate_references(source: Path) -> References:
     if (kits := find_kits(around)) and (kits.scans or masks.is_dir()):  # a lone file's name says too little
         return References(masks, around if kits.scans else None, kits.described, kits.table, kits)
     folder = masks.absolute().parent if masks.is_file() else masks.absolute()
-    if (images := _IMAGES_BESIDE.get(folder.name.lower())) is None:
+    if part := _LABELS.fullmatch(folder.name):
+        root, images = folder.parent, child(folder.parent, f"images{part[1] or ''}")
+    elif cases := [one for one in find_case_folders(masks) if one.label]:
+        root = folder.parent if cases[0].path == masks else folder
+        images = masks if any(one.scans for one in cases) else None
+    else:
         return References(masks)
-    root = folder.parent
-    return References(masks, child(root, images), child(root, "dataset.json"), child(root, "cases.csv"))
+    require_finished(root)
+    return References(masks, images, child(root, "dataset.json"), child(root, "cases.csv"))
 
 
-def pair_cases(predictions: Path, references: Path, images: Path | None) -> tuple[dict[str, CaseFiles], list[str]]:
+def pair_cases(
+    predictions: Path,
+    references: Path,
+    images: Path | None,
+    listed: Sequence[tuple[str, str]] = (),
+    organs: Collection[str] = (),
+) -> tuple[dict[str, CaseFiles], list[str]]:
     """The files by case, and the references that have no prediction. A case takes its reference's name.
 
-    Names match in any letter case and format. Single files pair whatever their names.
+    Names match in any letter case and format, and through the ``listed`` (image, label) paths. Single files pair
+    whatever their names, and a folder whose masks are named after ``organs`` counts as a single file.
     """
-    predicted = list_files(predictions, skip=references)
-    drawn = labels_by_case(references, skip=predictions)
-    if predictions.is_file() and references.is_file():
-        predicted = dict.fromkeys(drawn, predictions)
-    unpaired = {name.casefold(): path for name, path in predicted.items()}
-    paired = {case: unpaired.pop(case.casefold()) for case in drawn if case.casefold() in unpaired}
+    predicted, drawn = _both_sides(predictions, references, organs)
+    scans_of: dict[str, list[str]] = {}
+    for image, label in listed:
+        scans_of.setdefault(file_key(label), []).append(file_key(image))
+    label_of = {name: label for label, own in scans_of.items() for name in (own[0], own[0].removesuffix("_0000"))}
+    cases, unpaired = {case.casefold(): case for case in drawn}, []
+    paired: dict[str, Path] = {}
+    for name, path in predicted.items():
+        if (case := cases.get(label_of.get(name.casefold(), "")) or cases.get(name.casefold())) is None:
+            unpaired.append(path.name)
+        elif (other := paired.setdefault(case, path)) != path:
+            raise VoxmixError(f"{other} and {path} would both be the prediction for '{case}'. Move one away.")
     if unpaired:
         raise VoxmixError(
-            f"{references}: has no reference for {len(unpaired)} prediction(s): "
-            f"{some(path.name for path in unpaired.values())}. Its cases are {some(drawn, 3)}. "
-            "Give each prediction its reference's name, or move it away."
+            f"{references}: has no reference for {len(unpaired)} prediction(s): {some(unpaired)}. "
+            f"Its cases are {some(drawn, 3)}. Give each prediction its reference's name, or move it away."
         )
     scans = scans_by_case(images) if images else {}
+    scans |= {label: scans[own[0]] for label, own in scans_of.items() if own[0] in scans}
     if images and images.is_file() and len(paired) == 1:
         scans = {case.casefold(): (images,) for case in paired}
-    files = {case: CaseFiles(path, drawn[case], scans.get(case.casefold(), ())) for case, path in paired.items()}
+    files = {
+        case: CaseFiles(paired[case], drawn[case], scans.get(case.casefold(), ())) for case in drawn if case in paired
+    }
     return files, [case for case in drawn if case not in paired]
+
+
+def _both_sides(predictions: Path, references: Path, organs: Collection[str]) -> tuple[Mapping[str, Path], ...]:
+    """Each side's names tell which of the other's subfolders are cases."""
+    drawn = labels_by_case(references, skip=predictions)
+    predicted = labels_by_case(predictions, skip=references, cases=drawn)
+    drawn = labels_by_case(references, skip=predictions, cases=predicted)
+    known = set(map(plain, organs))
+    sides = []
+    for source, found, other in ((predictions, predicted, drawn), (references, drawn, predicted)):
+        own = known or {plain(stem(mask)) for path in other.values() for mask in entries(path) if stem(mask)}
+        if source.is_dir() and any(plain(name) in own and path.parent == source for name, path in found.items()):
+            sides.append(({source.absolute().name: source}, True))
+        else:
+            sides.append(
+                (dict(found), source.is_file() or any(one.path == source for one in find_case_folders(source)))
+            )
+    (predicted, one_prediction), (drawn, one_reference) = sides
+    if one_prediction and one_reference:
+        predicted = dict(zip(drawn, predicted.values(), strict=True))
+    return predicted, drawn
 
 
 def is_dicom_side(source: Path, other: Path) -> bool:
@@ -74,17 +129,28 @@ def is_dicom_side(source: Path, other: Path) -> bool:
 
 
 def holds_scans(folder: Path | None) -> bool:
-    return folder is not None and any(stem(path) for path in folder.rglob("*"))
+    return folder is not None and holds_images(folder)
 
 
-def labels_by_case(source: Path, *, skip: Path | None = None) -> dict[str, Path]:
-    """The reference label maps at or under ``source``, by their case's name."""
+def labels_by_case(source: Path, *, skip: Path | None = None, cases: Collection[str] = ()) -> dict[str, Path]:
+    """The label maps at or under ``source``, by their case's name.
+
+    A subfolder is a case with one mask per organ if it has the name of one of the ``cases``, or if another subfolder
+    has a mask of the same name.
+    """
     if kits := find_kits(source):
         kits.require_labels()
         return dict(kits.labels)
     if source.is_file() and (case := case_of(source)):
         return {case: source}
-    return list_files(source, skip=skip)
+    folders = find_case_folders(source, skip=skip)
+    if any(one.label for one in folders):
+        found = list_files(source, skip=skip, taken={one.name: one.path for one in folders})
+        return {name: path for name, path in (found | {one.name: one.label for one in folders}).items() if path}
+    inside = {one: set(filter(None, map(stem, entries(one)))) for one in entries(source)}
+    counts = Counter(name for names in inside.values() for name in names)
+    repeating = [one.name for one, names in inside.items() if any(counts[name] > 1 for name in names)]
+    return list_files(source, skip=skip, cases={name.casefold() for name in (*cases, *repeating)})
 
 
 def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
@@ -93,8 +159,10 @@ def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
     if kits := find_kits(source):
         kits.require_scans()
         return {case.casefold(): (path,) for case, path in kits.scans.items()}
-    files = list_files(source)
+    folders = find_case_folders(source)
+    files = list_files(source, taken={one.name: one.path for one in folders})
     channels = {
         name.casefold(): tuple(map(group.__getitem__, sorted(group))) for name, group in channel_groups(files).items()
     }
-    return channels | {name.casefold(): (path,) for name, path in files.items()}
+    single = {name.casefold(): (path,) for name, path in files.items()}
+    return channels | single | {one.name.casefold(): tuple(one.scans.values()) for one in folders}
