@@ -122,8 +122,9 @@ def read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
-            if content.setdefault(key, value) != value:
+            if key in content and content[key] != value:
                 raise VoxmixError(f"{path}: '{key}' is given twice, with different values. Keep one.")
+            content[key] = value
         return content
 
     try:

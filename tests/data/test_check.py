@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 
@@ -194,3 +195,29 @@ def test_a_ct_under_another_name_is_a_warning(root):
     (root / "dataset.json").write_text((root / "dataset.json").read_text().replace("CT", "planning scan"))
     ((_, grade, message),) = check(root)
     assert grade == "warning" and "'planning scan' looks like CT" in message
+
+
+@pytest.mark.parametrize(
+    ("patients", "said"),
+    [
+        (("17", "17.0"), "17, 17.0 count as different"),
+        (("017", "17"), "017, 17 count as different"),
+        (("#N/A", "#N/A"), "'#n/a' count as one patient"),
+        (("1.23E+11", "1.23E+11"), "count as one patient"),
+    ],
+)
+def test_patients_that_a_spreadsheet_spoilt_are_a_warning(root, patients, said):
+    (root / "cases.csv").write_text("case,patient\nsmith0,{}\nsmith1,{}\n".format(*patients))
+    ((_, grade, message),) = check(root)
+    assert grade == "warning" and said in message
+
+
+def test_a_nan_in_dataset_json_is_not_taken_for_a_repeated_key(root):
+    (root / "dataset.json").write_text('{"numTest": NaN, "labels": {"1": "ball", "2": "cube"}}')
+    assert check(root) == []
+
+
+def test_findings_are_printed_on_a_terminal_that_knows_only_ascii(root, monkeypatch):
+    (root / "imagesTr" / "Köln.mgz").touch()
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["check", str(root)]) == 0 and rb"K\xf6ln.mgz" in terminal.buffer.getvalue()

@@ -16,7 +16,7 @@ from .kits import Kits, case_of, find_kits
 from .listing import child
 from .numbering import number_organs
 from .scans import channel_files, channel_groups, contents, holds_images, list_files
-from .table import read_case_table
+from .table import doubtful_patients, read_case_table
 from .unread import passed_over
 from .volume import Volume
 
@@ -265,6 +265,8 @@ def _with_columns(dataset: DataSet, path: Path) -> DataSet:
     vital = any(row.get("patient") or row.get("not_contoured") for row in table.values())
     patients = any(row.get("patient") for row in table.values())
     cases, findings = [], list(dataset.findings)
+    doubts = doubtful_patients(row.get("patient", "") for row in table.values())
+    findings += [Finding("", "warning", f"{path}: {doubt}") for doubt in doubts]
     columns = next(iter(table.values()), {})
     for wanted in sorted({"patient", "not_contoured"} - columns.keys()):
         for column in columns:

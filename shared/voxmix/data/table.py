@@ -2,6 +2,9 @@
 
 import csv
 import io
+import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +19,8 @@ _COLUMNS = {
     **dict.fromkeys(("site", "siteid"), "site"),
     "notcontoured": "not_contoured",
 }
+#: Marks of a missing value, a spreadsheet's errors, and long numbers that it has rounded.
+_NO_PATIENT = re.compile(r"nan|n/?a|null|none|unknown|[-?]+|#\D.*[!?]|#n/a|\d([.,]\d+)?e\+\d+")
 
 
 def read_case_table(path: Path) -> dict[str, dict[str, str]]:
@@ -61,6 +66,18 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
     if not table:
         raise VoxmixError(f"{path}: has a header but no rows. Fill it in or remove the file.")
     return table
+
+
+def doubtful_patients(patients: Iterable[str]) -> list[str]:
+    """What to say of patients that a spreadsheet has spoilt, since they decide which scans share a fold."""
+    spellings, doubts = defaultdict(set), []
+    for patient in sorted({patient.casefold() for patient in patients if patient}):
+        if _NO_PATIENT.fullmatch(patient):
+            doubts.append(f"all cases whose patient is '{patient}' count as one patient. Correct or empty those cells.")
+        number = re.fullmatch(r"0*(\d+)([.,]0+)?", text := unicodedata.normalize("NFKC", patient))
+        spellings[number[1] if number else text].add(patient)
+    alike = (some(sorted(own)) for own in spellings.values() if len(own) > 1)
+    return doubts + [f"the patients {own} count as different ones. If they are one, spell them alike." for own in alike]
 
 
 def _column(title: str) -> str:

@@ -146,7 +146,8 @@ def labels_by_case(source: Path, *, skip: Path | None = None, cases: Collection[
     folders = find_case_folders(source, skip=skip)
     if any(one.label for one in folders):
         found = list_files(source, skip=skip, taken={one.name: one.path for one in folders})
-        return {name: path for name, path in (found | {one.name: one.label for one in folders}).items() if path}
+        labels = found | {one.name: one.label for one in folders}
+        return {name: path for name in sorted(labels) if (path := labels[name])}
     inside = {one: set(filter(None, map(stem, entries(one)))) for one in entries(source)}
     counts = Counter(name for names in inside.values() for name in names)
     repeating = [one.name for one, names in inside.items() if any(counts[name] > 1 for name in names)]
