@@ -121,6 +121,7 @@ def test_a_read_only_cache_is_no_fault_of_the_data(root, tmp_path, monkeypatch):
         Cache(tmp_path / "cache", make_plan(), surveyor).fill(dataset.cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_writer_leaves_no_partial_file_for_long(tmp_path, number):
     program = (

@@ -74,7 +74,10 @@ class Evaluation:
         write_scores(
             self.settings.output_dir,
             metric.scores,
-            {case.name: CaseFiles(self.masks / f"{case.name}.nii.gz", case.label, case.images) for case in cases},
+            {
+                case.name: CaseFiles(self.masks / f"{case.name}.nii.gz", case.label, case.images, organs=case.organs)
+                for case in cases
+            },
             tolerance_mm=self.settings.tolerance_mm,
             title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
             notes=notes,

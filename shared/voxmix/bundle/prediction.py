@@ -1,17 +1,19 @@
 """What ``inference.json`` runs around its evaluator: finding the scans that still need a mask."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..console import progress, say
-from ..data.io import stem
+from ..data.io import read_mask, stem
+from ..data.listing import walk
 from ..data.plan import Plan
-from ..data.scans import find_scans
+from ..data.scans import find_scans, unsegmented
 from ..data.stamp import in_the_way
-from ..dicom.files import holds_dicom
+from ..data.unread import passed_over
 from ..errors import VoxmixError
-from ..files import check_writable, digest, file_digest
+from ..files import check_writable, clear_partial, digest, file_digest
 from ..infer.saving import mask_path, probabilities_path
 from ..infer.up_to_date import is_current, mask_origin, stamped_origin
 from ..settings.row import Affects
@@ -75,6 +77,7 @@ class Scans:
         if stem(out := self.settings.output_dir):
             raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
         check_writable(out)
+        clear_partial(out)
         if not isinstance(items := self.settings.config.get("dataset#data"), _Pending):
             if self._format != "nifti":
                 raise VoxmixError(f"the format {self._format} does not go with your own data list. Use --dataset_dir.")
@@ -83,11 +86,15 @@ class Scans:
             for item in items if self.settings.probabilities else ():
                 item["keep_probabilities"] = True
             return
+        self._require_no_scans_in(out)
+
         if self._dicom:
             self._dicom.link_codes(out)
             self._unread = self._dicom.unread
-        elif holds_dicom(self._source, skip=self._skip):
-            say("note: the DICOM files among the scans are left out. Give them a folder of their own.")
+        else:
+            scans = [path for item in self._found for path in item["image"]]
+            for text in unsegmented(self._source, scans, skip=self._skip):
+                say(f"warning: {text}")
         if done := len(self._found) - len(self._pending):
             say(f"{done} of {len(self._found)} scans already have an up-to-date mask.")
 
@@ -95,6 +102,23 @@ class Scans:
         say(f"The masks are in {self.settings.output_dir}")
         if self._unread:
             raise VoxmixError(f"{len(self._unread)} file(s) were not read; the rest are done. {self._unread[0]}")
+
+    def _require_no_scans_in(self, out: Path) -> None:
+        """The output folder is not searched, so among the scans it may hold nothing but masks."""
+        if not (self._skip and out.resolve().is_relative_to(self._source.resolve())):
+            return
+        masks = [path for path in walk(out) if self._is_mask(path)]
+        if passed_over(out, masks, reads_dicom=bool(self._dicom)):
+            raise VoxmixError(f"{out}: holds some of the scans, which would be left out. Choose another output folder.")
+
+    def _is_mask(self, path: Path) -> bool:
+        """Whether voxmix wrote it, or it is a label map named after a case, as a corrected mask is."""
+        if path.name.endswith((".rtstruct.dcm", ".seg.dcm")) or (stem(path) and stamped_origin(path)):
+            return True
+        with suppress(VoxmixError):
+            if stem(path) and any(path.name.startswith(item["case"]) for item in self._found):
+                return read_mask(path) is not None
+        return False
 
     @property
     def _source(self) -> Path:
@@ -114,7 +138,8 @@ class Scans:
     def _found(self) -> list[dict[str, Any]]:
         if self._dicom:
             return self._dicom.items
-        found, out = find_scans(self._source, self.plan.in_channels, skip=self._skip), self.settings.output_dir
+        found = find_scans(self._source, self.plan.in_channels, skip=self._skip, names=self.plan.channels)
+        out = self.settings.output_dir
         if any(path.parent.resolve() == out.resolve() for paths in found.values() for path in paths):
             raise VoxmixError(f"{out}: holds the scans, which masks of the same name would replace. Choose another.")
         return [{"case": case, "image": list(paths)} for case, paths in found.items()]

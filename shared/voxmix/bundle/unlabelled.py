@@ -11,8 +11,9 @@ import numpy as np
 from ..console import say
 from ..data.cases import Case, DataSet, take_row
 from ..data.description import Description, read_description
+from ..data.findings import Finding
 from ..data.io import read_image
-from ..data.scans import channel_groups, child, find_scans, holds_images
+from ..data.scans import channel_groups, child, find_scans, holds_images, unsegmented
 from ..data.survey import Surveyor
 from ..data.table import read_case_table
 from ..data.volume import Volume
@@ -133,9 +134,11 @@ def _files(folder: Path) -> DataSet:
     described, listed = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
     table, cases = read_case_table(listed) if listed else {}, []
-    for name, paths in find_scans(folder, len(description.channels) or _channel_count(folder)).items():
+    scans = find_scans(folder, len(description.channels) or _channel_count(folder), names=description.channels)
+    for name, paths in scans.items():
         cases.append(without_label(Case(name, paths, _NO_LABEL, take_row(table, name, paths) or {})))
-    return DataSet(tuple(cases), Description(FOREGROUND, description.channels, credit=description.credit))
+    unread = tuple(Finding("", "warning", text) for text in unsegmented(folder, [p for c in cases for p in c.images]))
+    return DataSet(tuple(cases), Description(FOREGROUND, description.channels, credit=description.credit), unread)
 
 
 def _channel_count(folder: Path) -> int:

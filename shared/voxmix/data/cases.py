@@ -60,7 +60,7 @@ class Case:
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Case":
         """Read an entry of a MONAI data list, which needs only ``image`` and, unless it is unlabelled, ``label``."""
-        images, organs = item_images(item), dict(item.get("named_organs", ()))
+        images, organs = item_images(item), item_organs(item)
         return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}), organs)
 
 
@@ -75,6 +75,10 @@ class DataSet:
 
 def item_images(item: Mapping[str, Any]) -> tuple[Path, ...]:
     return tuple(map(Path, item["image"] if isinstance(item["image"], list | tuple) else [item["image"]]))
+
+
+def item_organs(item: Mapping[str, Any]) -> dict[int, str]:
+    return dict(item.get("named_organs", ()))
 
 
 def item_name(item: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 
 from ..console import say
-from ..data.cases import item_images, item_name
+from ..data.cases import item_images, item_name, item_organs
 from ..data.io import geometry_warnings, on_grid, read_image, read_mask
 from ..data.plan import Plan
 from ..data.prepare import prepare_image
@@ -90,7 +90,9 @@ class LoadLabeld(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         path = Path(data["label"])
-        label = on_grid(read_mask(path), as_volume(data["image"]), path, data["paths"][0], self.repair)
+        label = on_grid(
+            read_mask(path, item_organs(data)), as_volume(data["image"]), path, data["paths"][0], self.repair
+        )
         return {**data, "label_path": path, "label": as_tensor(Volume(label.array[None], label.affine))}
 
 

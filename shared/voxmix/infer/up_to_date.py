@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nibabel as nib
 
-from ..data.io import READ_FAULTS, read_mask
+from ..data.io import READ_FAULTS, read_mask, reading_marks, source_files, stem
 from ..data.stamp import STAMP_FORMAT, in_the_way
 from ..data.volume import Volume
 from ..files import digest, file_digest
@@ -13,7 +13,8 @@ from ..files import digest, file_digest
 
 def mask_origin(model: str, scan: Sequence[Path]) -> str:
     """What a mask is made from, where ``model`` is a hash of the weights and settings."""
-    return digest(model, *map(file_digest, scan))
+    files = [file for path in scan for file in (source_files(path) if stem(path) else [path])]
+    return digest(model, *map(file_digest, files), *reading_marks(files))
 
 
 def make_stamp(mask: Volume, origin: str | None = None) -> str:
@@ -24,7 +25,7 @@ def make_stamp(mask: Volume, origin: str | None = None) -> str:
 def _description(path: Path) -> str:
     try:
         return nib.load(path).header["descrip"].item().decode(errors="replace")
-    except READ_FAULTS:
+    except (*READ_FAULTS, KeyError, TypeError):  # nibabel opens formats without such a field too
         return ""
 
 

@@ -21,6 +21,7 @@ from ignite.engine import Engine, Events
 from ..bundle.evaluation import MASKS
 from ..bundle.launch import open_workflow
 from ..bundle.listing import bundle_cost
+from ..data.cases import item_organs
 from ..data.io import on_grid, read_mask
 from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..metrics.tubular import SHARED_SLICES, score_shared_slices
@@ -108,7 +109,7 @@ def _test(task: Task) -> dict[str, Any]:
     for item in task.test if task.tubular else ():
         path = task.folder / MASKS / f"{item['case']}.nii.gz"
         mask, label = read_mask(path), Path(item["label"])
-        reference = on_grid(read_mask(label), mask, label, path, task.changes.get("repair"))
+        reference = on_grid(read_mask(label, item_organs(item)), mask, label, path, task.changes.get("repair"))
         for row in (row for row in rows if row["case"] == item["case"]):
             tubular = row["organ"] in task.tubular and row["dice"] is not None
             row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(SHARED_SLICES)

@@ -59,7 +59,8 @@ def examples(results: Results) -> Iterator[Example]:
 def _draw(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, float]]) -> Figure:
     scan = read_image(subject.images[:1])
     image = Volume(scan.array[0], scan.affine)
-    reference = on_grid(read_mask(subject.label), image, subject.label, subject.images[0], outcome.repair)
+    label = read_mask(subject.label, outcome.labels)
+    reference = on_grid(label, image, subject.label, subject.images[0], outcome.repair)
     rows = next(iter(arms.values()))[0].scores
     left_out = {row["organ"] for row in rows if row["case"] == subject.case and row.get("status") == "not_contoured"}
     colours = {at: colour for at, colour in organ_colours(outcome.labels).items() if outcome.labels[at] not in left_out}
