@@ -1,6 +1,7 @@
 """Messages and progress bars. They go to the terminal alone, because case names may identify patients."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -58,5 +59,5 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> t
     if sys.stderr.isatty():
         return tqdm(items, desc=description, disable=_silent(), **options)
     line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
-    line = options.get("bar_format", line).replace("|{bar}|", "").replace("{bar}", "")
+    line = re.sub(r"\|?\{bar(:[^}]*)?\}\|?", "", options.get("bar_format", line))
     return _Lines(items, desc=description, disable=_silent(), **options | {"bar_format": line, "leave": False})

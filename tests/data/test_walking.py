@@ -149,3 +149,8 @@ def test_a_log_gets_a_few_plain_lines_of_progress(capsys, monkeypatch):
     assert [line.partition(" [")[0] for line in log.splitlines()] == [
         *("scoring: 0/100", "scoring: 30/100", "a warning", "scoring: 60/100", "scoring: 90/100", "scoring: 100/100")
     ]
+
+
+def test_a_line_of_progress_in_a_format_of_its_own_has_no_bar(capsys):
+    list(console.progress(range(2), "study", delay=0, bar_format="{desc} {percentage:.0f}%|{bar:20}| done"))
+    assert capsys.readouterr().err == "study 0% done\nstudy 100% done\n"
