@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import re
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +19,8 @@ from .errors import VoxmixError
 MAX_TEXT_BYTES = 16 * 2**20
 PARTIAL = ".partial-"
 
+_BEING_WRITTEN: set[Path] = set()
+
 
 @contextmanager
 def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
@@ -23,7 +28,8 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
     With ``durable`` the bytes reach the disk before the rename, so the file also survives a power cut.
     """
-    temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
+    temporary = path.with_name(f"{PARTIAL}{os.getpid()}.{uuid.uuid4().hex[:8]}-{path.name}")
+    _BEING_WRITTEN.add(temporary)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -37,6 +43,49 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+        _BEING_WRITTEN.discard(temporary)
+
+
+@contextmanager
+def tidy_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process at once, but first removes the files that it was writing."""
+
+    def end(number: int, _: object) -> None:
+        for path in _BEING_WRITTEN.copy():
+            if path.name.startswith(f"{PARTIAL}{os.getpid()}."):  # a forked worker inherits the set
+                with suppress(OSError):
+                    path.unlink()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        os._exit(128 + number)  # the first process of a container survives its own signal
+
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def clear_partial(folder: Path) -> None:
+    """Remove the half-written files that a killed process left in ``folder``, but none that another is writing."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        writer = re.match(r"(\d{1,9})\.", path.name.removeprefix(PARTIAL))
+        if not (writer and _is_another_process(int(writer[1]))):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _is_another_process(number: int) -> bool:
+    if os.name != "posix" or number == os.getpid():  # Windows itself refuses to remove an open file
+        return False
+    try:
+        os.kill(number, 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def check_writable(folder: Path) -> None:
@@ -73,14 +122,17 @@ def read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
-            if content.setdefault(key, value) != value:
+            if key in content and content[key] != value:
                 raise VoxmixError(f"{path}: '{key}' is given twice, with different values. Keep one.")
+            content[key] = value
         return content
 
     try:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise VoxmixError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct that line.") from error
+    except (RecursionError, ValueError) as error:
+        raise _beyond_reading(path, error) from None
 
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml.SafeLoader) -> Any:
@@ -101,6 +153,13 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml
         raise VoxmixError(
             f"{path}{where}: not valid YAML ({problem}). Indent with spaces and quote odd values."
         ) from error
+    except (RecursionError, ValueError) as error:
+        raise _beyond_reading(path, error) from None
+
+
+def _beyond_reading(path: Path, error: Exception) -> VoxmixError:
+    cause = "is nested too deeply" if isinstance(error, RecursionError) else "has an impossible number or date"
+    return VoxmixError(f"{path}: {cause}. Check that it is the right file.")
 
 
 def file_digest(path: Path) -> str:

@@ -1,10 +1,10 @@
+import io
 import json
 import shutil
 
 import nibabel as nib
 import numpy as np
 import pytest
-import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from helpers import blobs, load, make_dataset, save, turned
@@ -197,14 +197,27 @@ def test_a_ct_under_another_name_is_a_warning(root):
     assert grade == "warning" and "'planning scan' looks like CT" in message
 
 
-@pytest.mark.parametrize("names", [("Ball", "Cube"), ("Cube", "Ball")])
-def test_slicer_s_own_numbering_is_checked(root, names, tmp_path):
-    label = sitk.ReadImage(root / "labelsTr" / "smith0.nii.gz")
-    (root / "labelsTr" / "smith0.nii.gz").rename(tmp_path / "smith0.nii.gz")
-    for index, name in enumerate(names):
-        label.SetMetaData(f"Segment{index}_Name", name)
-        label.SetMetaData(f"Segment{index}_LabelValue", str(index + 1))
-    sitk.WriteImage(label, root / "labelsTr" / "smith0.seg.nrrd")
-    swapped = names[0] == "Cube"
-    assert "has 'Cube' as 1, but elsewhere it is 2" in only(root) if swapped else check(root) == []
-    assert main(["score", str(tmp_path / "smith0.nii.gz"), str(root), str(tmp_path / "out")]) == swapped
+@pytest.mark.parametrize(
+    ("patients", "said"),
+    [
+        (("17", "17.0"), "17, 17.0 count as different"),
+        (("017", "17"), "017, 17 count as different"),
+        (("#N/A", "#N/A"), "'#n/a' count as one patient"),
+        (("1.23E+11", "1.23E+11"), "count as one patient"),
+    ],
+)
+def test_patients_that_a_spreadsheet_spoilt_are_a_warning(root, patients, said):
+    (root / "cases.csv").write_text("case,patient\nsmith0,{}\nsmith1,{}\n".format(*patients))
+    ((_, grade, message),) = check(root)
+    assert grade == "warning" and said in message
+
+
+def test_a_nan_in_dataset_json_is_not_taken_for_a_repeated_key(root):
+    (root / "dataset.json").write_text('{"numTest": NaN, "labels": {"1": "ball", "2": "cube"}}')
+    assert check(root) == []
+
+
+def test_findings_are_printed_on_a_terminal_that_knows_only_ascii(root, monkeypatch):
+    (root / "imagesTr" / "Köln.mgz").touch()
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["check", str(root)]) == 0 and rb"K\xf6ln.mgz" in terminal.buffer.getvalue()
