@@ -1,9 +1,17 @@
 """Small DICOM exports, written with pydicom alone so that they do not share the product's geometry."""
 
+import copy
+import shutil
+import subprocess
+import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 from scipy.spatial.transform import Rotation
@@ -56,8 +64,8 @@ class Scan:
     def path(self, index):
         return self.folder / f"IM{index}"
 
-    def series(self):
-        return read_export(self.folder).series[self.slices[0].SeriesInstanceUID]
+    def series(self, phase=None):
+        return read_export(self.folder, phase=phase).series[self.slices[0].SeriesInstanceUID]
 
     def box(self, columns, rows, planes):
         """The outlines round the voxels of half-open ranges."""
@@ -70,6 +78,10 @@ class Scan:
         first = self.slices[0]
         frame = changes.get("frame", first.FrameOfReferenceUID)
         series = item(SeriesInstanceUID=changes.get("series", first.SeriesInstanceUID))
+        if "images" in changes:
+            series.ContourImageSequence = [
+                item(ReferencedSOPInstanceUID=one.SOPInstanceUID) for one in changes["images"]
+            ]
         dataset = item(
             SpecificCharacterSet="ISO_IR 192",
             SOPClassUID=uid.RTStructureSetStorage,
@@ -95,6 +107,77 @@ class Scan:
                     for points in polygons
                 ]
         return store(dataset, self.folder / name, uid.ImplicitVRLittleEndian)
+
+
+def blank(folder, *keywords, filler=""):
+    """Empty these attributes at every depth of every file, as an anonymiser does."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        dataset = pydicom.dcmread(path)
+        for element in (*dataset.iterall(), *dataset.file_meta):
+            if element.keyword in keywords:
+                element.value = filler
+        dataset.save_as(path)
+
+
+def zipped(folder, compression=zipfile.ZIP_DEFLATED):
+    """Replace a folder by a zip."""
+    with zipfile.ZipFile(path := folder.with_name(f"{folder.name}.zip"), "w", compression) as archive:
+        for file in sorted(folder.rglob("*")):
+            archive.write(file, file.relative_to(folder.parent))
+    shutil.rmtree(folder)
+    return path
+
+
+def enhance(scan, order=None, slopes=None):
+    """Replace a scan's files by one enhanced multi-frame file, whose frames are its slices in this ``order``."""
+    first, order = scan.slices[0], range(len(scan.slices)) if order is None else order
+    kept = [element for element in first if not element.keyword.startswith(("Image", "Pixel", "Rescale", "Temporal"))]
+    dataset = Dataset({element.tag: copy.copy(element) for element in kept})
+    dataset.SOPClassUID = {"CT": uid.EnhancedCTImageStorage, "MR": uid.EnhancedMRImageStorage}[first.Modality]
+    dataset.SharedFunctionalGroupsSequence = [
+        item(
+            PlaneOrientationSequence=[item(ImageOrientationPatient=first.ImageOrientationPatient)],
+            PixelMeasuresSequence=[item(PixelSpacing=first.PixelSpacing, SliceThickness=3)],
+        )
+    ]
+    dataset.PerFrameFunctionalGroupsSequence, frames = [], []
+    for one, slope in zip((scan.slices[index] for index in order), slopes or [1] * len(order), strict=True):
+        frames.append((one.pixel_array / slope).astype(np.uint16))
+        rescale = item(RescaleIntercept=-1024, RescaleSlope=slope, RescaleType="HU")
+        place = item(ImagePositionPatient=one.ImagePositionPatient)
+        groups = item(PlanePositionSequence=[place], PixelValueTransformationSequence=[rescale])
+        if "TemporalPositionIdentifier" in one:
+            groups.FrameContentSequence = [item(TemporalPositionIndex=one.TemporalPositionIdentifier)]
+        dataset.PerFrameFunctionalGroupsSequence.append(groups)
+    dataset.set_pixel_data(np.stack(frames), "MONOCHROME2", 16, generate_instance_uid=False)
+    for path in list(scan.folder.rglob("IM*")):
+        path.unlink()
+    store(dataset, scan.path(0))
+    return dataset
+
+
+def write_phases(folder, arrays, keyword="TemporalPositionIdentifier", values=(1, 2, 3), **options):
+    """One series that holds each of ``arrays`` as a phase."""
+    shared = {name: uid.generate_uid() for name in ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")}
+    return [
+        write_scan(folder / str(number), array, **shared | {keyword: value} | options)
+        for number, (array, value) in enumerate(zip(arrays, values, strict=False))
+    ]
+
+
+def itk_series(folder):
+    return sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
+
+
+def plastimatch_mask(structures, fixed, name="a"):
+    """A structure as plastimatch fills it on the grid of the ITK image ``fixed``."""
+    if not shutil.which("plastimatch"):
+        pytest.skip("needs plastimatch")
+    with tempfile.TemporaryDirectory() as folder:
+        sitk.WriteImage(fixed, f"{folder}/fixed.mha")
+        command = ["plastimatch", "convert", "--input", structures, "--fixed", "fixed.mha", "--output-prefix", "masks"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return sitk.GetArrayFromImage(sitk.ReadImage(f"{folder}/masks/{name}.mha")).T > 0
 
 
 def write_scan(folder, array=None, position="HFS", spacing=(0.9765625, 1.25, 3.0), **options):

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from exports import SECRETS, write_scan
+from exports import SECRETS, blank, enhance, write_phases, write_scan, zipped
 from helpers import load, python, rows, save
 from voxmix.cli import main
 from voxmix.data.cases import find_cases
@@ -168,3 +168,113 @@ def test_a_lost_table_of_identifiers_never_splits_a_patient_in_silence(tmp_path,
     second.folder.rename(tmp_path / "earlier")
     (tmp_path / "data.identifiers.csv").unlink()
     assert run(tmp_path) == 0 and "1 earlier case(s) are not in" in capsys.readouterr().err
+
+
+def labels(root):
+    """Each imported label map, by the bytes of its scan."""
+    cases = find_cases(root / "data").cases
+    return {load(case.images[0]).astype(int).tobytes(): load(case.label) for case in cases}
+
+
+@pytest.mark.parametrize("layout", ["beside", "subfolder", "frames", "series_only"])
+def test_patients_without_uids_each_get_their_own_contours(tmp_path, layout):
+    arrays = np.random.default_rng(0).integers(0, 99, (2, 16, 12, 5))
+    for index, array in enumerate(arrays):
+        scan = write_scan(tmp_path / "exports" / str(index) / "CT", array)
+        path = scan.draw({"Prostate": scan.box((1, 3 + index), (1, 2), (1, 2))})
+        folder = {"beside": scan.folder, "subfolder": scan.folder.with_name("RS")}.get(layout, tmp_path / "exports")
+        folder.mkdir(exist_ok=True)
+        path.rename(folder / f"RS{index}")
+        blank(scan.folder, "SeriesInstanceUID")
+    emptied = ["SeriesInstanceUID"] * (layout != "series_only")
+    if layout in ("beside", "subfolder"):
+        emptied += ["FrameOfReferenceUID", "ReferencedFrameOfReferenceUID", "SOPInstanceUID"]
+    blank(tmp_path / "exports", "PatientID", "PatientName", "StudyInstanceUID", *emptied)
+    assert run(tmp_path) == 0
+    assert [labels(tmp_path)[array.tobytes()].sum() for array in arrays] == [2, 3]
+    assert len({row["patient"] for row in rows(tmp_path / "data" / "cases.csv")}) == 2
+
+
+def test_contours_without_uids_never_go_to_the_neighbour_s_scan(tmp_path, capsys):
+    patient(tmp_path, "a", ["Prostate"])
+    for path in patient(tmp_path, "b", ["Bladder"]).folder.glob("IM*"):
+        path.unlink()
+    blank(tmp_path / "exports", "SeriesInstanceUID", "FrameOfReferenceUID", "ReferencedFrameOfReferenceUID")
+    assert run(tmp_path) == 1 and "Put it in one folder with its series" in capsys.readouterr().err
+    assert [label.max() for label in labels(tmp_path).values()] == [1]
+
+
+def test_another_patient_with_the_same_series_uid_replaces_nobody(tmp_path, capsys):
+    patient(tmp_path, "a", SeriesInstanceUID="1.2.3")
+    assert run(tmp_path) == 0
+    patient(tmp_path, "a", SeriesInstanceUID="1.2.3", PatientID="other")
+    for _ in range(2):
+        assert run(tmp_path) == 1 and "its series UID for another patient" in capsys.readouterr().err
+    assert len(find_cases(tmp_path / "data").cases) == 1
+    assert run(tmp_path, ORGANS, "--overwrite") == 0
+
+
+@pytest.mark.parametrize("layout", ["zip", "enhanced", "phases"])
+def test_other_layouts_give_the_same_data_set(tmp_path, layout):
+    patient(tmp_path / "clean", "a")
+    assert run(tmp_path / "clean") == 0
+    scan = patient(tmp_path, "a", AcquisitionNumber=2)
+    if layout == "phases":
+        shared = {name: scan.slices[0].get(name) for name in ("SeriesInstanceUID", "FrameOfReferenceUID")}
+        write_scan(scan.folder / "more", -scan.array, AcquisitionNumber=1, **shared)
+        assert run(tmp_path) == 1
+    else:
+        enhance(scan, [4, 3, 2, 1, 0]) if layout == "enhanced" else zipped(scan.folder)
+    assert run(tmp_path, ORGANS, *["--phase", "2"] * (layout == "phases")) == 0
+    np.testing.assert_equal(labels(tmp_path), labels(tmp_path / "clean"))
+
+
+def test_contours_go_only_to_the_phase_that_they_are_drawn_on(tmp_path, capsys):
+    scans = write_phases(tmp_path / "exports", np.random.default_rng(0).integers(0, 99, (3, 16, 12, 5)))
+    for index, scan in enumerate(scans[:2]):
+        scan.draw({"Prostate": scan.box((1, 3 + index), (1, 2), (1, 2))}, images=scan.slices)
+    assert [run(tmp_path, ORGANS, "--phase", phase) for phase in "123"] == [0, 0, 1]
+    assert "is drawn on phase 1, 2, not 3" in capsys.readouterr().err
+    assert [labels(tmp_path)[scan.array.tobytes()].sum() for scan in scans[:2]] == [2, 3]
+    assert len({row["patient"] for row in rows(tmp_path / "data" / "cases.csv")}) == 1
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_killed_import_is_refused_until_it_is_run_again(tmp_path, capsys, earlier):
+    patient(tmp_path, "a")
+    assert not earlier or run(tmp_path) == 0
+    patient(tmp_path, "b", ["Prostate"])
+    (tmp_path / "organs.yaml").write_text(ORGANS)
+    code = "import os, sys; from voxmix.dicom import importing; from voxmix.cli import main; "
+    code += "importing.describe = lambda *_: os._exit(0); main(sys.argv[1:])"
+    python("-c", code, "import-dicom", tmp_path / "exports", tmp_path / "data", "--organs", tmp_path / "organs.yaml")
+    assert run(tmp_path, ORGANS, "--modality", "MR") == 1  # a refusal finishes nothing
+    assert main(["check", str(tmp_path / "data")]) == 1 and "did not finish" in "".join(capsys.readouterr())
+    assert run(tmp_path) == 0 and main(["check", str(tmp_path / "data")]) == 0
+    assert sorted(row["not_contoured"] for row in rows(tmp_path / "data" / "cases.csv")) == ["", "bladder"]
+    assert run(tmp_path, ORGANS, "--modality", "MR") == 1 and main(["check", str(tmp_path / "data")]) == 0
+
+
+@pytest.mark.parametrize("cell", ["", "Bladder; rectum"])
+def test_a_changed_case_keeps_the_cell_that_the_user_edited(tmp_path, capsys, cell):
+    scan, organs, table = patient(tmp_path, "a", []), ORGANS + "rectum:", tmp_path / "data" / "cases.csv"
+    box = scan.box((1, 6), (1, 2), (1, 2))
+    scan.draw({"Prostate": box, "Rectum": scan.box((1, 6), (3, 4), (1, 2))})
+    assert run(tmp_path, organs) == 0
+    table.write_text(table.read_text().replace("bladder", cell))
+    scan.draw({"Prostate": scan.box((1, 8), (1, 2), (1, 2)), "Rectum": scan.box((1, 6), (3, 4), (1, 2))})
+    assert run(tmp_path, organs) == 0 and rows(table)[0]["not_contoured"] == cell
+    assert [np.count_nonzero(label == 1) for label in labels(tmp_path).values()] == [7]
+    scan.draw({"Blaas": box, "Rectum": scan.box((1, 6), (3, 4), (1, 2))})
+    assert run(tmp_path, organs, "--overwrite") == 0  # or the lost organ would be learnt as background
+    assert rows(table)[0]["not_contoured"] == f"{cell};prostate".lstrip(";")
+    assert ("now has bladder" in capsys.readouterr().err) == bool(cell)
+
+
+def test_an_organ_that_looks_like_a_formula_stays_text_and_reads_back(tmp_path):
+    patient(tmp_path, "a")
+    for _ in range(2):
+        assert run(tmp_path, "prostate:\n'=1+1': [x]\n'@sum': [y]") == 0
+        assert rows(tmp_path / "data" / "cases.csv")[0]["not_contoured"] == "'=1+1;'@sum"
+    assert main(["score", str(tmp_path / "data" / "labelsTr"), str(tmp_path / "data"), str(tmp_path / "out")]) == 0
+    assert [row["status"] for row in rows(tmp_path / "out" / "cases.csv")] == ["ok", "not_contoured", "not_contoured"]

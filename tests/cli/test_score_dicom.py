@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from exports import SECRETS, write_scan
+from exports import SECRETS, blank, enhance, write_phases, write_scan, zipped
 from helpers import rows, save
 from voxmix.cli import main
 
@@ -101,3 +101,56 @@ def test_an_organ_that_a_label_map_cannot_hold_gets_a_warning(scan, score, tmp_p
     save(tmp_path / "mask.nii", np.ones(scan.array.shape, np.uint8), np.diag([-1, -1, 1, 1]) @ scan.matrix)
     score("vendor", "mask.nii", "--organs", "organs.yaml")
     assert "in the prediction, 100% of rectum goes to earlier organs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("predictions", ["clinic", "again.dcm"])
+def test_an_organ_that_prediction_organs_omit_is_not_scored_against_itself(scan, score, tmp_path, capsys, predictions):
+    drawn = {"Rectum": scan.box((1, 5), (1, 5), (1, 2)), "Rectum_DL": scan.box((1, 5), (3, 7), (1, 2))}
+    drawn |= {"Bladder": scan.box((8, 12), (1, 5), (1, 2)), "Bladder_DL": scan.box((8, 12), (4, 8), (1, 2))}
+    scan.draw(drawn).rename(tmp_path / "again.dcm")
+    scan.draw(drawn)
+    (tmp_path / "auto.yaml").write_text("rectum: Rectum_DL")
+    found = score(predictions, "clinic", "--prediction_organs", "auto.yaml")
+    assert {organ: row["dice"] for organ, row in found.items()} == {"rectum": "0.5", "bladder": ""}
+    assert "NOT scored, both sides being the very same structure: bladder" in capsys.readouterr().err
+    (tmp_path / "auto.yaml").write_text("rectum: Rectum")
+    assert score("clinic", "clinic", "--prediction_organs", "auto.yaml") == 1
+    assert "both sides are the very same structures" in capsys.readouterr().err
+
+
+def test_the_scores_can_be_handed_over(scan, score, tmp_path):
+    out, beside = tmp_path / "out", tmp_path / "out.identifiers.csv"
+    score("vendor", "clinic")
+    earlier = beside.read_bytes().replace(b"file_", b"gone_")
+    (out / "identifiers.csv").write_bytes(earlier)  # where 0.3.0 put it
+    score("vendor", "clinic")
+    assert {row["file"][:5] for row in rows(beside) if row["PatientID"] == "MRN4711"} == {"file_", "gone_"}
+    written = "".join(f"{path.name}{path.read_text()}" for path in out.iterdir())
+    assert not any(secret in written for secret in SECRETS)
+    (out / "identifiers.csv").write_text("mine")
+    assert score("vendor", "clinic") != 1 and (out / "identifiers.csv").read_text() == "mine"
+    beside.write_text("mine")
+    assert score("vendor", "clinic") == 1 and beside.read_text() == "mine"
+
+
+@pytest.mark.parametrize("layout", ["zip", "enhanced", "blank", "phases"])
+def test_other_layouts_give_the_same_scores(scan, score, tmp_path, capsys, layout):
+    def measures(*words):
+        return [row | {"case": ""} for row in score(*words, "--organs", "organs.yaml").values()]
+
+    expected, words = measures("vendor", "clinic"), ["vendor", "clinic"]
+    if layout == "zip":
+        words = [zipped(tmp_path / side).name for side in words]
+    elif layout == "enhanced":
+        enhance(scan)
+    elif layout == "blank":
+        for side in words:
+            blank(tmp_path / side, "SeriesInstanceUID")
+    else:
+        for path in scan.folder.glob("IM*"):
+            path.unlink()
+        shared = {name: scan.slices[0].get(name) for name in ("SeriesInstanceUID", "FrameOfReferenceUID")}
+        write_phases(scan.folder, [scan.array, -scan.array], spacing=(2, 2, 3), **shared)
+        assert score(*words) == 1 and "--phase" in capsys.readouterr().err
+        words += ["--phase", "2"]
+    assert measures(*words) == expected

@@ -7,7 +7,7 @@ import pydicom
 import pytest
 from matplotlib.path import Path as Polygon
 
-from exports import POSITIONS, decimals, write_scan
+from exports import POSITIONS, decimals, enhance, itk_series, plastimatch_mask, write_scan
 from voxmix.data.volume import Volume
 from voxmix.dicom.export import read_export
 from voxmix.dicom.matching import match_organs, place_organs
@@ -40,6 +40,14 @@ def write(scan, mask, kind="rtstruct", labels=None, **options):
 
 def contours(dataset):
     return [np.reshape(one.ContourData, (-1, 3)).astype(float) for one in dataset.ROIContourSequence[0].ContourSequence]
+
+
+def dciodvfy_errors(path, kind):
+    if not shutil.which("dciodvfy"):
+        pytest.skip("needs dciodvfy, from Debian's dicom3tools")
+    said = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr.splitlines()
+    assert {"rtstruct": "RTStructureSet", "seg": "Segmentation"}[kind] in said
+    return [line for line in said if "Error" in line]
 
 
 def area(points):
@@ -116,13 +124,9 @@ def test_report_15_the_file_is_fit_for_a_planning_system(tmp_path):
 @pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 @pytest.mark.parametrize("filled", [True, False])
 def test_report_15_dciodvfy_finds_no_error(tmp_path, kind, filled):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("needs dciodvfy, from Debian's dicom3tools")
     scan = write_scan(tmp_path, position="oblique")
     write(scan, (scan.array > 0) * filled, kind, {1: "prostate", 2: "Größe"}, warnings=["2×2×3 mm is odd."])
-    said = subprocess.run(["dciodvfy", tmp_path / "out.dcm"], capture_output=True, errors="replace").stderr.splitlines()
-    assert {"rtstruct": "RTStructureSet", "seg": "Segmentation"}[kind] in said
-    assert [line for line in said if "Error" in line] == []
+    assert dciodvfy_errors(tmp_path / "out.dcm", kind) == []
 
 
 @pytest.mark.parametrize("position", POSITIONS)
@@ -257,6 +261,98 @@ def test_a_repeated_contour_cancels_only_under_xor(tmp_path, kind, voxels):
     turned = [*second[2:], *second[:3]][::-1]  # from another corner, the other way round, and closed
     retype(scan.draw({"a": [first, first, second, turned, third]}), kind)
     assert read(scan)[0].sum(axis=(0, 1)).tolist() == [voxels, voxels, 16, 0, 0]
+
+
+def test_crossing_contours_give_their_union(tmp_path):
+    scan = write_scan(tmp_path, np.indices((20, 20, 2))[0])
+    path = scan.draw({"a": scan.box((1, 11), (1, 11), (0, 1)) + scan.box((6, 16), (6, 16), (0, 1))})
+    mask, notes = read(scan)
+    assert mask.sum() == 175 and notes == ["'a' has contours that overlap on 1 slice(s). Their union is taken."]
+    retype(path, "CLOSEDPLANAR_XOR")
+    assert read(scan)[0].sum() == 150
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_only_a_contour_wholly_inside_another_is_a_hole(tmp_path, seed):
+    """Discs, of which geometry tells whether one is inside another."""
+    random, scan = np.random.default_rng(seed), write_scan(tmp_path, np.indices((40, 40, 6))[0], **GEOMETRIES[seed % 6])
+    circle = np.exp(2j * np.pi * np.arange(90) / 90)
+    centres, expected, polygons = np.indices((40, 40)).reshape(2, -1).T, np.zeros((40, 40, 6), bool), []
+    for plane in range(6):
+        while True:
+            places, radii = random.uniform(14, 26, (3, 2)) @ [1, 1j], np.sort(random.uniform(1.5, 13, 3))
+            margins = radii[:, None] - radii - np.abs(places[:, None] - places)
+            if (np.abs(margins[np.tril_indices(3, -1)]) > 0.3).all():
+                break
+        rings = [np.column_stack([ring.real, ring.imag]) for ring in places[:, None] + radii[:, None] * circle]
+        small, middle, large = (Polygon(ring).contains_points(centres).reshape(40, 40) for ring in rings)
+        inner = middle & ~small if margins[1, 0] > 0 else middle
+        holes, others = np.zeros((2, 40, 40), bool)
+        for index, filled in ((1, inner), *([] if margins[1, 0] > 0 else [(0, small)])):
+            (holes if margins[2, index] > 0 else others)[filled] = True
+        own = large & ~holes & ~(small & (margins[2, 0] > 0) & (margins[2, 1] < 0))
+        expected[:, :, plane] = own | others
+        polygons += [[(*point, plane) for point in rings[index]] for index in random.permutation(3)]
+    scan.draw({"a": polygons})
+    np.testing.assert_array_equal(read(scan)[0], expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_holes_are_keyholes_which_plastimatch_and_a_union_fill_alike(tmp_path, seed):
+    scan = write_scan(tmp_path, np.indices((24, 20, 4))[0], spacing=(1, 1, 3))
+    mask = np.random.default_rng(seed).random(scan.array.shape) < [0.5, 0.7, 0.9, 0]
+    mask[2:18, 2:18, 3], mask[5:15, 5:15, 3], mask[7:13, 7:13, 3], mask[9, 9, 3] = 1, 0, 1, 0
+    united = np.zeros(mask.shape, bool)
+    for points in contours(write(scan, mask)):
+        indices = np.linalg.solve(scan.matrix[:3, :3], (points - scan.matrix[:3, 3]).T).T
+        inside = Polygon(indices[:, :2]).contains_points(np.indices((24, 20)).reshape(2, -1).T)
+        united[:, :, round(indices[0, 2])] |= inside.reshape(24, 20)
+    np.testing.assert_array_equal(united, mask)
+    np.testing.assert_array_equal(plastimatch_mask(tmp_path / "out.dcm", itk_series(tmp_path)), mask)
+
+
+@pytest.mark.parametrize("kind", ["rtstruct", "seg"])
+def test_output_on_a_multi_frame_scan_refers_to_its_frames(tmp_path, kind):
+    scan, order = write_scan(tmp_path), [3, 0, 4, 1, 2]
+    fixed, source, mask = itk_series(tmp_path), enhance(scan, order), np.digitize(scan.array, [0, 500])
+    dataset = write(scan, mask, kind, {1: "a", 2: "b"})
+    np.testing.assert_array_equal(read(scan, {1: "a", 2: "b"})[0], mask)
+    if kind == "seg":
+        theirs = hd.seg.segread(tmp_path / "out.dcm")
+        frames = theirs.get_pixels_by_source_frame(source.SOPInstanceUID, [1, 2, 3, 4, 5], combine_segments=True)
+        np.testing.assert_array_equal(frames.T, mask[:, :, order])
+    else:
+        for contour in dataset.ROIContourSequence[0].ContourSequence:
+            (image,), plane = (
+                contour.ContourImageSequence,
+                np.linalg.solve(scan.matrix, [*contour.ContourData[:3], 1])[2],
+            )
+            assert (image.ReferencedSOPClassUID, image.ReferencedSOPInstanceUID) == (
+                source.SOPClassUID,
+                source.SOPInstanceUID,
+            )
+            assert order[image.ReferencedFrameNumber - 1] == round(plane)
+        np.testing.assert_array_equal(plastimatch_mask(tmp_path / "out.dcm", fixed), mask == 1)
+    assert dciodvfy_errors(tmp_path / "out.dcm", kind) == []
+
+
+@pytest.mark.parametrize("kind", ["rtstruct", "seg"])
+def test_contours_on_a_changing_step_keep_their_volume_and_go_out_on_the_real_slices(tmp_path, kind):
+    heights = [0, 2, 4, 6, 8, 14, 20, 26, 32]
+    scan = write_scan(tmp_path, np.indices((16, 12, 9))[2], spacing=(1, 1, 2), heights=heights)
+    path = scan.draw({"a": [scan.box((2, 7), (3, 7), (height // 2, height // 2 + 1))[0] for height in heights[2:7]]})
+    mask, notes = read(scan)
+    assert mask.sum() * 2 == 5 * 4 * (23 - 3) and not notes  # from halfway before 4 mm to halfway after 20 mm
+    path.unlink()
+    dataset = write(scan, mask, kind)
+    np.testing.assert_array_equal(read(scan)[0], mask)
+    if kind == "seg":
+        frames = dataset.PerFrameFunctionalGroupsSequence
+        places = [frame.PlanePositionSequence[0].ImagePositionPatient[2] for frame in frames]
+    else:
+        places = [points[0, 2] for points in contours(dataset)]
+    assert sorted(np.add(places, 31.1)) == pytest.approx(heights[2:7])
+    assert dciodvfy_errors(tmp_path / "out.dcm", kind) == []
 
 
 def test_a_keyhole_contour_leaves_no_slit(tmp_path):

@@ -18,11 +18,14 @@ from ..errors import VoxmixError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("exports", metavar="EXPORTS", type=Path, help="a folder tree with DICOM files")
+    parser.add_argument("exports", metavar="EXPORTS", type=Path, help="a folder tree or a zip of DICOM files")
     parser.add_argument("data", metavar="DATA", type=Path, help="a new folder, or an earlier import to add to")
     parser.add_argument("--organs", metavar="FILE", type=Path, help="YAML lines such as 'rectum: [Rectum, Retto*]'")
     parser.add_argument(
         "--modality", type=str.upper, choices=("CT", "MR", "PET"), help="which to take, if several have contours"
+    )
+    parser.add_argument(
+        "--phase", metavar="P", help="which to take of a series with several, such as 50 for 4D-CT's 50%%"
     )
     parser.add_argument("--identifiers", metavar="FILE", type=Path, help="another place for the table of identifiers")
     parser.add_argument(
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..dicom.importing import identifiers_beside
+    from ..dicom.identifiers import identifiers_beside
 
     problems = _import(arguments) if arguments.organs else _list(arguments)
     table = arguments.identifiers or identifiers_beside(arguments.data)
@@ -47,7 +50,9 @@ def _list(arguments: argparse.Namespace) -> list[str]:
 
     draft = arguments.data / DRAFT
     existed = draft.exists()
-    inventory = take_inventory(arguments.exports, arguments.data, identifiers=arguments.identifiers)
+    inventory = take_inventory(
+        arguments.exports, arguments.data, identifiers=arguments.identifiers, phase=arguments.phase
+    )
     encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every name
     width = max(map(len, ["structure", *inventory.counts]))
     print(f"files  {'structure':<{width}}  organ")
@@ -64,7 +69,7 @@ def _list(arguments: argparse.Namespace) -> list[str]:
 def _import(arguments: argparse.Namespace) -> list[str]:
     from ..dicom.importing import import_dicom
 
-    options = {name: getattr(arguments, name) for name in ("modality", "identifiers", "overwrite")}
+    options = {name: getattr(arguments, name) for name in ("modality", "identifiers", "overwrite", "phase")}
     imported = import_dicom(arguments.exports, arguments.data, arguments.organs, **options)
     print(f"Imported {len(imported.cases)} case(s) of {imported.patients} patient(s) into {arguments.data}")
     return imported.problems

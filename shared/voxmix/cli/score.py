@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--organs", metavar="FILE", type=Path, help="for DICOM: the organs file, as in import-dicom")
     parser.add_argument("--prediction_organs", metavar="FILE", type=Path, help="the same, for the predictions alone")
+    parser.add_argument("--phase", metavar="P", help="for DICOM: which phase of a 4D series, as in import-dicom")
     parser.add_argument(
         "--repair",
         choices=("copy_header", "resample"),
@@ -72,6 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         organs=arguments.organs,
         prediction_organs=arguments.prediction_organs,
         task=arguments.task,
+        phase=arguments.phase,
     )
     print(summary_table(scores))
     print(f"\nReport: {arguments.out / 'report.html'}")

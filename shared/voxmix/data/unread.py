@@ -62,11 +62,17 @@ def is_dicom_zip(path: Path) -> bool:
 
 
 def passed_over(
-    source: Path, used: Iterable[Path] = (), *, skip: Path | None = None, reads_dicom: bool = False
+    source: Path,
+    used: Iterable[Path] = (),
+    *,
+    skip: Path | None = None,
+    reads_dicom: bool = False,
+    also: Iterable[Path] = (),
 ) -> list[str]:
     """A sentence for each kind of file under ``source`` that looks like a scan or an export and is not read.
 
     ``used`` are the files and folders that are accounted for; a header accounts for its data file.
+    ``also`` are files that no walk finds, as those within a zip.
     """
     known, kinds = set(used), defaultdict(list)
     for path in walk(source, skip=skip):
@@ -74,6 +80,9 @@ def passed_over(
             with suppress(VoxmixError):  # whoever reads the file reports that
                 known.update(source_files(path)[1:])
         if known.isdisjoint((path, *path.parents)) and (kind := _kind(path)):
+            kinds[kind].append(path)
+    for path in also:
+        if kind := _kind(path):
             kinds[kind].append(path)
     pictures = Counter(path.parent for path in kinds["format"] if path.name.lower().endswith(_PICTURES))
     known.update(p for p in kinds["format"] if p.name.lower().endswith(_PICTURES) and pictures[p.parent] < _STACK)

@@ -35,11 +35,45 @@ def inside_runs(polygons: Sequence[np.ndarray], planes: Sequence[int]) -> np.nda
 
 
 def outlines(plane: np.ndarray) -> list[np.ndarray]:
-    """The closed polygons at the 0.5 level of a (columns, rows) mask, holes included, with no needless point."""
+    """The closed polygons at the 0.5 level of a (columns, rows) mask, with no needless point.
+
+    Each hole is joined to the polygon round it as a keyhole (PS3.3 C.8.8.6.3), so that no polygon is inside another.
+    """
     generator = contourpy.contour_generator(z=np.pad(plane.T, 1).astype(float), line_type="Separate")
+    rings = [np.asarray(line)[:-1] - 1 for line in generator.lines(0.5)]
+    # contourpy keeps the inside on the left, so a hole runs the other way round.
+    holes = [(ring[:, 0] * (np.roll(ring[:, 1], -1) - np.roll(ring[:, 1], 1))).sum() < 0 for ring in rings]
     polygons = []
-    for line in generator.lines(0.5):
-        points = np.asarray(line)[:-1] - 1
+    for points in _keyholed(rings, holes) if any(holes) else rings:
         before, after = points - np.roll(points, 1, axis=0), np.roll(points, -1, axis=0) - points
         polygons.append(points[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]])
+    return polygons
+
+
+def _keyholed(rings: Sequence[np.ndarray], holes: Sequence[bool]) -> list[np.ndarray]:
+    """Cut from each hole leftwards to the next outline. The cut has no width, and runs between two rows of centres."""
+    rings = [np.stack([ring, (ring + np.roll(ring, -1, axis=0)) / 2], axis=1).reshape(-1, 2) for ring in rings]
+    points, stops = np.concatenate(rings), np.cumsum([len(ring) for ring in rings]).tolist()
+    spans = list(zip([0, *stops], stops, strict=False))
+    following = [index for start, stop in spans for index in (*range(start + 1, stop), start)]
+    between = np.flatnonzero((points[:, 1] % 1 == 0.5) & (points[:, 0] % 0.5 == 0))
+    along = between[np.lexsort(points[between].T)].tolist()
+    to_the_left = dict(zip(along[1:], along, strict=False))
+    source = list(range(len(points)))
+    for (start, stop), hole in zip(spans, holes, strict=True):
+        if hole:
+            own = between[slice(*np.searchsorted(between, [start, stop]))]
+            entry = int(own[points[own, 0].argmin()])
+            wall, back = to_the_left[entry], len(source)
+            # Both ends of the cut are passed twice: wall, entry, round the hole, entry again, wall again.
+            source += [entry, wall]
+            following += [following[entry], following[wall]]
+            following[wall], following[entry] = back, back + 1
+    polygons = []
+    for (start, _), hole in zip(spans, holes, strict=True):
+        if not hole:
+            path = [start]
+            while following[path[-1]] != start:
+                path.append(following[path[-1]])
+            polygons.append(points[[source[index] for index in path]])
     return polygons

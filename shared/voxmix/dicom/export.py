@@ -1,22 +1,23 @@
 """What a folder tree holds, from the files' headers alone: series, and the label files that are drawn on them."""
 
-import filecmp
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 
 from pydicom import Dataset, uid
 from pydicom.tag import Tag
 
-from ..console import progress
-from ..errors import VoxmixError
-from .files import case_name, dicom_files, named
-from .reading import damaged, parsing, read_header, text
-from .rtstruct import read_rtstruct
-from .seg import read_seg
-from .series import Series, Slice
-from .structures import Structure
+from ..console import progress, say
+from ..errors import VoxmixError, some
+from ..files import digest, file_digest
+from .archive import Member, ZipFault, is_zip, members
+from .contents import Export, LabelFile
+from .files import dicom_files, named, report_unread
+from .images import Slice, frames_of
+from .phases import PHASE_KEYWORDS
+from .reading import damaged, given_uid, nested, own_uid, parsing, read_header, text
+from .series import Series
 
 _IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
 _MULTI_FRAME = {
@@ -30,139 +31,162 @@ _KEYWORDS = (
     *("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "ImageType", "Manufacturer"),
     *("Rows", "Columns", "PixelSpacing", "ImagePositionPatient", "ImageOrientationPatient", *IDENTIFIERS),
     *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
+    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
+    *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
 )
+#: What the files of one series in one folder share, where they have no series UID.
+_OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
 _TAGS = [Tag(keyword) for keyword in _KEYWORDS]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class LabelFile:
-    """An RTSTRUCT or SEG: its structures' ``names``, and the UIDs of the ``series`` and ``frames`` that it refers to.
-
-    ``ours`` tells that voxmix wrote it.
-    """
-
-    path: Path
-    is_seg: bool
-    names: list[str]
-    series: list[str]
-    frames: set[str]
-    ours: bool
-
-    def structures(self) -> list[Structure]:
-        return read_seg(self.path) if self.is_seg else read_rtstruct(self.path)
-
-
-@dataclass(eq=False, repr=False)
-class Export:
-    """The DICOM files of a tree.
-
-    Attributes:
-        series: the CT, MR and PET series by UID.
-        copies: the other paths of each file that is there more than once.
-        faults: what is wrong with each file that could not be read.
-        identifiers: each file's case, if it has one, and its ``IDENTIFIERS``.
-    """
-
-    series: dict[str, Series] = field(default_factory=dict)
-    labels: list[LabelFile] = field(default_factory=list)
-    copies: dict[Path, list[Path]] = field(default_factory=dict)
-    faults: dict[Path, str] = field(default_factory=dict)
-    identifiers: dict[Path, tuple[str, ...]] = field(default_factory=dict)
-
-    def series_of(self, file: LabelFile) -> Series:
-        """The series that ``file`` refers to. If it names none, the only series in its frame of reference."""
-        if file.series:
-            found = [self.series[one] for one in file.series if one in self.series]
-        else:
-            found = [one for one in self.series.values() if any(image.frame in file.frames for image in one.images[:1])]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise VoxmixError(f"{named(file.path)}: fits {len(found)} series. Keep only the one that it was drawn on.")
-        raise VoxmixError(
-            f"{named(file.path)}: the CT, MR or PET series that it was drawn on is missing"
-            f"{'; those that are here are other series' if self.series else ''}. Export that series with it."
-        )
-
-
-def read_export(source: Path, *, skip: Path | None = None) -> Export:
+def read_export(source: Path, *, skip: Path | None = None, phase: str | None = None) -> Export:
     """Survey the DICOM files at or under ``source``, whatever their names. Exact copies count once."""
-    return read_files(dicom_files(source, skip=skip))
+    report_unread(source, skip=skip)
+    return read_files(dicom_files(source, skip=skip), phase=phase)
 
 
-def read_files(paths: Iterable[Path]) -> Export:
-    export = Export()
-    seen: dict[str, list[Path]] = defaultdict(list)
+def read_files(paths: Iterable[Path], *, phase: str | None = None) -> Export:
+    """``phase`` is the one to take of each series that has several."""
+    survey = _Survey(phase)
     for path in progress(sorted(paths), "reading headers", unit="file"):
-        export.identifiers[path] = ("",) * (1 + len(IDENTIFIERS))
-        try:
-            with parsing(path):
-                header = read_header(path, _TAGS)
-                namesakes = seen[text(header, "SOPInstanceUID")]
-                if same := next((one for one in namesakes[:10] if filecmp.cmp(path, one, shallow=False)), None):
-                    export.copies.setdefault(same, []).append(path)
-                    export.identifiers[path] = export.identifiers[same]
-                else:
-                    namesakes.append(path)
-                    _add(export, path, header)
-        except VoxmixError as error:
-            export.faults[path] = str(error)
-    _blame_series(export)
+        survey.add(path)
+    export = survey.finish()
+    if survey.others:
+        kinds = some((f"{count} {kind}" for kind, count in survey.others.most_common()), 10)
+        say(f"note: DICOM files that are neither CT, MR or PET slices nor contours are left out: {kinds}.")
+    if phase is not None and not any(series.phases for series in export.series.values()):
+        say("warning: --phase changes nothing, since no series holds several phases. Each series is a case.")
     return export
 
 
-def _blame_series(export: Export) -> None:
+class _Survey:
+    """An export while its headers are read. Cases get their names at the end, when each series is whole."""
+
+    def __init__(self, phase: str | None) -> None:
+        self.export, self.phase = Export(), phase
+        self.others: Counter[str] = Counter()
+        self._seen: dict[str, list[Path]] = defaultdict(list)
+        self._found: dict[object, Series] = {}
+        self._files: dict[Series, list[Path]] = defaultdict(list)
+
+    def add(self, path: Path) -> None:
+        self.export.identifiers[path] = ("",) * (1 + len(IDENTIFIERS))
+        try:
+            if is_zip(path):
+                _refuse_zip(path)
+            with parsing(path):
+                header = read_header(path, _TAGS)
+                self.export.identifiers[path] = ("", *(text(header, keyword) for keyword in IDENTIFIERS))
+                if not self._is_copy(path, header):
+                    self._sort(path, header)
+        except VoxmixError as error:
+            self.export.faults[path] = str(error)
+
+    def _is_copy(self, path: Path, header: Dataset) -> bool:
+        """Without UIDs, two patients may well have an empty slice in common."""
+        instance = given_uid(header, "SOPInstanceUID") or given_uid(header.file_meta, "MediaStorageSOPInstanceUID")
+        if not instance or ("Rows" in header and not given_uid(header, "SeriesInstanceUID")):
+            return False
+        namesakes = self._seen[instance]
+        if same := next((one for one in namesakes[:10] if file_digest(one) == file_digest(path)), None):
+            self.export.copies.setdefault(same, []).append(path)
+        else:
+            namesakes.append(path)
+        return same is not None
+
+    def _sort(self, path: Path, header: Dataset) -> None:
+        kind = own_uid(header, "SOPClassUID")
+        if "SOPInstanceUID" not in header:  # it may end within its class UID
+            kind = text(header.file_meta, "MediaStorageSOPClassUID") or kind
+        if kind == uid.RTStructureSetStorage or kind in _SEGMENTATIONS:
+            self.export.labels.append(_label_file(path, header, kind in _SEGMENTATIONS))
+        elif kind in _IMAGES or kind in _MULTI_FRAME:
+            if "LOCALIZER" in text(header, "ImageType"):
+                self.others["scout"] += 1
+            elif "Rows" not in header:  # it ends early, perhaps within its series' UID
+                raise damaged(path)
+            else:
+                series = self._series(path, header, (_IMAGES | _MULTI_FRAME)[uid.UID(kind)])
+                series.images += frames_of(path, header) if kind in _MULTI_FRAME else [Slice.from_header(path, header)]
+        elif not kind and "Rows" in header:
+            raise VoxmixError(f"{named(path)}: has no SOP class UID to say what it is. Export it again with that.")
+        elif kind != uid.MediaStorageDirectoryStorage:
+            if not kind or "SOPInstanceUID" not in header:
+                raise damaged(path)
+            self.others[uid.UID(kind).name.removesuffix(" Storage") if uid.UID(kind).keyword else "private"] += 1
+
+    def _series(self, path: Path, header: Dataset, modality: str) -> Series:
+        own = given_uid(header, "SeriesInstanceUID")
+        key = own or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
+        patient = text(header, "PatientID") or text(header, "PatientName") or given_uid(header, "StudyInstanceUID")
+        series = self._found.setdefault(key, Series(own, modality, patient, phase=self.phase, unnamed=not own))
+        if patient != series.patient and not series.faults:
+            series.faults.append(
+                f"{named(self._files[series][0])} and {named(path)}: have one series UID but are of two patients. "
+                "Export them with UIDs of their own."
+            )
+        self._files[series].append(path)
+        return series
+
+    def _content_uid(self, series: Series) -> str:
+        """The same wherever the files lie and whatever they are called, and another for any other scan."""
+        hashes = set()
+        for path in self._files[series]:
+            with suppress(VoxmixError):  # reading the series reports it
+                hashes.add(file_digest(path))
+        return f"2.25.{int(digest(sorted(hashes)), 16)}"
+
+    def finish(self) -> Export:
+        export, owners = self.export, {}
+        for series, paths in self._files.items():
+            if series.images or not export.faults.keys().isdisjoint(paths):
+                series.uid = series.uid or self._content_uid(series)
+                series.patient = series.patient or series.uid
+                owners |= dict.fromkeys(paths, export.series.setdefault(series.uid, series))
+        _blame_series(export, owners)
+        cases = {path: series.case for path, series in owners.items()}
+        for file in export.labels:
+            with suppress(VoxmixError):
+                cases[file.path] = export.case_of(file)
+        for path, case in cases.items():
+            for one in (path, *export.copies.get(path, ())):
+                export.identifiers[one] = (case, *export.identifiers[path][1:])
+        return export
+
+
+def _refuse_zip(path: Path) -> None:
+    if isinstance(path, Member):
+        raise VoxmixError(f"{named(path)}: is a zip within a zip. Unpack the outer one.")
+    try:
+        members(path)
+    except ZipFault as fault:
+        raise VoxmixError(f"{named(path)}: {fault}") from None
+
+
+def _blame_series(export: Export, owners: dict[Path, Series]) -> None:
     """Charge each unreadable file to its series, since a lost first or last slice would leave no gap to show it.
 
     A file that does not say its series goes to the one in its folder, unless the folder has several.
     """
-    by_case = {series.case: series for series in export.series.values()}
     by_folder = defaultdict(set)
-    for series in export.series.values():
-        for image in series.images:
-            by_folder[image.path.parent].add(series)
+    for path, series in owners.items():
+        by_folder[path.parent].add(series)
     for path, fault in export.faults.items():
-        case = export.identifiers[path][0]
-        suspects = [by_case[case]] if case in by_case else list(by_folder[path.parent])
-        if len(suspects) == 1:
+        suspects = [owners[path]] if path in owners else list(by_folder[path.parent])
+        if len(suspects) == 1 and not is_zip(path):
             suspects[0].faults.append(fault)
-
-
-def _add(export: Export, path: Path, header: Dataset) -> None:
-    kind = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")
-    kind = header.get("SOPClassUID") if "SOPInstanceUID" in header and "SOPClassUID" in header else kind
-    if not kind or ("SOPInstanceUID" not in header and kind != uid.MediaStorageDirectoryStorage):
-        raise damaged(path)
-    case = ""
-    try:
-        if kind == uid.RTStructureSetStorage or kind in _SEGMENTATIONS:
-            export.labels.append(file := _label_file(path, header, kind in _SEGMENTATIONS))
-            case = case_name(file.series[0]) if len(file.series) == 1 else ""
-        elif (kind in _IMAGES or kind in _MULTI_FRAME) and "LOCALIZER" not in text(header, "ImageType"):
-            if "Rows" not in header:  # it ends early, perhaps within its series' UID
-                raise damaged(path)
-            key = str(header.SeriesInstanceUID)
-            patient = text(header, "PatientID") or text(header, "PatientName") or text(header, "StudyInstanceUID")
-            series = export.series.setdefault(key, Series(key, (_IMAGES | _MULTI_FRAME)[kind], patient or key))
-            case = series.case
-            if kind in _MULTI_FRAME:
-                series.faults.append(f"{named(path)}: is a multi-frame image. Export the series as one file a slice.")
-            else:
-                series.images.append(Slice.from_header(path, header))
-    finally:
-        export.identifiers[path] = (case, *(text(header, keyword) for keyword in IDENTIFIERS))
 
 
 def _label_file(path: Path, header: Dataset, is_seg: bool) -> LabelFile:
     if is_seg:
         names = [text(segment, "SegmentLabel") for segment in header.SegmentSequence if segment.SegmentNumber]
-        frames, series = {text(header, "FrameOfReferenceUID")}, header.get("ReferencedSeriesSequence") or ()
+        frames, series = {given_uid(header, "FrameOfReferenceUID")}, nested([header], "ReferencedSeriesSequence")
     else:
         names = [text(roi, "ROIName") for roi in header.StructureSetROISequence]
-        frames = {text(roi, "ReferencedFrameOfReferenceUID") for roi in header.StructureSetROISequence}
-        listed = header.get("ReferencedFrameOfReferenceSequence") or ()
+        frames = {given_uid(roi, "ReferencedFrameOfReferenceUID") for roi in header.StructureSetROISequence}
+        listed = nested([header], "ReferencedFrameOfReferenceSequence")
         used = [frame for frame in listed if text(frame, "FrameOfReferenceUID") in frames] or listed
-        studies = [study for frame in used for study in frame.get("RTReferencedStudySequence") or ()]
-        series = [one for study in studies for one in study.get("RTReferencedSeriesSequence") or ()]
-    uids = list(dict.fromkeys(filter(None, (text(one, "SeriesInstanceUID") for one in series))))
-    return LabelFile(path, is_seg, names, uids, frames - {""}, text(header, "Manufacturer") == "voxmix")
+        series = nested(used, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
+    uids = list(dict.fromkeys(filter(None, (given_uid(one, "SeriesInstanceUID") for one in series))))
+    ours = text(header, "Manufacturer") == "voxmix"
+    return LabelFile(path, is_seg, names, uids, frames - {""}, ours, text(header, "PatientID"))

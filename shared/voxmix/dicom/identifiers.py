@@ -5,14 +5,49 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..console import say
 from ..data.table import write_csv
 from ..errors import VoxmixError
 from .export import IDENTIFIERS, Export
-from .files import file_code
+from .files import case_name, file_code
 
 TABLE = "identifiers.csv"
 TABLE_FORMAT = 1
 _COLUMNS = ["file", "case", "patient", *IDENTIFIERS, "path", f"format_{TABLE_FORMAT}"]
+
+
+def identifiers_beside(data: Path) -> Path:
+    """Where the real identifiers go: outside the data set or the folder of results, which people hand over."""
+    return Path(f"{data.resolve() if data.name in ('', '..') else data}.{TABLE}")
+
+
+def link_results(out: Path, export: Export) -> None:
+    """Write the table for the results in ``out`` beside that folder, and move there what 0.3.0 left within it."""
+    table, inside = identifiers_beside(out), out / TABLE
+    try:
+        rows = _earlier_rows(inside)
+    except VoxmixError:  # there is none, or it is the user's
+        pass
+    else:
+        write_csv(table, _COLUMNS, rows + (_earlier_rows(table) if table.exists() else []))
+        inside.unlink()
+        say(f"note: the rows of {inside} are moved out of that folder.")
+    write_identifiers(table, export)
+    say(f"Cases and files go by codes, which {table} links to the patients. Keep it private.")
+
+
+def refuse_reused_uids(table: Path, export: Export) -> None:
+    """An anonymiser may give every series one UID. A second patient's results would then replace the first's."""
+    patients = defaultdict(set)
+    for row in _earlier_rows(table) if table.exists() else ():
+        patients[row[1], row[7]].add(_key(row[3]))
+    for series in export.series.values():
+        own = _key(export.identifiers[series.images[0].path][1]) if series.images else ""
+        if own and (earlier := patients[series.case, series.uid] - {""}) and own not in earlier:
+            raise VoxmixError(
+                f"{series.case}: {table} has its series UID for another patient, whose results it would replace. "
+                "Choose another folder, or pass --overwrite if it is the same scan."
+            )
 
 
 def write_identifiers(path: Path, *exports: Export) -> dict[str, str]:
@@ -47,7 +82,7 @@ def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[
     by_case = {row[1]: row[2] for row in rows if row[2]}
     by_patient = {_key(row[3] or row[4]): row[2] for row in rows if row[2]}
     for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):
-        own = by_case.get(series.case) or series.case.replace("case", "patient")
+        own = by_case.get(series.case) or case_name(series.uid).replace("case", "patient")
         by_case[series.case] = by_patient.setdefault(_key(series.patient), own)
     return by_case
 

@@ -1,7 +1,7 @@
 """From a planning system's export to a data set in the Decathlon layout."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 from ..console import progress, say
 from ..data.io import geometry_warnings, write_volume
 from ..errors import VoxmixError, some
-from ..files import check_writable, digest, file_digest, write_json, write_text
+from ..files import check_writable, clear_partial, digest, file_digest, write_json, write_text
 from .export import Export, LabelFile, read_export
 from .files import named
-from .identifiers import TABLE, write_identifiers
-from .ledger import DRAFT, LEDGER, describe, open_ledger
-from .matching import match_organs, overlap_notes, place_organs
+from .identifiers import identifiers_beside, refuse_reused_uids, write_identifiers
+from .ledger import DRAFT, LEDGER, describe, mark_finished, mark_unfinished, open_ledger
+from .matching import match_organs, overlap_notes, place_organs, structures_on
 from .organs import Organ, draft_organs, organs_text, read_organs
 from .series import Series
 from .structures import label_map
@@ -38,14 +38,11 @@ class Imported:
     problems: list[str]
 
 
-def identifiers_beside(data: Path) -> Path:
-    """Where the real identifiers go: outside the data set, which people copy."""
-    return Path(f"{data.resolve() if data.name in ('', '..') else data}.{TABLE}")
-
-
-def take_inventory(exports: Path, data: Path, *, identifiers: Path | None = None) -> Inventory:
+def take_inventory(
+    exports: Path, data: Path, *, identifiers: Path | None = None, phase: str | None = None
+) -> Inventory:
     """Count the structure names, and draft ``data/organs.yaml`` unless it exists."""
-    export, _ = _survey(exports, data, identifiers)
+    export, _ = _survey(exports, data, identifiers, phase)
     counts = Counter(name for file in export.labels for name in set(file.names))
     draft, (drawn, problems) = draft_organs(counts), _pair(export)
     for series in drawn:
@@ -66,30 +63,29 @@ def import_dicom(
     modality: str | None = None,
     identifiers: Path | None = None,
     overwrite: bool = False,
+    phase: str | None = None,
 ) -> Imported:
     """Write a case for each series that has contours. A bad one is reported, and the rest are written.
 
     An earlier import in ``data`` is added to. A label that has been edited since, or would lose an organ to other
-    files, is replaced only with ``overwrite``.
+    files, is replaced only with ``overwrite``. Of a series with several phases, ``phase`` is taken.
     """
     organs = read_organs(organs_file)
     ledger = open_ledger(data, organs, organs_file)
-    export, patients = _survey(exports, data, identifiers)
-    patients = _with_earlier_names(patients, ledger["cases"])
-    drawn, problems = _pair(export)
-    found = Counter(series.modality for series in drawn)
-    if len(found) > 1 and not (modality or ledger["cases"]):
-        kinds = some(f"{count} {kind}" for kind, count in found.most_common())
-        raise VoxmixError(f"the export has contours on {kinds} series, and a data set has one kind. Pass --modality.")
-    if ledger["cases"] and modality not in (None, ledger["modality"]):
-        raise VoxmixError(f"{data}: holds {ledger['modality']} scans. Choose a new folder for {modality}.")
-    if not ledger["cases"]:
-        ledger["modality"] = modality or next(iter(found), "")
-    wanted = {series: files for series, files in drawn.items() if series.modality == ledger["modality"]}
+    with mark_unfinished(data):
+        export, patients = _survey(exports, data, identifiers, phase, protect=bool(ledger["cases"]) and not overwrite)
+        patients = _with_earlier_names(patients, ledger["cases"])
+        drawn, problems = _pair(export)
+        ledger["modality"] = _modality(drawn, modality, data, ledger)
+        wanted = {series: files for series, files in drawn.items() if series.modality == ledger["modality"]}
+        if not (wanted or problems):
+            raise VoxmixError(f"the export has no {ledger['modality']} series with contours. Check --modality.")
     if others := len(export.series) - len(wanted):
         say(f"note: {others} series are left out, having no contours or another modality.")
     for problem in problems:
         say(f"failed: {problem}")
+    for folder in (data, data / "imagesTr", data / "labelsTr"):
+        clear_partial(folder)
 
     done = []
     try:
@@ -105,28 +101,43 @@ def import_dicom(
     finally:
         if ledger["cases"]:
             describe(data, ledger)
+    mark_finished(data)
     for organ in organs if done else ():
         if lacking := sum(organ.name in ledger["cases"][series.case]["not_contoured"] for series in done):
             advice = f" Check its names in {organs_file}." if lacking == len(done) else ""
             say(f"{'warning' if advice else 'note'}: {lacking} of {len(done)} cases have no {organ.name}.{advice}")
-    if not (done or problems):
-        raise VoxmixError(f"the export has no {modality or ledger['modality']} series with contours. Check --modality.")
     return Imported([series.case for series in done], len({patients[series.case] for series in done}), problems)
 
 
-def _survey(exports: Path, data: Path, identifiers: Path | None) -> tuple[Export, dict[str, str]]:
+def _modality(drawn: Iterable[Series], asked: str | None, data: Path, ledger: Mapping[str, Any]) -> str:
+    if ledger["cases"]:
+        if asked not in (None, ledger["modality"]):
+            raise VoxmixError(f"{data}: holds {ledger['modality']} scans. Choose a new folder for {asked}.")
+        return ledger["modality"]
+    found = Counter(series.modality for series in drawn)
+    if len(found) > 1 and not asked:
+        kinds = some(f"{count} {kind}" for kind, count in found.most_common())
+        raise VoxmixError(f"the export has contours on {kinds} series, and a data set has one kind. Pass --modality.")
+    return asked or next(iter(found), "")
+
+
+def _survey(
+    exports: Path, data: Path, identifiers: Path | None, phase: str | None, *, protect: bool = False
+) -> tuple[Export, dict[str, str]]:
     if not exports.exists():
         raise VoxmixError("EXPORTS: no such file or folder. Check the path.")
     table = identifiers or identifiers_beside(data)
     if table.resolve().is_relative_to(data.resolve()):
         raise VoxmixError(f"{table}: would put the real identifiers into the data set. Choose a place outside it.")
     check_writable(data)
-    export = read_export(exports)
+    export = read_export(exports, skip=data, phase=phase)
     if not (export.labels or export.faults):
         raise VoxmixError(
             f"the export has no RTSTRUCT or SEG among its {len(export.identifiers)} DICOM files. "
-            "Export the structure sets too, and unpack any archive."
+            "Export the structure sets too, and unpack any archive but a zip."
         )
+    if protect:
+        refuse_reused_uids(table, export)
     return export, write_identifiers(table, export)
 
 
@@ -162,7 +173,8 @@ def _import_case(
 ) -> dict[str, Any] | None:
     """Write one case and return its entry for the ledger, unless it is there already."""
     grid, case = series.grid, series.case
-    matches = match_organs([structure for file in files for structure in file.structures()], organs)
+    structures, of_phases = structures_on(series, files)
+    matches = match_organs(structures, organs)
     regions, notes = place_organs(matches, grid, series.slices[0].frame)
     if not regions:
         raise VoxmixError(
@@ -172,7 +184,7 @@ def _import_case(
     label = label_map(regions, grid)
     notes += overlap_notes(regions, label, organs)
     notes += [f"{named(file.path)} holds voxmix's own automatic contours." for file in files if file.ours]
-    for note in (*series.notes, *geometry_warnings(grid), *notes):
+    for note in (*series.notes, *geometry_warnings(grid), *of_phases, *notes):
         say(f"warning: {case}: {note}")
 
     sources = [file_digest(file.path) for file in files]
@@ -184,10 +196,11 @@ def _import_case(
     )
     scan_path, label_path = (data / folder / f"{case}.nii.gz" for folder in ("imagesTr", "labelsTr"))
     earlier = ledger["cases"].get(case)
+    edited = earlier and label_path.exists() and file_digest(label_path) != earlier["label"]
     if earlier and label_path.exists() and not overwrite:
         if earlier["origin"] == origin and scan_path.exists():
             return None
-        if file_digest(label_path) != earlier["label"]:
+        if edited:
             raise VoxmixError(f"{label_path}: has been edited since it was imported. Move it, or pass --overwrite.")
         lost = [name for name in undrawn if name not in earlier["not_contoured"]]
         if lost and not set(earlier.get("sources", ())) <= set(sources):
@@ -199,4 +212,7 @@ def _import_case(
     write_json(data / LEDGER, ledger)  # marks the folder as an import's, should this case be cut short
     write_volume(scan_path, scan)
     write_volume(label_path, label)
-    return {"origin": origin, "sources": sources, "label": file_digest(label_path), "not_contoured": undrawn}
+    entry = {"origin": origin, "sources": sources, "label": file_digest(label_path), "not_contoured": undrawn}
+    if earlier and not edited:  # what the table was last given, which shows whether the user has changed it
+        entry["was_listed"] = earlier["not_contoured"] if earlier.get("listed") else earlier.get("was_listed", [])
+    return entry

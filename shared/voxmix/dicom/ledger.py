@@ -1,13 +1,18 @@
 """What imports have put into a data set, and the two files that describe it. What the user adds to those stays."""
 
+import re
 from collections import UserString
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..console import say
+from ..data.cases import UNFINISHED
+from ..data.description import plain
 from ..data.table import read_case_table, write_csv
 from ..errors import VoxmixError, some
-from ..files import read_json, write_json
+from ..files import check_writable, read_json, write_json, write_text
 from .organs import Organ
 
 DRAFT, LEDGER = "organs.yaml", "import.json"
@@ -37,6 +42,27 @@ def open_ledger(data: Path, organs: Sequence[Organ], organs_file: Path) -> dict[
     return ledger | {"organs": names}
 
 
+@contextmanager
+def mark_unfinished(data: Path) -> Iterator[None]:
+    """Have other commands refuse ``data`` until :func:`mark_finished`. A refusal in the block leaves it as it was."""
+    check_writable(data)
+    existed, marked = data.exists(), (data / UNFINISHED).exists()
+    write_text(data / UNFINISHED, "An import is running or was stopped. Run the same 'voxmix import-dicom' again.\n")
+    try:
+        yield
+    except VoxmixError:
+        if not marked:
+            mark_finished(data)
+        if not existed:
+            with suppress(OSError):
+                data.rmdir()
+        raise
+
+
+def mark_finished(data: Path) -> None:
+    (data / UNFINISHED).unlink(missing_ok=True)
+
+
 def describe(data: Path, ledger: dict[str, Any]) -> None:
     """Write ``cases.csv``, ``dataset.json`` and the ledger."""
     cases = sorted(case for case in ledger["cases"] if (data / "labelsTr" / f"{case}.nii.gz").exists())
@@ -53,13 +79,30 @@ def _write_table(path: Path, cases: Sequence[str], entries: dict[str, Any]) -> N
     for case in cases:
         row, entry = rows.setdefault(case, {}), entries[case]
         row["patient"] = row.get("patient") or renamed.get(entry["patient"], entry["patient"])
-        if "not_contoured" not in row or not entry.get("listed"):  # once listed, the cell is the user's
-            row["not_contoured"], entry["listed"] = ";".join(entry["not_contoured"]), True
+        row["not_contoured"], entry["listed"] = _not_contoured(case, row.get("not_contoured"), entry), True
     columns = list(dict.fromkeys(["patient", "not_contoured", *(name for row in rows.values() for name in row)]))
     listed = [*cases, *(case for case in rows if case not in entries)]
     # The cells are the user's own words. As ``str``, a "-3" would be taken for a formula and get an apostrophe.
     cells = ([case, *(UserString(rows[case].get(name, "")) for name in columns)] for case in listed)
     write_csv(path, ["case", *columns], cells)
+
+
+def _not_contoured(case: str, cell: str | None, entry: dict[str, Any]) -> str:
+    """A case's cell. Once the user has changed it, it gains only the organs that the case has lost since."""
+    undrawn = entry["not_contoured"]
+    before = undrawn if entry.get("listed") else entry.pop("was_listed", [])
+    written = {plain(name) for name in re.split("[;,|]", cell or "")} - {""}
+    if cell is None or written == set(map(plain, before)):
+        return ";".join(map(_as_text, undrawn))
+    lost = [name for name in undrawn if name not in before and plain(name) not in written]
+    if drawn := [name for name in before if name not in undrawn and plain(name) in written]:
+        say(f"warning: {case}: now has {some(drawn)}, which your cell in cases.csv lists as not contoured. Check it.")
+    return ";".join(filter(None, [cell, *map(_as_text, lost)]))
+
+
+def _as_text(organ: str) -> str:
+    """Each name is guarded from being run as a formula, since a spreadsheet may split the cell at its semicolons."""
+    return f"'{organ}" if organ.startswith(("=", "+", "-", "@")) else organ
 
 
 def _write_description(path: Path, cases: Sequence[str], ledger: dict[str, Any]) -> None:

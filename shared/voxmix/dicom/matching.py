@@ -5,10 +5,33 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ..data.volume import Volume
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
+from .export import LabelFile
 from .files import named
 from .organs import Organ
+from .series import Series
 from .structures import Region, Structure
+
+
+def structures_on(series: Series | None, files: Iterable[LabelFile]) -> tuple[list[Structure], list[str]]:
+    """The files' structures, without those that are drawn on another phase than the chosen one, and notes."""
+    structures = [structure for file in files for structure in file.structures()]
+    if series is None or not series.chosen:
+        return structures, []
+    phase_of = {(one.uid, one.frame_number): name for name, images in series.phases.items() for one in images}
+    drawn = {one: {phase_of[image] for image in one.images() if image in phase_of} for one in structures}
+    others = [one for one, phases in drawn.items() if phases and series.chosen not in phases]
+    if others and not any(series.chosen in phases for phases in drawn.values()):
+        phases = some(name for name in series.phases if any(name in drawn[one] for one in others))
+        raise VoxmixError(f"{named(others[0].path)}: is drawn on phase {phases}, not {series.chosen}. Change --phase.")
+    findings = {
+        "left out, being drawn on another phase": others,
+        f"taken for phase {series.chosen}, though the file does not say that they are drawn on it alone": [
+            one for one, phases in drawn.items() if phases != {series.chosen} and one not in others
+        ],
+    }
+    notes = [f"{finding}: {some(repr(one.name) for one in found)}." for finding, found in findings.items() if found]
+    return [one for one in structures if one not in others], notes
 
 
 def match_organs(structures: Sequence[Structure], organs: Iterable[Organ]) -> dict[Organ, list[Structure]]:

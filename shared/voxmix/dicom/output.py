@@ -21,6 +21,7 @@ from .rtstruct import build_rtstruct
 from .seg import build_seg
 from .series import Series
 from .standard import appearances
+from .steps import plane_of_each_slice
 
 _BUILDERS = {"rtstruct": build_rtstruct, "seg": build_seg}
 _ALWAYS_COPIED = (
@@ -47,14 +48,18 @@ def write_dicom(
     mask, first = mask.oriented(series.grid.axes), series.slices[0]
     if not mask.same_grid(series.grid):
         raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
+    drawn = mask.array[:, :, plane_of_each_slice(series.grid)]
     organs, stream = appearances(labels), io.BytesIO()
     with parsing(first.path):
         source = read_header(first.path)
         common = _common(source, bool(warnings))
-        if not (first.frame and common.StudyInstanceUID):
-            raise VoxmixError(f"{named(first.path)}: has no study or frame of reference to refer to. Export it again.")
+        if not (first.frame and first.uid and common.StudyInstanceUID):
+            raise VoxmixError(
+                f"{named(first.path)}: has no study or frame of reference or image UID to refer to. "
+                "Export it again with its UIDs, or choose --format nifti."
+            )
         common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}"]
-        dataset = _BUILDERS[kind](series, mask.array, organs, common)
+        dataset = _BUILDERS[kind](series, drawn, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
         names = "".join([*(organ.name for organ in organs.values()), *(str(one.value) for one in common)])

@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +18,9 @@ from pydicom.pixels import get_decoder
 
 from ..data.io import MAX_VOXELS
 from ..errors import VoxmixError
+from .archive import MAX_FILE_BYTES
 from .files import named
 
-MAX_FILE_BYTES = 2**30
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _SYNTAX_BY_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
@@ -55,18 +56,19 @@ def parsing(path: Path) -> Iterator[None]:
 
 def read_header(path: Path, tags: Sequence[Any] | None = None) -> Dataset:
     """A file without its pixels, or only ``tags`` of it. Call it inside :func:`parsing`."""
-    return pydicom.dcmread(path, force=True, stop_before_pixels=True, specific_tags=list(tags) if tags else None)
+    with path.open("rb") as stream:
+        return pydicom.dcmread(stream, force=True, stop_before_pixels=True, specific_tags=list(tags) if tags else None)
 
 
 def read_whole(path: Path) -> Dataset:
     """A whole file, which must be as long as its elements say. Call it inside :func:`parsing`."""
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise VoxmixError(f"{named(path)}: is larger than the limit of 1 GiB. Export fewer structures.")
+        raise VoxmixError(f"{named(path)}: is larger than the limit of 1 GiB. Export fewer structures or frames.")
     dataset = pydicom.dcmread(io.BytesIO(path.read_bytes()), force=True)  # from memory, a false length costs nothing
     for element in dataset.values():
         if isinstance(element, RawDataElement) and element.length not in (len(element.value or b""), _UNDEFINED_LENGTH):
             raise damaged(path)
-    if "TransferSyntaxUID" not in dataset.file_meta:
+    if not dataset.file_meta.get("TransferSyntaxUID"):
         implicit, little = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = _SYNTAX_BY_ENCODING[bool(implicit), bool(little)]
     return dataset
@@ -80,24 +82,62 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
         raise VoxmixError(f"{named(path)}: {size} is past the limit of {MAX_VOXELS:,} voxels. Export a smaller part.")
 
 
-def pixels(dataset: Dataset, path: Path) -> np.ndarray:
-    """The stored values as (frames, rows, columns)."""
+def check_pixels(dataset: Dataset, path: Path) -> tuple[int, int, int]:
+    """The (frames, rows, columns) of a file, if it can hold that many grey values."""
     shape = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
     check_size(path, shape)
     if dataset.get("SamplesPerPixel", 1) != 1:
         raise VoxmixError(f"{named(path)}: is a colour image. Export the original scan.")
     syntax = dataset.file_meta.TransferSyntaxUID
-    if not syntax.is_compressed:
+    if syntax in uid.UncompressedTransferSyntaxes:
         if 8 * len(dataset.PixelData) < math.prod(shape) * dataset.BitsAllocated:
             raise damaged(path)
-        return dataset.pixel_array.reshape(shape)
+        return shape
     try:
-        return get_decoder(syntax).as_array(dataset)[0].reshape(shape)
-    except RuntimeError:  # no decoder is installed, or none could do it
-        raise VoxmixError(
-            f"{named(path)}: its pixels ({syntax.name}) cannot be decoded. Install the extra 'compressed' "
-            "(pip install '.[compressed]' in voxmix's folder), or export the series uncompressed."
-        ) from None
+        installed = get_decoder(syntax).is_available
+    except NotImplementedError:
+        raise _undecodable(path, syntax, "Export the series uncompressed.") from None
+    if not installed:
+        raise _undecodable(path, syntax)
+    return shape
+
+
+def _undecodable(path: Path, syntax: uid.UID, remedy: str = "") -> VoxmixError:
+    remedy = remedy or (
+        "Install the extra 'compressed' (pip install '.[compressed]' in voxmix's folder), "
+        "or export the series uncompressed."
+    )
+    name = "".join(filter(str.isprintable, syntax.name))[:120]
+    return VoxmixError(f"{named(path)}: its pixels (transfer syntax {name}) cannot be decoded. {remedy}")
+
+
+@contextmanager
+def decoding(dataset: Dataset, path: Path) -> Iterator[None]:
+    """Name the compression if the block fails. An installed decoder may not know every form of it."""
+    try:
+        yield
+    except (RuntimeError, ValueError):
+        if (syntax := dataset.file_meta.TransferSyntaxUID) in uid.UncompressedTransferSyntaxes:
+            raise
+        raise _undecodable(path, syntax) from None
+
+
+def pixels(dataset: Dataset, path: Path) -> np.ndarray:
+    """The stored values as (frames, rows, columns)."""
+    shape = check_pixels(dataset, path)
+    with decoding(dataset, path):
+        return get_decoder(dataset.file_meta.TransferSyntaxUID).as_array(dataset)[0].reshape(shape)
+
+
+def own_uid(header: Dataset, keyword: str) -> str:
+    """A file's class or instance UID. If it has been emptied, the copy in the file meta group."""
+    return text(header, keyword) or text(header.file_meta, f"MediaStorage{keyword}")
+
+
+def given_uid(dataset: Dataset, keyword: str) -> str:
+    """A UID, or blank if an anonymiser has emptied it or left a filler such as "0" or "ANONYMIZED"."""
+    value = text(dataset, keyword)
+    return value if re.search("[1-9]", value) and len(value) > 1 else ""
 
 
 def numbers(values: Any, count: int) -> np.ndarray:
@@ -106,6 +146,13 @@ def numbers(values: Any, count: int) -> np.ndarray:
     if not np.isfinite(array).all():
         raise ValueError("not finite")
     return array
+
+
+def nested(items: Sequence[Dataset], *keywords: str) -> list[Dataset]:
+    """The items of a sequence within a sequence, and so on, wherever those are present."""
+    for keyword in keywords:
+        items = [inner for item in items for inner in item.get(keyword) or ()]
+    return list(items)
 
 
 def text(dataset: Dataset, keyword: str) -> str:

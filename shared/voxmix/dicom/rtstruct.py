@@ -16,10 +16,12 @@ from ..data.volume import Volume, bounding_box
 from ..errors import VoxmixError
 from .contours import inside_runs, outlines
 from .files import named
-from .reading import damaged, parsing, read_whole, text
-from .series import LPS_TO_RAS, Series, Slice
+from .nesting import united_runs
+from .reading import damaged, nested, parsing, read_whole, text
+from .series import LPS_TO_RAS, Series
 from .standard import Appearance
-from .structures import OFF_SLICE, Region, Structure, fit_slices
+from .steps import in_slices, slice_heights
+from .structures import OFF_SLICE, Reference, Region, Structure, fit_slices, on_planes, references
 
 _CONTOUR_DATA = Tag("ContourData")
 _XOR = "CLOSEDPLANAR_XOR"
@@ -41,9 +43,18 @@ def read_rtstruct(path: Path) -> list[Structure]:
                 path,
                 text(roi, "ReferencedFrameOfReferenceUID"),
                 partial(_place, path, name, items[int(roi.ROINumber)]),
+                partial(_images, path, dataset, items[int(roi.ROINumber)]),
             )
             for roi in dataset.StructureSetROISequence
         ]
+
+
+def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Reference]:
+    """Those of the structure's own contours, or else those of the whole file."""
+    with parsing(path):
+        own = nested(items, "ContourSequence", "ContourImageSequence")
+        levels = ("RTReferencedStudySequence", "RTReferencedSeriesSequence", "ContourImageSequence")
+        return references(own or nested([dataset], "ReferencedFrameOfReferenceSequence", *levels))
 
 
 def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
@@ -54,16 +65,18 @@ def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tup
     closed = [points for points in closed if len(points) > 2]
     skipped = len(contours) - len(closed)
     notes = [f"'{name}' has {skipped} point(s) or line(s), which enclose nothing and are skipped."] if skipped else []
-    if _XOR not in kinds:  # by the even-odd rule, a contour that is given twice would cancel itself
-        closed = list({_edges(points): points for points in closed}.values())
-    polygons = [apply_affine(np.linalg.inv(grid.affine) @ LPS_TO_RAS, points) for points in closed]
+    to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
+    polygons = [in_slices(grid, apply_affine(to_index, points)) for points in closed]
     if not polygons:
         return None, notes
     where = f"{named(path)}: '{name}'"
+    flat, planes = [polygon[:, :2] for polygon in polygons], _planes(polygons, grid, where)
     try:
-        runs = inside_runs([polygon[:, :2] for polygon in polygons], _planes(polygons, grid, where))
+        runs, crossed = (inside_runs(flat, planes), 0) if _XOR in kinds else united_runs(flat, planes)
     except OverflowError:
         raise VoxmixError(f"{where} has outlines far larger than any scan. Export it again.") from None
+    if crossed:
+        notes.append(f"'{name}' has contours that overlap on {crossed} slice(s). Their union is taken.")
 
     total = int((runs[:, 3] - runs[:, 2]).sum())
     runs[:, 2:] = runs[:, 2:].clip(0, grid.shape[0])
@@ -79,7 +92,7 @@ def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tup
     mask = np.zeros([side.stop - side.start for side in box], bool, order="F")
     for plane, row, start, stop in (runs - low[[0, 1, 2, 2]]).tolist():
         mask[start:stop, row, plane] = True
-    return Region(box, mask), notes
+    return on_planes(Region(box, mask), grid), notes
 
 
 def _points(contour: Dataset, path: Path) -> np.ndarray:
@@ -92,18 +105,11 @@ def _points(contour: Dataset, path: Path) -> np.ndarray:
     return points
 
 
-def _edges(points: np.ndarray) -> bytes:
-    """What a polygon has in common with itself from another start, the other way round, or closed by a repeat."""
-    following = np.roll(points, -1, axis=0)
-    edges = np.hstack([points + following, np.abs(points - following)])[(points != following).any(axis=1)] + 0.0
-    return edges[np.lexsort(edges.T)].tobytes()
-
-
 def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[int]:
     """Each polygon's slice."""
     heights = np.array([polygon[:, 2].mean() for polygon in polygons])
     planes = np.rint(heights)
-    if beyond := np.count_nonzero((planes < 0) | (planes >= grid.shape[2])):
+    if beyond := np.count_nonzero((planes < 0) | (planes >= len(slice_heights(grid)))):
         raise VoxmixError(
             f"{where} has {beyond} contour(s) beyond the ends of the series, so slices are missing. "
             "Export the whole series."
@@ -118,9 +124,9 @@ def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[in
 
 
 def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:
-    """A structure set of the label map ``mask`` on the series' grid. ``common`` has the patient, study and series."""
+    """A structure set of the label map ``mask`` on the series' slices. ``common`` has the patient, study and series."""
     frame = series.slices[0].frame
-    stack = _item(SeriesInstanceUID=series.uid, ContourImageSequence=[_reference(image) for image in series.slices])
+    stack = _item(SeriesInstanceUID=series.uid, ContourImageSequence=[image.reference() for image in series.slices])
     study = _item(
         ReferencedSOPClassUID=_DETACHED_STUDY_MANAGEMENT,
         ReferencedSOPInstanceUID=common.StudyInstanceUID,
@@ -173,7 +179,7 @@ def _contours(mask: np.ndarray, series: Series) -> list[Dataset]:
         for polygon in outlines(mask[box[0], box[1], index]):
             points = image.position + np.add(polygon, (box[0].start, box[1].start)) @ image.steps
             contour = _item(
-                ContourImageSequence=[_reference(image)],
+                ContourImageSequence=[image.reference()],
                 ContourGeometricType="CLOSED_PLANAR",
                 NumberOfContourPoints=len(points),
             )
@@ -184,10 +190,6 @@ def _contours(mask: np.ndarray, series: Series) -> list[Dataset]:
             contour.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
             contours.append(contour)
     return contours
-
-
-def _reference(image: Slice) -> Dataset:
-    return _item(ReferencedSOPClassUID=image.sop_class, ReferencedSOPInstanceUID=image.uid)
 
 
 def _item(**attributes: Any) -> Dataset:

@@ -1,56 +1,23 @@
-"""From the files of one series to a volume. What is not an even stack of slices is refused, never averaged."""
+"""From the files of one series to a volume. What is not a whole stack of slices is refused, never averaged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset
 
 from ..data.volume import Volume
 from ..errors import VoxmixError, some
 from .files import case_name, named
-from .reading import check_size, damaged, numbers, parsing, pixels, read_whole, text
+from .images import PixelReader, Slice
+from .phases import find_phases, is_phase
+from .reading import check_size
+from .steps import UnevenGrid, even_heights, interpolated, runs_of, unexplained_step
 
 #: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: Up to this many images of another orientation are taken for scouts.
 MAX_SCOUTS = 3
-
-
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
-class Slice:
-    """One image's place. ``steps`` holds the LPS step in mm to the next column, and that to the next row."""
-
-    path: Path
-    uid: str
-    sop_class: str
-    frame: str
-    size: tuple[int, int]
-    position: np.ndarray
-    steps: np.ndarray
-
-    @classmethod
-    def from_header(cls, path: Path, header: Dataset) -> "Slice":
-        directions = numbers(header.ImageOrientationPatient, 6).reshape(2, 3)
-        spacing = numbers(header.PixelSpacing, 2)[::-1]
-        if spacing.min() <= 0 or np.abs(directions @ directions.T - np.eye(2)).max() > 0.01:
-            raise damaged(path)
-        return cls(
-            path=path,
-            uid=str(header.SOPInstanceUID),
-            sop_class=str(header.SOPClassUID),
-            frame=text(header, "FrameOfReferenceUID"),
-            size=(int(header.Columns), int(header.Rows)),
-            position=numbers(header.ImagePositionPatient, 3),
-            steps=directions * spacing[:, None],
-        )
-
-    @property
-    def normal(self) -> np.ndarray:
-        normal = np.cross(*self.steps)
-        return normal / np.linalg.norm(normal)
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +27,8 @@ class Series:
     Attributes:
         patient: what the files of one patient have in common. It identifies that patient.
         faults: what was wrong with files that belong, or may belong, to the series.
+        phase: the phase to take, should the series have several.
+        unnamed: its files have no series UID, and ``uid`` is made from their content.
     """
 
     uid: str
@@ -67,28 +36,65 @@ class Series:
     patient: str
     images: list[Slice] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    phase: str | None = None
+    unnamed: bool = False
 
     @property
     def case(self) -> str:
-        return case_name(self.uid)
+        """Each phase is a case of its own, so that the results of one never replace another's."""
+        ending = f"_phase{self.chosen.rstrip('%').replace('.', 'p')}" if self.chosen else ""
+        return case_name(self.uid) + ending
+
+    @cached_property
+    def _distinct(self) -> list[Slice]:
+        return _without_repeats(_one_orientation(self.images))
+
+    @cached_property
+    def phases(self) -> dict[str, list[Slice]]:
+        """The images of each phase, if there are several and the files tell them apart."""
+        try:
+            images = self._distinct if self.images else []
+        except VoxmixError:  # ``slices`` reports it
+            return {}
+        found = find_phases(_heights(images), [image.marks for image in images]) if images else {}
+        return {name: [images[index] for index in indices] for name, indices in found.items()}
+
+    @property
+    def chosen(self) -> str | None:
+        """The name of the phase that is taken."""
+        return None if self.phase is None else next((one for one in self.phases if is_phase(one, self.phase)), None)
 
     @cached_property
     def slices(self) -> list[Slice]:
-        """The stack in order along its normal, without scouts and repeats.
+        """The stack in order along its normal, without scouts, repeats and other phases.
 
         Raises:
             VoxmixError: for a gap, an uneven step, a repeated position, or slices of several sizes or orientations.
         """
         if self.faults:
             raise VoxmixError(self.faults[0])
-        stack = _without_repeats(_one_orientation(self.images))
+        stack = self._one_phase() if self.phases else self._distinct
         if len(stack) < 2:
             raise VoxmixError(f"{named(stack[0].path)}: is the only slice of its series. Give the whole series.")
         check_size(stack[0].path, (*stack[0].size, len(stack)))
         _check_alike(stack)
-        normal = stack[0].normal
-        stack.sort(key=lambda image: float(image.position @ normal))
-        _check_even(stack)
+        stack = [stack[index] for index in np.argsort(_heights(stack), kind="stable")]
+        _check_steps(stack)
+        return stack
+
+    def _one_phase(self) -> list[Slice]:
+        where = named(self.images[0].path)
+        if not self.chosen:
+            raise VoxmixError(
+                f"{where}: its series holds {len(self.phases)} phases: {some(self.phases, 40)}. "
+                f"Choose one{'' if self.phase is None else ' of those'} with --phase."
+            )
+        stack, most = self.phases[self.chosen], max(map(len, self.phases.values()))
+        if len(stack) < most:
+            raise VoxmixError(
+                f"{where}: phase {self.chosen} of its series has {len(stack)} slices where another has {most}, "
+                "so a slice is missing. Export the whole series."
+            )
         return stack
 
     def check(self) -> None:
@@ -100,42 +106,51 @@ class Series:
         self.check()
         kept = set(_one_orientation(self.images))
         scouts = [named(image.path) for image in self.images if image not in kept]
-        return [f"left out as a scout, being of another orientation: {some(scouts)}."] if scouts else []
+        notes = [f"left out as a scout, being of another orientation: {some(scouts)}."] if scouts else []
+        if self.unnamed:
+            notes.append(f"it has no series UID, so {len(self.slices)} slices of one folder are taken for a series.")
+        if isinstance(self.grid, UnevenGrid):
+            runs = some((f"{len(run)} × {run.mean():.3g}" for run in runs_of(np.diff(_heights(self.slices)))), 10)
+            notes.append(
+                f"its slice step changes ({runs} mm), so it is interpolated to {self.grid.spacing[2]:.3g} mm. "
+                "Check that no slices are missing."
+            )
+        return notes
 
     @cached_property
     def grid(self) -> Volume:
-        """The geometry (columns, rows, slices), with no voxels behind it. A tilted gantry gives a sheared affine."""
-        first, last, count = self.slices[0], self.slices[-1], len(self.slices)
+        """The geometry (columns, rows, planes), with no voxels behind it. A tilted gantry gives a sheared affine.
+
+        The planes are the slices, unless the step changes: the grid is then an :class:`UnevenGrid`.
+        """
+        first, last, heights = self.slices[0], self.slices[-1], _heights(self.slices)
+        places = None if _is_even(heights) else even_heights(heights)
+        count = len(heights) if places is None else round(places[-1]) + 1
+        check_size(first.path, (*first.size, count))
         affine = np.eye(4)
         affine[:3] = np.column_stack([*first.steps, (last.position - first.position) / (count - 1), first.position])
-        return Volume(np.broadcast_to(np.uint8(0), (*first.size, count)), LPS_TO_RAS @ affine)
+        empty, affine = np.broadcast_to(np.uint8(0), (*first.size, count)), LPS_TO_RAS @ affine
+        return Volume(empty, affine) if places is None else UnevenGrid(empty, affine, heights=places)
 
     def read(self) -> Volume:
-        """The rescaled voxels (columns, rows, slices): int16 if that holds them exactly, and else float32."""
-        array = np.empty(0, np.int16)
-        for index, image in enumerate(self.slices):
-            plane = _rescaled(image)
-            if index == 0:  # only now has a file shown that it is as large as its header says
-                array = np.empty(self.grid.shape[::-1], np.int16)
+        """The rescaled voxels on :attr:`grid`: int16 if that holds them exactly, and else float32."""
+        array, rescaled = np.empty(0, np.int16), PixelReader()
+        for index, image in sorted(enumerate(self.slices), key=lambda pair: pair[1].path):
+            plane = rescaled(image)
+            if not array.size:  # only now has a file shown that it is as large as its header says
+                array = np.zeros((len(self.slices), *image.size[::-1]), np.int16)
             if array.dtype == np.int16 and not _fits_int16(plane):
                 array = array.astype(np.float32)
             array[index] = plane
         if array.min() == array.max():
             raise VoxmixError(f"{named(self.slices[0].path)}: every voxel of its series is the same. Export it again.")
+        if isinstance(self.grid, UnevenGrid):
+            array = interpolated(array, self.grid)
         return Volume(array.T, self.grid.affine)
 
 
-def _rescaled(image: Slice) -> np.ndarray:
-    with parsing(image.path):
-        dataset = read_whole(image.path)
-        if "ModalityLUTSequence" in dataset:
-            raise VoxmixError(f"{named(image.path)}: its values need a look-up table. Export it with a rescale slope.")
-        slope, intercept = float(dataset.get("RescaleSlope") or 1), float(dataset.get("RescaleIntercept") or 0)
-        (stored,) = pixels(dataset, image.path)
-        plane = stored.astype(np.float32) * np.float32(slope) + np.float32(intercept)
-        if not np.isfinite(plane).all():
-            raise damaged(image.path)
-        return plane
+def _heights(images: Sequence[Slice]) -> np.ndarray:
+    return np.array([image.position for image in images]) @ images[0].normal
 
 
 def _fits_int16(plane: np.ndarray) -> bool:
@@ -155,11 +170,12 @@ def _one_orientation(images: Sequence[Slice]) -> list[Slice]:
 
 def _without_repeats(images: Sequence[Slice]) -> list[Slice]:
     """An image that was exported twice may differ in its file's bytes, but not in its UID, place or values."""
-    firsts: dict[tuple[str, bytes, bytes], Slice] = {}
-    kept = []
+    firsts: dict[tuple[object, ...], Slice] = {}
+    kept, rescaled = [], PixelReader()
     for image in images:
-        first = firsts.setdefault((image.uid, image.position.tobytes(), image.steps.tobytes()), image)
-        if first is image or not np.array_equal(_rescaled(first), _rescaled(image)):
+        key = (image.uid, image.frame_number, image.marks, image.position.tobytes(), image.steps.tobytes())
+        first = firsts.setdefault(key, image)
+        if first is image or not np.array_equal(rescaled(first), rescaled(image)):
             kept.append(image)
     return kept
 
@@ -175,27 +191,46 @@ def _check_alike(stack: Sequence[Slice]) -> None:
             )
 
 
-def _check_even(stack: Sequence[Slice]) -> None:
-    positions = np.array([image.position for image in stack])
-    steps = np.diff(positions @ stack[0].normal)
+def _usual(steps: np.ndarray) -> float:
+    return float(np.sort(steps)[(len(steps) - 1) // 2])
+
+
+def _is_even(heights: np.ndarray) -> bool:
+    usual = _usual(steps := np.diff(heights))
+    offsets = heights - np.linspace(heights[0], heights[-1], len(heights))
+    return bool(steps.max() <= 1.5 * usual and np.abs(offsets).max() <= min(max(0.2, 0.1 * usual), 0.3 * usual))
+
+
+def _check_steps(stack: Sequence[Slice]) -> None:
+    positions, heights = np.array([image.position for image in stack]), _heights(stack)
+    steps = np.diff(heights)
 
     def pair(index: int) -> str:
-        return f"{named(stack[index].path)} and {named(stack[index + 1].path)}"
+        return " and ".join(
+            (f"frame {image.frame_number} of " if image.frame_number else "") + named(image.path)
+            for image in stack[index : index + 2]
+        )
 
     if steps.min() < 0.01:
         raise VoxmixError(
-            f"{pair(int(steps.argmin()))}: lie at the same position, as echoes or phases do. "
-            "Export each echo or phase as a series of its own."
+            f"{pair(int(steps.argmin()))}: lie at the same position, as echoes or phases do, and nothing tells those "
+            "apart. Export each echo, phase or patient as a series of its own, in a folder of its own."
         )
-    usual = float(np.sort(steps)[(len(steps) - 1) // 2])
-    offsets = positions - np.linspace(positions[0], positions[-1], len(stack))
-    if steps.max() > 1.5 * usual or np.abs(offsets @ stack[0].normal).max() > min(max(0.2, 0.1 * usual), 0.3 * usual):
-        worst = int(np.abs(steps - usual).argmax())
-        cause = "a slice is missing or the step changes" if steps[worst] > 1.5 * usual else "the step is uneven"
-        raise VoxmixError(
-            f"{pair(worst)}: are {steps[worst]:.2f} mm apart where the usual step is {usual:.2f} mm, so {cause}. "
-            "Export the whole series, with one slice step."
-        )
+    shares = np.linspace(0, 1, len(stack))
+    if not _is_even(heights):
+        shares, runs = (heights - heights[0]) / np.ptp(heights), runs_of(steps)
+        worst = unexplained_step(steps, [image.number for image in stack])
+        if worst is None and len(runs) == 1:
+            worst = int(np.abs(steps - _usual(steps)).argmax())
+        if worst is not None:
+            near = steps[max(worst - 3, 0) : worst + 4]
+            usual = _usual(near[near != steps[worst]] if np.ptp(near) else steps)
+            cause = "a slice is missing" if steps[worst] > 1.5 * usual else "the step is uneven"
+            raise VoxmixError(
+                f"{pair(worst)}: are {steps[worst]:.2f} mm apart where the usual step is {usual:.2f} mm, so {cause}. "
+                "Export the whole series."
+            )
+    offsets = positions - positions[0] - np.outer(shares, positions[-1] - positions[0])
     sideways = np.abs(offsets @ np.linalg.pinv(stack[0].steps)).max(axis=1)
     if sideways.max() > 0.2:
         raise VoxmixError(

@@ -1,15 +1,20 @@
 """What RTSTRUCT and SEG have in common: named structures, and the voxels that they cover."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from pydicom import Dataset
 
 from ..data.volume import Box, Volume
+from .reading import text
+from .steps import UnevenGrid, slice_of_each_plane
 
 #: How far off a slice a contour or a frame may lie, and how far apart two on one slice, as shares of the step.
 OFF_SLICE, WITHIN_SLICE = 0.35, 0.1
+#: An image's UID and, in a multi-frame file, its frame's number.
+Reference = tuple[str, int | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +35,32 @@ class Structure:
     Attributes:
         frame: the UID of its frame of reference, or blank.
         place: gives its region on a grid, or ``None`` if it has no voxel, and what else there is to say.
+        images: gives the images that it says it is drawn on.
     """
 
     name: str
     path: Path
     frame: str
     place: Callable[[Volume], tuple[Region | None, list[str]]]
+    images: Callable[[], set[Reference]] = set
+
+
+def references(items: Iterable[Dataset]) -> set[Reference]:
+    """The images that the items of a sequence refer to."""
+    return {
+        (text(item, "ReferencedSOPInstanceUID"), None if number is None else int(number))
+        for item in items
+        for number in np.ravel(item.get("ReferencedFrameNumber") or None)
+    }
+
+
+def on_planes(region: Region, grid: Volume) -> Region:
+    """A region of the real slices on the grid's planes, each of which takes the nearest slice."""
+    if not isinstance(grid, UnevenGrid):
+        return region
+    nearest, own = slice_of_each_plane(grid), region.box[2]
+    planes = slice(*np.searchsorted(nearest, [own.start, own.stop]).tolist())
+    return Region((*region.box[:2], planes), region.mask[:, :, nearest[planes] - own.start])
 
 
 def fit_slices(heights: np.ndarray) -> bool:

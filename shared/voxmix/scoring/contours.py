@@ -1,7 +1,8 @@
 """Scoring where one side or both are RTSTRUCT or SEG files."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,14 @@ from pathlib import Path
 from ..console import progress, say
 from ..data.description import plain
 from ..data.io import geometry_warnings, on_grid, read_image, read_mask
-from ..data.scans import holds_images, is_dicom
+from ..data.listing import entries
+from ..data.scans import holds_images
+from ..data.unread import is_dicom
 from ..data.volume import Volume
 from ..dicom.export import Export, LabelFile, read_files
-from ..dicom.files import case_name, dicom_files, named
-from ..dicom.identifiers import TABLE, write_identifiers
-from ..dicom.matching import match_organs, overlap_notes, place_organs
+from ..dicom.files import dicom_files, named, report_unread
+from ..dicom.identifiers import link_results
+from ..dicom.matching import match_organs, overlap_notes, place_organs, structures_on
 from ..dicom.organs import Organ, draft_organs, read_organs
 from ..dicom.series import Series
 from ..dicom.structures import Region, label_map
@@ -58,18 +61,20 @@ class Comparison:
         organs: Path | None,
         prediction_organs: Path | None,
         repair: str | None,
+        phase: str | None = None,
     ) -> None:
-        self.out, self.repair, self.references = out, repair, references
+        self.out, self.repair, self.references, self.left_out = out, repair, references, False
         sides = ((predictions, references.masks), (references.masks, predictions))
         files = [set(dicom_files(side, skip=other)) if is_dicom_side(side, other) else set() for side, other in sides]
+        for side, other in dict.fromkeys(pair for pair, own in zip(sides, files, strict=True) if own):
+            report_unread(side, skip=other)
         if images and not images.exists():
             raise VoxmixError("--images: no such file or folder. Check the path.")
         # The series of a structure set that is given as a file is usually beside it.
-        beside = (path for side, _ in sides if side.is_file() for path in side.parent.iterdir())
+        beside = (path for side, _ in sides if side.is_file() for path in entries(side.parent))
         scans = dicom_files(images) if images else filter(is_dicom, beside)
-        self.export = read_files({*files[0], *files[1], *scans})
-        write_identifiers(out / TABLE, self.export)
-        say(f"Cases and files go by codes, which {out / TABLE} links to the patients. Keep it private.")
+        self.export = read_files({*files[0], *files[1], *scans}, phase=phase)
+        link_results(out, self.export)
         for path, fault in self.export.faults.items():
             # It may be a structure set. A slice of a known series matters only if that series is scored.
             if any(path in own for own in files) and not self.export.identifiers[path][0]:
@@ -105,6 +110,8 @@ class Comparison:
                 prediction, reference = (label_map(regions, case.grid) for regions in own)
                 scores += score(name, prediction, reference, {value: organ}, not_contoured=undrawn)
         if not any(row.scored for row in scores):
+            if self.left_out:
+                raise VoxmixError("both sides are the very same structures. Name the others in --prediction_organs.")
             raise VoxmixError(f"the references have none of {some(self.names.values())}. Give their names in --organs.")
         if self.unpredicted:
             count = f"{len(self.unpredicted)} of {len(self.unpredicted) + len(self.pairs)}"
@@ -159,8 +166,9 @@ class Comparison:
                 if not maps[source].oriented(grid.axes).same_grid(grid):
                     notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
                 return on_grid(maps[source], grid, source, Path("its series"), self.repair)
-            structures = [structure for file in source for structure in file.structures()]
+            structures, of_phases = structures_on(series, source)
             regions, said = place_organs(match_organs(structures, organs), grid, frame)
+            said += of_phases
             if maps:
                 said += overlap_notes(regions, label_map(regions, grid), organs)
             notes.extend(f"in the {role}, {note}" for note in said)
@@ -170,11 +178,28 @@ class Comparison:
             return regions
 
         own_organs = self._prediction_organs(_names(prediction))
-        if same := _matched(prediction, own_organs) & _matched(reference, self.organs):
-            organs = some(self.names[value] for value in sorted({value for value, *_ in same}))
-            notes.append(f"for {organs}, both sides are the very same structure. Check --prediction_organs.")
-        predicted = side(prediction, own_organs, "prediction")
-        return _Case(grid, predicted, side(reference, self.organs, "reference"), notes + geometry_warnings(grid))
+        predicted, drawn = side(prediction, own_organs, "prediction"), side(reference, self.organs, "reference")
+        if isinstance(predicted, dict) and isinstance(drawn, dict):
+            omitted = self.names.keys() - {organ.value for organ in self.own_organs} if self.own_organs else set()
+            shared = _matched(prediction, own_organs, omitted) & _matched(reference, self.organs, omitted)
+            same = [
+                value
+                for value in sorted({value for value, *_ in shared} & predicted.keys() & drawn.keys())
+                if predicted[value].same_voxels(drawn[value])
+            ]
+            if same:
+                notes.append(self._both_sides(same, predicted, drawn))
+        return _Case(grid, predicted, drawn, notes + geometry_warnings(grid))
+
+    def _both_sides(self, values: Sequence[int], *sides: dict[int, Region]) -> str:
+        """Where the predictions go by other names, a structure that is on both sides is the reference alone."""
+        organs = some(self.names[value] for value in values)
+        if not self.own_organs:
+            return f"for {organs}, both sides are the very same structure. Check --prediction_organs."
+        for side, value in itertools.product(sides, values):
+            del side[value]
+        self.left_out = True
+        return f"NOT scored, both sides being the very same structure: {organs}. Add to --prediction_organs."
 
     def _prediction_organs(self, structures: Sequence[str]) -> list[Organ]:
         """The predictions' own names; else the references'; else, where those match nothing, the standard ones."""
@@ -186,7 +211,7 @@ class Comparison:
 
     def _series(self, case: str) -> Series | None:
         files = next(side for side in self.pairs[case] if not isinstance(side, Path))
-        return self.series.get(_case_of(self.export, files[0]))
+        return self.series.get(self.export.case_of(files[0]))
 
     def _picture(self, case: str) -> tuple[Volume, Volume, Volume | None]:
         read, series, files = self._read(case), self._series(case), self.scans.get(case.casefold())
@@ -206,20 +231,22 @@ def _names(source: Source) -> list[str]:
     return [] if isinstance(source, Path) else [name for file in source for name in file.names]
 
 
-def _matched(source: Source, organs: Sequence[Organ]) -> set[tuple[int, Path, str]]:
-    structures = [] if isinstance(source, Path) else [(file.path, name) for file in source for name in file.names]
-    return {(organ.value, path, name) for organ in organs for path, name in structures if organ.matches(name)}
-
-
-def _case_of(export: Export, file: LabelFile) -> str:
-    return case_name(file.series[0]) if len(file.series) == 1 else export.series_of(file).case
+def _matched(source: Source, organs: Sequence[Organ], omitted: Collection[int]) -> set[tuple[int, object, str]]:
+    """Each organ's structures. For the ``omitted``, files with the same names are one file, as if exported twice."""
+    return {
+        (organ.value, frozenset(file.names) if organ.value in omitted else file.path, name)
+        for file in ([] if isinstance(source, Path) else source)
+        for name in file.names
+        for organ in organs
+        if organ.matches(name)
+    }
 
 
 def _by_case(export: Export, paths: set[Path], role: str) -> dict[str, list[LabelFile]]:
     cases = defaultdict(list)
     for file in export.labels:
         if paths & {file.path, *export.copies.get(file.path, ())}:
-            cases[_case_of(export, file)].append(file)
+            cases[export.case_of(file)].append(file)
     if not cases:
         raise VoxmixError(f"the {role} are DICOM, but none is an RTSTRUCT or a SEG. Give the structure sets.")
     return dict(cases)
@@ -241,7 +268,7 @@ def _pair(
         files = (source.name if isinstance(source, Path) else named(source[0].path) for source in unpaired.values())
         raise VoxmixError(
             f"{some(files)}: no reference is drawn on the same series. Add it, or move the prediction away. "
-            f"A label map must be named by its series' code, which {TABLE} gives."
+            "A label map must be named by its series' code, which the table of identifiers gives."
         )
     return pairs, [case for case in drawn if case not in pairs]
 

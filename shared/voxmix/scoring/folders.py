@@ -39,6 +39,7 @@ def score_folders(
     organs: Path | None = None,
     prediction_organs: Path | None = None,
     task: str | None = None,
+    phase: str | None = None,
 ) -> list[OrganScore]:
     """Score each prediction on its reference's grid, extended to hold both, and write tables and report to ``out``.
 
@@ -66,7 +67,7 @@ def score_folders(
         from .contours import Comparison  # label maps need no DICOM library
 
         comparison = Comparison(
-            predictions, found, images or found.images, out, names, organs, prediction_organs, repair
+            predictions, found, images or found.images, out, names, organs, prediction_organs, repair, phase
         )
         return comparison.run(tolerance_mm, organ_tolerances or {}, title)
     if unused := organs or prediction_organs:
