@@ -7,6 +7,7 @@ from exports import SECRETS, blank, enhance, write_phases, write_scan, zipped
 from helpers import load, python, rows, save
 from voxmix.cli import main
 from voxmix.data.cases import find_cases
+from voxmix.dicom import rtstruct
 
 ORGANS = "prostate: [Prostate]\nbladder: [Bladder, Blaas]\n"
 
@@ -195,8 +196,12 @@ def test_patients_without_uids_each_get_their_own_contours(tmp_path, layout):
     assert len({row["patient"] for row in rows(tmp_path / "data" / "cases.csv")}) == 2
 
 
-def test_contours_without_uids_never_go_to_the_neighbour_s_scan(tmp_path, capsys):
-    patient(tmp_path, "a", ["Prostate"])
+@pytest.mark.parametrize("subfolders", [False, True])
+def test_contours_without_uids_never_go_to_the_neighbour_s_scan(tmp_path, capsys, subfolders):
+    folder = patient(tmp_path, "a", ["Prostate"]).folder
+    for path in list(folder.iterdir()) if subfolders else ():
+        (folder / path.name[:2]).mkdir(exist_ok=True)
+        path.rename(folder / path.name[:2] / path.name)
     for path in patient(tmp_path, "b", ["Bladder"]).folder.glob("IM*"):
         path.unlink()
     blank(tmp_path / "exports", "SeriesInstanceUID", "FrameOfReferenceUID", "ReferencedFrameOfReferenceUID")
@@ -269,6 +274,19 @@ def test_a_changed_case_keeps_the_cell_that_the_user_edited(tmp_path, capsys, ce
     assert run(tmp_path, organs, "--overwrite") == 0  # or the lost organ would be learnt as background
     assert rows(table)[0]["not_contoured"] == f"{cell};prostate".lstrip(";")
     assert ("now has bladder" in capsys.readouterr().err) == bool(cell)
+
+
+def test_a_label_that_was_filled_by_the_even_odd_rule_is_redone_unless_edited(tmp_path, monkeypatch):
+    scan = write_scan(tmp_path / "exports", np.indices((20, 20, 2))[0])
+    scan.draw({"Prostate": scan.box((1, 11), (1, 11), (0, 1)) + scan.box((6, 16), (6, 16), (0, 1))})
+    with monkeypatch.context() as patch:  # as 0.3.0 did
+        patch.setattr(rtstruct, "_XOR", "CLOSED_PLANAR")
+        assert run(tmp_path) == 0
+    (label,) = (tmp_path / "data" / "labelsTr").iterdir()
+    assert load(label).sum() == 150
+    assert run(tmp_path) == 0 and load(label).sum() == 175
+    save(label, np.ones((20, 20, 2), np.uint8))
+    assert run(tmp_path) == 0 and load(label).sum() == 800
 
 
 def test_an_organ_that_looks_like_a_formula_stays_text_and_reads_back(tmp_path):

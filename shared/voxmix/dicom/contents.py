@@ -1,6 +1,7 @@
 """The series and label files of an export, and which label file is drawn on which series."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from ..errors import VoxmixError
@@ -82,12 +83,18 @@ class Export:
             possible = [one for one in possible if one.images[0].frame in file.frames]
             if len(possible) < 2:
                 return possible
-        for folder in file.path.parents[:2]:
-            # One level up is a patient's folder only if the series has no contours beside it.
-            taken = {one.path.parent for one in self.labels} if folder != file.path.parent else set()
-            near = [
-                one for one in possible if folder in (above := one.images[0].path.parents) and not taken & {*above[:2]}
-            ]
-            if near:
-                return near if len(near) > 1 or near[0].unnamed or not file.frames else possible
-        return possible if file.frames else []
+        nearness = {one: _shared_folders(file, one) for one in possible}
+        best = max([len(file.path.parent.parts) - 1, *nearness.values()])  # the file's folder, or the one above
+        near = [
+            one
+            for one in possible
+            if nearness[one] == best and all(_shared_folders(other, one) <= best for other in self.labels)
+        ]
+        if file.frames and not any(one.unnamed for one in near):  # a frame's several series tell nothing by their place
+            return possible
+        return near
+
+
+def _shared_folders(file: LabelFile, series: Series) -> int:
+    pairs = zip(file.path.parent.parts, series.images[0].path.parent.parts, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -137,7 +137,8 @@ class _Survey:
         return f"2.25.{int(digest(sorted(hashes)), 16)}"
 
     def finish(self) -> Export:
-        export, owners = self.export, {}
+        export = self.export
+        owners: dict[Path, Series] = {}
         for series, paths in self._files.items():
             if series.images or not export.faults.keys().isdisjoint(paths):
                 series.uid = series.uid or self._content_uid(series)

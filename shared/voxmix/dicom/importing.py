@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..console import progress, say
-from ..data.io import geometry_warnings, write_volume
+from ..data.io import geometry_warnings, read_mask, write_volume
+from ..data.volume import Volume
 from ..errors import VoxmixError, some
 from ..files import check_writable, clear_partial, digest, file_digest, write_json, write_text
 from .export import Export, LabelFile, read_export
@@ -173,7 +176,7 @@ def _import_case(
 ) -> dict[str, Any] | None:
     """Write one case and return its entry for the ledger, unless it is there already."""
     grid, case = series.grid, series.case
-    structures, of_phases = structures_on(series, files)
+    structures, remarks = structures_on(series, files)
     matches = match_organs(structures, organs)
     regions, notes = place_organs(matches, grid, series.slices[0].frame)
     if not regions:
@@ -184,7 +187,7 @@ def _import_case(
     label = label_map(regions, grid)
     notes += overlap_notes(regions, label, organs)
     notes += [f"{named(file.path)} holds voxmix's own automatic contours." for file in files if file.ours]
-    for note in (*series.notes, *geometry_warnings(grid), *of_phases, *notes):
+    for note in (*series.notes, *geometry_warnings(grid), *remarks, *notes):
         say(f"warning: {case}: {note}")
 
     sources = [file_digest(file.path) for file in files]
@@ -196,9 +199,10 @@ def _import_case(
     )
     scan_path, label_path = (data / folder / f"{case}.nii.gz" for folder in ("imagesTr", "labelsTr"))
     earlier = ledger["cases"].get(case)
-    edited = earlier and label_path.exists() and file_digest(label_path) != earlier["label"]
+    same = earlier and _holds(label_path, label)  # an earlier voxmix may have filled the same contours otherwise
+    edited = earlier and label_path.exists() and not same and file_digest(label_path) != earlier["label"]
     if earlier and label_path.exists() and not overwrite:
-        if earlier["origin"] == origin and scan_path.exists():
+        if earlier["origin"] == origin and scan_path.exists() and (same or edited):
             return None
         if edited:
             raise VoxmixError(f"{label_path}: has been edited since it was imported. Move it, or pass --overwrite.")
@@ -216,3 +220,11 @@ def _import_case(
     if earlier and not edited:  # what the table was last given, which shows whether the user has changed it
         entry["was_listed"] = earlier["not_contoured"] if earlier.get("listed") else earlier.get("was_listed", [])
     return entry
+
+
+def _holds(path: Path, label: Volume) -> bool:
+    try:
+        stored = read_mask(path)
+    except VoxmixError:
+        return False
+    return stored.same_grid(label) and np.array_equal(stored.array, label.array)

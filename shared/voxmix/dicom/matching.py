@@ -13,11 +13,16 @@ from .series import Series
 from .structures import Region, Structure
 
 
-def structures_on(series: Series | None, files: Iterable[LabelFile]) -> tuple[list[Structure], list[str]]:
+def structures_on(series: Series | None, files: Sequence[LabelFile]) -> tuple[list[Structure], list[str]]:
     """The files' structures, without those that are drawn on another phase than the chosen one, and notes."""
     structures = [structure for file in files for structure in file.structures()]
+    notes = [
+        f"{named(file.path)} has no UID of a series, and is taken to be drawn on the one beside it."
+        for file in files
+        if not (file.series or file.frames)
+    ]
     if series is None or not series.chosen:
-        return structures, []
+        return structures, notes
     phase_of = {(one.uid, one.frame_number): name for name, images in series.phases.items() for one in images}
     drawn = {one: {phase_of[image] for image in one.images() if image in phase_of} for one in structures}
     others = [one for one, phases in drawn.items() if phases and series.chosen not in phases]
@@ -30,7 +35,7 @@ def structures_on(series: Series | None, files: Iterable[LabelFile]) -> tuple[li
             one for one, phases in drawn.items() if phases != {series.chosen} and one not in others
         ],
     }
-    notes = [f"{finding}: {some(repr(one.name) for one in found)}." for finding, found in findings.items() if found]
+    notes += [f"{finding}: {some(repr(one.name) for one in found)}." for finding, found in findings.items() if found]
     return [one for one in structures if one not in others], notes
 
 

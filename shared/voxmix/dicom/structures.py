@@ -48,9 +48,9 @@ class Structure:
 def references(items: Iterable[Dataset]) -> set[Reference]:
     """The images that the items of a sequence refer to."""
     return {
-        (text(item, "ReferencedSOPInstanceUID"), None if number is None else int(number))
+        (text(item, "ReferencedSOPInstanceUID"), int(number) or None)
         for item in items
-        for number in np.ravel(item.get("ReferencedFrameNumber") or None)
+        for number in np.ravel(item.get("ReferencedFrameNumber") or 0)
     }
 
 

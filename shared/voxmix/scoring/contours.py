@@ -166,9 +166,9 @@ class Comparison:
                 if not maps[source].oriented(grid.axes).same_grid(grid):
                     notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
                 return on_grid(maps[source], grid, source, Path("its series"), self.repair)
-            structures, of_phases = structures_on(series, source)
+            structures, remarks = structures_on(series, source)
             regions, said = place_organs(match_organs(structures, organs), grid, frame)
-            said += of_phases
+            said += remarks
             if maps:
                 said += overlap_notes(regions, label_map(regions, grid), organs)
             notes.extend(f"in the {role}, {note}" for note in said)
