@@ -5,7 +5,7 @@ import numpy as np
 import pydicom
 import pytest
 
-from exports import SECRETS, write_scan
+from exports import SECRETS, blank, enhance, write_scan, zipped
 from helpers import BUNDLES, blobs, load, predict, record, rows, save
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
@@ -37,7 +37,7 @@ def test_a_bad_series_is_reported_and_a_rerun_does_only_what_is_missing(trained,
     assert main(command) == 1
     said = "".join(capsys.readouterr())
     assert "1 of 2 scans failed" in said and not any(secret in said for secret in SECRETS)
-    assert {row["path"] for row in rows(out / "identifiers.csv") if row["file"] in said} == {
+    assert {row["path"] for row in rows(tmp_path / "out.identifiers.csv") if row["file"] in said} == {
         str(bad.path(index)) for index in (6, 8)
     }
     ((path, content),) = ((path, path.read_bytes()) for path in out.glob("*.dcm"))
@@ -73,3 +73,73 @@ def test_a_data_list_may_name_a_series_and_dicom_output_needs_dicom(trained, dat
     assert np.mean(mask == blobs(0)[1]) > 0.97
     with pytest.raises(VoxmixError, match="the scans hold none"):
         predict(trained, data, tmp_path / "out", format="seg")
+
+
+def masks(out):
+    return [load(path) for path in sorted(out.glob("*.nii.gz"), key=lambda path: path.stat().st_mtime_ns)]
+
+
+def test_two_patients_without_uids_get_two_masks_in_a_folder_that_names_nobody(trained, tmp_path):
+    for seed in range(2):
+        blank(export(tmp_path / "scans", seed).folder, "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+        out = predict(trained, tmp_path / "scans", tmp_path / "out")
+    assert [np.mean(mask == blobs(seed)[1]) > 0.97 for seed, mask in enumerate(masks(out))] == [True, True]
+    written = "".join(f"{path.name}{path.read_bytes()}" for path in out.rglob("*.*"))
+    assert not any(secret in written for secret in SECRETS)
+    assert len({row["case"] for row in rows(tmp_path / "out.identifiers.csv")}) == 2
+
+
+def test_a_second_patient_with_the_same_series_uid_replaces_no_mask(trained, tmp_path):
+    predict(trained, export(tmp_path / "a", SeriesInstanceUID="1.2.3").folder, tmp_path / "out")
+    other = export(tmp_path / "b", 1, SeriesInstanceUID="1.2.3", PatientID="other")
+    with pytest.raises(VoxmixError, match="its series UID for another patient"):
+        predict(trained, other.folder, tmp_path / "out")
+
+
+@pytest.mark.parametrize("layout", ["zip", "enhanced", "phases"])
+def test_other_layouts_give_the_same_mask(trained, tmp_path, capsys, layout):
+    scan, more = export(tmp_path / "scans", TemporalPositionIdentifier=2), []
+    expected, source = masks(predict(trained, scan.folder, tmp_path / "clean")), scan.folder
+    if layout == "zip":
+        source = zipped(source)
+    elif layout == "enhanced":
+        enhance(scan)
+    else:
+        shared = {name: scan.slices[0].get(name) for name in ("SeriesInstanceUID", "FrameOfReferenceUID")}
+        export(source / "more", 1, TemporalPositionIdentifier=1, **shared)
+        assert main(["predict", str(trained), str(source), str(tmp_path / "out")]) == 1
+        assert "holds 2 phases: 1, 2. Choose one with --phase" in capsys.readouterr().err
+        more = ["--phase", "2"]
+    for kind in ("nifti", "rtstruct"):
+        assert main(["predict", str(trained), str(source), str(tmp_path / kind), "--format", kind, *more]) == 0
+    np.testing.assert_array_equal(masks(tmp_path / "nifti"), expected)
+    (tmp_path / "organs.yaml").write_text("ball:\ncube:\n")
+    sides = [tmp_path / "rtstruct", tmp_path / "nifti", tmp_path / "scores", "--images", source, *more]
+    assert main(["score", *map(str, sides), f"--organs={tmp_path / 'organs.yaml'}"]) == 0
+    assert [row["dice"] for row in rows(tmp_path / "scores" / "cases.csv")] == ["1.0", "1.0"]
+
+
+def test_a_changing_step_gives_the_mask_of_the_even_scan(trained, tmp_path):
+    kept, image = [0, 2, *range(4, 17)], blobs(0)[0].round().clip(-1024)
+    scan = write_scan(tmp_path / "scans", image[:, :, kept], "HFP", (1.5, 1.5, 2), heights=np.multiply(kept, 2))
+    for number, dataset in enumerate(scan.slices):
+        dataset.InstanceNumber = number + 1
+        dataset.save_as(scan.path(number))
+    (mask,) = masks(predict(trained, scan.folder, tmp_path / "out"))
+    assert np.mean(mask == blobs(0)[1][:, :, :17]) > 0.97
+    assert "slice step changes" in next((tmp_path / "out").glob("*.warnings.txt")).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("words", [[], ["--phase", "50%"]])
+def test_a_bundle_from_before_phases_reads_the_reported_files(shared, tmp_path, capsys, words):
+    for name in ("first", "second", "no_class"):
+        scans = shared / "faults" / "blank_uids" / name
+        assert main(["predict", "hippocampus", str(scans), str(tmp_path / "out"), "--mirror", "False", *words]) == 0
+    assert len(masks(tmp_path / "out")) == 3
+    assert ("--phase changes nothing" in capsys.readouterr().err) == bool(words)
+
+
+def test_an_output_folder_that_holds_some_of_the_series_is_refused(trained, tmp_path):
+    export(tmp_path / "scans" / "B")
+    with pytest.raises(VoxmixError, match="holds some of the scans"):
+        predict(trained, tmp_path / "scans", export(tmp_path / "scans" / "A", 1).folder)

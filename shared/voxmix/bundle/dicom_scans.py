@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from ..console import say
 from ..data.scans import holds_images
-from ..dicom.files import holds_dicom, require_libraries
+from ..dicom.files import dicom_files, holds_dicom, require_libraries
 from ..errors import VoxmixError
 
 
@@ -16,16 +15,20 @@ class DicomScans:
         unread: what is wrong with each file that belongs to no series.
     """
 
-    def __init__(self, source: Path, skip: Path | None) -> None:
+    def __init__(self, source: Path, skip: Path | None, phase: float | None = None) -> None:
         require_libraries()
-        from ..dicom.export import read_export
+        from ..dicom.export import read_export, read_files
 
-        self.export = read_export(source, skip=skip)
+        if skip and skip.resolve().is_relative_to(source.resolve()):
+            others = [path for path in dicom_files(skip) if not path.name.endswith((".rtstruct.dcm", ".seg.dcm"))]
+            if read_files(others).series:
+                raise VoxmixError("the output folder holds some of the scans, which would be left out. Choose another.")
+        self.export = read_export(source, skip=skip, phase=None if phase is None else str(phase))
         claimed = {fault for series in self.export.series.values() for fault in series.faults}
         self.unread = [fault for fault in self.export.faults.values() if fault not in claimed]
 
     @classmethod
-    def find(cls, source: Path, skip: Path | None, kind: str) -> "DicomScans | None":
+    def find(cls, source: Path, skip: Path | None, kind: str, phase: float | None = None) -> "DicomScans | None":
         """The DICOM files, if DICOM is to be written or there are no other scans. ``kind`` is the masks' format."""
         if not source.exists() or (kind == "nifti" and holds_images(source, skip=skip)):
             return None
@@ -35,7 +38,7 @@ class DicomScans:
             raise VoxmixError(f"the format {kind} refers to DICOM slices, and the scans hold none. Give DICOM.")
         if kind == "nifti" and skip is None:
             raise VoxmixError("the output folder holds the scans, so masks would be taken for scans. Choose another.")
-        return cls(source, skip)
+        return cls(source, skip, phase)
 
     @property
     def items(self) -> list[dict[str, Any]]:
@@ -44,10 +47,11 @@ class DicomScans:
             for one in self.export.series.values()
         ]
 
-    def link_codes(self, out: Path) -> None:
-        from ..dicom.identifiers import TABLE, write_identifiers
+    def link_codes(self, out: Path, overwrite: bool = False) -> None:
+        from ..dicom.identifiers import identifiers_beside, link_results, refuse_reused_uids
 
-        write_identifiers(table := out / TABLE, self.export)
-        say(f"Cases and files go by codes, which {table} links to the patients.")
+        if not overwrite and any(out.glob("case_*")):
+            refuse_reused_uids(identifiers_beside(out), self.export)
+        link_results(out, self.export)
         if not self.export.series:
             raise VoxmixError(" ".join(["the scans hold no CT, MR or PET series. Export one.", *self.unread[:1]]))

@@ -89,7 +89,7 @@ class Scans:
         self._require_no_scans_in(out)
 
         if self._dicom:
-            self._dicom.link_codes(out)
+            self._dicom.link_codes(out, bool(self.settings.overwrite))
             self._unread = self._dicom.unread
         else:
             scans = [path for item in self._found for path in item["image"]]
@@ -132,7 +132,7 @@ class Scans:
 
     @cached_property
     def _dicom(self) -> DicomScans | None:
-        return DicomScans.find(self._source, self._skip, self._format)
+        return DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
 
     @cached_property
     def _found(self) -> list[dict[str, Any]]:
@@ -159,7 +159,7 @@ class Scans:
             item = scan | common | {"keep_probabilities": bool(settings.probabilities)}
             try:
                 paths = [image.path for image in scan["series"].slices] if "series" in scan else scan["image"]
-                origin = mask_origin(model, paths)
+                origin = mask_origin(model, list(dict.fromkeys(paths)))  # frames share a file
             except VoxmixError:  # an unreadable scan is reported in its turn, like any other bad one
                 items.append(item)
                 continue

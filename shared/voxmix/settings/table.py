@@ -191,6 +191,8 @@ class Table:
                      _OUTPUT, _NOTHING, "nifti")
     probabilities = Setting(flag, "also save each class's probability, as <case>.probabilities.nii.gz",
                             _OUTPUT, _NOTHING, False)
+    phase = Setting(lambda one: real(0)(str(one).rstrip("% ")), "which phase of a 4D DICOM series, such as 50",
+                    _OUTPUT, _NOTHING)  # each phase is a case of its own
     # fmt: on
 
     @property
