@@ -6,7 +6,7 @@ import pytest
 import torch
 from monai.networks.nets import SwinUNETR
 
-from exports import write_scan
+from exports import enhance, write_scan, zipped
 from helpers import blobs, make_dataset, predict, record, rows, same_weights, save, stopped_at_first_checkpoint, weights
 from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.errors import VoxmixError, user_error
@@ -141,7 +141,10 @@ def test_a_file_that_does_not_fit_is_an_error(swin_file, data, tmp_path):
 def test_dicom_series_are_split_by_patient_and_named_nowhere(tmp_path, capsys):
     for index in range(4):
         folder = tmp_path / "scans" / f"Roe^{index}"
-        write_scan(folder, blobs(index)[0].round().astype(int), PatientID=f"Roe{index // 2}")
+        scan = write_scan(folder, blobs(index)[0].round().astype(int), PatientID=f"Roe{index // 2}")
+        if index % 2:
+            enhance(scan)
+            zipped(folder)
     write_scan(tmp_path / "scans" / "Roe dose", blobs(9)[0][..., :1].round().astype(int))
     run = pretrain(tmp_path / "scans", tmp_path / "run", encoder="conv", max_steps=1, cache_dir=tmp_path / "cache")
     assert [record(run)["data"][key] for key in ("cases", "patients", "held_out")] == [2, 1, 2]

@@ -53,7 +53,7 @@ class UnlabelledSurveyor(Surveyor):
 
     def files(self, case: Case) -> Sequence[Path]:
         series = self.series.get(case.images[0])
-        return [image.path for image in series.slices] if series else case.images
+        return list(dict.fromkeys(image.path for image in series.slices)) if series else case.images
 
     def read(self, case: Case) -> tuple[Volume, Volume]:
         if series := self.series.get(case.images[0]):
