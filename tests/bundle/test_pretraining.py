@@ -2,12 +2,23 @@ import json
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from monai.networks.nets import SwinUNETR
 
 from exports import enhance, write_scan, zipped
-from helpers import blobs, make_dataset, predict, record, rows, same_weights, save, stopped_at_first_checkpoint, weights
+from helpers import (
+    blobs,
+    make_dataset,
+    predict,
+    record,
+    rows,
+    same_weights,
+    save,
+    stopped_at_first_checkpoint,
+    weights,
+)
 from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.errors import VoxmixError, user_error
 from voxmix.store.pack import pack
@@ -45,11 +56,20 @@ def test_it_logs_each_loss_draws_slices_and_keeps_them_out_of_the_zip(pretrained
     tasks = ("inpainting", "rotation", "contrast")
     for side in ("", "val_"):
         assert entry[f"{side}loss"] == pytest.approx(sum(entry[side + task] for task in tasks), abs=1e-5)
-    assert 0 <= entry["val_rotation_accuracy"] <= 1
     assert record(pretrained)["plan"]["intensity"] == [{"low": -1000, "high": 1000, "mean": -1000, "std": 2000}]
     assert (pretrained / "logs" / "restored.png").read_bytes().startswith(b"\x89PNG")
     pack(pretrained, tmp_path / "encoder.zip")
     assert not [name for name in zipfile.ZipFile(tmp_path / "encoder.zip").namelist() if "restored" in name]
+
+
+def test_it_learns_to_tell_the_turns_of_scans_that_brighten_towards_the_front(tmp_path):
+    for number in range(6):
+        noise = np.random.default_rng(number).normal(0, 30, (24, 24, 12))
+        save(tmp_path / "scans" / f"{number}.nii.gz", (np.linspace(-300, 900, 24)[:, None] + noise).astype(np.float32))
+    recipe = {"encoder": "conv", "embed_width": 8, "width": 8, "stages": 2, "depth": 1, "patch_size": [8, 16, 16]}
+    recipe |= {"max_steps": 150, "steps_per_epoch": 150, "learning_rate": 1e-2, "batch_size": 4, "monitor_batches": 8}
+    history = record(pretrain(tmp_path / "scans", tmp_path / "run", **recipe))["history"]
+    assert history[-1]["val_rotation_accuracy"] > 0.9  # chance is 0.25
 
 
 def test_it_resumes_to_the_same_weights_and_history(pretrained, scans, tmp_path):

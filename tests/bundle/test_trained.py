@@ -26,7 +26,7 @@ def test_a_moved_bundle_segments_a_new_scan_of_another_format_and_spacing(traine
     assert main(["predict", str(moved), str(tmp_path / "new.nrrd"), str(tmp_path / "out"), "--mirror", "false"]) == 0
     mask = turned(nib.load(tmp_path / "out" / "new.nii.gz"), "RAS")
     np.testing.assert_allclose(mask.affine, source.affine, atol=1e-5)
-    assert min(dice(mask.get_fdata() == value, label == value) for value in (1, 2)) > 0.8
+    assert min(dice(mask.get_fdata() == value, label == value) for value in (1, 2)) > 0.9
 
 
 def test_the_bundle_holds_literal_values_and_no_names_or_paths(trained, data):

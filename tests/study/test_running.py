@@ -295,3 +295,10 @@ def test_a_whole_arm_cannot_start_from_an_ablated_bundle(sites, tmp_path):
     train("transformer", make_dataset(tmp_path / "other", 2, first_seed=70), tmp_path / "cut", ablate=True, fold="all")
     with pytest.raises(VoxmixError, match="differs in ablate"):
         plan(tmp_path, sites, arms=["transformer"], pretraining={"P": {"bundle": "cut"}})
+
+
+def test_an_arms_own_setting_without_effect_gets_a_warning_and_a_common_one_none(sites, tmp_path, capsys):
+    fixed = {"optimizer": {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.1}}
+    for own, common, count in ({}, {"weight_decay": 0.5}, 0), ({"weight_decay": 0.5}, {}, 1):
+        plan(tmp_path, sites, arms=["conv", {"sgd": {"bundle": "conv", **fixed, **own}}], train=SMALL | common)
+        assert capsys.readouterr().err.count("weight_decay will have no effect") == count

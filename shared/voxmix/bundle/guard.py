@@ -4,7 +4,7 @@ import inspect
 import pydoc
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -38,10 +38,11 @@ def require(version: str, config_format: int) -> str:
     return __version__
 
 
-def check_config(kind: str, settings: Table | None = None) -> None:
+def check_config(kind: str, settings: Table | None = None, expected: Collection[str] = ()) -> None:
     """Refuse an id that the shipped config of this ``kind`` lacks and that nothing refers to, such as a misspelt one.
 
-    Ids that start with an underscore are free for the user.
+    Ids that start with an underscore are free for the user. A setting without effect gets a warning, unless it is
+    among the ``expected``.
     """
     settings = settings or current().get("settings")
     config = settings.config.written
@@ -60,7 +61,7 @@ def check_config(kind: str, settings: Table | None = None) -> None:
     if "tracking_uri" in config and "tracking_uri" not in used:
         say("warning: tracking_uri has no effect without --tracking mlflow.")
     if kind != "evaluation":
-        _check_use(settings, config, known)
+        _check_use(settings, config, known, expected)
     _check_arguments(config, "", settings.config.parser.locator)
     device = settings.config.get("device")
     try:
@@ -71,14 +72,14 @@ def check_config(kind: str, settings: Table | None = None) -> None:
         ) from error
 
 
-def _check_use(settings: Table, config: Config, shipped: Config) -> None:
+def _check_use(settings: Table, config: Config, shipped: Config, expected: Collection[str]) -> None:
     """A setting may have lost its place in the config: to an override, or because the bundle is older."""
     lost = _settings_in_use(shipped) - _settings_in_use(config) - {"search", "ablate"}  # code reads these two as well
     unused = [name for name, value in settings.given.items() if name in lost and value != ADDED.get(name)]
     stored = settings.config.folder / "configs" / ("train.json" if "train" in config else "inference.json")
     if older := [name for name in unused if name in ADDED and stored.is_file() and name not in read_json(stored)]:
         raise VoxmixError(f"this bundle is older than the setting {older[0]}. Leave it out, or train a new bundle.")
-    if unused:
+    if unused := [name for name in unused if name not in expected]:
         say(f"warning: {some(unused)} will have no effect, because an override has replaced the part that reads it.")
 
 

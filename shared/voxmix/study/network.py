@@ -1,9 +1,7 @@
 """An arm's config, built as far as its network without any memory: to check it, count it, and match its size."""
 
 import inspect
-import io
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -37,14 +35,18 @@ def with_channels(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Blueprint:
-    """What training ``bundle`` with ``changes`` on ``data`` would build. ``cases`` spares reading the data again."""
+    """What training ``bundle`` with ``changes`` on ``data`` would build.
 
-    def __init__(self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items) -> None:
+    ``cases`` spares reading the data again. ``warn_of`` are the settings that get a warning if they have no effect.
+    """
+
+    def __init__(
+        self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items, warn_of: Collection[str] = ()
+    ) -> None:
         own = {"cases": cases, "train#dataset#data": literal(list(data))}
         self.workflow = open_workflow("training", bundle, (), {**changes, **own})
         self.workflow.initialize()
-        with redirect_stderr(io.StringIO()):  # a study's settings for all arms may well pass one by
-            check_config("training", self.settings)
+        check_config("training", self.settings, expected=self.settings.given.keys() - {*warn_of})
 
     def get(self, name: str, **options: Any) -> Any:
         try:

@@ -1,6 +1,6 @@
 """What each arm trains with: the study's settings and its own, checked for fairness, with its widths solved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,8 +40,8 @@ class Recipe:
     data: Cohort
     cases: Sequence[Case]
 
-    def blueprint(self) -> Blueprint:
-        return Blueprint(self.arm.bundle, self.changes, self.data, [case.to_item() for case in self.cases])
+    def blueprint(self, warn_of: Collection[str] = ()) -> Blueprint:
+        return Blueprint(self.arm.bundle, self.changes, self.data, [case.to_item() for case in self.cases], warn_of)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ class Recipes:
         """The first call also shows that the network can be built."""
         if (key := digest(recipe.arm.bundle, recipe.changes)) not in self._built:
             with recipe.arm.blamed():
-                blueprint = recipe.blueprint()
+                # A setting for all arms may well pass one by, but the arm's own are meant to act.
+                blueprint = recipe.blueprint(warn_of=recipe.arm.changes)
                 settings = blueprint.settings
                 for name in ("pretrained", "max_minutes"):
                     if name in settings.given:
