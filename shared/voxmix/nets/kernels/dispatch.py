@@ -4,10 +4,24 @@ TorchScript cannot compile the kernels. It skips a branch whose condition starts
 so every caller asks that first.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_DEVICES = ["cpu"]
+
+
+@contextmanager
+def meta_as_cpu() -> Iterator[None]:
+    """Let meta tensors take the kernels too, so that a step without values makes the tensors that a CPU's would."""
+    _DEVICES.append("meta")
+    try:
+        yield
+    finally:
+        _DEVICES.pop()
 
 
 @torch.jit.unused
@@ -17,7 +31,7 @@ def eager_cpu(x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
         and type(x) is Tensor
-        and x.device.type == "cpu"
+        and x.device.type in _DEVICES
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
