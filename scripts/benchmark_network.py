@@ -24,6 +24,7 @@ from torch import nn
 
 from voxmix.nets import MixerUNet
 from voxmix.nets.cost import count_flops
+from voxmix.nets.cuda import tuned
 from voxmix.train.loss import DeepSupervision, DiceCrossEntropy
 
 PATCH, CLASSES, MATRIX = (1, 1, 64, 128, 128), 5, 2048
@@ -189,4 +190,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tuned(tf32=False):
+        main()

@@ -1,5 +1,6 @@
 """Working as one of several processes under ``torchrun``. Alone, every function here does the obvious thing."""
 
+import copy
 import os
 from datetime import timedelta
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.utils._pytree import tree_leaves
 
 
 def rank() -> int:
@@ -15,6 +17,12 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def cores() -> int:
+    """This process's share of the cores that it may use. A study gives each of its jobs one in ``VOXMIX_CORES``."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(int(os.environ.get("VOXMIX_CORES", allowed)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def join() -> torch.device:
@@ -46,6 +54,21 @@ def gather(value: Any) -> list[Any]:
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
     return values
+
+
+def from_first(value: Any) -> Any:
+    """The first rank's ``value``. Its CPU tensors travel one by one, unpickled, so that no rank holds them twice."""
+    if count() == 1:
+        return value
+    tensors = {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and rank() == 0}
+    blanks = {key: torch.empty(one.shape, dtype=one.dtype, device="meta") for key, one in tensors.items()}
+    message: list[Any] = [(copy.deepcopy(value, dict(blanks)), blanks)]
+    dist.broadcast_object_list(message, 0)
+    (outline, blanks), filled = message[0], {}
+    for key, blank in blanks.items():
+        filled[id(blank)] = tensors[key].contiguous() if rank() == 0 else torch.empty(blank.shape, dtype=blank.dtype)
+        dist.broadcast(filled[id(blank)], 0)
+    return copy.deepcopy(outline, filled)
 
 
 def largest(*values: float) -> list[float]:

@@ -236,6 +236,7 @@ def test_slurm_options_become_those_of_sbatch(sites, tmp_path):
     script = _make_sbatch_string("true", tmp_path, **options)
     assert all(line in script for line in ("--time=90", "--mem=32G", "--partition=short", "\nmodule load cuda\n"))
     assert "--gpus" not in script
+    assert any(line.startswith("srun ") and "--cpus-per-task=8" in line for line in script.splitlines())
 
 
 def test_an_ablation_and_a_self_supervised_start_run_to_their_tables(sites, tmp_path):

@@ -19,6 +19,7 @@ from ..data.plan import Plan
 from ..errors import some
 from ..files import read_json
 from ..nets.cost import count_parameters
+from ..nets.cuda import tuned
 from ..settings.table import PREDICTION
 from ..store import run_folder as folder
 from ..store.catalog import LOCATOR
@@ -92,7 +93,7 @@ class Run(ABC):
             # The first rank decides, so that the others need not see the folder.
             if ranks.gather(first and folder.is_finished(self.out, *rules))[0]:
                 return self._say_finished()
-            self._resume(ranks.gather(folder.resumable(self.out, *rules) if first else None)[0])
+            self._resume(ranks.from_first(folder.resumable(self.out, *rules) if first else None))
             self._prepare()
             with tracked(self.trainer, self.evaluators, self.history, self._tracked_settings()):
                 if self.schedule.progress < 1:
@@ -144,7 +145,7 @@ class Run(ABC):
         for observer in self.settings.config.observers:
             observer.attach(self.trainer)
         try:
-            with self._training(), self.checkpoint.active(identity):
+            with self._training(), self.checkpoint.active(identity), tuned(tf32=not self.trainer.amp):
                 self.trainer.run()
         finally:
             self.trainer.data_loader.restart(self.trainer.state.iteration)
@@ -158,7 +159,7 @@ class Run(ABC):
     def _choose_weights(self) -> None:
         if self.settings.keep == "best":
             path = self.checkpoint.folder / BEST
-            if best := ranks.gather(read_checkpoint(path) if ranks.rank() == 0 and path.is_file() else None)[0]:
+            if best := ranks.from_first(read_checkpoint(path) if ranks.rank() == 0 and path.is_file() else None):
                 self.network.load_state_dict(best["network"])
                 say(f"Keeping the weights of step {best['step']}, which did best on held-out cases")
             else:

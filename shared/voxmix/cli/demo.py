@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ..console import say
     from ..data.phantoms import write_phantoms
     from ..metrics.summary import summary_table
+    from ..ranks import cores
     from ..scoring.folders import score_folders
     from ..store.catalog import find_bundle
-    from ..study.local import cores
     from ..study.running import run_study
     from ..study.spec import shipped_studies
 

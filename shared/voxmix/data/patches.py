@@ -148,7 +148,7 @@ class PatchLoader:
             self.dataset,
             batch_sampler=batches,
             collate_fn=_collate,
-            num_workers=min(self.num_workers, os.cpu_count() or 1),
+            num_workers=min(self.num_workers, ranks.cores()),
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=partial(_start_worker, None),
             generator=torch.Generator(),

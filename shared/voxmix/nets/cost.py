@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .cuda import tuned
+
 
 def count_parameters(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
@@ -45,7 +47,7 @@ def time_forward(network: nn.Module, shape: Sequence[int], device: torch.device)
         return perf_counter()
 
     seconds: list[float] = []
-    with torch.no_grad():
+    with torch.no_grad(), tuned(tf32=False):
         network(patch)
         while len(seconds) < 25 and sum(seconds) < (20 if len(seconds) < 3 else 2):
             start = now()

@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 import torch
 
 from ..errors import VoxmixError, some
+from ..ranks import cores
 from ..store.catalog import PACKAGE
 from .task import Task
 
@@ -30,15 +31,11 @@ def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
     return devices * jobs
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Worker:
     def __init__(self, device: str, threads: int) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = "".join(re.findall(r"\d+", device))
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "VOXMIX_CORES": str(threads)}
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible and index else index
         start = "import sys; sys.path.insert(0, sys.argv[1]); from voxmix.study.worker import serve; serve()"
         self.process = subprocess.Popen(

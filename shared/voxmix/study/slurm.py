@@ -51,6 +51,7 @@ def read_options(entry: Entry | None) -> dict[str, Any]:
             options[name] = field.text()
     if "gres" in options or not options["gpus_per_node"]:
         del options["gpus_per_node"]
+    options["srun_args"] = [f"--cpus-per-task={options['cpus_per_task']}"]  # Slurm 22.05 to 23.02 do not hand it on
     return options
 
 

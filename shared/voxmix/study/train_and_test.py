@@ -1,9 +1,7 @@
 """Doing one task through the bundle's own configs. Doing it again takes up where it stopped."""
 
-import itertools
 import os
 import resource
-import statistics
 import sys
 import time
 import traceback
@@ -17,6 +15,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 from ignite.engine import Engine, Events
+from monai.engines import IterationEvents
 
 from ..bundle.evaluation import MASKS
 from ..bundle.launch import open_workflow
@@ -52,21 +51,26 @@ def work(orders: str | Path) -> None:
 
 
 class _Meter:
-    """Keeps ``progress.json`` up to date: the step, the median seconds that one takes, and the peak memory."""
+    """Keeps ``progress.json`` up to date: the step, the mean seconds that one takes, and the peak memory.
+
+    A median would hide the wait for the loader, which falls on few steps. The first step, which warms up, counts only
+    while it is the only one.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task, self.written = task, 0.0
 
     def attach(self, engine: Engine) -> None:
-        self.times: deque[float] = deque([time.monotonic()], maxlen=2000)
+        self.started, self.times = time.monotonic(), deque[float](maxlen=2000)
+        engine.add_event_handler(IterationEvents.MODEL_COMPLETED, lambda: self.times.append(time.monotonic()))
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def _after_step(self, engine: Engine) -> None:
         self.step = engine.state.iteration
-        self.times.append(time.monotonic())
         if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
             self.written = self.times[-1]
-            seconds = statistics.median(late - early for early, late in itertools.pairwise(self.times))
+            since = self.times[0] if len(self.times) > 1 else self.started
+            seconds = (self.times[-1] - since) / max(len(self.times) - 1, 1)
             write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
 
 

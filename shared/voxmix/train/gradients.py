@@ -28,7 +28,7 @@ class ClipGradients:
             return
         if engine.scaler is not None:
             engine.scaler.unscale_(engine.optimizer)
-        norm = clip_grad_norm_(engine.network.parameters(), self.max_norm, foreach=True)
+        norm = clip_grad_norm_(engine.network.parameters(), self.max_norm)
         bad_loss, bad_norm = ranks.largest(not engine.state.output["loss"].isfinite(), not norm.isfinite())
         step, amp = engine.state.iteration, engine.scaler is not None
         batch = {step: engine.state.batch["case"]}

@@ -65,6 +65,10 @@ class InstanceNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         groups = self.num_groups if math.prod(input.shape[2:]) >= 8 else 1
+        if (
+            groups > 1 and input.element_size() == 2
+        ):  # CUDA's autocast would run a group norm, and all after it, in 32 bits
+            return F.instance_norm(input, weight=self.weight, bias=self.bias, eps=self.eps)
         return F.group_norm(input, groups, self.weight, self.bias, self.eps)
 
 
