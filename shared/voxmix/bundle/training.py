@@ -17,7 +17,7 @@ from ..errors import VoxmixError
 from ..files import atomic
 from ..infer import MeanCaseDice, ScanEvaluator
 from ..infer.locating import load_locator, save_locator
-from ..infer.plausibility import volume_ranges
+from ..infer.plausibility import usual_faces, volume_ranges
 from ..metrics.summary import mean_dice, summarise
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
@@ -168,5 +168,6 @@ class TrainingRun(Run):
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
                 volume_range_ml=volume_ranges(self.surveys),
+                faces_reached=usual_faces(self.surveys),
             )
             write_bundle(self.out, self.settings, record, self.network, self.locator)

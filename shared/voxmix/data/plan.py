@@ -183,5 +183,5 @@ def _ct_window(surveys: Sequence[Survey], channel: int, given: Sequence[float] |
 
 
 def _single_piece(surveys: Sequence[Survey], value: int) -> bool:
-    shares = [organ.largest_piece for one in surveys for organ in one.organs if organ.value == value]
-    return bool(shares) and bool(np.mean(np.array(shares) >= 0.95) >= 0.95)
+    organs = [organ for one in surveys for organ in one.organs if organ.value == value]
+    return bool(organs) and bool(np.mean([one.pieces == 1 and one.largest_piece >= 0.95 for one in organs]) >= 0.95)

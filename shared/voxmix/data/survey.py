@@ -15,21 +15,30 @@ from ..errors import VoxmixError
 from ..files import atomic, digest, file_digest
 from .cases import Case
 from .io import geometry_warnings, on_grid, read_image, read_mask
+from .pieces import faces_reached, find_pieces, sizeable
 from .volume import Volume
 
-SURVEY_FORMAT = 1
+SURVEY_FORMAT = 2
 #: A case gives every tenth organ voxel to the intensity sample, but no more than this many.
 MAX_SAMPLE = 50_000
 
 
 @dataclass(frozen=True)
 class Organ:
-    """One label value in one case. Positions and lengths are in mm, along the axes S, A and R."""
+    """One label value in one case. Positions and lengths are in mm, along the axes S, A and R.
+
+    Attributes:
+        largest_piece: its share of the voxels.
+        pieces: how many connected pieces are more than specks.
+        faces: the directions in which it reaches the edge of the scan, such as ``"IS"``.
+    """
 
     value: int
     voxels: int
     centre: Sequence[float]
     largest_piece: float
+    pieces: int = 1
+    faces: str = ""
 
 
 @dataclass(frozen=True)
@@ -129,9 +138,10 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
     organs = []
     for value, box in boxes.items():
         mask = values[box] == value
-        pieces = np.bincount(ndimage.label(mask, np.ones((3, 3, 3)))[0][mask])
+        sizes = find_pieces(mask)[1]
         centre = (np.array(ndimage.center_of_mass(mask)) + [axis.start for axis in box]) * label.spacing
-        organs.append(Organ(value, int(pieces.sum()), centre.tolist(), float(pieces.max() / pieces.sum())))
+        pieces, faces = int(sizeable(sizes, label.voxel_ml).sum()), faces_reached(box, label.shape, "SAR")
+        organs.append(Organ(value, int(sizes.sum()), centre.tolist(), float(sizes.max() / sizes.sum()), pieces, faces))
     ends = np.array([[(axis.start, axis.stop) for axis in box] for box in boxes.values()] or [[(0, 0)] * 3])
     inside = image.array[:, values > 0]
     return Survey(

@@ -22,6 +22,7 @@ from ..metrics.case import organ_boxes
 SPACING_MARGIN, VOLUME_MARGIN = 1.25, 1.1
 _MODALITIES = {"CT": r"ct", "MR": r"mri?|t[12]\w*|flair|adc|dwi", "PET": r"pe?t|suv"}
 _AIR_HU = -800
+_FACES = {"S": "superior", "I": "inferior", "A": "anterior", "P": "posterior", "R": "right", "L": "left"}
 
 
 def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
@@ -31,6 +32,18 @@ def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
         for organ in survey.organs:
             volumes[organ.value].append(organ.voxels * math.prod(survey.spacing) / 1000)
     return {str(value): [float(f"{end(found):.4g}") for end in (min, max)] for value, found in sorted(volumes.items())}
+
+
+def usual_faces(surveys: Sequence[Survey]) -> dict[str, str]:
+    """For each label value, the directions in which it reaches the edge of the scan in one case of twenty or more."""
+    cases = defaultdict(list)
+    for survey in surveys:
+        for organ in survey.organs:
+            cases[organ.value].append(organ.faces)
+    return {
+        str(value): "".join(face for face in _FACES if 20 * "".join(faces).count(face) >= len(faces))
+        for value, faces in sorted(cases.items())
+    }
 
 
 def scan_warnings(scan: Volume, plan: Plan, training: Mapping[str, Any], modality: str | None = None) -> list[str]:
