@@ -17,6 +17,7 @@ from .data.arrays import as_mask, as_scan
 from .data.description import default_names
 from .data.volume import Volume
 from .errors import VoxmixError, some
+from .infer.postprocess import sparing
 from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
 from .infer.saving import doubts
 from .metrics.case import score_case
@@ -39,7 +40,7 @@ class Prediction:
         probabilities: if they were asked for, (classes, *shape): the background, then ``labels`` in their order.
         affine: from indices to RAS millimetres, as nibabel gives it.
         labels: each organ's name by its label value.
-        warnings: what is unusual about the scan or the mask.
+        warnings: what is unusual about the scan or the mask, and what the clean-up removed.
     """
 
     mask: np.ndarray = field(repr=False)
@@ -105,11 +106,12 @@ class Model:
         item |= {"training": training_facts(self.folder), "keep_probabilities": probabilities}
         amp = settings.amp and self._device.type == "cuda"
         with plain_errors(), torch.no_grad():
+            inferer, postprocessing = config.get("inferer"), _without(config.get("postprocessing"), SaveImaged)
             item = _without(config.get("preprocessing"), () if from_files else LoadImageAsScand)(item)
             with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
                 image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
-                item["pred"] = config.get("inferer")(image, self.network)[0]
-            item = _without(config.get("postprocessing"), SaveImaged)(item)
+                item["pred"] = inferer(image, self.network, **sparing(inferer, postprocessing, item))[0]
+            item = postprocessing(item)
         found = as_volume(item["pred"])
         mask = Volume(np.ascontiguousarray(found.array[0]), found.affine)
         warnings = [*item.get("warnings", ()), *doubts(mask, item)]

@@ -1,6 +1,6 @@
 """Averaging several trained bundles, each on its own plan's grid."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,11 @@ from monai.transforms import MapTransform
 
 from ..data.plan import Plan
 from ..data.resample import apply_matrices, axis_matrices
-from ..data.volume import reorient
 from ..errors import VoxmixError
 from ..infer import Search, SlidingWindows
+from ..infer.leading import Leading, Scores, blocks, on_host, turned
+from ..infer.locating import whole
+from ..infer.postprocess import ToScanGridd, sparing
 from ..infer.preprocess import ToPlanGridd, as_tensor
 from ..settings.source import RunConfig
 from ..store.catalog import LOCATOR, WEIGHTS, find_trained
@@ -47,14 +49,17 @@ class Member:
         load_weights(self.network.eval(), folder / WEIGHTS)
 
     @torch.no_grad()
-    def __call__(self, data: Mapping[str, Any]) -> np.ndarray:
-        image = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})["image"]
+    def __call__(self, data: Mapping[str, Any]) -> Scores:
+        item = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
+        image, options = item["image"][None].to(self.device), sparing(self.inferer, ToScanGridd(self.plan), item)
         with torch.autocast("cuda", self.amp_dtype, enabled=self.amp and self.device.type == "cuda"):
-            return self.inferer(image[None].to(self.device), self.network)[0].cpu().numpy()
+            return on_host(self.inferer(image, self.network, **options)[0])
 
 
 class AverageEnsembled(MapTransform):
     """Replace the probabilities in ``pred`` by their mean with those of the bundles in ``settings.ensemble``."""
+
+    takes_leading = True
 
     def __init__(self, settings: Settings, plan: Plan, device: torch.device) -> None:
         super().__init__("pred")
@@ -77,10 +82,15 @@ class AverageEnsembled(MapTransform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.members:
             return dict(data)
-        total = np.array(data["pred"].cpu().numpy())
-        for member in self.members:
-            theirs = reorient(member(data), member.plan.axes, self.plan.axes)
-            matrices = axis_matrices(theirs.shape[1:], total.shape[1:], data["trace"].spacing, order=1)
-            for index, channel in enumerate(theirs):
-                total[index] += apply_matrices(channel, matrices)
-        return {**data, "pred": torch.from_numpy(total / (1 + len(self.members)))}
+        mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
+        for count, member in enumerate(self.members, start=1):
+            _include(mean, count, turned(member(data), member.plan.axes, self.plan.axes), data["trace"].spacing)
+        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean)}
+
+
+def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float]) -> None:
+    """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another."""
+    matrices = axis_matrices(theirs.shape[1:], mean.shape[1:], spacing, order=1)
+    for target, source, cut in blocks(matrices, whole(mean.shape[1:])):
+        resampled = np.stack([apply_matrices(channel, cut) for channel in theirs[:, *source]])
+        mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)

@@ -23,6 +23,13 @@ def sizeable(sizes: np.ndarray, voxel_ml: float) -> np.ndarray:
     return (sizes > 0) & ((sizes * voxel_ml >= SPECK_ML) | (sizes >= SPECK_SHARE * sizes.max()))
 
 
+def union(boxes: Sequence[Box]) -> Box:
+    """The box round all of ``boxes``."""
+    return tuple(
+        slice(min(part.start for part in parts), max(part.stop for part in parts)) for parts in zip(*boxes, strict=True)
+    )
+
+
 def faces_reached(box: Box, shape: Sequence[int], axes: str) -> str:
     """The directions, such as ``"SL"``, in which ``box`` ends where an array with these ``axes`` does."""
     return "".join(

@@ -20,7 +20,7 @@ from ..data.cases import item_images
 from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
 from .background import OneBehind, one_ahead
-from .postprocess import SaveImageAsMaskd
+from .postprocess import SaveImageAsMaskd, sparing
 from .scoring import MeanCaseDice, for_scans
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
@@ -72,7 +72,7 @@ class ScanEvaluator(SupervisedEvaluator):
                 arguments[kind] = {name: for_scans(metric) for name, metric in arguments[kind].items()}
                 self._metrics |= arguments[kind]
         self._postprocessing = arguments.get("postprocessing")
-        super().__init__(val_data_loader=val_data_loader, prepare_batch=_first_image, decollate=False, **arguments)
+        super().__init__(val_data_loader=val_data_loader, prepare_batch=self._prepare, decollate=False, **arguments)
         ours = [metric for metric in self._metrics.values() if isinstance(metric, MeanCaseDice)]
         self.case_scores = ours[0] if ours else MeanCaseDice()
         if self._metrics and not ours:
@@ -115,12 +115,20 @@ class ScanEvaluator(SupervisedEvaluator):
                 return outputs[windows.shape]
 
             with self.mode(self.network), torch.autocast("cuda", enabled=self.amp, **self.amp_kwargs):
-                item = {**item, "pred": self.inferer(_first_image([item], self.state.device)[0], once)[0]}
+                image, _, _, options = self._prepare([item], self.state.device)
+                item = {**item, "pred": self.inferer(image, once, **options)[0]}
             self.state.output = [self._postprocessing(item) if self._postprocessing else item]
             for metric in self._metrics.values():
                 metric.reset()
                 metric.iteration_completed(self)
                 metric.reset()
+
+    def _prepare(
+        self, batch: Sequence[Mapping[str, Any]], device: torch.device, non_blocking: bool = False
+    ) -> tuple[Tensor, None, tuple[()], dict[str, bool]]:
+        """The image, no target, and the inferer's further arguments."""
+        image = batch[0]["image"].as_subclass(Tensor)[None].to(device, non_blocking=non_blocking)
+        return image, None, (), sparing(self.inferer, self._postprocessing, batch[0])
 
     @contextmanager
     def _writing_behind(self) -> Iterator[None]:
@@ -166,12 +174,6 @@ class CheckpointLoader:
         engine.add_event_handler(Events.STARTED, lambda: load_weights(self.network, self.path))
 
 
-def _first_image(
-    batch: Sequence[Mapping[str, Any]], device: torch.device, non_blocking: bool = False
-) -> tuple[Tensor, None]:
-    return batch[0]["image"].as_subclass(Tensor)[None].to(device, non_blocking=non_blocking), None
-
-
 def _unbatch(engine: Engine) -> None:
     engine.state.output = [{"pred": engine.state.output["pred"][0], "label": engine.state.batch[0].get("label")}]
 
@@ -183,5 +185,5 @@ def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError
     cause = root_cause(error)
     if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
         name = (item.get("paths") or item_images(item))[0]
-        return VoxmixError(f"{name}: too large for the memory. Crop it; on a GPU, set the inferer's device to cpu.")
+        return VoxmixError(f"{name}: too large for the memory. Crop it, or use a machine with more.")
     raise error

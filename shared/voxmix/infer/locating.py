@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from ..data.pieces import find_pieces, union
 from ..data.plan import Plan
 from ..data.volume import Box, bounding_box
 from ..errors import VoxmixError
@@ -66,20 +67,33 @@ def body_box(image: Tensor, plan: Plan) -> Box:
     return whole(shape)
 
 
-@torch.no_grad()
 def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
-    """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
+    """The box round all of :func:`located_boxes`."""
+    boxes = located_boxes(locator, image, plan)
+    return union(boxes) if boxes else None
+
+
+@torch.no_grad()
+def located_boxes(locator: Locator, image: Tensor, plan: Plan) -> list[Box]:
+    """Boxes round all that the locator is sure of in a prepared (channels, d, h, w) image; none if it lacks an organ.
+
+    The first holds the organs. A small outlying piece of an organ that is usually one has a box of its own, because
+    stretching the first to it could cost many windows.
+    """
     cells = (
         locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0].float().sigmoid().cpu().numpy()
     )
-    found = np.zeros(cells.shape[1:], bool)
+    main: list[Box] = []
+    outlying: list[Box] = []
     for value, organ in zip(plan.label_values, cells, strict=True):
-        pieces = ndimage.label(organ > LIKELY, np.ones((3, 3, 3)))[0]
+        pieces = find_pieces(organ > LIKELY)[0]
         if not (sure := np.unique(pieces[organ > SURE])).size:
-            return None
-        if value in plan.single_piece:  # a far speck is then no part of it, and would cost many windows
-            masses = ndimage.sum_labels(organ, pieces, sure)
-            sure = sure[masses >= 0.1 * masses.max()]
-        found |= np.isin(pieces, sure)
-    sides = zip(bounding_box(found) or (), image.shape[1:], found.shape, strict=True)
-    return tuple(slice(part.start * side // n, -(-part.stop * side // n)) for part, side, n in sides)
+            return []
+        boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ, pieces, sure)
+        for piece, mass in zip(sure, masses, strict=True):
+            (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
+    sides = list(zip(image.shape[1:], cells.shape[1:], strict=True))
+    return [
+        tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
+        for box in (union(main), *outlying)
+    ]

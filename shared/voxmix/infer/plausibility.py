@@ -1,6 +1,7 @@
 """Warnings that need no ground truth: a scan unlike the training scans, and organs unlike the training organs.
 
-``training`` is the ``data`` of a bundle's record. A check whose range it lacks is left out.
+``training`` is the ``data`` of a bundle's record. A check whose range it lacks is left out, and without its
+``faces_reached`` every organ at the edge of the scan gets a warning.
 """
 
 import math
@@ -10,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from ..data.description import plain
+from ..data.pieces import faces_reached, find_pieces, sizeable
 from ..data.plan import Plan
 from ..data.survey import Survey
-from ..data.volume import Volume
+from ..data.volume import Box, Volume, bounding_box
 from ..metrics.case import organ_boxes
 
 #: The factors by which a voxel's side and an organ's volume may pass the training range.
@@ -83,12 +84,16 @@ def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str,
             warnings.append(f"{name} was not found.")
             continue
         inside = mask.array[boxes[value]] == value
-        pieces = np.bincount(ndimage.label(inside, np.ones((3, 3, 3)))[0][inside])[1:]
-        if value in plan.single_piece and (share := pieces.max() / pieces.sum()) < 0.95:
+        pieces, sizes = find_pieces(inside)
+        if value in plan.single_piece and (share := sizes.max() / sizes.sum()) < 0.95:
             warnings.append(
-                f"{name} is in {len(pieces)} pieces, the largest {share:.0%} of it; in training it was one."
+                f"{name} is in {len(sizes) - 1} pieces, the largest {share:.0%} of it; in training it was one."
             )
-        volume, (low, high) = pieces.sum() * mask.voxel_ml, ranges.get(str(value), (0, math.inf))
+        usual = training.get("faces_reached", {}).get(str(value), "")
+        if cut := [face for face in _faces(mask, boxes[value], pieces, sizes) if face not in usual]:
+            sides = ", ".join(side for face, side in _FACES.items() if face in cut)
+            warnings.append(f"{name} reaches the edge of the scan ({sides}), so part of it may be missing.")
+        volume, (low, high) = sizes.sum() * mask.voxel_ml, ranges.get(str(value), (0, math.inf))
         if not low / VOLUME_MARGIN <= volume <= high * VOLUME_MARGIN:
             warnings.append(f"{name} is {volume:.4g} ml, outside the training range of {low:g} to {high:g} ml.")
         if scan.shape == mask.shape:  # a user's own transform may have changed the mask's grid
@@ -101,6 +106,15 @@ def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str,
                 f"{window['high']:.0f} HU, as with contrast, metal or another calibration."
             )
     return warnings
+
+
+def _faces(mask: Volume, box: Box, pieces: np.ndarray, sizes: np.ndarray) -> str:
+    """The faces of the scan that an organ reaches with more than a speck. Its ``pieces`` lie in ``box``."""
+    if not faces_reached(box, mask.shape, mask.axes):
+        return ""
+    inner = zip(box, bounding_box(sizeable(sizes, mask.voxel_ml)[pieces]) or (), strict=True)
+    box = tuple(slice(outer.start + part.start, outer.start + part.stop) for outer, part in inner)
+    return faces_reached(box, mask.shape, mask.axes)
 
 
 def _sides(spacing: Iterable[float]) -> str:

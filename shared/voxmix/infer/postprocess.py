@@ -1,5 +1,6 @@
 """Dictionary transforms from class probabilities to a mask file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from monai.transforms import MapTransform, SaveImaged
 from scipy import ndimage
 
+from ..data.pieces import find_pieces, sizeable
 from ..data.plan import Plan
 from ..data.prepare import Trace
 from ..data.resample import apply_matrices, axis_matrices
@@ -16,30 +18,45 @@ from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
 from ..nets.regions import class_probabilities
 from .background import OneBehind
-from .preprocess import as_tensor, as_volume
+from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
+from .locating import SURE
+from .preprocess import as_tensor, as_volume, warned
 from .saving import mask_path, save_mask
+from .windows import SlidingWindows
 
 
-def restore_mask(probabilities: np.ndarray, trace: Trace, label_values: Sequence[int]) -> Volume:
-    """Resample probabilities linearly to the scan's grid and take the arg-max, one class at a time.
+def restore_mask(probabilities: Scores, trace: Trace, label_values: Sequence[int]) -> Volume:
+    """Resample probabilities linearly to the scan's grid and take the arg-max, one class at a time."""
+    return _restore(probabilities, trace, label_values)[0]
+
+
+def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple[Volume, np.ndarray]:
+    """The mask, and where the network is sure of its organs.
 
     Only the box round the organs is resampled: where the background wins at every neighbour, it wins between them.
     """
-    mask = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16)
-    if box := bounding_box(probabilities[1:].max(axis=0) > probabilities[0]):
-        matrices = axis_matrices(probabilities.shape[1:], trace.box_shape, trace.spacing, order=1)
+    mask, sure = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16), np.zeros(trace.shape, bool)
+    leading = isinstance(scores, Leading)
+    organs = scores.classes[0] > 0 if isinstance(scores, Leading) else scores[1:].max(axis=0) > scores[0]
+    if box := bounding_box(organs):
+        matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
         rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
-        if all(reached.size for reached in rows):
-            target = tuple(slice(reached[0], reached[-1] + 1) for reached in rows)
-            used = [np.flatnonzero(matrix[part].any(axis=0)) for matrix, part in zip(matrices, target, strict=True)]
-            source = tuple(slice(columns[0], columns[-1] + 1) for columns in used)
-            cut = [matrix[parts] for matrix, parts in zip(matrices, zip(target, source, strict=True), strict=True)]
-            region, strongest = mask[trace.box][target], apply_matrices(probabilities[0][source], cut)
-            for value, channel in zip(label_values, probabilities[1:], strict=True):
-                score = apply_matrices(channel[source], cut)
-                region[score > strongest] = value
-                strongest = np.maximum(strongest, score)
-    return Volume(reorient(mask, trace.axes, trace.scan_axes), trace.affine, trace.header)
+        within = tuple(slice(reached[0], reached[-1] + 1) if reached.size else slice(0, 0) for reached in rows)
+        for target, source, cut in blocks(matrices, within, BLOCK if leading else math.inf):
+            if not organs[source].any():
+                continue
+            block = scores[:, *source]
+            region, strongest = mask[trace.box][target], apply_matrices(block[0], cut)
+            # The nearest of a voxel's eight neighbours gives its own class at least this, so no weaker one can win.
+            floor = block.max(axis=0).min() / 8 if leading else -math.inf
+            for value, channel in zip(label_values, block[1:], strict=True):
+                if channel.max() >= floor:
+                    score = apply_matrices(channel, cut)
+                    region[score > strongest] = value
+                    strongest = np.maximum(strongest, score)
+            sure[trace.box][target] = strongest > SURE
+    mask, sure = (reorient(one, trace.axes, trace.scan_axes) for one in (mask, sure))
+    return Volume(mask, trace.affine, trace.header), sure
 
 
 def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
@@ -55,7 +72,8 @@ def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.nd
 class ToScanGridd(MapTransform):
     """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine.
 
-    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid.
+    It adds ``sure``, which marks the organs' voxels that the network is sure of. An item whose ``keep_probabilities``
+    is true also gets its ``probabilities`` on that grid.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -63,41 +81,72 @@ class ToScanGridd(MapTransform):
         self.plan = plan
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        probabilities = np.asarray(data["pred"].detach().cpu())
-        if not np.isfinite(probabilities.sum()):
+        scores = on_host(data["pred"])
+        if not np.isfinite((scores.chances if isinstance(scores, Leading) else scores).sum()):
             name = data.get("paths", ["the scan"])[0]
             raise VoxmixError(
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
             )
-        mask = restore_mask(probabilities, data["trace"], self.plan.label_values)
+        mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        if not self.plan.regions:  # whose scores are not probabilities
+            data = {**data, "sure": sure}
         if data.get("keep_probabilities"):
-            data = {**data, "probabilities": restore_probabilities(probabilities, data["trace"], self.plan)}
+            data = {**data, "probabilities": restore_probabilities(scores[:, :], data["trace"], self.plan)}
         return {**data, "pred": as_tensor(Volume(mask.array[None], mask.affine, mask.header))}
 
 
+def sparing(inferer: Any, postprocessing: Any, item: Mapping[str, Any]) -> dict[str, bool]:
+    """The keywords with which ``inferer`` keeps only the leading classes, if that is needed and nobody wants the rest.
+
+    A transform before :class:`ToScanGridd` gets a tensor of all probabilities, unless its ``takes_leading`` is true.
+    """
+    transforms = getattr(postprocessing, "transforms", [postprocessing])
+    taker = next((one for one in transforms if not getattr(one, "takes_leading", False)), None)
+    if type(inferer) is SlidingWindows and type(taker) is ToScanGridd and not item.get("keep_probabilities"):
+        return {"leading": True} if too_large(taker.plan, item["image"].shape[1:]) else {}
+    return {}
+
+
 class KeepLargestd(MapTransform):
-    """Keep only the largest connected piece of organs in the mask ``pred``.
+    """Remove pieces of organs from the mask ``pred``, and warn of the volume removed.
 
     Args:
-        organs: true for all, false for none, or ``"auto"`` for those that were one piece in the training cases.
+        organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
+            cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
+            that the network is sure of.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
         super().__init__("pred")
         self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
         self.together = bool(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
+        self.names = {1: next(iter(plan.regions))} if self.together else {one: plan.labels[one] for one in self.values}
+        self.careful = organs == "auto"
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.values:
             return dict(data)
         pred = data["pred"].clone()
         mask = as_volume(pred)
-        turned = reorient(mask.array[0], mask.axes, "SAR")  # so that a tie does not depend on the file's axis order
-        organs = (turned > 0).view(np.uint8) if self.together else turned
+        # Without ``sure``, or after a user's transform has changed the grid, no piece is known to be doubtful.
+        sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
+        # Turned, so that a tie does not depend on the file's axis order.
+        turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
+        organs, removed = (turned > 0).view(np.uint8) if self.together else turned, []
         for value, box in enumerate(ndimage.find_objects(organs), start=1):
-            if box and value in self.values:
-                pieces = ndimage.label(organs[box] == value, np.ones((3, 3, 3)))[0]
-                turned[box][(pieces > 0) & (pieces != np.bincount(pieces[pieces > 0]).argmax())] = 0
+            if box and value in self.names:
+                pieces, sizes = find_pieces(organs[box] == value)
+                kept = np.zeros(len(sizes), bool)
+                if self.careful:
+                    kept[pieces[sure[box]]] = True
+                    kept &= sizeable(sizes, mask.voxel_ml)
+                kept[[0, sizes.argmax()]] = True
+                if (lost := sizes[~kept]).size:
+                    turned[box][~kept[pieces]] = 0
+                    count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
+                    removed.append(f"{lost.sum() * mask.voxel_ml:.4g} ml of {self.names[value]} ({count})")
+        if removed:
+            data = warned(data, [f"the clean-up removed {', '.join(removed)}. largest_component False turns it off."])
         return {**data, "pred": pred}
 
 

@@ -51,7 +51,7 @@ class LoadImageAsScand(MapTransform):
             scan, notes = _read_series(series)
         else:
             data, scan, notes = {**data, "case": item_name(data), "paths": paths}, read_image(paths), []
-        return {**_warned(data, [*notes, *geometry_warnings(scan)]), "image": as_tensor(scan)}
+        return {**warned(data, [*notes, *geometry_warnings(scan)]), "image": as_tensor(scan)}
 
 
 def _only_series(paths: Sequence[Path]) -> "Series | None":
@@ -75,7 +75,8 @@ def _read_series(series: "Series") -> tuple[Volume, list[str]]:
     return Volume(scan.array[None].astype(np.float32), scan.affine), series.notes
 
 
-def _warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+def warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+    """The item with more ``warnings``, which also go to the terminal."""
     warnings = [warning for warning in warnings if warning not in data.get("warnings", ())]  # ensembles repeat them
     for warning in warnings:
         say(f"warning: {data.get('paths', ['the scan'])[0]}: {warning}")
@@ -104,10 +105,10 @@ class ToPlanGridd(MapTransform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         scan, name = _as_scan(data["image"]), data.get("paths", ["the scan"])[0]
         if "paths" not in data and np.array_equal(scan.affine, np.eye(4)):
-            data = _warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
+            data = warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
         image, trace = prepare_image(scan, self.plan, name)
         modality = data["series"].modality if "series" in data else None
-        data = _warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))
+        data = warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))
         # MONAI Deploy and Label describe the mask by this tensor's metadata, so it stays that of the scan.
         prepared = MetaTensor(torch.from_numpy(image), meta=dict(data["image"].meta))
         return {**data, "image": prepared, "scan": scan, "trace": trace, "plan": self.plan}

@@ -1,8 +1,10 @@
 """Spending the network's passes only where the organs are, and more wherever that is in doubt."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +12,19 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..console import say
+from ..data.pieces import find_pieces, sizeable, union
 from ..data.plan import Plan
 from ..data.volume import Box
 from ..nets.locator import Locator
-from .locating import body_box, load_locator, organs_box, whole, with_margin
+from .leading import Leading, winners
+from .locating import SURE, body_box, load_locator, located_boxes, whole, with_margin
 from .windows import SlidingWindows, window_starts
 
 MODES = ("fast", "located", "body", "exhaustive")
 FAST_OVERLAP = 0.25
+
+#: A region of a scan, and its probabilities.
+Part = tuple[Box, Any]
 
 
 class Search:
@@ -25,7 +32,7 @@ class Search:
 
     Args:
         mode: ``exhaustive`` takes the whole scan, and ``body`` leaves out the air round a CT. ``located`` takes the
-            box that the locator finds, and ``fast`` does so without mirroring and with little overlap.
+            boxes that the locator finds, and ``fast`` does so without mirroring and with little overlap.
         path: the locator's file. Without one, ``located`` and ``fast`` take the body.
         expected: whether the bundle was trained with a locator, so that a missing file deserves a warning.
 
@@ -42,46 +49,64 @@ class Search:
         self.locator: Locator | None = None
         self.regions: list[Box] = []
 
-    def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Tensor:
+    def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
         if self.mode == "fast":
             windows = copy.copy(windows)
             windows.flips, windows.overlap = [[]], min(windows.overlap, FAST_OVERLAP)
         results = [self._search(image, network, windows) for image in inputs]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        if isinstance(results[0], Leading):
+            return results
+        return results[0][None] if len(results) == 1 else torch.stack(results)
 
-    def _search(self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Tensor:
-        shape, patch = image.shape[1:], windows.patch_size
+    def _search(self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
+        shape = image.shape[1:]
         self.regions = []
 
-        def predict(region: Box) -> Tensor:
+        def predict(region: Box) -> Tensor | Leading:
             self.regions.append(region)
-            return windows.cover(image[None, :, *region], network)
+            return windows.cover(image[None, :, *region], network)[0]
 
         if self.mode == "exhaustive":
             return predict(whole(shape))
         body = _filled(body_box(image, self.plan), windows, shape)
-        core = self._locate(image)
-        region = body if core is None else _filled(with_margin(core, shape, self.plan.spacing), windows, shape)
-        spent = 0
-        # A search that has come near the cost of the whole body takes that instead.
-        while core and (spent := spent + windows.passes(_sides(region))) < windows.passes(_sides(body)):
-            probabilities = predict(region)
-            classes = probabilities[0].max(0).indices.cpu().numpy()
-            if not np.bincount(classes.ravel(), minlength=probabilities.shape[1])[1:].all():
-                break
-            if (wider := _widened(region, _organs(classes, region, core, self.plan), patch, shape)) == region:
-                return _placed(probabilities, region, shape)
-            region = wider
-        return _placed(predict(body), body, shape)
+        parts = self._follow(self._locate(image), predict, windows, shape, windows.passes(_sides(body)))
+        return _placed(parts or [(body, predict(body))], shape)
 
-    def _locate(self, image: Tensor) -> Box | None:
+    def _follow(
+        self, cores: list[Box], predict: Callable[[Box], Any], windows: SlidingWindows, shape: Sequence[int], limit: int
+    ) -> list[Part]:
+        """Predict round ``cores``, and wider until no organ is cut. Nothing if one is missing, or past ``limit`` passes."""
+        regions = _joined(
+            cores, windows, lambda core: _filled(with_margin(core, shape, self.plan.spacing), windows, shape)
+        )
+        parts: list[Part] = []
+        while regions:
+            parts = [part for part in parts if part[0] in regions]
+            new = [region for region in regions if region not in [done for done, _ in parts]]
+            if (limit := limit - sum(windows.passes(_sides(region)) for region in new)) <= 0:
+                break
+            parts += [(region, predict(region)) for region in new]
+            wider, found = [], set()
+            for region, scores in parts:
+                organs, classes = _organs(*winners(scores), [_overlap(core, region) for core in cores], self.plan)
+                wider.append(_widened(region, organs, windows.patch_size, shape))
+                found |= classes
+            del scores
+            if len(found) < len(self.plan.label_values):
+                break
+            if wider == [region for region, _ in parts]:
+                return parts
+            regions = _joined(wider, windows, lambda region: region)
+        return []
+
+    def _locate(self, image: Tensor) -> list[Box]:
         if self.mode == "body":
-            return None
+            return []
         if self.locator is None and self.path and Path(self.path).is_file():
             self.locator = load_locator(Path(self.path), self.plan)
         if self.locator is None and self.expected:
             say(f"warning: {self.path}: no such file, so the whole body is searched. Restore it, or set bundle_root.")
-        return organs_box(self.locator, image, self.plan) if self.locator else None
+        return located_boxes(self.locator, image, self.plan) if self.locator else []
 
 
 def _sides(box: Box) -> list[int]:
@@ -99,18 +124,49 @@ def _filled(box: Box, windows: SlidingWindows, shape: Sequence[int]) -> Box:
     return tuple(parts)
 
 
-def _organs(classes: np.ndarray, region: Box, core: Box, plan: Plan) -> np.ndarray:
-    """The organs of a region's mask without their specks: the large pieces, and any that the locator saw too."""
-    inside = tuple(slice(c.start - r.start, c.stop - r.start) for c, r in zip(core, region, strict=True))
-    found = np.zeros(classes.shape, bool)
-    for index, value in enumerate(plan.label_values, start=1):
-        pieces = ndimage.label(classes == index, np.ones((3, 3, 3)))[0]
-        sizes = np.bincount(pieces.ravel())
-        kept = sizes >= 0.5 * sizes[1:].max()
-        if value not in plan.single_piece:
-            kept[np.unique(pieces[inside])] = True
-        found |= kept[pieces] & (pieces > 0)
-    return found
+def _overlap(box: Box, region: Box) -> Box:
+    """The part of ``box`` that lies in ``region``, counted from the region's corner. It may be empty."""
+    return tuple(
+        slice(*(min(max(end, outer.start), outer.stop) - outer.start for end in (part.start, part.stop)))
+        for part, outer in zip(box, region, strict=True)
+    )
+
+
+def _joined(boxes: Sequence[Box], windows: SlidingWindows, region_of: Callable[[Box], Box]) -> list[Box]:
+    """The boxes' regions, after joining any two boxes whose regions overlap or that cost no more together."""
+
+    def cost(*some: Box) -> int:
+        return windows.passes(_sides(region_of(union(some))))
+
+    def belong(one: Box, other: Box) -> bool:
+        return all(_sides(_overlap(region_of(one), region_of(other)))) or cost(one, other) <= cost(one) + cost(other)
+
+    apart: list[Box] = []
+    for box in boxes:
+        while near := next((other for other in apart if belong(box, other)), None):
+            apart.remove(near)
+            box = union([box, near])
+        apart.append(box)
+    return list(map(region_of, apart))
+
+
+def _organs(classes: np.ndarray, chances: np.ndarray, cores: Sequence[Box], plan: Plan) -> tuple[np.ndarray, set[int]]:
+    """The pieces of a region's mask that must not be cut, and the classes in it.
+
+    They are the large ones, the sizeable ones that the network is sure of, and any that the locator saw too.
+    """
+    found, seen = np.zeros((2, *classes.shape), bool)
+    for core in cores:
+        seen[core] = True
+    boxes = {index: box for index, box in enumerate(ndimage.find_objects(classes), start=1) if box}
+    for index, box in boxes.items():
+        pieces, sizes = find_pieces(classes[box] == index)
+        kept = np.zeros(len(sizes), bool)
+        kept[pieces[chances[box] > SURE] if not plan.regions else slice(None)] = True  # regions' scores are no chances
+        kept = kept & sizeable(sizes, math.prod(plan.spacing) / 1000) | (sizes >= 0.5 * sizes.max())
+        kept[pieces[seen[box]]] = True
+        found[box] |= kept[pieces] & (pieces > 0)
+    return found, set(boxes)
 
 
 def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Sequence[int]) -> Box:
@@ -122,12 +178,18 @@ def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Seque
     return tuple(parts)
 
 
-def _placed(probabilities: Tensor, region: Box, shape: Sequence[int]) -> Tensor:
-    """A region's probabilities in a scan of background. NumPy's zeros take no memory until they are written."""
+def _placed(parts: Sequence[Part], shape: Sequence[int]) -> Tensor | Leading:
+    """The regions' probabilities in a scan of background. NumPy's zeros take no memory until they are written."""
+    region, first = parts[0]
     if region == whole(shape):
-        return probabilities
-    size = (*probabilities.shape[:2], *shape)
-    result = torch.from_numpy(np.zeros(size, np.float32)) if probabilities.is_cpu else probabilities.new_zeros(size)
-    result[:, 0] = 1
-    result[:, :, *region] = probabilities
+        return first
+    result: Any
+    if isinstance(first, Leading):
+        result = Leading.background(first.count, shape)
+    else:
+        size = (len(first), *shape)
+        result = torch.from_numpy(np.zeros(size, np.float32)) if first.is_cpu else first.new_zeros(size)
+        result[0] = 1
+    for region, scores in parts:
+        result[:, *region] = scores
     return result

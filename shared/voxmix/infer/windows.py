@@ -1,8 +1,10 @@
 """Sliding-window inference as the thesis did it: evenly spread windows whose probabilities are blended."""
 
+import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ from monai.inferers import Inferer
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..console import progress
+from ..console import progress, say
+from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
+from .tiles import Tiles
 
 
 def window_starts(size: int, patch: int, overlap: float) -> list[int]:
@@ -33,10 +37,12 @@ class SlidingWindows(Inferer):
         sigma: the blending Gaussian's standard deviation, as a share of the patch.
         batch_voxels: small windows go through the network together, up to this many voxels; by default few on a CPU
             and four of the thesis's patches on a GPU.
-        device: where the result is summed; by default with the input. ``cpu`` spares a GPU's memory.
+        device: where the result is summed; by default with the input, or on the host if it does not fit there.
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
         regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
     """
+
+    _leading = False
 
     def __init__(
         self,
@@ -58,43 +64,70 @@ class SlidingWindows(Inferer):
         """How many forward passes an input of this spatial shape takes."""
         return len(self.flips) * math.prod(map(len, self._starts(shape)))
 
-    def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(
+        self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, leading: bool = False, **kwargs: Any
+    ) -> Any:
+        """A tensor; or with ``leading``, which is for one scan, a list that holds its :class:`Leading`."""
+
         def bound(views: Tensor) -> Tensor:
             return network(views, *args, **kwargs)
 
-        image = inputs.as_subclass(Tensor)
-        return self.search(image, bound, self) if self.search else self.cover(image, bound)
+        def run(device: str | torch.device | None) -> Any:
+            windows = copy.copy(self)
+            windows.device, windows._leading = device, leading
+            return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
 
-    def cover(self, image: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+        image = inputs.as_subclass(Tensor)
+        try:
+            return run(self.device)
+        except torch.OutOfMemoryError:
+            if self.device:
+                raise
+        # Only out here has the error let go of the first attempt's tensors.
+        say("note: the GPU's memory is too small for this scan's probabilities, so they are summed on the host.")
+        return run("cpu")
+
+    def cover(self, image: Tensor, network: Callable[[Tensor], Tensor]) -> Any:
         """The probabilities of all of ``image``."""
-        shape, device = image.shape[2:], self.device or image.device
+        shape, scores = image.shape[2:], partial(class_scores, regions=self.regions)
         lacking = [max(patch - side, 0) for patch, side in zip(self.patch_size, shape, strict=True)]
+        inner = tuple(slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True))
         if any(lacking):
             image = F.pad(image, [pad for gap in lacking[::-1] for pad in (gap // 2, gap - gap // 2)])
+        tiles, result = Tiles(self._starts(shape), self.patch_size, inner, len(self.flips)), torch.empty(0)
+        for batch in self._batches(image):
+            logits = finest(network(torch.cat([image[:, :, *box].flip(dims) for box, dims, _ in batch])))
+            views = (logits if self._leading else scores(logits).to(self.device or image.device)).split(len(image))
+            del logits
+            for at, (box, dims, (wd, wh, ww)) in enumerate(batch):
+                weights = wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
+                if self._leading:
+                    tiles.add(box, dims, views[at], weights, scores)
+                    continue
+                if not result.numel():
+                    result = views[at].new_zeros(*views[at].shape[:2], *image.shape[2:])
+                result[:, :, *box].addcmul_(views[at].flip(dims), weights)
+            del views  # with many classes they are large, and the next pass needs the room
+        return [tiles.result] if self._leading else result[:, :, *inner]
 
+    def _batches(self, image: Tensor) -> Iterator[list[tuple[Box, list[int], tuple[Tensor, ...]]]]:
+        """For each pass, the window, its mirroring and its weights along each axis."""
+        shape, device = image.shape[2:], self.device or image.device
         # Per axis, each window's bell divided by the sum of all bells; their products add up to one everywhere.
-        windows = []
-        for side, patch, starts in zip(image.shape[2:], self.patch_size, self._starts(shape), strict=True):
+        axes = []
+        for side, patch, starts in zip(shape, self.patch_size, self._starts(shape), strict=True):
             bell = torch.exp(-0.5 * ((torch.arange(patch, device=device) - patch // 2) / (self.sigma * patch)) ** 2)
             cover = torch.stack([F.pad(bell, [start, side - patch - start]) for start in starts]).sum(0)
-            windows.append([(slice(start, start + patch), bell / cover[start : start + patch]) for start in starts])
-
-        passes: list[Any] = list(itertools.product(*windows, self.flips))
-        voxels = self.batch_voxels or (2**18 if image.is_cpu else 2**22)
-        batches = math.ceil(len(passes) / max(voxels // math.prod(self.patch_size), 1))
-        result = torch.empty(0)
-        for first in progress(range(batches), "windows", unit="batch", leave=False):
-            batch = passes[first::batches]
-            views = torch.cat([image[:, :, d, h, w].flip(dims) for (d, _), (h, _), (w, _), dims in batch])
-            probabilities = class_scores(finest(network(views)), self.regions).to(device)
-            if not result.numel():
-                result = probabilities.new_zeros(len(image), probabilities.shape[1], *image.shape[2:])
-            for ((d, wd), (h, wh), (w, ww), dims), view in zip(batch, probabilities.split(len(image)), strict=True):
-                result[:, :, d, h, w].addcmul_(
-                    view.flip(dims), wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
-                )
-        d, h, w = (slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True))
-        return result[:, :, d, h, w]
+            axes.append([(slice(start, start + patch), bell / cover[start : start + patch]) for start in starts])
+        windows = [tuple(zip(*window, strict=True)) for window in itertools.product(*axes)]
+        if self._leading:  # a sweep along the axis with the most windows leaves the fewest tiles unfinished
+            order = np.argsort(np.divide(self.patch_size, shape), kind="stable")
+            windows.sort(key=lambda window: [window[0][axis].start for axis in order])
+        passes = [(box, dims, weights) for box, weights in windows for dims in self.flips]
+        size = max((self.batch_voxels or (2**18 if image.is_cpu else 2**22)) // math.prod(self.patch_size), 1)
+        count = math.ceil(len(passes) / size)
+        for at in progress(range(count), "windows", unit="batch", leave=False):
+            yield passes[at * size : (at + 1) * size] if self._leading else passes[at::count]
 
     def _starts(self, shape: Sequence[int]) -> list[list[int]]:
         return [window_starts(side, patch, self.overlap) for side, patch in zip(shape, self.patch_size, strict=True)]

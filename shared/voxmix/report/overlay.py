@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
+from ..data.pieces import union
 from ..data.volume import Box, Volume, bounding_box
 from ..metrics.case import organ_boxes
 
@@ -161,14 +162,16 @@ def _zoom(prediction: Volume, reference: Volume, shapes: Mapping[int, list[int]]
 def _telling_slices(predicted: np.ndarray, drawn: np.ndarray, shapes: Mapping[int, list[int]]) -> list[int]:
     """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
     merits = [np.zeros(side) for side in drawn.shape]
+    found = organ_boxes(predicted), organ_boxes(drawn)
     for values in shapes.values():
-        ours, theirs = _union(predicted, values), _union(drawn, values)
-        either = ours | theirs
-        if (box := bounding_box(either)) is None:
+        if not (boxes := [side[value] for side in found for value in values if value in side]):
             continue
-        weight = 0.25 + np.count_nonzero(ours[box] ^ theirs[box]) / np.count_nonzero(either[box])
+        box = union(boxes)
+        ours, theirs = _union(predicted[box], values), _union(drawn[box], values)
+        either = ours | theirs
+        weight = 0.25 + np.count_nonzero(ours ^ theirs) / np.count_nonzero(either)
         for axis, merit in enumerate(merits):
-            areas = either[box].sum(axis=tuple(other for other in range(3) if other != axis))
+            areas = either.sum(axis=tuple(other for other in range(3) if other != axis))
             merit[box[axis]] += weight * np.sqrt(areas / areas.max())
     ties = [np.flatnonzero(merit == merit.max()) for merit in merits]
     return [int(best[len(best) // 2]) for best in ties]
@@ -186,19 +189,25 @@ def _contours(
     colours: Mapping[int, str],
     shapes: Mapping[int, list[int]],
 ) -> None:
-    # A border of background closes the contours of organs that touch the edge.
-    y, x = ((np.arange(side + 2) - 0.5) * step for side, step in zip(drawn.shape, steps, strict=True))
     for label, colour in colours.items():
         own = set(shapes[label])
         # Stacked tints would match no colour of the legend, so a region is tinted only where none lies inside it.
         uncovered = own.difference(*(values for values in shapes.values() if set(values) < own))
-        if (mask := np.pad(_union(drawn, list(uncovered)), 1)).any():
-            panel.contourf(x, y, mask, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
-        if (mask := np.pad(_union(predicted, shapes[label]), 1)).any():
+        if shape := _cut_out(_union(drawn, list(uncovered)), steps):
+            panel.contourf(*shape, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
+        if shape := _cut_out(_union(predicted, shapes[label]), steps):
             depth = sum(own < set(values) for values in shapes.values())
             style = (0, (6 / depth, 2.5)) if depth else "solid"  # an outer line in the same place shows in the gaps
-            line = panel.contour(x, y, mask, levels=[0.5], colors=[colour], linewidths=1.3)
+            line = panel.contour(*shape, levels=[0.5], colors=[colour], linewidths=1.3)
             line.set(linestyle=[style], path_effects=[_DARK_EDGE])
+
+
+def _cut_out(mask: np.ndarray, steps: tuple[float, float]) -> tuple[np.ndarray, ...]:
+    """The x, y and values of the box round a 2D mask, with a border of background that closes its contours."""
+    if (box := bounding_box(mask)) is None:
+        return ()
+    y, x = ((np.arange(part.start, part.stop + 2) - 0.5) * step for part, step in zip(box, steps, strict=True))
+    return x, y, np.pad(mask[box], 1)
 
 
 def _annotate(panel: Axes, plane: _Plane, width_mm: float) -> None:

@@ -13,7 +13,7 @@ from ..console import progress, say
 from ..data.cache import Entry
 from ..data.plan import Plan
 from ..data.survey import Survey
-from ..infer.locating import organs_box, with_margin
+from ..infer.locating import located_boxes, with_margin
 from ..infer.windows import SlidingWindows
 from ..nets.locator import Locator
 
@@ -106,13 +106,13 @@ def _patch(case: Tensor, plan: Plan, random: np.random.Generator, on_organ: bool
 
 
 def _covers(locator: Locator, entry: Entry, plan: Plan, device: torch.device) -> bool | None:
-    """Whether the box to search holds the case's organs; ``None`` if the locator is unsure, which is safe."""
+    """Whether the boxes to search hold the case's organs; ``None`` if the locator is unsure, which is safe."""
     arrays = entry.open()
-    if (box := organs_box(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan)) is None:
+    if not (boxes := located_boxes(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan)):
         return None
-    region, positions = with_margin(box, arrays["label"].shape, plan.spacing), arrays["positions"]
-    inside = np.all(
-        [(part.start <= at) & (at < part.stop) for part, at in zip(region, positions.T[1:], strict=True)], 0
-    )
+    searched, positions = np.zeros(arrays["label"].shape, bool), arrays["positions"]
+    for box in boxes:
+        searched[with_margin(box, searched.shape, plan.spacing)] = True
+    inside = searched[tuple(positions.T[1:])]
     shares = {plan.label_values[organ - 1]: inside[positions[:, 0] == organ].mean() for organ in set(positions[:, 0])}
     return all(share >= (COVERED if value in plan.single_piece else 1) for value, share in shares.items())

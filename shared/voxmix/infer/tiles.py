@@ -1,0 +1,58 @@
+"""Summing overlapping windows in tiles, each of which is reduced to its leading classes once its last window is in."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..data.volume import Box
+from .leading import Leading
+
+Span = tuple[int, int]
+
+
+class Tiles:
+    """The sum for one scan. Only the tiles between finished and coming windows hold every class.
+
+    Args:
+        starts: along each axis, where the windows start in the padded scan.
+        inner: the scan itself in the padded one.
+        views: how often each window is added.
+    """
+
+    def __init__(self, starts: Sequence[Sequence[int]], patch: Sequence[int], inner: Box, views: int) -> None:
+        self.inner, self.views = inner, views
+        self.spans: list[dict[int, list[Span]]] = []  # along each axis, the tiles' sides by a window's start
+        for own, length, part in zip(starts, patch, inner, strict=True):
+            edges = sorted({min(max(edge, part.start), part.stop) for at in own for edge in (at, at + length)})
+            pairs = list(itertools.pairwise(edges))
+            self.spans.append({at: [(low, high) for low, high in pairs if at <= low < at + length] for at in own})
+        self.depths = [Counter(itertools.chain(*spans.values())) for spans in self.spans]
+        self.open: dict[tuple[Span, ...], tuple[Tensor, int]] = {}
+        self.result: Leading | None = None
+
+    def add(self, window: Box, dims: Sequence[int], logits: Tensor, weights: Tensor, scores: Callable) -> None:
+        """Add the (1, classes, d, h, w) ``logits`` of a window that was mirrored along ``dims``."""
+        if self.result is None:
+            self.result = Leading.background(logits.shape[1], [part.stop - part.start for part in self.inner])
+        for tile in itertools.product(*(spans[part.start] for spans, part in zip(self.spans, window, strict=True))):
+            box = _from(tile, window)
+            mirrored = [
+                slice(logits.shape[dim] - part.stop, logits.shape[dim] - part.start) if dim in dims else part
+                for dim, part in enumerate(box, start=2)
+            ]
+            share = scores(logits[:, :, *mirrored]).to(weights.device)
+            share = share.flip(dims) if dims else share
+            total, added = self.open.pop(tile, None) or (torch.zeros_like(share), 0)
+            total.addcmul_(share, weights[box])
+            d, h, w = (depths[span] for depths, span in zip(self.depths, tile, strict=True))
+            if added + 1 < d * h * w * self.views:
+                self.open[tile] = total, added + 1
+            else:
+                self.result[:, *_from(tile, self.inner)] = total[0]
+
+
+def _from(tile: Sequence[Span], origin: Box) -> Box:
+    return tuple(slice(low - part.start, high - part.start) for (low, high), part in zip(tile, origin, strict=True))
