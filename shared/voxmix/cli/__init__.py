@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import user_error
+from ..errors import root_cause, user_error
+from ..files import tidy_on_sigterm
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "demo")
 
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments, extra = parser.parse_known_args(argv)
     if "overrides" in arguments:  # the command hands unknown flags to the bundle's config
         words = sys.argv[1:] if argv is None else argv
@@ -42,12 +46,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
-        return arguments.run(arguments) or 0
+        with tidy_on_sigterm():
+            return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     except Exception as error:
-        if (found := user_error(error)) is None:
+        cause = root_cause(error)
+        if found := user_error(error):
+            print(f"error: {found}", file=sys.stderr)
+        elif isinstance(cause, OSError) and cause.filename and not isinstance(cause, FileNotFoundError):
+            print(f"error: {cause.filename}: {cause.strerror}. Check the path and its rights.", file=sys.stderr)
+        else:
             raise
-        print(f"error: {found}", file=sys.stderr)
         return 1
