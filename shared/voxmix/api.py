@@ -20,6 +20,7 @@ from .errors import VoxmixError, some
 from .infer.postprocess import sparing
 from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
 from .infer.saving import doubts
+from .infer.search import located_by
 from .metrics.case import score_case
 from .metrics.table import OrganScore
 from .settings.parsing import literal
@@ -111,7 +112,7 @@ class Model:
             with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
                 image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
                 item["pred"] = inferer(image, self.network, **sparing(inferer, postprocessing, item))[0]
-            item = postprocessing(item)
+            item = postprocessing(item | located_by(inferer))
         found = as_volume(item["pred"])
         mask = Volume(np.ascontiguousarray(found.array[0]), found.affine)
         warnings = [*item.get("warnings", ()), *doubts(mask, item)]

@@ -7,8 +7,9 @@ from scipy import ndimage
 
 from .volume import Box
 
-#: A speck is smaller than a ball of 6 mm, and than a twentieth of the organ's largest piece. All else is sizeable.
-SPECK_ML, SPECK_SHARE = 0.1, 0.05
+#: A piece is sizeable from the volume of a 6 mm ball. A smaller one is too, if it has a twentieth of the voxels of the
+#: organ's largest piece, and more than a few. All else is a speck.
+SPECK_ML, SPECK_SHARE, SPECK_VOXELS = 0.1, 0.05, 4
 _OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 
@@ -20,14 +21,8 @@ def find_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def sizeable(sizes: np.ndarray, voxel_ml: float) -> np.ndarray:
     """Which of an organ's pieces, given in voxels, are more than specks."""
-    return (sizes > 0) & ((sizes * voxel_ml >= SPECK_ML) | (sizes >= SPECK_SHARE * sizes.max()))
-
-
-def union(boxes: Sequence[Box]) -> Box:
-    """The box round all of ``boxes``."""
-    return tuple(
-        slice(min(part.start for part in parts), max(part.stop for part in parts)) for parts in zip(*boxes, strict=True)
-    )
+    largest = sizes.max()
+    return (sizes > 0) & (sizes >= min(SPECK_ML / voxel_ml, max(SPECK_SHARE * largest, SPECK_VOXELS), largest))
 
 
 def faces_reached(box: Box, shape: Sequence[int], axes: str) -> str:

@@ -139,6 +139,13 @@ def reorient(array: np.ndarray, source: str, target: str) -> np.ndarray:
     return flipped.transpose(*range(lead), *(lead + np.argsort(change[:, 0])))
 
 
+def union(boxes: Sequence[Box]) -> Box:
+    """The box round all of ``boxes``."""
+    return tuple(
+        slice(min(part.start for part in parts), max(part.stop for part in parts)) for parts in zip(*boxes, strict=True)
+    )
+
+
 def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
     """The smallest box round the true voxels, widened by ``margin`` within the array; ``None`` if there are none."""
     box = []

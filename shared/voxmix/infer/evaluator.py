@@ -22,6 +22,7 @@ from ..weights import load_weights
 from .background import OneBehind, one_ahead
 from .postprocess import SaveImageAsMaskd, sparing
 from .scoring import MeanCaseDice, for_scans
+from .search import located_by
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
 
@@ -174,8 +175,9 @@ class CheckpointLoader:
         engine.add_event_handler(Events.STARTED, lambda: load_weights(self.network, self.path))
 
 
-def _unbatch(engine: Engine) -> None:
-    engine.state.output = [{"pred": engine.state.output["pred"][0], "label": engine.state.batch[0].get("label")}]
+def _unbatch(engine: SupervisedEvaluator) -> None:
+    pred, label = engine.state.output["pred"][0], engine.state.batch[0].get("label")
+    engine.state.output = [{"pred": pred, "label": label, **located_by(engine.inferer)}]
 
 
 def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError:

@@ -9,9 +9,9 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ..data.pieces import find_pieces, union
+from ..data.pieces import find_pieces
 from ..data.plan import Plan
-from ..data.volume import Box, bounding_box
+from ..data.volume import Box, bounding_box, union
 from ..errors import VoxmixError
 from ..nets.locator import Locator
 from ..weights import load_tensors, save_tensors
@@ -67,22 +67,24 @@ def body_box(image: Tensor, plan: Plan) -> Box:
     return whole(shape)
 
 
-def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
-    """The box round all of :func:`located_boxes`."""
-    boxes = located_boxes(locator, image, plan)
-    return union(boxes) if boxes else None
-
-
 @torch.no_grad()
-def located_boxes(locator: Locator, image: Tensor, plan: Plan) -> list[Box]:
-    """Boxes round all that the locator is sure of in a prepared (channels, d, h, w) image; none if it lacks an organ.
+def locate(locator: Locator, image: Tensor, plan: Plan) -> np.ndarray:
+    """For a prepared (channels, d, h, w) image, the probability of each organ in each of the locator's cells."""
+    logits = locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0]
+    return logits.float().sigmoid().cpu().numpy()
+
+
+def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
+    """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
+    return next(iter(located_boxes(locate(locator, image, plan), image.shape[1:], plan)), None)
+
+
+def located_boxes(cells: np.ndarray, shape: Sequence[int], plan: Plan) -> list[Box]:
+    """Boxes in an image of ``shape`` round all that :func:`locate` is sure of; none if it lacks an organ.
 
     The first holds the organs. A small outlying piece of an organ that is usually one has a box of its own, because
     stretching the first to it could cost many windows.
     """
-    cells = (
-        locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0].float().sigmoid().cpu().numpy()
-    )
     main: list[Box] = []
     outlying: list[Box] = []
     for value, organ in zip(plan.label_values, cells, strict=True):
@@ -92,7 +94,7 @@ def located_boxes(locator: Locator, image: Tensor, plan: Plan) -> list[Box]:
         boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ, pieces, sure)
         for piece, mass in zip(sure, masses, strict=True):
             (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
-    sides = list(zip(image.shape[1:], cells.shape[1:], strict=True))
+    sides = list(zip(shape, cells.shape[1:], strict=True))
     return [
         tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
         for box in (union(main), *outlying)

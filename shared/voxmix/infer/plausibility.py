@@ -36,13 +36,13 @@ def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
 
 
 def usual_faces(surveys: Sequence[Survey]) -> dict[str, str]:
-    """For each label value, the directions in which it reaches the edge of the scan in one case of twenty or more."""
+    """For each label value, the directions in which it reaches the edge of the scan in half the cases or more."""
     cases = defaultdict(list)
     for survey in surveys:
         for organ in survey.organs:
             cases[organ.value].append(organ.faces)
     return {
-        str(value): "".join(face for face in _FACES if 20 * "".join(faces).count(face) >= len(faces))
+        str(value): "".join(face for face in _FACES if 2 * "".join(faces).count(face) >= len(faces))
         for value, faces in sorted(cases.items())
     }
 

@@ -16,6 +16,7 @@ from ..data.prepare import Trace
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
+from ..metrics.case import organ_boxes
 from ..nets.regions import class_probabilities
 from .background import OneBehind
 from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
@@ -59,6 +60,16 @@ def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple
     return Volume(mask, trace.affine, trace.header), sure
 
 
+def _add_located(sure: np.ndarray, mask: Volume, cells: np.ndarray, trace: Trace, plan: Plan) -> None:
+    """Mark in ``sure`` each voxel of ``mask`` that lies in one of its own organ's ``cells``."""
+    values, marks = (reorient(one, trace.scan_axes, trace.axes)[trace.box] for one in (mask.array, sure))
+    for value, box in organ_boxes(values).items():
+        own = cells[plan.classes([value])[0] - 1]
+        sides = zip(box, own.shape, values.shape, strict=True)
+        at = np.ix_(*((2 * np.arange(part.start, part.stop) + 1) * count // (2 * side) for part, count, side in sides))
+        marks[box] |= own[at] & (values[box] == value)
+
+
 def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
     """Each class's probability (classes, x, y, z) on the scan's grid, the background first. They add up to one."""
     restored = np.zeros((len(scores), *trace.shape), np.float32)
@@ -72,8 +83,8 @@ def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.nd
 class ToScanGridd(MapTransform):
     """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine.
 
-    It adds ``sure``, which marks the organs' voxels that the network is sure of. An item whose ``keep_probabilities``
-    is true also gets its ``probabilities`` on that grid.
+    It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
+    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -88,6 +99,8 @@ class ToScanGridd(MapTransform):
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
             )
         mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        if "sure_cells" in data:
+            _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
         if not self.plan.regions:  # whose scores are not probabilities
             data = {**data, "sure": sure}
         if data.get("keep_probabilities"):
@@ -113,7 +126,7 @@ class KeepLargestd(MapTransform):
     Args:
         organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
             cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
-            that the network is sure of.
+            that has a ``sure`` voxel.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
@@ -146,7 +159,8 @@ class KeepLargestd(MapTransform):
                     count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
                     removed.append(f"{lost.sum() * mask.voxel_ml:.4g} ml of {self.names[value]} ({count})")
         if removed:
-            data = warned(data, [f"the clean-up removed {', '.join(removed)}. largest_component False turns it off."])
+            advice = "To keep everything, set largest_component to False."
+            data = warned(data, [f"the clean-up removed {', '.join(removed)}. {advice}"])
         return {**data, "pred": pred}
 
 

@@ -12,12 +12,12 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..console import say
-from ..data.pieces import find_pieces, sizeable, union
+from ..data.pieces import find_pieces, sizeable
 from ..data.plan import Plan
-from ..data.volume import Box
+from ..data.volume import Box, union
 from ..nets.locator import Locator
 from .leading import Leading, winners
-from .locating import SURE, body_box, load_locator, located_boxes, whole, with_margin
+from .locating import SURE, body_box, load_locator, locate, located_boxes, whole, with_margin
 from .windows import SlidingWindows, window_starts
 
 MODES = ("fast", "located", "body", "exhaustive")
@@ -38,6 +38,7 @@ class Search:
 
     Attributes:
         regions: the boxes that were predicted in the latest scan, in turn.
+        sure_cells: for each organ, the cells of the latest scan in which the locator was sure of it, if one was used.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Search:
         self.plan, self.mode, self.path, self.expected = plan, mode, path, expected
         self.locator: Locator | None = None
         self.regions: list[Box] = []
+        self.sure_cells: np.ndarray | None = None
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
         if self.mode == "fast":
@@ -60,7 +62,7 @@ class Search:
 
     def _search(self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
         shape = image.shape[1:]
-        self.regions = []
+        self.regions, self.sure_cells = [], None
 
         def predict(region: Box) -> Tensor | Leading:
             self.regions.append(region)
@@ -75,7 +77,7 @@ class Search:
     def _follow(
         self, cores: list[Box], predict: Callable[[Box], Any], windows: SlidingWindows, shape: Sequence[int], limit: int
     ) -> list[Part]:
-        """Predict round ``cores``, and wider until no organ is cut. Nothing if one is missing, or past ``limit`` passes."""
+        """Predict round ``cores``, and wider until no organ is cut. Nothing if one is missing, or at ``limit``."""
         regions = _joined(
             cores, windows, lambda core: _filled(with_margin(core, shape, self.plan.spacing), windows, shape)
         )
@@ -106,7 +108,17 @@ class Search:
             self.locator = load_locator(Path(self.path), self.plan)
         if self.locator is None and self.expected:
             say(f"warning: {self.path}: no such file, so the whole body is searched. Restore it, or set bundle_root.")
-        return located_boxes(self.locator, image, self.plan) if self.locator else []
+        if self.locator is None:
+            return []
+        cells = locate(self.locator, image, self.plan)
+        self.sure_cells = cells > SURE
+        return located_boxes(cells, image.shape[1:], self.plan)
+
+
+def located_by(inferer: Any) -> dict[str, np.ndarray]:
+    """What an item gains from the locator of ``inferer``, which has just predicted it."""
+    cells = getattr(getattr(inferer, "search", None), "sure_cells", None)
+    return {} if cells is None else {"sure_cells": cells}
 
 
 def _sides(box: Box) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from scipy import ndimage
 
-from ..data.volume import Box, Volume, bounding_box
+from ..data.volume import Box, Volume, bounding_box, union
 from ..errors import VoxmixError
 from .measures import Pair
 from .table import METRICS, OrganScore, Status
@@ -61,7 +61,7 @@ def score_case(
         elif not boxes:
             scores.append(OrganScore(case=case, label=label, organ=organ, status="absent"))
         else:
-            box = _union(boxes)
+            box = union(boxes)
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
             status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
@@ -70,12 +70,6 @@ def score_case(
                 OrganScore(case=case, label=label, organ=organ, status=status, tolerance_mm=tolerance, **measures)
             )
     return scores
-
-
-def _union(boxes: list[Box]) -> Box:
-    return tuple(
-        slice(min(side.start for side in sides), max(side.stop for side in sides)) for sides in zip(*boxes, strict=True)
-    )
 
 
 def _measure(pair: Pair, both: bool, diagonal: float) -> dict[str, float | None]:

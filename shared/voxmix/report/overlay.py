@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
-from ..data.pieces import union
-from ..data.volume import Box, Volume, bounding_box
+from ..data.volume import Box, Volume, bounding_box, union
 from ..metrics.case import organ_boxes
 
 _COLOURS = (

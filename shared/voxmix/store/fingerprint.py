@@ -17,7 +17,7 @@ from ..settings.table import ADDED, ARCHITECTURE, MIXING, SETTINGS, Table, affec
 from .catalog import WEIGHTS, blank_config
 from .code import code_hashes
 from .departures import DEPARTURE, departures, same_config, without_observers
-from .legacy import as_recorded
+from .legacy import EARLIER_PLAN, as_recorded, earlier_plan
 
 __all__ = ["blank_config", "differences", "fingerprint", "run_identity", "same_config"]
 
@@ -59,6 +59,7 @@ def run_identity(
     identity["the training cases"] = digest([(one.scan_hash, one.label_hash) for one in surveys], undrawn)
     identity["the voxel sizes"] = digest([[round(side, 3) for side in one.spacing] for one in surveys])
     identity["the plan"] = digest(plan.to_dict())
+    identity |= earlier_plan(plan, surveys)
     return json.loads(json.dumps(identity | dict(architecture) | departures(settings), sort_keys=True, default=str))
 
 
@@ -67,7 +68,7 @@ def in_request(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     now, found = now if CODE in before else as_recorded(now, before), []
     for name in {**before, **now}:
         old, new = (side.get(name, ADDED.get(name)) for side in (before, now))
-        if old != new and name not in (CODE, CONFIG, KEPT) and not name.startswith(DEPARTURE):
+        if old != new and name not in (CODE, CONFIG, KEPT, EARLIER_PLAN) and not name.startswith(DEPARTURE):
             found.append(name if name.startswith("the ") else f"{name} ({old} then, {new} now)")
     return found
 

@@ -1,18 +1,42 @@
 """How voxmix 0.1 to 0.3 spelt configs and recorded runs, so that theirs can be compared with today's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from ..data.plan import Plan
+from ..data.survey import Survey
+from ..files import digest
 from ..settings.source import needs_package
 from ..settings.table import ADDED, SINCE_0_2
 
+_PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
 #: What those releases left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = {"keep", "the voxel sizes", *SINCE_0_2}
 
 
+def earlier_plan(plan: Plan, surveys: Sequence[Survey]) -> dict[str, str]:
+    """The hash of ``plan`` as those releases made it, if it is another. They took a small satellite for no piece.
+
+    No weight depends on that, so a run that has either hash is the same run.
+    """
+    shares = {
+        value: [organ.largest_piece >= 0.95 for one in surveys for organ in one.organs if organ.value == value]
+        for value in plan.label_values
+    }
+    single = [value for value, own in shares.items() if own and np.mean(own) >= 0.95]
+    if single == list(plan.single_piece):
+        return {}
+    return {EARLIER_PLAN: digest(replace(plan, single_piece=single).to_dict())}
+
+
 def as_recorded(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
     """Today's identity, as far as the release that wrote ``before`` would have recorded it."""
+    if EARLIER_PLAN in now and now[EARLIER_PLAN] == before.get(_PLAN):
+        now = {**now, _PLAN: before[_PLAN]}
     return {name: value for name, value in now.items() if name in before or name not in _UNRECORDED}
 
 

@@ -13,7 +13,7 @@ from ..console import progress, say
 from ..data.cache import Entry
 from ..data.plan import Plan
 from ..data.survey import Survey
-from ..infer.locating import located_boxes, with_margin
+from ..infer.locating import locate, located_boxes, with_margin
 from ..infer.windows import SlidingWindows
 from ..nets.locator import Locator
 
@@ -108,7 +108,8 @@ def _patch(case: Tensor, plan: Plan, random: np.random.Generator, on_organ: bool
 def _covers(locator: Locator, entry: Entry, plan: Plan, device: torch.device) -> bool | None:
     """Whether the boxes to search hold the case's organs; ``None`` if the locator is unsure, which is safe."""
     arrays = entry.open()
-    if not (boxes := located_boxes(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan)):
+    cells = locate(locator, torch.from_numpy(np.array(arrays["image"])).to(device), plan)
+    if not (boxes := located_boxes(cells, arrays["label"].shape, plan)):
         return None
     searched, positions = np.zeros(arrays["label"].shape, bool), arrays["positions"]
     for box in boxes:
