@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
+import nibabel as nib
 import numpy as np
 import pytest
 
-from helpers import blobs, make_plan
+from helpers import ORIENTATIONS, blobs, make_plan, turned
+from voxmix.data.survey import Organ
 from voxmix.data.volume import Volume
-from voxmix.infer.plausibility import mask_warnings, scan_warnings
+from voxmix.infer.plausibility import mask_warnings, scan_warnings, usual_faces
 
 IMAGE, LABEL = blobs(0)
 AFFINE = np.diag([1.5, 1.5, 2, 1])
@@ -35,3 +39,34 @@ def test_a_usual_scan_gets_none_in_any_axis_order():
 def test_each_doubt_is_the_only_one(change, expected):
     (warning,) = warnings(**change)
     assert expected in warning
+
+
+def edges(label, axes="RAS", **training):
+    stored = turned(nib.Nifti1Image(label, AFFINE), axes)
+    found = warnings(np.full(stored.shape, -1.0), np.asarray(stored.dataobj), stored.affine, training=training)
+    return [warning.partition(",")[0] for warning in found if "edge" in warning]
+
+
+def test_a_scan_cut_through_an_organ_names_the_side_in_any_axis_order():
+    for axes in ORIENTATIONS:
+        assert edges(LABEL[:, 5:], axes) == ["ball reaches the edge of the scan (posterior)"]
+    assert edges(LABEL[:, :, :10]) == [f"{name} reaches the edge of the scan (superior)" for name in ("ball", "cube")]
+
+
+def test_an_edge_that_the_organ_reached_in_training_is_no_news():
+    assert edges(LABEL[:, :, :10], faces_reached={"1": "SI", "2": "I"}) == [
+        "cube reaches the edge of the scan (superior)"
+    ]
+
+
+def test_a_speck_at_the_edge_is_no_cut_organ():
+    label = LABEL.copy()
+    label[0, 0, 0] = 1
+    assert edges(label) == []
+
+
+def test_one_cut_training_scan_does_not_silence_the_warning():
+    def case(*faces):
+        return SimpleNamespace(organs=[Organ(at, 9, [0, 0, 0], 1, faces=own) for at, own in enumerate(faces, start=1)])
+
+    assert usual_faces([case("I", "S"), case("IS", ""), case("", ""), case("I")]) == {"1": "I", "2": ""}

@@ -41,14 +41,14 @@ def scene(seed):
     return np.where(label > 0, label, image).astype(np.float32), label
 
 
-def segment(image, locator, mode="located"):
+def segment(image, locator, mode="located", plan=PLAN):
     passes = []
 
     def network(views):
         passes.append(len(views))
         return 20.0 * torch.cat([views <= 0, views == 1, views == 2], dim=1)
 
-    search = Search(PLAN, mode)
+    search = Search(plan, mode)
     search.locator = locator
     result = SlidingWindows(PLAN.patch_size, mirror_dims=[2], search=search)(
         torch.from_numpy(image)[None, None], network
@@ -93,6 +93,40 @@ def test_a_far_speck_stretches_the_box_only_for_an_organ_that_comes_in_pieces():
         organs_box(Told(label), torch.zeros(1, 60, 60, 60), replace(PLAN, single_piece=[1])) == np.s_[6:24, 6:18, 6:18]
     )
     assert organs_box(Told(label), torch.zeros(1, 60, 60, 60), PLAN) == np.s_[6:60, 6:60, 6:60]
+
+
+def far_scene():
+    """Two organs in one corner, and a piece of the first, a fortieth as large, in the opposite one."""
+    label = np.zeros((66, 66, 66), np.uint8)
+    label[6:24, 6:18, 6:18], label[24:30, 6:12, 6:12], label[55:59, 55:59, 55:59] = 1, 2, 1
+    return label.astype(np.float32), label
+
+
+@pytest.mark.parametrize("mode", ["located", "fast"])
+def test_a_far_piece_that_the_locator_is_sure_of_gets_a_box_of_its_own(mode):
+    image, label = far_scene()
+    mask, passes, regions = segment(image, Told(label), mode, replace(PLAN, single_piece=[1, 2]))
+    assert np.array_equal(mask, label)
+    assert len(regions) == 2
+    assert passes < segment(image, Told(label), mode)[1] / 3  # in which one box stretches to it
+
+
+def test_a_far_piece_is_followed_beyond_its_box_and_the_organs_are_not_predicted_again():
+    image, label = far_scene()
+    told = label.copy()
+    image[55:57, 55:57, 40:55] = label[55:57, 55:57, 40:55] = 1
+    mask, _, regions = segment(image, Told(told), plan=replace(PLAN, single_piece=[1, 2]))
+    assert np.array_equal(mask, label)
+    assert [region[0].start < 30 for region in regions] == [True, *[False] * (len(regions) - 1)]
+
+
+def test_a_small_piece_that_only_the_network_is_sure_of_is_not_cut_by_the_box():
+    _, label = far_scene()
+    label[55:] = 0
+    told = label.copy()
+    label[10:13, 10:13, 20:36] = 1
+    mask, _, _ = segment(label.astype(np.float32), Told(told), plan=replace(PLAN, single_piece=[1, 2]))
+    assert np.array_equal(mask, label)
 
 
 def test_a_stored_locator_opens_whole_and_a_foreign_one_is_refused(tmp_path):

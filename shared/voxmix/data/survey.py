@@ -18,7 +18,7 @@ from .io import geometry_warnings, on_grid, read_image, reading_marks, source_fi
 from .pieces import faces_reached, find_pieces, sizeable
 from .volume import Volume
 
-SURVEY_FORMAT = 2
+SURVEY_FORMAT = 1
 #: A case gives every tenth organ voxel to the intensity sample, but no more than this many.
 MAX_SAMPLE = 50_000
 
@@ -126,9 +126,9 @@ class Surveyor:
         if path and path.is_file():
             with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
-                return Survey(
-                    **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
-                )
+                if all("faces" in organ for organ in facts["organs"]):  # a new key would orphan the prepared case too
+                    organs = [Organ(**organ) for organ in facts["organs"]]
+                    return Survey(**facts | {"organs": organs}, sample=stored["sample"])
         survey = _survey(*self.read(case), key, self.max_sample)
         if path and not self._read_only:
             facts = asdict(survey)

@@ -23,6 +23,7 @@ from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
 from .locating import SURE
 from .preprocess import as_tensor, as_volume, warned
 from .saving import mask_path, save_mask
+from .search import Search
 from .windows import SlidingWindows
 
 
@@ -111,11 +112,13 @@ class ToScanGridd(MapTransform):
 def sparing(inferer: Any, postprocessing: Any, item: Mapping[str, Any]) -> dict[str, bool]:
     """The keywords with which ``inferer`` keeps only the leading classes, if that is needed and nobody wants the rest.
 
-    A transform before :class:`ToScanGridd` gets a tensor of all probabilities, unless its ``takes_leading`` is true.
+    A user's own inferer or search works on a tensor of all probabilities. So does a transform before
+    :class:`ToScanGridd`, unless its ``takes_leading`` is true.
     """
     transforms = getattr(postprocessing, "transforms", [postprocessing])
     taker = next((one for one in transforms if not getattr(one, "takes_leading", False)), None)
-    if type(inferer) is SlidingWindows and type(taker) is ToScanGridd and not item.get("keep_probabilities"):
+    ours = type(inferer) is SlidingWindows and (inferer.search is None or type(inferer.search) is Search)
+    if ours and type(taker) is ToScanGridd and not item.get("keep_probabilities"):
         return {"leading": True} if too_large(taker.plan, item["image"].shape[1:]) else {}
     return {}
 

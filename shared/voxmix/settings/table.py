@@ -156,7 +156,7 @@ class Table:
                      _PREDICT, _MASKS, True)
     overlap = Setting(real(0, 0.95), "the least overlap of neighbouring windows",
                       _PREDICT, _MASKS, 0.5)
-    largest_component = Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto': of those that were one",
+    largest_component = Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto' spares sure pieces",
                                 _PREDICT, _MASKS, False, cpu="auto")
 
     slices = Setting(count(1, 1024), "2D networks: the slices that stand for each patch of a batch",

@@ -1,0 +1,151 @@
+"""Many classes in a large scan: keeping each voxel's likeliest, and leaving a GPU that is too small."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from monai.transforms import Compose, Identityd
+from scipy import ndimage
+
+import voxmix
+from helpers import NARROW, evaluate, load, make_plan, predict, save, train
+from voxmix.data.prepare import prepare_image
+from voxmix.data.volume import Volume
+from voxmix.infer import Search, SlidingWindows, ToScanGridd, leading
+from voxmix.infer.postprocess import restore_mask, sparing
+from voxmix.infer.tiles import Tiles
+
+
+def many(organs, **changes):
+    values = list(range(1, organs + 1))
+    return make_plan(label_values=values, label_names=list(map(str, values)), **changes)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_leading_classes_are_those_of_the_full_sum(seed):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    network = torch.nn.Conv3d(1, 12, 3, padding=1).requires_grad_(False)
+    image = torch.randn(1, 1, *random.integers(3, 17, 3))  # some sides are shorter than the window
+    inferer = SlidingWindows([4, 6, 8], random.choice([0, 0.5, 0.6]), [0, 2], batch_voxels=random.integers(1, 2000))
+    full, (kept,) = inferer(image, network)[0], inferer(image, network, leading=True)
+    np.testing.assert_allclose(kept.chances, full.sort(0, descending=True).values[:4], atol=1e-6)
+    np.testing.assert_allclose(kept.chances, np.take_along_axis(full.numpy(), kept.classes, 0), atol=1e-6)
+    np.testing.assert_allclose(kept[:, :].sum(0), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_the_unfinished_part_does_not_grow_with_the_scan_s_length(axis, monkeypatch):
+    held, add = [], Tiles.add
+
+    def watched(self, *arguments):
+        add(self, *arguments)
+        held.append(sum(total[0, 0].numel() for total, _ in self.open.values()))
+
+    monkeypatch.setattr(Tiles, "add", watched)
+    image = torch.randn(1, 9, *np.roll([80, 16, 16], axis))
+    SlidingWindows([8, 8, 8])(image, lambda logits: logits, leading=True)
+    assert 0 < max(held) <= 8 * 16 * 16
+    assert held[-1] == 0
+
+
+def scene(organs, seed, shape):
+    """A scan, its plan at another spacing, and smooth probabilities with few classes in any one place."""
+    random = np.random.default_rng(seed)
+    plan = many(organs, spacing=random.uniform(1, 2, 3))
+    image, trace = prepare_image(Volume(np.ones((1, *shape), np.float32), np.diag([1.5, -1.5, 1.5, 1])), plan)
+    logits = ndimage.gaussian_filter(random.normal(size=(organs + 1, *image.shape[1:])), (0, 4, 4, 4), mode="wrap")
+    full = torch.from_numpy(3 * logits / logits.std()).float().softmax(0)
+    kept = leading.Leading.background(organs + 1, image.shape[1:])
+    kept[:, :] = full
+    return plan, trace, full.numpy(), kept
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_going_back_in_blocks_gives_the_mask_of_all_classes(seed, monkeypatch):
+    monkeypatch.setattr("voxmix.infer.postprocess.BLOCK", 7)
+    plan, trace, full, kept = scene(11, seed, (20, 24, 17))
+    expected = restore_mask(full, trace, plan.label_values).array
+    assert len(np.unique(expected)) > 6
+    np.testing.assert_array_equal(restore_mask(kept, trace, plan.label_values).array, expected)
+
+
+def test_going_back_holds_no_array_of_all_classes(monkeypatch):
+    monkeypatch.setattr("voxmix.infer.postprocess.BLOCK", 10)
+    plan, trace, full, kept = scene(60, 0, (30, 30, 30))
+    tracemalloc.start()
+    ToScanGridd(plan)({"pred": kept, "trace": trace})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < full.nbytes / 4
+
+
+def test_only_what_wants_all_classes_gets_them():
+    plan, item = many(104), {"image": torch.empty(1, 432, 288, 288, device="meta")}
+    inferer, back = SlidingWindows(plan.patch_size, search=Search(plan)), ToScanGridd(plan)
+    assert sparing(inferer, Compose([back, Identityd("pred")]), item) == {"leading": True}
+    assert not sparing(inferer, Compose([Identityd("pred"), back]), item)
+    assert not sparing(inferer, back, item | {"keep_probabilities": True})
+    assert not sparing(inferer, back, {"image": item["image"][:, :20]})
+    assert not sparing(inferer, ToScanGridd(replace(plan, label_values=[1], label_names=["a"])), item)
+    assert not sparing(SlidingWindows(plan.patch_size, search=lambda *_: None), back, item)
+
+
+@pytest.mark.parametrize("search", [None, Search(many(11), "body")])
+@pytest.mark.parametrize("spare", [False, True])
+def test_a_sum_that_does_not_fit_on_the_gpu_moves_to_the_host(search, spare, monkeypatch, capsys):
+    image, network = torch.randn(1, 1, 9, 9, 9), torch.nn.Conv3d(1, 12, 1).requires_grad_(False)
+    inferer, cover = SlidingWindows([6, 6, 6], search=search), SlidingWindows.cover
+    expected = inferer(image, network, leading=spare)[0][:, :]
+
+    def small_gpu(self, *arguments):
+        if self.device != "cpu":
+            raise torch.OutOfMemoryError
+        return cover(self, *arguments)
+
+    monkeypatch.setattr(SlidingWindows, "cover", small_gpu)
+    np.testing.assert_array_equal(inferer(image, network, leading=spare)[0][:, :], expected)
+    assert "summed on the host" in capsys.readouterr().err
+    assert inferer.device is None  # the next scan may fit
+    with pytest.raises(torch.OutOfMemoryError):
+        SlidingWindows([6, 6, 6], device="cuda")(image, network)
+
+
+@pytest.mark.slow
+def test_every_workflow_keeps_the_leading_classes_and_gives_the_same_mask(tmp_path, monkeypatch):
+    data, label = tmp_path / "data", np.pad(np.arange(1, 10, dtype=np.uint8).reshape(3, 3, 1), 1)
+    label = label.repeat(4, 0).repeat(4, 1).repeat(6, 2)
+    for index in range(5):
+        image = label * 40.0 + np.random.default_rng(index).normal(0, 3, label.shape)
+        save(data / "images" / f"c{index}.nii.gz", image.astype(np.float32))
+        save(data / "labels" / f"c{index}.nii.gz", label)
+    scan, sums, start = data / "images" / "c0.nii.gz", [], Tiles.add
+    monkeypatch.setattr(Tiles, "add", lambda self, *arguments: (sums.append(self), start(self, *arguments)))
+
+    def spared(work):
+        sums.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(leading, "MAX_BYTES", 0)
+            return work(), len(set(sums))
+
+    run, validated = spared(lambda: train("conv", data, tmp_path / "run", **NARROW | {"max_steps": 40}))
+    other = train("conv", data, tmp_path / "other", spacing=[2.2, 1.7, 1.7], **NARROW)
+    assert validated
+    mask = load(predict(run, scan, tmp_path / "full") / scan.name)
+    assert len(np.unique(mask)) > 2
+    for work, count in (
+        (lambda: load(predict(run, scan, tmp_path / "out") / scan.name), 1),
+        (lambda: voxmix.load(run).predict(scan).mask, 1),
+        (lambda: load(predict(run, scan, tmp_path / "soft", probabilities=True) / scan.name), 0),
+    ):
+        found, used = spared(work)
+        np.testing.assert_array_equal(found, mask)
+        assert used == count
+    assert spared(lambda: evaluate(run, data, tmp_path / "scored")) == (evaluate(run, data, tmp_path / "all"), 1)
+
+    together = voxmix.load(run, ensemble=[other], largest_component=False)
+    found, used = spared(lambda: together.predict(scan).mask)
+    assert used == 2
+    assert np.mean(found == together.predict(scan).mask) > 0.99  # these barely trained members have no leading few
