@@ -29,6 +29,7 @@ class Plan:
         single_piece: the label values that are one connected piece in nearly every training case.
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
+        own_slices: whether each scan keeps its slices, which suits a 2D network. ``spacing`` then has the usual step.
     """
 
     label_values: Sequence[int]
@@ -42,6 +43,7 @@ class Plan:
     single_piece: Sequence[int] = ()
     nonzero: bool = False
     regions: Regions = field(default_factory=dict)
+    own_slices: bool = False
 
     @property
     def labels(self) -> dict[int, str]:
@@ -82,7 +84,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
-        used = {name: value for name, value in asdict(self).items() if value or name not in ("nonzero", "regions")}
+        used = {name: value for name, value in asdict(self).items() if value or name not in ("nonzero", "regions", "own_slices")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
 
@@ -107,13 +109,10 @@ def make_plan(
     A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
     """
     native = target_spacing(surveys)
-    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
-    order = [first, *(axis for axis in range(3) if axis != first)]
+    order = axis_order(native)
     target = native[order] if spacing is None else np.array(spacing, dtype=float)
     if patch_size is None:
-        size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)[order]
-        extents = [one.extent for one in surveys if one.organs] or [size_mm.tolist()]
-        extent_mm = np.median(extents, axis=0)[order]
+        size_mm, extent_mm = (one[order] for one in usual_sizes(surveys))
         if spacing is None:
             target = coarsen(target, extent_mm, patch_voxels)
         # A patch larger than the box round the organs costs steps and adds only background.
@@ -154,6 +153,18 @@ def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
     if spacing[coarse] > 3 * np.delete(spacing, coarse).max() and 3 * shape[coarse] < np.delete(shape, coarse).min():
         spacing[coarse] = np.percentile(spacings[:, coarse], 10)
     return spacing
+
+
+def axis_order(spacing: np.ndarray) -> list[int]:
+    """The axes S, A and R as the plan has them: in that order, unless another is clearly the slice axis."""
+    first = int(spacing.argmax()) if spacing[0] < spacing.max() / 1.5 else 0
+    return [first, *(axis for axis in range(3) if axis != first)]
+
+
+def usual_sizes(surveys: Sequence[Survey]) -> tuple[np.ndarray, np.ndarray]:
+    """The median scan, and the median box round all organs, in mm."""
+    size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)
+    return size_mm, np.median([one.extent for one in surveys if one.organs] or [size_mm.tolist()], axis=0)
 
 
 def coarsen(spacing: np.ndarray, extent_mm: np.ndarray, patch_voxels: int) -> np.ndarray:

@@ -56,6 +56,8 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
     spacing = [float(f"{side:.5g}") for side in turned.spacing]
     trace = Trace(scan.affine, scan.header, scan.axes, plan.axes, turned.shape, spacing, box)
     shape = [max(1, round(n * own / new)) for n, own, new in zip(trace.box_shape, spacing, plan.spacing, strict=True)]
+    if plan.own_slices and spacing[0] > plan.spacing[0] / 3:  # thinner ones would not look like those of training
+        shape[0] = trace.box_shape[0]
     if math.prod(shape) * plan.in_channels > MAX_VOXELS or max(shape) < 3:
         fault = "too few" if max(shape) < 3 else f"past the limit of {MAX_VOXELS:,}"
         raise VoxmixError(

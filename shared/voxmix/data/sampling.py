@@ -30,6 +30,8 @@ class SamplePatchd(Randomizable, Transform):
         degrees: the largest rotation about each axis.
         scale: the range of the one factor for all axes; above 1 widens the field of view.
         order: 3 interpolates the image with cubic splines, 1 linearly. Each class's mask is interpolated linearly.
+        in_plane: turn and scale within the slices only, as suits thick ones.
+        full_turn: the share of rotations that take any angle within the slices.
     """
 
     def __init__(
@@ -41,10 +43,12 @@ class SamplePatchd(Randomizable, Transform):
         scale_prob: float = 0.0,
         scale: Sequence[float] = (0.7, 1.4),
         order: int = 3,
+        in_plane: bool = False,
+        full_turn: float = 0.0,
     ) -> None:
         self.patch_size, self.spacing = np.array(patch_size), np.array(spacing)
         self.rotate_prob, self.degrees, self.scale_prob, self.scale = rotate_prob, degrees, scale_prob, scale
-        self.order = order
+        self.order, self.in_plane, self.full_turn = order, in_plane or patch_size[0] == 1, full_turn
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         item = dict(data)
@@ -54,11 +58,13 @@ class SamplePatchd(Randomizable, Transform):
         start = self._start(np.array(item["label"].shape), item.pop("positions"), item.pop("foreground"))
         matrix = np.eye(3)
         if self.R.rand() < self.rotate_prob:
-            angles = self.R.uniform(-self.degrees, self.degrees, 3) * ([1, 0, 0] if self.patch_size[0] == 1 else 1)
+            angles = self.R.uniform(-self.degrees, self.degrees, 3) * ([1, 0, 0] if self.in_plane else 1)
+            if self.full_turn and self.R.rand() < self.full_turn:
+                angles[0] *= 180 / self.degrees
             rotation = Rotation.from_euler("xyz", angles, degrees=True)
             matrix = rotation.as_matrix() * self.spacing / self.spacing[:, None]
         if self.R.rand() < self.scale_prob:
-            matrix = matrix * split_uniform(self.R, *self.scale)
+            matrix[:, self.in_plane :] *= split_uniform(self.R, *self.scale)
         if np.array_equal(matrix, np.eye(3)):
             image, label = (_block(item[key], start, self.patch_size) for key in ("image", "label"))
         else:
@@ -80,33 +86,40 @@ class SamplePatchd(Randomizable, Transform):
     ) -> tuple[np.ndarray, np.ndarray]:
         half = (self.patch_size - 1) / 2
         corners = np.array(list(itertools.product(*zip(-half, half, strict=True)))) @ matrix.T + centre
-        start = np.floor(corners.min(axis=0)).astype(int) - self.order
-        size = np.ceil(corners.max(axis=0)).astype(int) + self.order + 1 - start
+        margin = np.array([0 if self.in_plane else self.order, self.order, self.order])
+        start = np.floor(corners.min(axis=0) + 1e-9).astype(int) - margin
+        size = np.ceil(corners.max(axis=0) - 1e-9).astype(int) + margin + 1 - start
         image, label = _block(image, start, size).astype(np.float32), _block(label, start, size)
         offset = centre - start - matrix @ half
 
-        # grid_sample wants positions in -1..1 with the last axis first.
-        theta = np.column_stack([matrix * half, centre - start - (size - 1) / 2]) * 2 / (size - 1)[:, None]
-        theta = torch.from_numpy(theta[::-1, [2, 1, 0, 3]].astype(np.float32))
-        d, h, w = self.patch_size.tolist()  # affine_grid warns of a side of 1, whose two ends are the same here
-        grid = F.affine_grid(theta[None], [1, 1, max(d, 2), max(h, 2), max(w, 2)], align_corners=True)[:, :d, :h, :w]
+        # grid_sample wants positions in -1..1 with the last axis first. In plane, it takes the slices for channels.
+        theta = np.column_stack([matrix * half, centre - start - (size - 1) / 2]) * 2 / np.maximum(size - 1, 1)[:, None]
+        theta = theta[:0:-1, [2, 1, 3]] if self.in_plane else theta[::-1, [2, 1, 0, 3]]
+        sides = self.patch_size.tolist()[self.in_plane :]
+        # affine_grid warns of a side of 1, whose two ends are the same here.
+        grid = F.affine_grid(torch.tensor(theta[None]).float(), [1, 1, *np.maximum(sides, 2)], align_corners=True)
+        grid = grid[:, *map(slice, sides)]
 
         def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
             values = torch.from_numpy(channels.astype(np.float32, copy=False))
+            if self.in_plane:
+                return F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True).view(-1, *self.patch_size).numpy()
             return F.grid_sample(values[None], at, align_corners=True)[0].numpy()
 
         # Only voxels that an organ reaches need each class's share.
         classes, label = label, np.zeros(self.patch_size, np.uint8)
-        if classes.any() and (near := linear(classes[None] > 0)[0] > 0).any():
-            present = np.flatnonzero(np.bincount(classes.ravel())).astype(np.uint8)
+        present = np.flatnonzero(np.bincount(classes.ravel())).astype(np.uint8)
+        if present.any() and self.in_plane:
+            label = present[linear(classes == present[:, None, None, None]).argmax(axis=0)]
+        elif present.any() and (near := linear(classes[None] > 0)[0] > 0).any():
             shares = linear(classes == present[:, None, None, None], grid[:, torch.from_numpy(near)][None, None])
             label[near] = present[shares.argmax(axis=0).ravel()]
         if self.order == 1:
             return linear(image), label
-        shape = tuple(self.patch_size)
-        return np.stack(
-            [ndimage.affine_transform(one, matrix, offset, shape, order=self.order) for one in image]
-        ), label
+        first, shape = int(self.in_plane), tuple(sides)
+        parts = image.reshape(-1, *size[first:])
+        warped = [ndimage.affine_transform(one, matrix[first:, first:], offset[first:], shape, order=self.order) for one in parts]
+        return np.reshape(warped, (-1, *self.patch_size)), label
 
 
 def _block(array: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -11,27 +11,29 @@ from .kernels.pieces import by_windows
 from .site import Site
 
 
-def relative_index(window: int) -> Tensor:
-    """For each (query, key) pair of a cubic window, the bias table's row: one row for each 3D offset."""
+def relative_index(window: int, flat: bool = False) -> Tensor:
+    """For each (query, key) pair of a cubic or ``flat`` window, the bias table's row: one row for each offset."""
     steps = torch.arange(window, device="cpu")  # these steps are slow on the meta device
-    position = torch.cartesian_prod(steps, steps, steps)
-    offset = position[:, None] - position[None] + window - 1
+    position = torch.cartesian_prod(steps[:1] if flat else steps, steps, steps)
+    offset = position[:, None] - position[None] + position[-1]
     side = 2 * window - 1
     return ((offset[..., 0] * side + offset[..., 1]) * side + offset[..., 2]).to(torch.get_default_device())
 
 
-def to_windows(x: Tensor, m: int) -> Tensor:
-    """(batch, d, h, w, channels) to (batch, windows, m³, channels)."""
+def to_windows(x: Tensor, m: int, flat: bool = False) -> Tensor:
+    """(batch, d, h, w, channels) to (batch, windows, m³, channels), or m² for ``flat`` windows."""
     b, d, h, w, c = x.shape
-    x = x.reshape(b, d // m, m, h // m, m, w // m, m * c).permute(0, 1, 3, 5, 2, 4, 6)
-    return x.reshape(b, -1, m * m * m, c)
+    deep = 1 if flat else m
+    x = x.reshape(b, d // deep, deep, h // m, m, w // m, m * c).permute(0, 1, 3, 5, 2, 4, 6)
+    return x.reshape(b, -1, deep * m * m, c)
 
 
 def from_windows(x: Tensor, m: int, grid: list[int]) -> Tensor:
     """The inverse of :func:`to_windows`."""
     b, c = x.shape[0], x.shape[-1]
     d, h, w = grid
-    x = x.reshape(b, d // m, h // m, w // m, m, m, m * c).permute(0, 1, 4, 2, 5, 3, 6)
+    deep = x.shape[2] // (m * m)
+    x = x.reshape(b, d // deep, h // m, w // m, deep, m, m * c).permute(0, 1, 4, 2, 5, 3, 6)
     return x.reshape(b, d, h, w, c)
 
 
@@ -39,11 +41,11 @@ def rolled(x: Tensor, shift: int) -> Tensor:
     return x if shift == 0 else x.roll([shift, shift, shift], [1, 2, 3])
 
 
-def shift_mask(grid: list[int], m: int, shift: int, device: torch.device) -> Tensor:
+def shift_mask(grid: list[int], m: int, shift: int, device: torch.device, flat: bool = False) -> Tensor:
     """(windows, m³, m³): -100 between tokens that are neighbours only because the shift wrapped round, else 0."""
     d, h, w = [(torch.arange(side, device=device) >= side - shift).float() for side in grid]
     wrapped = 4 * d[:, None, None] + 2 * h[None, :, None] + w[None, None, :]
-    wrapped = to_windows(wrapped[None, :, :, :, None], m)[0]
+    wrapped = to_windows(wrapped[None, :, :, :, None], m, flat)[0]
     return (wrapped != wrapped.transpose(1, 2)).float() * -100.0
 
 
@@ -67,6 +69,7 @@ class WindowAttention(nn.Module):
     """Multi-head attention within windows, with an optional learned bias for each relative position.
 
     On a grid no larger than the window, the window shrinks to the grid's shortest side and is not shifted.
+    At a flat site each slice has its own square windows.
     Padding tokens act as ordinary keys, as in the thesis's code.
     """
 
@@ -78,28 +81,34 @@ class WindowAttention(nn.Module):
             raise VoxmixError(
                 f"a width of {site.channels} cannot be split into {site.heads} heads. Change one of them."
             )
-        self.heads, self.window, self.shifted = site.heads, site.window, site.shifted
+        self.heads, self.window, self.shifted, self.flat = site.heads, site.window, site.shifted, site.flat
         self.qkv = nn.Linear(site.channels, 3 * site.channels)
         self.proj = nn.Linear(site.channels, site.channels)
-        rows = (2 * site.window - 1) ** 3
+        rows = (2 * site.window - 1) ** (2 if site.flat else 3)
         self.bias_table = nn.Parameter(0.02 * torch.randn(rows, site.heads)) if site.relative_bias else None
-        self.register_buffer("index", relative_index(site.window), persistent=False)
+        self.register_buffer("index", relative_index(site.window, site.flat), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.flat:
+            return self._in_windows(x.flatten(0, 1)[:, None]).reshape(x.shape)
+        return self._in_windows(x)
+
+    def _in_windows(self, x: Tensor) -> Tensor:
         b, d, h, w, c = x.shape
-        shortest = min([d, h, w])
+        shortest = min([h, w] if self.flat else [d, h, w])
         m = min(self.window, shortest)
         shift = m // 2 if self.shifted and shortest > m else 0
-        grid = [(side + m - 1) // m * m for side in (d, h, w)]
+        deep = 1 if self.flat else m
+        grid = [(d + deep - 1) // deep * deep, (h + m - 1) // m * m, (w + m - 1) // m * m]
         if grid != [d, h, w]:
             x = F.pad(x, [0, 0, 0, grid[2] - w, 0, grid[1] - h, 0, grid[0] - d])
         bias = self._relative_bias(m)
-        mask = shift_mask(grid, m, shift, x.device).repeat(b, 1, 1) if shift > 0 else None
+        mask = shift_mask(grid, m, shift, x.device, self.flat).repeat(b, 1, 1) if shift > 0 else None
         if not torch.jit.is_scripting() and piecewise(self, x):
             x = self._piecewise(x, m, shift, bias, mask)
         else:
-            mixed = self._mix(to_windows(rolled(x, -shift), m).flatten(0, 1), bias, mask)
-            x = rolled(from_windows(mixed.view(b, -1, m * m * m, c), m, grid), shift)
+            mixed = self._mix(to_windows(rolled(x, -shift), m, self.flat).flatten(0, 1), bias, mask)
+            x = rolled(from_windows(mixed.view(b, -1, deep * m * m, c), m, grid), shift)
         return x if grid == [d, h, w] else x[:, :d, :h, :w]
 
     def _mix(self, windows: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -109,7 +118,7 @@ class WindowAttention(nn.Module):
 
     def _piecewise(self, x: Tensor, m: int, shift: int, bias: Tensor | None, mask: Tensor | None) -> Tensor:
         places = torch.arange(x.numel() // x.shape[-1], device=x.device).view(*x.shape[:4], 1)
-        order = to_windows(rolled(places, -shift), m).reshape(-1, m**3)
+        order = to_windows(rolled(places, -shift), m, self.flat).flatten(0, 1)[..., 0]
         return by_windows(
             x, order, lambda windows, some: self._mix(windows, bias, None if mask is None else mask[some])
         )
@@ -119,5 +128,5 @@ class WindowAttention(nn.Module):
         table = self.bias_table
         if table is None:
             return None
-        index = self.index.view([self.window] * 6)[:m, :m, :m, :m, :m, :m]
-        return table.t().index_select(1, index.flatten()).view(self.heads, m * m * m, m * m * m)
+        index = self.index.view([1 if self.flat else self.window, self.window, self.window] * 2)[:m, :m, :m, :m, :m, :m]
+        return table.t().index_select(1, index.flatten()).view(self.heads, index.shape[0] * m * m, -1)

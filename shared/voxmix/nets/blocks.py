@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .kernels.dispatch import piecewise
 from .kernels.pieces import add_by_tokens
-from .layers import Conv, DropPath, Expand, norm_layer
+from .layers import Conv, DropPath, Expand, as_triple, norm_layer, three_wide
 from .mixers import MixerFactory
 from .site import Site
 
@@ -58,7 +58,7 @@ class Embedding(nn.Sequential):
         return steps
 
 
-def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: bool) -> nn.Sequential:
+def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: bool, flat: bool = False) -> nn.Sequential:
     """Four 3×3×3 convolutions from voxels to tokens. The first and third share the stride between them.
 
     Where one halving is enough the first does it, so that none of them works at full resolution.
@@ -68,10 +68,10 @@ def embedding(in_channels: int, width: int, token_size: Sequence[int], norm: boo
     early = (token_size[0] // late[0], token_size[1] // late[1], token_size[2] // late[2])
     half = width // 2
     return Embedding(OrderedDict(
-        conv1=Conv(in_channels, half, 3, early, 1), act1=nn.GELU(), norm1=norm_layer(half, norm),
-        conv2=Conv(half, half, 3, 1, 1), act2=nn.GELU(), norm2=norm_layer(half, norm),
-        conv3=Conv(half, width, 3, late, 1), act3=nn.GELU(), norm3=norm_layer(width, norm),
-        conv4=Conv(width, width, 3, 1, 1), norm4=norm_layer(width, norm),
+        conv1=three_wide(in_channels, half, early, flat), act1=nn.GELU(), norm1=norm_layer(half, norm),
+        conv2=three_wide(half, half, flat=flat), act2=nn.GELU(), norm2=norm_layer(half, norm),
+        conv3=three_wide(half, width, late, flat), act3=nn.GELU(), norm3=norm_layer(width, norm),
+        conv4=three_wide(width, width, flat=flat), norm4=norm_layer(width, norm),
     ))  # fmt: skip
 
 
@@ -114,12 +114,13 @@ class Block(nn.Module):
 class EncoderStage(nn.Module):
     """Halve the grid (except in the first stage), run the blocks, and return the result and its normalised skip."""
 
-    def __init__(self, previous: int | None, width: int, blocks: Sequence[Block], norm: bool) -> None:
+    def __init__(self, previous: int | None, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)) -> None:
         super().__init__()
+        step = as_triple(stride)
         self.down = (
             nn.Identity()
             if previous is None
-            else _named(act=nn.GELU(), norm=norm_layer(previous, norm), conv=Conv(previous, width, 2, 2))
+            else _named(act=nn.GELU(), norm=norm_layer(previous, norm), conv=Conv(previous, width, step, step))
         )
         self.blocks = nn.Sequential(*blocks)
         self.skip_norm = norm_layer(width, norm)
@@ -132,9 +133,9 @@ class EncoderStage(nn.Module):
 class DecoderStage(nn.Module):
     """Double the grid, add the skip and run the blocks."""
 
-    def __init__(self, previous: int, width: int, blocks: Sequence[Block], norm: bool) -> None:
+    def __init__(self, previous: int, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)) -> None:
         super().__init__()
-        self.up = _named(norm=norm_layer(previous, norm), conv=Expand(previous, width, (2, 2, 2)))
+        self.up = _named(norm=norm_layer(previous, norm), conv=Expand(previous, width, stride))
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:

@@ -35,6 +35,15 @@ def crop_padding(logits: Tensor, image: Tensor, padded: Tensor) -> Tensor:
     return logits[:, :, :d, :h, :w]
 
 
+def three_wide(in_channels: int, out_channels: int, stride: Sequence[int] = (1, 1, 1), flat: bool = False) -> "Conv":
+    """A padded 3×3×3 convolution, or a 1×3×3 one."""
+    return Conv(in_channels, out_channels, (1 if flat else 3, 3, 3), as_triple(stride), (0 if flat else 1, 1, 1))
+
+
+def as_triple(sides: Sequence[int]) -> tuple[int, int, int]:
+    return sides[0], sides[1], sides[2]
+
+
 class Conv(nn.Conv3d):
     """A convolution that takes and returns channels-last tokens."""
 
@@ -46,6 +55,10 @@ class Conv(nn.Conv3d):
                 return self.in_slabs(input)
             if is_same_size(self.weight, self.stride, self.padding):
                 return convolve_for_training(input, self.weight, self.bias)
+        if self.kernel_size[0] == 1 and self.kernel_size[1] > 1 and self.stride[0] == 1:  # 2D kernels are quicker
+            slices = input.flatten(0, 1).permute(0, 3, 1, 2)
+            x = F.conv2d(slices, self.weight[:, :, 0], self.bias, self.stride[1:], self.padding[1:])
+            return x.permute(0, 2, 3, 1).unflatten(0, [input.shape[0], -1])
         x = F.conv3d(input.permute(0, 4, 1, 2, 3), self.weight, self.bias, self.stride, self.padding)
         return x.permute(0, 2, 3, 4, 1)
 
@@ -66,7 +79,7 @@ class Expand(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, factor: Sequence[int]) -> None:
         super().__init__()
-        layer = nn.ConvTranspose3d(in_channels, out_channels, (factor[0], factor[1], factor[2]))
+        layer = nn.ConvTranspose3d(in_channels, out_channels, as_triple(factor))
         assert layer.bias is not None
         self.weight, self.bias = layer.weight, layer.bias
 

@@ -1,8 +1,8 @@
 """The thesis's U-shaped network, with the token mixer as an argument."""
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +26,7 @@ def per_stage(name: str, value: int | Sequence[int], stages: int) -> list[int]:
 class MixerUNet(nn.Module):
     """Maps (batch, in_channels, d, h, w), of any size, to logits of the same size. The defaults are the thesis's.
 
-    In training mode it returns a list: those logits, then each further head's at half the size of the one before.
+    In training mode it returns a list: those logits, then each further head's at the size of its stage.
 
     Args:
         mixer: a name in ``MIXERS``, or a class that is built from a :class:`Site`.
@@ -38,6 +38,9 @@ class MixerUNet(nn.Module):
         depth: blocks in each stage.
         window: side of an attention window, in tokens.
         token_size: voxels to a token along each axis.
+        strides: for each stage, a triple by which it divides the grid. The first is (1, 1, 1). ``fixed`` halves all axes.
+        kernels: a triple for each stage. Where it begins with 1, the stage mixes each slice by itself, and so does the
+            embedding if the first stage does. ``fixed`` mixes along all axes.
         patch_size: the usual input size. It sizes the learned encoding, and shrinks windows larger than their grid.
         drop_path: the highest rate of stochastic depth, in the encoder and again in the decoder.
         outputs: how many decoder stages have a head, at most.
@@ -65,6 +68,8 @@ class MixerUNet(nn.Module):
         depth: int = 2,
         window: int = 4,
         token_size: Sequence[int] = (2, 4, 4),
+        strides: Sequence[Sequence[int]] | str = "fixed",
+        kernels: Sequence[Sequence[int]] | str = "fixed",
         patch_size: Sequence[int] = (64, 128, 128),
         mlp_ratio: float = 4.0,
         drop_path: float = 0.2,
@@ -90,31 +95,35 @@ class MixerUNet(nn.Module):
         factory = MIXERS[mixer] if isinstance(mixer, str) else mixer
         widths, head_counts = per_stage("width", width, stages), per_stage("heads", heads, stages)
         self.token_size, self.encoder_widths = list(token_size), widths
-        self.multiple = [side << (stages - 1) for side in token_size]
-        coarsest = [math.ceil(side / step) for side, step in zip(patch_size, self.multiple, strict=True)]
+        steps = [[1, 1, 1]] + [[2, 2, 2]] * (stages - 1) if isinstance(strides, str) else [list(one) for one in strides]
+        flat = [False] * stages if isinstance(kernels, str) else [one[0] == 1 for one in kernels]
+        self.strides = steps
+        scales = np.cumprod(steps, axis=0) * token_size
+        self.multiple = scales[-1].tolist()
+        grids = (np.ceil(patch_size / scales[-1]).astype(int) * scales[-1] // scales).tolist()
 
         def blocks(stage: int, first: int, total: int) -> list[Block]:
             """A stage's blocks, which are numbers ``first`` onwards of ``total`` in the ramp of drop rates."""
-            side = min(window, min(coarsest) << (stages - 1 - stage))
+            side = min(window, *grids[stage][flat[stage] :])
             return [
                 Block(
                     factory,
-                    Site(widths[stage], head_counts[stage], side, index % 2 == 1, position == "relative", norm),
+                    Site(widths[stage], head_counts[stage], side, index % 2 == 1, position == "relative", norm, flat[stage]),
                     mlp_ratio,
                     drop_path * (first + index) / max(total - 1, 1),
                 )
                 for index in range(0 if self.ablated else depth)
             ]
 
-        self.embed = embedding(in_channels, embed_width, token_size, norm)
-        self.position = absolute_position(position, embed_width, [side << (stages - 1) for side in coarsest])
+        self.embed = embedding(in_channels, embed_width, token_size, norm, flat[0])
+        self.position = absolute_position(position, embed_width, grids[0])
         self.reduce = nn.Identity() if widths[0] == embed_width else Conv(embed_width, widths[0], 1)
         self.encoder = nn.ModuleList(
-            EncoderStage(widths[i - 1] if i else None, widths[i], blocks(i, i * depth, stages * depth), norm)
+            EncoderStage(widths[i - 1] if i else None, widths[i], blocks(i, i * depth, stages * depth), norm, steps[i])
             for i in range(stages)
         )
         self.decoder = nn.ModuleList(  # in running order, the coarsest first
-            DecoderStage(widths[i + 1], widths[i], blocks(i, order * depth, (stages - 1) * depth), norm)
+            DecoderStage(widths[i + 1], widths[i], blocks(i, order * depth, (stages - 1) * depth), norm, steps[i + 1])
             for order, i in enumerate(reversed(range(stages - 1)))
         )
         self.heads = nn.ModuleList(Expand(widths[i], out_channels, token_size) for i in range(min(outputs, stages - 1)))
@@ -145,7 +154,8 @@ class MixerUNet(nn.Module):
         for level, head in enumerate(self.heads):
             if level == 0 or self.training:
                 logits.append(head(decoded[level])[:, :d, :h, :w].permute(0, 4, 1, 2, 3).contiguous())
-            d, h, w = (d + 1) // 2, (h + 1) // 2, (w + 1) // 2
+            step = self.strides[level + 1]
+            d, h, w = -(-d // step[0]), -(-h // step[1]), -(-w // step[2])
         if self.training:
             return logits
         return logits[0]

@@ -14,7 +14,7 @@ from .attention import WindowAttention
 from .kernels.dispatch import piecewise
 from .kernels.pieces import join
 from .kernels.pooling import maximum_slabs, mean_slabs
-from .layers import Conv, norm_layer
+from .layers import norm_layer, three_wide
 from .site import Site
 
 MixerFactory = Callable[[Site], nn.Module]
@@ -27,7 +27,7 @@ class Convolution(nn.Module):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        self.conv = Conv(site.channels, site.channels, 3, padding=1)
+        self.conv = three_wide(site.channels, site.channels, flat=site.flat)
         self.norm = norm_layer(site.channels, site.norm)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,12 +39,12 @@ class MaxPooling(nn.Module):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        self.norm = norm_layer(site.channels, site.norm)
+        self.norm, self.across = norm_layer(site.channels, site.norm), 0 if site.flat else 1
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and piecewise(self, x):
+        if not torch.jit.is_scripting() and self.across and piecewise(self, x):
             return join(map(F.gelu, map(self.norm, maximum_slabs(x))), x.shape)
-        pooled = F.max_pool3d(x.permute(0, 4, 1, 2, 3), 3, stride=1, padding=1)
+        pooled = F.max_pool3d(x.permute(0, 4, 1, 2, 3), [2 * self.across + 1, 3, 3], 1, [self.across, 1, 1])
         return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
 
 
@@ -53,13 +53,14 @@ class AveragePooling(nn.Module):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        self.norm = norm_layer(site.channels, site.norm)
+        self.norm, self.across = norm_layer(site.channels, site.norm), 0 if site.flat else 1
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and piecewise(self, x):
+        if not torch.jit.is_scripting() and self.across and piecewise(self, x):
             return join(map(F.gelu, map(self.norm, mean_slabs(x))), x.shape)
-        padded = F.pad(x, [0, 0, 1, 1, 1, 1, 1, 1])  # the operator's own padding refuses grids thinner than 3
-        pooled = F.avg_pool3d(padded.permute(0, 4, 1, 2, 3), 3, stride=1)
+        # The operator's own padding refuses grids thinner than 3.
+        padded = F.pad(x, [0, 0, 1, 1, 1, 1, self.across, self.across])
+        pooled = F.avg_pool3d(padded.permute(0, 4, 1, 2, 3), [2 * self.across + 1, 3, 3], stride=1)
         return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
 
 

@@ -14,6 +14,7 @@ class Site:
         shifted: whether this is one of the alternate blocks whose windows are shifted.
         relative_bias: whether position is encoded by a relative bias.
         norm: whether layer norms are built.
+        flat: whether the slices are too thick to be neighbours here, so that each is mixed by itself.
     """
 
     channels: int
@@ -22,3 +23,4 @@ class Site:
     shifted: bool = False
     relative_bias: bool = False
     norm: bool = True
+    flat: bool = False

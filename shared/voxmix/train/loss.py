@@ -41,13 +41,14 @@ class DiceCrossEntropy(nn.Module):
     """Mean cross-entropy minus the organs' mean soft Dice, in float32. Dice sums over the batch and over all ranks.
 
     Where an organ was not contoured, its probability counts as background and the sample stays out of its Dice.
+    Without ``batch_dice``, each sample has a Dice of its own.
     """
 
     takes_partial_labels = True
 
-    def __init__(self, smooth: float = 1e-5) -> None:
+    def __init__(self, smooth: float = 1e-5, batch_dice: bool = True) -> None:
         super().__init__()
-        self.smooth = smooth
+        self.smooth, self.batch_dice = smooth, batch_dice
 
     def forward(self, logits: Tensor, target: Target) -> Tensor:
         label, contoured = split_target(target, logits)
@@ -62,7 +63,7 @@ class DiceCrossEntropy(nn.Module):
 
         p = log_p.exp()
         truth = torch.zeros_like(p).scatter_(1, label, 1.0)
-        return -picked.mean() - _mean_dice(p, truth, contoured, self.smooth, first=1)
+        return -picked.mean() - _mean_dice(p, truth, contoured, self.smooth, self.batch_dice, first=1)
 
 
 class RegionDiceCrossEntropy(nn.Module):
@@ -73,15 +74,15 @@ class RegionDiceCrossEntropy(nn.Module):
 
     takes_partial_labels = True
 
-    def __init__(self, regions: Sequence[Sequence[int]], smooth: float = 1e-5) -> None:
+    def __init__(self, regions: Sequence[Sequence[int]], smooth: float = 1e-5, batch_dice: bool = True) -> None:
         super().__init__()
-        self.regions, self.smooth = regions, smooth
+        self.regions, self.smooth, self.batch_dice = regions, smooth, batch_dice
 
     def forward(self, logits: Tensor, target: Target) -> Tensor:
         truth, contoured = region_target(target, self.regions)
         logits, truth = logits.flatten(2).float(), truth.flatten(2).float()
         entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(2)
-        return (entropy * contoured).mean() - _mean_dice(logits.sigmoid(), truth, contoured, self.smooth)
+        return (entropy * contoured).mean() - _mean_dice(logits.sigmoid(), truth, contoured, self.smooth, self.batch_dice)
 
 
 def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
@@ -93,10 +94,11 @@ def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Ten
     return masks, torch.stack([target.contoured[:, list(classes)].all(1) for classes in regions], dim=1)
 
 
-def _mean_dice(p: Tensor, truth: Tensor, contoured: Tensor, smooth: float, first: int = 0) -> Tensor:
+def _mean_dice(p: Tensor, truth: Tensor, contoured: Tensor, smooth: float, batch: bool, first: int = 0) -> Tensor:
     """Over the maps from number ``first`` on that any sample has had drawn."""
     by_sample = torch.stack([(p * truth).sum(2), p.sum(2) + truth.sum(2), torch.ones_like(p[..., 0])])
-    overlap, size, samples = ranks.total((by_sample * contoured).sum(1)[:, first:])
+    by_sample = (by_sample * contoured)[..., first:]
+    overlap, size, samples = ranks.total(by_sample.sum(1)) if batch else by_sample
     dice = (2 * overlap + smooth) / (size + smooth + 1e-8)
     drawn = samples > 0
     return (dice * drawn).sum() / drawn.sum().clamp(min=1)
