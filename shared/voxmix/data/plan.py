@@ -106,9 +106,7 @@ def make_plan(
     to the range of the organs. ``normalise`` may be ``unit``, which maps that window to 0..1, or ``nonzero``.
     A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
     """
-    native = target_spacing(surveys)
-    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
-    order = [first, *(axis for axis in range(3) if axis != first)]
+    native, order = target_spacing(surveys), axis_order(surveys)
     target = native[order] if spacing is None else np.array(spacing, dtype=float)
     if patch_size is None:
         size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)[order]
@@ -154,6 +152,13 @@ def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
     if spacing[coarse] > 3 * np.delete(spacing, coarse).max() and 3 * shape[coarse] < np.delete(shape, coarse).min():
         spacing[coarse] = np.percentile(spacings[:, coarse], 10)
     return spacing
+
+
+def axis_order(surveys: Sequence[Survey]) -> list[int]:
+    """The plan's axes as indices into S, A and R. An axis that is clearly coarser than S comes first."""
+    native = target_spacing(surveys)
+    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
+    return [first, *(axis for axis in range(3) if axis != first)]
 
 
 def coarsen(spacing: np.ndarray, extent_mm: np.ndarray, patch_voxels: int) -> np.ndarray:

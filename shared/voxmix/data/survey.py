@@ -43,6 +43,7 @@ class Survey:
         has_air: for each channel, whether it reaches the Hounsfield value of air.
         sample: (channels, n) intensities inside the organs.
         segments: the values and names that the label file itself gives.
+        nonzero_shape: of the box round the voxels that are not zero in some channel.
     """
 
     files_hash: str
@@ -56,6 +57,7 @@ class Survey:
     warnings: Sequence[str]
     sample: np.ndarray = field(repr=False, compare=False)
     segments: Sequence[tuple[int, str]] = ()
+    nonzero_shape: Sequence[int] = ()
 
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
@@ -117,9 +119,9 @@ class Surveyor:
         if path and path.is_file():
             with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
-                return Survey(
-                    **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
-                )
+                if "nonzero_shape" in facts:  # a new key would orphan the prepared case too
+                    organs = [Organ(**organ) for organ in facts["organs"]]
+                    return Survey(**facts | {"organs": organs}, sample=stored["sample"])
         survey = _survey(*self.read(case), key, self.max_sample)
         if path and not self._read_only:
             facts = asdict(survey)
@@ -157,5 +159,12 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
         organs=organs,
         warnings=warnings,
         segments=segments,
+        nonzero_shape=_nonzero_shape(image.array),
         sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )
+
+
+def _nonzero_shape(channels: np.ndarray) -> list[int]:
+    filled = channels.any(axis=0)
+    along = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    return [int(one[-1] - one[0] + 1) for one in along] if along[0].size else list(filled.shape)
