@@ -108,8 +108,7 @@ def make_plan(
     to the range of the organs. ``normalise`` may be ``unit``, which maps that window to 0..1, or ``nonzero``.
     A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
     """
-    native = target_spacing(surveys)
-    order = axis_order(native)
+    native, order = target_spacing(surveys), axis_order(surveys)
     target = native[order] if spacing is None else np.array(spacing, dtype=float)
     if patch_size is None:
         size_mm, extent_mm = (one[order] for one in usual_sizes(surveys))
@@ -155,9 +154,10 @@ def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
     return spacing
 
 
-def axis_order(spacing: np.ndarray) -> list[int]:
-    """The axes S, A and R as the plan has them: in that order, unless another is clearly the slice axis."""
-    first = int(spacing.argmax()) if spacing[0] < spacing.max() / 1.5 else 0
+def axis_order(surveys: Sequence[Survey]) -> list[int]:
+    """The plan's axes as indices into S, A and R. An axis that is clearly coarser than S comes first."""
+    native = target_spacing(surveys)
+    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
     return [first, *(axis for axis in range(3) if axis != first)]
 
 
