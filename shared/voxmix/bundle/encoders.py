@@ -7,7 +7,7 @@ from torch import nn
 
 from ..data.plan import Plan
 from ..errors import VoxmixError, unknown
-from ..nets import BaselineUNet, MixerUNet
+from ..nets import MixerUNet, unet
 from ..nets.published import SwinUNETR
 from ..settings.networks import NETWORKS
 from ..settings.variants import VARIANTS
@@ -53,4 +53,4 @@ def build_encoder(
     arguments = {"in_channels": in_channels, "checkpointing": checkpointing, **architecture}
     if name in NETWORKS:
         return SwinUNETR(**arguments)
-    return MixerUNet(**arguments, **mixing, patch_size=patch_size) if mixing else BaselineUNet(**arguments)
+    return MixerUNet(**arguments, **mixing, patch_size=patch_size) if mixing else unet(**arguments)

@@ -1,6 +1,6 @@
 """From settings and data to a plan, an architecture and a network that is ready to train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..data.regions import task_regions
 from ..errors import VoxmixError, some
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer_unet import MixerUNet, per_stage
+from ..nets.topology import token_size, topology
 from ..train.prior import lean_to_background
 from .cohort import Cohort, Items
 from .initial_weights import ablated, load_pretrained
@@ -72,7 +73,11 @@ def choose_plan(
         normalise=settings.normalise or "standard",
         multiple=multiple,
     )
-    if patch_size is None and hasattr(settings, "config"):
+    if settings.own_slices:
+        if plan.patch_size[0] != 1:
+            raise VoxmixError(f"own_slices needs patches of one slice, not of {plan.patch_size}. Set patch_size.")
+        plan = replace(plan, own_slices=True)
+    if (patch_size is None or "patch_size" in settings.chosen) and hasattr(settings, "config"):
         plan = fit_to_network(settings, plan)
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
@@ -92,7 +97,9 @@ def fit_architecture(
     if "stages" not in found and (lists := [name for name, value in found.items() if isinstance(value, list)]):
         raise VoxmixError(f"{lists[0]} is {found[lists[0]]}, but this network scales as a whole. Give one number.")
     if found.get("token_size") == "auto":
-        found["token_size"] = [1 if side > 2.5 * min(plan.spacing) else 2 for side in plan.spacing]
+        found["token_size"] = token_size(plan.spacing, plan.patch_size)
+    if found.get("strides", "fixed") != "fixed" or found.get("kernels", "fixed") != "fixed":
+        found |= _levels(found, plan, mixer is not None)
     if found.get("stages") == "auto":
         shortest = min(side // token for side, token in zip(plan.patch_size, found["token_size"], strict=True))
         found["stages"] = 2 + (shortest >= 8) + (shortest >= 32) + (mixer is None)  # the U-Net has no embedding
@@ -110,6 +117,22 @@ def fit_architecture(
             lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples
         )
     return found | ({"ablate": ablate} if ablate else {})
+
+
+def _levels(found: Mapping[str, Any], plan: Plan, tokens: bool) -> dict[str, Any]:
+    """``stages``, ``strides`` and ``kernels``. Those that are not lists follow the spacing, by nnU-Net's rule."""
+    token = np.array(found["token_size"] if tokens else [1, 1, 1])
+    ruled = topology((plan.spacing * token).tolist(), np.ceil(plan.patch_size / token).tolist())
+    lists = {name: found[name] for name in ("strides", "kernels") if isinstance(found[name], list)}
+    most = 4 if tokens else 5 if found.get("layout") == "compact" else len(ruled[0])
+    if (stages := found.get("stages", "auto")) == "auto":
+        stages = max(map(len, lists.values()), default=max(min(len(ruled[0]), most), 2))
+    for name, given in lists.items():
+        if len(given) != stages or (name == "strides" and given[0] != [1, 1, 1]):
+            first = ", the first 1,1,1" * (name == "strides")
+            raise VoxmixError(f"{name} is {given}, but there are {stages} stages. Give a triple for each{first}.")
+    strides, kernels = (ruled[0] + [[1, 1, 1]] * stages)[:stages], (ruled[1] + ruled[1][-1:] * stages)[:stages]
+    return {"stages": stages, "strides": strides, "kernels": kernels} | lists
 
 
 def start_network(network: nn.Module, device: torch.device, settings: Settings, plan: Plan, variant: str) -> nn.Module:

@@ -137,7 +137,7 @@ class Run(ABC):
             f"{'×'.join(f'{side:.3g}' for side in plan.spacing)} mm, on {self.trainer.state.device}"
         )
         if self.settings.preset == "thesis" and self.trainer.state.device.type == "cpu":
-            say("note: the thesis preset is meant for a GPU. --preset cpu learns in minutes.")
+            say("note: the thesis preset is meant for a GPU. --preset auto learns in minutes.")
         self.schedule.budget.check_preparation()
         self.history.listeners.append(self._draw_now_and_then)
         self._drawn_at = time.monotonic()

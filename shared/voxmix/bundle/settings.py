@@ -28,6 +28,7 @@ from ..store.record import Record, read_record
 
 __all__ = ["ADDED", "ARCHITECTURE", "INHERITED", "PREDICTION", "PRESET", "RECIPE", "RUN", "SETTINGS", "SINCE_0_2"]
 __all__ += ["SPECIAL", "Setting", "Settings"]
+_FIRST_ARCHITECTURE = {name: ADDED[name] for name in ("strides", "kernels", "layout")}
 
 
 class Settings(Table):
@@ -48,7 +49,8 @@ class Settings(Table):
         self.bundle_root, self.preset, self.next_round = path(bundle_root), str(preset).strip().lower(), False
         if presets and self.preset not in presets:
             raise unknown("preset", preset, presets)
-        self._defaults = read_settings(presets[self.preset]) if presets else {}
+        self.chosen, self.reasons = {}, {}
+        self.preset_values = read_settings(presets[self.preset]) if presets else {}
         if (config := RunConfig.find()) and config.building == "settings":
             self.config = config
             self.bundle_root = config.folder if self.bundle_root == Path() else self.bundle_root
@@ -62,13 +64,16 @@ class Settings(Table):
         return read_record(self.pretrained) if self.pretrained and self.pretrained.is_dir() else None
 
     def _take(self, given: Mapping[str, Any]) -> None:
-        self.given, defaults = read_settings(given), dict(self._defaults)
+        self.given, defaults = read_settings(given), dict(self.preset_values)
         if task := self.given.get("task"):
             fitted = (defaults | self.given).get("patch_size") == "auto"
             defaults |= read_settings(TASKS[task]) | ({"patch_size": "auto", "spacing": "auto"} if fitted else {})
+        self.chosen = {name: value for name, value in self.chosen.items() if self.given.get(name, "auto") == "auto"}
+        self.given = {name: value for name, value in self.given.items() if name not in self.chosen}
+        defaults |= self.chosen
         if "pretrained" in self.given and not _is_weights(self.given["pretrained"]):
             self.given["pretrained"] = find_trained(self.given["pretrained"])
-            inherited = read_record(self.given["pretrained"]).architecture
+            inherited = _FIRST_ARCHITECTURE | read_record(self.given["pretrained"]).architecture
             defaults |= {name: inherited[name] for name in defaults.keys() & inherited.keys() - {"drop_path"}}
         if self.given.keys() & {"width", "pretrained"} and "parameter_ratio" in defaults:
             defaults["parameter_ratio"] = 0
@@ -78,7 +83,9 @@ class Settings(Table):
         """Settings that are expressions come second, so that they can refer to the others."""
         written, forced = self.config.written, self._round_of_monai_label()
         # A name that only other bundles have is free for the user's own id, if something refers to it.
-        foreign = set() if "encoder" in self._defaults else {*ARCHITECTURE, *SPECIAL} - {*self._defaults, "task"}
+        foreign = (
+            set() if "encoder" in self.preset_values else {*ARCHITECTURE, *SPECIAL} - {*self.preset_values, "task"}
+        )
         foreign &= set(references(written)) - passed.keys()
         names = self.names = [name for name in SETTINGS if name in written and name not in foreign]
         given = {name: written[name] for name in names if written[name] != from_preset(name) and name not in passed}
@@ -88,6 +95,20 @@ class Settings(Table):
             self._publish([name for name in names if name not in later], settings=self)
             self._take(given | {name: self.config.get(name) for name in later} | dict(passed) | forced)
         self._publish(names)
+        if self.preset == "auto" and not (written["trained"] and self.keep_plan):
+            self._fit_to_data()
+
+    def _fit_to_data(self) -> None:
+        """The config's cases and device need the settings, so they get them as they are until now."""
+        from .auto import choose  # it needs the cohort, which needs this class
+
+        self._publish(self.names, settings=self)
+        if not (choices := choose(self)):
+            return
+        self.preset_values |= choices.start
+        self.chosen, self.reasons = read_settings(choices.values), choices.reasons
+        self._take(self.given)
+        self._publish(self.names)
 
     def _publish(self, names: list[str], **more: Any) -> None:
         """``@name`` then gives the checked value. Paths stay the text that they were, which configs append to."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import ranks
 from ..console import say
+from ..data.cases import Case
 from ..data.patches import PatchDataset
 from ..data.plan import Plan
 from ..errors import VoxmixError
@@ -33,6 +34,7 @@ from .cohort import Cohort
 from .guard import check_config, find_target
 from .rehearsal import rehearse
 from .resumable import Run
+from .set_aside import Trial, cases_to_set_aside
 from .settings import Settings
 from .validation import Validation
 
@@ -104,6 +106,10 @@ class TrainingRun(Run):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):
             say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
+        self.trial, patches = Trial(self.settings, self.plan, self.evaluator), self.trainer.data_loader.dataset
+        if self.settings.set_aside and self.trial.is_open:
+            aside = cases_to_set_aside(self.dataset.cases, self.surveys, self.settings.set_aside)
+            self.trial.items = patches.set_aside(aside)
         self.validation = Validation(self.evaluator, self.metric, self.schedule.budget, self.plan, self.surveys)
         self.locator = ranks.gather(self._locator() if ranks.rank() == 0 else None)[0]
         if search := getattr(self.evaluator.inferer, "search", None):
@@ -121,10 +127,11 @@ class TrainingRun(Run):
         if steps < MIN_STEPS or not worth_locating(self.plan, self.surveys):
             return None
         patches.prepare()
+        cases = [Case.from_item(item) for item in patches.data]
         locator = train_locator(
-            [patches.cache.entry(case) for case in self.dataset.cases],
+            [patches.cache.entry(case) for case in cases],
             self.plan,
-            self.surveys,
+            self.cases.surveyor.all(cases),
             steps=steps,
             seed=settings.seed,
             device=self.trainer.state.device,
@@ -137,7 +144,8 @@ class TrainingRun(Run):
     @contextmanager
     def _training(self) -> Iterator[None]:
         patches_a_step = self.trainer.data_loader.dataset.patches_per_step / ranks.count()
-        self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step)
+        trials = len(self.trial.items) * len(self.trial.options["mirror"])
+        self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step, trials)
         self.checkpoint.hurry = self.validation.cut_short
         self.validation.keep_to_budget()
         with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice):
@@ -154,6 +162,8 @@ class TrainingRun(Run):
         draw_learning_curve(self.out / folder.LOGS / CURVE.name, self.history.entries)
 
     def _finish(self, identity: dict[str, Any]) -> None:
+        self.validation.keep_to_budget()
+        self.trial.run()
         scores, self._failure = self.validation.run(), self.validation.failure
         for name, value in (others := self.evaluator.other_metrics).items():
             say(f"{name}: {value:.4g}")
@@ -167,6 +177,7 @@ class TrainingRun(Run):
                 validated=len({score.case for score in scores}),
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
+                set_aside=self.trial.report,
                 volume_range_ml=volume_ranges(self.surveys),
                 faces_reached=usual_faces(self.surveys),
             )

@@ -37,11 +37,19 @@ class Validation:
         self._writing_seconds = 5 + 4e-8 * count_parameters(evaluator.network)
         size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)
         shape = np.rint(plan.ordered(size_mm) / plan.spacing).astype(int)
-        self._passes = evaluator.inferer.passes(shape) if isinstance(evaluator.inferer, SlidingWindows) else 1
+        self._passes = 1.0  # in training patches' worth
+        if isinstance(windows := evaluator.inferer, SlidingWindows):
+            self._passes = (
+                windows.passes(shape) * np.prod(windows.sized_for(shape).patch_size) / np.prod(plan.patch_size)
+            )
 
-    def reserve(self, patch_seconds: float) -> float:
-        """Seconds to leave for validating and for writing the bundle, if training on one patch takes this long."""
-        scoring = len(self.evaluator.data_loader) * (_SCAN_SECONDS + self._passes * _FORWARD_SHARE * patch_seconds)
+    def reserve(self, patch_seconds: float, trials: int = 0) -> float:
+        """Seconds to leave for validating and for writing the bundle, if training on one patch takes this long.
+
+        ``trials`` is the number of other scans that are predicted first.
+        """
+        scans = len(self.evaluator.data_loader) + trials
+        scoring = scans * (_SCAN_SECONDS + self._passes * _FORWARD_SHARE * patch_seconds)
         return self._writing_seconds + min(scoring, _SHARE * self.budget.seconds)
 
     def keep_to_budget(self) -> None:

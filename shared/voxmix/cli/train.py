@@ -3,7 +3,7 @@
 RUN becomes a trained bundle. If the run is interrupted, the same command resumes it.
 
 example:
-  voxmix train conv data/pelvis runs/pelvis --preset cpu --max_minutes 10
+  voxmix train conv data/pelvis runs/pelvis --preset auto --max_minutes 10
 """
 
 import argparse
@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data", metavar="DATA", type=Path, help="a Decathlon, nnU-Net or KiTS folder, or images/ and labels/"
     )
     parser.add_argument("out", metavar="RUN", type=Path, help="the folder for the trained bundle")
-    parser.add_argument("--preset", help="'thesis' (the default; needs a GPU) or 'cpu' (narrow; learns in minutes)")
+    parser.add_argument(
+        "--preset", help="'auto' (fitted to the data, device and time), 'thesis' (the default; needs a GPU) or 'cpu'"
+    )
     add_overrides(parser, [*RUN, *PRESET])
 
 

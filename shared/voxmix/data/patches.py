@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,12 @@ class PatchDataset(Dataset):
 
     def __len__(self) -> int:
         return len(self.data)
+
+    def set_aside(self, names: Collection[str]) -> list[Mapping[str, Any]]:
+        """Cut no patch from the cases of these names, and return their items."""
+        aside = [item for item in self.data if Case.from_item(item).name in names]
+        self.data, self._cases = [item for item in self.data if item not in aside], []
+        return aside
 
     def prepare(self) -> None:
         """Fill the cache. Building the data set touches no file; reading from it needs this first."""

@@ -72,7 +72,7 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
         patch = patch if variant.positional else {}
         return ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
     if variant.mixer is None:
-        return ours("nets.BaselineUNet", **channels, **architecture)
+        return ours("nets.unet", **channels, **architecture)
     return ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
 
 
@@ -93,12 +93,14 @@ def _regions(variant: Variant) -> Config:
 def _losses(variant: Variant) -> Config:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
     weights = list(variant.weights) if isinstance(variant, Network) else weights
-    of_classes = ours("train.DiceCrossEntropy", smooth=1e-5)
+    of_classes = ours("train.DiceCrossEntropy", smooth=1e-5, **from_settings("batch_dice"))
     if not _has_tasks(variant):
         return {"loss": ours("train.DeepSupervision", loss=of_classes, weights=weights)}
     return {
         "class_loss": of_classes,
-        "region_loss": ours("train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5),
+        "region_loss": ours(
+            "train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5, **from_settings("batch_dice")
+        ),
         "loss": ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
     }
 
@@ -106,7 +108,7 @@ def _losses(variant: Variant) -> Config:
 def _inferer(variant: Variant) -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
     search = ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
-    windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap"), "mirror_dims": mirror}
+    windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap", "window_scale"), "mirror_dims": mirror}
     return ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
 
 
@@ -120,13 +122,13 @@ def _to_mask() -> list[Config]:
 def _optimizer(variant: Variant) -> Config:
     common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **from_settings("weight_decay")}
     if "beta2" not in variant.presets["thesis"]:
-        return {"_target_": "torch.optim.SGD", **common, **from_settings("momentum"), "nesterov": True}
+        return ours("train.sgd_or_adamw", **common, **from_settings("momentum", "optimiser"), nesterov=True)
     betas = "$(@settings.momentum, @settings.beta2)"
     return {"_target_": "torch.optim.AdamW", **common, "betas": betas, "eps": 1e-7, "fused": True}
 
 
 def _augmentation() -> Config:
-    def chance(probability: float) -> str:
+    def chance(probability: float | str) -> str:
         return f"${probability} * @settings.augment"
 
     return compose(
@@ -134,11 +136,12 @@ def _augmentation() -> Config:
             "data.sampling.SamplePatchd",
             patch_size="$@plan.patch_size",
             spacing="$@plan.spacing",
-            rotate_prob=chance(0.2),
+            rotate_prob=chance("@settings.warp_prob"),
             degrees=30,
-            scale_prob=chance(0.2),
-            scale=[0.7, 1.4],
+            scale_prob=chance("@settings.warp_prob"),
+            scale="$@settings.scale_range",
             order="$@settings.warp_order",
+            **from_settings("in_plane", "full_turn"),
         ),
         {"_target_": "RandGaussianNoised", "keys": "image", "prob": chance(0.1), "std": 0.1},
         ours("data.augment.RandBlurd", prob=chance(0.1), limits=[0.5, 1.0]),
@@ -157,7 +160,13 @@ def _task_augmentation() -> Config:
 
     plan = {"patch_size": "$@plan.patch_size", "spacing": "$@plan.spacing"}
     return compose(
-        ours("data.sampling.SamplePatchd", **plan, rotate_prob=chance("rotate"), order="$@settings.warp_order"),
+        ours(
+            "data.sampling.SamplePatchd",
+            **plan,
+            rotate_prob=chance("rotate"),
+            order="$@settings.warp_order",
+            **from_settings("in_plane", "full_turn"),
+        ),
         {
             "_target_": "RandAffined",
             "_disabled_": "$not @settings.affine_prob",

@@ -98,6 +98,11 @@ class ScanEvaluator(SupervisedEvaluator):
             raise VoxmixError(f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0]}")
 
     @property
+    def transforms(self) -> Sequence[Any]:
+        """The steps of the postprocessing."""
+        return getattr(self._postprocessing, "transforms", ())
+
+    @property
     def other_metrics(self) -> dict[str, float]:
         """The latest value of each metric that is one number, and not ours."""
         found = {

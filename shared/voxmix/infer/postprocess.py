@@ -129,15 +129,15 @@ class KeepLargestd(MapTransform):
     Args:
         organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
             cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
-            that has a ``sure`` voxel.
+            that has a ``sure`` voxel. ``"doubtful"`` cleans every organ in that way.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
         super().__init__("pred")
-        self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
+        self.values = plan.single_piece if organs == "auto" else plan.label_values if organs else ()
         self.together = bool(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
         self.names = {1: next(iter(plan.regions))} if self.together else {one: plan.labels[one] for one in self.values}
-        self.careful = organs == "auto"
+        self.careful = organs in ("auto", "doubtful")
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.values:

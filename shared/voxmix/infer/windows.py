@@ -40,6 +40,7 @@ class SlidingWindows(Inferer):
         device: where the result is summed; by default with the input, or on the host if it does not fit there.
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
         regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
+        window_scale: along each side that is longer than one voxel, a window may be this many patches long.
     """
 
     _leading = False
@@ -54,15 +55,27 @@ class SlidingWindows(Inferer):
         device: str | torch.device | None = None,
         search: Any = None,
         regions: Sequence[Sequence[int]] = (),
+        window_scale: float = 1,
     ) -> None:
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
-        self.batch_voxels, self.search, self.regions = batch_voxels, search, regions
-        dims = [dim + 2 for dim in mirror_dims if patch_size[dim] > 1]
+        self.batch_voxels, self.search, self.regions, self.window_scale = batch_voxels, search, regions, window_scale
+        self.mirror_along(mirror_dims)
+
+    def mirror_along(self, mirror_dims: Sequence[int]) -> None:
+        dims = [dim + 2 for dim in mirror_dims if self.patch_size[dim] > 1]
         self.flips = [list(chosen) for n in range(len(dims) + 1) for chosen in itertools.combinations(dims, n)]
 
     def passes(self, shape: Sequence[int]) -> int:
         """How many forward passes an input of this spatial shape takes."""
-        return len(self.flips) * math.prod(map(len, self._starts(shape)))
+        return len(self.flips) * math.prod(map(len, self.sized_for(shape)._starts(shape)))
+
+    def sized_for(self, shape: Sequence[int]) -> "SlidingWindows":
+        """A copy whose ``patch_size`` is the window that an input of this spatial shape gets."""
+        sized = copy.copy(self)
+        sides = zip(self.patch_size, shape, strict=True)
+        sized.patch_size = [1 if one == 1 else min(max(one, side), int(one * self.window_scale)) for one, side in sides]
+        sized.window_scale = 1
+        return sized
 
     def __call__(
         self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, leading: bool = False, **kwargs: Any
@@ -73,7 +86,7 @@ class SlidingWindows(Inferer):
             return network(views, *args, **kwargs)
 
         def run(device: str | torch.device | None) -> Any:
-            windows = copy.copy(self)
+            windows = self.sized_for(image.shape[2:])
             windows.device, windows._leading = device, leading
             return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
 

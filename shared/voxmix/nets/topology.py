@@ -33,3 +33,9 @@ def topology(spacing: Sequence[float], patch_size: Sequence[float], min_edge: in
 def total_stride(strides: Sequence[Sequence[int]]) -> list[int]:
     """What each side of a patch must be a multiple of."""
     return [math.prod(axis) for axis in zip(*strides, strict=True)]
+
+
+def token_size(spacing: Sequence[float], patch_size: Sequence[int], long_from: float = math.inf) -> list[int]:
+    """Two voxels, and one along a coarse axis. Twice that along a side of the patch that is ``long_from`` or more."""
+    sides = zip(spacing, patch_size, strict=True)
+    return [(1 if mm > 2.5 * min(spacing) or side == 1 else 2) << (side >= long_from) for mm, side in sides]

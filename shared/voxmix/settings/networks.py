@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .table import ARCHITECTURE
-from .variants import PRESETS, VARIANTS, Variant
+from .variants import PRESETS, SHORT_RUN, VARIANTS, Variant
 
 ROY = "S. Roy et al., Transformer Utilization in Medical Image Segmentation Networks, arXiv:2304.04225"
 TANG = (
@@ -53,9 +53,12 @@ class Network(Variant):
     def presets(self) -> dict[str, dict[str, Any]]:
         own = {"ablate": False} | self.thesis
         unused = {*ARCHITECTURE, "checkpointing"}
-        thesis, cpu = ({key: one[key] for key in one if key not in unused} for one in PRESETS.values())
+        thesis, cpu, short = (
+            {key: one[key] for key in one if key not in unused} for one in (*PRESETS.values(), SHORT_RUN)
+        )
         # The cpu preset keeps its own recipe, and takes only what it does not have from the full size.
-        return {"thesis": thesis | _RECIPE | own, "cpu": own | cpu | self.cpu}
+        cpu = own | cpu | self.cpu
+        return {"thesis": thesis | _RECIPE | own, "cpu": cpu, "auto": cpu | short | {"learning_rate": 2e-3} | self.auto}
 
 
 _ROWS = (

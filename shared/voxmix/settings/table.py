@@ -16,6 +16,7 @@ _NOTHING, _WEIGHTS, _PATCHES, _MASKS = Affects.NOTHING, Affects.WEIGHTS, Affects
 _COUNT, _POSITIVE, _SHARE, _AUTO, _WIDTH = count(1), real(0, above=True), real(0, 1), word("auto"), count(1, 2**14)
 _AXES = ("left-right", "anterior-posterior", "superior-inferior")
 _STUDY_SETS_IT, _NO_TEST_PATIENT = "the study sets it", "a run sees no test patient while it trains. Remove it"
+_LEVELS, _ODD = word("fixed", "auto"), either(count(1, 1), count(3, 3))
 _ENDLESS = 10**7
 
 
@@ -24,12 +25,15 @@ class Table:
 
     Attributes:
         given, values: the settings that the config gives, and those over the preset's.
+        chosen, reasons: what the preset ``auto`` chose for the data, and why.
         config, names: the config that they are part of, and those of its ids that are settings.
         next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
     """
 
     given: dict[str, Any]
     values: dict[str, Any]
+    chosen: dict[str, Any]
+    reasons: dict[str, str]
     bundle_root: Path
     preset: str
     next_round: bool
@@ -52,6 +56,10 @@ class Table:
                           not_in_study="it would give faster arms more steps. Use max_steps")
     max_steps = Setting(_COUNT, "optimiser steps; replaces the preset's length",
                         _RUN, _PATCHES, local=True, equal=True, to_encoder=True)
+    memory_gb = Setting(real(0.25, 1024), "preset auto: the memory that a training step may take (default: the GPU's)",
+                        _RUN, _NOTHING, local=True, equal=True)  # what it chooses counts by itself
+    dry_run = Setting(flag, "print the recipe with its reasons, memory and time, and do not train",
+                      _RUN, _NOTHING, False, local=True, not_in_study="pass --dry_run to the command")
     pretrained = Setting(path, "a trained bundle to start from, by name or folder, or a Swin encoder's file",
                          _RUN, _WEIGHTS, local=True,
                          not_in_study="its data must be checked against the test patients. Use 'pretraining'")
@@ -107,6 +115,8 @@ class Table:
                          _RECIPE, _PATCHES, [64, 128, 128], cpu="auto")
     patch_voxels = Setting(_COUNT, "the most voxels in a patch whose size is 'auto'",
                            _RECIPE, _PATCHES, 64 * 128 * 128, cpu=32 * 48 * 32)
+    own_slices = Setting(flag, "leave each scan's slices as they are, for patches of one slice",
+                         _RECIPE, _PATCHES, False, since=("0.4", False))
     ct_window = Setting(either(_AUTO, limits), "the lowest and highest HU kept; 'auto' spans the organs",
                         _RECIPE, _PATCHES, "auto", since=("0.2", "auto"))
     background_logit = Setting(real(0, 20), "how far the untrained network leans to the background; 0 for not at all",
@@ -117,11 +127,23 @@ class Table:
                                _RECIPE, _PATCHES, 0.33, cpu=0.5)
     augment = Setting(real(0, 3), "multiplies every augmentation's probability except mirroring's",
                       _RECIPE, _PATCHES, 1.0, cpu=0.5)
-    warp_order = Setting(either(count(1, 1), count(3, 3)), "1 linear or 3 cubic rotation",
+    warp_prob = Setting(_SHARE, "the probability of a rotation, and of a scaling, before augment multiplies it",
+                        _RECIPE, _PATCHES, 0.2, since=("0.4", 0.2))
+    scale_range = Setting(several(real(0.25, 4), 2), "the smallest and the largest factor of that scaling",
+                          _RECIPE, _PATCHES, [0.7, 1.4], since=("0.4", [0.7, 1.4]))
+    in_plane = Setting(flag, "rotate and scale within the slices only",
+                       _RECIPE, _PATCHES, False, since=("0.4", False))
+    full_turn = Setting(_SHARE, "the share of rotations that take any angle within the slices, not up to 30°",
+                        _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
+    warp_order = Setting(_ODD, "1 linear or 3 cubic rotation",
                          _RECIPE, _PATCHES, 3, cpu=1)
     mirror_axes = Setting(either(none, several(word(*_AXES))),
                           "anatomical axes to mirror in training, unless a label has a side there",
                           _RECIPE, _PATCHES, list(_AXES), cpu=["left-right"])
+    batch_dice = Setting(flag, "the Dice loss pools the batch; False gives each patch its own",
+                         _RECIPE, _WEIGHTS, True, since=("0.4", True))
+    set_aside = Setting(real(0, 0.5), "the share of training patients, at most 8, on which clean-up and mirroring are tried",
+                        _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
     monitor_batches = Setting(count(0, math.inf), "held-out batches scored after each epoch",
                               _RECIPE, _WEIGHTS, 50, cpu=4, not_in_study=_NO_TEST_PATIENT)
     val_interval = Setting(count(0, math.inf), "epochs between whole-scan validations; 0 for only at the end",
@@ -145,6 +167,12 @@ class Table:
                      _NETWORK, _WEIGHTS, 4)
     token_size = Setting(either(_AUTO, several(count(1, 16), 3)), "voxels to a token",
                          _NETWORK, _WEIGHTS, [2, 4, 4], cpu="auto")
+    strides = Setting(either(_LEVELS, several(several(count(1, 2), 3))), "a triple a stage; 'auto' follows the spacing",
+                      _NETWORK, _WEIGHTS, "fixed", since=("0.4", "fixed"))
+    kernels = Setting(either(_LEVELS, several(several(_ODD, 3))), "a triple a stage; 'auto' follows the spacing",
+                      _NETWORK, _WEIGHTS, "fixed", since=("0.4", "fixed"))
+    layout = Setting(word("thesis", "planned", "compact"), "unet: the thesis's, nnU-Net's 'planned' or a 'compact' one",
+                     _NETWORK, _WEIGHTS, "thesis", since=("0.4", "thesis"), optional=True)
     drop_path = Setting(real(0, 0.9), "the highest rate of stochastic depth",
                         _NETWORK, _WEIGHTS, 0.2, cpu=0.0)
     ablate = Setting(either(flag, module_names), "True removes the Transformer; a list of names removes those modules",
@@ -156,9 +184,13 @@ class Table:
                      _PREDICT, _MASKS, True)
     overlap = Setting(real(0, 0.95), "the least overlap of neighbouring windows",
                       _PREDICT, _MASKS, 0.5)
+    window_scale = Setting(real(1, 8), "a window may be this many patches long, so that fewer cover a scan",
+                           _PREDICT, _MASKS, 1.0, since=("0.4", 1))
     largest_component = Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto' spares sure pieces",
                                 _PREDICT, _MASKS, False, cpu="auto")
 
+    optimiser = Setting(word("sgd", "adamw"), "unet: SGD with Nesterov's momentum, or AdamW",
+                        _SPECIAL, _WEIGHTS, since=("0.4", "sgd"), optional=True)
     slices = Setting(count(1, 1024), "2D networks: the slices that stand for each patch of a batch",
                      _SPECIAL, _PATCHES, optional=True)
     task = Setting(read_task, "swin_unetr: take the paper's settings for BTCV, or for Task01 to Task10",

@@ -10,8 +10,23 @@ PRESETS: dict[str, dict[str, Any]] = {
     "thesis": {name: row.default for name, row in _ROWS_OF_ALL.items()},
     "cpu": {name: row.default if row.cpu is None else row.cpu for name, row in _ROWS_OF_ALL.items()},
 }
+#: What ``auto`` starts from, over the ``cpu`` preset: the recipe for a short run. ``bundle.auto`` fits it to the data.
+SHORT_RUN: dict[str, Any] = {
+    "max_epochs": 40,
+    "steps_per_epoch": 100,
+    "learning_rate": 4e-3,
+    "weight_decay": 0.02,
+    "beta2": 0.99,
+    "foreground_share": 0.7,
+    "warp_prob": 1.0,
+    "scale_range": [0.8, 1.25],
+    "set_aside": 0.06,
+    "monitor_batches": 2,
+    "strides": "auto",
+    "kernels": "auto",
+}
 
-_UNET_ARCHITECTURE = ("width", "stages", "token_size", "ablate")
+_UNET_ARCHITECTURE = ("width", "stages", "token_size", "strides", "kernels", "layout", "ablate")
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,7 @@ class Variant:
         finding: what the thesis found.
         mixer: a name in ``MIXERS``, or ``None`` for the nnU-Net baseline.
         thesis, cpu: where it departs from that preset.
+        auto: where its short run departs from the usual one, and from its own ``cpu``.
     """
 
     name: str
@@ -33,6 +49,7 @@ class Variant:
     norm: bool = True
     thesis: dict[str, Any] = field(default_factory=dict)
     cpu: dict[str, Any] = field(default_factory=dict)
+    auto: dict[str, Any] = field(default_factory=dict)
 
     @property
     def mixing(self) -> dict[str, Any]:
@@ -41,8 +58,9 @@ class Variant:
 
     @property
     def presets(self) -> dict[str, dict[str, Any]]:
-        unused = () if self.mixer else ("beta2", *(name for name in ARCHITECTURE if name not in _UNET_ARCHITECTURE))
+        unused = {"layout"} if self.mixer else {"beta2", *ARCHITECTURE} - {*_UNET_ARCHITECTURE}
         merged = {"thesis": PRESETS["thesis"] | self.thesis, "cpu": PRESETS["cpu"] | self.cpu}
+        merged["auto"] = merged["cpu"] | SHORT_RUN | self.auto
         return {name: {key: one[key] for key in one if key not in unused} for name, one in merged.items()}
 
 
@@ -131,8 +149,9 @@ _ROWS = (
         "nnU-Net's plain U-Net, trained by SGD",
         "nnU-Net passed the Transformer only with more data. The thesis shows this as a plot, without figures.",
         mixer=None,
-        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99},
-        cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9},
+        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99, "optimiser": "sgd"},
+        cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9, "optimiser": "sgd"},
+        auto={"width": 16, "layout": "compact", "optimiser": "adamw"},
     ),
 )
 VARIANTS = {variant.name: variant for variant in _ROWS}

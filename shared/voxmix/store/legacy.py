@@ -16,6 +16,13 @@ from ..settings.table import ADDED, SINCE_0_2
 _PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
 #: What those releases left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = {"keep", "the voxel sizes", *SINCE_0_2}
+#: Today's text, and what those releases had in its place.
+_RESPELT = {
+    "$@settings.warp_prob * @settings.augment": "$0.2 * @settings.augment",
+    "$@settings.scale_range": [0.7, 1.4],
+    "voxmix.nets.unet": "voxmix.nets.BaselineUNet",
+    "voxmix.train.sgd_or_adamw": "torch.optim.SGD",
+}
 
 
 def earlier_plan(plan: Plan, surveys: Sequence[Survey]) -> dict[str, str]:
@@ -42,11 +49,16 @@ def as_recorded(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, 
 
 def as_first_released(part: Any) -> Any:
     """Without the references to later settings that the template has gained. A user's own argument stays."""
+    if isinstance(part, list):
+        return list(map(as_first_released, part))
     if not isinstance(part, Mapping):
-        return part
+        return _RESPELT.get(part, part) if isinstance(part, str) else part
 
     def is_added(key: str, value: Any) -> bool:
-        return key in {*ADDED, "amp_kwargs"} and (value == f"@{key}" or "@settings." in json.dumps(value, default=str))
+        text = json.dumps(value, default=str)
+        return key in {*ADDED, "amp_kwargs"} and (
+            value == f"@{key}" or "@settings." in text or "@architecture[" in text
+        )
 
     return {key: as_first_released(value) for key, value in part.items() if not is_added(key, value)}
 

@@ -100,10 +100,11 @@ def _train_config(settings: Table, record: Record) -> dict[str, Any]:
     # The user's own ids may hold data lists. Only those that something still refers to are kept.
     config = _with_referenced({name: one for name, one in config.items() if name in {*blank, *settings.names}}, config)
     for name in settings.names:
-        if name in ARCHITECTURE or (SETTINGS[name].local and name not in RUN):
+        refitted = settings.preset == "auto" and name in settings.given  # other data would get another value
+        if (name in ARCHITECTURE and not refitted) or (SETTINGS[name].local and name not in RUN):
             config[name] = None if name in config["settings"] else from_preset(name)  # an old config passes each on
     unset = {name: off for name, off in (("parameter_ratio", 0), ("ablate", False)) if name in config}
-    config["presets"][settings.preset] |= unset | record.architecture
+    config["presets"][settings.preset] |= settings.chosen | unset | record.architecture
     return config | {"preset": settings.preset, "trained": True, "stored_plan": plan_component(record.plan)}
 
 

@@ -66,7 +66,7 @@ def _change(key: Entry, entry: Entry, folder: Path, common: bool, own: tuple[str
         value = None if entry.is_blank else entry.read(name, SETTINGS[name].read)
         return name, str((folder / value).absolute()) if isinstance(value, Path) else value
     if name == "preset":
-        return name, entry.read(name, word("thesis", "cpu"))
+        return name, entry.read(name, word("thesis", "cpu", "auto"))
     value = entry.read(name, flag) if name == "norm" else _json(entry)
     if name == "mixer" and isinstance(value, dict):
         value.setdefault("_mode_", "callable")

@@ -10,6 +10,7 @@ from .gradients import ClipGradients
 from .history import History
 from .loss import DeepSupervision, DiceCrossEntropy, RegionDiceCrossEntropy, prepare_batch
 from .monitor import PatchMonitor
+from .optimiser import sgd_or_adamw
 from .schedule import Budget, Schedule
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "RegionDiceCrossEntropy",
     "Schedule",
     "prepare_batch",
+    "sgd_or_adamw",
 ]
 
 

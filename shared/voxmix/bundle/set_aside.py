@@ -1,0 +1,108 @@
+"""Choosing the clean-up and the mirroring by what they do on training patients that no patch was cut from."""
+
+import copy
+import hashlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import ranks
+from ..console import say
+from ..data.cases import Case
+from ..data.plan import Plan
+from ..data.split import patient_groups
+from ..data.survey import Survey
+from ..infer import KeepLargestd, ScanEvaluator, ScoreCased, SlidingWindows, ToScanGridd
+from ..infer.postprocess import sparing
+from ..infer.search import located_by
+from ..metrics.summary import mean_dice
+from .settings import Settings
+
+#: Fewer patients would decide by chance, and more would be missed in training.
+_FEWEST, _MOST = 2, 8
+
+
+def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: float) -> set[str]:
+    """The names of the cases of ``share`` of the patients. None of them is the last to show an organ."""
+    groups = patient_groups(cases, [one.scan_hash for one in surveys])
+    groups.sort(key=lambda group: min(hashlib.sha256(f"aside {case.patient}".encode()).digest() for case in group))
+    organs = {case.name: {organ.value for organ in one.organs} for case, one in zip(cases, surveys, strict=True)}
+    wanted, aside, taken = min(round(share * len(groups)), _MOST), set[str](), 0
+    for group in groups:
+        names = {case.name for case in group}
+        shown = set().union(*(organs[name] for name in names))
+        rest = [own for name, own in organs.items() if name not in names | aside]
+        if taken < wanted and shown and shown <= set().union(*rest):
+            aside, taken = aside | names, taken + 1
+    return aside if taken >= _FEWEST else set()
+
+
+class Trial:
+    """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle."""
+
+    def __init__(self, settings: Settings, plan: Plan, evaluator: ScanEvaluator) -> None:
+        self.settings, self.plan, self.evaluator = settings, plan, evaluator
+        self.items: list[Mapping[str, Any]] = []
+        self.report: dict[str, Any] = {}
+        can_mirror = any(plan.patch_size[dim] > 1 for dim in plan.mirror_dims)
+        # The preset's own comes first, and so wins a tie.
+        self.options = {
+            "mirror": [settings.mirror, not settings.mirror][: 1 + can_mirror],
+            "largest_component": list(dict.fromkeys([settings.largest_component, "doubtful", False])),
+        }
+        self.options |= {name: [settings.given[name]] for name in self.options.keys() & settings.given.keys()}
+
+    @property
+    def is_open(self) -> bool:
+        return math.prod(map(len, self.options.values())) > 1 and isinstance(self.evaluator.inferer, SlidingWindows)
+
+    def run(self) -> None:
+        scores: dict[tuple[Any, Any], list[Any]] = {}
+        tried = 0
+        for item in self.items if ranks.rank() == 0 else ():
+            if tried and time.monotonic() > self.evaluator.deadline:
+                break
+            for choice, own in self._try(item).items():
+                scores.setdefault(choice, []).extend(own)
+            tried += 1
+        dice, tried = ranks.gather(({choice: mean_dice(own) for choice, own in scores.items()}, tried))[0]
+        if not dice:
+            return
+        mirror, clean_up = max(dice, key=lambda choice: np.nan_to_num(dice[choice]))
+        self._adopt(mirror, clean_up)
+        rows = [{"mirror": one, "largest_component": other, "dice": value} for (one, other), value in dice.items()]
+        self.report = {"cases": len(self.items), "tried": tried, "choices": rows}
+        say(
+            f"On {tried} case(s) set aside, mirror {mirror} and largest_component {clean_up} did best: "
+            f"Dice {dice[mirror, clean_up]:.3f}, against {min(dice.values()):.3f} for the worst choice."
+        )
+
+    def _try(self, item: Mapping[str, Any]) -> dict[tuple[Any, Any], list[Any]]:
+        evaluator, plan, found = self.evaluator, self.plan, {}
+        scan, restore = evaluator.data_loader.dataset.transform(item), ToScanGridd(plan)
+        image = scan["image"].as_subclass(torch.Tensor)[None].to(evaluator.state.device)
+        for mirror in self.options["mirror"]:
+            windows = copy.copy(evaluator.inferer)
+            windows.mirror_along(plan.mirror_dims if mirror else [])
+            with (
+                evaluator.mode(evaluator.network),
+                torch.autocast("cuda", enabled=evaluator.amp, **evaluator.amp_kwargs),
+            ):
+                scores = windows(image, evaluator.network, **sparing(windows, restore, scan))[0]
+            masked = restore({**scan, **located_by(windows), "pred": scores})
+            for clean_up in self.options["largest_component"]:
+                cleaned = KeepLargestd(plan, clean_up)(masked)
+                found[mirror, clean_up] = ScoreCased(plan)(cleaned)["scores"]
+        return found
+
+    def _adopt(self, mirror: bool, clean_up: Any) -> None:
+        self.settings.values |= {"mirror": mirror, "largest_component": clean_up}
+        self.settings.chosen |= {"mirror": mirror, "largest_component": clean_up}
+        self.evaluator.inferer.mirror_along(self.plan.mirror_dims if mirror else [])
+        for step in self.evaluator.transforms:
+            if isinstance(step, KeepLargestd):
+                vars(step).update(vars(KeepLargestd(self.plan, clean_up)))
