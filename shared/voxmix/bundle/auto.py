@@ -19,6 +19,7 @@ from ..settings.variants import Variant
 from ..train.nnunet_plan import plan_like_nnunet
 from ..train.short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 from .cohort import Cohort
+from .memory import memory_limit
 from .settings import Settings
 
 #: The short recipe's steps in a minute on a CPU, and how many times as much a GPU does. They are not measured on the
@@ -26,8 +27,6 @@ from .settings import Settings
 _CPU_STEPS, _GPU_SPEED = 400, 60
 #: From this budget on, a GPU gets the full recipe.
 _LONG_MINUTES, _LONG_STEPS = 120, 25_000
-#: The most memory that is planned for unasked. nnU-Net's authors found little gain beyond it.
-_MOST_GB = 24
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 
@@ -56,13 +55,6 @@ def choose(settings: Settings) -> Choices | None:
         return None
     chooser = _Chooser(settings, cases, cases.dataset_of(data), torch.device(config.get("device")))
     return chooser.choose() if any(one.organs for one in chooser.surveys) else None
-
-
-def memory_limit(settings: Settings, device: torch.device) -> float | None:
-    """The GB that a step may take, if there is a limit."""
-    if settings.memory_gb or device.type != "cuda":
-        return settings.memory_gb
-    return min(round(torch.cuda.get_device_properties(device).total_memory / 2**30), _MOST_GB)
 
 
 class _Chooser:

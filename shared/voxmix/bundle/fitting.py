@@ -19,6 +19,7 @@ from ..nets.topology import token_size, topology
 from ..train.prior import lean_to_background
 from .cohort import Cohort, Items
 from .initial_weights import ablated, load_pretrained
+from .memory import fit_to_memory
 from .rehearsal import fit_to_network
 from .settings import ARCHITECTURE, Settings
 
@@ -79,6 +80,8 @@ def choose_plan(
         plan = replace(plan, own_slices=True)
     if (patch_size is None or "patch_size" in settings.chosen) and hasattr(settings, "config"):
         plan = fit_to_network(settings, plan)
+    if "patch_size" in settings.chosen and settings.layout != "planned":  # nnU-Net's planner has its own measure
+        plan = fit_to_network(settings, fit_to_memory(settings, plan, multiple or (1, 1, 1)))
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
     if not (regions := task_regions(settings.task, labels)):

@@ -31,6 +31,7 @@ from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
 from .cohort import Cohort
+from .dry_run import describe_run
 from .guard import check_config, find_target
 from .rehearsal import rehearse
 from .resumable import Run
@@ -49,6 +50,8 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     for name in _changed_in_validation(config):
         if name in ("preprocessing", "inferer", "postprocessing"):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
+    if settings.memory_gb and settings.preset != "auto":
+        raise VoxmixError(f"memory_gb has no effect on the preset {settings.preset}. Pass --preset auto too.")
     if settings.keep_plan and not (config["trained"] or settings.pretrained):
         raise VoxmixError("--keep_plan needs a plan to keep. Pass --pretrained too, or train a trained bundle.")
     if config["trained"] and not settings.pretrained:
@@ -97,6 +100,10 @@ class TrainingRun(Run):
         return len(self.evaluator.data_loader.dataset)
 
     def __call__(self) -> None:
+        if self.settings.dry_run:
+            cases = self.cases.dataset_of(self.trainer.data_loader.dataset.data).cases
+            parts = self.plan, self.architecture, self.network, self.trainer, list(self.cases.surveyor.all(cases))
+            return print(describe_run(self.settings, *parts))
         super().__call__()
         if self._failure:
             raise VoxmixError(f"the bundle is written, but in its validation {self._failure}")

@@ -38,7 +38,7 @@ class MixerUNet(nn.Module):
         depth: blocks in each stage.
         window: side of an attention window, in tokens.
         token_size: voxels to a token along each axis.
-        strides: for each stage, a triple by which it divides the grid. The first is (1, 1, 1). ``fixed`` halves all axes.
+        strides: for each stage, a triple by which it divides the grid, the first (1, 1, 1). ``fixed`` halves all axes.
         kernels: a triple for each stage. Where it begins with 1, the stage mixes each slice by itself, and so does the
             embedding if the first stage does. ``fixed`` mixes along all axes.
         patch_size: the usual input size. It sizes the learned encoding, and shrinks windows larger than their grid.

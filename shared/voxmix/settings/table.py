@@ -142,7 +142,7 @@ class Table:
                           _RECIPE, _PATCHES, list(_AXES), cpu=["left-right"])
     batch_dice = Setting(flag, "the Dice loss pools the batch; False gives each patch its own",
                          _RECIPE, _WEIGHTS, True, since=("0.4", True))
-    set_aside = Setting(real(0, 0.5), "the share of training patients, at most 8, on which clean-up and mirroring are tried",
+    set_aside = Setting(real(0, 0.5), "the share of training patients on which clean-up and mirroring are tried",
                         _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
     monitor_batches = Setting(count(0, math.inf), "held-out batches scored after each epoch",
                               _RECIPE, _WEIGHTS, 50, cpu=4, not_in_study=_NO_TEST_PATIENT)
@@ -186,7 +186,8 @@ class Table:
                       _PREDICT, _MASKS, 0.5)
     window_scale = Setting(real(1, 8), "a window may be this many patches long, so that fewer cover a scan",
                            _PREDICT, _MASKS, 1.0, since=("0.4", 1))
-    largest_component = Setting(either(_AUTO, flag), "keep one piece of each organ; 'auto' spares sure pieces",
+    largest_component = Setting(either(word("auto", "doubtful"), flag),
+                                "keep one piece of each organ; 'auto' and 'doubtful' spare sure pieces",
                                 _PREDICT, _MASKS, False, cpu="auto")
 
     optimiser = Setting(word("sgd", "adamw"), "unet: SGD with Nesterov's momentum, or AdamW",

@@ -1,7 +1,9 @@
 """A trained bundle's model card. It is made from the record alone, so it cannot name a case or a path."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..metrics.summary import SHORT, figure
 from ..metrics.table import HEADLINE
@@ -74,6 +76,7 @@ def model_card(record: Record) -> str:
         ("Network", text(built["network"])) if built else ("Architecture", ", ".join(sizes)),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
+        *[("Set aside", _set_aside(data.get("set_aside") or {}))] * bool(data.get("set_aside")),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
         *((name.capitalize(), text(built[name])) for name in ("loss", "optimiser") if built),
@@ -144,3 +147,9 @@ def _validation(record: Record) -> str:
         f"on each scan's own grid. HD95 is the larger one-way percentile.{chosen}\n\n{table}"
         + "".join(f"\n\n{text(name)}: {value:.4g}" for name, value in record.data.get("metrics", {}).items())
     )
+
+
+def _set_aside(trial: Mapping[str, Any]) -> str:
+    rows = sorted(trial.get("choices", ()), key=lambda row: -row["dice"])
+    tried = [f"mirror {row['mirror']}, largest_component {row['largest_component']}: {row['dice']:.3f}" for row in rows]
+    return f"{trial.get('cases')} of the training cases, to choose the first of these by Dice. {'; '.join(tried)}"
