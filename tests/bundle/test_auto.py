@@ -1,0 +1,198 @@
+"""The preset that fits itself to the data, the device and the budget."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
+from voxmix.bundle.launch import run_bundle
+from voxmix.bundle.set_aside import cases_to_set_aside
+from voxmix.data.cases import find_cases
+from voxmix.data.patches import PatchDataset
+from voxmix.data.sampling import SamplePatchd
+from voxmix.data.survey import Surveyor
+from voxmix.data.volume import Volume
+from voxmix.errors import VoxmixError
+from voxmix.infer import SlidingWindows
+from voxmix.settings.networks import SEGMENTERS
+from voxmix.train import DiceCrossEntropy
+from voxmix.train.short_plan import thinnest_organ, turned_share
+
+QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
+
+
+def write_stacks(root, count=10, turned=0):
+    """Thick slices, of 8 or 10 mm, through a bright and a dark rod. The first ``turned`` cases have them swapped."""
+    for index in range(count):
+        random = np.random.default_rng(index)
+        x, y, _ = np.indices((40, 44, 4 + index % 2))
+        label = np.zeros(x.shape, np.uint8)
+        for value, centre in zip((1, 2), (12, 30)[:: -1 if index < turned else 1], strict=True):
+            label[np.hypot(x - 20 - random.integers(-2, 3), y - centre) < 6] = value
+        image = np.choose(label, [100, 200, 20]) + random.normal(0, 8, x.shape)
+        affine = np.diag([1.5, 1.5, 10 - 2 * (index % 2), 1])
+        save(root / "imagesTr" / f"case{index}.nii.gz", image.astype(np.float32), affine)
+        save(root / "labelsTr" / f"case{index}.nii.gz", label, affine)
+    names = {"modality": {"0": "MR"}, "labels": {"0": "background", "1": "bright", "2": "dark"}}
+    (root / "dataset.json").write_text(json.dumps(names))
+    return root
+
+
+@pytest.fixture(scope="module")
+def stacks(tmp_path_factory):
+    return write_stacks(tmp_path_factory.mktemp("stacks"))
+
+
+def auto(bundle, data, out, **settings):
+    run_bundle("training", bundle, data, out, **QUICK | settings)
+    return out
+
+
+def dry_run(bundle, data, out, capsys, **settings):
+    run_bundle("training", bundle, data, out, preset="auto", dry_run=True, **settings)
+    assert not out.exists()
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_thick_slices_are_learnt_one_at_a_time_and_the_bundle_keeps_the_choices(stacks, tmp_path, monkeypatch):
+    cut, cut_patch = set(), PatchDataset.__getitem__
+    monkeypatch.setattr(PatchDataset, "__getitem__", lambda *given: cut.add((one := cut_patch(*given))["case"]) or one)
+    run = auto("unet", stacks, tmp_path / "run", max_steps=60, set_aside=0.25, width=8, learning_rate=0.01)
+    stored = record(run)
+    assert stored["plan"]["patch_size"][0] == 1 and stored["plan"]["own_slices"]
+    assert {kernel[0] for kernel in stored["architecture"]["kernels"]} == {1}
+    assert (stored["data"]["cases"], stored["data"]["set_aside"]["cases"], len(cut)) == (8, 2, 6)
+    best = max(stored["data"]["set_aside"]["choices"], key=lambda row: row["dice"])
+    inference = json.loads((run / "configs" / "inference.json").read_text())
+    assert [inference[name] for name in ("mirror", "largest_component")] == [best["mirror"], best["largest_component"]]
+    assert "2 of the training cases" in (run / "docs" / "README.md").read_text()
+
+    scores = evaluate(run, stacks, tmp_path / "scores")
+    assert len({row["case"] for row in scores}) == 2, "the cases set aside count as seen"
+    assert min(float(row["dice"]) for row in scores) > 0.85
+    masks = predict(run, stacks / "imagesTr", tmp_path / "masks")
+    for name in {f"{row['case']}.nii.gz" for row in scores}:
+        assert np.array_equal(load(masks / name), load(tmp_path / "scores" / "masks" / name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bundle", SEGMENTERS)
+def test_every_bundle_gets_a_recipe_that_its_network_takes(bundle, stacks, tmp_path, capsys):
+    printed = dry_run(bundle, stacks, tmp_path / "run", capsys, max_minutes=2, batch_size=1)
+    assert "batch_size 1 given" in printed and "GB on the CPU" in printed and "steps in 2 minute(s)" in printed
+
+
+def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, capsys):
+    thick, even = (dry_run("conv", one, tmp_path / "run", capsys, max_minutes=10) for one in (stacks, data))
+    assert "patch_size 1," in thick and "own_slices True" in thick and "token_size 1,2,2" in thick
+    assert "patch_size 1," not in even and "own_slices" not in even and "token_size 2,2,2" in even
+    short, long = (dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=minutes) for minutes in (10, 160))
+    assert "width 16" in short and "width 32" in long
+
+
+@pytest.mark.slow
+def test_a_gpu_s_memory_without_a_time_limit_gives_nnu_net_s_recipe(data, tmp_path, capsys):
+    printed = dry_run("unet", data, tmp_path / "run", capsys, memory_gb=8)
+    for choice in ("layout planned", "width 32", "optimiser sgd", "momentum 0.99", "batch_dice False", "250,000 steps"):
+        assert choice in printed
+
+
+def test_a_memory_limit_that_cannot_be_kept_or_has_no_effect_is_refused(data, tmp_path):
+    with pytest.raises(VoxmixError, match=r"limit is 0\.25 GB\. Lower batch_size or width"):
+        auto("conv", data, tmp_path / "run", memory_gb=0.25, width=512)
+    with pytest.raises(VoxmixError, match="memory_gb has no effect on the preset cpu"):
+        train("conv", data, tmp_path / "run", memory_gb=8)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_ends_with_the_same_weights(stacks, tmp_path):
+    settings = {"max_steps": 4, "set_aside": 0.25, "width": 4}
+    with stopped_at_first_checkpoint():
+        auto("unet", stacks, tmp_path / "stopped", checkpoint_minutes=0, **settings)
+    assert same_weights(*(auto("unet", stacks, tmp_path / name, **settings) for name in ("stopped", "whole")))
+
+
+@pytest.mark.slow
+def test_a_trained_bundle_fits_itself_to_other_data_but_a_pretrained_one_keeps_its_network(data, stacks, tmp_path):
+    first = auto("unet", stacks, tmp_path / "first", width=4)
+    again = record(auto(first, data, tmp_path / "again"))
+    assert again["plan"]["patch_size"][0] > 1 and "own_slices" not in again["plan"]
+    assert again["architecture"]["width"] == 4
+    tuned = record(auto("unet", data, tmp_path / "tuned", pretrained=first))
+    assert tuned["architecture"] == record(first)["architecture"] and tuned["plan"]["patch_size"][0] == 1
+
+
+@pytest.mark.slow
+def test_a_bundle_of_another_preset_can_be_tuned(data, trained, tmp_path):
+    assert record(auto("conv", data, tmp_path, pretrained=trained))["parameters"] == record(trained)["parameters"]
+
+
+@pytest.mark.slow
+def test_a_user_s_own_network_gets_patches_that_it_takes(stacks, tmp_path):
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": "$@plan.out_channels"}
+    network |= {"channels": [4] * 6, "strides": [2] * 5, "norm": "batch"}
+    patch = record(auto("conv", stacks, tmp_path, network_def=network))["plan"]["patch_size"]
+    assert all(side % 32 == 0 for side in patch)
+
+
+def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):
+    root = write_stacks(tmp_path, 8)
+    for index in range(1, 8):
+        path = root / "labelsTr" / f"case{index}.nii.gz"
+        save(path, (load(path) == 1).astype(np.uint8), np.diag([1.5, 1.5, 10 - 2 * (index % 2), 1]))
+    cases = find_cases(root).cases
+    surveys = Surveyor().all(cases)
+    assert cases_to_set_aside(cases, surveys, 1) == {f"case{index}" for index in range(1, 8)}
+    assert cases_to_set_aside(cases, surveys, 0.1) == set()
+
+
+@pytest.mark.parametrize("spacing", [(1, 1, 1), (0.7, 0.7, 2.5)])
+def test_a_ball_is_as_wide_as_its_diameter(spacing):
+    mm = (np.indices((60, 60, 60)).T - 29.5) * spacing
+    label = (np.linalg.norm(mm, axis=-1).T < 15).astype(np.uint8)
+    assert thinnest_organ([Volume(label, np.diag([*spacing, 1]))]) == pytest.approx(30, rel=0.03)
+
+
+@pytest.mark.parametrize("turned", [0, 2])
+def test_cases_that_lie_the_other_way_round_are_counted(tmp_path, turned):
+    assert turned_share(Surveyor().all(find_cases(write_stacks(tmp_path, 10, turned)).cases)) == turned / 10
+
+
+@pytest.mark.parametrize("order", [1, 3])
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_turn_within_the_slices_equals_scipy_s(depth, order):
+    random = np.random.default_rng(depth)
+    image = ndimage.gaussian_filter(random.normal(size=(1, depth, 48, 48)), (0, 0, 2, 2)).astype(np.float32)
+    sample = SamplePatchd([depth, 16, 16], [8, 1, 1], order=order, in_plane=True)
+    cos, sin = 1.2 * np.cos(2), 1.2 * np.sin(2)
+    matrix, centre = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]), np.array([depth - 1, 47, 47]) / 2
+    warped, label = sample._warp(image, (image[0] > 0).astype(np.uint8), centre, matrix)
+    offset = centre - matrix @ (np.array([depth - 1, 15, 15]) / 2)
+    expected = ndimage.affine_transform(image[0], matrix, offset, (depth, 16, 16), order=order, mode="nearest")
+    assert np.abs(warped[0] - expected).max() < 2e-3
+    share = ndimage.affine_transform((image[0] > 0) * 1.0, matrix, offset, (depth, 16, 16), order=1)
+    assert np.array_equal(label, share > 0.5)
+
+
+def test_a_window_grows_with_the_scan_up_to_its_limit():
+    seen = []
+
+    def network(windows):
+        seen.append(tuple(windows.shape[2:]))
+        return torch.cat([windows, -windows], 1)
+
+    windows, image = SlidingWindows([1, 8, 8], window_scale=3), torch.randn(1, 1, 2, 20, 30)
+    torch.testing.assert_close(windows(image, network)[:, :1], (2 * image).sigmoid())
+    assert set(seen) == {(1, 20, 24)} and windows.passes((2, 20, 30)) == 4
+
+
+def test_dice_by_sample_is_the_mean_of_each_sample_s_loss():
+    torch.manual_seed(0)
+    logits, label = torch.randn(3, 3, 4, 4, 4), torch.randint(3, (3, 1, 4, 4, 4))
+    label[0] = 0
+    alone = [DiceCrossEntropy()(one[None], own[None]) for one, own in zip(logits, label, strict=True)]
+    torch.testing.assert_close(DiceCrossEntropy(batch_dice=False)(logits, label), torch.stack(alone).mean())
