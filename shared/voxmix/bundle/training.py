@@ -11,13 +11,14 @@ from torch import nn
 
 from .. import ranks
 from ..console import say
+from ..data.cases import Case
 from ..data.patches import PatchDataset
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..files import atomic
 from ..infer import MeanCaseDice, ScanEvaluator
 from ..infer.locating import load_locator, save_locator
-from ..infer.plausibility import volume_ranges
+from ..infer.plausibility import usual_faces, volume_ranges
 from ..metrics.summary import mean_dice, summarise
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
@@ -30,9 +31,11 @@ from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
 from .cohort import Cohort
+from .dry_run import describe_run
 from .guard import check_config, find_target
 from .rehearsal import rehearse
 from .resumable import Run
+from .set_aside import Trial, cases_to_set_aside
 from .settings import Settings
 from .validation import Validation
 
@@ -47,6 +50,8 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     for name in _changed_in_validation(config):
         if name in ("preprocessing", "inferer", "postprocessing"):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
+    if settings.memory_gb and settings.preset != "auto":
+        raise VoxmixError(f"memory_gb has no effect on the preset {settings.preset}. Pass --preset auto too.")
     if settings.keep_plan and not (config["trained"] or settings.pretrained):
         raise VoxmixError("--keep_plan needs a plan to keep. Pass --pretrained too, or train a trained bundle.")
     if config["trained"] and not settings.pretrained:
@@ -95,6 +100,10 @@ class TrainingRun(Run):
         return len(self.evaluator.data_loader.dataset)
 
     def __call__(self) -> None:
+        if self.settings.dry_run:
+            cases = self.cases.dataset_of(self.trainer.data_loader.dataset.data).cases
+            parts = self.plan, self.architecture, self.network, self.trainer, list(self.cases.surveyor.all(cases))
+            return print(describe_run(self.settings, *parts))
         super().__call__()
         if self._failure:
             raise VoxmixError(f"the bundle is written, but in its validation {self._failure}")
@@ -104,6 +113,10 @@ class TrainingRun(Run):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):
             say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
+        self.trial, patches = Trial(self.settings, self.plan, self.evaluator), self.trainer.data_loader.dataset
+        if self.settings.set_aside and self.trial.is_open:
+            aside = cases_to_set_aside(self.dataset.cases, self.surveys, self.settings.set_aside)
+            self.trial.items = patches.set_aside(aside)
         self.validation = Validation(self.evaluator, self.metric, self.schedule.budget, self.plan, self.surveys)
         self.locator = ranks.gather(self._locator() if ranks.rank() == 0 else None)[0]
         if search := getattr(self.evaluator.inferer, "search", None):
@@ -121,10 +134,11 @@ class TrainingRun(Run):
         if steps < MIN_STEPS or not worth_locating(self.plan, self.surveys):
             return None
         patches.prepare()
+        cases = [Case.from_item(item) for item in patches.data]
         locator = train_locator(
-            [patches.cache.entry(case) for case in self.dataset.cases],
+            [patches.cache.entry(case) for case in cases],
             self.plan,
-            self.surveys,
+            self.cases.surveyor.all(cases),
             steps=steps,
             seed=settings.seed,
             device=self.trainer.state.device,
@@ -137,7 +151,8 @@ class TrainingRun(Run):
     @contextmanager
     def _training(self) -> Iterator[None]:
         patches_a_step = self.trainer.data_loader.dataset.patches_per_step / ranks.count()
-        self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step)
+        trials = len(self.trial.items) * len(self.trial.options["mirror"])
+        self.schedule.reserve = lambda step_seconds: self.validation.reserve(step_seconds / patches_a_step, trials)
         self.checkpoint.hurry = self.validation.cut_short
         self.validation.keep_to_budget()
         with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice):
@@ -154,6 +169,8 @@ class TrainingRun(Run):
         draw_learning_curve(self.out / folder.LOGS / CURVE.name, self.history.entries)
 
     def _finish(self, identity: dict[str, Any]) -> None:
+        self.validation.keep_to_budget()
+        self.trial.run()
         scores, self._failure = self.validation.run(), self.validation.failure
         for name, value in (others := self.evaluator.other_metrics).items():
             say(f"{name}: {value:.4g}")
@@ -167,6 +184,8 @@ class TrainingRun(Run):
                 validated=len({score.case for score in scores}),
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
+                set_aside=self.trial.report,
                 volume_range_ml=volume_ranges(self.surveys),
+                faces_reached=usual_faces(self.surveys),
             )
             write_bundle(self.out, self.settings, record, self.network, self.locator)

@@ -15,6 +15,7 @@ from ..errors import VoxmixError
 from ..files import atomic, digest, file_digest
 from .cases import Case
 from .io import geometry_warnings, on_grid, read_image, reading_marks, source_files
+from .pieces import faces_reached, find_pieces, sizeable
 from .volume import Volume
 
 SURVEY_FORMAT = 1
@@ -24,12 +25,20 @@ MAX_SAMPLE = 50_000
 
 @dataclass(frozen=True)
 class Organ:
-    """One label value in one case. Positions and lengths are in mm, along the axes S, A and R."""
+    """One label value in one case. Positions and lengths are in mm, along the axes S, A and R.
+
+    Attributes:
+        largest_piece: its share of the voxels.
+        pieces: how many connected pieces are more than specks.
+        faces: the directions in which it reaches the edge of the scan, such as ``"IS"``.
+    """
 
     value: int
     voxels: int
     centre: Sequence[float]
     largest_piece: float
+    pieces: int = 1
+    faces: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Survey:
         has_air: for each channel, whether it reaches the Hounsfield value of air.
         sample: (channels, n) intensities inside the organs.
         segments: the values and names that the label file itself gives.
+        nonzero_shape: of the box round the voxels that are not zero in some channel.
     """
 
     files_hash: str
@@ -56,6 +66,7 @@ class Survey:
     warnings: Sequence[str]
     sample: np.ndarray = field(repr=False, compare=False)
     segments: Sequence[tuple[int, str]] = ()
+    nonzero_shape: Sequence[int] = ()
 
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
@@ -117,9 +128,10 @@ class Surveyor:
         if path and path.is_file():
             with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
-                return Survey(
-                    **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
-                )
+                # A new key for these later facts would orphan the prepared case too.
+                if "nonzero_shape" in facts and all("faces" in organ for organ in facts["organs"]):
+                    organs = [Organ(**organ) for organ in facts["organs"]]
+                    return Survey(**facts | {"organs": organs}, sample=stored["sample"])
         survey = _survey(*self.read(case), key, self.max_sample)
         if path and not self._read_only:
             facts = asdict(survey)
@@ -141,9 +153,10 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
     organs = []
     for value, box in boxes.items():
         mask = values[box] == value
-        pieces = np.bincount(ndimage.label(mask, np.ones((3, 3, 3)))[0][mask])
+        sizes = find_pieces(mask)[1]
         centre = (np.array(ndimage.center_of_mass(mask)) + [axis.start for axis in box]) * label.spacing
-        organs.append(Organ(value, int(pieces.sum()), centre.tolist(), float(pieces.max() / pieces.sum())))
+        pieces, faces = int(sizeable(sizes, label.voxel_ml).sum()), faces_reached(box, label.shape, "SAR")
+        organs.append(Organ(value, int(sizes.sum()), centre.tolist(), float(sizes.max() / sizes.sum()), pieces, faces))
     ends = np.array([[(axis.start, axis.stop) for axis in box] for box in boxes.values()] or [[(0, 0)] * 3])
     inside = image.array[:, values > 0]
     return Survey(
@@ -157,5 +170,12 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
         organs=organs,
         warnings=warnings,
         segments=segments,
+        nonzero_shape=_nonzero_shape(image.array),
         sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )
+
+
+def _nonzero_shape(channels: np.ndarray) -> list[int]:
+    filled = channels.any(axis=0)
+    along = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    return [int(one[-1] - one[0] + 1) for one in along] if along[0].size else list(filled.shape)

@@ -9,8 +9,9 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from ..data.pieces import find_pieces
 from ..data.plan import Plan
-from ..data.volume import Box, bounding_box
+from ..data.volume import Box, bounding_box, union
 from ..errors import VoxmixError
 from ..nets.locator import Locator
 from ..weights import load_tensors, save_tensors
@@ -67,19 +68,34 @@ def body_box(image: Tensor, plan: Plan) -> Box:
 
 
 @torch.no_grad()
+def locate(locator: Locator, image: Tensor, plan: Plan) -> np.ndarray:
+    """For a prepared (channels, d, h, w) image, the probability of each organ in each of the locator's cells."""
+    logits = locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0]
+    return logits.float().sigmoid().cpu().numpy()
+
+
 def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
     """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
-    cells = (
-        locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0].float().sigmoid().cpu().numpy()
-    )
-    found = np.zeros(cells.shape[1:], bool)
+    return next(iter(located_boxes(locate(locator, image, plan), image.shape[1:], plan)), None)
+
+
+def located_boxes(cells: np.ndarray, shape: Sequence[int], plan: Plan) -> list[Box]:
+    """Boxes in an image of ``shape`` round all that :func:`locate` is sure of; none if it lacks an organ.
+
+    The first holds the organs. A small outlying piece of an organ that is usually one has a box of its own, because
+    stretching the first to it could cost many windows.
+    """
+    main: list[Box] = []
+    outlying: list[Box] = []
     for value, organ in zip(plan.label_values, cells, strict=True):
-        pieces = ndimage.label(organ > LIKELY, np.ones((3, 3, 3)))[0]
+        pieces = find_pieces(organ > LIKELY)[0]
         if not (sure := np.unique(pieces[organ > SURE])).size:
-            return None
-        if value in plan.single_piece:  # a far speck is then no part of it, and would cost many windows
-            masses = ndimage.sum_labels(organ, pieces, sure)
-            sure = sure[masses >= 0.1 * masses.max()]
-        found |= np.isin(pieces, sure)
-    sides = zip(bounding_box(found) or (), image.shape[1:], found.shape, strict=True)
-    return tuple(slice(part.start * side // n, -(-part.stop * side // n)) for part, side, n in sides)
+            return []
+        boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ, pieces, sure)
+        for piece, mass in zip(sure, masses, strict=True):
+            (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
+    sides = list(zip(shape, cells.shape[1:], strict=True))
+    return [
+        tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
+        for box in (union(main), *outlying)
+    ]
