@@ -1,6 +1,7 @@
 """Run jobs on the pretend GPU. Reads a list of them as JSON, and writes what each did to a file.
 
-A job is a command line of voxmix. ``stop`` interrupts a training at its first checkpoint.
+A job is a command line of voxmix. ``stop`` interrupts a training at its first checkpoint, and ``faulty`` gives the
+GPU a wrong GELU.
 """
 
 import io
@@ -9,6 +10,8 @@ import sys
 import weakref
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pretend
 import torch
@@ -29,6 +32,7 @@ class Memory:
         torch.cuda.max_memory_allocated = lambda *_: self.peak
         torch.cuda.reset_peak_memory_stats = lambda *_: setattr(self, "peak", self.held)
         torch.cuda.mem_get_info = lambda *_: (2**33 - self.held, 2**33)
+        torch.cuda.get_device_properties = lambda *_: SimpleNamespace(total_memory=2**33)
 
     def count(self, tensor):
         if (storage := tensor.untyped_storage()) not in self.seen:
@@ -47,12 +51,20 @@ def save_and_stop(path, content, save=checkpoint.save_tensors):
     raise Stopped("interrupted")
 
 
-def run(words, stop=False):
+def with_wrong_gelu(func, args, kwargs, run=pretend.run):
+    wrong = func is torch.ops.aten.gelu.default and isinstance(args[0], pretend.OnGpu)
+    return run(torch.ops.aten.relu.default, args, {}) if wrong else run(func, args, kwargs)
+
+
+def run(words, stop=False, faulty=False):
     pretend.OPS.clear()
-    save, checkpoint.save_tensors = checkpoint.save_tensors, save_and_stop if stop else checkpoint.save_tensors
-    with redirect_stdout(text := io.StringIO()), redirect_stderr(text):
+    with (
+        patch.object(checkpoint, "save_tensors", save_and_stop if stop else checkpoint.save_tensors),
+        patch.object(pretend, "run", with_wrong_gelu if faulty else pretend.run),
+        redirect_stdout(text := io.StringIO()),
+        redirect_stderr(text),
+    ):
         status = main(words)
-    checkpoint.save_tensors = save
     operations = {}
     for operation, dtype in pretend.OPS:
         operations.setdefault(operation.split(".")[1], set()).add(dtype.removeprefix("torch."))
@@ -64,5 +76,6 @@ def run(words, stop=False):
 
 
 pretend.install()
+torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
 Memory()
 Path(sys.argv[1]).write_text(json.dumps({name: run(**job) for name, job in json.load(sys.stdin).items()}))

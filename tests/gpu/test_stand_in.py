@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -66,6 +67,8 @@ def jobs(stand_in, data, trained, scan, out):
             "bfloat16": job("train", "conv", data, out / "bfloat16", **short | NARROW, amp_dtype="bfloat16"),
             "predict": job("predict", trained, scan, out / "masks"),
             "ensemble": job("predict", trained, scan, out / "ensemble", ensemble=out / "whole", amp_dtype="bfloat16"),
+            "doctor": job("doctor", bundle="conv", data=data, seconds=0, patch_size=[32] * 3, num_workers=0),
+            "faulty": job("doctor", bundle="conv", data=data, seconds=0, **TINY | NARROW) | {"faulty": True},
         }
     )
 
@@ -95,3 +98,16 @@ def test_masks_are_those_of_a_cpu(jobs, trained, scan, out):
     assert jobs["predict"]["dtypes"]["convolution"] == ["float16"]
     found, expected = load(out / "masks" / scan.name), load(predict(trained, scan, out / "on_cpu") / scan.name)
     assert np.count_nonzero(found != expected) < 0.01 * np.count_nonzero(expected)
+
+
+def test_the_doctor_passes_a_sound_gpu_whose_memory_is_as_estimated(jobs):
+    text = jobs["doctor"]["text"]
+    assert jobs["doctor"]["status"] == 0 and "pretend GPU" in text, text
+    assert re.findall(r"^ok +In (\w+), logits", text, re.MULTILINE) == ["float32", "float16", "bfloat16"]
+    assert "2 patches of 32×32×32 takes" in text and "waiting for the loader" in text
+    assert abs(int(re.search(r"against an estimate of .* \((.*)%\)", text)[1])) <= 15, text
+
+
+def test_the_doctor_fails_a_gpu_that_computes_wrongly(jobs):
+    assert jobs["faulty"]["status"] == 1
+    assert re.search(r"^FAILED +In float32", jobs["faulty"]["text"], re.MULTILINE)

@@ -99,7 +99,7 @@ def describe_bundles(
     size = None if size == "auto" else size
     if device is not None and not time:
         raise VoxmixError("--device says where to measure the time. Add --time, or leave it out.")
-    timed_on = _device(device) if time else None
+    timed_on = find_device(device) if time else None
     listed = names or [name for name in {**_ABOUT, **shipped()} if name in shipped()]
     bundles = [(name, shipped().get(name) or find_bundle(name)) for name in listed]
     if ablate:
@@ -119,7 +119,7 @@ def describe_bundles(
     if ablate:
         notes.append("These are the ablated networks.")
     if timed_on:
-        notes.append(f"Seconds are the median of one forward pass in float32, on {_hardware(timed_on)}.")
+        notes.append(f"Seconds are the median of one forward pass in float32, on {describe_hardware(timed_on)}.")
     return "\n".join([*_table(rows), *([""] if notes else []), *notes])
 
 
@@ -175,7 +175,7 @@ def _cause(error: BaseException) -> str:
     return str(cause).strip().partition("\n")[0] or type(cause).__name__
 
 
-def _device(name: str | None) -> torch.device:
+def find_device(name: str | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with suppress(RuntimeError, AssertionError):
@@ -184,7 +184,7 @@ def _device(name: str | None) -> torch.device:
     raise VoxmixError(f"the device '{name}' is not available. Use 'cpu', or 'cuda:0' if there is a GPU.")
 
 
-def _hardware(device: torch.device) -> str:
+def describe_hardware(device: torch.device) -> str:
     name = platform.processor() or platform.machine()
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)

@@ -10,7 +10,7 @@ from .. import __version__
 from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
-COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "demo")
+COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

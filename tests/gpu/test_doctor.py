@@ -1,0 +1,40 @@
+"""``voxmix doctor`` without a GPU."""
+
+import pytest
+import torch
+
+from helpers import NARROW, TINY, flags
+from voxmix.bundle import doctor
+from voxmix.cli import main
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+
+
+@pytest.mark.slow
+def test_it_says_why_there_is_no_gpu_and_times_the_cpu(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["doctor", "--seconds", "0"]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("No GPU is checked", "A step of unet on", "0 check(s) failed"))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_gpu_that_is_asked_for_must_be_there(capsys):
+    assert main(["doctor", "--device", "cuda"]) == 1
+    assert "the device 'cuda' is not available" in capsys.readouterr().err
+
+
+def test_a_driver_that_torch_cannot_use_is_a_warning_and_a_full_memory_a_failure(data, capsys, monkeypatch):
+    def fill(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
+    monkeypatch.setattr(doctor, "_time_steps", fill)
+    assert main(["doctor", *flags(bundle="conv", data=data, **TINY | NARROW)]) == 1
+    text = capsys.readouterr().out
+    assert "does not fit in the memory" in text and "1 check(s) failed, 1 warning(s)" in text
+
+
+@pytest.mark.parametrize(("peak", "grade"), [(80, "ok"), (114, "ok"), (116, "warning")])
+def test_a_peak_far_above_the_estimate_is_a_warning(peak, grade):
+    assert doctor._judge_memory(peak * 2**20, 100 * 2**20)[0] == grade
