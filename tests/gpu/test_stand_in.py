@@ -58,7 +58,7 @@ def jobs(stand_in, data, trained, scan, out):
         return {"words": [*map(str, words), *flags(**settings)]}
 
     short = TINY | {"max_steps": 4, "steps_per_epoch": 2, "monitor_batches": 1, "mirror": False}
-    mixer = short | NARROW | {"checkpoint_minutes": 0, "drop_path": 0.2}
+    mixer = short | NARROW | {"checkpoint_minutes": 0, "drop_path": 0.2, "augment_on_device": True, "augment": 3}
     return stand_in(
         {
             "whole": job("train", "transformer", data, out / "whole", **mixer),
@@ -77,6 +77,11 @@ def test_training_runs_in_mixed_precision(jobs, out):
     assert jobs["whole"]["status"] == 0, jobs["whole"]["text"]
     assert jobs["whole"]["dtypes"]["convolution"] == jobs["whole"]["dtypes"]["convolution_backward"] == ["float16"]
     assert record(out / "whole")["hardware"] == "pretend GPU"
+
+
+def test_patches_are_warped_on_the_gpu_if_that_is_asked_for(jobs):
+    assert jobs["whole"]["dtypes"]["grid_sampler_3d"] == ["float32"]
+    assert "grid_sampler_3d" not in jobs["bfloat16"]["dtypes"]
 
 
 def test_a_resumed_run_ends_with_the_same_weights(jobs, out):

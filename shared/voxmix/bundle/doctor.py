@@ -121,7 +121,9 @@ def _train(
     patches = f"{batch} patches of {'×'.join(map(str, run.plan.patch_size))}"
     yield "ok", f"A step of {bundle} on {patches} takes {step:.3g} s, at the preset {run.settings.preset}."
     text = f"{wait:.0%} of that time is spent waiting for the loader, with {workers} worker(s) on {cores()} core(s)."
-    remedy = "Give it more cores and --num_workers, or pass --warp_order 1."
+    remedy = "Give it more cores and --num_workers" + (
+        "." if run.settings.augment_on_device else ", or pass --augment_on_device True."
+    )
     yield ("warning", f"{text} {remedy}") if on_gpu and wait > _LONGEST_WAIT else ("ok", text)
     estimate = memory_of(run.network, run.plan, batch, run.settings, device.type)
     if on_gpu:

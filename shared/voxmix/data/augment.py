@@ -47,13 +47,12 @@ class RandLowResolutiond(_ChannelAugmentation):
     """Shrink by nearest neighbour and enlarge again with cubic splines."""
 
     def change(self, channel: np.ndarray) -> np.ndarray:
-        factor = self.R.uniform(*self.limits)
-        small = [max(1, round(side * factor)) for side in channel.shape]
-        shrink, enlarge = (
-            axis_matrices(channel.shape, small, (1, 1, 1), 0),
-            axis_matrices(small, channel.shape, (1, 1, 1), 3),
-        )
+        shrink, enlarge = self.matrices(channel.shape, self.R.uniform(*self.limits))
         return apply_matrices(apply_matrices(channel, shrink), enlarge)
+
+    def matrices(self, shape: Sequence[int], factor: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        small = [max(1, round(side * factor)) for side in shape]
+        return axis_matrices(shape, small, (1, 1, 1), 0), axis_matrices(small, shape, (1, 1, 1), 3)
 
 
 class RandGammad(_ChannelAugmentation):
@@ -76,6 +75,9 @@ class RandMirrord(RandomizableTransform):
         super().__init__(prob)
         self.dims = dims
 
+    def draw_axes(self) -> tuple[int, ...]:
+        return tuple(dim + 1 for dim in self.dims if self.R.rand() < self.prob)
+
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        axes = tuple(dim + 1 for dim in self.dims if self.R.rand() < self.prob)
+        axes = self.draw_axes()
         return {**data, **{key: np.flip(np.asarray(data[key]), axes).copy() for key in ("image", "label")}}

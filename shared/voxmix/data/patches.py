@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose, MapTransform, Randomizable
+from monai.transforms import Compose, MapTransform, Randomizable, apply_transform
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
 from .. import ranks
+from ..console import say
 from ..errors import VoxmixError
+from . import on_device
 from .cache import Cache, Entry
 from .cases import Case
+from .sampling import SamplePatchd
 
 
 class PatchDataset(Dataset):
@@ -67,6 +70,16 @@ class PatchDataset(Dataset):
                 self._cases.append((case.name, self.cache.entry(case), contoured))
 
     def __getitem__(self, number: int) -> Any:
+        item, about = self.source(number)
+        patches = self.transform(item)
+
+        def sample(patch: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys} | about
+
+        return list(map(sample, patches)) if isinstance(patches, list) else sample(patches)
+
+    def source(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Seed the transforms for patch ``number``. Returns their input, and what the patch says about its case."""
         self.prepare()
         random = np.random.RandomState(np.random.PCG64([self.seed, number]))
         name, entry, contoured = self._cases[random.randint(len(self._cases))]
@@ -76,13 +89,8 @@ class PatchDataset(Dataset):
         case = entry.open()
         if self.steps and isinstance(self.steps[0], MapTransform | Compose):
             case |= _as_monai_expects(case, self.cache.plan.patch_size)
-        patches = self.transform(case | {"foreground": self._on_an_organ(number, random)})
-
-        def sample(patch: Mapping[str, Any]) -> dict[str, Any]:
-            arrays = {key: torch.from_numpy(np.ascontiguousarray(patch[key])) for key in self.keys}
-            return arrays | {"case": name, "contoured": torch.from_numpy(contoured)}
-
-        return list(map(sample, patches)) if isinstance(patches, list) else sample(patches)
+        about = {"case": name, "contoured": torch.from_numpy(contoured)}
+        return case | {"foreground": self._on_an_organ(number, random)}, about
 
     @property
     def steps(self) -> Sequence[Any]:
@@ -112,11 +120,39 @@ def _collate(samples: Sequence[Any]) -> dict[str, Any]:
     return default_collate([one for some in samples for one in (some if isinstance(some, list) else [some])])
 
 
-class PatchLoader:
-    """Batches of a :class:`PatchDataset` from step ``start`` onwards. Each rank gets its own part of every batch."""
+class _Blocks(Dataset):
+    """The patches of a :class:`PatchDataset` as far as a worker makes them, if the device does the rest."""
 
-    def __init__(self, dataset: PatchDataset, num_workers: int = 0) -> None:
+    def __init__(self, patches: PatchDataset) -> None:
+        self.patches, steps = patches, patches.steps
+        at = list(map(type, steps)).index(SamplePatchd)
+        self.before, self.sampler, self.after = steps[:at], steps[at], steps[at + 1 :]
+
+    def __getitem__(self, number: int) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        item, about = self.patches.source(number)
+        for step in self.before:
+            item = apply_transform(step, item)
+        items = item if isinstance(item, list) else [item]
+        return [(on_device.draw(self.sampler, self.after, one), about) for one in items]
+
+
+def _collate_blocks(samples: Sequence[Any]) -> dict[str, Any]:
+    blocks, about = zip(*itertools.chain(*samples), strict=True)
+    return default_collate(list(about)) | {"blocks": on_device.pack(blocks)}
+
+
+class PatchLoader:
+    """Batches of a :class:`PatchDataset` from step ``start`` onwards. Each rank gets its own part of every batch.
+
+    With a ``device``, patches are warped and augmented there, and a batch's image and label stay there.
+    """
+
+    def __init__(self, dataset: PatchDataset, num_workers: int = 0, device: str | torch.device | None = None) -> None:
         self.dataset, self.num_workers, self.start = dataset, num_workers, 0
+        self.device = None if device is None else torch.device(device)
+        if self.device and (obstacle := on_device.obstacle(dataset.steps, dataset.keys)):
+            say(f"warning: {obstacle}, so the workers augment the patches in spite of augment_on_device.")
+            self.device = None
         self._batches: Iterator[dict[str, Any]] | None = None
         self._stock: DataLoader | None = None
 
@@ -143,7 +179,10 @@ class PatchLoader:
             size = self.dataset.batch_size
             numbers = (range(step * size, (step + 1) * size) for step in itertools.count(self.start))
             self._batches = iter(self._loader(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers))
-        return next(self._batches)
+        batch = next(self._batches)
+        if self.device:
+            batch |= on_device.finish(batch.pop("blocks"), self.device)
+        return batch
 
     def _loader(self, batches: Iterator[list[int]]) -> DataLoader:
         if self._stock is not None:
@@ -151,9 +190,9 @@ class PatchLoader:
             vars(loader).update(batch_sampler=batches, worker_init_fn=partial(_start_worker, loader.worker_init_fn))
             return loader
         return DataLoader(
-            self.dataset,
+            _Blocks(self.dataset) if self.device else self.dataset,
             batch_sampler=batches,
-            collate_fn=_collate,
+            collate_fn=_collate_blocks if self.device else _collate,
             num_workers=min(self.num_workers, ranks.cores()),
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=partial(_start_worker, None),

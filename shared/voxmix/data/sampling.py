@@ -51,11 +51,21 @@ class SamplePatchd(Randomizable, Transform):
         self.order, self.in_plane, self.full_turn = order, in_plane or patch_size[0] == 1, full_turn
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        item = dict(data)
-        item["image"], item["label"] = np.asarray(item["image"]), np.asarray(item["label"])
-        if item["label"].ndim == 4:  # one of MONAI's transforms came first
-            item["label"] = item["label"][0]
-        start = self._start(np.array(item["label"].shape), item.pop("positions"), item.pop("foreground"))
+        image, label, matrix, offset = self.block(data)
+        if matrix is not None:
+            image, label = self._warp(image.astype(np.float32), label, matrix, offset)
+        item = {key: value for key, value in data.items() if key not in ("positions", "foreground")}
+        return item | {"image": image.astype(np.float32), "label": label[None]}
+
+    def block(self, data: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
+        """Draw a patch, and cut the image and the label that it covers.
+
+        The patch's voxel ``v`` lies at ``matrix @ v + offset`` in them. Without a matrix, they are the patch itself.
+        """
+        image, label = np.asarray(data["image"]), np.asarray(data["label"])
+        if label.ndim == 4:  # one of MONAI's transforms came first
+            label = label[0]
+        start = self._start(np.array(label.shape), data["positions"], data["foreground"])
         matrix = np.eye(3)
         if self.R.rand() < self.rotate_prob:
             angles = self.R.uniform(-self.degrees, self.degrees, 3) * ([1, 0, 0] if self.in_plane else 1)
@@ -66,10 +76,14 @@ class SamplePatchd(Randomizable, Transform):
         if self.R.rand() < self.scale_prob:
             matrix[:, self.in_plane :] *= split_uniform(self.R, *self.scale)
         if np.array_equal(matrix, np.eye(3)):
-            image, label = (_block(item[key], start, self.patch_size) for key in ("image", "label"))
-        else:
-            image, label = self._warp(item["image"], item["label"], start + (self.patch_size - 1) / 2, matrix)
-        return item | {"image": image.astype(np.float32), "label": label[None]}
+            return _block(image, start, self.patch_size), _block(label, start, self.patch_size), None, np.zeros(3)
+        half = (self.patch_size - 1) / 2
+        centre = start + half
+        corners = np.array(list(itertools.product(*zip(-half, half, strict=True)))) @ matrix.T + centre
+        margin = np.array([0 if self.in_plane else self.order, self.order, self.order])
+        start = np.floor(corners.min(axis=0) + 1e-9).astype(int) - margin
+        size = np.ceil(corners.max(axis=0) - 1e-9).astype(int) + margin + 1 - start
+        return _block(image, start, size), _block(label, start, size), matrix, centre - start - matrix @ half
 
     def _start(self, shape: np.ndarray, positions: np.ndarray, foreground: bool) -> np.ndarray:
         slack = shape - self.patch_size
@@ -82,18 +96,13 @@ class SamplePatchd(Randomizable, Transform):
         return start
 
     def _warp(
-        self, image: np.ndarray, label: np.ndarray, centre: np.ndarray, matrix: np.ndarray
+        self, image: np.ndarray, label: np.ndarray, matrix: np.ndarray, offset: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        half = (self.patch_size - 1) / 2
-        corners = np.array(list(itertools.product(*zip(-half, half, strict=True)))) @ matrix.T + centre
-        margin = np.array([0 if self.in_plane else self.order, self.order, self.order])
-        start = np.floor(corners.min(axis=0) + 1e-9).astype(int) - margin
-        size = np.ceil(corners.max(axis=0) - 1e-9).astype(int) + margin + 1 - start
-        image, label = _block(image, start, size).astype(np.float32), _block(label, start, size)
-        offset = centre - start - matrix @ half
+        half, size = (self.patch_size - 1) / 2, np.array(label.shape)
 
         # grid_sample wants positions in -1..1 with the last axis first. In plane, it takes the slices for channels.
-        theta = np.column_stack([matrix * half, centre - start - (size - 1) / 2]) * 2 / np.maximum(size - 1, 1)[:, None]
+        centre = matrix @ half + offset
+        theta = np.column_stack([matrix * half, centre - (size - 1) / 2]) * 2 / np.maximum(size - 1, 1)[:, None]
         theta = theta[:0:-1, [2, 1, 3]] if self.in_plane else theta[::-1, [2, 1, 0, 3]]
         sides = self.patch_size.tolist()[self.in_plane :]
         # affine_grid warns of a side of 1, whose two ends are the same here.

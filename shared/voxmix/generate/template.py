@@ -202,7 +202,12 @@ def _train_section(variant: Variant) -> Config:
     return {
         "preprocessing": _task_augmentation() if _has_tasks(variant) else _augmentation(),
         "dataset": _patches(variant, "$@cases.training", "@train#preprocessing", **from_settings("seed")),
-        "dataloader": ours("data.patches.PatchLoader", dataset="@train#dataset", **from_settings("num_workers")),
+        "dataloader": ours(
+            "data.patches.PatchLoader",
+            dataset="@train#dataset",
+            **from_settings("num_workers"),
+            device="$@device if @settings.augment_on_device else None",
+        ),
         "inferer": {"_target_": "SimpleInferer"},
         "handlers": [
             ours("train.ClipGradients", max_norm="$@settings.clip_norm"),

@@ -137,6 +137,8 @@ class Table:
                         _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
     warp_order = Setting(_ODD, "1 linear or 3 cubic rotation",
                          _RECIPE, _PATCHES, 3, cpu=1)
+    augment_on_device = Setting(flag, "warp and augment on the GPU instead of in the workers; the warp is then linear",
+                                _RECIPE, _PATCHES, False, since=("0.4", False))
     mirror_axes = Setting(either(none, several(word(*_AXES))),
                           "anatomical axes to mirror in training, unless a label has a side there",
                           _RECIPE, _PATCHES, list(_AXES), cpu=["left-right"])
