@@ -67,7 +67,7 @@ def jobs(stand_in, data, trained, scan, out):
             "bfloat16": job("train", "conv", data, out / "bfloat16", **short | NARROW, amp_dtype="bfloat16"),
             "predict": job("predict", trained, scan, out / "masks"),
             "ensemble": job("predict", trained, scan, out / "ensemble", ensemble=out / "whole", amp_dtype="bfloat16"),
-            "doctor": job("doctor", bundle="conv", data=data, seconds=0, patch_size=[32] * 3, num_workers=0),
+            "doctor": job("doctor", bundle="conv", data=data, seconds=0, patch_size=[32] * 3, num_workers=0, **NARROW),
             "faulty": job("doctor", bundle="conv", data=data, seconds=0, **TINY | NARROW) | {"faulty": True},
         }
     )

@@ -1,11 +1,13 @@
 """What ``voxmix doctor`` checks. Each finding is a grade and a sentence."""
 
 import copy
+import io
 import math
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,7 +149,7 @@ def _time_steps(trainer: SupervisedTrainer, seconds: float) -> tuple[float, floa
     trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: given.append(time.perf_counter()))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, stop_in_time)
     try:
-        with tuned(tf32=not trainer.amp):
+        with tuned(tf32=not trainer.amp), redirect_stderr(io.StringIO()):  # the bar would show a whole run's time
             trainer.run()
     finally:
         trainer.data_loader.restart()
