@@ -9,7 +9,11 @@ from voxmix.data.phantoms import write_phantoms
 from voxmix.store.catalog import find_bundle
 
 BATCHES = 15
-WAYS = {"workers, cubic": {}, "workers, linear": {"warp_order": 1}, "device": {"augment_on_device": True}}
+WAYS: dict[str, dict[str, object]] = {
+    "workers, cubic": {},
+    "workers, linear": {"warp_order": 1},
+    "device": {"augment_on_device": True},
+}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:

@@ -29,10 +29,10 @@ from .listing import describe_hardware, find_device
 from .memory import memory_of
 
 Finding = tuple[str, str]
-_SMALL = {"out_channels": 3, "embed_width": 16, "width": 16, "heads": 2, "stages": 2, "depth": 2, "drop_path": 0}
+_MIXING = partial(MixerUNet, out_channels=3, embed_width=16, width=16, heads=2, stages=2, depth=2, drop_path=0)
 _NETWORKS: dict[str, Callable[[], nn.Module]] = {
-    "conv": partial(MixerUNet, mixer="conv", **_SMALL),
-    "transformer": partial(MixerUNet, mixer="attention", **_SMALL),
+    "conv": partial(_MIXING, mixer="conv"),
+    "transformer": partial(_MIXING, mixer="attention"),
     "unet": partial(BaselineUNet, out_channels=3, width=8, stages=3),
 }
 #: How far logits and gradients may lie from those of a CPU in 32 bits, as a share of their length.

@@ -88,7 +88,9 @@ def _warp(
     """``affine`` maps a voxel of the patch to its place in the block. In plane, the slices pass for channels."""
     axes = range(in_plane, 3)
     voxels = torch.meshgrid(*(torch.arange(sides[axis], device=image.device) for axis in axes), indexing="ij")
-    places = [sum(affine[to][axis] * voxels[axis - in_plane] for axis in axes) + affine[to][3] for to in axes]
+    places: list[Any] = [
+        sum(affine[to][axis] * voxels[axis - in_plane] for axis in axes) + affine[to][3] for to in axes
+    ]
     # grid_sample wants positions in -1..1 with the last axis first.
     grid = torch.stack([places[to - in_plane] * (2 / (image.shape[to + 1] - 1)) - 1 for to in axes][::-1], -1)
 
@@ -144,7 +146,7 @@ def _draw_noise(step: RandGaussianNoised, shape: Sequence[int]) -> list[Operatio
 
 def _draw_line(step: RandScaleIntensityd | RandShiftIntensityd, shape: Sequence[int]) -> list[Operation]:
     """What MONAI's transform makes of 0 and 1 gives its offset and its factor."""
-    ends = np.asarray(step({"image": np.tile(np.float32([0, 1]), (shape[0], 1, 1, 1))})["image"])
+    ends = np.asarray(step({"image": np.tile(np.arange(2, dtype=np.float32), (shape[0], 1, 1, 1))})["image"])
     return [(_rescale, _floats(np.diff(ends)), _floats(ends[..., :1]))] if step._do_transform else []
 
 

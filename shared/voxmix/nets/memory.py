@@ -165,7 +165,7 @@ def _in_layout_of(inputs: Sequence[Tensor], result: Any) -> Any:
 def _onednn_copies(func: Any, args: Any, result: Any) -> int:
     """On a CPU, a convolution with its channels first works on copies of its maps in another layout."""
     if func is aten.convolution.default:
-        before, weight, after = *args[:2], result
+        before, weight, after = args[0], args[1], result
     elif func is aten.convolution_backward.default:
         after, before, weight = args[:3]
     else:
