@@ -104,7 +104,7 @@ def test_the_thesis_s_transformer_loses_its_blocks_and_nothing_else(data, tmp_pa
     assert "ablated" in (tmp_path / "yes" / "docs" / "README.md").read_text()
     with pytest.raises(VoxmixError, match="trained with ablate False"):
         predict(tmp_path / "false", data, tmp_path / "masks", ablate=True)
-    with pytest.raises(VoxmixError, match=r"differs in ablate \(None then, True now\)"):
+    with pytest.raises(VoxmixError, match=r"differs in ablate \(False then, True now\)"):
         train("transformer", data, tmp_path / "false", ablate=True)
 
 

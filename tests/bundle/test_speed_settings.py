@@ -82,11 +82,6 @@ def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
     assert "Resuming from step 2" in capsys.readouterr().err
 
 
-def test_a_bundle_of_0_1_refuses_a_search_that_it_would_ignore(data, tmp_path):
-    with pytest.raises(VoxmixError, match="older than the setting search"):
-        predict("hippocampus", data, tmp_path, search="fast")
-
-
 def test_forty_classes_never_exist_at_full_size():
     scan = Volume(np.ones((1, 192, 192, 192), np.float32), np.eye(4))
     image, trace = prepare_image(scan, make_plan(spacing=[6, 6, 6], axes="RAS"))

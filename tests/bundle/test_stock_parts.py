@@ -6,7 +6,7 @@ import sys
 import monai.bundle
 import pytest
 import torch
-from monai.losses import DiceFocalLoss
+from monai.losses import DiceCELoss
 
 from helpers import (
     BUNDLES,
@@ -90,7 +90,7 @@ def test_a_stock_loss_trains_on_partly_contoured_cases(tmp_path, where):
 def test_a_stock_loss_does_not_punish_finding_an_undrawn_organ():
     truth = torch.arange(3).repeat(9).view(1, 1, 3, 3, 3)
     logits = 30.0 * torch.nn.functional.one_hot(truth[:, 0]).movedim(-1, 1)
-    loss = for_any_batch(DiceFocalLoss(to_onehot_y=True, softmax=True))
+    loss = for_any_batch(DiceCELoss(to_onehot_y=True, softmax=True))
     assert loss(logits, truth % 2) > 0.3
     assert loss(logits, PartialLabels(truth % 2, torch.tensor([[True, True, False]]))) == pytest.approx(0, abs=1e-4)
 

@@ -205,7 +205,8 @@ def test_the_fairness_table_shows_what_was_built(data, tmp_path):
         "case,patient,birth\n" + "".join(f"smith{n},Jones{n},1950-01-0{n}\n" for n in range(10))
     )
     noise = {"_target_": "RandShiftIntensityd", "keys": "image", "offsets": 0.5}
-    arms = {"conv": None, "noisy": {"bundle": "conv", "+train#preprocessing#transforms": [noise]}, "unet": None}
+    arms = {"conv": None, "noisy": {"bundle": "conv", "+train#preprocessing#transforms": [noise]}}
+    arms["unet"] = {"stages": 3}
     arms["unmirrored"] = {"bundle": "conv", "train#preprocessing#transforms#8#prob": 0}
     arms["rate"] = {"bundle": "conv", "optimizer#lr": 0.5}
     run_study(study(tmp_path, data, arms), tmp_path / "out")

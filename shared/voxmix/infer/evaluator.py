@@ -173,7 +173,8 @@ def _first_image(
 
 
 def _unbatch(engine: Engine) -> None:
-    engine.state.output = [{"pred": engine.state.output["pred"][0], "label": engine.state.batch[0].get("label")}]
+    for_metrics = {key: engine.state.batch[0].get(key) for key in ("label", "plan")}
+    engine.state.output = [{"pred": engine.state.output["pred"][0], **for_metrics}]
 
 
 def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError:

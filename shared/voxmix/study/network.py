@@ -48,9 +48,9 @@ class Blueprint:
         self.workflow.initialize()
         check_config("training", self.settings, expected=self.settings.given.keys() - {*warn_of})
 
-    def get(self, name: str, **options: Any) -> Any:
+    def get(self, name: str, device: str = "meta", **options: Any) -> Any:
         try:
-            with torch.device("meta"):
+            with torch.device(device):
                 return self.workflow.parser.get_parsed_content(name, **options)
         except Exception as error:
             cause = root_cause(error)
@@ -71,7 +71,7 @@ class Blueprint:
 
     @property
     def batch_size(self) -> int:
-        patches = PatchLoader.around(self.get("train#dataloader")).dataset
+        patches = PatchLoader.around(self.get("train#dataloader", "cpu")).dataset  # MONAI's draws a real seed
         return patches.patches_per_step // (self.settings.slices or 1)
 
     @property

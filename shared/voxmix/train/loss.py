@@ -115,7 +115,7 @@ class DeepSupervision(nn.Module):
         logits = heads(outputs)
         weights = [*self.weights, *(self.weights[-1] / 2**extra for extra in range(1, len(logits)))]
         pairs = zip(weights, logits, strict=False)
-        return torch.stack([weight * _apply(self.loss, one, _shrink(target, one)) for weight, one in pairs]).sum()
+        return torch.stack([weight * _apply(self.loss, one, _shrink(target, one)) for weight, one in pairs]).sum(0)
 
 
 def for_any_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
