@@ -181,8 +181,8 @@ class CheckpointLoader:
 
 
 def _unbatch(engine: SupervisedEvaluator) -> None:
-    pred, label = engine.state.output["pred"][0], engine.state.batch[0].get("label")
-    engine.state.output = [{"pred": pred, "label": label, **located_by(engine.inferer)}]
+    for_metrics = {key: engine.state.batch[0].get(key) for key in ("label", "plan")}
+    engine.state.output = [{"pred": engine.state.output["pred"][0], **for_metrics, **located_by(engine.inferer)}]
 
 
 def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError:
