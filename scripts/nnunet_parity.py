@@ -49,7 +49,11 @@ def fingerprint_of(folder: Path) -> tuple[dict[str, Any], int, str]:
     found = [analyse([str(folder / "imagesTr" / label.name)], str(label), NibabelIO, 10) for label in labels]
     codes = "".join(nibabel.aff2axcodes(nibabel.load(labels[0]).affine))[::-1]
     classes = len(json.loads((folder / "dataset.json").read_text())["labels"])
-    return fingerprint([(one[1], one[0], one[4]) for one in found]), classes, codes.translate(str.maketrans("IPL", "SAR"))
+    return (
+        fingerprint([(one[1], one[0], one[4]) for one in found]),
+        classes,
+        codes.translate(str.maketrans("IPL", "SAR")),
+    )
 
 
 def fingerprint(cases: list[Any]) -> dict[str, Any]:
@@ -148,14 +152,18 @@ def outputs_of(architecture: dict[str, Any], arguments: dict[str, Any]) -> list[
         for name, parameter in theirs.named_parameters():
             parameter.copy_(weights.pop(name))
         assert not weights
-        return [[round(value, 5) for value in head.flatten()[:: head.numel() // 7 + 1].tolist()] for head in theirs(image)]
+        return [
+            [round(value, 5) for value in head.flatten()[:: head.numel() // 7 + 1].tolist()] for head in theirs(image)
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
-    found: dict[str, Any] = {"versions": {name: version(name) for name in ("nnunetv2", "dynamic-network-architectures")}}
+    found: dict[str, Any] = {
+        "versions": {name: version(name) for name in ("nnunetv2", "dynamic-network-architectures")}
+    }
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         os.environ.update({f"nnUNet_{name}": str(work / name) for name in ("raw", "preprocessed", "results")})

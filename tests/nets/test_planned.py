@@ -45,7 +45,13 @@ def test_every_trainable_parameter_gets_the_same_gradient_with_checkpointing(res
 
 @pytest.mark.parametrize(
     "fault",
-    [{"strides": STRIDES[1:]}, {"kernels": KERNELS[1:]}, {"kernels": [[2, 3, 3]] * 4}, {"width": [2]}, {"blocks": [0] * 4}],
+    [
+        {"strides": STRIDES[1:]},
+        {"kernels": KERNELS[1:]},
+        {"kernels": [[2, 3, 3]] * 4},
+        {"width": [2]},
+        {"blocks": [0] * 4},
+    ],
 )
 def test_stages_that_do_not_fit_together_are_refused(fault):
     with pytest.raises(VoxmixError, match=f"cannot have (the )?{next(iter(fault))}"):

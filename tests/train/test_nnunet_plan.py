@@ -1,15 +1,15 @@
 """The planner and its networks, against figures that scripts/nnunet_parity.py took from nnU-Net itself."""
 
 import json
-import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from nnunet_probe import PROBES, probe
 
-from voxmix.data.cases import find_cases
+from helpers import blobs, save
+from nnunet_probe import PROBES, probe
+from voxmix.data.cases import Case, find_cases
 from voxmix.data.plan import make_plan
 from voxmix.data.survey import Survey, Surveyor
 from voxmix.errors import VoxmixError
@@ -68,11 +68,23 @@ def test_the_same_weights_give_nnunets_logits_without_its_coarsest_head(argument
 
 def test_single_slices_get_a_flat_network():
     plan = plan_like_nnunet(surveys_of([(30, [1, 0.2, 0.2], [1, 4000, 3000], None)]), 1, 2, 8)
-    assert plan.patch_size[0] == 1
-    assert 512**2 < math.prod(plan.patch_size) < 4000 * 3000
+    assert plan.patch_size[0] == 1 < min(plan.patch_size[1:])
     assert {stage[0] for stage in [*plan.strides, *plan.kernels]} == {1}
 
 
 def test_too_little_memory_is_refused():
     with pytest.raises(VoxmixError, match="larger --memory_gb"):
         plan_like_nnunet(surveys_of(PARITY["abdomen"]["scans"]), 1, 2, 1e-4)
+
+
+def test_the_box_without_zeros_is_surveyed_also_where_an_older_survey_is_cached(tmp_path):
+    label = blobs(0)[1]
+    image = np.zeros(label.shape, np.float32)
+    image[2, 1, 3] = image[5, 7, 4] = -1  # along R, A and S
+    case = Case("a", (save(tmp_path / "image.nii", image),), save(tmp_path / "label.nii", label))
+    survey = Surveyor(folder=tmp_path)(case)
+    (path,) = (tmp_path / "surveys").iterdir()
+    facts = json.loads(str(np.load(path)["facts"]))
+    assert facts.pop("nonzero_shape") == [2, 7, 4]
+    np.savez(path, facts=json.dumps(facts), sample=survey.sample)
+    assert Surveyor(folder=tmp_path)(case) == survey

@@ -84,7 +84,11 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
-        used = {name: value for name, value in asdict(self).items() if value or name not in ("nonzero", "regions", "own_slices")}
+        used = {
+            name: value
+            for name, value in asdict(self).items()
+            if value or name not in ("nonzero", "regions", "own_slices")
+        }
         return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
 

@@ -103,7 +103,9 @@ class SamplePatchd(Randomizable, Transform):
         def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
             values = torch.from_numpy(channels.astype(np.float32, copy=False))
             if self.in_plane:
-                return F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True).view(-1, *self.patch_size).numpy()
+                return (
+                    F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True).view(-1, *self.patch_size).numpy()
+                )
             return F.grid_sample(values[None], at, align_corners=True)[0].numpy()
 
         # Only voxels that an organ reaches need each class's share.
@@ -118,7 +120,10 @@ class SamplePatchd(Randomizable, Transform):
             return linear(image), label
         first, shape = int(self.in_plane), tuple(sides)
         parts = image.reshape(-1, *size[first:])
-        warped = [ndimage.affine_transform(one, matrix[first:, first:], offset[first:], shape, order=self.order) for one in parts]
+        warped = [
+            ndimage.affine_transform(one, matrix[first:, first:], offset[first:], shape, order=self.order)
+            for one in parts
+        ]
         return np.reshape(warped, (-1, *self.patch_size)), label
 
 

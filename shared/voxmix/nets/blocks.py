@@ -114,7 +114,9 @@ class Block(nn.Module):
 class EncoderStage(nn.Module):
     """Halve the grid (except in the first stage), run the blocks, and return the result and its normalised skip."""
 
-    def __init__(self, previous: int | None, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)) -> None:
+    def __init__(
+        self, previous: int | None, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)
+    ) -> None:
         super().__init__()
         step = as_triple(stride)
         self.down = (
@@ -133,7 +135,9 @@ class EncoderStage(nn.Module):
 class DecoderStage(nn.Module):
     """Double the grid, add the skip and run the blocks."""
 
-    def __init__(self, previous: int, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)) -> None:
+    def __init__(
+        self, previous: int, width: int, blocks: Sequence[Block], norm: bool, stride: Sequence[int] = (2, 2, 2)
+    ) -> None:
         super().__init__()
         self.up = _named(norm=norm_layer(previous, norm), conv=Expand(previous, width, stride))
         self.blocks = nn.Sequential(*blocks)

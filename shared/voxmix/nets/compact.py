@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
@@ -56,7 +55,9 @@ class CompactUNet(nn.Module):
 
         levels = range(len(widths) - 1)
         self.encoder = nn.ModuleList([nn.Sequential(*unit(in_channels, 0))])
-        self.encoder += [nn.Sequential(*unit(widths[i], i + 1, strides[i + 1]), *unit(widths[i + 1], i + 1)) for i in levels]
+        self.encoder += [
+            nn.Sequential(*unit(widths[i], i + 1, strides[i + 1]), *unit(widths[i + 1], i + 1)) for i in levels
+        ]
         self.decoder = nn.ModuleList(
             _Up(up(widths[i + 1], widths[i], strides[i + 1], strides[i + 1], bias=False), unit(widths[i], i))
             for i in reversed(levels)

@@ -108,7 +108,15 @@ class MixerUNet(nn.Module):
             return [
                 Block(
                     factory,
-                    Site(widths[stage], head_counts[stage], side, index % 2 == 1, position == "relative", norm, flat[stage]),
+                    Site(
+                        widths[stage],
+                        head_counts[stage],
+                        side,
+                        index % 2 == 1,
+                        position == "relative",
+                        norm,
+                        flat[stage],
+                    ),
                     mlp_ratio,
                     drop_path * (first + index) / max(total - 1, 1),
                 )

@@ -82,7 +82,9 @@ class RegionDiceCrossEntropy(nn.Module):
         truth, contoured = region_target(target, self.regions)
         logits, truth = logits.flatten(2).float(), truth.flatten(2).float()
         entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(2)
-        return (entropy * contoured).mean() - _mean_dice(logits.sigmoid(), truth, contoured, self.smooth, self.batch_dice)
+        return (entropy * contoured).mean() - _mean_dice(
+            logits.sigmoid(), truth, contoured, self.smooth, self.batch_dice
+        )
 
 
 def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:

@@ -109,9 +109,8 @@ def freeze_encoder(network: nn.Module, except_stem: bool = False) -> None:
     if not roles["heads"]:
         raise VoxmixError("this network does not say where its encoder is. Give it a weight_roles method to freeze it.")
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(
-            not name.startswith(roles["encoder"]) or (except_stem and name.startswith(roles["stem"]))
-        )
+        if name.startswith(roles["encoder"]):
+            parameter.requires_grad_(except_stem and name.startswith(roles["stem"]))
 
 
 def _head_rows(source: Plan, target: Plan) -> dict[int, int]:
