@@ -1,9 +1,10 @@
-"""Published Transformer networks, each of which can be built without its Transformer.
+"""Published networks: three convolutional baselines, and others that can be built without their Transformer.
 
 All take (batch, channels, d, h, w) of any size, and their defaults are the published sizes. No ablation was published
 as code, so each is the removal that gives the parameter count in Roy et al., arXiv 2304.04225.
 """
 
+from .convolutional import MedNeXt, ResEnc, SegResNet
 from .cotr import CoTr
 from .nnformer import NNFormer
 from .swin_unetr import SwinUNETR
@@ -13,4 +14,16 @@ from .transunet import TransUNet
 from .unetr import UNETR
 from .utnet import UTNet
 
-__all__ = ["UNETR", "CoTr", "NNFormer", "SwinUNETR", "TransBTS", "TransFuse", "TransUNet", "UTNet"]
+__all__ = [
+    "UNETR",
+    "CoTr",
+    "MedNeXt",
+    "NNFormer",
+    "ResEnc",
+    "SegResNet",
+    "SwinUNETR",
+    "TransBTS",
+    "TransFuse",
+    "TransUNet",
+    "UTNet",
+]

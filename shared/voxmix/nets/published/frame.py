@@ -20,8 +20,11 @@ class Network3D(nn.Module):
     def predict(self, image: Tensor) -> list[Tensor]:
         raise NotImplementedError
 
+    def padded(self, image: Tensor) -> Tensor:
+        return pad_to_multiple(image, list(self.multiple))
+
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        padded = pad_to_multiple(image, list(self.multiple))
+        padded = self.padded(image)
         logits = [crop_padding(one, image, padded) for one in self.predict(padded)]
         return logits if self.training else logits[0]
 
