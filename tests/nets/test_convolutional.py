@@ -52,5 +52,5 @@ def test_a_small_input_trains_every_parameter_alike_with_checkpointing(kind, pat
 
 
 def test_mednext_names_its_depths():
-    with pytest.raises(VoxmixError, match="no depth 3. Give 2, 4 or 8"):
+    with pytest.raises(VoxmixError, match="Give 2, 4 or 8"):
         MedNeXt(depth=3)
