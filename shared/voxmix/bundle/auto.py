@@ -12,7 +12,7 @@ from ..data.cases import DataSet
 from ..data.plan import usual_sizes
 from ..data.survey import Survey
 from ..nets.topology import token_size
-from ..settings.networks import SEGMENTERS, Network
+from ..settings.networks import SEGMENTERS, Baseline, Network
 from ..settings.source import part
 from ..settings.table import ARCHITECTURE
 from ..settings.variants import Variant
@@ -67,7 +67,8 @@ class _Chooser:
         # A trained bundle's preset holds what was chosen for its own data.
         self.choices = Choices(self.variant.presets["auto"] if written["trained"] else settings.preset_values)
         self.own_network = not str(part(written, "network_def#_target_")).startswith("voxmix.")
-        self.multiple = self.variant.multiple if isinstance(self.variant, Network) else (1, 1, 1)
+        self.residual = isinstance(self.variant, Baseline) and self.variant.residual
+        self.multiple = self.variant.multiple if isinstance(self.variant, Network) and not self.residual else (1, 1, 1)
         self.any_window = not (self.own_network or isinstance(self.variant, Network))
         self.any_window &= written.get("position", "none") in ("none", "relative")
         kept = settings.pretraining.plan if settings.keep_plan and settings.pretraining else {}
@@ -90,7 +91,7 @@ class _Chooser:
         """Whether patches are one slice, unless that is left to the data."""
         if "patch_size" in self.fixed:
             return self.fixed["patch_size"][0] == 1
-        if isinstance(self.variant, Network):
+        if isinstance(self.variant, Network) and not isinstance(self.variant, Baseline):
             return self.multiple[0] == 1
         if record := self.settings.pretraining:
             return record.plan["patch_size"][0] == 1
@@ -144,13 +145,15 @@ class _Chooser:
     def _full_run(self, memory_gb: float) -> None:
         add, thesis = self.choices.add, self.variant.presets["thesis"]
         classes = len({organ.value for one in self.surveys for organ in one.organs}) + 1
-        plan = plan_like_nnunet(self.surveys, len(self.surveys[0].has_air), classes, memory_gb)
+        plan = plan_like_nnunet(self.surveys, len(self.surveys[0].has_air), classes, memory_gb, self.residual)
         spacing, patch, batch = self.fixed.get("spacing", plan.spacing), plan.patch_size, plan.batch_size
-        if self._flat:  # as many slices as the block had, in all
-            patch, batch = [1, *patch[1:]], batch * min(patch[0], 16)
+        slices = min(patch[0], 16)
         patch = [max(round(side / step), 1) * step for side, step in zip(patch, self.multiple, strict=True)]
+        if self._flat:  # as many slices as the block had, in all
+            patch, batch = [1, *patch[1:]], batch * slices
         patch = self.fixed.get("patch_size", patch)
-        planned = f"as nnU-Net plans {memory_gb:g} GB for scans of {_sides(plan.median_shape)} voxels"
+        planner = f"nnU-Net's {plan.planner}" if self.residual else "nnU-Net"
+        planned = f"as {planner} plans {memory_gb:g} GB for scans of {_sides(plan.median_shape)} voxels"
         add(planned, spacing=spacing, patch_size=patch, batch_size=batch, batch_dice=plan.batch_dice, slices=1)
         add("nnU-Net's length, sampling and augmentation", **_NNUNET, mirror_axes=thesis["mirror_axes"])
         if max(patch) > 3 * patch[0]:
@@ -158,6 +161,8 @@ class _Chooser:
         add("the published size", **self._published)
         if "optimiser" in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
+        elif isinstance(self.variant, Baseline):
+            add("its published recipe", **{name: thesis[name] for name in _PUBLISHED_RECIPE})
         else:
             add("AdamW at a rate that large networks bear", learning_rate=3e-4, warmup=0.02, beta2=0.999)
             add("twice as large along a long side of the patch", token_size=token_size(spacing, patch, long_from=96))
@@ -171,6 +176,15 @@ class _Chooser:
 
 _WIDTHS = {"width", "embed_width"}
 _OPTIMISER = ("optimiser", "learning_rate", "weight_decay")
+_PUBLISHED_RECIPE = (
+    "learning_rate",
+    "weight_decay",
+    "beta2",
+    "warmup",
+    "decay_per_epoch",
+    "clip_norm",
+    "checkpointing",
+)
 _NNUNET = {"max_epochs": 1000, "steps_per_epoch": 250, "foreground_share": 0.33, "augment": 1.0, "warp_prob": 0.2}
 _NNUNET |= {"scale_range": [0.7, 1.4], "monitor_batches": 50, "locator_steps": 3000, "background_logit": 0}
 _NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}

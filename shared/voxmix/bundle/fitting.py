@@ -101,7 +101,8 @@ def fit_architecture(
         raise VoxmixError(f"{lists[0]} is {found[lists[0]]}, but this network scales as a whole. Give one number.")
     if found.get("token_size") == "auto":
         found["token_size"] = token_size(plan.spacing, plan.patch_size)
-    if found.get("strides", "fixed") != "fixed" or found.get("kernels", "fixed") != "fixed":
+    levels = [found.get(name, "fixed") for name in ("strides", "kernels")]
+    if levels != ["fixed", "fixed"] or ("strides" in found and "token_size" not in found):  # ResEnc has no fixed ones
         found |= _levels(found, plan, mixer is not None)
     if found.get("stages") == "auto":
         shortest = min(side // token for side, token in zip(plan.patch_size, found["token_size"], strict=True))

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("out", metavar="RUN", type=Path, help="the folder for the trained bundle")
     parser.add_argument(
-        "--preset", help="'auto' (fitted to the data, device and time), 'thesis' (the default; needs a GPU) or 'cpu'"
+        "--preset",
+        help="'auto' (fitted to the data, device and time), 'thesis' (most bundles' default; needs a GPU) or 'cpu'",
     )
     add_overrides(parser, [*RUN, *PRESET])
 

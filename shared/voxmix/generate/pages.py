@@ -1,6 +1,6 @@
 """The page of each untrained bundle."""
 
-from ..settings.networks import TANG, Network
+from ..settings.networks import TANG, Baseline, Network
 from ..settings.variants import Variant
 from ..store.metadata import THESIS
 from .paper_scores import ABLATION, SCALES, thesis_dice
@@ -18,8 +18,12 @@ python -m monai.bundle run evaluation --config_file "['RUN/configs/train.json','
     --bundle_root RUN --dataset_dir DATA --output_dir SCORES
 ```
 
-`DATA` is a Decathlon, nnU-Net v2 or KiTS folder, or `images/` and `labels/`. The default is the published size and
+`DATA` is a Decathlon, nnU-Net v2 or KiTS folder, or `images/` and `labels/`. """
+_PUBLISHED = """The default is the published size and
 recipe, which needs a GPU; `--preset cpu --max_minutes 10` trains a narrow version anywhere.
+"""
+_FITTED = """The default preset is `auto`: the
+published size and optimiser on a GPU, and a narrow version on a CPU. `--preset thesis` has a fixed patch of 128³.
 """
 _TUNING = """## Fine-tuning
 
@@ -50,7 +54,8 @@ is the paper's size and recipe, which needs a GPU; `--preset cpu` trains a narro
 
 
 def page(variant: Variant) -> str:
-    return f"# {variant.name}\n\n{_network(variant) if isinstance(variant, Network) else _variant(variant)}\n{_USE}"
+    about = _network(variant) if isinstance(variant, Network) else _variant(variant)
+    return f"# {variant.name}\n\n{about}\n{_USE}{_FITTED if isinstance(variant, Baseline) else _PUBLISHED}"
 
 
 def _table(head: list[str], *rows: list[str]) -> str:
@@ -82,6 +87,8 @@ def _network(network: Network) -> str:
             "This is inferred from the paper's parameter counts, not taken from its code.\n"
             "The paper's figures, whole / ablated and in percent, which voxmix has not reproduced:\n\n"
         ) + _table(head, list(ABLATION[network.name]))
+    elif isinstance(network, Baseline):
+        text += "For patches of one slice it is built in 2D. It has no Transformer to ablate.\n"
     else:
         text += _TUNING
     return f"{text}\nSource: {network.source}.\n"

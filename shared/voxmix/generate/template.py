@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ..settings.networks import UNTRAINED_PLAN, Network, untrained_plan
+from ..nets.topology import topology
+from ..settings.networks import UNTRAINED_PLAN, Baseline, Network, untrained_plan
 from ..settings.source import (
     CONFIG_FORMAT,
     PLAN,
@@ -52,13 +53,15 @@ def _start() -> Config:
     }
 
 
-def settings_section(name: str, run: Iterable[str], preset: Iterable[str], presets: Config) -> Config:
+def settings_section(
+    name: str, run: Iterable[str], preset: Iterable[str], presets: Config, default: str = "thesis"
+) -> Config:
     """The ids that a user gives on the command line, and the presets behind them."""
     return {
         "bundle_root": ".",
         **{key: RUN[key].default for key in run},
         "output_dir": f"runs/{name}",
-        "preset": "thesis",
+        "preset": default,
         **{key: from_preset(key) for key in preset},
         "presets": presets,
         "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets")),
@@ -69,7 +72,7 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     channels = {"in_channels": plan["in_channels"], "out_channels": plan["out_channels"]}
     patch, ablate = {"patch_size": plan["patch_size"]}, {"ablate": "$@settings.ablate is True"}
     if isinstance(variant, Network):
-        patch = patch if variant.positional else {}
+        patch, ablate = patch if variant.positional else {}, ablate if variant.removed else {}
         return ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
     if variant.mixer is None:
         return ours("nets.unet", **channels, **architecture)
@@ -287,6 +290,7 @@ def train(variant: Variant) -> Config:
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
     ) | from_settings(*{"checkpointing"} & {*preset})
+    default = "auto" if isinstance(variant, Baseline) else "thesis"
     plain_patch = ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
         "variant": variant.name,
@@ -294,7 +298,7 @@ def train(variant: Variant) -> Config:
         "network_def": network,
         **_losses(variant),
         "optimizer": _optimizer(variant),
-        **settings_section(variant.name, RUN, preset, variant.presets),
+        **settings_section(variant.name, RUN, preset, variant.presets, default),
         "train": _train_section(variant),
         "validate": _validate_section(variant),
         "trained": False,
@@ -371,6 +375,9 @@ def inference(variant: Variant) -> Config:
     settings |= {name: row.default for name, row in OUTPUT.items()}
     settings |= {name: thesis[name] for name in (*INHERITED, "compile", "ablate")}
     stored = untrained_plan(variant)
+    if thesis.get("strides") == "auto":
+        strides, kernels = topology(stored["spacing"], stored["patch_size"])
+        thesis |= {"stages": len(strides), "strides": strides, "kernels": kernels}
     plan = {"in_channels": 1, "out_channels": len(stored["label_values"]) + 1, **stored}
     return {
         "bundle_root": ".",

@@ -1,4 +1,4 @@
-"""The table of published networks: the eight of the Transformer ablation, and Swin UNETR as Tang et al. tune it."""
+"""The table of published networks: the Transformer ablation's eight, Tang et al.'s Swin UNETR and three baselines."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,14 @@ ROY = "S. Roy et al., Transformer Utilization in Medical Image Segmentation Netw
 TANG = (
     "Y. Tang et al., Self-Supervised Pre-Training of Swin Transformers for 3D Medical Image Analysis, arXiv:2111.14791"
 )
+ISENSEE = (
+    "F. Isensee et al., nnU-Net Revisited: A Call for Rigorous Validation in 3D Medical Image Segmentation, "
+    "arXiv:2404.09556"
+)
+MEDNEXT = (
+    "S. Roy et al., MedNeXt: Transformer-driven Scaling of ConvNets for Medical Image Segmentation, arXiv:2303.09975"
+)
+MYRONENKO = "A. Myronenko, 3D MRI Brain Tumor Segmentation Using Autoencoder Regularization, arXiv:1810.11654"
 
 _KITS = ["kidney", "tumour", "cyst"]
 _BTCV = [
@@ -34,7 +42,7 @@ class Network(Variant):
     Attributes:
         target: its class in ``voxmix.nets.published``.
         multiple: what it pads its input to, and so what a fitted patch is a multiple of. A 2D network's starts with 1.
-        positional: whether it has a position table, which ``patch_size`` sizes.
+        positional: whether it is built for a ``patch_size``, as a position table is.
         removed: what ``ablate`` takes out, as a phrase.
         weights: of its heads' losses.
     """
@@ -61,6 +69,34 @@ class Network(Variant):
         return {"thesis": thesis | _RECIPE | own, "cpu": cpu, "auto": cpu | short | {"learning_rate": 2e-3} | self.auto}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Baseline(Network):
+    """A convolutional network with its own published recipe. It is built in 2D for a patch of one slice.
+
+    Attributes:
+        residual: whether it is nnU-Net's ResEnc, which has a planner of its own and takes a patch of any size.
+    """
+
+    multiple: tuple[int, int, int] = (16, 16, 16)
+    removed: str = ""
+    weights: tuple[float, ...] = (8 / 15, 4 / 15, 2 / 15, 1 / 15)
+    residual: bool = False
+
+    @property
+    def presets(self) -> dict[str, dict[str, Any]]:
+        unused = "beta2" if "optimiser" in self.thesis else None
+        return {name: {key: one[key] for key in one if key != unused} for name, one in super().presets.items()}
+
+
+_BY_SPACING = {"stages": "auto", "strides": "auto", "kernels": "auto"}
+_NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99}
+_AUTO3DSEG = {
+    "learning_rate": 2e-4,
+    "weight_decay": 1e-5,
+    "warmup": 0.01,
+    "decay_per_epoch": False,
+    "batch_dice": False,
+}
 _ROWS = (
     Network(
         "unetr",
@@ -152,6 +188,37 @@ _ROWS = (
         thesis={"width": 48, **_SWIN, "patch_size": [96, 96, 96], "weight_decay": 1e-5, **_NO_TASK},
         cpu=_NARROW_SWIN,
     ),
+    Baseline(
+        "resenc",
+        "nnU-Net's U-Net with a residual encoder, ResEnc M or L",
+        target="ResEnc",
+        multiple=(8, 8, 8),
+        residual=True,
+        source=ISENSEE,
+        thesis={"width": 32, "depth": 6, **_BY_SPACING, **_NNUNET_SGD, "batch_dice": False, "checkpointing": False},
+        cpu={"width": 12, "depth": 1, "optimiser": "adamw"},
+        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+    ),
+    Baseline(
+        "mednext",
+        "MedNeXt L: a U of ConvNeXt blocks with 3×3×3 kernels",
+        target="MedNeXt",
+        positional=True,
+        source=MEDNEXT,
+        thesis={"width": 32, "depth": 8, "learning_rate": 1e-3, "spacing": [1, 1, 1], "checkpointing": True},
+        cpu={"width": 8, "depth": 1, "checkpointing": False},
+        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+    ),
+    Baseline(
+        "segresnet",
+        "SegResNet: a residual U with deep supervision, as in MONAI's Auto3DSeg",
+        target="SegResNet",
+        positional=True,
+        source=MYRONENKO,
+        thesis={"width": 32, "depth": 4, **_AUTO3DSEG, "checkpointing": False},
+        cpu={"width": 8, "depth": 1},
+        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+    ),
 )
 NETWORKS = {network.name: network for network in _ROWS}
 #: Every untrained bundle that segments.
@@ -178,7 +245,8 @@ def untrained_plan(variant: Variant) -> dict[str, Any]:
     if not isinstance(variant, Network):
         return UNTRAINED_PLAN
     organs = {"label_values": list(range(1, len(variant.organs) + 1)), "label_names": variant.organs}
-    return UNTRAINED_PLAN | organs | {"patch_size": variant.presets["thesis"]["patch_size"]}
+    spacing = {"spacing": [1.0, 1.0, 1.0]} if isinstance(variant, Baseline) else {}
+    return UNTRAINED_PLAN | organs | spacing | {"patch_size": variant.presets["thesis"]["patch_size"]}
 
 
 PRETRAINER_PLAN = untrained_plan(NETWORKS["swin_unetr"]) | {"label_values": [1], "label_names": ["foreground"]}

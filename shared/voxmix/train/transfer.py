@@ -50,7 +50,8 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
             continue
         share = 1.0
         if name.startswith(roles["heads"]):
-            transposed = isinstance(network.get_submodule(name.rpartition(".")[0]), Expand | nn.ConvTranspose3d)
+            layer = network.get_submodule(name.rpartition(".")[0])
+            transposed = isinstance(layer, Expand | nn.ConvTranspose2d | nn.ConvTranspose3d)
             old, share = (
                 _move_rows(old, fresh, rows, int(transposed and fresh.ndim > 1)),
                 len(rows) / target.out_channels,
