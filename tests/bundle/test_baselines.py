@@ -1,0 +1,58 @@
+import json
+
+import pytest
+import torch
+
+from helpers import BUNDLES, ROOT, load, make_dataset, predict, record, weights
+from voxmix.bundle.launch import run_bundle
+from voxmix.bundle.listing import bundle_cost
+from voxmix.cli import main
+
+each = pytest.mark.parametrize("name", ["resenc", "mednext", "segresnet"])
+
+
+def test_resenc_has_the_size_of_nnunets_for_a_patch_of_128():
+    theirs = json.loads((ROOT / "tests/train/nnunet_parity.json").read_text())["brain"]["plans"][1]
+    assert (theirs["residual"], theirs["patch_size"]) == (True, [128] * 3)
+    assert bundle_cost(BUNDLES / "resenc")[0] == theirs["parameters"]
+
+
+@pytest.mark.slow
+@each
+@pytest.mark.parametrize("recipe", [{"preset": "cpu"}, {"patch_size": [1, 32, 32]}], ids=["cpu", "slices"])
+def test_it_trains_predicts_and_carries_its_organs_over(name, recipe, data, tmp_path):
+    settings = {"max_steps": 1, "fold": "all", "locator_steps": 0}
+    run_bundle("training", name, data, run := tmp_path / "run", **recipe, **settings)
+    assert record(run)["preset"] == recipe.get("preset", "auto")
+    masks = predict(run, data / "imagesTr" / "smith0.nii.gz", tmp_path / "masks")
+    assert load(masks / "smith0.nii.gz").shape == (20, 22, 18)
+
+    other = make_dataset(tmp_path / "other", 2, labels=("cube", "orb"))
+    settings |= {"pretrained": run, "learning_rate": 1e-9, "preset": record(run)["preset"]}
+    run_bundle("training", name, other, tmp_path / "tuned", **settings)
+    assert (record(tmp_path / "tuned")["plan"]["patch_size"][0] == 1) == ("patch_size" in recipe)
+    head = {"resenc": "heads.0", "mednext": "out_0.conv_out", "segresnet": "up_layers.3.head"}[name] + ".weight"
+    before, after = (weights(one)[head].movedim(int(name == "mednext"), 0) for one in (run, tmp_path / "tuned"))
+    assert torch.allclose(after[1], before[2], atol=1e-6)
+
+
+@each
+def test_it_has_nothing_to_ablate(name, data, tmp_path, capsys):
+    assert main(["train", name, str(data), str(tmp_path / "run"), "--preset", "cpu", "--ablate"]) == 1
+    assert "no Transformer to ablate" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "memory_gb", "said"),
+    [
+        ("resenc", 8, ["ResEnc M plans 8 GB", "optimiser sgd", "depth 6"]),
+        ("resenc", 24, ["ResEnc L plans 24 GB"]),
+        ("mednext", 8, ["learning_rate 0.001;", "checkpointing True", "depth 8"]),
+        ("segresnet", 8, ["learning_rate 0.0002;", "depth 4"]),
+    ],
+)
+def test_a_gpus_memory_brings_the_published_size_and_optimiser(name, memory_gb, said, data, tmp_path, capsys):
+    assert main(["train", name, str(data), str(tmp_path / "run"), "--memory_gb", str(memory_gb), "--dry_run"]) == 0
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert [text for text in ["width 32", *said] if text not in printed] == []
