@@ -15,6 +15,7 @@ from ..data.plan import Plan
 from ..data.sides import sided_axes
 from ..data.survey import Survey
 from ..nets.cost import count_parameters
+from ..nets.published import MedNeXt, ResEnc, SegResNet
 from ..settings.table import PRESET
 from .memory import device_planned_for, memory_of
 from .settings import Settings
@@ -81,7 +82,8 @@ def _step_seconds(network: nn.Module, plan: Plan, batch: int, trainer: Supervise
     device, count, sides = trainer.state.device, batch, list(plan.patch_size)
     if device.type == "cpu" and count * math.prod(sides) > _MOST_TIMED_VOXELS:
         count = 1
-        if not type(network).__module__.startswith(("voxmix.nets.published", "monai")):  # some have one size
+        one_size = type(network).__module__.startswith(("voxmix.nets.published", "monai"))  # some of them have
+        if not one_size or isinstance(network, ResEnc | MedNeXt | SegResNet):
             sides = [
                 min(side, max(64, step)) for side, step in zip(sides, getattr(network, "multiple", sides), strict=True)
             ]
