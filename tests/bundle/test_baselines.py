@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,3 +57,14 @@ def test_a_gpus_memory_brings_the_published_size_and_optimiser(name, memory_gb, 
     assert main(["train", name, str(data), str(tmp_path / "run"), "--memory_gb", str(memory_gb), "--dry_run"]) == 0
     printed = " ".join("".join(capsys.readouterr()).split())
     assert [text for text in ["width 32", *said] if text not in printed] == []
+
+
+@pytest.mark.slow
+def test_mri_inside_wide_margins_of_zeros_is_normalised_without_them(tmp_path):
+    data = make_dataset(tmp_path / "data", 2)
+    for path in data.glob("*Tr/*.nii.gz"):
+        save(path, np.pad(load(path), 4))
+    (data / "dataset.json").write_text(json.dumps({"modality": {"0": "MR"}, "labels": {"1": "ball", "2": "cube"}}))
+    settings = {"preset": "auto", "memory_gb": 8, "fold": "all", "width": 2, "locator_steps": 0}
+    run_bundle("training", "unet", data, tmp_path / "run", max_epochs=1, steps_per_epoch=1, **settings)
+    assert record(tmp_path / "run")["plan"]["nonzero"] is True

@@ -33,11 +33,15 @@ _LARGE_SCAN = 3e6
 
 @dataclass
 class Choices:
-    """``values`` for the settings that the bundle has, over those of ``start``."""
+    """``values`` for the settings that the bundle has, over those of ``start``.
+
+    ``measured`` says that nnU-Net's planner has fitted the patch to the memory, for a network of its own.
+    """
 
     start: Mapping[str, Any]
     values: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    measured: bool = False
 
     def add(self, reason: str, **values: Any) -> None:
         own = {name: value for name, value in values.items() if name in self.start}
@@ -158,9 +162,12 @@ class _Chooser:
         add("nnU-Net's length, sampling and augmentation", **_NNUNET, mirror_axes=thesis["mirror_axes"])
         if max(patch) > 3 * patch[0]:
             add("the patch is over three times as wide as deep", in_plane=True, full_turn=1.0)
+        if plan.nonzero and "normalise" not in thesis:  # where it is, the task or the user decides
+            add("margins of zeros are over a quarter of a scan", normalise="nonzero")
         add("the published size", **self._published)
         if "optimiser" in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
+            self.choices.measured = self.settings.given.get("layout", "planned") == "planned"
         elif isinstance(self.variant, Baseline):
             add("its published recipe", **{name: thesis[name] for name in _PUBLISHED_RECIPE})
         else:

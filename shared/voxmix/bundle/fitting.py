@@ -80,7 +80,7 @@ def choose_plan(
         plan = replace(plan, own_slices=True)
     if (patch_size is None or "patch_size" in settings.chosen) and hasattr(settings, "config"):
         plan = fit_to_network(settings, plan)
-    if "patch_size" in settings.chosen and settings.layout != "planned":  # nnU-Net's planner has its own measure
+    if "patch_size" in settings.chosen and not settings.measured:
         plan = fit_to_network(settings, fit_to_memory(settings, plan, multiple or (1, 1, 1)))
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")

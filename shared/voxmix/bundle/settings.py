@@ -49,7 +49,7 @@ class Settings(Table):
         self.bundle_root, self.preset, self.next_round = path(bundle_root), str(preset).strip().lower(), False
         if presets and self.preset not in presets:
             raise unknown("preset", preset, presets)
-        self.chosen, self.reasons = {}, {}
+        self.chosen, self.reasons, self.measured = {}, {}, False
         self.preset_values = read_settings(presets[self.preset]) if presets else {}
         if (config := RunConfig.find()) and config.building == "settings":
             self.config = config
@@ -106,7 +106,7 @@ class Settings(Table):
         if not (choices := choose(self)):
             return
         self.preset_values |= choices.start
-        self.chosen, self.reasons = read_settings(choices.values), choices.reasons
+        self.chosen, self.reasons, self.measured = read_settings(choices.values), choices.reasons, choices.measured
         self._take(self.given)
         self._publish(self.names)
 

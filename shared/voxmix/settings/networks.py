@@ -88,6 +88,7 @@ class Baseline(Network):
         return {name: {key: one[key] for key in one if key != unused} for name, one in super().presets.items()}
 
 
+_SHORT = {"learning_rate": SHORT_RUN["learning_rate"], "normalise": "standard"}
 _BY_SPACING = {"stages": "auto", "strides": "auto", "kernels": "auto"}
 _NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99}
 _AUTO3DSEG = {
@@ -197,7 +198,7 @@ _ROWS = (
         source=ISENSEE,
         thesis={"width": 32, "depth": 6, **_BY_SPACING, **_NNUNET_SGD, "batch_dice": False, "checkpointing": False},
         cpu={"width": 12, "depth": 1, "optimiser": "adamw"},
-        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+        auto=_SHORT,
     ),
     Baseline(
         "mednext",
@@ -207,7 +208,7 @@ _ROWS = (
         source=MEDNEXT,
         thesis={"width": 32, "depth": 8, "learning_rate": 1e-3, "spacing": [1, 1, 1], "checkpointing": True},
         cpu={"width": 8, "depth": 1, "checkpointing": False},
-        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+        auto=_SHORT,
     ),
     Baseline(
         "segresnet",
@@ -217,7 +218,7 @@ _ROWS = (
         source=MYRONENKO,
         thesis={"width": 32, "depth": 4, **_AUTO3DSEG, "checkpointing": False},
         cpu={"width": 8, "depth": 1},
-        auto={"learning_rate": SHORT_RUN["learning_rate"]},
+        auto=_SHORT,
     ),
 )
 NETWORKS = {network.name: network for network in _ROWS}

@@ -151,7 +151,7 @@ _ROWS = (
         mixer=None,
         thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99, "optimiser": "sgd"},
         cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9, "optimiser": "sgd"},
-        auto={"width": 16, "layout": "compact", "optimiser": "adamw"},
+        auto={"width": 16, "layout": "compact", "normalise": "standard", "optimiser": "adamw"},
     ),
 )
 VARIANTS = {variant.name: variant for variant in _ROWS}
