@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import BUNDLES, ROOT, load, make_dataset, predict, record, weights
+from helpers import BUNDLES, ROOT, load, make_dataset, predict, record, save, weights
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.listing import bundle_cost
 from voxmix.cli import main
