@@ -80,7 +80,7 @@ def choose_plan(
         plan = replace(plan, own_slices=True)
     if (patch_size is None or "patch_size" in settings.chosen) and hasattr(settings, "config"):
         plan = fit_to_network(settings, plan)
-    if "patch_size" in settings.chosen and settings.layout != "planned":  # nnU-Net's planner has its own measure
+    if "patch_size" in settings.chosen and not settings.measured:
         plan = fit_to_network(settings, fit_to_memory(settings, plan, multiple or (1, 1, 1)))
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
@@ -101,7 +101,8 @@ def fit_architecture(
         raise VoxmixError(f"{lists[0]} is {found[lists[0]]}, but this network scales as a whole. Give one number.")
     if found.get("token_size") == "auto":
         found["token_size"] = token_size(plan.spacing, plan.patch_size)
-    if found.get("strides", "fixed") != "fixed" or found.get("kernels", "fixed") != "fixed":
+    levels = [found.get(name, "fixed") for name in ("strides", "kernels")]
+    if levels != ["fixed", "fixed"] or ("strides" in found and "token_size" not in found):  # ResEnc has no fixed ones
         found |= _levels(found, plan, mixer is not None)
     if found.get("stages") == "auto":
         shortest = min(side // token for side, token in zip(plan.patch_size, found["token_size"], strict=True))
