@@ -130,7 +130,7 @@ def test_a_trained_bundle_keeps_a_second_ball_and_reports_a_cut(trained, tmp_pat
     scan = save(tmp_path / "two.nii.gz", image)
     mask = load(predict(trained, scan, tmp_path / "out") / scan.name)
     assert min(np.mean(mask[..., half][label[..., half] == 1] == 1) for half in (np.s_[:18], np.s_[18:])) > 0.8
-    assert "edge of the scan" not in capsys.readouterr().err
+    assert "ball reaches" not in capsys.readouterr().err
 
     one = voxmix.load(trained, largest_component=True).predict(scan)
     everything = voxmix.load(trained, largest_component=False).predict(scan)
