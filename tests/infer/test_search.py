@@ -8,11 +8,13 @@ import torch
 from torch.nn import functional as F
 
 from helpers import make_plan
-from voxmix.data.volume import bounding_box
+from voxmix.data.prepare import prepare_image
+from voxmix.data.volume import Volume, bounding_box
 from voxmix.errors import VoxmixError
-from voxmix.infer import Search, SlidingWindows
+from voxmix.infer import Search, SlidingWindows, ToScanGridd
 from voxmix.infer.background import OneBehind, one_ahead
 from voxmix.infer.locating import load_locator, organs_box, save_locator
+from voxmix.infer.search import located_by
 from voxmix.nets.locator import Locator
 
 PLAN = make_plan(spacing=[2, 2, 2], patch_size=[12, 12, 12])
@@ -127,6 +129,25 @@ def test_a_small_piece_that_only_the_network_is_sure_of_is_not_cut_by_the_box():
     label[10:13, 10:13, 20:36] = 1
     mask, _, _ = segment(label.astype(np.float32), Told(told), plan=replace(PLAN, single_piece=[1, 2]))
     assert np.array_equal(mask, label)
+
+
+@pytest.mark.parametrize(("peak", "cut_off"), [(5.0, ["ball"]), (0.5, [])])
+def test_a_doubtful_piece_costs_no_passes_and_is_named_if_part_of_it_is_sure(peak, cut_off):
+    _, label = far_scene()
+    label[55:] = 0
+    logits = torch.from_numpy(np.stack([label == 0, label == 1, label == 2]) * np.float32(20))
+    plan = replace(PLAN, single_piece=[1, 2])
+    inferer = SlidingWindows(PLAN.patch_size, search=(search := Search(plan)))
+    search.locator = Told(label)
+    search.locator.shrink = lambda image, spacing, shrink=search.locator.shrink: shrink(image[:1], spacing)
+    inferer(logits[None], lambda views: views)
+    regions = search.regions
+    logits[1, 10:13, 10:13, 20:36], logits[1, 11, 11, 21] = 20.5, 20 + peak
+    _, trace = prepare_image(Volume(np.ones((1, *label.shape), np.float32), np.diag([2, 2, 2, 1])), plan)
+    item = {"pred": inferer(logits[None], lambda views: views)[0], "trace": trace} | located_by(inferer)
+    assert (search.regions, search.cut_off) == (regions, cut_off)
+    warnings = ToScanGridd(plan)(item).get("warnings", [])
+    assert ["piece of ball reaches the edge of the searched box" in one for one in warnings] == [True] * len(cut_off)
 
 
 def test_a_stored_locator_opens_whole_and_a_foreign_one_is_refused(tmp_path):

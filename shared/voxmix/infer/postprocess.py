@@ -85,7 +85,8 @@ class ToScanGridd(MapTransform):
     """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine.
 
     It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
-    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid.
+    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid. It warns of the
+    organs in the item's ``cut_off``.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -102,6 +103,9 @@ class ToScanGridd(MapTransform):
         mask, sure = _restore(scores, data["trace"], self.plan.label_values)
         if "sure_cells" in data:
             _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
+        if cut := data.get("cut_off"):
+            advice = "To look beyond it, set search to body."
+            data = warned(data, [f"a stray piece of {', '.join(cut)} reaches the edge of the searched box. {advice}"])
         if not self.plan.regions:  # whose scores are not probabilities
             data = {**data, "sure": sure}
         if data.get("keep_probabilities"):

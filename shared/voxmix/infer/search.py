@@ -39,6 +39,7 @@ class Search:
     Attributes:
         regions: the boxes that were predicted in the latest scan, in turn.
         sure_cells: for each organ, the cells of the latest scan in which the locator was sure of it, if one was used.
+        cut_off: the organs of which a doubtful piece goes on beyond those boxes.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Search:
         self.locator: Locator | None = None
         self.regions: list[Box] = []
         self.sure_cells: np.ndarray | None = None
+        self.cut_off: list[str] = []
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
         if self.mode == "fast":
@@ -62,7 +64,7 @@ class Search:
 
     def _search(self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
         shape = image.shape[1:]
-        self.regions, self.sure_cells = [], None
+        self.regions, self.sure_cells, self.cut_off = [], None, []
 
         def predict(region: Box) -> Tensor | Leading:
             self.regions.append(region)
@@ -88,15 +90,18 @@ class Search:
             if (limit := limit - sum(windows.passes(_sides(region)) for region in new)) <= 0:
                 break
             parts += [(region, predict(region)) for region in new]
-            wider, found = [], set()
+            wider, found, cut = [], set(), set()
             for region, scores in parts:
-                organs, classes = _organs(*winners(scores), [_overlap(core, region) for core in cores], self.plan)
-                wider.append(_widened(region, organs, windows.patch_size, shape))
-                found |= classes
-            del scores
+                classes, chances = winners(scores)
+                followed, notable = _pieces(classes, chances, [_overlap(core, region) for core in cores], self.plan)
+                wider.append(_widened(region, followed, windows.patch_size, shape))
+                found.update(classes[followed])
+                cut.update(classes[notable & _rim(region, shape)])
+            del scores, classes, chances
             if len(found) < len(self.plan.label_values):
                 break
             if wider == [region for region, _ in parts]:
+                self.cut_off = [self.plan.label_names[index - 1] for index in sorted(cut)]
                 return parts
             regions = _joined(wider, windows, lambda region: region)
         return []
@@ -115,10 +120,12 @@ class Search:
         return located_boxes(cells, image.shape[1:], self.plan)
 
 
-def located_by(inferer: Any) -> dict[str, np.ndarray]:
+def located_by(inferer: Any) -> dict[str, Any]:
     """What an item gains from the locator of ``inferer``, which has just predicted it."""
-    cells = getattr(getattr(inferer, "search", None), "sure_cells", None)
-    return {} if cells is None else {"sure_cells": cells}
+    search: Any = getattr(inferer, "search", None)
+    if getattr(search, "sure_cells", None) is None:
+        return {}
+    return {"sure_cells": search.sure_cells, "cut_off": search.cut_off}
 
 
 def _sides(box: Box) -> list[int]:
@@ -162,23 +169,34 @@ def _joined(boxes: Sequence[Box], windows: SlidingWindows, region_of: Callable[[
     return list(map(region_of, apart))
 
 
-def _organs(classes: np.ndarray, chances: np.ndarray, cores: Sequence[Box], plan: Plan) -> tuple[np.ndarray, set[int]]:
-    """The pieces of a region's mask that must not be cut, and the classes in it.
+def _pieces(classes: np.ndarray, chances: np.ndarray, cores: Sequence[Box], plan: Plan) -> np.ndarray:
+    """Two maps of a region's mask: the pieces to follow beyond it, and the sizeable ones that have a sure voxel.
 
-    They are the large ones, the sizeable ones that the network is sure of, and any that the locator saw too.
+    A piece is followed if it is large, if the locator saw it too, or if it is sizeable and most of it is sure. One sure
+    voxel is not enough, because false positives often have one, and would lead the search through the whole body.
     """
-    found, seen = np.zeros((2, *classes.shape), bool)
-    for core in cores:
-        seen[core] = True
-    boxes = {index: box for index, box in enumerate(ndimage.find_objects(classes), start=1) if box}
-    for index, box in boxes.items():
-        pieces, sizes = find_pieces(classes[box] == index)
-        kept = np.zeros(len(sizes), bool)
-        kept[pieces[chances[box] > SURE] if not plan.regions else slice(None)] = True  # regions' scores are no chances
-        kept = kept & sizeable(sizes, math.prod(plan.spacing) / 1000) | (sizes >= 0.5 * sizes.max())
-        kept[pieces[seen[box]]] = True
-        found[box] |= kept[pieces] & (pieces > 0)
-    return found, set(boxes)
+    followed, notable = maps = np.zeros((2, *classes.shape), bool)
+    in_main, in_outlying = np.zeros((2, *classes.shape), bool)
+    for at, core in enumerate(cores):
+        (in_outlying if at else in_main)[core] = True
+    for index, (value, box) in enumerate(zip(plan.label_values, ndimage.find_objects(classes), strict=False), start=1):
+        if box:
+            pieces, sizes = find_pieces(classes[box] == index)
+            # The scores of regions are no probabilities.
+            sure = sizes if plan.regions else np.bincount(pieces[chances[box] > SURE], minlength=len(sizes))
+            counts = sizeable(sizes, math.prod(plan.spacing) / 1000) & (sure > 0)
+            chosen = counts & (2 * sure >= sizes) | (2 * sizes >= sizes.max())
+            chosen[pieces[in_outlying[box] | in_main[box] & (value not in plan.single_piece)]] = True
+            followed[box] |= chosen[pieces] & (pieces > 0)
+            notable[box] |= counts[pieces]
+    return maps
+
+
+def _rim(region: Box, shape: Sequence[int]) -> np.ndarray:
+    """The voxels of ``region`` beyond which the scan goes on."""
+    rim = np.ones(_sides(region), bool)
+    rim[*(slice(int(at.start > 0), -1 if at.stop < side else None) for at, side in zip(region, shape, strict=True))] = 0
+    return rim
 
 
 def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Sequence[int]) -> Box:
