@@ -1,6 +1,6 @@
 """104 organs on 288×288×432 voxels: the peak memory of prediction, and the cost of the report's picture.
 
-The scan is synthetic, and each organ has its own intensity, from which a stand-in makes the logits. Every 16th window
+The scan is synthetic, and each organ has its own intensity, from which a stand-in makes the logits. Every 25th window
 also goes through the full-size conv network, so that the peak includes its memory. A scan of half the sides, which
 needs resampling, is predicted with all classes summed too, and the two masks are compared.
 """
@@ -48,7 +48,7 @@ class ByIntensity(nn.Module):
         self.full_size, self.calls = full_size, itertools.count(1)
 
     def forward(self, windows: Tensor) -> Tensor:
-        if next(self.calls) % 16 == 0:
+        if next(self.calls) % 25 == 0:
             self.full_size(windows)
         return (windows - torch.arange(ORGANS + 1).view(-1, 1, 1, 1)).abs_().mul_(-6).clamp_(min=-20)
 

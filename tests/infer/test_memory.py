@@ -38,19 +38,23 @@ def test_the_leading_classes_are_those_of_the_full_sum(seed):
     np.testing.assert_allclose(kept[:, :].sum(0), 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("axis", range(3))
-def test_the_unfinished_part_does_not_grow_with_the_scan_s_length(axis, monkeypatch):
+@pytest.mark.parametrize("mirror_dims", [[], [1]])
+def test_of_many_classes_only_one_window_holds_them_all(mirror_dims, monkeypatch):
     held, add = [], Tiles.add
 
     def watched(self, *arguments):
         add(self, *arguments)
-        held.append(sum(total[0, 0].numel() for total, _ in self.open.values()))
+        held.append(sum(total[0, 0].numel() for total, *_ in self.open.values() if total.shape[1] == 105))
 
     monkeypatch.setattr(Tiles, "add", watched)
-    image = torch.randn(1, 9, *np.roll([80, 16, 16], axis))
-    SlidingWindows([8, 8, 8])(image, lambda logits: logits, leading=True)
-    assert 0 < max(held) <= 8 * 16 * 16
+    torch.manual_seed(0)
+    logits, errors = 6 * torch.randn(1, 105, 18, 15, 17), torch.randn(105, 8, 8, 8)  # so that windows disagree
+    inferer = SlidingWindows([8, 8, 8], mirror_dims=mirror_dims)
+    full, kept = (inferer(logits, lambda views: views + errors, leading=spare)[0] for spare in (False, True))
+    assert 0 < max(held) <= 8**3
     assert held[-1] == 0
+    np.testing.assert_array_equal(kept.classes[0], full.argmax(0))
+    np.testing.assert_allclose(kept.chances[0], full.amax(0), atol=1e-5)
 
 
 def scene(organs, seed, shape):

@@ -11,10 +11,14 @@ from ..data.volume import Box
 from .leading import Leading
 
 Span = tuple[int, int]
+#: Of more than twice this many classes, a voxel keeps this many while it waits for a later row of windows.
+WAITING = 16
 
 
 class Tiles:
-    """The sum for one scan. Only the tiles between finished and coming windows hold every class.
+    """The sum for one scan. Only the tiles of the present window need hold every class.
+
+    The windows must come row by row along the last axis.
 
     Args:
         starts: along each axis, where the windows start in the padded scan.
@@ -30,7 +34,7 @@ class Tiles:
             pairs = list(itertools.pairwise(edges))
             self.spans.append({at: [(low, high) for low, high in pairs if at <= low < at + length] for at in own})
         self.depths = [Counter(itertools.chain(*spans.values())) for spans in self.spans]
-        self.open: dict[tuple[Span, ...], tuple[Tensor, int]] = {}
+        self.open: dict[tuple[Span, ...], tuple[Tensor, Tensor | None, int]] = {}  # sums, their classes, windows
         self.result: Leading | None = None
 
     def add(self, window: Box, dims: Sequence[int], logits: Tensor, weights: Tensor, scores: Callable) -> None:
@@ -45,13 +49,18 @@ class Tiles:
             ]
             share = scores(logits[:, :, *mirrored]).to(weights.device)
             share = share.flip(dims) if dims else share
-            total, added = self.open.pop(tile, None) or (torch.zeros_like(share), 0)
+            total, classes, added = self.open.pop(tile, None) or (torch.zeros_like(share), None, 0)
+            if classes is not None:
+                total = torch.zeros_like(share).scatter_(1, classes.long(), total)
             total.addcmul_(share, weights[box])
             d, h, w = (depths[span] for depths, span in zip(self.depths, tile, strict=True))
-            if added + 1 < d * h * w * self.views:
-                self.open[tile] = total, added + 1
-            else:
+            if (added := added + 1) == d * h * w * self.views:
                 self.result[:, *_from(tile, self.inner)] = total[0]
+            elif added % (w * self.views) or total.shape[1] <= 2 * WAITING:
+                self.open[tile] = total, None, added
+            else:
+                total, classes = total.topk(WAITING, dim=1, sorted=False)
+                self.open[tile] = total, classes.short(), added
 
 
 def _from(tile: Sequence[Span], origin: Box) -> Box:

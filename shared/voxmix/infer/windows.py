@@ -120,9 +120,6 @@ class SlidingWindows(Inferer):
             cover = torch.stack([F.pad(bell, [start, side - patch - start]) for start in starts]).sum(0)
             axes.append([(slice(start, start + patch), bell / cover[start : start + patch]) for start in starts])
         windows = [tuple(zip(*window, strict=True)) for window in itertools.product(*axes)]
-        if self._leading:  # a sweep along the axis with the most windows leaves the fewest tiles unfinished
-            order = np.argsort(np.divide(self.patch_size, shape), kind="stable")
-            windows.sort(key=lambda window: [window[0][axis].start for axis in order])
         passes = [(box, dims, weights) for box, weights in windows for dims in self.flips]
         size = max((self.batch_voxels or (2**18 if image.is_cpu else 2**22)) // math.prod(self.patch_size), 1)
         count = math.ceil(len(passes) / size)
