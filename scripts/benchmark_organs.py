@@ -3,6 +3,7 @@
 The scan is synthetic, and each organ has its own intensity, from which a stand-in makes the logits. Every 25th window
 also goes through the full-size conv network, so that the peak includes its memory. A scan of half the sides, which
 needs resampling, is predicted with all classes summed too, and the two masks are compared.
+Name a folder to keep the files.
 """
 
 import itertools
@@ -102,4 +103,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(Path(sys.argv[1] if sys.argv[1:] else temporary))
