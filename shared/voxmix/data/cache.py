@@ -59,7 +59,7 @@ class Cache:
         self.plan, self.surveyor = plan, surveyor
         nonzero = ["nonzero"] * plan.nonzero
         self.folder = folder / digest(
-            CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero
+            CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero, *plan.scaling
         )
 
     def entry(self, case: Case) -> Entry:

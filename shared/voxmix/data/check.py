@@ -12,6 +12,7 @@ from .description import default_names, numbering_clash, plain
 from .findings import Finding
 from .io import MAX_ORGANS
 from .numbering import mixed_values, number_organs
+from .scaling import scaling_of
 from .sides import sided_axes
 from .survey import Survey, Surveyor
 
@@ -99,7 +100,7 @@ def _channels(read: Surveyed, dataset: DataSet) -> Iterator[Finding]:
     alike = [survey.has_air for _, survey in read if len(survey.has_air) == expected]
     with_air = np.mean(alike, axis=0) if alike else np.zeros(expected)
     for name, share in zip(declared, with_air, strict=False):
-        if share > 0.5 and plain(name) != "ct":
+        if share > 0.5 and plain(name) not in ("ct", "zscore") and not scaling_of(name):
             message = f"the channel '{name}' looks like CT, but will be standardised scan by scan."
             yield Finding("", "warning", f"{message} If it is CT, call it 'CT' in dataset.json.")
     for case, survey in read:

@@ -9,8 +9,11 @@ import numpy as np
 
 from .description import plain
 from .regions import Regions
+from .scaling import scaling_of
 from .sides import AXES, sided_axes
 from .survey import Survey
+
+_LATER = ("nonzero", "regions", "scaling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class Plan:
         single_piece: the label values that are one connected piece in nearly every training case.
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
+        scaling: if any channel is scaled in one of nnU-Net's other ways, that way for each channel, or ``""``.
     """
 
     label_values: Sequence[int]
@@ -42,6 +46,7 @@ class Plan:
     single_piece: Sequence[int] = ()
     nonzero: bool = False
     regions: Regions = field(default_factory=dict)
+    scaling: Sequence[str] = ()
 
     @property
     def labels(self) -> dict[int, str]:
@@ -82,7 +87,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
-        used = {name: value for name, value in asdict(self).items() if value or name not in ("nonzero", "regions")}
+        used = {name: value for name, value in asdict(self).items() if value or name not in _LATER}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
 
@@ -132,6 +137,7 @@ def make_plan(
     windows = [_ct_window(surveys, at, ct_window) if plain(name) == "ct" else {} for at, name in enumerate(channels)]
     if normalise == "unit":
         windows = [one and one | {"mean": one["low"], "std": one["high"] - one["low"]} for one in windows]
+    scaling = list(map(scaling_of, channels))
     return Plan(
         label_values=list(labels),
         label_names=list(labels.values()),
@@ -143,6 +149,7 @@ def make_plan(
         mirror_axes=[axis for axis in mirror_axes if axis not in sided],
         single_piece=[value for value in labels if _single_piece(surveys, value)],
         nonzero=normalise == "nonzero",
+        scaling=scaling if any(scaling) else (),
     )
 
 

@@ -11,6 +11,7 @@ from ..errors import VoxmixError
 from .io import MAX_VOXELS
 from .plan import Plan
 from .resample import apply_matrices, axis_matrices, resample_classes
+from .scaling import scaled
 from .volume import Box, Volume, bounding_box, reorient
 
 
@@ -63,12 +64,14 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
-    channels = [
-        apply_matrices(_standardised_inside(channel[box]), matrices)
-        if plan.nonzero and not window
-        else _normalise(apply_matrices(channel[box], matrices), window)
-        for channel, window in zip(turned.array, plan.intensity, strict=True)
-    ]
+    channels, scalings = [], plan.scaling or [""] * plan.in_channels
+    for channel, window, scaling in zip(turned.array, plan.intensity, scalings, strict=True):
+        if scaling:
+            channels.append(apply_matrices(scaled(channel[box], scaling, name), matrices))
+        elif plan.nonzero and not window:
+            channels.append(apply_matrices(_standardised_inside(channel[box]), matrices))
+        else:
+            channels.append(_normalise(apply_matrices(channel[box], matrices), window))
     return np.stack(channels), trace
 
 
