@@ -154,3 +154,12 @@ def test_other_layouts_give_the_same_scores(scan, score, tmp_path, capsys, layou
         assert score(*words) == 1 and "--phase" in capsys.readouterr().err
         words += ["--phase", "2"]
     assert measures(*words) == expected
+
+
+def test_contours_are_scored_where_a_label_map_is_annotated(scan, score, tmp_path):
+    mask = np.zeros(scan.array.shape, np.uint8)
+    mask[1:6, 1:6, 1:3], mask[:, :, 3:] = 1, 4
+    save(tmp_path / "mask.nii", mask, np.diag([-1, -1, 1, 1]) @ scan.matrix)
+    (tmp_path / "labels.yaml").write_text("prostate: 1\nbladder: 2\nrectum: 3\nignore: 4\n")
+    found = score("vendor", "mask.nii", "--organs", "organs.yaml", "--labels", "labels.yaml")
+    assert list(found) == ["prostate", "bladder", "rectum"] and found["prostate"]["dice"] == "1.0"

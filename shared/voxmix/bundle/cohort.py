@@ -74,8 +74,9 @@ class Cohort:
         if isinstance(self._checked, VoxmixError):
             return self._check(DataSet(cases), "the data list")
         dataset = DataSet(cases, self._checked.description)
-        known = {(case.images, case.label) for case in self._checked.cases}
-        return dataset if all((c.images, c.label) in known for c in cases) else self._check(dataset, "the data list")
+        known = {(case.images, case.label, case.ignore) for case in self._checked.cases}
+        checked = all((case.images, case.label, case.ignore) in known for case in cases)
+        return dataset if checked else self._check(dataset, "the data list")
 
     def unseen(self, scan_hashes: Collection[str]) -> Items:
         """The cases of the patients none of whose scans is among ``scan_hashes``."""

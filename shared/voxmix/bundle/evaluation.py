@@ -67,6 +67,8 @@ class Evaluation:
         cases, notes = list(map(Case.from_item, items)), []
         if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
             notes.append(f"{left_out} cases are left out, because the model was trained on those patients.")
+        if count := sum(bool(self.cases.surveyor(case).ignored) for case in cases):
+            notes.append(f"{count} case(s) have voxels with the ignore label, which are left out of the scores.")
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
         others = self.settings.config.get("validate#evaluator").other_metrics

@@ -15,7 +15,7 @@ from ..errors import VoxmixError
 from ..files import atomic, digest
 from .cases import Case
 from .plan import Plan
-from .prepare import prepare_image, prepare_label
+from .prepare import IGNORED, prepare_image, prepare_label
 from .survey import Surveyor
 
 CACHE_FORMAT = 1
@@ -43,8 +43,8 @@ class Entry:
     def open(self) -> dict[str, np.ndarray]:
         """Map the arrays into memory; only the pages that are touched get read.
 
-        ``image`` is float16 (channels, d, h, w) and ``label`` holds class numbers (d, h, w). ``positions`` has rows
-        of (class, d, h, w) for a sample of each organ's voxels.
+        ``image`` is float16 (channels, d, h, w) and ``label`` holds class numbers (d, h, w), or ``IGNORED``.
+        ``positions`` has rows of (class, d, h, w) for a sample of each organ's voxels.
         """
         try:
             return {part: np.load(self.path(part), mmap_mode="r") for part in _PARTS}
@@ -93,7 +93,7 @@ class Cache:
         self.surveyor.tick()
         scan, mask = self.surveyor.read(case)
         image, trace = prepare_image(scan, self.plan, case.images[0])
-        label = prepare_label(mask, self.plan, trace, image.shape[1:])
+        label = prepare_label(mask, self.plan, trace, image.shape[1:], case.ignore)
         for part, array in zip(_PARTS, (image.astype(np.float16), label, _positions(label)), strict=True):
             try:
                 with atomic(self.entry(case).path(part)) as temporary:
@@ -108,7 +108,7 @@ class Cache:
 def _positions(label: np.ndarray) -> np.ndarray:
     rows = [np.zeros((0, 4), np.int32)]
     for index, box in enumerate(ndimage.find_objects(label), start=1):
-        if box:
+        if box and index != IGNORED:
             voxels = np.argwhere(label[box] == index) + [part.start for part in box]
             chosen = np.random.default_rng(index).permutation(len(voxels))[:POSITIONS_PER_CLASS]
             rows.append(np.insert(voxels[chosen], 0, index, axis=1).astype(np.int32))

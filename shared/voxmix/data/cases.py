@@ -31,6 +31,7 @@ class Case:
     """One scan, its label map, and its row of ``cases.csv``.
 
     ``organs`` are the data set's, if the label names its own: a file from 3D Slicer, or a folder of masks.
+    ``ignore`` is the label value of the voxels that nobody has annotated, if the data set has one.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Case:
     label: Path
     columns: Mapping[str, str] = field(default_factory=dict)
     organs: Mapping[int, str] = field(default_factory=dict)
+    ignore: int | None = None
 
     def read_label(self) -> Volume:
         """The label map on its own grid, with the data set's values."""
@@ -55,13 +57,14 @@ class Case:
         """The case as an entry of a MONAI data list."""
         images = [str(path) for path in self.images]
         item = {"case": self.name, "image": images, "label": str(self.label), "columns": dict(self.columns)}
+        item |= {"ignore_label": self.ignore} if self.ignore else {}
         return item | ({"named_organs": [list(organ) for organ in self.organs.items()]} if self.organs else {})
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Case":
         """Read an entry of a MONAI data list, which needs only ``image`` and, unless it is unlabelled, ``label``."""
-        images, organs = item_images(item), item_organs(item)
-        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}), organs)
+        images, organs, ignore = item_images(item), item_organs(item), item.get("ignore_label")
+        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}), organs, ignore)
 
 
 @dataclass(frozen=True)
@@ -186,8 +189,9 @@ def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tu
 
 
 def _with_organs(dataset: DataSet) -> DataSet:
-    """Give the labels that name their own organs one numbering."""
-    found = number_organs([case.label for case in dataset.cases], dataset.description.labels)
+    """Give the labels that name their own organs one numbering, and each case the value to ignore."""
+    described = dataset.description
+    found = number_organs([case.label for case in dataset.cases], described.mask_names)
     found.require_names(case.label for case in dataset.cases)
     findings = list(dataset.findings)
     findings += [
@@ -199,9 +203,12 @@ def _with_organs(dataset: DataSet) -> DataSet:
         findings.append(
             Finding("", "warning", f"dataset.json does not name {some(unused, 20)}, so those masks are not read.")
         )
-    cases = tuple(replace(case, organs=found.organs) if case.label in found.named else case for case in dataset.cases)
-    labels = found.organs if all(case.organs for case in cases) else dataset.description.labels
-    return DataSet(cases, replace(dataset.description, labels=labels), tuple(findings))
+    cases = tuple(
+        replace(case, organs=found.organs if case.label in found.named else {}, ignore=described.ignore)
+        for case in dataset.cases
+    )
+    labels = described.labels or (found.organs if all(case.organs for case in cases) else {})
+    return DataSet(cases, replace(described, labels=labels), tuple(findings))
 
 
 def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:

@@ -42,7 +42,8 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
         findings += [*_channels(read, dataset), *_spacings(read)]
     elif read:
         labels = label_names(dataset, [survey for _, survey in read])
-        findings += [*_labels(read, labels), *_channels(read, dataset), *_spacings(read), *_duplicates(read)]
+        findings += _labels(read, labels, dataset.description.ignore)
+        findings += [*_channels(read, dataset), *_spacings(read), *_duplicates(read)]
         for axis, reason in sided_axes(labels, [survey for _, survey in read]).items():
             findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
         if not dataset.description.labels:
@@ -53,7 +54,7 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
     return findings
 
 
-def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
+def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> Iterator[Finding]:
     cases_with = Counter(organ.value for _, survey in read for organ in survey.organs)
     if not cases_with:
         yield Finding("", "error", "every label map is empty. Export the contours again.")
@@ -68,6 +69,9 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
     masks = [(value, survey) for case, survey in read if case.label.is_dir() for value, _ in survey.segments]
     if empty := sum(all(organ.value != value for organ in survey.organs) for value, survey in masks):
         yield Finding("", "note", f"{empty} of {len(masks)} masks are empty, so those organs count as absent there.")
+    if shares := [survey.ignored for _, survey in read if survey.ignored]:
+        share = f"{100 * np.mean(shares):.3g}% of the voxels of {len(shares)} case(s)"
+        yield Finding("", "note", f"{share} have the ignore label, and count in neither the loss nor the scores.")
     for case, survey in read:
         own = dict(survey.segments)
         if clash := numbering_clash(case.label, own, labels) or unmatched.clashes.get(case.label):
@@ -75,6 +79,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
         present = {organ.value: organ.voxels for organ in survey.organs}
         if stray := [f"{value} ({voxels} voxels)" for value, voxels in present.items() if value not in labels]:
             advice = "Declare them in dataset.json or remove them."
+            if ignore in present:
+                advice = f'Give each item of the data list "ignore_label": {ignore}.'
             yield Finding(case.name, "error", f"{case.label} has undeclared values: {some(stray)}. {advice}")
         try:
             skipped = case.not_contoured(labels)
@@ -86,6 +92,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
             yield Finding(
                 case.name, "error", f"{some(drawn)} is declared not contoured but is in {case.label}. {advice}"
             )
+        if survey.ignored:  # what it lacks may lie there
+            continue
         usual = [value for value in labels if 2 * cases_with[value] >= len(read)]
         if case.label.is_dir():  # an empty mask says that the organ is absent, and a missing one does not
             usual = [value for value in labels if value not in own]

@@ -1,7 +1,7 @@
 """What a data set says about itself: its label names and channels."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Description:
         pairs: the (image, label) paths that a Decathlon file lists for training and validation.
         credit: the data set's name, reference and licence.
         validation, test: the pairs of those two lists alone.
+        ignore: the label value of the voxels that nobody has annotated. It is no organ.
     """
 
     labels: dict[int, str] = field(default_factory=dict)
@@ -31,6 +32,12 @@ class Description:
     credit: dict[str, str] = field(default_factory=dict)
     validation: tuple[tuple[str, str], ...] = ()
     test: tuple[tuple[str, str], ...] = ()
+    ignore: int | None = None
+
+    @property
+    def mask_names(self) -> dict[int, str]:
+        """Every value that a label may hold, with the name of a segment or a mask that gets it."""
+        return self.labels | ({self.ignore: "ignore"} if self.ignore else {})
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:
@@ -59,8 +66,8 @@ def read_description(path: Path) -> Description:
     if not all(isinstance(name, str) and name.strip() for name in channels):
         raise VoxmixError(f'{path}: a channel has no name. Name each, as in {{"0": "CT"}}.')
     training, validation = _pairs(content, "training", path), _pairs(content, "validation", path)
-    return Description(
-        labels=parse_labels(content["labels"], path) if "labels" in content else {},
+    return replace(
+        _describe_labels(content, path) if "labels" in content else Description(),
         channels=tuple(name.strip() for name in channels),
         credit={
             key: str(content[key]).strip() for key in ("name", "reference", "licence", "license") if key in content
@@ -90,10 +97,36 @@ def _pairs(content: Mapping[str, Any], key: str, path: Path) -> tuple[tuple[str,
 
 def read_labels(path: Path) -> dict[int, str]:
     """Read organ names from a ``dataset.json``, or from a JSON or YAML file of ``value: name`` or ``name: value``."""
+    return read_label_description(path).labels
+
+
+def read_label_description(path: Path) -> Description:
+    """All that such a file says of the labels."""
     content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, yaml.BaseLoader)
-    if isinstance(content, Mapping):
-        content = next((value for key, value in content.items() if plain(key) == "labels"), content)
-    return parse_labels(content, path)
+    keys = {plain(key): value for key, value in content.items()} if isinstance(content, Mapping) else {}
+    return _describe_labels(keys if "labels" in keys else {"labels": content}, path)
+
+
+def _describe_labels(content: Mapping[str, Any], path: Path) -> Description:
+    given, ignore = _without_ignore(content["labels"], path)
+    described = Description(parse_labels(given, path), ignore=ignore)
+    if ignore in described.labels:
+        raise VoxmixError(f"{path}: {ignore} is both an organ and 'ignore'. Give 'ignore' a value of its own.")
+    return described
+
+
+def _without_ignore(labels: Any, path: Path) -> tuple[Any, int | None]:
+    """The other labels, and the value of the one that is called ``ignore``."""
+    for key, value in labels.items() if isinstance(labels, Mapping) else ():
+        if "ignore" in (plain(key), plain(value)):
+            number = _whole(value if plain(key) == "ignore" else key)
+            if number is None or not 0 <= number <= MAX_LABEL_VALUE:
+                raise VoxmixError(
+                    f"{path}: '{key}: {value}' cannot be ignored. Give one value up to {MAX_LABEL_VALUE}."
+                )
+            if number:
+                return {other: one for other, one in labels.items() if other != key}, number
+    return labels, None
 
 
 def parse_labels(content: Any, path: Path) -> dict[int, str]:

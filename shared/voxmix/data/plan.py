@@ -190,5 +190,7 @@ def _ct_window(surveys: Sequence[Survey], channel: int, given: Sequence[float] |
 
 
 def _single_piece(surveys: Sequence[Survey], value: int) -> bool:
+    if any(one.ignored for one in surveys):  # another piece may lie where nobody looked
+        return False
     organs = [organ for one in surveys for organ in one.organs if organ.value == value]
     return bool(organs) and bool(np.mean([one.pieces == 1 and one.largest_piece >= 0.95 for one in organs]) >= 0.95)

@@ -14,6 +14,9 @@ from .resample import apply_matrices, axis_matrices, resample_classes
 from .scaling import scaled
 from .volume import Box, Volume, bounding_box, reorient
 
+#: The class number of a voxel that has the data set's ignore label. Organs stop short of it.
+IGNORED = 255
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -75,10 +78,14 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
     return np.stack(channels), trace
 
 
-def prepare_label(label: Volume, plan: Plan, trace: Trace, shape: Sequence[int]) -> np.ndarray:
+def prepare_label(
+    label: Volume, plan: Plan, trace: Trace, shape: Sequence[int], ignore: int | None = None
+) -> np.ndarray:
     """A label map on its scan's grid, as class numbers on the prepared grid of ``shape``."""
-    classes = np.zeros(max(int(label.array.max()), *plan.label_values) + 1, np.uint8)
+    classes = np.zeros(max(int(label.array.max()), *plan.label_values, ignore or 0) + 1, np.uint8)
     classes[list(plan.label_values)] = range(1, plan.class_count)
+    if ignore:
+        classes[ignore] = IGNORED
     cropped = np.ascontiguousarray(reorient(label.array, trace.scan_axes, trace.axes)[trace.box])
     return resample_classes(classes[cropped], axis_matrices(trace.box_shape, shape, trace.spacing, order=1))
 

@@ -52,6 +52,7 @@ class Survey:
         has_air: for each channel, whether it reaches the Hounsfield value of air.
         sample: (channels, n) intensities inside the organs.
         segments: the values and names that the label file itself gives.
+        ignored: the share of the voxels that have the ignore label. They count in none of the other facts.
     """
 
     files_hash: str
@@ -65,6 +66,7 @@ class Survey:
     warnings: Sequence[str]
     sample: np.ndarray = field(repr=False, compare=False)
     segments: Sequence[tuple[int, str]] = ()
+    ignored: float = 0.0
 
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
@@ -105,7 +107,7 @@ class Surveyor:
 
     def attempt(self, case: Case) -> Survey | VoxmixError:
         """The survey, or what is wrong with the case's files."""
-        paths = (*case.images, case.label, *case.organs.items())
+        paths = (*case.images, case.label, case.ignore, *case.organs.items())
         if paths not in self._known:
             self.tick()
             try:
@@ -118,7 +120,11 @@ class Surveyor:
         files = [file for path in self.files(case) for file in source_files(path)]
         # Which organ a mask is stands in its file's name, and not in its bytes.
         naming = [[*case.organs.items(), *(file.name for file in files if case.label in file.parents)]]
-        marks = [*reading_marks(files), *(naming if case.organs else ())]
+        marks = [
+            *reading_marks(files),
+            *(naming if case.organs else ()),
+            *([["ignore", case.ignore]] if case.ignore else ()),
+        ]
         return digest(SURVEY_FORMAT, self.repair, *map(file_digest, files), *marks)
 
     def _stored(self, case: Case, key: str) -> Survey:
@@ -129,7 +135,7 @@ class Surveyor:
                 return Survey(
                     **facts | {"organs": [Organ(**organ) for organ in facts["organs"]]}, sample=stored["sample"]
                 )
-        survey = _survey(*self.read(case), key, self.max_sample)
+        survey = _survey(*self.read(case), key, self.max_sample, case.ignore)
         if path and not self._read_only:
             facts = asdict(survey)
             try:
@@ -141,11 +147,13 @@ class Surveyor:
         return survey
 
 
-def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> Survey:
-    warnings, segments = geometry_warnings(image), list(label.names.items())
+def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, ignore: int | None = None) -> Survey:
+    warnings, segments = geometry_warnings(image), [one for one in label.names.items() if one[0] != ignore]
     warnings += [f"its label: {note}" for note in label.notes if note not in image.notes]
     image, label = image.oriented("SAR"), label.oriented("SAR")
     values = np.ascontiguousarray(label.array)
+    if ignored := float(np.mean(values == ignore)) if ignore else 0.0:
+        values = np.where(values == ignore, 0, values)
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}
     organs = []
     for value, box in boxes.items():
@@ -159,7 +167,7 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
     return Survey(
         files_hash=files_hash,
         scan_hash=image.content_hash(),
-        label_hash=label.content_hash(),
+        label_hash=digest(label.content_hash(), ignore) if ignored else label.content_hash(),
         shape=list(image.shape),
         spacing=list(image.spacing),
         extent=((ends[:, :, 1].max(axis=0) - ends[:, :, 0].min(axis=0)) * label.spacing).tolist(),
@@ -167,5 +175,6 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int) -> S
         organs=organs,
         warnings=warnings,
         segments=segments,
+        ignored=ignored,
         sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )

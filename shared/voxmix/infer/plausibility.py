@@ -28,6 +28,8 @@ _FACES = {"S": "superior", "I": "inferior", "A": "anterior", "P": "posterior", "
 
 def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
     """The least and greatest volume in ml of each label value, over the cases that have it."""
+    if any(survey.ignored for survey in surveys):  # part of an organ tells nothing of its volume
+        return {}
     volumes = defaultdict(list)
     for survey in surveys:
         for organ in survey.organs:

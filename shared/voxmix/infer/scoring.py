@@ -14,7 +14,7 @@ from .. import ranks
 from ..data.cases import parse_not_contoured
 from ..data.plan import Plan
 from ..data.volume import Volume
-from ..metrics.case import OrganScore, score_case
+from ..metrics.case import OrganScore, score_case, without_ignored
 from ..metrics.regions import score_regions
 from ..metrics.summary import mean_dice
 from .preprocess import as_volume
@@ -23,7 +23,7 @@ from .preprocess import as_volume
 class ScoreCased(Transform):
     """Add the ``scores`` of the mask ``pred`` against ``label``, in mm on the scan's own grid.
 
-    A plan with regions is scored by those.
+    A plan with regions is scored by those. Voxels with the item's ``ignore_label`` are left out.
     """
 
     def __init__(self, plan: Plan, tolerance_mm: float = 2.0) -> None:
@@ -31,6 +31,7 @@ class ScoreCased(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         pred, label = (Volume(one.array[0], one.affine) for one in map(as_volume, (data["pred"], data["label"])))
+        pred, label = without_ignored(pred, label, data.get("ignore_label"))
         undrawn = parse_not_contoured(data.get("columns", {}).get("not_contoured", ""), self.labels, data["case"])
         options: dict[str, Any] = {"tolerance_mm": self.tolerance_mm, "not_contoured": undrawn}
         if self.regions:
@@ -86,7 +87,9 @@ class _OnClasses(Metric):
         for item in output:
             values = torch.tensor([0, *item["plan"].label_values]).view(-1, 1, 1, 1)
             maps = {key: item[key].as_subclass(torch.Tensor) for key in ("pred", "label")}
+            ignored = maps["label"].long() == item["ignore_label"] if item.get("ignore_label") else None
             maps = {key: (one.long() == values).float() if len(one) == 1 else one for key, one in maps.items()}
+            maps = {key: one if ignored is None else one * ~ignored for key, one in maps.items()}
             batch = [{**item, **maps}]
             chosen = self.metric._output_transform(batch)
             self.metric.update(([maps["pred"]], [maps["label"]]) if chosen is batch else chosen)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 from scipy import ndimage
@@ -26,6 +27,14 @@ def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
         for value, box in enumerate(ndimage.find_objects(mask[outer].astype(np.uint16, order="C")), start=1)
         if box
     }
+
+
+def without_ignored(prediction: Volume, reference: Volume, ignore: int | None) -> tuple[Volume, Volume]:
+    """Two label maps on one grid, both with background wherever the reference has the value ``ignore``."""
+    if not ignore:
+        return prediction, reference
+    known = reference.array != ignore
+    return replace(prediction, array=prediction.array * known), replace(reference, array=reference.array * known)
 
 
 def score_case(

@@ -22,7 +22,7 @@ from ..dicom.organs import Organ, draft_organs, read_organs
 from ..dicom.series import Series
 from ..dicom.structures import Region, label_map
 from ..errors import VoxmixError, some, unknown
-from ..metrics.case import OrganScore, score_case
+from ..metrics.case import OrganScore, score_case, without_ignored
 from .labels import label_values, not_contoured, tolerances_by_value
 from .output import CaseFiles, write_scores
 from .pairing import References, is_dicom_side, labels_by_case, scans_by_case
@@ -62,7 +62,9 @@ class Comparison:
         prediction_organs: Path | None,
         repair: str | None,
         phase: str | None = None,
+        ignore: int | None = None,
     ) -> None:
+        self.ignored = {ignore: "ignore"} if ignore else {}
         self.out, self.repair, self.references, self.left_out = out, repair, references, False
         sides = ((predictions, references.masks), (references.masks, predictions))
         files = [set(dicom_files(side, skip=other)) if is_dicom_side(side, other) else set() for side, other in sides]
@@ -103,7 +105,8 @@ class Comparison:
             notes += [f"{name}: {note}" for note in case.notes]
             undrawn = listed.get(name, ()) if isinstance(case.reference, Volume) else self.names.keys() - case.reference
             if isinstance(case.prediction, Volume) or isinstance(case.reference, Volume):
-                scores += score(name, *case.maps(), self.names, not_contoured=undrawn)
+                ignore = next(iter(self.ignored), None) if isinstance(case.reference, Volume) else None
+                scores += score(name, *without_ignored(*case.maps(), ignore), self.names, not_contoured=undrawn)
                 continue
             for value, organ in self.names.items():  # each organ whole, however others overlap it
                 own = ({value: side[value]} if value in side else {} for side in (case.prediction, case.reference))
@@ -149,7 +152,8 @@ class Comparison:
     def _on_grid(self, case: str) -> _Case:
         prediction, reference = self.pairs[case]
         series = self._series(case)
-        maps = {side: read_mask(side, self.names) for side in (prediction, reference) if isinstance(side, Path)}
+        names = self.names | self.ignored
+        maps = {side: read_mask(side, names) for side in (prediction, reference) if isinstance(side, Path)}
         if series:
             grid, frame, notes = series.grid, series.slices[0].frame, series.notes
         elif maps:
@@ -160,9 +164,7 @@ class Comparison:
 
         def side(source: Source, organs: Sequence[Organ], role: str) -> Volume | dict[int, Region]:
             if isinstance(source, Path):
-                label_values(
-                    maps[source], source, self.names, self.references.description or Path("the list of organs")
-                )
+                label_values(maps[source], source, names, self.references.description or Path("the list of organs"))
                 if self.repair and not maps[source].is_box_of(grid):
                     notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
                 return on_grid(maps[source], grid, source, Path("its series"), self.repair)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..console import progress, say
-from ..data.description import default_names, read_labels
+from ..data.description import default_names, read_label_description
 from ..data.io import stem
 from ..data.listing import walk
 from ..data.numbering import mixed_values
@@ -17,7 +17,7 @@ from ..data.volume import SHEAR_LIMIT_DEGREES
 from ..dicom.files import require_libraries
 from ..errors import VoxmixError, some
 from ..files import check_writable
-from ..metrics.case import OrganScore, check_tolerance, score_case
+from ..metrics.case import OrganScore, check_tolerance, score_case, without_ignored
 from ..metrics.regions import score_regions
 from .grids import Placed, place, scan_grid
 from .labels import label_values, match_names, names_and_regions, not_contoured, task_with_regions, tolerances_by_value
@@ -55,7 +55,8 @@ def score_folders(
     check_output_folder(out)
     check_writable(out)
     found = locate_references(references)
-    names = read_labels(labels) if labels else found.organ_names()
+    described = read_label_description(labels) if labels else found.described()
+    names, declared, ignore = described.labels, described.mask_names, described.ignore
     notes = _unread(predictions, found.masks)
     if is_dicom_side(predictions, found.masks) or is_dicom_side(found.masks, predictions):
         if task:
@@ -67,23 +68,23 @@ def score_folders(
         from .contours import Comparison  # label maps need no DICOM library
 
         comparison = Comparison(
-            predictions, found, images or found.images, out, names, organs, prediction_organs, repair, phase
+            predictions, found, images or found.images, out, names, organs, prediction_organs, repair, phase, ignore
         )
         return comparison.run(tolerance_mm, organ_tolerances or {}, title)
     if unused := organs or prediction_organs:
         raise VoxmixError(f"{unused}: matches DICOM structures, and both sides are label maps. Use --labels.")
     images = images or (found.images if holds_scans(found.images) else None)
-    sources, unpredicted = pair_cases(predictions, found.masks, images, found.listed_pairs(), names.values())
+    sources, unpredicted = pair_cases(predictions, found.masks, images, found.listed_pairs(), declared.values())
     # References without a prediction count too, so that an organ's value does not depend on which cases are scored.
     drawn = [files.reference for files in sources.values()]
     if unpredicted:
         drawn = list(labels_by_case(found.masks, skip=predictions, cases=sources).values())
-    named, said = match_names(drawn, [files.prediction for files in sources.values()], names)
+    named, said = match_names(drawn, [files.prediction for files in sources.values()], declared)
     sources = {case: replace(files, organs=named) for case, files in sources.items()}
 
     names_path = (labels or found.description or references) if names or named else None
     assumed = bool(task and not named)
-    names, regions = names_and_regions(task, named, names_path) if task else (names, {})
+    names, regions = names_and_regions(task, names or named, names_path) if task else (names, {})
     region_names = dict(zip(own_values(regions), regions, strict=True))
     complete = names or (named if all(map(Path.is_dir, drawn)) else {})
     left_out = not_contoured(found.table, sources, complete) if complete else {}
@@ -98,18 +99,22 @@ def score_folders(
             ("reference", reference, files.reference),
             ("prediction", prediction, files.prediction),
         ):
-            values[f"the {role} of {case}"] = own = label_values(mask, path, names, names_path)
+            values[f"the {role} of {case}"] = own = label_values(mask, path, declared or names, names_path)
             named = default_names(own) | {value: mask.names[value] for value in own if value in mask.names} | named
             for note in mask.notes:
                 findings[f"{role}(s), {{}}: {note}"].append(case)
-            if path.is_dir() and (lacking := files.organs.keys() - mask.names.keys() - {*left_out.get(case, ())}):
+            if path.is_dir() and (
+                lacking := files.organs.keys() - mask.names.keys() - {ignore, *left_out.get(case, ())}
+            ):
                 organs_lacking = some(files.organs[value] for value in sorted(lacking))
                 findings[f"{role}(s) have no mask for {organs_lacking}, which counts as empty: {{}}."].append(case)
         placed = place(prediction, reference, scan_grid(files.images), (files.prediction, files.reference), repair)
         for finding in _doubts(placed, repair, unseen=bool(images and not files.images)):
             findings[f"{finding}: {{}}."].append(case)
+        if ignore in values[f"the reference of {case}"]:
+            findings["case(s) have voxels with the ignore label, which are left out of the scores: {}."].append(case)
         options = {"tolerance_mm": tolerance_mm, "organ_tolerances": tolerances}
-        rows = _score(case, placed, names or named, regions, not_contoured=left_out.get(case, ()), **options)
+        rows = _score(case, placed, names or named, regions, ignore, not_contoured=left_out.get(case, ()), **options)
         measured |= {(case, row.label): row for row in rows}
     if not measured:
         raise VoxmixError(f"{predictions} and {references}: every label map is empty. Check that they are the masks.")
@@ -168,7 +173,9 @@ def _doubts(placed: Placed, repair: str | None, unseen: bool) -> list[str]:
     return [doubt for doubt, holds in doubts.items() if holds]
 
 
-def _score(case: str, placed: Placed, names: Mapping[int, str], regions: Regions, **options: Any) -> list[OrganScore]:
-    sides = (case, placed.prediction, placed.reference)
+def _score(
+    case: str, placed: Placed, names: Mapping[int, str], regions: Regions, ignore: int | None, **options: Any
+) -> list[OrganScore]:
+    sides = (case, *without_ignored(placed.prediction, placed.reference, ignore))
     options["diagonal_mm"] = placed.diagonal_mm
     return score_regions(*sides, regions, **options) if regions else score_case(*sides, names, **options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..data.case_folders import find_case_folders
 from ..data.cases import file_key, require_finished
-from ..data.description import read_description
+from ..data.description import Description, read_description
 from ..data.io import stem
 from ..data.kits import Kits, case_of, find_kits
 from ..data.listing import child, entries
@@ -33,9 +33,12 @@ class References:
 
     def organ_names(self) -> dict[int, str]:
         """The names that the data set gives its label values, if any."""
+        return self.described().labels
+
+    def described(self) -> Description:
         if self.kits:
-            return self.kits.description().labels
-        return read_description(self.description).labels if self.description else {}
+            return self.kits.description()
+        return read_description(self.description) if self.description else Description()
 
     def listed_pairs(self) -> tuple[tuple[str, str], ...]:
         """The (image, label) paths in the lists of ``dataset.json``."""

@@ -24,6 +24,7 @@ from ..bundle.listing import bundle_cost
 from ..data.cases import item_organs
 from ..data.io import on_grid, read_mask
 from ..errors import Stopped, VoxmixError, root_cause, user_error
+from ..metrics.case import without_ignored
 from ..metrics.tubular import SHARED_SLICES, score_shared_slices
 from ..report.study.outcome import Analysis
 from ..settings.parsing import literal
@@ -110,6 +111,7 @@ def _test(task: Task) -> dict[str, Any]:
         path = task.folder / MASKS / f"{item['case']}.nii.gz"
         mask, label = read_mask(path), Path(item["label"])
         reference = on_grid(read_mask(label, item_organs(item)), mask, label, path, task.changes.get("repair"))
+        mask, reference = without_ignored(mask, reference, item.get("ignore_label"))
         for row in (row for row in rows if row["case"] == item["case"]):
             tubular = row["organ"] in task.tubular and row["dice"] is not None
             row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(SHARED_SLICES)

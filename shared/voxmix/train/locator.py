@@ -31,6 +31,8 @@ def _extent_mm(plan: Plan, surveys: Sequence[Survey]) -> np.ndarray:
 
 def worth_locating(plan: Plan, surveys: Sequence[Survey]) -> bool:
     """Whether the organs of a typical case take at most half the windows of its scan, and that takes many."""
+    if any(one.ignored for one in surveys):  # nothing could check that a box holds the organs
+        return False
     size_mm = plan.ordered(np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0))
     organs, scan = (
         SlidingWindows(plan.patch_size).passes(np.ceil(mm / plan.spacing).astype(int).tolist())

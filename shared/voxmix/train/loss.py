@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import ranks
+from ..data.prepare import IGNORED
 from ..errors import VoxmixError
 from ..nets.outputs import Outputs, heads
 
 
 class PartialLabels(NamedTuple):
-    """Class numbers (batch, 1, d, h, w), and which classes (batch, classes) each sample's case has had drawn."""
+    """Class numbers (batch, 1, d, h, w), and which classes (batch, classes) each sample's case has had drawn.
+
+    A voxel that nobody has annotated has the number ``IGNORED``.
+    """
 
     label: Tensor
     contoured: Tensor
@@ -26,9 +30,10 @@ _NEVER = -1e4
 
 
 def prepare_batch(batch: Mapping[str, Any], device: torch.device, non_blocking: bool = False) -> tuple[Tensor, Target]:
-    """The input and the target. The target is a plain label tensor, which any loss takes, unless organs are undrawn."""
+    """The input and the target. The target is a plain label tensor, which any loss takes, if all is annotated."""
     image, label = (batch[key].to(device, non_blocking=non_blocking) for key in ("image", "label"))
-    return image, label if batch["contoured"].all() else PartialLabels(label, batch["contoured"].to(device))
+    complete = batch["contoured"].all() and batch["label"].max() < IGNORED
+    return image, label if complete else PartialLabels(label, batch["contoured"].to(device))
 
 
 def split_target(target: Target, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,10 +42,18 @@ def split_target(target: Target, logits: Tensor) -> tuple[Tensor, Tensor]:
     return target, torch.ones(logits.shape[:2], dtype=torch.bool, device=logits.device)
 
 
+def annotated(target: Target) -> Tensor | None:
+    """Which voxels (batch, 1, voxels) count, or ``None`` if all do."""
+    if isinstance(target, PartialLabels) and not (known := target.label.flatten(2) != IGNORED).all():
+        return known
+    return None
+
+
 class DiceCrossEntropy(nn.Module):
     """Mean cross-entropy minus the organs' mean soft Dice, in float32. Dice sums over the batch and over all ranks.
 
     Where an organ was not contoured, its probability counts as background and the sample stays out of its Dice.
+    Ignored voxels are in neither term.
     """
 
     takes_partial_labels = True
@@ -51,7 +64,8 @@ class DiceCrossEntropy(nn.Module):
 
     def forward(self, logits: Tensor, target: Target) -> Tensor:
         label, contoured = split_target(target, logits)
-        label = label.flatten(2).long()
+        label, known = label.flatten(2).long(), annotated(target)
+        label = label if known is None else label * known
         log_p = logits.flatten(2).float().log_softmax(dim=1)
         picked = log_p.gather(1, label)
         if isinstance(target, PartialLabels):
@@ -62,7 +76,7 @@ class DiceCrossEntropy(nn.Module):
 
         p = log_p.exp()
         truth = torch.zeros_like(p).scatter_(1, label, 1.0)
-        return -picked.mean() - _mean_dice(p, truth, contoured, self.smooth, first=1)
+        return -_mean(picked, known) - _mean_dice(p, truth, contoured, known, self.smooth, first=1)
 
 
 class RegionDiceCrossEntropy(nn.Module):
@@ -80,8 +94,10 @@ class RegionDiceCrossEntropy(nn.Module):
     def forward(self, logits: Tensor, target: Target) -> Tensor:
         truth, contoured = region_target(target, self.regions)
         logits, truth = logits.flatten(2).float(), truth.flatten(2).float()
-        entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(2)
-        return (entropy * contoured).mean() - _mean_dice(logits.sigmoid(), truth, contoured, self.smooth)
+        entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none")
+        known = annotated(target)
+        mean = (entropy.mean(2) * contoured).mean() if known is None else _mean(entropy * contoured[..., None], known)
+        return mean - _mean_dice(logits.sigmoid(), truth, contoured, known, self.smooth)
 
 
 def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
@@ -93,8 +109,15 @@ def region_target(target: Target, regions: Sequence[Sequence[int]]) -> tuple[Ten
     return masks, torch.stack([target.contoured[:, list(classes)].all(1) for classes in regions], dim=1)
 
 
-def _mean_dice(p: Tensor, truth: Tensor, contoured: Tensor, smooth: float, first: int = 0) -> Tensor:
+def _mean(maps: Tensor, known: Tensor | None) -> Tensor:
+    return maps.mean() if known is None else (maps * known).mean(1).sum() / known.sum().clamp(min=1)
+
+
+def _mean_dice(
+    p: Tensor, truth: Tensor, contoured: Tensor, known: Tensor | None, smooth: float, first: int = 0
+) -> Tensor:
     """Over the maps from number ``first`` on that any sample has had drawn."""
+    p = p if known is None else p * known
     by_sample = torch.stack([(p * truth).sum(2), p.sum(2) + truth.sum(2), torch.ones_like(p[..., 0])])
     overlap, size, samples = ranks.total((by_sample * contoured).sum(1)[:, first:])
     dice = (2 * overlap + smooth) / (size + smooth + 1e-8)
@@ -139,19 +162,25 @@ class _Folding:
 
 
 def _apply(loss: Callable[..., Tensor], outputs: Any, target: Target) -> Tensor:
-    """A loss that knows only full labels sees each undrawn organ's probability as part of the background's."""
+    """A loss that knows only full labels sees each undrawn organ's probability as part of the background's.
+
+    It sees an ignored voxel as background that was predicted with certainty.
+    """
     if not isinstance(target, PartialLabels) or getattr(loss, "takes_partial_labels", False):
         return loss(outputs, target)
-    folded = [_fold(logits.float(), target.contoured) for logits in heads(outputs)]
-    return loss(folded[0] if isinstance(outputs, Tensor) and len(folded) == 1 else folded, target.label)
+    folded = [_fold(logits.float(), target) for logits in heads(outputs)]
+    label = target.label * (target.label != IGNORED)
+    return loss(folded[0] if isinstance(outputs, Tensor) and len(folded) == 1 else folded, label)
 
 
-def _fold(logits: Tensor, contoured: Tensor) -> Tensor:
+def _fold(logits: Tensor, target: PartialLabels) -> Tensor:
+    label, contoured = split_target(_shrink(target, logits), logits)
     if logits.shape[:2] != contoured.shape:
-        raise VoxmixError("this loss cannot leave out regions that were not contoured. Use RegionDiceCrossEntropy.")
+        raise VoxmixError("this loss cannot leave out what nobody drew of a region. Use RegionDiceCrossEntropy.")
     drawn = contoured[:, 1:, None, None, None]
     background = torch.cat([logits[:, :1], logits[:, 1:].masked_fill(drawn, _NEVER)], 1).logsumexp(1, keepdim=True)
-    return torch.cat([background, logits[:, 1:].masked_fill(~drawn, _NEVER)], 1)
+    ignored = label == IGNORED
+    return torch.cat([background.masked_fill(ignored, 0), logits[:, 1:].masked_fill(~drawn | ignored, _NEVER)], 1)
 
 
 def _shrink(target: Target, logits: Tensor) -> Target:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..data.patches import PatchDataset, PatchLoader
 from ..nets.outputs import finest
-from .loss import Target, region_target, split_target
+from .loss import Target, annotated, region_target, split_target
 
 
 class PatchMonitor:
@@ -38,6 +38,8 @@ class PatchMonitor:
                 outputs = self.network(image)
                 losses.append(self.loss(outputs, target))
             found, truth, contoured = self._masks(finest(outputs), target)
+            if (known := annotated(target)) is not None:
+                found = found & known
             counts.append((torch.stack([2 * (found & truth).sum(2), found.sum(2) + truth.sum(2)]) * contoured).sum(1))
         overlap, size = ranks.total(torch.stack(counts).sum(0))
         loss = ranks.total(torch.stack(losses).mean()) / ranks.count()
