@@ -76,6 +76,8 @@ def choose_plan(
         plan = fit_to_network(settings, plan)
     if modality and any(plan.intensity) != (modality == ["CT"]):
         say(f"warning: {settings.task} is for {modality[0]} and these scans are not, so the plan normalises them.")
+    if (described := dataset.description).regions:
+        return replace(plan, regions=described.regions, region_order=described.region_order, single_piece=[])
     if not (regions := task_regions(settings.task, labels)):
         return plan
     members = "; ".join(f"{name} is {' + '.join(map(labels.__getitem__, own))}" for name, own in regions.items())

@@ -15,7 +15,7 @@ from ..data.patches import PatchDataset
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..files import atomic
-from ..infer import MeanCaseDice, ScanEvaluator
+from ..infer import MeanCaseDice, ScanEvaluator, SlidingWindows
 from ..infer.locating import load_locator, save_locator
 from ..infer.plausibility import usual_faces, volume_ranges
 from ..metrics.summary import mean_dice, summarise
@@ -29,6 +29,7 @@ from ..store.departures import departed, same_config
 from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
+from ..train.loss import is_for_classes
 from .cohort import Cohort
 from .guard import check_config, find_target
 from .rehearsal import rehearse
@@ -100,6 +101,12 @@ class TrainingRun(Run):
             raise VoxmixError(f"the bundle is written, but in its validation {self._failure}")
 
     def _prepare(self) -> None:
+        blind = isinstance(inferer := self.evaluator.inferer, SlidingWindows) and not inferer.regions
+        if self.plan.region_order and (blind or is_for_classes(self._loss)):
+            raise VoxmixError(
+                f"the labels are regions, but this config's {'inferer' if blind else 'loss'} is for classes. "
+                "Keep the loss and the inferer of a shipped bundle, which take the plan's regions."
+            )
         if departed(self.identity) or _changed_in_validation(self.settings.config.written):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):

@@ -46,6 +46,9 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
         findings += [*_channels(read, dataset), *_spacings(read), *_duplicates(read)]
         for axis, reason in sided_axes(labels, [survey for _, survey in read]).items():
             findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
+        if regions := dataset.description.regions:
+            members = some((f"{name} ({'+'.join(map(str, values))})" for name, values in regions.items()), 20)
+            findings.append(Finding("", "note", f"these regions will be learnt and scored: {members}."))
         if not dataset.description.labels:
             findings.append(Finding("", "note", "no dataset.json names the labels, so they are called by value."))
             values = {str(case.label): [organ.value for organ in survey.organs] for case, survey in read}

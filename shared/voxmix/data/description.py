@@ -7,10 +7,11 @@ from typing import Any
 
 import yaml
 
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..files import read_json, read_yaml
 from .io import MAX_LABEL_VALUE, MAX_ORGANS
 from .names import plain
+from .regions import Regions, value_names
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Description:
         credit: the data set's name, reference and licence.
         validation, test: the pairs of those two lists alone.
         ignore: the label value of the voxels that nobody has annotated. It is no organ.
+        regions: the label values of each region, in the order of nnU-Net's outputs, if the labels are regions.
+            ``labels`` then has a name for each of those values.
+        region_order: nnU-Net's ``regions_class_order``, the value that a mask gets for each region.
     """
 
     labels: dict[int, str] = field(default_factory=dict)
@@ -33,11 +37,14 @@ class Description:
     validation: tuple[tuple[str, str], ...] = ()
     test: tuple[tuple[str, str], ...] = ()
     ignore: int | None = None
+    regions: Regions = field(default_factory=dict)
+    region_order: tuple[int, ...] = ()
 
     @property
     def mask_names(self) -> dict[int, str]:
         """Every value that a label may hold, with the name of a segment or a mask that gets it."""
-        return self.labels | ({self.ignore: "ignore"} if self.ignore else {})
+        regions = dict(zip(self.region_order, self.regions, strict=True))
+        return self.labels | regions | ({self.ignore: "ignore"} if self.ignore else {})
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:
@@ -103,16 +110,50 @@ def read_labels(path: Path) -> dict[int, str]:
 def read_label_description(path: Path) -> Description:
     """All that such a file says of the labels."""
     content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, yaml.BaseLoader)
-    keys = {plain(key): value for key, value in content.items()} if isinstance(content, Mapping) else {}
-    return _describe_labels(keys if "labels" in keys else {"labels": content}, path)
+    nested = isinstance(content, Mapping) and "labels" in map(plain, content)
+    return _describe_labels(content if nested else {"labels": content}, path)
 
 
 def _describe_labels(content: Mapping[str, Any], path: Path) -> Description:
+    content = {plain(key): value for key, value in content.items()}
     given, ignore = _without_ignore(content["labels"], path)
-    described = Description(parse_labels(given, path), ignore=ignore)
+    if isinstance(given, Mapping) and any(isinstance(one, list) and len(one) > 1 for one in given.values()):
+        regions = _parse_regions(given, path)
+        order = _parse_order(content.get("regionsclassorder"), regions, path)
+        described = Description(parse_labels(value_names(regions), path), regions=regions, region_order=order)
+    else:
+        described = Description(parse_labels(given, path))
     if ignore in described.labels:
         raise VoxmixError(f"{path}: {ignore} is both an organ and 'ignore'. Give 'ignore' a value of its own.")
-    return described
+    return replace(described, ignore=ignore)
+
+
+def _parse_regions(labels: Mapping[str, Any], path: Path) -> dict[str, list[int]]:
+    regions: dict[str, list[int]] = {}
+    for key, given in labels.items():
+        name, values = key.strip(), {_whole(one) for one in (given if isinstance(given, list) else [given])}
+        if values == {0}:
+            continue
+        members = sorted(value for value in values if value and 0 < value <= MAX_LABEL_VALUE)
+        if not members or len(members) < len(values) or not name or plain(name) == "background":
+            raise VoxmixError(
+                f"{path}: the region '{key}: {given}' is not an organ's name with whole numbers from 1 to "
+                f'{MAX_LABEL_VALUE}. Write it as in {{"kidney": [1, 2]}}; the background is 0 and in no region.'
+            )
+        if members in regions.values() or name.casefold() in map(str.casefold, regions):
+            raise VoxmixError(f"{path}: the region '{key}: {given}' repeats a name or another's values. Remove one.")
+        regions[name] = members
+    return regions
+
+
+def _parse_order(given: Any, regions: Regions, path: Path) -> tuple[int, ...]:
+    order = tuple(_whole(one) or 0 for one in given) if isinstance(given, list) else ()
+    if len(order) != len(regions) or any(one not in own for one, own in zip(order, regions.values(), strict=True)):
+        raise VoxmixError(
+            f"{path}: the labels are regions, but regions_class_order is {'missing' if given is None else given}. "
+            f"List one value of each region there, in this order: {some(regions, 20)}."
+        )
+    return order
 
 
 def _without_ignore(labels: Any, path: Path) -> tuple[Any, int | None]:
@@ -144,7 +185,7 @@ def parse_labels(content: Any, path: Path) -> dict[int, str]:
         if number is None or not 0 <= number <= MAX_LABEL_VALUE or not name:
             raise VoxmixError(
                 f"{path}: the label '{key}: {value}' is not a name with one whole number from 0 to {MAX_LABEL_VALUE}. "
-                "Give each organ one value; overlapping regions are not supported."
+                "Give each organ one value."
             )
         if number in labels or name.casefold() in (other.casefold() for other in labels.values()):
             raise VoxmixError(f"{path}: the label '{key}: {value}' repeats a value or a name. Make each unique.")

@@ -13,7 +13,7 @@ from .scaling import scaling_of
 from .sides import AXES, sided_axes
 from .survey import Survey
 
-_LATER = ("nonzero", "regions", "scaling")
+_LATER = ("nonzero", "regions", "scaling", "region_order")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class Plan:
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
         scaling: if any channel is scaled in one of nnU-Net's other ways, that way for each channel, or ``""``.
+        region_order: if the regions are a data set's own, its ``regions_class_order``.
     """
 
     label_values: Sequence[int]
@@ -47,6 +48,7 @@ class Plan:
     nonzero: bool = False
     regions: Regions = field(default_factory=dict)
     scaling: Sequence[str] = ()
+    region_order: Sequence[int] = ()
 
     @property
     def labels(self) -> dict[int, str]:
@@ -71,7 +73,10 @@ class Plan:
 
     @property
     def region_classes(self) -> list[list[int]]:
-        return [self.classes(values) for values in self.regions.values()]
+        """Each region's class numbers. Those of ``region_order`` come first, so that they win a tie."""
+        return [
+            self.classes(sorted(own, key=lambda one: one not in self.region_order)) for own in self.regions.values()
+        ]
 
     @property
     def mirror_dims(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Overlapping regions: sets of label values, each inside the one before, that a network predicts as one map each."""
+"""Overlapping regions: sets of label values that a network predicts as one map each."""
 
 import itertools
 import re
@@ -41,6 +41,32 @@ def task_regions(task: str | None, labels: Mapping[int, str]) -> dict[str, list[
 
 
 def own_values(regions: Regions) -> list[int]:
-    """For each region, the one label value that it has and the next lacks. It stands for the region in tables."""
-    members = [*map(set, regions.values()), set()]
-    return [min(outer - inner) for outer, inner in itertools.pairwise(members)]
+    """The number that stands for each region in tables: a label value that it has and the later regions lack.
+
+    If one has no such value, the regions are counted from 1.
+    """
+    members = list(map(set, regions.values()))
+    own = [one.difference(*members[at + 1 :]) for at, one in enumerate(members)]
+    return list(map(min, own)) if all(own) else list(range(1, len(members) + 1))
+
+
+def value_names(regions: Regions) -> dict[int, str]:
+    """Name each label value after the smallest region that has it, without passing a part off as the whole."""
+    values = sorted({value for members in regions.values() for value in members})
+    by_size = sorted(regions, key=lambda name: len(regions[name]))
+    homes = {value: next(name for name in by_size if value in regions[name]) for value in values}
+    names = {}
+    for value, home in homes.items():
+        alone = list(homes.values()).count(home) == 1
+        names[value] = home if len(regions[home]) == 1 else f"rest of {home}" if alone else f"part {value} of {home}"
+    return names
+
+
+def joined(regions: Regions) -> dict[str, set[int]]:
+    """The label values of each group of regions that overlap, under the name of its largest."""
+    groups: dict[str, set[int]] = {}
+    for name in sorted(regions, key=lambda name: -len(regions[name])):
+        first, *others = [*(other for other in groups if groups[other] & {*regions[name]}), name]
+        groups[name] = set(regions[name])
+        groups[first].update(*map(groups.pop, others))
+    return groups

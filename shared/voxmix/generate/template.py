@@ -22,6 +22,7 @@ __all__ = ["CONFIG_FORMAT", "PLAN", "UNTRAINED_PLAN", "without_modules"]
 
 _AMP = "$@settings.amp and torch.device(@device).type == 'cuda'"
 _AMP_KWARGS = {"dtype": "$getattr(torch, @settings.amp_dtype)"}
+_REGIONS = {"regions": "$@plan.region_classes"}
 _LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
 _WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
 
@@ -86,19 +87,18 @@ def _has_tasks(variant: Variant) -> bool:
     return "normalise" in variant.presets["thesis"]
 
 
-def _regions(variant: Variant) -> Config:
-    return {"regions": "$@plan.region_classes"} if _has_tasks(variant) else {}
-
-
 def _losses(variant: Variant) -> Config:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
     weights = list(variant.weights) if isinstance(variant, Network) else weights
-    of_classes = ours("train.DiceCrossEntropy", smooth=1e-5)
     if not _has_tasks(variant):
-        return {"loss": ours("train.DeepSupervision", loss=of_classes, weights=weights)}
+        return {
+            "loss": ours(
+                "train.DeepSupervision", loss=ours("train.DiceCrossEntropy", smooth=1e-5, **_REGIONS), weights=weights
+            )
+        }
     return {
-        "class_loss": of_classes,
-        "region_loss": ours("train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5),
+        "class_loss": ours("train.DiceCrossEntropy", smooth=1e-5),
+        "region_loss": ours("train.RegionDiceCrossEntropy", **_REGIONS, smooth=1e-5),
         "loss": ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
     }
 
@@ -107,7 +107,7 @@ def _inferer(variant: Variant) -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
     search = ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
     windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap"), "mirror_dims": mirror}
-    return ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
+    return ours("infer.SlidingWindows", **windows, search=search, **_REGIONS)
 
 
 def _to_mask() -> list[Config]:
@@ -312,7 +312,7 @@ def train(variant: Variant) -> Config:
             **refs("network", "loss"),
             dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
             batches="$@settings.monitor_batches",
-            **_regions(variant),
+            **(_REGIONS if _has_tasks(variant) else {}),
         ),
         "training_run": ours(
             "bundle.training.TrainingRun",

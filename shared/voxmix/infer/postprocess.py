@@ -13,6 +13,7 @@ from scipy import ndimage
 from ..data.pieces import find_pieces, sizeable
 from ..data.plan import Plan
 from ..data.prepare import Trace
+from ..data.regions import joined
 from ..data.resample import apply_matrices, axis_matrices
 from ..data.volume import Volume, bounding_box, reorient
 from ..errors import VoxmixError
@@ -132,8 +133,8 @@ class KeepLargestd(MapTransform):
     def __init__(self, plan: Plan, organs: bool | str) -> None:
         super().__init__("pred")
         self.values = plan.single_piece if organs == "auto" else plan.label_values if organs is True else ()
-        self.together = bool(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
-        self.names = {1: next(iter(plan.regions))} if self.together else {one: plan.labels[one] for one in self.values}
+        self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
+        self.names = dict(enumerate(self.groups, start=1)) or {one: plan.labels[one] for one in self.values}
         self.careful = organs == "auto"
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +146,9 @@ class KeepLargestd(MapTransform):
         sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
         # Turned, so that a tie does not depend on the file's axis order.
         turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
-        organs, removed = (turned > 0).view(np.uint8) if self.together else turned, []
+        organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
+        for number, values in enumerate(self.groups.values(), start=1):
+            organs[np.isin(turned, list(values))] = number
         for value, box in enumerate(ndimage.find_objects(organs), start=1):
             if box and value in self.names:
                 pieces, sizes = find_pieces(organs[box] == value)

@@ -1,6 +1,5 @@
-"""From a network's maps of nested regions to one score a class."""
+"""From a network's maps of overlapping regions to one score a class."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,28 +7,42 @@ from torch import Tensor
 
 
 def class_scores(logits: Tensor, regions: Sequence[Sequence[int]] = ()) -> Tensor:
-    """The softmax; or, given each region's class numbers, scores whose largest is that of the innermost region found.
+    """The softmax; or, given each region's class numbers, scores whose largest is of the class that fits the maps best.
 
-    A region is found where its sigmoid is above a half. The scores are linear in the sigmoids, so they may be blended,
-    resampled and averaged like probabilities.
+    A class scores by how far the sigmoids of its regions are above a half. That is linear in the sigmoids, so scores
+    may be blended, resampled and averaged like probabilities. Of classes in the same regions, the first listed wins.
     """
     if not regions:
         return logits.float().softmax(1)
-    scores = logits.new_zeros(len(logits), len(regions) + 1, *logits.shape[2:]).float()
-    scores[:, _own_classes(regions)] = (logits.float().sigmoid() - 0.5).cumsum(1)
+    margins = logits.float().sigmoid() - 0.5
+    scores = margins.new_full((len(logits), max(map(max, regions)) + 1, *logits.shape[2:]), -1)
+    for own, index in _classes(regions).items():
+        scores[:, index] = margins[:, sorted(own)].sum(1)
     return scores
 
 
 def class_probabilities(scores: np.ndarray, regions: Sequence[Sequence[int]] = ()) -> np.ndarray:
-    """From one scan's :func:`class_scores`: a class has the probability of its region, less that of the next inside."""
+    """From one scan's :func:`class_scores`: a class has the probability of its regions, less that of those inside."""
     if not regions:
         return scores
-    order = [0, *_own_classes(regions)]
-    within = np.minimum.accumulate((np.diff(scores[order], axis=0) + 0.5).clip(0, 1))
+    classes = sorted(_classes(regions).items(), key=lambda item: len(item[0]))
     probabilities = np.zeros_like(scores)
-    probabilities[order] = -np.diff(within, axis=0, prepend=1, append=0)
-    return probabilities
+    for own, index in classes:  # first, the probability of lying in all of a class's regions
+        probabilities[index] = 1
+        for outer, other in classes:
+            if outer < own and not any(outer < between < own for between, _ in classes):
+                # The sigmoid of the one further region; of several, the least probability of all at once.
+                further = scores[index] - scores[other] + 1 - len(own - outer) / 2
+                probabilities[index] = np.minimum(probabilities[index], further.clip(0, probabilities[other]))
+    for own, index in reversed(classes):
+        inside = sum(probabilities[other] for inner, other in classes if inner > own)
+        probabilities[index] = (probabilities[index] - inside).clip(0)
+    return probabilities / probabilities.sum(axis=0)
 
 
-def _own_classes(regions: Sequence[Sequence[int]]) -> list[int]:
-    return [min(set(outer) - set(inner)) for outer, inner in itertools.pairwise([*regions, ()])]
+def _classes(regions: Sequence[Sequence[int]]) -> dict[frozenset[int], int]:
+    """The class that a voxel gets, by the regions that it lies in."""
+    classes: dict[frozenset[int], int] = {frozenset(): 0}
+    for index in (index for members in regions for index in members):
+        classes.setdefault(frozenset(at for at, members in enumerate(regions) if index in members), index)
+    return classes

@@ -45,7 +45,8 @@ def score_folders(
 
     Either side may be RTSTRUCT or SEG files, whose names the files ``organs`` and ``prediction_organs`` then match.
     ``organ_tolerances`` replace ``tolerance_mm`` for the organs that they name. A ``task`` that has overlapping
-    regions is scored by those, which ``organ_tolerances`` then name; any other changes nothing.
+    regions is scored by those, which ``organ_tolerances`` then name; any other changes nothing. So are labels that
+    are regions themselves.
 
     Raises:
         VoxmixError: if a prediction has no reference or lies on another grid, or a label value has no name.
@@ -59,6 +60,11 @@ def score_folders(
     names, declared, ignore = described.labels, described.mask_names, described.ignore
     notes = _unread(predictions, found.masks)
     if is_dicom_side(predictions, found.masks) or is_dicom_side(found.masks, predictions):
+        if described.regions:
+            raise VoxmixError(
+                f"{labels or found.description}: its regions are made of label values, which DICOM structures lack. "
+                "Give label maps on both sides, or name each value with --labels."
+            )
         if task:
             raise VoxmixError(
                 f"{predictions} and {references}: {task}'s regions are made of label values, which DICOM structures "
@@ -84,7 +90,9 @@ def score_folders(
 
     names_path = (labels or found.description or references) if names or named else None
     assumed = bool(task and not named)
-    names, regions = names_and_regions(task, names or named, names_path) if task else (names, {})
+    regions = described.regions
+    if task and not regions:
+        names, regions = names_and_regions(task, names or named, names_path)
     region_names = dict(zip(own_values(regions), regions, strict=True))
     complete = names or (named if all(map(Path.is_dir, drawn)) else {})
     left_out = not_contoured(found.table, sources, complete) if complete else {}

@@ -63,7 +63,7 @@ def model_card(record: Record) -> str:
         ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
         ("Channels", text(", ".join(plan["channels"]))),
         *[("Labels", organs)] * (not record.self_supervised),
-        *[("Regions", ", ".join(regions))] * bool(regions),
+        *[("Regions", text(", ".join(regions)))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
     sizes = [f"{name} {text(one) if name == 'ablate' else one}" for name, one in record.architecture.items() if one]

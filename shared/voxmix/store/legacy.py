@@ -16,6 +16,7 @@ from ..settings.table import ADDED, SINCE_0_2
 _PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
 #: What those releases left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = {"keep", "the voxel sizes", *SINCE_0_2}
+_GAINED_REGIONS = ("voxmix.train.DiceCrossEntropy", "voxmix.infer.SlidingWindows")
 
 
 def earlier_plan(plan: Plan, surveys: Sequence[Survey]) -> dict[str, str]:
@@ -46,6 +47,8 @@ def as_first_released(part: Any) -> Any:
         return part
 
     def is_added(key: str, value: Any) -> bool:
+        if key == "regions" and part.get("_target_") in _GAINED_REGIONS:
+            return bool(value == "$@plan.region_classes")
         return key in {*ADDED, "amp_kwargs"} and (value == f"@{key}" or "@settings." in json.dumps(value, default=str))
 
     return {key: as_first_released(value) for key, value in part.items() if not is_added(key, value)}

@@ -53,16 +53,18 @@ class DiceCrossEntropy(nn.Module):
     """Mean cross-entropy minus the organs' mean soft Dice, in float32. Dice sums over the batch and over all ranks.
 
     Where an organ was not contoured, its probability counts as background and the sample stays out of its Dice.
-    Ignored voxels are in neither term.
+    Ignored voxels are in neither term. With ``regions``, it is :class:`RegionDiceCrossEntropy`.
     """
 
     takes_partial_labels = True
 
-    def __init__(self, smooth: float = 1e-5) -> None:
+    def __init__(self, smooth: float = 1e-5, regions: Sequence[Sequence[int]] = ()) -> None:
         super().__init__()
-        self.smooth = smooth
+        self.smooth, self.regions = smooth, regions
 
     def forward(self, logits: Tensor, target: Target) -> Tensor:
+        if self.regions:
+            return RegionDiceCrossEntropy(self.regions, self.smooth)(logits, target)
         label, contoured = split_target(target, logits)
         label, known = label.flatten(2).long(), annotated(target)
         label = label if known is None else label * known
@@ -143,10 +145,20 @@ class DeepSupervision(nn.Module):
 
 def for_any_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """``loss``, made to take partly contoured cases and, if it is one of MONAI's or torch's, several heads."""
-    stock = type(loss).__module__.startswith(("monai.", "torch.nn.modules.loss"))
-    if stock and not isinstance(loss, DeepSupervisionLoss):
+    if _is_stock(loss) and not isinstance(loss, DeepSupervisionLoss):
         return DeepSupervision(loss, [1.0])
     return loss if getattr(loss, "takes_partial_labels", False) else _Folding(loss)
+
+
+def _is_stock(loss: object) -> bool:
+    return type(loss).__module__.startswith(("monai.", "torch.nn.modules.loss"))
+
+
+def is_for_classes(loss: object) -> bool:
+    """Whether ``loss`` is known to take each map for a class. Of a user's own, only the user can tell."""
+    if isinstance(loss, DeepSupervision | DeepSupervisionLoss):
+        return is_for_classes(loss.loss)
+    return _is_stock(loss) or (type(loss) is DiceCrossEntropy and not loss.regions)
 
 
 class _Folding:

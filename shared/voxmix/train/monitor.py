@@ -23,7 +23,8 @@ class PatchMonitor:
         batches: int,
         regions: Sequence[Sequence[int]] = (),
     ) -> None:
-        self.network, self.dataset, self.loss, self.regions = network, dataset, loss, regions
+        self.network, self.dataset, self.loss = network, dataset, loss
+        self.regions = regions or dataset.cache.plan.region_classes
         self.batches = batches if len(dataset) else 0
 
     @torch.no_grad()
