@@ -57,7 +57,7 @@ class MeanCaseDice(Metric):
 
     def compute(self) -> float:
         rows = [score for own in ranks.gather(self.scores) for score in own]
-        self.scores = sorted(rows, key=lambda score: (score.case, score.label))
+        self.scores = sorted(rows, key=lambda score: score.case)
         return mean_dice(self.scores)
 
 
