@@ -111,6 +111,10 @@ class TrainingRun(Run):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):
             say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
+        (patches := self.trainer.data_loader.dataset).prepare()
+        self.erased = patches.cache.losses(self.dataset.cases)
+        if self.erased:
+            say(f"warning: {self.erased}")
         self.validation = Validation(self.evaluator, self.metric, self.schedule.budget, self.plan, self.surveys)
         self.locator = ranks.gather(self._locator() if ranks.rank() == 0 else None)[0]
         if search := getattr(self.evaluator.inferer, "search", None):
@@ -127,7 +131,6 @@ class TrainingRun(Run):
         steps = min(settings.locator_steps or 0, settings.max_steps or settings.epochs * settings.steps_per_epoch)
         if steps < MIN_STEPS or not worth_locating(self.plan, self.surveys):
             return None
-        patches.prepare()
         locator = train_locator(
             [patches.cache.entry(case) for case in self.dataset.cases],
             self.plan,
@@ -174,6 +177,7 @@ class TrainingRun(Run):
                 validated=len({score.case for score in scores}),
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
+                **({"erased": self.erased} if self.erased else {}),
                 volume_range_ml=volume_ranges(self.surveys),
                 faces_reached=usual_faces(self.surveys),
             )

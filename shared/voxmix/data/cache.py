@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,12 @@ import numpy as np
 from scipy import ndimage
 
 from ..console import progress, say
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..files import atomic, digest
 from .cases import Case
+from .pieces import surviving
 from .plan import Plan
-from .prepare import IGNORED, prepare_image, prepare_label
+from .prepare import IGNORED, label_classes, prepare_image, prepare_label
 from .survey import Surveyor
 
 CACHE_FORMAT = 1
@@ -89,20 +91,52 @@ class Cache:
             if not self.entry(case).complete():
                 self._write(case)
 
-    def _write(self, case: Case) -> None:
+    def losses(self, cases: Sequence[Case]) -> str:
+        """A sentence on the pieces of organs that the plan's voxels erase from the prepared cases, if there are any."""
+        by_case, plan = [self._pieces(case) for case in cases], self.plan
+        pieces, lost = np.concatenate(by_case), []
+        for index, name in enumerate(plan.label_names, start=1):
+            own = pieces[pieces[:, 0] == index]
+            if (ml := own[own[:, 2] == 0, 1]).size:
+                lost.append(f"{len(ml)} of {len(own)} pieces of {name} ({ml.sum():.3g} ml)")
+        if not lost:
+            return ""
+        hit = [self.surveyor(case).spacing for case, own in zip(cases, by_case, strict=True) if not own[:, 2].all()]
+        finer = np.minimum(plan.spacing, plan.ordered(np.min(hit, axis=0)))
+        return (
+            f"Voxels of {'×'.join(f'{side:.3g}' for side in plan.spacing)} mm erase {some(lost, 20)} from the training "
+            f"labels. A finer --spacing keeps them, such as {','.join(f'{side:.3g}' for side in finer)}."
+        )
+
+    def _pieces(self, case: Case) -> np.ndarray:
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(self.entry(case).path("pieces"))
+        pieces = self._prepare(case)["pieces"]  # an earlier release wrote this entry
+        with suppress(VoxmixError):
+            self._save(case, "pieces", pieces)
+        return pieces
+
+    def _prepare(self, case: Case) -> dict[str, np.ndarray]:
         self.surveyor.tick()
         scan, mask = self.surveyor.read(case)
         image, trace = prepare_image(scan, self.plan, case.images[0])
         label = prepare_label(mask, self.plan, trace, image.shape[1:], case.ignore)
-        for part, array in zip(_PARTS, (image.astype(np.float16), label, _positions(label)), strict=True):
-            try:
-                with atomic(self.entry(case).path(part)) as temporary:
-                    np.save(temporary, np.ascontiguousarray(array))
-            except VoxmixError as error:
-                cause = getattr(error.__cause__, "strerror", None) or error.__cause__
-                raise VoxmixError(
-                    f"{self.folder.parent}: the cache cannot be written ({cause}). Pass another folder as --cache_dir."
-                ) from None
+        pieces = surviving(label_classes(mask, self.plan, trace), label, len(self.plan.label_values), mask.voxel_ml)
+        return {"pieces": pieces, "image": image.astype(np.float16), "label": label, "positions": _positions(label)}
+
+    def _write(self, case: Case) -> None:
+        for part, array in self._prepare(case).items():
+            self._save(case, part, array)
+
+    def _save(self, case: Case, part: str, array: np.ndarray) -> None:
+        try:
+            with atomic(self.entry(case).path(part)) as temporary:
+                np.save(temporary, np.ascontiguousarray(array))
+        except VoxmixError as error:
+            cause = getattr(error.__cause__, "strerror", None) or error.__cause__
+            raise VoxmixError(
+                f"{self.folder.parent}: the cache cannot be written ({cause}). Pass another folder as --cache_dir."
+            ) from None
 
 
 def _positions(label: np.ndarray) -> np.ndarray:

@@ -25,6 +25,23 @@ def sizeable(sizes: np.ndarray, voxel_ml: float) -> np.ndarray:
     return (sizes > 0) & (sizes >= min(SPECK_ML / voxel_ml, max(SPECK_SHARE * largest, SPECK_VOXELS), largest))
 
 
+def surviving(classes: np.ndarray, resampled: np.ndarray, count: int, voxel_ml: float) -> np.ndarray:
+    """A row for each piece of the first ``count`` organs: its class, its ml, and whether ``resampled`` has any of it.
+
+    Specks of a few voxels have no row.
+    """
+    rows, sides = [np.zeros((0, 3))], list(zip(classes.shape, resampled.shape, strict=True))
+    for index, box in enumerate(ndimage.find_objects(classes, count), start=1):
+        if box:
+            pieces, sizes = find_pieces(classes[box] == index)
+            ends = zip(box, sides, strict=True)
+            at = np.ix_(*((2 * np.arange(part.start, part.stop) + 1) * new // (2 * old) for part, (old, new) in ends))
+            kept = np.bincount(pieces[resampled[at] == index], minlength=len(sizes)) > 0
+            counted = sizeable(sizes, voxel_ml) | (sizes >= SPECK_VOXELS)
+            rows.append(np.column_stack([np.full(len(sizes), index), sizes * voxel_ml, kept])[counted])
+    return np.concatenate(rows)
+
+
 def faces_reached(box: Box, shape: Sequence[int], axes: str) -> str:
     """The directions, such as ``"SL"``, in which ``box`` ends where an array with these ``axes`` does."""
     return "".join(

@@ -82,12 +82,18 @@ def prepare_label(
     label: Volume, plan: Plan, trace: Trace, shape: Sequence[int], ignore: int | None = None
 ) -> np.ndarray:
     """A label map on its scan's grid, as class numbers on the prepared grid of ``shape``."""
+    matrices = axis_matrices(trace.box_shape, shape, trace.spacing, order=1)
+    return resample_classes(label_classes(label, plan, trace, ignore), matrices)
+
+
+def label_classes(label: Volume, plan: Plan, trace: Trace, ignore: int | None = None) -> np.ndarray:
+    """The same, oriented and cropped but not yet resampled."""
     classes = np.zeros(max(int(label.array.max()), *plan.label_values, ignore or 0) + 1, np.uint8)
     classes[list(plan.label_values)] = range(1, plan.class_count)
     if ignore:
         classes[ignore] = IGNORED
     cropped = np.ascontiguousarray(reorient(label.array, trace.scan_axes, trace.axes)[trace.box])
-    return resample_classes(classes[cropped], axis_matrices(trace.box_shape, shape, trace.spacing, order=1))
+    return classes[cropped]
 
 
 def _normalise(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:

@@ -73,6 +73,7 @@ def model_card(record: Record) -> str:
         ("Parameters", f"{record.parameters:,}"),
         ("Network", text(built["network"])) if built else ("Architecture", ", ".join(sizes)),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
+        *[("Lost to resampling", text(data.get("erased", "")))] * ("erased" in data),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),

@@ -32,6 +32,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         subjects.append(
             Subject(case=name, site=site, tested=name in tested, images=case.images, label=case.label, volumes=volumes)
         )
+    erased = [read_record(cell.task.model).data.get("erased") for cell in cells if cell.task.done]
     return Outcome(
         title=study.title,
         test=patients.phrase,
@@ -39,7 +40,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         analysis=replace(study.analysis, tubular=matrix.tubular),
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,
-        notes=[*study.notes, *matrix.notes],
+        notes=[*study.notes, *matrix.notes, *dict.fromkeys(filter(None, erased))],
         credit=". ".join(matrix.data.require().description.credit.values()),
         source=study.source,
         repair=study.train.get("repair"),
