@@ -143,3 +143,18 @@ def test_an_output_folder_that_holds_some_of_the_series_is_refused(trained, tmp_
     export(tmp_path / "scans" / "B")
     with pytest.raises(VoxmixError, match="holds some of the scans"):
         predict(trained, tmp_path / "scans", export(tmp_path / "scans" / "A", 1).folder)
+
+
+@pytest.mark.parametrize("kind", ["nifti", "rtstruct"])
+@pytest.mark.parametrize("place", ["series", "."])
+def test_of_nifti_files_and_a_series_in_one_folder_each_is_segmented_or_named(trained, tmp_path, capsys, kind, place):
+    series = export(tmp_path / "scans" / place)
+    files = [save(tmp_path / "scans" / f"{name}.nii.gz", blobs(1)[0]) for name in ("first", "second")]
+    assert main(["predict", str(trained), str(tmp_path / "scans"), str(tmp_path / "out"), "--format", kind]) == 0
+    said, written = capsys.readouterr().err, [path.name for path in sorted((tmp_path / "out").iterdir())]
+    if kind == "nifti":
+        assert written == [path.name for path in files]
+        assert f"18 DICOM file(s) lie among other scans, and are not read: 18 in {series.folder}." in said
+    else:
+        assert sum(name.endswith(".rtstruct.dcm") for name in written) == 1
+        assert "2 scan(s) or mask(s)" in said and "not read" in said

@@ -76,3 +76,10 @@ def test_a_time_series_gets_the_advice_to_split_it(trained, tmp_path, capsys):
     scan = save(tmp_path / "cine.nii.gz", np.stack([blobs(0)[0]] * 6, axis=-1))
     assert main(["predict", str(trained), str(scan), str(tmp_path / "out")]) == 1
     assert "split it into one 3D file for each time point" in capsys.readouterr().err
+
+
+def test_five_scans_in_five_formats_get_five_equal_masks(trained, tmp_path):
+    for index, suffix in enumerate((".nii.gz", ".mhd", ".hdr", ".nhdr", ".mha")):
+        save_itk(tmp_path / "scans" / f"c{index}{suffix}", blobs(0)[0])
+    out = predict(trained, tmp_path / "scans", tmp_path / "out")
+    assert [np.mean(load(out / f"c{index}.nii.gz") == blobs(0)[1]) > 0.97 for index in range(5)] == [True] * 5

@@ -13,6 +13,7 @@ from helpers import blobs, load, make_plan, predict, record, same_weights, save,
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.data.prepare import prepare_image
+from voxmix.data.unread import PROBABILITIES
 from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
 from voxmix.infer.postprocess import restore_mask
@@ -82,9 +83,17 @@ def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
     assert "Resuming from step 2" in capsys.readouterr().err
 
 
-def test_a_bundle_of_0_1_refuses_a_search_that_it_would_ignore(data, tmp_path):
-    with pytest.raises(VoxmixError, match="older than the setting search"):
-        predict("hippocampus", data, tmp_path, search="fast")
+@pytest.mark.slow
+def test_a_bundle_of_0_1_takes_the_fast_search(tmp_path):
+    scan = save(tmp_path / "a.nii", blobs(0)[0][1:] + 300, np.eye(4))
+
+    def probabilities(name, **settings):
+        return load(predict("hippocampus", scan, tmp_path / name, probabilities=True, **settings) / f"a{PROBABILITIES}")
+
+    fast = probabilities("fast", search="fast")
+    # One window covers this scan, so the fast search saves just the mirrored passes.
+    assert np.array_equal(fast, probabilities("plain", mirror=False))
+    assert not np.array_equal(fast, probabilities("mirrored"))
 
 
 def test_forty_classes_never_exist_at_full_size():

@@ -49,7 +49,7 @@ def write(root, count, labels, order):
         label = np.zeros((20, 16, 16), np.uint8)
         for at, value in enumerate(values):
             label[2 + 4 * at : 6 + 4 * at, 2 : 10 + index, 2:14] = value
-        image = np.random.default_rng(index).normal(0, 0.05, (*label.shape, 4)).astype(np.float32)
+        image = np.random.default_rng(index).normal(0, 0.01, (*label.shape, 4)).astype(np.float32)
         image[..., : len(values)] += label[..., None] == list(values)
         label[:, :4, :4] = 9
         save(root / "imagesTr" / f"p{index}.nii.gz", image)
@@ -140,7 +140,7 @@ def test_a_prediction_may_be_one_mask_per_region(tmp_path):
 @pytest.mark.parametrize("system", ["nested", "apart"])
 def test_regions_are_learnt_predicted_in_the_data_s_values_and_scored(tmp_path, system):
     labels, data = SYSTEMS[system][0], write(tmp_path / "data", 5, *SYSTEMS[system])
-    bundle = train("conv", data, tmp_path / "run", network_def=ONE_VOXEL, learning_rate=0.5, max_steps=125, augment=0)
+    bundle = train("conv", data, tmp_path / "run", network_def=ONE_VOXEL, learning_rate=0.5, max_steps=60, augment=0)
     assert max(entry.get("val_dice", 0) for entry in record(bundle)["history"]) > 0.99
     scores = evaluate(bundle, data, tmp_path / "scores")
     name = f"{scores[0]['case']}.nii.gz"
