@@ -56,7 +56,8 @@ class Case:
     def to_item(self) -> dict[str, Any]:
         """The case as an entry of a MONAI data list."""
         images = [str(path) for path in self.images]
-        item = {"case": self.name, "image": images, "label": str(self.label), "columns": dict(self.columns)}
+        item: dict[str, Any] = {"case": self.name, "image": images, "label": str(self.label)}
+        item["columns"] = dict(self.columns)
         item |= {"ignore_label": self.ignore} if self.ignore else {}
         return item | ({"named_organs": [list(organ) for organ in self.organs.items()]} if self.organs else {})
 
