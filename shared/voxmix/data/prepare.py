@@ -11,7 +11,11 @@ from ..errors import VoxmixError
 from .io import MAX_VOXELS
 from .plan import Plan
 from .resample import apply_matrices, axis_matrices, resample_classes
+from .scaling import scaled
 from .volume import Box, Volume, bounding_box, reorient
+
+#: The class number of a voxel that has the data set's ignore label. Organs stop short of it.
+IGNORED = 255
 
 
 @dataclass(frozen=True)
@@ -65,21 +69,33 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
-    channels = [
-        apply_matrices(_standardised_inside(channel[box]), matrices)
-        if plan.nonzero and not window
-        else _normalise(apply_matrices(channel[box], matrices), window)
-        for channel, window in zip(turned.array, plan.intensity, strict=True)
-    ]
+    channels, scalings = [], plan.scaling or [""] * plan.in_channels
+    for channel, window, scaling in zip(turned.array, plan.intensity, scalings, strict=True):
+        if scaling:
+            channels.append(apply_matrices(scaled(channel[box], scaling, name), matrices))
+        elif plan.nonzero and not window:
+            channels.append(apply_matrices(_standardised_inside(channel[box]), matrices))
+        else:
+            channels.append(_normalise(apply_matrices(channel[box], matrices), window))
     return np.stack(channels), trace
 
 
-def prepare_label(label: Volume, plan: Plan, trace: Trace, shape: Sequence[int]) -> np.ndarray:
+def prepare_label(
+    label: Volume, plan: Plan, trace: Trace, shape: Sequence[int], ignore: int | None = None
+) -> np.ndarray:
     """A label map on its scan's grid, as class numbers on the prepared grid of ``shape``."""
-    classes = np.zeros(max(int(label.array.max()), *plan.label_values) + 1, np.uint8)
+    matrices = axis_matrices(trace.box_shape, shape, trace.spacing, order=1)
+    return resample_classes(label_classes(label, plan, trace, ignore), matrices)
+
+
+def label_classes(label: Volume, plan: Plan, trace: Trace, ignore: int | None = None) -> np.ndarray:
+    """The same, oriented and cropped but not yet resampled."""
+    classes = np.zeros(max(int(label.array.max()), *plan.label_values, ignore or 0) + 1, np.uint8)
     classes[list(plan.label_values)] = range(1, plan.class_count)
+    if ignore:
+        classes[ignore] = IGNORED
     cropped = np.ascontiguousarray(reorient(label.array, trace.scan_axes, trace.axes)[trace.box])
-    return resample_classes(classes[cropped], axis_matrices(trace.box_shape, shape, trace.spacing, order=1))
+    return classes[cropped]
 
 
 def _normalise(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:

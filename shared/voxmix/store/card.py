@@ -65,7 +65,7 @@ def model_card(record: Record) -> str:
         ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
         ("Channels", text(", ".join(plan["channels"]))),
         *[("Labels", organs)] * (not record.self_supervised),
-        *[("Regions", ", ".join(regions))] * bool(regions),
+        *[("Regions", text(", ".join(regions)))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
     sizes = [f"{name} {text(one) if name == 'ablate' else one}" for name, one in record.architecture.items() if one]
@@ -75,6 +75,7 @@ def model_card(record: Record) -> str:
         ("Parameters", f"{record.parameters:,}"),
         ("Network", text(built["network"])) if built else ("Architecture", ", ".join(sizes)),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
+        *[("Lost to resampling", text(data.get("erased", "")))] * ("erased" in data),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         *[("Set aside", _set_aside(data.get("set_aside") or {}))] * bool(data.get("set_aside")),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),

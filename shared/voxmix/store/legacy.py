@@ -23,6 +23,7 @@ _RESPELT = {
     "voxmix.nets.unet": "voxmix.nets.BaselineUNet",
     "voxmix.train.sgd_or_adamw": "torch.optim.SGD",
 }
+_GAINED_REGIONS = ("voxmix.train.DiceCrossEntropy", "voxmix.infer.SlidingWindows")
 
 
 def earlier_plan(plan: Plan, surveys: Sequence[Survey]) -> dict[str, str]:
@@ -55,6 +56,8 @@ def as_first_released(part: Any) -> Any:
         return _RESPELT.get(part, part) if isinstance(part, str) else part
 
     def is_added(key: str, value: Any) -> bool:
+        if key == "regions" and part.get("_target_") in _GAINED_REGIONS:
+            return bool(value == "$@plan.region_classes")
         text = json.dumps(value, default=str)
         return key in {*ADDED, "amp_kwargs"} and (
             value == f"@{key}" or "@settings." in text or "@architecture[" in text
