@@ -11,10 +11,12 @@ from ..data.cases import Case, DataSet, find_cases
 from ..data.check import check_dataset
 from ..data.description import default_names, plain
 from ..data.findings import describe
+from ..data.given_split import SPLITS, describe_file, read_splits, split_files, write_splits
 from ..data.plan import Plan
-from ..data.split import FOLDS, assign_folds, patient_groups
+from ..data.split import FOLDS, Fold, assign_folds, patient_groups, rotated
 from ..data.survey import Surveyor
 from ..errors import VoxmixError, some
+from ..files import digest
 from .settings import Settings
 
 Items = Sequence[Mapping[str, Any]]
@@ -32,16 +34,24 @@ class Cohort:
         self.settings = settings
         self.cache_dir = settings.cache_dir or default_cache_dir()
         self.surveyor = Surveyor(settings.repair)
+        self._follows = False
+
+    @property
+    def split(self) -> list[Fold]:
+        """Every fold: those of ``splits``, or else voxmix's own."""
+        return [] if isinstance(self._split, VoxmixError) else self._split
 
     @property
     def training(self) -> Items:
-        return self._fold(held_out=False)
+        return self._items(self._fold(self.settings.fold).train)
 
     @property
     def held_out(self) -> Items:
-        """The fold's cases, less the patients that the pretrained weights have seen."""
-        fresh = {item["case"] for item in self.unseen(self.pretraining_hashes)}
-        return [item for item in self._fold(held_out=True) if item["case"] in fresh]
+        return self.held_out_of(self.settings.fold)
+
+    def held_out_of(self, fold: int | str) -> Items:
+        """A fold's cases, less the patients that the pretrained weights have seen."""
+        return self._items(self._fold(fold).val & {item["case"] for item in self.unseen(self.pretraining_hashes)})
 
     @cached_property
     def pretraining_hashes(self) -> set[str]:
@@ -56,17 +66,60 @@ class Cohort:
         self.use_cache()
         if isinstance(self._checked, VoxmixError):
             raise self._checked
+        if isinstance(self._split, VoxmixError):
+            raise self._split
         return self._checked
 
-    def require_split(self) -> None:
-        patients = len(self._groups(self.require()))
-        if not self.training or not (self._fold(held_out=True) or self.settings.fold == "all"):
+    def follow(self, other: "Cohort") -> None:
+        """Take the data set and the folds of ``other``, which has checked them and said what there is to say."""
+        self._checked, self._split, self._follows = other.require(), other.split, True
+
+    def require_fold(self) -> None:
+        fold, given = self.settings.fold, self._given
+        count = len(self.split) if given and self.require() else self.folds
+        if isinstance(fold, int) and fold >= count:
+            source = f", for {given} has {count} fold(s)" * bool(given)
             raise VoxmixError(
-                f"{self.settings.dataset_dir}: {patients} patient(s) are too few to hold out fold {self.settings.fold} "
-                f"of {self.folds}. Add cases, or pass --fold all to train on everything."
+                f"the setting fold is {fold}. It must be from 0 to {count - 1}, or 'all' or 'each'{source}."
             )
-        if seen := len(self._fold(held_out=True)) - len(self.held_out):
+
+    def require_split(self) -> None:
+        cases, fold, given = self.require().cases, self.settings.fold, self._given
+        for one in range(len(self.split)) if fold == "each" else [fold]:
+            train, val = self._fold(one)
+            if not train or not (val or one == "all"):
+                few = f"{self.settings.dataset_dir}: {len(self._groups(self.require()))} patient(s) are too few"
+                cause = (
+                    f"{given}: fold {one} holds out no case"
+                    if given
+                    else f"{few} to hold out fold {one} of {self.folds}"
+                )
+                raise VoxmixError(f"{cause}. Add cases, or pass --fold all to train on everything.")
+        train, val = self._fold(fold)
+        if seen := len(val) - len(self.held_out):
             say(f"note: {seen} held-out case(s) will not be scored, because the pretraining had those patients.")
+        if not self._follows and (unused := [case.name for case in cases if case.name not in train | val]):
+            say(f"warning: {given} leaves out {len(unused)} case(s), which will not be used: {some(unused)}.")
+
+    def mention_other_splits(self) -> None:
+        """Say so if the data set brings folds that this run does not go by."""
+        for path in () if self._follows else split_files(self.settings.dataset_dir, self.require().cases):
+            if not (self._given and self._given.samefile(path)):
+                remedy = f"To go by it, pass --splits {path}" if self.labelled else "Self-supervision takes no split."
+                say(f"warning: {describe_file(path)} is NOT used. {remedy}")
+
+    def write_split(self, out: Path) -> None:
+        """Leave the folds in a run's folder, unless they were read from that very file."""
+        if not self.reads_split_in(out):
+            write_splits(out / SPLITS, [self._fold("all")] if self.settings.fold == "all" else self.split)
+
+    def reads_split_in(self, out: Path) -> bool:
+        return self._given is not None and self._given.resolve() == (out / SPLITS).resolve()
+
+    def training_key(self) -> str:
+        """A hash of the folds and of their cases' files."""
+        files = [survey.files_hash for survey in self.surveyor.all(self.require().cases)]
+        return digest([list(map(sorted, fold)) for fold in self.split], files)
 
     def dataset_of(self, items: Items) -> DataSet:
         """The checked data set of a data list, which may be one that a program put in the config itself."""
@@ -133,9 +186,32 @@ class Cohort:
     def _groups(self, dataset: DataSet) -> list[list[Case]]:
         return patient_groups(dataset.cases, [self.surveyor(case).scan_hash for case in dataset.cases])
 
-    def _fold(self, held_out: bool) -> Items:
+    @cached_property
+    def _given(self) -> Path | None:
+        """The file of ``splits``. One that is not in the working directory may be in the data set."""
+        path, folder = self.settings.splits, self.settings.dataset_dir
+        return folder / path if path and folder and not path.exists() and (folder / path).exists() else path
+
+    @cached_property
+    def _split(self) -> list[Fold] | VoxmixError:
         if isinstance(self._checked, VoxmixError):
-            return []
+            return self._checked
         cases = self._checked.cases
-        folds = assign_folds(cases, [self.surveyor(case).scan_hash for case in cases], self.folds)
-        return [case.to_item() for case in cases if (folds[case.name] == self.settings.fold) == held_out]
+        hashes = [self.surveyor(case).scan_hash for case in cases]
+        if self._given:
+            try:
+                return read_splits(self._given, cases, hashes)
+            except VoxmixError as error:
+                return error
+        folds = assign_folds(cases, hashes, self.folds)
+        return rotated([[name for name in folds if folds[name] == number] for number in sorted({*folds.values()})])
+
+    def _fold(self, fold: int | str) -> Fold:
+        """For ``all``, and for a fold that there are too few patients for, nothing is held out."""
+        if isinstance(fold, int) and fold < len(self.split):
+            return self.split[fold]
+        return Fold(frozenset(name for one in self.split for name in one.train | one.val), frozenset())
+
+    def _items(self, names: Collection[str]) -> Items:
+        cases = () if isinstance(self._checked, VoxmixError) else self._checked.cases
+        return [case.to_item() for case in cases if case.name in names]

@@ -17,6 +17,7 @@ from ..infer import Search, SlidingWindows
 from ..infer.preprocess import ToPlanGridd, as_tensor
 from ..settings.source import RunConfig
 from ..store.catalog import LOCATOR, WEIGHTS, find_trained
+from ..store.folds import other_folds
 from ..weights import load_weights
 from .launch import open_config
 from .settings import Settings
@@ -54,16 +55,25 @@ class Member:
 
 
 class AverageEnsembled(MapTransform):
-    """Replace the probabilities in ``pred`` by their mean with those of the bundles in ``settings.ensemble``."""
+    """Replace the probabilities in ``pred`` by their mean with those of the other ``folds`` and ``settings.ensemble``."""
 
-    def __init__(self, settings: Settings, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, plan: Plan, device: torch.device, folds: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__("pred")
-        self.settings, self.plan, self.device = settings, plan, device
+        self.settings, self.plan, self.device, self.folds = settings, plan, device, folds or {}
+
+    @cached_property
+    def folders(self) -> list[Path]:
+        given = [
+            one for folder in map(find_trained, self.settings.ensemble or ()) for one in (folder, *other_folds(folder))
+        ]
+        return [*other_folds(self.settings.bundle_root, self.folds), *given]
 
     @cached_property
     def members(self) -> list[Member]:
         members = []
-        for folder in map(find_trained, self.settings.ensemble or ()):
+        for folder in self.folders:
             members.append(member := Member(folder, self.settings, self.device))
             if any(
                 getattr(member.plan, name) != getattr(self.plan, name) for name in ("labels", "channels", "regions")

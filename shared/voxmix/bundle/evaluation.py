@@ -10,9 +10,10 @@ from ..infer import MeanCaseDice
 from ..infer.up_to_date import is_current
 from ..metrics.summary import summary_table
 from ..scoring.output import CaseFiles, check_output_folder, write_scores
+from ..store.folds import listed_folds
 from ..store.record import read_record
 from .cohort import Cohort, Items
-from .ensemble import add_search
+from .ensemble import AverageEnsembled, add_search
 from .guard import check_config
 from .prediction import require_trained
 from .settings import PREDICTION, Settings
@@ -32,7 +33,9 @@ class Evaluation:
         """The data list. For an untrained bundle, whose weights a federated server supplies, the held-out fold."""
         if not self.trained or self.settings.dataset_dir is None:
             return self.cases.held_out
-        return self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes))
+        unseen = self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes))
+        held_out = {item["case"] for item in (self.cases.held_out if self.settings.splits else unseen)}
+        return [item for item in unseen if item["case"] in held_out]
 
     def require(self) -> None:
         check_config("evaluation", self.settings)
@@ -41,15 +44,22 @@ class Evaluation:
         check_writable(self.settings.output_dir)
         self._compare_settings()
         self.cases.use_cache()
-        config = self.settings.config
+        config, root = self.settings.config, self.settings.bundle_root
         if not (items := config.get("validate#dataset#data")):
             self.cases.require()
+            where = "that --splits holds out" if self.settings.splits else "here"
+            card = ", or see the cross-validated scores in its model card" * bool(read_record(root).folds)
             raise VoxmixError(
-                f"{self.settings.dataset_dir}: the model was trained on every patient here, which biases scores. "
-                "Evaluate on other cases."
+                f"{self.settings.dataset_dir}: the model was trained on every patient {where}, which biases scores. "
+                f"Evaluate on other cases{card}."
             )
         self.cases.require_fit(self.cases.dataset_of(items), config.get("plan"))
         add_search(config.get("validate#inferer"), self.settings)
+        if folds := listed_folds(root):
+            average = AverageEnsembled(self.settings, config.get("plan"), config.get("device"), folds)
+            average.members  # noqa: B018  # refuses a missing fold before any scan is read
+            steps = config.get("validate#postprocessing")
+            steps.transforms = (average, *steps.transforms)
         for case in map(Case.from_item, () if self.settings.overwrite else items):
             is_current(self.masks / f"{case.name}.nii.gz", None)
 
@@ -66,7 +76,8 @@ class Evaluation:
     def report(self, items: Items, metric: MeanCaseDice) -> None:
         cases, notes = list(map(Case.from_item, items)), []
         if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
-            notes.append(f"{left_out} cases are left out, because the model was trained on those patients.")
+            split = ", or the split does not hold them out" * bool(self.settings.splits)
+            notes.append(f"{left_out} cases are left out, because the model was trained on those patients{split}.")
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
         others = self.settings.config.get("validate#evaluator").other_metrics

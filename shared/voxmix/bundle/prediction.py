@@ -17,7 +17,7 @@ from ..files import check_writable, clear_partial, digest, file_digest
 from ..infer.saving import mask_path, probabilities_path
 from ..infer.up_to_date import is_current, mask_origin, stamped_origin
 from ..settings.row import Affects
-from ..store.catalog import LOCATOR, WEIGHTS, find_trained, untrained
+from ..store.catalog import LOCATOR, WEIGHTS, untrained
 from ..store.fingerprint import fingerprint
 from ..store.record import RECORD, read_record
 from .dicom_scans import DicomScans
@@ -147,7 +147,8 @@ class Scans:
     @cached_property
     def _pending(self) -> list[dict[str, Any]]:
         settings, found = self.settings, self._found
-        others = [member_config(find_trained(one), settings, "cpu").get("settings") for one in settings.ensemble or ()]
+        folders = settings.config.get("other_members").folders
+        others = [member_config(one, settings, "cpu").get("settings") for one in folders]
         files = [one.bundle_root / name for one in (settings, *others) for name in (WEIGHTS, LOCATOR)]
         model = digest(
             [fingerprint(one, Affects.PREDICTION) for one in (settings, *others)],

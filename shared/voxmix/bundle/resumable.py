@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import ranks
 from ..console import say
+from ..data.given_split import SPLITS
 from ..data.plan import Plan
 from ..errors import some
 from ..files import read_json
@@ -93,6 +94,10 @@ class Run(ABC):
             if ranks.gather(first and folder.is_finished(self.out, *rules))[0]:
                 return self._say_finished()
             self._resume(ranks.gather(folder.resumable(self.out, *rules) if first else None)[0])
+            if first and self.trainer.data_loader.dataset.data == self.cases.training:
+                self.cases.write_split(self.out)
+            elif first:  # a data list of the user's own is its own record
+                (self.out / SPLITS).unlink(missing_ok=True)
             self._prepare()
             with tracked(self.trainer, self.evaluators, self.history, self._tracked_settings()):
                 if self.schedule.progress < 1:
@@ -181,6 +186,7 @@ class Run(ABC):
                 "cases": len(self.surveys),
                 "patients": len({case.patient for case in self.dataset.cases}),
                 "held_out": self.held_out,
+                **({"given_split": True} if self.settings.splits else {}),
                 "kept": self.settings.keep,
                 "spacing_range": np.round([np.min(spacings, axis=0), np.max(spacings, axis=0)], 3).tolist(),
                 "credit": self.dataset.description.credit or (before.data["credit"] if before else {}),

@@ -30,6 +30,7 @@ from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
 from .cohort import Cohort
+from .cross_validation import CrossValidation
 from .guard import check_config, find_target
 from .rehearsal import rehearse
 from .resumable import Run
@@ -43,7 +44,11 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     if settings.batch_size % ranks.count():
         raise VoxmixError(f"{ranks.count()} ranks cannot share a batch of {settings.batch_size}. Set --batch_size.")
     config = settings.config.written
-    folder.check_target(settings.output_dir, source_bundle(settings, config["variant"]), settings.overwrite)
+    source = source_bundle(settings, config["variant"])
+    folder.check_target(settings.output_dir, source, settings.overwrite, cases.reads_split_in(settings.output_dir))
+    if settings.fold == "each":  # each fold's own run makes the other checks
+        settings.config.publish({"training_run": CrossValidation(settings, cases)})
+        return cases.mention_other_splits()
     for name in _changed_in_validation(config):
         if name in ("preprocessing", "inferer", "postprocessing"):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
@@ -59,10 +64,13 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
             "prepared cases itself. Set train#dataset#data or train#preprocessing instead."
         )
     cases.use_cache()
+    cases.require_fold()
     if not (items := settings.config.get("train#dataset#data")) or items == cases.training:
         cases.require_split()
-    elif settings.dataset_dir:
-        cases.require()
+    elif settings.splits:
+        raise VoxmixError("--splits chooses the training cases, and so does your own data list. Give one of the two.")
+    if settings.dataset_dir:
+        cases.mention_other_splits()
 
 
 def _changed_in_validation(config: Mapping[str, Any]) -> list[str]:

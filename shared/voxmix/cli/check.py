@@ -29,10 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
     from ..data.cases import find_cases
     from ..data.check import check_dataset
     from ..data.findings import describe
+    from ..data.given_split import check_splits
     from ..data.survey import Surveyor
 
     dataset = find_cases(arguments.data)
-    findings = check_dataset(dataset, Surveyor(arguments.repair))
+    findings = check_dataset(dataset, surveyor := Surveyor(arguments.repair))
+    if not any(finding.grade == "error" for finding in findings):
+        findings += check_splits(arguments.data, dataset.cases, [one.scan_hash for one in surveyor.all(dataset.cases)])
     if findings:
         print(describe(findings))
     errors, warnings = (sum(finding.grade == grade for finding in findings) for grade in ("error", "warning"))

@@ -4,6 +4,7 @@ RUN becomes a trained bundle. If the run is interrupted, the same command resume
 
 example:
   voxmix train conv data/pelvis runs/pelvis --preset cpu --max_minutes 10
+  voxmix train conv data/pelvis runs/folds --preset cpu --max_minutes 10 --fold each --splits splits_final.json
 """
 
 import argparse

@@ -1,13 +1,27 @@
 """Folds by patient."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from .cases import Case
 
 FOLDS = 5
+
+
+class Fold(NamedTuple):
+    """The names of the cases that are trained on and held out, under nnU-Net's words for the two."""
+
+    train: frozenset[str]
+    val: frozenset[str]
+
+
+def rotated(parts: Sequence[Collection[str]]) -> list[Fold]:
+    """Each part held out in turn."""
+    everyone = frozenset(name for part in parts for name in part)
+    return [Fold(everyone - frozenset(part), frozenset(part)) for part in parts]
 
 
 def patient_groups(cases: Sequence[Case], scan_hashes: Sequence[str]) -> list[list[Case]]:

@@ -48,7 +48,7 @@ def _views(data: str, transform: str, seed: Any) -> Config:
 
 def train() -> Config:
     base = template.train(_TUNED)
-    run = [name for name in RUN if name not in ("freeze_encoder", "repair", "tolerance_mm")]
+    run = [name for name in RUN if name not in ("freeze_encoder", "repair", "tolerance_mm", "splits")]
     clip, schedule, history, checkpoint, _ = base["train"]["handlers"]
     prepare = ours("train.pretext.prepare_views", _mode_="callable")
     return {

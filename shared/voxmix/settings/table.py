@@ -16,6 +16,7 @@ _NOTHING, _WEIGHTS, _PATCHES, _MASKS = Affects.NOTHING, Affects.WEIGHTS, Affects
 _COUNT, _POSITIVE, _SHARE, _AUTO, _WIDTH = count(1), real(0, above=True), real(0, 1), word("auto"), count(1, 2**14)
 _AXES = ("left-right", "anterior-posterior", "superior-inferior")
 _STUDY_SETS_IT, _NO_TEST_PATIENT = "the study sets it", "a run sees no test patient while it trains. Remove it"
+_STUDY_SPLITS = "the study splits the patients. Use 'test' or 'folds'"
 _ENDLESS = 10**7
 
 
@@ -43,11 +44,14 @@ class Table:
                          _RUN, _NOTHING, local=True, not_in_study=_STUDY_SETS_IT)
     cache_dir = Setting(path, "where prepared cases are kept (default: $VOXMIX_CACHE or ~/.cache/voxmix)",
                         _RUN, _NOTHING, local=True, equal=True, to_encoder=True)
-    fold = Setting(either(count(0, 4), word("all")), "the held-out fifth of the patients, or 'all'",
-                   _RUN, _WEIGHTS, 0, not_in_study="the study splits the patients. Use 'test' or 'folds'")
+    fold = Setting(either(count(0, 9999), word("all", "each")),
+                   "the fold to hold out; 'all' trains on everything; 'each' trains every fold, for an ensemble",
+                   _RUN, _WEIGHTS, 0, not_in_study=_STUDY_SPLITS)
+    splits = Setting(path, "your own folds: nnU-Net's splits_final.json, or a cases.csv with a fold column",
+                     _RUN, _NOTHING, local=True, not_in_study=_STUDY_SPLITS)  # the training cases count themselves
     seed = Setting(count(0, 2**32 - 1), "seeds the initial weights and the patches",
                    _RUN, _PATCHES, 0, not_in_study="each run gets its own. Use 'seeds'")
-    max_minutes = Setting(_POSITIVE, "time for the whole command; replaces the preset's length",
+    max_minutes = Setting(_POSITIVE, "time for the whole command, or each fold; replaces the preset's length",
                           _RUN, _WEIGHTS, local=True,
                           not_in_study="it would give faster arms more steps. Use max_steps")
     max_steps = Setting(_COUNT, "optimiser steps; replaces the preset's length",

@@ -1,6 +1,7 @@
 """A trained bundle's model card. It is made from the record alone, so it cannot name a case or a path."""
 
 import re
+import statistics
 from pathlib import Path
 
 from ..metrics.summary import SHORT, figure
@@ -20,6 +21,7 @@ _LIMITS = """\
   fail without warning, so score it on your own cases first.
 - The scores come from one run and one split of one data set.
 - A qualified person must check every contour."""
+_OTHER_FOLDS = "The others are bundles in `fold_1` and so on, each with its own card."
 _PRETEXT_LIMITS = """\
 - It cannot segment until it is fine-tuned.
 - Solving these tasks does not show that it helps segmentation. A study against training from scratch does."""
@@ -56,11 +58,12 @@ def model_card(record: Record) -> str:
     regions = [f"{name} ({', '.join(map(str, values))})" for name, values in plan.get("regions", {}).items()]
     organs = ", ".join(f"{v} {text(n)}" for v, n in zip(plan["label_values"], plan["label_names"], strict=True))
     low, high = map(_sides, data["spacing_range"])
+    fold = f"over {len(record.folds)} folds" if record.folds else f"fold {identity['fold']}"
     data_table = _table(
         ("Item", "Value"),
         *((key.capitalize(), text(value)) for key, value in data["credit"].items()),
         ("Training cases", f"{data['cases']}, of {data['patients']} patients"),
-        ("Held out", f"{data['held_out']} cases (fold {identity['fold']})"),
+        ("Held out", f"{data['held_out']} cases ({fold}{' of a given split' * ('given_split' in data)})"),
         ("Channels", text(", ".join(plan["channels"]))),
         *[("Labels", organs)] * (not record.self_supervised),
         *[("Regions", ", ".join(regions))] * bool(regions),
@@ -84,6 +87,10 @@ def model_card(record: Record) -> str:
     )
     what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(', '.join(plan['label_names']))}."
     use, validation, limits = _PREDICT, _validation, _LIMITS
+    if record.folds:
+        what += f"\nIt is an ensemble: it averages the probabilities of {len(record.folds)} folds."
+        recipe_table = f"This is fold 0, whose weights are `models/model.pt`. {_OTHER_FOLDS}\n\n{recipe_table}"
+        validation, limits = _cross_validation, _LIMITS.replace("one run and one split", "one cross-validation")
     if record.self_supervised:
         what = f"The encoder of the voxmix bundle `{identity['encoder']}`{change}, trained on scans without labels."
         use = f"voxmix train {identity['encoder']} DATA RUN --pretrained BUNDLE"
@@ -124,6 +131,23 @@ def _pretext_validation(record: Record) -> str:
         return "None: no scan was held out. Use `voxmix evaluate` on scans that the encoder has not seen."
     rows = [(text(name), f"{value:.3f}") for name, value in record.validation["pretext"].items()]
     return f"Means over {record.data['views']} views of the held-out scans.\n\n{_table(('Measure', 'Value'), *rows)}"
+
+
+def _cross_validation(record: Record) -> str:
+    rows = [
+        (
+            *(number, one["cases"], one["validated"], figure(one["dice"], ".3f")),
+            *(_sides(one["patch_size"]), _sides(one["spacing"]), f"{one['parameters']:,}", f"{one['steps']:,}"),
+        )
+        for number, one in enumerate(record.folds)
+    ]
+    folds = _table(("Fold", "Trained on", "Scored on", "Mean Dice", "Patch", "Voxel, mm", "Parameters", "Steps"), *rows)
+    dice = [row["dice"] for row in record.validation.values() if row["dice"] is not None]
+    mean = f"The cross-validated mean Dice is {statistics.fmean(dice):.3f}. " if dice else ""
+    return (
+        f"{mean}Each case was scored by the fold that held it out. The ensemble has seen those cases, so only new "
+        f"ones can measure it.\n\n{_validation(record)}\n\n{folds}"
+    )
 
 
 def _validation(record: Record) -> str:

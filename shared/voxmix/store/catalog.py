@@ -8,6 +8,8 @@ from ..files import read_json
 
 WEIGHTS = Path("models", "model.pt")
 LOCATOR = Path("models", "locator.pt")
+#: It is there while the folds of an ensemble are being trained.
+FOLDS_DONE = Path("checkpoints", "folds.json")
 CONFIGS = tuple(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train"))
 PACKAGE = Path(__file__).parents[1]
 
@@ -28,7 +30,7 @@ def find_bundle(name: str | Path) -> Path:
         return folder
     if str(name).lower() in shipped():
         return shipped()[str(name).lower()]
-    if (folder / "checkpoints" / "last.pt").is_file():
+    if (folder / "checkpoints" / "last.pt").is_file() or (folder / FOLDS_DONE).is_file():
         raise VoxmixError(f"{folder}: its training has not finished. Run the same training command again.")
     if folder.exists() or len(folder.parts) > 1:
         unzip = " Unzip it first." if folder.suffix == ".zip" else " Give the folder that training wrote."

@@ -48,6 +48,8 @@ def pretraining_metadata() -> dict[str, Any]:
 def trained_metadata(record: Record) -> dict[str, Any]:
     organs = ", ".join(record.plan["label_names"])
     description = f"The variant {record.variant}, trained on {record.data['cases']} cases to segment {organs}."
+    if record.folds:
+        description += f" It is an ensemble of {len(record.folds)} folds."
     if record.self_supervised:
         description = (
             f"The encoder of {record.identity['encoder']}, trained on {record.data['cases']} unlabelled scans."

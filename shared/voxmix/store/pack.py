@@ -12,6 +12,7 @@ from ..errors import VoxmixError, some
 from ..files import atomic, file_digest, read_json, write_text
 from ..settings.source import is_dynamic, walk
 from .catalog import CONFIGS, PACKAGE, WEIGHTS
+from .folds import other_folds
 from .record import read_record
 
 OWN_CODE = "scripts/**/*.py"
@@ -56,6 +57,9 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
         raise VoxmixError(f"{archive}: the name must end in .zip.")
     files = shareable_files(bundle) | package_files()
     _check(bundle)
+    for fold in other_folds(bundle):
+        _check(fold)
+        files |= {f"{fold.name}/{inside}": path for inside, path in shareable_files(fold).items()}
     metadata = read_json(bundle / "configs" / "metadata.json")
     pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}
     requirements = "".join(f"{package}=={version}\n" for package, version in pins.items())

@@ -45,6 +45,14 @@ class Record:
         """Whether the weights are an encoder with the heads of the pretext tasks, and cannot segment."""
         return "encoder" in self.identity
 
+    @property
+    def folds(self) -> list[dict[str, Any]]:
+        """For the ensemble of a cross-validation, each fold's counts, Dice and plan.
+
+        Its scans, data and validation are then those of all folds, and the rest is the first fold's.
+        """
+        return self.data.get("folds", [])
+
     def write(self, bundle: Path) -> None:
         write_json(bundle / RECORD, {"format": RECORD_FORMAT, **asdict(self)})
 

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .. import ranks
+from ..data.given_split import SPLITS
 from ..data.kits import find_kits
 from ..data.scans import child
 from ..errors import VoxmixError, some
@@ -47,7 +48,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def check_target(folder: Path, source: Path, overwrite: bool) -> None:
+def check_target(folder: Path, source: Path, overwrite: bool, keeps_split: bool = False) -> None:
     """Refuse a folder whose own files a trained bundle would replace, unless it is the ``source`` bundle or a run."""
     check_writable(folder)
     if (
@@ -58,11 +59,20 @@ def check_target(folder: Path, source: Path, overwrite: bool) -> None:
         raise VoxmixError(f"{folder}: is a data set. Give a new folder for the run.")
     is_run = any((folder / name).is_file() for name in (_MARK, RECORD, Path(CHECKPOINTS, LAST)))
     if not (overwrite or is_run or folder.resolve() == source.resolve()):
-        for name in ("configs", "models", "LICENSE", "docs/README.md", f"{CHECKPOINTS}/{BEST}", f"{LOGS}/{_EVENTS}"):
+        own = ("configs", "models", "LICENSE", "docs/README.md", f"{CHECKPOINTS}/{BEST}", f"{LOGS}/{_EVENTS}")
+        for name in own if keeps_split else (*own, SPLITS):
             if found := next(folder.glob(name), None):
                 raise VoxmixError(
                     f"{folder}: has a {found.name} of its own, which training would replace. Choose a new folder."
                 )
+
+
+def require_no_single_run(folder: Path, overwrite: bool) -> None:
+    """Before an ensemble of folds takes the folder."""
+    if overwrite:
+        (folder / CHECKPOINTS / LAST).unlink(missing_ok=True)
+    elif (folder / CHECKPOINTS / LAST).is_file() or ((folder / WEIGHTS).is_file() and not read_record(folder).folds):
+        raise VoxmixError(f"{folder}: holds the run of a single fold. Choose another folder, or pass --overwrite True.")
 
 
 def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool, keep_old: bool = False) -> bool:

@@ -1,7 +1,8 @@
 """Writing a trained bundle, which needs neither the data nor the bundle that it came from."""
 
 import json
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from .. import __version__
 from ..errors import VoxmixError
-from ..files import read_json, read_text, write_json, write_text
+from ..files import atomic, file_digest, read_json, read_text, write_json, write_text
 from ..infer.locating import save_locator
 from ..nets.locator import Locator
 from ..report.curve import draw_learning_curve
@@ -35,7 +36,7 @@ from ..weights import save_tensors
 from .card import CURVE, model_card
 from .catalog import LOCATOR, PACKAGE, WEIGHTS, blank_config, shipped
 from .metadata import trained_metadata
-from .pack import OWN_CODE, package_files
+from .pack import OWN_CODE, package_files, shareable_files
 from .record import Record
 
 #: Ids that say where and how this one run took place. The trained bundle gets their defaults back.
@@ -65,26 +66,55 @@ def write_bundle(
     source = source_bundle(settings, record.variant)
     inference = _inference_config(read_json(source / "configs/inference.json"), settings, record, bool(locator))
     configs = {"configs/train.json": _train_config(settings, record), "configs/inference.json": inference}
-    (out / WEIGHTS).unlink(missing_ok=True)
-    for stale in ("model.ts", "model.onnx"):  # exports of the weights that are being replaced
-        (out / "models" / stale).unlink(missing_ok=True)
+    _remove_weights(out)
     for name, content in configs.items():
         write_text(out / name, config_text(json.loads(json.dumps(content, default=str))))
     write_json(out / "configs/metadata.json", trained_metadata(record))
     for name in (*_COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
-    # A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights that it came with.
-    packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
-    if (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve():
-        for name, path in package_files().items():
-            write_text(out / name, read_text(path))
-    (out / LOCATOR).unlink(missing_ok=True)
+    _copy_package(out)
     if locator:
         save_locator(out / LOCATOR, locator)
     record.write(out)
     (draw_pretext_curves if record.self_supervised else draw_learning_curve)(out / CURVE, record.history)
     write_text(out / "docs" / "README.md", model_card(record))
     save_tensors(out / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
+
+
+def write_ensemble(out: Path, folds: Sequence[Path], record: Record) -> None:
+    """Make ``out`` the bundle that averages ``folds``, which are trained bundles in it. The weights come last."""
+    train, inference = (read_json(folds[0] / "configs" / f"{name}.json") for name in ("train", "inference"))
+    inference["other_members"]["folds"] = {fold.name: file_digest(fold / WEIGHTS) for fold in folds[1:]}
+    texts = {"configs/train.json": config_text(train | {"fold": "each"}), "docs/README.md": model_card(record)}
+    texts["configs/inference.json"] = config_text(inference)
+
+    def copy(name: str | Path) -> None:
+        with atomic(out / name) as temporary:
+            shutil.copyfile(folds[0] / name, temporary)
+
+    _remove_weights(out)
+    for name in shareable_files(folds[0]).keys() - {WEIGHTS.as_posix(), *texts}:
+        copy(name)
+    for name, text in texts.items():
+        write_text(out / name, text)
+    write_json(out / "configs/metadata.json", trained_metadata(record))
+    _copy_package(out)
+    record.write(out)
+    copy(WEIGHTS)
+
+
+def _remove_weights(out: Path) -> None:
+    """Those that are being replaced, with their locator and their exports."""
+    for name in (WEIGHTS, LOCATOR, "models/model.ts", "models/model.onnx"):
+        (out / name).unlink(missing_ok=True)
+
+
+def _copy_package(out: Path) -> None:
+    """A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights it came with."""
+    packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
+    if (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve():
+        for name, path in package_files().items():
+            write_text(out / name, read_text(path))
 
 
 def _train_config(settings: Table, record: Record) -> dict[str, Any]:
@@ -109,6 +139,7 @@ def _train_config(settings: Table, record: Record) -> dict[str, Any]:
 
 def _inference_config(config: dict[str, Any], settings: Table, record: Record, located: bool) -> dict[str, Any]:
     ran = settings.config.written
+    config["other_members"].pop("folds", None)  # those of an ensemble that is trained again
     config |= {name: settings.values[name] for name in INHERITED if name in settings.values}
     config |= {"package": package(), "trained": True, "plan": plan_component(record.plan)}
     config["network_def"] = _resolved(settings.config, ran["network_def"], "network_def") | {"_requires_": "@package"}

@@ -13,6 +13,7 @@ from ..bundle.unlabelled import UnlabelledCohort, without_label
 from ..console import progress
 from ..data.cases import Case
 from ..data.check import label_names
+from ..data.given_split import describe_file, split_files
 from ..data.scans import child
 from ..errors import VoxmixError, some
 from ..files import digest, file_digest
@@ -69,6 +70,8 @@ class Matrix:
         self.tasks: dict[Path, tuple[str, Task]] = {}
         self.recipes: dict[str, Recipe] = {}
         self.notes: list[str] = []
+        for path in split_files(study.dataset, dataset.cases):
+            self._note(f"A study splits the patients itself, so {describe_file(Path(path.name))} is not used.")
         self._recipes = Recipes(study)
         self.earlier = EarlierRuns(self.runs, keep_old, retrain)
         self._fill()

@@ -21,8 +21,10 @@ from ignite.engine import Engine, Events
 from ..bundle.evaluation import MASKS
 from ..bundle.launch import open_workflow
 from ..bundle.listing import bundle_cost
-from ..data.cases import item_organs
+from ..data.cases import item_name, item_organs
+from ..data.given_split import SPLITS, write_splits
 from ..data.io import on_grid, read_mask
+from ..data.split import Fold
 from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..metrics.tubular import SHARED_SLICES, score_shared_slices
 from ..report.study.outcome import Analysis
@@ -105,6 +107,7 @@ def _test(task: Task) -> dict[str, Any]:
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
     changes["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]  # all but a report of its own
     parser = _run("evaluation", task.model, task, task.folder, changes)
+    write_splits(task.folder / SPLITS, [Fold(*(frozenset(map(item_name, one)) for one in (task.training, task.test)))])
     rows = [asdict(score) for score in parser.get_parsed_content("validate#evaluator").case_scores.scores]
     for item in task.test if task.tubular else ():
         path = task.folder / MASKS / f"{item['case']}.nii.gz"

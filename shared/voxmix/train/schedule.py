@@ -29,14 +29,17 @@ class Budget:
         spent_before: seconds that earlier, interrupted attempts at this run have used.
     """
 
+    _first = True
+
     def __init__(self, max_minutes: float | None = None) -> None:
         self.seconds = math.inf if max_minutes is None else 60 * max_minutes
         self.spent_before = 0.0
         self._start = time.monotonic()
         main = sys.modules["__main__"]
-        if getattr(main.__spec__, "name", None) in _COMMANDS or sys.argv[0].endswith("voxmix"):
+        if Budget._first and (getattr(main.__spec__, "name", None) in _COMMANDS or sys.argv[0].endswith("voxmix")):
             # Importing torch and MONAI came before any of our code, and kept one core busy throughout.
             self._start -= min(time.thread_time(), 30)
+        Budget._first = False  # a later one is a fold's, which has its time to itself
 
     def spent(self) -> float:
         return self.spent_before + time.monotonic() - self._start
