@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
-from helpers import BUNDLES, ROOT, TINY, flags, load, predict, python, same_weights, train
+from helpers import BUNDLES, NARROW, ROOT, TINY, flags, load, make_dataset, predict, python, same_weights, train
 from voxmix import __version__
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
@@ -135,6 +135,19 @@ def test_a_downloaded_untrained_bundle_trains_and_predicts_without_voxmix(data, 
     bare_monai("run", config_file=run / "configs" / "inference.json", dataset_dir=data, output_dir=tmp_path / "out")
     assert same_weights(run, train("conv", data, tmp_path / "ours"))
     assert len(list((tmp_path / "out").iterdir())) == 10
+
+
+@pytest.mark.slow
+def test_folds_are_trained_and_their_zip_predicts_without_voxmix(tmp_path, download, bare_monai):
+    data, run = make_dataset(tmp_path / "data", 2), tmp_path / "run"
+    config = download(BUNDLES / "conv", "conv") / "configs/train.json"
+    settings = TINY | NARROW | {"max_steps": 1, "fold": "each", "background_logit": 0, "largest_component": False}
+    bare_monai("run", "training", config_file=config, dataset_dir=data, output_dir=run, **settings)
+    config = download(run, "folds") / "configs/inference.json"
+    bare_monai("run", config_file=config, bundle_root=config.parents[1], dataset_dir=data, output_dir=tmp_path / "out")
+    both = predict(run / "fold_0", data, tmp_path / "both", ensemble=[run / "fold_1"]) / "smith0.nii.gz"
+    np.testing.assert_array_equal(load(tmp_path / "out" / "smith0.nii.gz"), load(both))
+    assert (load(both) != load(predict(run / "fold_0", data, tmp_path / "one") / "smith0.nii.gz")).any()
 
 
 @pytest.mark.parametrize(

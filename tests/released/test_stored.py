@@ -62,6 +62,18 @@ def test_an_interrupted_run_resumes(old, capsys):
     assert "Resuming from step 1" in capsys.readouterr().err
 
 
+def test_a_split_in_the_data_set_changes_no_stored_run(old, capsys):
+    (old / "data" / "splits_final.json").write_text('[{"train": ["smith0"], "val": ["smith1"]}]')
+    train("conv", old / "data", old / "interrupted", max_steps=4, **NARROW)
+    said = capsys.readouterr().err
+    assert "Resuming from step 1" in said
+    assert "splits_final.json is NOT used" in said
+    models = {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")}
+    assert main(["study", str(old / "study.yaml"), str(old / "study")]) == 0
+    assert {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")} == models
+    assert "splits_final.json is not used" in (old / "study" / "report.html").read_text()
+
+
 def test_a_study_gives_the_same_report_and_trains_nothing(old):
     tables = [old / "study" / "results.csv", old / "study" / "comparisons.csv", *old.glob("study/tables/*.csv")]
     before, models = list(map(rows, tables)), {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")}

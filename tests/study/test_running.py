@@ -14,6 +14,7 @@ from exports import write_scan
 from helpers import BUNDLES, TINY, blobs, make_dataset, record, rows, train
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.files import read_json
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
 from voxmix.study.slurm import read_options
@@ -94,6 +95,8 @@ def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_pat
     assert all(bool(row["length_error_mm"]) == (row["organ"] == "cube") for row in results)
     assert "SIGKILL" in (out / "report.html").read_text()
     assert not [path for path in out.glob("runs/*/model/**/*") if path.is_file() and b"smith" in path.read_bytes()]
+    splits = [read_json(path) for path in out.glob("runs/*/*/splits_final.json")]
+    assert {tuple(fold["val"]) for (fold,) in splits} == {("smith5", "smith6")}
 
     # An edit to the user's own code trains its arms anew.
     (tmp_path / "own_parts.py").write_text(f"{OWN}\nCHANGED = True")

@@ -55,7 +55,7 @@ class Member:
 
 
 class AverageEnsembled(MapTransform):
-    """Replace the probabilities in ``pred`` by their mean with those of the other ``folds`` and ``settings.ensemble``."""
+    """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``."""
 
     def __init__(
         self, settings: Settings, plan: Plan, device: torch.device, folds: Mapping[str, str] | None = None
