@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import BUNDLES, TINY, blobs, flags, python, record, save, train
+from helpers import BUNDLES, NARROW, TINY, blobs, flags, make_dataset, python, record, save, train
 
 ONE_STEP = Path(__file__).with_name("one_step.py")
 
@@ -57,3 +57,13 @@ def test_two_machines_with_their_own_disks_train_and_share_the_validation(data, 
     assert together["validation"]["ball"]["dice"] == pytest.approx(alone["validation"]["ball"]["dice"], abs=0.01)
     assert together["history"][-1]["val_loss"] == pytest.approx(alone["history"][-1]["val_loss"], abs=1e-3)
     assert "ranks" not in (tmp_path / "run0" / "configs" / "train.json").read_text()
+
+
+@pytest.mark.slow
+def test_two_ranks_train_every_fold(tmp_path, torchrun):
+    files = [str(BUNDLES / "conv" / "configs" / name) for name in ("train.json", "multi_gpu_train.json")]
+    folders = {"dataset_dir": make_dataset(tmp_path / "data", 2), "output_dir": tmp_path / "run"}
+    bundle = flags(config_file=files, fold="each", max_steps=1, **folders, **TINY | NARROW)
+    torchrun("--nproc_per_node=2", "-m", "monai.bundle", "run", "training", *bundle)
+    assert [fold["validated"] for fold in record(tmp_path / "run")["data"]["folds"]] == [1, 1]
+    assert record(tmp_path / "run" / "fold_1")["hardware"].startswith("2 × ")
