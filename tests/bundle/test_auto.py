@@ -196,3 +196,8 @@ def test_dice_by_sample_is_the_mean_of_each_sample_s_loss():
     label[0] = 0
     alone = [DiceCrossEntropy()(one[None], own[None]) for one, own in zip(logits, label, strict=True)]
     torch.testing.assert_close(DiceCrossEntropy(batch_dice=False)(logits, label), torch.stack(alone).mean())
+
+
+def test_a_dry_run_of_all_folds_describes_the_first(stacks, tmp_path, capsys):
+    printed = dry_run("unet", stacks, tmp_path / "run", capsys, fold="each", width=4)
+    assert "5 folds" in printed and "for 8 training cases" in printed

@@ -59,6 +59,9 @@ class CrossValidation:
 
     def __call__(self) -> None:
         run_folder.require_no_single_run(self.out, self.settings.overwrite)
+        if self.settings.dry_run:
+            print(f"{len(self.folders)} folds will be trained, each fitted to its own cases. This is the first.")
+            return self._run(0)
         with run_folder.locked(self.out):
             self._train(first := ranks.rank() == 0)
             ranks.leave()  # only the first rank has the folds' weights
@@ -80,22 +83,22 @@ class CrossValidation:
     def _train(self, first: bool) -> None:
         """A command with ``overwrite`` that is run again after an interruption keeps the folds that it has finished."""
         settings, mark = self.settings, self.out / FOLDS_DONE
-        written, own = settings.config.written, {"bundle_root": literal(str(settings.bundle_root.absolute()))}
-        request = digest(written, self.cases.training_key())
+        request = digest(settings.config.written, self.cases.training_key())
         done = ranks.gather(read_json(mark).get(request, 0) if first and mark.is_file() else 0)[0]
-        for number, folder in enumerate(self.folders):
+        for number in range(len(self.folders)):
             if first:
                 write_json(mark, {request: max(done, number)})
             say(f"Fold {number} ({number + 1} of {len(self.folders)})")
-            own |= {"fold": number, "output_dir": literal(str(folder))}
-            own |= {"overwrite": bool(settings.overwrite) and number >= done}
-            self._run(RunConfig(type(settings.config.parser)(written | own)))
+            self._run(number, overwrite=bool(settings.overwrite) and number >= done)
             gc.collect()  # the last fold's network and loader workers hang in cycles
             torch.cuda.empty_cache()
         if first:
             write_json(mark, {request: len(self.folders)})
 
-    def _run(self, config: RunConfig) -> None:
+    def _run(self, number: int, **changes: bool) -> None:
+        folders = {"bundle_root": self.settings.bundle_root.absolute(), "output_dir": self.folders[number]}
+        own = {name: literal(str(folder)) for name, folder in folders.items()} | {"fold": number} | changes
+        config = RunConfig(type(self.settings.config.parser)(self.settings.config.written | own))
         config.get("cases").follow(self.cases)
         for step in range(len(config.written["run"])):
             config.get(f"run#{step}")

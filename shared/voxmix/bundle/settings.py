@@ -95,7 +95,7 @@ class Settings(Table):
             self._publish([name for name in names if name not in later], settings=self)
             self._take(given | {name: self.config.get(name) for name in later} | dict(passed) | forced)
         self._publish(names)
-        if self.preset == "auto" and not (written["trained"] and self.keep_plan):
+        if self.preset == "auto" and self.fold != "each" and not (written["trained"] and self.keep_plan):
             self._fit_to_data()
 
     def _fit_to_data(self) -> None:
