@@ -49,7 +49,7 @@ class Settings(Table):
         self.bundle_root, self.preset, self.next_round = path(bundle_root), str(preset).strip().lower(), False
         if presets and self.preset not in presets:
             raise unknown("preset", preset, presets)
-        self.chosen, self.reasons = {}, {}
+        self.chosen, self.reasons, self.measured = {}, {}, False
         self.preset_values = read_settings(presets[self.preset]) if presets else {}
         if (config := RunConfig.find()) and config.building == "settings":
             self.config = config
@@ -95,7 +95,7 @@ class Settings(Table):
             self._publish([name for name in names if name not in later], settings=self)
             self._take(given | {name: self.config.get(name) for name in later} | dict(passed) | forced)
         self._publish(names)
-        if self.preset == "auto" and not (written["trained"] and self.keep_plan):
+        if self.preset == "auto" and self.fold != "each" and not (written["trained"] and self.keep_plan):
             self._fit_to_data()
 
     def _fit_to_data(self) -> None:
@@ -106,7 +106,7 @@ class Settings(Table):
         if not (choices := choose(self)):
             return
         self.preset_values |= choices.start
-        self.chosen, self.reasons = read_settings(choices.values), choices.reasons
+        self.chosen, self.reasons, self.measured = read_settings(choices.values), choices.reasons, choices.measured
         self._take(self.given)
         self._publish(self.names)
 

@@ -16,7 +16,7 @@ from ..data.patches import PatchDataset
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..files import atomic
-from ..infer import MeanCaseDice, ScanEvaluator
+from ..infer import MeanCaseDice, ScanEvaluator, SlidingWindows
 from ..infer.locating import load_locator, save_locator
 from ..infer.plausibility import usual_faces, volume_ranges
 from ..metrics.summary import mean_dice, summarise
@@ -30,7 +30,9 @@ from ..store.departures import departed, same_config
 from ..store.writing import source_bundle, write_bundle
 from ..train import Budget
 from ..train.locator import MIN_STEPS, train_locator, worth_locating
+from ..train.loss import is_for_classes
 from .cohort import Cohort
+from .cross_validation import CrossValidation
 from .dry_run import describe_run
 from .guard import check_config, find_target
 from .rehearsal import rehearse
@@ -46,7 +48,11 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
     if settings.batch_size % ranks.count():
         raise VoxmixError(f"{ranks.count()} ranks cannot share a batch of {settings.batch_size}. Set --batch_size.")
     config = settings.config.written
-    folder.check_target(settings.output_dir, source_bundle(settings, config["variant"]), settings.overwrite)
+    source = source_bundle(settings, config["variant"])
+    folder.check_target(settings.output_dir, source, settings.overwrite, cases.reads_split_in(settings.output_dir))
+    if settings.fold == "each":  # each fold's own run makes the other checks
+        settings.config.publish({"training_run": CrossValidation(settings, cases)})
+        return cases.mention_other_splits()
     for name in _changed_in_validation(config):
         if name in ("preprocessing", "inferer", "postprocessing"):
             say(f"warning: validate#{name} is changed. Make the same change in the trained bundle's inference.json.")
@@ -64,10 +70,13 @@ def check_run(settings: Settings, cases: Cohort, budget: Budget) -> None:
             "prepared cases itself. Set train#dataset#data or train#preprocessing instead."
         )
     cases.use_cache()
+    cases.require_fold()
     if not (items := settings.config.get("train#dataset#data")) or items == cases.training:
         cases.require_split()
-    elif settings.dataset_dir:
-        cases.require()
+    elif settings.splits:
+        raise VoxmixError("--splits chooses the training cases, and so does your own data list. Give one of the two.")
+    if settings.dataset_dir:
+        cases.mention_other_splits()
 
 
 def _changed_in_validation(config: Mapping[str, Any]) -> list[str]:
@@ -109,6 +118,12 @@ class TrainingRun(Run):
             raise VoxmixError(f"the bundle is written, but in its validation {self._failure}")
 
     def _prepare(self) -> None:
+        blind = isinstance(inferer := self.evaluator.inferer, SlidingWindows) and not inferer.regions
+        if self.plan.region_order and (blind or is_for_classes(self._loss)):
+            raise VoxmixError(
+                f"the labels are regions, but this config's {'inferer' if blind else 'loss'} is for classes. "
+                "Keep the loss and the inferer of a shipped bundle, which take the plan's regions."
+            )
         if departed(self.identity) or _changed_in_validation(self.settings.config.written):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):
@@ -117,6 +132,10 @@ class TrainingRun(Run):
         if self.settings.set_aside and self.trial.is_open:
             aside = cases_to_set_aside(self.dataset.cases, self.surveys, self.settings.set_aside)
             self.trial.items = patches.set_aside(aside)
+        patches.prepare()
+        self.erased = patches.cache.losses([Case.from_item(item) for item in patches.data])
+        if self.erased:
+            say(f"warning: {self.erased}")
         self.validation = Validation(self.evaluator, self.metric, self.schedule.budget, self.plan, self.surveys)
         self.locator = ranks.gather(self._locator() if ranks.rank() == 0 else None)[0]
         if search := getattr(self.evaluator.inferer, "search", None):
@@ -133,7 +152,6 @@ class TrainingRun(Run):
         steps = min(settings.locator_steps or 0, settings.max_steps or settings.epochs * settings.steps_per_epoch)
         if steps < MIN_STEPS or not worth_locating(self.plan, self.surveys):
             return None
-        patches.prepare()
         cases = [Case.from_item(item) for item in patches.data]
         locator = train_locator(
             [patches.cache.entry(case) for case in cases],
@@ -185,6 +203,7 @@ class TrainingRun(Run):
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
                 set_aside=self.trial.report,
+                **({"erased": self.erased} if self.erased else {}),
                 volume_range_ml=volume_ranges(self.surveys),
                 faces_reached=usual_faces(self.surveys),
             )

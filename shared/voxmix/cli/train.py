@@ -4,6 +4,7 @@ RUN becomes a trained bundle. If the run is interrupted, the same command resume
 
 example:
   voxmix train conv data/pelvis runs/pelvis --preset auto --max_minutes 10
+  voxmix train conv data/pelvis runs/folds --preset auto --max_minutes 10 --fold each --splits splits_final.json
 """
 
 import argparse
@@ -20,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("out", metavar="RUN", type=Path, help="the folder for the trained bundle")
     parser.add_argument(
-        "--preset", help="'auto' (fitted to the data, device and time), 'thesis' (the default; needs a GPU) or 'cpu'"
+        "--preset",
+        help="'auto' (fitted to the data, device and time), 'thesis' (most bundles' default; needs a GPU) or 'cpu'",
     )
     add_overrides(parser, [*RUN, *PRESET])
 

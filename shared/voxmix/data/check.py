@@ -12,6 +12,7 @@ from .description import default_names, numbering_clash, plain
 from .findings import Finding
 from .io import MAX_ORGANS
 from .numbering import mixed_values, number_organs
+from .scaling import scaling_of
 from .sides import sided_axes
 from .survey import Survey, Surveyor
 
@@ -41,9 +42,13 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
         findings += [*_channels(read, dataset), *_spacings(read)]
     elif read:
         labels = label_names(dataset, [survey for _, survey in read])
-        findings += [*_labels(read, labels), *_channels(read, dataset), *_spacings(read), *_duplicates(read)]
+        findings += _labels(read, labels, dataset.description.ignore)
+        findings += [*_channels(read, dataset), *_spacings(read), *_duplicates(read)]
         for axis, reason in sided_axes(labels, [survey for _, survey in read]).items():
             findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
+        if regions := dataset.description.regions:
+            members = some((f"{name} ({'+'.join(map(str, values))})" for name, values in regions.items()), 20)
+            findings.append(Finding("", "note", f"these regions will be learnt and scored: {members}."))
         if not dataset.description.labels:
             findings.append(Finding("", "note", "no dataset.json names the labels, so they are called by value."))
             values = {str(case.label): [organ.value for organ in survey.organs] for case, survey in read}
@@ -52,7 +57,7 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
     return findings
 
 
-def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
+def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> Iterator[Finding]:
     cases_with = Counter(organ.value for _, survey in read for organ in survey.organs)
     if not cases_with:
         yield Finding("", "error", "every label map is empty. Export the contours again.")
@@ -67,6 +72,9 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
     masks = [(value, survey) for case, survey in read if case.label.is_dir() for value, _ in survey.segments]
     if empty := sum(all(organ.value != value for organ in survey.organs) for value, survey in masks):
         yield Finding("", "note", f"{empty} of {len(masks)} masks are empty, so those organs count as absent there.")
+    if shares := [survey.ignored for _, survey in read if survey.ignored]:
+        share = f"{100 * np.mean(shares):.3g}% of the voxels of {len(shares)} case(s)"
+        yield Finding("", "note", f"{share} have the ignore label, and count in neither the loss nor the scores.")
     for case, survey in read:
         own = dict(survey.segments)
         if clash := numbering_clash(case.label, own, labels) or unmatched.clashes.get(case.label):
@@ -74,6 +82,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
         present = {organ.value: organ.voxels for organ in survey.organs}
         if stray := [f"{value} ({voxels} voxels)" for value, voxels in present.items() if value not in labels]:
             advice = "Declare them in dataset.json or remove them."
+            if ignore in present:
+                advice = f'Give each item of the data list "ignore_label": {ignore}.'
             yield Finding(case.name, "error", f"{case.label} has undeclared values: {some(stray)}. {advice}")
         try:
             skipped = case.not_contoured(labels)
@@ -85,6 +95,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str]) -> Iterator[Finding]:
             yield Finding(
                 case.name, "error", f"{some(drawn)} is declared not contoured but is in {case.label}. {advice}"
             )
+        if survey.ignored:  # what it lacks may lie there
+            continue
         usual = [value for value in labels if 2 * cases_with[value] >= len(read)]
         if case.label.is_dir():  # an empty mask says that the organ is absent, and a missing one does not
             usual = [value for value in labels if value not in own]
@@ -99,7 +111,7 @@ def _channels(read: Surveyed, dataset: DataSet) -> Iterator[Finding]:
     alike = [survey.has_air for _, survey in read if len(survey.has_air) == expected]
     with_air = np.mean(alike, axis=0) if alike else np.zeros(expected)
     for name, share in zip(declared, with_air, strict=False):
-        if share > 0.5 and plain(name) != "ct":
+        if share > 0.5 and plain(name) not in ("ct", "zscore") and not scaling_of(name):
             message = f"the channel '{name}' looks like CT, but will be standardised scan by scan."
             yield Finding("", "warning", f"{message} If it is CT, call it 'CT' in dataset.json.")
     for case, survey in read:

@@ -9,8 +9,11 @@ import numpy as np
 
 from .description import plain
 from .regions import Regions
+from .scaling import scaling_of
 from .sides import AXES, sided_axes
 from .survey import Survey
+
+_LATER = ("own_slices", "nonzero", "regions", "scaling", "region_order")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class Plan:
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
         own_slices: whether each scan keeps its slices, which suits a 2D network. ``spacing`` then has the usual step.
+        scaling: if any channel is scaled in one of nnU-Net's other ways, that way for each channel, or ``""``.
+        region_order: if the regions are a data set's own, its ``regions_class_order``.
     """
 
     label_values: Sequence[int]
@@ -44,6 +49,8 @@ class Plan:
     nonzero: bool = False
     regions: Regions = field(default_factory=dict)
     own_slices: bool = False
+    scaling: Sequence[str] = ()
+    region_order: Sequence[int] = ()
 
     @property
     def labels(self) -> dict[int, str]:
@@ -68,7 +75,10 @@ class Plan:
 
     @property
     def region_classes(self) -> list[list[int]]:
-        return [self.classes(values) for values in self.regions.values()]
+        """Each region's class numbers. Those of ``region_order`` come first, so that they win a tie."""
+        return [
+            self.classes(sorted(own, key=lambda one: one not in self.region_order)) for own in self.regions.values()
+        ]
 
     @property
     def mirror_dims(self) -> list[int]:
@@ -84,11 +94,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
-        used = {
-            name: value
-            for name, value in asdict(self).items()
-            if value or name not in ("nonzero", "regions", "own_slices")
-        }
+        used = {name: value for name, value in asdict(self).items() if value or name not in _LATER}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
 
@@ -134,6 +140,7 @@ def make_plan(
     windows = [_ct_window(surveys, at, ct_window) if plain(name) == "ct" else {} for at, name in enumerate(channels)]
     if normalise == "unit":
         windows = [one and one | {"mean": one["low"], "std": one["high"] - one["low"]} for one in windows]
+    scaling = list(map(scaling_of, channels))
     return Plan(
         label_values=list(labels),
         label_names=list(labels.values()),
@@ -145,6 +152,7 @@ def make_plan(
         mirror_axes=[axis for axis in mirror_axes if axis not in sided],
         single_piece=[value for value in labels if _single_piece(surveys, value)],
         nonzero=normalise == "nonzero",
+        scaling=scaling if any(scaling) else (),
     )
 
 
@@ -198,5 +206,7 @@ def _ct_window(surveys: Sequence[Survey], channel: int, given: Sequence[float] |
 
 
 def _single_piece(surveys: Sequence[Survey], value: int) -> bool:
+    if any(one.ignored for one in surveys):  # another piece may lie where nobody looked
+        return False
     organs = [organ for one in surveys for organ in one.organs if organ.value == value]
     return bool(organs) and bool(np.mean([one.pieces == 1 and one.largest_piece >= 0.95 for one in organs]) >= 0.95)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ..settings.networks import UNTRAINED_PLAN, Network, untrained_plan
+from ..nets.topology import topology
+from ..settings.networks import UNTRAINED_PLAN, Baseline, Network, untrained_plan
 from ..settings.source import (
     CONFIG_FORMAT,
     PLAN,
@@ -22,6 +23,7 @@ __all__ = ["CONFIG_FORMAT", "PLAN", "UNTRAINED_PLAN", "without_modules"]
 
 _AMP = "$@settings.amp and torch.device(@device).type == 'cuda'"
 _AMP_KWARGS = {"dtype": "$getattr(torch, @settings.amp_dtype)"}
+_REGIONS = {"regions": "$@plan.region_classes"}
 _LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
 _WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
 
@@ -52,13 +54,15 @@ def _start() -> Config:
     }
 
 
-def settings_section(name: str, run: Iterable[str], preset: Iterable[str], presets: Config) -> Config:
+def settings_section(
+    name: str, run: Iterable[str], preset: Iterable[str], presets: Config, default: str = "thesis"
+) -> Config:
     """The ids that a user gives on the command line, and the presets behind them."""
     return {
         "bundle_root": ".",
         **{key: RUN[key].default for key in run},
         "output_dir": f"runs/{name}",
-        "preset": "thesis",
+        "preset": default,
         **{key: from_preset(key) for key in preset},
         "presets": presets,
         "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets")),
@@ -69,7 +73,7 @@ def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
     channels = {"in_channels": plan["in_channels"], "out_channels": plan["out_channels"]}
     patch, ablate = {"patch_size": plan["patch_size"]}, {"ablate": "$@settings.ablate is True"}
     if isinstance(variant, Network):
-        patch = patch if variant.positional else {}
+        patch, ablate = patch if variant.positional else {}, ablate if variant.removed else {}
         return ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
     if variant.mixer is None:
         return ours("nets.unet", **channels, **architecture)
@@ -86,21 +90,18 @@ def _has_tasks(variant: Variant) -> bool:
     return "normalise" in variant.presets["thesis"]
 
 
-def _regions(variant: Variant) -> Config:
-    return {"regions": "$@plan.region_classes"} if _has_tasks(variant) else {}
-
-
 def _losses(variant: Variant) -> Config:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
     weights = list(variant.weights) if isinstance(variant, Network) else weights
-    of_classes = ours("train.DiceCrossEntropy", smooth=1e-5, **from_settings("batch_dice"))
     if not _has_tasks(variant):
-        return {"loss": ours("train.DeepSupervision", loss=of_classes, weights=weights)}
+        return {
+            "loss": ours(
+                "train.DeepSupervision", loss=ours("train.DiceCrossEntropy", smooth=1e-5, **_REGIONS), weights=weights
+            )
+        }
     return {
-        "class_loss": of_classes,
-        "region_loss": ours(
-            "train.RegionDiceCrossEntropy", **_regions(variant), smooth=1e-5, **from_settings("batch_dice")
-        ),
+        "class_loss": ours("train.DiceCrossEntropy", smooth=1e-5, **from_settings("batch_dice")),
+        "region_loss": ours("train.RegionDiceCrossEntropy", **_REGIONS, smooth=1e-5, **from_settings("batch_dice")),
         "loss": ours("train.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights),
     }
 
@@ -109,7 +110,7 @@ def _inferer(variant: Variant) -> Config:
     mirror = "$@plan.mirror_dims if @settings.mirror else []"
     search = ours("infer.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
     windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap", "window_scale"), "mirror_dims": mirror}
-    return ours("infer.SlidingWindows", **windows, search=search, **_regions(variant))
+    return ours("infer.SlidingWindows", **windows, search=search, **_REGIONS)
 
 
 def _to_mask() -> list[Config]:
@@ -292,6 +293,7 @@ def train(variant: Variant) -> Config:
         mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
         {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
     ) | from_settings(*{"checkpointing"} & {*preset})
+    default = "auto" if isinstance(variant, Baseline) else "thesis"
     plain_patch = ours("data.sampling.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
     return {
         "variant": variant.name,
@@ -299,7 +301,7 @@ def train(variant: Variant) -> Config:
         "network_def": network,
         **_losses(variant),
         "optimizer": _optimizer(variant),
-        **settings_section(variant.name, RUN, preset, variant.presets),
+        **settings_section(variant.name, RUN, preset, variant.presets, default),
         "train": _train_section(variant),
         "validate": _validate_section(variant),
         "trained": False,
@@ -326,7 +328,7 @@ def train(variant: Variant) -> Config:
             **refs("network", "loss"),
             dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
             batches="$@settings.monitor_batches",
-            **_regions(variant),
+            **(_REGIONS if _has_tasks(variant) else {}),
         ),
         "training_run": ours(
             "bundle.training.TrainingRun",
@@ -376,6 +378,9 @@ def inference(variant: Variant) -> Config:
     settings |= {name: row.default for name, row in OUTPUT.items()}
     settings |= {name: thesis[name] for name in (*INHERITED, "compile", "ablate")}
     stored = untrained_plan(variant)
+    if thesis.get("strides") == "auto":
+        strides, kernels = topology(stored["spacing"], stored["patch_size"])
+        thesis |= {"stages": len(strides), "strides": strides, "kernels": kernels}
     plan = {"in_channels": 1, "out_channels": len(stored["label_values"]) + 1, **stored}
     return {
         "bundle_root": ".",

@@ -50,7 +50,8 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
             continue
         share = 1.0
         if name.startswith(roles["heads"]):
-            transposed = isinstance(network.get_submodule(name.rpartition(".")[0]), Expand | nn.ConvTranspose3d)
+            layer = network.get_submodule(name.rpartition(".")[0])
+            transposed = isinstance(layer, Expand | nn.ConvTranspose2d | nn.ConvTranspose3d)
             old, share = (
                 _move_rows(old, fresh, rows, int(transposed and fresh.ndim > 1)),
                 len(rows) / target.out_channels,
@@ -109,9 +110,8 @@ def freeze_encoder(network: nn.Module, except_stem: bool = False) -> None:
     if not roles["heads"]:
         raise VoxmixError("this network does not say where its encoder is. Give it a weight_roles method to freeze it.")
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(
-            not name.startswith(roles["encoder"]) or (except_stem and name.startswith(roles["stem"]))
-        )
+        if name.startswith(roles["encoder"]):
+            parameter.requires_grad_(except_stem and name.startswith(roles["stem"]))
 
 
 def _head_rows(source: Plan, target: Plan) -> dict[int, int]:
