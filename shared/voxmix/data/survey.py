@@ -185,6 +185,6 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
 
 
 def _nonzero_shape(channels: np.ndarray) -> list[int]:
-    filled = channels.any(axis=0)
+    filled = np.asarray(channels.any(axis=0))
     along = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
     return [int(one[-1] - one[0] + 1) for one in along] if along[0].size else list(filled.shape)

@@ -120,7 +120,7 @@ class MedNeXt(_FiveLevels):
         self.out_blocks[0].requires_grad_(False)  # as in nnU-Net, the coarsest head has no weight in the loss
 
     def logits(self, x: Tensor) -> list[Tensor]:
-        x, skips, logits = self.stem(x), [], []
+        x, skips, logits = self.stem(x), [], list[Tensor]()
         for stage, down in zip(self.enc_stages, self.down_blocks, strict=True):
             skips.append(self.run(stage, x))
             x = self.run([down], skips[-1])
@@ -159,7 +159,7 @@ class SegResNet(_FiveLevels):
         self.adopt(nets.SegResNetDS(*sizes, norm="instance", blocks_down=blocks, dsdepth=4))
 
     def logits(self, x: Tensor) -> list[Tensor]:
-        x, skips, logits = self.encoder.conv_init(x), [], []
+        x, skips, logits = self.encoder.conv_init(x), [], list[Tensor]()
         for level in self.encoder.layers:
             skips.append(self.run(level["blocks"], x))
             x = level["downsample"](skips[-1])
