@@ -1,6 +1,7 @@
 """nnU-Net's ignore label: whatever lies under it changes nothing."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -123,13 +124,16 @@ def test_score_leaves_it_out_of_both_sides(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_organs_are_found_where_nobody_drew_them(tmp_path):
+def test_organs_are_found_where_nobody_drew_them(tmp_path, capsys):
     data, small = write(tmp_path / "data", 5), {"_target_": "torch.nn.Conv3d", "in_channels": 1, "kernel_size": 1}
     # This network sees one voxel, so it would be torn if half of each organ were taught as background.
     own = {"network_def": small | {"out_channels": "$@plan.out_channels"}, "learning_rate": 0.5, "augment": 0}
     bundle = train("conv", data, tmp_path / "run", max_steps=100, **own)
     assert record(bundle)["plan"]["label_values"] == [1, 2] and record(bundle)["data"]["volume_range_ml"] == {}
-    scores = evaluate(bundle, data, tmp_path / "scores")
+    stock = {"validate#key_metric": {"stock": {"_target_": "MeanDice", "include_background": False}}}
+    scores = evaluate(bundle, data, tmp_path / "scores", **stock)
+    said = re.search(r"^stock: (.*)", capsys.readouterr().err, re.M)[1]
+    assert float(said) == pytest.approx(np.mean([float(row["dice"]) for row in scores]), abs=1e-3)
     mask = tmp_path / "scores" / "predictions" / f"{scores[0]['case']}.nii.gz"
     found, truth = load(predict(bundle, data, tmp_path / "masks") / mask.name), blobs(int(mask.name[1]))[1]
     assert dice(found == 1, truth == 1) > 0.98

@@ -81,7 +81,8 @@ class _OnClasses(Metric):
         self._scans = 0
 
     def iteration_completed(self, engine: Engine) -> None:
-        self.update(engine.state.output)
+        # MONAI keeps in the batch what was there before the network ran, such as the plan.
+        self.update([{**(engine.state.batch or [{}])[0], **item} for item in engine.state.output])
 
     def update(self, output: Sequence[Mapping[str, Any]]) -> None:
         for item in output:
