@@ -181,7 +181,7 @@ class CheckpointLoader:
 
 
 def _unbatch(engine: SupervisedEvaluator) -> None:
-    for_metrics = {key: engine.state.batch[0].get(key) for key in ("label", "plan")}
+    for_metrics = {key: engine.state.batch[0].get(key) for key in ("label", "plan", "ignore_label")}
     engine.state.output = [{"pred": engine.state.output["pred"][0], **for_metrics, **located_by(engine.inferer)}]
 
 
