@@ -76,7 +76,7 @@ def test_thick_slices_are_learnt_one_at_a_time_and_the_bundle_keeps_the_choices(
     assert min(float(row["dice"]) for row in scores) > 0.85
     masks = predict(run, stacks / "imagesTr", tmp_path / "masks")
     for name in {f"{row['case']}.nii.gz" for row in scores}:
-        assert np.array_equal(load(masks / name), load(tmp_path / "scores" / "masks" / name))
+        assert np.array_equal(load(masks / name), load(tmp_path / "scores" / "predictions" / name))
 
 
 @pytest.mark.slow
@@ -170,8 +170,8 @@ def test_a_turn_within_the_slices_equals_scipy_s(depth, order):
     sample = SamplePatchd([depth, 16, 16], [8, 1, 1], order=order, in_plane=True)
     cos, sin = 1.2 * np.cos(2), 1.2 * np.sin(2)
     matrix, centre = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]), np.array([depth - 1, 47, 47]) / 2
-    warped, label = sample._warp(image, (image[0] > 0).astype(np.uint8), centre, matrix)
     offset = centre - matrix @ (np.array([depth - 1, 15, 15]) / 2)
+    warped, label = sample._warp(image, (image[0] > 0).astype(np.uint8), matrix, offset)
     expected = ndimage.affine_transform(image[0], matrix, offset, (depth, 16, 16), order=order, mode="nearest")
     assert np.abs(warped[0] - expected).max() < 2e-3
     share = ndimage.affine_transform((image[0] > 0) * 1.0, matrix, offset, (depth, 16, 16), order=1)

@@ -87,7 +87,7 @@ class _Chooser:
         else:
             self._short_run()
         if self.gpu:
-            self.choices.add("a GPU needs several cores to feed it", num_workers=8)
+            self.choices.add("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
         return self.choices
 
     @property
