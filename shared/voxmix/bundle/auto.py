@@ -127,7 +127,7 @@ class _Chooser:
         add, cases = self.choices.add, self.dataset.cases
         drawn = [case for case, survey in zip(cases, self.surveys, strict=True) if survey.organs]
         thinnest = thinnest_organ(case.read_label() for case in drawn[:: math.ceil(len(drawn) / 8)])
-        options = {"flat": self._flat, "spacing": self.fixed.get("spacing"), "multiple": self.multiple}
+        options: dict[str, Any] = {"flat": self._flat, "spacing": self.fixed.get("spacing"), "multiple": self.multiple}
         plan = plan_short_run(self.surveys, thinnest, size, **options)
         patch = self.fixed.get("patch_size", plan.patch_size)
         size_mm, extent_mm = usual_sizes(self.surveys)
@@ -168,6 +168,8 @@ class _Chooser:
         if "optimiser" in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
             self.choices.measured = self.settings.given.get("layout", "planned") == "planned"
+            if not (self.fixed or self.settings.given.get("stages", "auto") != "auto"):
+                add(planned, strides=plan.strides, kernels=plan.kernels)
         elif isinstance(self.variant, Baseline):
             add("its published recipe", **{name: thesis[name] for name in _PUBLISHED_RECIPE})
         else:
@@ -192,7 +194,13 @@ _PUBLISHED_RECIPE = (
     "clip_norm",
     "checkpointing",
 )
-_NNUNET = {"max_epochs": 1000, "steps_per_epoch": 250, "foreground_share": 0.33, "augment": 1.0, "warp_prob": 0.2}
+_NNUNET: dict[str, Any] = {
+    "max_epochs": 1000,
+    "steps_per_epoch": 250,
+    "foreground_share": 0.33,
+    "augment": 1.0,
+    "warp_prob": 0.2,
+}
 _NNUNET |= {"scale_range": [0.7, 1.4], "monitor_batches": 50, "locator_steps": 3000, "background_logit": 0}
 _NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
 _NNUNET_SGD |= {"warmup": 0, "decay_per_epoch": True}

@@ -105,4 +105,4 @@ class Trial:
         self.evaluator.inferer.mirror_along(self.plan.mirror_dims if mirror else [])
         for step in self.evaluator.transforms:
             if isinstance(step, KeepLargestd):
-                vars(step).update(vars(KeepLargestd(self.plan, clean_up)))
+                KeepLargestd.__init__(step, self.plan, clean_up)
