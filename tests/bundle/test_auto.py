@@ -97,7 +97,7 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 @pytest.mark.slow
 def test_a_gpu_s_memory_without_a_time_limit_gives_nnu_net_s_recipe(data, tmp_path, capsys):
     printed = dry_run("unet", data, tmp_path / "run", capsys, memory_gb=8)
-    for choice in ("layout planned", "width 32", "optimiser sgd", "momentum 0.99", "batch_dice False", "250,000 steps"):
+    for choice in ("layout planned", "width 32", "muon False", "momentum 0.99", "batch_dice False", "250,000 steps"):
         assert choice in printed
 
 

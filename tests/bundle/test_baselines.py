@@ -47,7 +47,7 @@ def test_it_has_nothing_to_ablate(name, data, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "memory_gb", "said"),
     [
-        ("resenc", 8, ["ResEnc M plans 8 GB", "optimiser sgd", "depth 6"]),
+        ("resenc", 8, ["ResEnc M plans 8 GB", "momentum 0.99", "depth 6"]),
         ("resenc", 24, ["ResEnc L plans 24 GB"]),
         ("mednext", 8, ["learning_rate 0.001;", "checkpointing True", "depth 8"]),
         ("segresnet", 8, ["learning_rate 0.0002;", "depth 4"]),

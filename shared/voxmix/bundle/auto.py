@@ -165,7 +165,8 @@ class _Chooser:
         if plan.nonzero and "normalise" not in thesis:  # where it is, the task or the user decides
             add("margins of zeros are over a quarter of a scan", normalise="nonzero")
         add("the published size", **self._published)
-        if "optimiser" in thesis:
+        add("Muon has been tried in short runs only", muon=False)
+        if "beta2" not in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
             self.choices.measured = self.settings.given.get("layout", "planned") == "planned"
             if not (self.fixed or self.settings.given.get("stages", "auto") != "auto"):
@@ -184,7 +185,7 @@ class _Chooser:
 
 
 _WIDTHS = {"width", "embed_width"}
-_OPTIMISER = ("optimiser", "learning_rate", "weight_decay")
+_OPTIMISER = ("muon", "learning_rate", "weight_decay")
 _PUBLISHED_RECIPE = (
     "learning_rate",
     "weight_decay",
@@ -202,7 +203,7 @@ _NNUNET: dict[str, Any] = {
     "warp_prob": 0.2,
 }
 _NNUNET |= {"scale_range": [0.7, 1.4], "monitor_batches": 50, "locator_steps": 3000, "background_logit": 0}
-_NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
+_NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
 _NNUNET_SGD |= {"warmup": 0, "decay_per_epoch": True}
 
 

@@ -14,7 +14,7 @@ from .. import __version__
 from ..console import say
 from ..errors import VoxmixError, shorten_tracebacks, some, unknown
 from ..files import read_json
-from ..settings.source import CONFIG_FORMAT, Config, current, is_dynamic, needed, references, walk
+from ..settings.source import CONFIG_FORMAT, Config, RunConfig, current, is_dynamic, needed, references, walk
 from ..settings.table import ADDED, ARCHITECTURE, SPECIAL, Table
 from ..store.catalog import PACKAGE, blank_config
 from ..store.departures import TRACKING_IDS
@@ -62,7 +62,7 @@ def check_config(kind: str, settings: Table | None = None, expected: Collection[
         say("warning: tracking_uri has no effect without --tracking mlflow.")
     if kind != "evaluation":
         _check_use(settings, config, known, expected)
-    _check_arguments(config, "", settings.config.parser.locator)
+    _check_arguments(config, "", settings.config)
     device = settings.config.get("device")
     try:
         torch.empty(0, device=device)
@@ -103,14 +103,15 @@ def find_target(name: str, where: str, locator: ComponentLocator | None = None) 
     return target
 
 
-def _check_arguments(node: Any, where: str, locator: ComponentLocator) -> None:
+def _check_arguments(node: Any, where: str, config: RunConfig) -> None:
     """Name a misspelt component or argument in one line; MONAI would bury it in a long traceback."""
     if isinstance(node, Mapping) and isinstance(name := node.get("_target_"), str) and not node.get("_disabled_"):
-        parameters = inspect.signature(find_target(name, where, locator)).parameters
+        name = config.get(f"{where}_target_") if is_dynamic(name) else name
+        parameters = inspect.signature(find_target(name, where, config.parser.locator)).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in node:
                 if key not in parameters and not key.startswith("_"):
                     raise unknown(f"argument of {where.rstrip('#')}", key, parameters)
     if isinstance(node, Mapping | list):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            _check_arguments(child, f"{where}{key}#", locator)
+            _check_arguments(child, f"{where}{key}#", config)

@@ -34,7 +34,7 @@ def device_planned_for(settings: Table, device: torch.device) -> str:
 def memory_of(network: nn.Module, plan: Plan, batch: int, settings: Table, device_type: str) -> int | None:
     """The bytes of one rank's step, unless the network's steps depend on the values that pass through it."""
     shape = [math.ceil(batch / ranks.count()), plan.in_channels, *plan.patch_size]
-    states = 1 if settings.values.get("optimiser") == "sgd" else 2
+    states = 1 if settings.muon or not settings.beta2 else 2
     try:
         return step_memory(network, shape, device_type, settings.amp, states)
     except RuntimeError:

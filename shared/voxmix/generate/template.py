@@ -12,6 +12,7 @@ from ..settings.source import (
     Config,
     from_preset,
     needs_package,
+    or_muon,
     package,
     plan_component,
     without_modules,
@@ -123,9 +124,9 @@ def _to_mask() -> list[Config]:
 def _optimizer(variant: Variant) -> Config:
     common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **from_settings("weight_decay")}
     if "beta2" not in variant.presets["thesis"]:
-        return ours("train.sgd_or_adamw", **common, **from_settings("momentum", "optimiser"), nesterov=True)
+        return {"_target_": or_muon("SGD"), **common, **from_settings("momentum"), "nesterov": True}
     betas = "$(@settings.momentum, @settings.beta2)"
-    return {"_target_": "torch.optim.AdamW", **common, "betas": betas, "eps": 1e-7, "fused": True}
+    return {"_target_": or_muon("AdamW"), **common, "betas": betas, "eps": 1e-7, "fused": True}
 
 
 def _augmentation() -> Config:

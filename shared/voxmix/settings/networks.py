@@ -84,13 +84,13 @@ class Baseline(Network):
 
     @property
     def presets(self) -> dict[str, dict[str, Any]]:
-        unused = "beta2" if "optimiser" in self.thesis else None
+        unused = "beta2" if self.residual else None  # it has SGD
         return {name: {key: one[key] for key in one if key != unused} for name, one in super().presets.items()}
 
 
 _SHORT = {"learning_rate": SHORT_RUN["learning_rate"], "normalise": "standard"}
 _BY_SPACING = {"stages": "auto", "strides": "auto", "kernels": "auto"}
-_NNUNET_SGD = {"optimiser": "sgd", "learning_rate": 1e-2, "momentum": 0.99}
+_NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99}
 _AUTO3DSEG = {
     "learning_rate": 2e-4,
     "weight_decay": 1e-5,
@@ -197,7 +197,7 @@ _ROWS = (
         residual=True,
         source=ISENSEE,
         thesis={"width": 32, "depth": 6, **_BY_SPACING, **_NNUNET_SGD, "batch_dice": False, "checkpointing": False},
-        cpu={"width": 12, "depth": 1, "optimiser": "adamw"},
+        cpu={"width": 12, "depth": 1, "learning_rate": 5e-2},
         auto=_SHORT,
     ),
     Baseline(

@@ -40,6 +40,11 @@ def from_preset(name: str) -> str:
     return f"$@settings.{name}"
 
 
+def or_muon(optimiser: str) -> str:
+    """The ``_target_`` of one of torch's optimisers, unless the setting ``muon`` is on."""
+    return f"$'voxmix.train.Muon' if @settings.muon else 'torch.optim.{optimiser}'"
+
+
 def walk(node: Any) -> Iterator[Any]:
     """``node`` and all that is in it."""
     yield node

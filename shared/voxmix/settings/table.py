@@ -91,6 +91,8 @@ class Table:
                               _RECIPE, _PATCHES, 250, cpu=50, equal=True, to_encoder=True)
     batch_size = Setting(count(1, 4096), "patches in a step, over all ranks together",
                          _RECIPE, _PATCHES, 4, cpu=2, equal=True)
+    muon = Setting(flag, "use Muon, which learns more in a short run, in place of AdamW or SGD",
+                   _RECIPE, _WEIGHTS, False, since=("0.4", False))
     learning_rate = Setting(_POSITIVE, "the highest learning rate",
                             _RECIPE, _WEIGHTS, 1e-5, cpu=3e-3)
     weight_decay = Setting(real(0), "on every parameter",
@@ -196,8 +198,6 @@ class Table:
                                 "keep one piece of each organ; 'auto' and 'doubtful' spare sure pieces",
                                 _PREDICT, _MASKS, False, cpu="auto")
 
-    optimiser = Setting(word("sgd", "adamw"), "unet: SGD with Nesterov's momentum, or AdamW",
-                        _SPECIAL, _WEIGHTS, since=("0.4", "sgd"), optional=True)
     slices = Setting(count(1, 1024), "2D networks: the slices that stand for each patch of a batch",
                      _SPECIAL, _PATCHES, optional=True)
     task = Setting(read_task, "swin_unetr: take the paper's settings for BTCV, or for Task01 to Task10",

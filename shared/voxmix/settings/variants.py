@@ -14,6 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 SHORT_RUN: dict[str, Any] = {
     "max_epochs": 40,
     "steps_per_epoch": 100,
+    "muon": True,
     "learning_rate": 4e-3,
     "weight_decay": 0.02,
     "beta2": 0.99,
@@ -149,9 +150,9 @@ _ROWS = (
         "nnU-Net's plain U-Net, trained by SGD",
         "nnU-Net passed the Transformer only with more data. The thesis shows this as a plot, without figures.",
         mixer=None,
-        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99, "optimiser": "sgd"},
-        cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9, "optimiser": "sgd"},
-        auto={"width": 16, "layout": "compact", "normalise": "standard", "optimiser": "adamw"},
+        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99},
+        cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9},
+        auto={"width": 16, "layout": "compact", "normalise": "standard"},
     ),
 )
 VARIANTS = {variant.name: variant for variant in _ROWS}

@@ -10,7 +10,7 @@ import numpy as np
 from ..data.plan import Plan
 from ..data.survey import Survey
 from ..files import digest
-from ..settings.source import needs_package
+from ..settings.source import needs_package, or_muon
 from ..settings.table import ADDED, SINCE_0_2
 
 _PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
@@ -21,7 +21,7 @@ _RESPELT = {
     "$@settings.warp_prob * @settings.augment": "$0.2 * @settings.augment",
     "$@settings.scale_range": [0.7, 1.4],
     "voxmix.nets.unet": "voxmix.nets.BaselineUNet",
-    "voxmix.train.sgd_or_adamw": "torch.optim.SGD",
+    **{or_muon(name): f"torch.optim.{name}" for name in ("SGD", "AdamW")},
 }
 _GAINED_REGIONS = ("voxmix.train.DiceCrossEntropy", "voxmix.infer.SlidingWindows")
 

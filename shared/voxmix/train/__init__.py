@@ -10,7 +10,7 @@ from .gradients import ClipGradients
 from .history import History
 from .loss import DeepSupervision, DiceCrossEntropy, RegionDiceCrossEntropy, prepare_batch
 from .monitor import PatchMonitor
-from .optimiser import sgd_or_adamw
+from .muon import Muon
 from .schedule import Budget, Schedule
 
 __all__ = [
@@ -20,11 +20,11 @@ __all__ = [
     "DeepSupervision",
     "DiceCrossEntropy",
     "History",
+    "Muon",
     "PatchMonitor",
     "RegionDiceCrossEntropy",
     "Schedule",
     "prepare_batch",
-    "sgd_or_adamw",
 ]
 
 

@@ -53,7 +53,8 @@ def plan_short_run(
         sides = fit_patch((size_mm / sliced)[1:], (extent_mm / sliced)[1:], SLICE_PIXELS * size, step)
         return ShortPlan(native.tolist(), _rounded(sliced), [1, *sides], SLICE_BATCH)
     target = np.array(spacing) if spacing else coarsen(finest, extent_mm, round(BLOCK_VOXELS * size))
-    patch = fit_patch(size_mm / target, extent_mm / target, BLOCK_VOXELS * size)
+    # A side is not made a step longer for the sake of a few voxels.
+    patch = fit_patch(size_mm / target - 3, extent_mm / target, BLOCK_VOXELS * size)
     steps = np.lcm(total_stride(topology(target.tolist(), patch)[0][:5]), multiple)
     patch = (np.maximum(np.round(patch / steps), 1) * steps).astype(int).tolist()
     return ShortPlan(native.tolist(), _rounded(target), patch, BLOCK_BATCH)
