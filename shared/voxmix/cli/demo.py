@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "out", metavar="OUT", nargs="?", type=Path, default=Path("voxmix_demo"), help="default: voxmix_demo"
     )
-    parser.add_argument("--bundle", default="conv", help="the variant to train (default: conv)")
+    parser.add_argument("--bundle", default="unet", help="the variant to train (default: unet)")
     parser.add_argument("--max_minutes", type=float, default=2.0, help="the model's training time (default: 2)")
     parser.add_argument("--max_steps", type=int, help="train the model and the study's runs for this many steps")
     parser.add_argument("--cases", type=int, default=10, help="phantoms for each clinic (default: 10)")
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     write_phantoms(out / "clinics", dict.fromkeys("ABC", cases))
     say(f"2/5  Training {arguments.bundle} on clinics A and B")
     length = {"max_steps": arguments.max_steps} if arguments.max_steps else {"max_minutes": arguments.max_minutes}
-    settings = {"preset": "cpu", "cache_dir": out / "cache", **length}
+    settings = {"preset": "auto", "cache_dir": out / "cache", **length}
     run_bundle("training", bundle, out / "clinics_AB", out / "model", **settings)
     say("3/5  Predicting on clinic C, which the model has not seen")
     run_bundle("inference", out / "model", out / "clinic_C", out / "masks")
