@@ -7,8 +7,10 @@ import pytest
 import torch
 from monai.bundle import ConfigParser
 
-from helpers import BUNDLES, evaluate, load, make_plan, predict, record, rows, save, train
+from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
+from layouts import save_segments
 from voxmix.cli import main
+from voxmix.data.cases import Case, find_cases
 from voxmix.data.description import read_description
 from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
@@ -128,8 +130,26 @@ def test_check_passes_and_score_gives_a_row_per_region(tmp_path, system, capsys)
     assert [float(row["dice"]) for row in table] == pytest.approx(region_dice(found, drawn, labels), abs=1e-5)
 
 
-def test_a_prediction_may_be_one_mask_per_region(tmp_path):
-    drawn = load(write(tmp_path / "data", 1, *KITS) / "labelsTr" / "p0.nii.gz")
+@pytest.mark.parametrize("layered", [False, True])
+def test_a_region_that_fills_the_one_round_it_is_kept(tmp_path, layered):
+    """Without a cyst, the masses are the tumour."""
+    drawn, label = blobs(0)[1], tmp_path / "labels" / "p0"
+    masks = {name: np.isin(drawn, values) for name, values in KITS[0].items()}
+    if layered:
+        save_segments(label.with_suffix(".seg.nrrd"), masks, layered=True)
+    for name, mask in {} if layered else masks.items():
+        save(label / f"{name}.nii.gz", mask.astype(np.uint8))
+    save(tmp_path / "images" / "p0.nii.gz", blobs(0)[0])
+    describe(tmp_path, *KITS)
+    (case,) = find_cases(tmp_path).cases
+    assert np.array_equal(Case.from_item(case.to_item()).read_label().array, drawn)
+
+
+@pytest.mark.parametrize("cyst", [3, 1])
+def test_a_prediction_may_be_one_mask_per_region(tmp_path, cyst):
+    drawn = load(path := write(tmp_path / "data", 1, *KITS) / "labelsTr" / "p0.nii.gz")
+    drawn[drawn == 3] = cyst
+    save(path, drawn)
     for name, values in KITS[0].items():
         save(tmp_path / "pred" / "p0" / f"{name}.nii.gz", np.isin(drawn, values).astype(np.uint8))
     assert main(["score", *(str(tmp_path / name) for name in ("pred", "data", "out"))]) == 0

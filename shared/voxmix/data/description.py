@@ -42,9 +42,14 @@ class Description:
 
     @property
     def mask_names(self) -> dict[int, str]:
-        """Every value that a label may hold, with the name of a segment or a mask that gets it."""
-        regions = dict(zip(self.region_order, self.regions, strict=True))
-        return self.labels | regions | ({self.ignore: "ignore"} if self.ignore else {})
+        """Every value that a label may hold, with the name of a segment or a mask that gets it.
+
+        A region comes after those round it, so that it keeps its voxels where it fills them.
+        """
+        pairs = zip(self.region_order, self.regions, strict=True)
+        regions = dict(sorted(pairs, key=lambda pair: -len(self.regions[pair[1]])))
+        others = {value: name for value, name in self.labels.items() if value not in regions}
+        return others | regions | ({self.ignore: "ignore"} if self.ignore else {})
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:

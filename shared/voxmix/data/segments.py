@@ -38,10 +38,13 @@ def values_by_name(organs: Mapping[int, str]) -> dict[str, int]:
 
 
 def paint(parts: Sequence[Part], grid: Volume, organs: Mapping[int, str], notes: Sequence[str] = ()) -> Volume:
-    """Where organs overlap the smaller one wins, so that a tumour survives in its liver. The notes give each loss."""
+    """Where organs overlap the smaller one wins, so that a tumour survives in its liver. The notes give each loss.
+
+    Of two of one size, the later in ``organs`` wins.
+    """
     array = np.zeros(grid.shape, np.uint8 if max(part.value for part in parts) < 256 else np.uint16)
     losses = []
-    for part in sorted(parts, key=lambda part: (-np.count_nonzero(part.inside), part.value)):
+    for part in sorted(parts, key=lambda part: (-np.count_nonzero(part.inside), list(organs).index(part.value))):
         if part.box:
             covered = np.bincount(array[part.box][part.inside])
             losses += [
