@@ -229,6 +229,17 @@ def test_channels_are_found_by_the_model_s_names_with_or_without_labels(tmp_path
         assert np.array_equal(scan.array, [own["t2"], own["flair"], own["t1ce"], own["t1"]])
 
 
+def test_one_sequence_does_not_stand_in_for_another(tmp_path):
+    for name in ("p0/p0_t2", "p0/p0_t1", "p1/p1_t1", "p0/p0_seg", "p1/p1_seg"):
+        save(tmp_path / f"{name}.nii.gz", blobs(0)["seg" in name])
+    (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": {"0": "T2w"}, "labels": ORGANS}))
+    assert "p1: has p1_t1.nii.gz, but the channels are T2w" in findings(tmp_path, "error")[0]
+    with pytest.raises(VoxmixError, match="but the channels are T2w"):
+        find_scans(tmp_path, names=["T2w"])
+    (tmp_path / "p1/p1_t1.nii.gz").rename(tmp_path / "p1/mri.nii.gz")
+    assert [paths[0].name for paths in find_scans(tmp_path, names=["T2w"]).values()] == ["p0_t2.nii.gz", "mri.nii.gz"]
+
+
 def test_loose_scans_beside_case_folders_are_found_too(tmp_path):
     write_layout(tmp_path, "totalsegmentator", 2)
     for name in ("loose.nii", "more/a.nii", "more/b.nii"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import VoxmixError, some
 from .io import stem
 from .listing import child, entries
-from .names import channel_key
+from .names import are_other_sequences, channel_key
 
 _LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
 _LABEL_FOLDERS = ("segmentations", "masks", "labels")
@@ -35,12 +35,12 @@ class CaseFolder:
         return 0 < len(keys) == len(channels) and keys <= set(map(channel_key, self.scans))
 
     def images(self, channels: Sequence[str]) -> tuple[Path, ...]:
-        """The files in the order of ``channels``. A lone file is the whole scan, unless it is one of several."""
+        """The files in the order of ``channels``. A lone file is the whole scan, unless its name says otherwise."""
         by_key = {channel_key(role): path for role, path in self.scans.items()}
         keys = list(map(channel_key, channels))
         if self.has(channels):
             return tuple(by_key[key] for key in keys)
-        if len(by_key) == 1 and by_key.keys().isdisjoint(keys):
+        if len(by_key) == 1 and not any(key in by_key or are_other_sequences(key, *by_key) for key in keys):
             return tuple(by_key.values())
         raise VoxmixError(
             f"{self.path}: has {some(path.name for path in self.scans.values()) or 'no scan'}, but the channels are "

@@ -9,6 +9,7 @@ _SEQUENCES = {
     **dict.fromkeys(("t2f", "t2flair"), "flair"),
     "t2w": "t2",
 }
+_KNOWN_CHANNELS = {*_SEQUENCES.values(), "adc", "dwi"}
 
 
 def plain(name: object) -> str:
@@ -21,3 +22,8 @@ def plain(name: object) -> str:
 def channel_key(name: str) -> str:
     """A channel's name for matching, the same for ``t1c``, ``T1ce`` and ``t1gd``."""
     return _SEQUENCES.get(plain(name), plain(name))
+
+
+def are_other_sequences(one: str, other: str) -> bool:
+    """Whether two channels' names are those of different MR sequences. A name such as ``mri`` may mean any."""
+    return len({channel_key(one), channel_key(other)} & _KNOWN_CHANNELS) == 2
