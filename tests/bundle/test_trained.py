@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from helpers import BUNDLES, TINY, blobs, evaluate, load, make_dataset, predict, record, save, train, turned
+from helpers import BUNDLES, TINY, blobs, evaluate, load, make_dataset, make_plan, predict, record, save, train, turned
+from layouts import write_layout
+from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.infer import SlidingWindows
@@ -109,6 +111,17 @@ def test_evaluation_refuses_another_modality(trained, tmp_path):
     (root / "dataset.json").write_text((root / "dataset.json").read_text().replace("CT", "MRI"))
     with pytest.raises(VoxmixError, match="its channels are MRI, but the model takes CT"):
         evaluate(trained, root, tmp_path / "out")
+
+
+def test_evaluation_refuses_channels_in_another_order_under_other_spellings(tmp_path):
+    cases = open_config(BUNDLES / "conv", "training", {"dataset_dir": write_layout(tmp_path, "brats_2023")}).get(
+        "cases"
+    )
+    assert cases.require().description.channels == ("t2f", "t1n", "t1c", "t2w")
+    cases.require_fit(cases.require(), make_plan(channels=["FLAIR", "T1w", "t1gd", "T2w"]))
+    for channels in (["T1", "T1ce", "T2", "FLAIR"], ["T1", "T1 after contrast", "T2", "FLAIR"]):
+        with pytest.raises(VoxmixError, match="the same channels in the same order"):
+            cases.require_fit(cases.require(), make_plan(channels=channels))
 
 
 def test_a_repair_and_a_data_list_stay_with_their_run(data, tmp_path):

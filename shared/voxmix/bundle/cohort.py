@@ -12,6 +12,7 @@ from ..data.check import check_dataset
 from ..data.description import default_names, plain
 from ..data.findings import describe
 from ..data.given_split import SPLITS, describe_file, read_splits, split_files, write_splits
+from ..data.names import channel_key
 from ..data.plan import Plan
 from ..data.split import FOLDS, Fold, assign_folds, patient_groups, rotated
 from ..data.survey import Surveyor
@@ -154,8 +155,8 @@ class Cohort:
                 f"{self.settings.dataset_dir or 'the data list'}: its labels are not the model's: {some(clashes, 3)}. "
                 "Give the organs the same values and names in the label files and in dataset.json."
             )
-        given, wanted = ([plain(name) for name in names] for names in (dataset.description.channels, plan.channels))
-        reordered = given != wanted and sorted(given) == sorted(wanted)
+        given, wanted = (list(map(channel_key, names)) for names in (dataset.description.channels, plan.channels))
+        reordered = any(one != own and one in wanted and own in given for one, own in zip(given, wanted, strict=False))
         if reordered or (given and [name == "ct" for name in given] != [name == "ct" for name in wanted]):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: its channels are {some(dataset.description.channels)}, but the model "
