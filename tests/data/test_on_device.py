@@ -5,10 +5,11 @@ import pytest
 import torch
 from monai.transforms import Compose, RandGaussianNoised, RandRotate90d, RandScaleIntensityd, RandShiftIntensityd
 
-from helpers import BUNDLES, TINY, blobs
+from helpers import BUNDLES, TINY, blobs, make_dataset
 from voxmix.bundle.launch import open_config
 from voxmix.data import augment, on_device
 from voxmix.data.patches import PatchLoader
+from voxmix.data.prepare import IGNORED
 from voxmix.data.sampling import SamplePatchd
 
 
@@ -72,6 +73,14 @@ def test_each_transform_treats_two_channels_as_on_the_host(step):
     assert_same(
         on_device.finish(on_device.pack([on_device.draw(sampler, [step], item)]), torch.device("cpu")), expected
     )
+
+
+def test_voxels_that_nobody_annotated_stay_marked(tmp_path):
+    data = make_dataset(tmp_path, 5, ("ball", "ignore"))
+    device, host = (loader("conv", data, augment_on_device=on) for on in (True, False))
+    for _, found, expected in zip(range(5), device, host, strict=False):
+        assert_same(found, expected)
+        assert found["label"].unique().tolist() == [0, 1, IGNORED]
 
 
 @pytest.mark.slow
