@@ -84,7 +84,7 @@ def test_strange_cases_and_values_are_refused(tmp_path, data, capsys, name, valu
     assert not (tmp_path / "out").exists()
 
 
-def test_field_report_1_another_grid_needs_a_named_repair(tmp_path, capsys):
+def test_another_grid_needs_a_named_repair(tmp_path, capsys):
     moved = nib.affines.from_matvec(np.eye(3), [0, 1, 0])
     paths = save(tmp_path / "p.nii", organs(1), moved), save(tmp_path / "r.nii", organs(1)), tmp_path / "out"
     assert score(*paths) == 1
@@ -95,7 +95,7 @@ def test_field_report_1_another_grid_needs_a_named_repair(tmp_path, capsys):
         assert repair in capsys.readouterr().err
 
 
-def test_field_report_2_rounding_and_axis_order_pass_without_a_word(tmp_path, capsys):
+def test_rounding_and_axis_order_pass_without_a_word(tmp_path, capsys):
     turned = Volume(organs(1), np.eye(4) + 2e-8).oriented("SLP")
     prediction = save(tmp_path / "p.nii", turned.array, turned.affine)
     assert score(prediction, save(tmp_path / "r.nii", organs(1)), tmp_path / "out") == 0

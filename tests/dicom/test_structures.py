@@ -88,7 +88,7 @@ def test_a_wall_a_hole_and_an_island(tmp_path):
 
 
 @pytest.mark.parametrize(("side", "pixels"), [(10, 99.5), (1, 0.5)])
-def test_reports_14_and_19_outlines_run_between_voxels(tmp_path, side, pixels):
+def test_outlines_run_between_voxels(tmp_path, side, pixels):
     scan = write_scan(tmp_path)
     mask = np.zeros(scan.array.shape)
     mask[:side, :side, 1] = 1

@@ -96,7 +96,7 @@ def test_header_rounding_does_not_move_a_surface_out_of_tolerance():
     assert score(cube(8, 16), np.roll(cube(8, 16), 2, axis=0), (1.0000001, 1, 1)).surface_dice == 1
 
 
-def test_field_report_22_a_missed_or_invented_organ_worsens_the_means():
+def test_a_missed_or_invented_organ_worsens_the_means():
     organ, empty = cube(8, 16), cube(0, 0)
     rows = [score(*pair, (1, 2, 2)) for pair in ((organ, organ), (empty, organ), (organ, empty), (empty, empty))]
     assert [row.status for row in rows] == ["ok", "missed", "invented", "absent"]
@@ -108,12 +108,12 @@ def test_field_report_22_a_missed_or_invented_organ_worsens_the_means():
     assert [entry[key] for key in ("n", "missed", "invented", "absent", "hd95_mm")] == [3, 1, 1, 1, 64]
 
 
-def test_field_report_23_both_forms_of_hd95_are_given():
+def test_both_forms_of_hd95_are_given():
     found = score(cube(8, 16) | cube(26, 29), cube(8, 16))
     assert (found.hd95_pooled_mm, found.hd95_mm) == pytest.approx((0, 20.27), abs=0.005)
 
 
-def test_field_report_8_an_organ_nobody_drew_is_not_scored():
+def test_an_organ_nobody_drew_is_not_scored():
     found = score(cube(8, 16), cube(0, 0), not_contoured=[1])
     assert found.status == "not_contoured"
     assert {getattr(found, measure) for measure in MEASURES} == {None}
