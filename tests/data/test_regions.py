@@ -7,6 +7,7 @@ import pytest
 import torch
 from monai.bundle import ConfigParser
 
+import voxmix
 from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
 from layouts import save_segments
 from voxmix.cli import main
@@ -170,6 +171,11 @@ def test_regions_are_learnt_predicted_in_the_data_s_values_and_scored(tmp_path, 
     assert [(row["organ"], row["dice"]) for row in scores] == [(region, "1.0") for region in labels]
     assert main(["score", str(tmp_path / "masks" / name), str(data), str(tmp_path / "again")]) == 0
     assert rows(tmp_path / "again" / "cases.csv") == scores
+    assert f"trained to segment {next(iter(labels))}, " in (bundle / "docs" / "README.md").read_text()
+
+    both = voxmix.load(bundle, ensemble=[bundle]).predict(data / "imagesTr" / name, probabilities=True)
+    assert np.array_equal(both.mask, found)
+    assert np.array_equal(np.array([0, *both.labels])[both.probabilities.argmax(0)], found)
 
 
 @pytest.mark.parametrize("variant", SEGMENTERS)

@@ -89,7 +89,8 @@ def model_card(record: Record) -> str:
         *[("Resumed after a change in", text(", ".join(identity.get(KEPT, ()))))] * (KEPT in identity),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
     )
-    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(', '.join(plan['label_names']))}."
+    targets = ", ".join(plan.get("regions") or plan["label_names"])
+    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(targets)}."
     use, validation, limits = _PREDICT, _validation, _LIMITS
     if record.folds:
         what += f"\nIt is an ensemble: it averages the probabilities of {len(record.folds)} folds."
