@@ -9,7 +9,7 @@ import torch
 from monai.losses import DiceCELoss, DiceLoss
 from torch.nn import functional as F
 
-from helpers import blobs, evaluate, load, predict, record, rows, save, train
+from helpers import NARROW, blobs, evaluate, load, predict, record, rows, save, train
 from voxmix.cli import main
 from voxmix.data.cache import Cache
 from voxmix.data.cases import find_cases
@@ -130,6 +130,7 @@ def test_organs_are_found_where_nobody_drew_them(tmp_path, capsys):
     own = {"network_def": small | {"out_channels": "$@plan.out_channels"}, "learning_rate": 0.5, "augment": 0}
     bundle = train("conv", data, tmp_path / "run", max_steps=100, **own)
     assert record(bundle)["plan"]["label_values"] == [1, 2] and record(bundle)["data"]["volume_range_ml"] == {}
+    assert "| Ignore label |" in (bundle / "docs" / "README.md").read_text()
     stock = {"validate#key_metric": {"stock": {"_target_": "MeanDice", "include_background": False}}}
     scores = evaluate(bundle, data, tmp_path / "scores", **stock)
     said = re.search(r"^stock: (.*)", capsys.readouterr().err, re.M)[1]
@@ -145,3 +146,14 @@ def test_organs_are_found_where_nobody_drew_them(tmp_path, capsys):
     items = [{"image": str(data / "imagesTr" / "p0_0000.nii.gz"), "label": str(data / "labelsTr" / "p0.nii.gz")}]
     with pytest.raises(VoxmixError, match='"ignore_label": 3'):
         train("conv", data, tmp_path / "listed", **{"train#dataset#data": items})
+
+
+@pytest.mark.slow
+def test_the_reports_of_a_study_and_of_all_folds_say_so(tmp_path):
+    data, small = write(tmp_path / "data", 5), {"preset": "cpu", "patch_size": [16] * 3, "max_steps": 1, **NARROW}
+    content = {"dataset": str(data), "test": 0.4, "arms": ["conv"], "seeds": [0], "metrics": ["dice"], "train": small}
+    (file := tmp_path / "study.json").write_text(json.dumps(content))
+    assert main(["study", str(file), str(tmp_path / "study")]) == 0
+    assert "2 case(s) have voxels with the ignore label" in (tmp_path / "study" / "report.html").read_text()
+    (page,) = train("conv", data, tmp_path / "folds", fold="each", **small).glob("*/report.html")
+    assert "5 case(s) have voxels with the ignore label" in page.read_text()

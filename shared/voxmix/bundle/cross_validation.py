@@ -13,6 +13,7 @@ from .. import ranks
 from ..console import columns, say
 from ..data.cases import Case
 from ..data.plan import Plan
+from ..data.survey import ignored_notes
 from ..data.table import write_csv
 from ..errors import VoxmixError
 from ..files import check_writable, digest, file_digest, read_json, write_json
@@ -175,6 +176,7 @@ class CrossValidation:
             notes.append(f"{left_out} case(s) have no score: no fold held them out, or the pretraining had them.")
         if self.settings.keep == "best":
             notes.append("These patients also chose the weights, which flatters the scores.")
+        notes += ignored_notes(map(self.cases.surveyor, self.cases.require().cases))
         write_scores(
             out,
             scores,

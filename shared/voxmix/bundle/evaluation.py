@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..console import say
 from ..data.cases import Case
+from ..data.survey import ignored_notes
 from ..errors import VoxmixError, some
 from ..files import check_writable, read_json
 from ..infer import MeanCaseDice
@@ -78,8 +79,7 @@ class Evaluation:
         if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
             split = ", or the split does not hold them out" * bool(self.settings.splits)
             notes.append(f"{left_out} cases are left out, because the model was trained on those patients{split}.")
-        if count := sum(bool(self.cases.surveyor(case).ignored) for case in cases):
-            notes.append(f"{count} case(s) have voxels with the ignore label, which are left out of the scores.")
+        notes += ignored_notes(map(self.cases.surveyor, cases))
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
         others = self.settings.config.get("validate#evaluator").other_metrics

@@ -204,6 +204,7 @@ class TrainingRun(Run):
                 metrics=others,
                 set_aside=self.trial.report,
                 **({"erased": self.erased} if self.erased else {}),
+                **({"ignore_label": True} if any(case.ignore for case in self.dataset.cases) else {}),
                 volume_range_ml=volume_ranges(self.surveys),
                 faces_reached=usual_faces(self.surveys),
             )

@@ -1,7 +1,7 @@
 """Reading each case once, to learn what the checks, the split and the plan need."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -69,6 +69,12 @@ class Survey:
     segments: Sequence[tuple[int, str]] = ()
     nonzero_shape: Sequence[int] = ()
     ignored: float = 0.0
+
+
+def ignored_notes(surveys: Iterable[Survey]) -> list[str]:
+    """What a page of these cases' scores must say, if some have the ignore label."""
+    count = sum(bool(survey.ignored) for survey in surveys)
+    return [f"{count} case(s) have voxels with the ignore label, which are left out of the scores."] * bool(count)
 
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:

@@ -68,6 +68,7 @@ def model_card(record: Record) -> str:
         ("Held out", f"{data['held_out']} cases ({fold}{' of a given split' * ('given_split' in data)})"),
         ("Channels", text(", ".join(plan["channels"]))),
         *[("Labels", organs)] * (not record.self_supervised),
+        *[("Ignore label", "Its voxels count in neither the loss nor the scores")] * ("ignore_label" in data),
         *[("Regions", text(", ".join(regions)))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )

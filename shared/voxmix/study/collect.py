@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.evaluation import MASKS
+from ..data.survey import ignored_notes
 from ..report.study.outcome import Cost, Outcome, Run, Subject
 from ..settings.table import MIXING
 from ..store.departures import DEPARTURE, departed
@@ -33,6 +34,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
             Subject(case=name, site=site, tested=name in tested, images=case.images, label=case.label, volumes=volumes)
         )
     erased = [read_record(cell.task.model).data.get("erased") for cell in cells if cell.task.done]
+    ignored = ignored_notes(matrix.data.surveyor(patients.cases[name]) for name in tested)
     return Outcome(
         title=study.title,
         test=patients.phrase,
@@ -40,7 +42,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         analysis=replace(study.analysis, tubular=matrix.tubular),
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,
-        notes=[*study.notes, *matrix.notes, *dict.fromkeys(filter(None, erased))],
+        notes=[*study.notes, *matrix.notes, *dict.fromkeys(filter(None, erased)), *ignored],
         credit=". ".join(matrix.data.require().description.credit.values()),
         source=study.source,
         repair=study.train.get("repair"),
