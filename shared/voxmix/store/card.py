@@ -68,6 +68,7 @@ def model_card(record: Record) -> str:
         ("Held out", f"{data['held_out']} cases ({fold}{' of a given split' * ('given_split' in data)})"),
         ("Channels", text(", ".join(plan["channels"]))),
         *[("Labels", organs)] * (not record.self_supervised),
+        *[("Ignore label", "Its voxels count in neither the loss nor the scores")] * ("ignore_label" in data),
         *[("Regions", text(", ".join(regions)))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
@@ -89,7 +90,8 @@ def model_card(record: Record) -> str:
         *[("Resumed after a change in", text(", ".join(identity.get(KEPT, ()))))] * (KEPT in identity),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
     )
-    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(', '.join(plan['label_names']))}."
+    targets = ", ".join(plan.get("regions") or plan["label_names"])
+    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(targets)}."
     use, validation, limits = _PREDICT, _validation, _LIMITS
     if record.folds:
         what += f"\nIt is an ensemble: it averages the probabilities of {len(record.folds)} folds."
