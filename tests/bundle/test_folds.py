@@ -182,11 +182,11 @@ def test_the_folds_resume_and_a_finished_one_is_neither_trained_nor_scored_again
     out, quick = tmp_path / "run", CROSSED | {"max_steps": 2, "checkpoint_minutes": 0, "overwrite": True}
     run = cross_validation.CrossValidation._run
 
-    def stop_in_the_second(self, config):
-        if config.written["fold"] == 0:
-            return run(self, config)
+    def stop_in_the_second(self, number, **changes):
+        if number == 0:
+            return run(self, number, **changes)
         with stopped_at_first_checkpoint():
-            run(self, config)
+            run(self, number, **changes)
         raise VoxmixError("interrupted")
 
     with monkeypatch.context() as patch, pytest.raises(VoxmixError, match="interrupted"):

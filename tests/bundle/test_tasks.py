@@ -118,8 +118,8 @@ def test_a_task_comes_before_the_preset_and_after_the_user():
     presets = NETWORKS["swin_unetr"].presets
     lung = Settings(preset="thesis", presets=presets, task="lung", flip_prob=0)
     assert (lung.patch_size, lung.foreground_share, lung.rotate_prob, lung.flip_prob) == ([96] * 3, 2 / 3, 0.3, 0)
-    assert [Settings(preset=one, presets=presets, task=1).patch_size for one in presets] == [[128] * 3, "auto"]
-    assert [Settings(preset=one, presets=presets, task=4).spacing for one in presets] == [[0.2] * 3, "auto"]
+    assert [Settings(preset=one, presets=presets, task=1).patch_size for one in presets] == [[128] * 3, "auto", "auto"]
+    assert [Settings(preset=one, presets=presets, task=4).spacing for one in presets] == [[0.2] * 3, "auto", "auto"]
     assert {Settings(task=one).task for one in ("BraTS", "brain", "Task01_BrainTumour/")} == {"Task01_BrainTumour"}
     for unknown in ("Task11", "1.0", -1, True):
         with pytest.raises(VoxmixError, match="one of BTCV, Task01_BrainTumour"):
