@@ -10,6 +10,7 @@ from monai.bundle import ConfigParser
 import voxmix
 from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
 from layouts import save_segments
+from voxmix.bundle.settings import Settings
 from voxmix.cli import main
 from voxmix.data.cases import Case, find_cases
 from voxmix.data.description import read_description
@@ -185,7 +186,8 @@ def test_every_bundle_s_loss_and_inferers_follow_the_plan_s_regions(tmp_path, va
     train, infer = (
         json.loads((BUNDLES / variant / "configs" / f"{one}.json").read_text()) for one in ("train", "inference")
     )
-    parser = ConfigParser({name: train[name] for name in train if name.endswith("loss")} | {"package": 0, "plan": plan})
+    given = {"package": 0, "plan": plan, "settings": Settings()}
+    parser = ConfigParser({name: train[name] for name in train if name.endswith("loss")} | given)
     loss = parser.get_parsed_content("loss")
     assert loss(perfect, label).item() == pytest.approx(-loss.weights[0], abs=1e-4)
     assert train["validate"]["inferer"]["regions"] == infer["inferer"]["regions"] == "$@plan.region_classes"

@@ -119,7 +119,7 @@ class _Chooser:
         if growth > 1.25:
             add("a longer run would learn its cases by heart", augment=1.0)
         add("it gets furthest in a few thousand steps", **{name: start.get(name) for name in _OPTIMISER})
-        add("most patches show an organ, since there are few steps", foreground_share=start["foreground_share"])
+        add("half of the patches show an organ, and the rest teach what is none", foreground_share=start["foreground_share"])
         if self.any_window:
             add("this network takes any size, and one large window costs less than many", window_scale=3)
 

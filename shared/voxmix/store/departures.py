@@ -22,7 +22,7 @@ _NOT_COMPARED |= {"training", "initialize", "finalize", "parallel_network", "loc
 
 def same_config(one: Any, other: Any) -> bool:
     """Whether two parts of a config say the same, whichever release spelt them."""
-    parts = (with_requires(as_first_released(part), everywhere=True) for part in (one, other))
+    parts = (as_first_released(with_requires(part, everywhere=True)) for part in (one, other))
     return len({json.dumps(part, sort_keys=True, default=str).replace("#", "::") for part in parts}) == 1
 
 
@@ -44,7 +44,7 @@ def departures(settings: Table) -> dict[str, str]:
         config["train"]["handlers"] = list(filter(None, handlers))
     names = config.keys() - {*_NOT_COMPARED, *TRACKING_IDS, "variant", *MIXING, *settings.names}
     own = {name: config[name] for name in names if not same_config(config[name], blank.get(name))}
-    return {DEPARTURE + name: digest(with_requires(as_first_released(node))) for name, node in own.items()}
+    return {DEPARTURE + name: digest(as_first_released(with_requires(node))) for name, node in own.items()}
 
 
 def departed(identity: Mapping[str, Any]) -> list[str]:

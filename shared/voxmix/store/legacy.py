@@ -58,10 +58,10 @@ def as_first_released(part: Any) -> Any:
     def is_added(key: str, value: Any) -> bool:
         if key == "regions" and part.get("_target_") in _GAINED_REGIONS:
             return bool(value == "$@plan.region_classes")
-        text = json.dumps(value, default=str)
-        return key in {*ADDED, "amp_kwargs"} and (
-            value == f"@{key}" or "@settings." in text or "@architecture[" in text
-        )
+        if key == "device":
+            return bool(value == "$@device if @settings.augment_on_device else None")
+        derived = any(source in json.dumps(value, default=str) for source in ("@settings.", "@architecture["))
+        return key in {*ADDED, "amp_kwargs"} and (derived or value == f"@{key}")
 
     return {key: as_first_released(value) for key, value in part.items() if not is_added(key, value)}
 
