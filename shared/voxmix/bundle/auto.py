@@ -114,14 +114,26 @@ class _Chooser:
             times = max(round(growth * 2) / 2, 1)
             widths = {name: np.multiply(start[name], times).astype(int).tolist() for name in start.keys() & _WIDTHS}
             add(f"as wide as {budget} can train", **widths)
+            if self.variant.mixer:
+                self._slice_mixer(widths["embed_width"])
         elif growth > 2:
             add(f"{budget} can train the published size", **self._published)
         if growth > 1.25:
             add("a longer run would learn its cases by heart", augment=1.0)
         add("it gets furthest in a few thousand steps", **{name: start.get(name) for name in _OPTIMISER})
-        add("half of the patches show an organ, and the rest teach what is none", foreground_share=start["foreground_share"])
+        add(
+            "half of the patches show an organ, and the rest teach what is none",
+            foreground_share=start["foreground_share"],
+        )
         if self.any_window:
             add("this network takes any size, and one large window costs less than many", window_scale=3)
+
+    def _slice_mixer(self, width: int) -> None:
+        """A slice's patch has more tokens and more stages than a block's, so the stages are thinner."""
+        patch = self.choices.values["patch_size"]
+        if patch[0] == 1 and min(patch[1:]) >= 64 and not self.settings.given.keys() & {"stages", "strides", "heads"}:
+            widths = [width * halves // 2 for halves in (2, 3, 4, 6)]
+            self.choices.add("four thin stages suit a slice", stages=4, width=widths, depth=1, window=6)
 
     def _short_geometry(self, size: float, budget: str) -> None:
         add, cases = self.choices.add, self.dataset.cases

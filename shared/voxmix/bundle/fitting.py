@@ -118,7 +118,8 @@ def fit_architecture(
 
         stages = found["stages"]
         multiples = per_stage("heads", found["heads"], stages) if mixer == "attention" else [4] * (stages - 1) + [1]
-        target = round(ratio * parameters(width=found["embed_width"]))
+        usual = found["width"] if isinstance(found["width"], list) else found["embed_width"]  # transformer's
+        target = round(ratio * parameters(width=usual))
         found["width"] = solve_widths(
             lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples
         )
