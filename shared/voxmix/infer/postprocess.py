@@ -160,7 +160,7 @@ class KeepLargestd(MapTransform):
                 if self.careful:
                     kept[pieces[sure[box]]] = True
                     kept &= sizeable(sizes, mask.voxel_ml)
-                kept[[0, sizes.argmax()]] = True
+                kept[0] = kept[sizes.argmax()] = True
                 if (lost := sizes[~kept]).size:
                     turned[box][~kept[pieces]] = 0
                     count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"

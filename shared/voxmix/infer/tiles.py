@@ -49,7 +49,7 @@ class Tiles:
             ]
             share = scores(logits[:, :, *mirrored]).to(weights.device)
             share = share.flip(dims) if dims else share
-            total, classes, added = self.open.pop(tile, None) or (torch.zeros_like(share), None, 0)
+            total, classes, added = self.open.pop(tile) if tile in self.open else (torch.zeros_like(share), None, 0)
             if classes is not None:
                 total = torch.zeros_like(share).scatter_(1, classes.long(), total)
             total.addcmul_(share, weights[box])
