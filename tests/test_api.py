@@ -22,6 +22,7 @@ def test_importing_voxmix_imports_no_library():
     assert not {"numpy", "torch", "monai"} & {*loaded}
 
 
+@pytest.mark.slow
 def test_an_array_in_any_axis_order_gives_the_command_s_mask(model, trained, tmp_path):
     path = save(tmp_path / "scan.nii.gz", blobs(70)[0], AFFINE)
     mask = nib.load(predict(trained, path, tmp_path / "out") / "scan.nii.gz")

@@ -50,6 +50,7 @@ def counted(name, config, ablate):
         return count_parameters(parser.get_parsed_content("network_def"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAPER)
 def test_the_bundles_have_the_paper_s_counts(name):
     whole, ablated = PAPER[name]
@@ -58,6 +59,7 @@ def test_the_bundles_have_the_paper_s_counts(name):
     assert counted(name, "inference", "true") == counted(name, "train", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ablate"), list(zip(PAPER, [False, True] * 4, strict=True)))
 def test_it_resumes_predicts_packs_and_fine_tunes(name, ablate, data, tmp_path):
     settings = {"preset": "cpu", "max_steps": 2, "ablate": ablate, "fold": "all", "checkpoint_minutes": 0}
@@ -88,6 +90,7 @@ def test_it_resumes_predicts_packs_and_fine_tunes(name, ablate, data, tmp_path):
     assert kept and len(kept) < sum(tensor.ndim > 1 for tensor in before.values())
 
 
+@pytest.mark.slow
 def test_a_2d_network_learns_from_slices_and_is_scored_on_volumes(data, tmp_path, capsys):
     run_bundle("training", "utnet", data, run := tmp_path / "run", preset="cpu", max_steps=60, width=4, ablate=True)
     assert "16 patches of 1×32×32" in "".join(capsys.readouterr())
@@ -97,6 +100,7 @@ def test_a_2d_network_learns_from_slices_and_is_scored_on_volumes(data, tmp_path
     assert float(balls[0]["reference_ml"]) == pytest.approx(4 / 3 * 3.1416 * 4.5**3 * 4.5e-3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_thesis_s_transformer_loses_its_blocks_and_nothing_else(data, tmp_path):
     whole, ablated = (weights(train("transformer", data, tmp_path / word, ablate=word)) for word in ("false", "yes"))
     assert set(ablated) == {key for key in whole if ".blocks." not in key} != set(whole)
@@ -108,6 +112,7 @@ def test_the_thesis_s_transformer_loses_its_blocks_and_nothing_else(data, tmp_pa
         train("transformer", data, tmp_path / "false", ablate=True)
 
 
+@pytest.mark.slow
 def test_an_ablated_variant_keeps_the_widths_of_its_whole_network(data, tmp_path):
     whole, ablated = (record(train("transformer_s", data, tmp_path / str(on), ablate=on)) for on in (False, True))
     assert whole["architecture"]["width"] == ablated["architecture"]["width"]
@@ -167,6 +172,7 @@ def test_torch_s_own_encoder_is_removed_whole():
     assert count_parameters(remove_modules(network, ["1"], (1, 3, 4))) == 40
 
 
+@pytest.mark.slow
 def test_an_ablated_bundle_trained_again_whole_is_stored_whole(data, tmp_path):
     whole = train(train("transformer", data, tmp_path / "cut", ablate=True), data, tmp_path / "whole", ablate=False)
     assert any(".blocks." in key for key in weights(train(whole, data, tmp_path / "again")))

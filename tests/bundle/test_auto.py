@@ -86,6 +86,7 @@ def test_every_bundle_gets_a_recipe_that_its_network_takes(bundle, stacks, tmp_p
     assert "batch_size 1 given" in printed and "GB on the CPU" in printed and "steps in 2 minute(s)" in printed
 
 
+@pytest.mark.slow
 def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, capsys):
     thick, even = (dry_run("conv", one, tmp_path / "run", capsys, max_minutes=10) for one in (stacks, data))
     assert "patch_size 1," in thick and "own_slices True" in thick and "token_size 1,2,2" in thick

@@ -77,6 +77,7 @@ def test_committed_files_are_what_the_template_generates(name):
     assert committed == GENERATED[name], "run scripts/generate_bundles.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_size_and_cost_are_the_published_ones(name):
     (parameters, flops), (live, gflop) = bundle_cost(BUNDLES / name), PUBLISHED[name]
@@ -87,6 +88,7 @@ def test_size_and_cost_are_the_published_ones(name):
         assert count_parameters(parser.get_parsed_content("network_def")) == parameters
 
 
+@pytest.mark.slow
 @every_bundle
 def test_monai_s_checks_pass_and_write_nothing(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -99,6 +101,7 @@ def test_monai_s_checks_pass_on_a_trained_bundle(trained, tmp_path):
     monai_checks(trained, tmp_path, "cpu")
 
 
+@pytest.mark.slow
 @every_variant
 def test_every_parameter_gets_a_gradient(name):
     parser = ConfigParser(ConfigParser.load_config_file(BUNDLES / name / "configs" / "train.json"))
@@ -111,6 +114,7 @@ def test_every_parameter_gets_a_gradient(name):
     assert [key for key, value in network.named_parameters() if value.grad is None or not value.grad.any()] == []
 
 
+@pytest.mark.slow
 @every_variant
 def test_it_trains_predicts_and_evaluates(name, data, tmp_path):
     run = tmp_path / "run"
@@ -122,6 +126,7 @@ def test_it_trains_predicts_and_evaluates(name, data, tmp_path):
     assert sum(scores) / 2 == pytest.approx(record(run)["validation"]["ball"]["dice"], abs=1e-3)
 
 
+@pytest.mark.slow
 @every_variant
 def test_an_untrained_bundle_refuses_and_says_how_to_train(name, data, tmp_path):
     for job in (predict, evaluate):
@@ -130,6 +135,7 @@ def test_an_untrained_bundle_refuses_and_says_how_to_train(name, data, tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patch", [[32, 48, 32], [8, 24, 24], [64, 64, 64]])
 def test_the_cpu_preset_keeps_the_variants_relations(patch):
     def size(name):

@@ -45,6 +45,7 @@ def as_yaml(path, folder):
     return copy
 
 
+@pytest.mark.slow
 def test_yaml_copies_and_overlays_run_like_the_json(data, tmp_path):
     plain = train("conv", data, tmp_path / "json", learning_rate=1e-3, mirror=False)
     (tmp_path / "overlay.yaml").write_text(
@@ -57,6 +58,7 @@ def test_yaml_copies_and_overlays_run_like_the_json(data, tmp_path):
     assert json.loads((tmp_path / "copied/configs/inference.json").read_text())["mirror"] is False
 
 
+@pytest.mark.slow
 def test_yaml_copies_predict_and_evaluate_like_the_json(trained, data, tmp_path):
     inference, *evaluation = (
         as_yaml(trained / "configs" / f"{n}.json", tmp_path) for n in ("inference", "train", "evaluate")
@@ -90,6 +92,7 @@ def test_a_bad_override_never_passes(data, tmp_path, override, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_faulty_input_never_passes_in_any_config(trained, data, tmp_path):
     configs = trained / "configs"
     (tmp_path / "empty").mkdir()
@@ -107,6 +110,7 @@ def test_faulty_input_never_passes_in_any_config(trained, data, tmp_path):
         assert "--dataset_dir" in refusal(files, output_dir=out)
 
 
+@pytest.mark.slow
 def test_the_command_line_gives_one_short_error(data, tmp_path):
     result = python(
         "-m", "monai.bundle", "run", "training", *flags(config_file=TRAIN, dataset_dir=data, sed=1), cwd=tmp_path
@@ -133,6 +137,7 @@ def test_settings_are_read_as_people_write_them(name, given, value):
     assert getattr(Settings(**{name: given}), name) == value
 
 
+@pytest.mark.slow
 def test_a_user_s_own_network_and_loss_reach_the_trained_bundle(data, tmp_path):
     network = {"_target_": "SegResNet", "init_filters": "@filters", "out_channels": "$@plan.out_channels"}
     loss = {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True}
@@ -142,6 +147,7 @@ def test_a_user_s_own_network_and_loss_reach_the_trained_bundle(data, tmp_path):
     assert len(list(predict(own, data, tmp_path / "masks").iterdir())) == 10
 
 
+@pytest.mark.slow
 def test_organ_names_stay_text(tmp_path):
     names = ["$open('pwned','w')", "%GTV#1 @x <b>|"]
     data = make_dataset(tmp_path / "data #1", 5, labels=names)

@@ -16,6 +16,7 @@ def export(folder, seed=0, **options):
     return write_scan(folder, blobs(seed)[0].round().clip(-1024), "HFP", (1.5, 1.5, 2), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 def test_dicom_output_holds_the_mask_of_the_same_scan_as_nifti(trained, tmp_path, kind):
     scan = export(tmp_path / "scans")
@@ -96,6 +97,7 @@ def test_a_second_patient_with_the_same_series_uid_replaces_no_mask(trained, tmp
         predict(trained, other.folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zip", "enhanced", "phases"])
 def test_other_layouts_give_the_same_mask(trained, tmp_path, capsys, layout):
     scan, more = export(tmp_path / "scans", TemporalPositionIdentifier=2), []
@@ -130,6 +132,7 @@ def test_a_changing_step_gives_the_mask_of_the_even_scan(trained, tmp_path):
     assert "slice step changes" in next((tmp_path / "out").glob("*.warnings.txt")).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["--phase", "50%"]])
 def test_a_bundle_from_before_phases_reads_the_reported_files(shared, tmp_path, capsys, words):
     for name in ("first", "second", "no_class"):
@@ -145,6 +148,7 @@ def test_an_output_folder_that_holds_some_of_the_series_is_refused(trained, tmp_
         predict(trained, tmp_path / "scans", export(tmp_path / "scans" / "A", 1).folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nifti", "rtstruct"])
 @pytest.mark.parametrize("place", ["series", "."])
 def test_of_nifti_files_and_a_series_in_one_folder_each_is_segmented_or_named(trained, tmp_path, capsys, kind, place):

@@ -11,6 +11,7 @@ from helpers import BUNDLES, TINY, blobs, load, predict, record, weights
 from voxmix.bundle.launch import run_bundle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["transformer", "posenc_learned", "posenc_sinusoid", "conv", "pool_max", "pool_avg", "unet"]
 )
@@ -35,6 +36,7 @@ def test_load_torchscript_and_onnx_match_eager(name, data, tmp_path):
         torch.testing.assert_close(scripted(other_size), network(other_size), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cotr", "utnet"])
 def test_a_published_network_exports_by_tracing(name, data, tmp_path):
     run_bundle("training", name, data, run := tmp_path / "run", preset="cpu", max_steps=1, fold="all")
@@ -77,6 +79,7 @@ def test_the_ids_that_monai_label_overrides(data, tmp_path):
     assert "smith" not in (tmp_path / "configs" / "train.json").read_text()
 
 
+@pytest.mark.slow
 def test_monai_algo_rounds(data, tmp_path):
     settings = TINY | {"dataset_dir": str(data), "output_dir": str(tmp_path), "steps_per_epoch": 40}
     client = MonaiAlgo(

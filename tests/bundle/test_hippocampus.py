@@ -3,6 +3,7 @@
 import monai.bundle
 import nibabel as nib
 import numpy as np
+import pytest
 
 from helpers import BUNDLES, ORIENTATIONS, evaluate, predict, record, turned
 
@@ -21,6 +22,7 @@ def test_monai_loads_it():
     assert sum(parameter.numel() for parameter in network.parameters()) == record(BUNDLE)["parameters"]
 
 
+@pytest.mark.slow
 def test_it_scores_what_its_card_says_on_cases_it_never_saw(shared, tmp_path):
     rows = evaluate("hippocampus", shared / "data" / "hippocampus", tmp_path)
     dice = np.mean([float(row["dice"]) for row in rows])
@@ -29,6 +31,7 @@ def test_it_scores_what_its_card_says_on_cases_it_never_saw(shared, tmp_path):
     assert abs(dice - np.mean([organ["dice"] for organ in record(BUNDLE)["validation"].values()])) < 1e-3
 
 
+@pytest.mark.slow
 def test_all_48_axis_orders_give_the_same_mask(shared, tmp_path):
     scan = nib.load(shared / "data" / "hippocampus" / "imagesTs" / "hippocampus_002.nii.gz")
     (tmp_path / "scans").mkdir()

@@ -46,6 +46,7 @@ def test_a_zip_is_reproducible_and_holds_only_what_is_fit_to_share(trained, data
     )
 
 
+@pytest.mark.slow
 def test_a_local_path_or_another_zip_stops_packing(trained, data, tmp_path):
     with pytest.raises(VoxmixError, match="holds the local path '/data/smith'"):
         pack(train("conv", data, tmp_path / "run", **{"loss#_desc_": "/data/smith"}), tmp_path / "a.zip")
@@ -54,6 +55,7 @@ def test_a_local_path_or_another_zip_stops_packing(trained, data, tmp_path):
         pack(trained, tmp_path / "a.zip")
 
 
+@pytest.mark.slow
 def test_release_assets_are_named_as_monai_expects(tmp_path):
     assert python(ROOT / "scripts" / "build_release.py", tmp_path).returncode == 0
     for folder in BUNDLES.iterdir():
@@ -110,6 +112,7 @@ def download(bare_monai, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_downloaded_bundle_predicts_without_voxmix(trained, data, tmp_path, download, bare_monai):
     root = download(trained, "blobs")
     config = root / "configs" / "inference.json"
@@ -120,6 +123,7 @@ def test_a_downloaded_bundle_predicts_without_voxmix(trained, data, tmp_path, do
         np.testing.assert_array_equal(load(tmp_path / "theirs" / path.name), load(path))
 
 
+@pytest.mark.slow
 def test_a_downloaded_untrained_bundle_trains_and_predicts_without_voxmix(data, tmp_path, download, bare_monai):
     root, run = download(BUNDLES / "conv", "conv"), tmp_path / "run"
     bare_monai(

@@ -79,6 +79,7 @@ def probabilities(bundle, scan):
         return flow.inferer(flow.preprocessing({"image": scan})["image"][None], flow.network_def.eval())[0].numpy()
 
 
+@pytest.mark.slow
 def test_an_ensemble_averages_probabilities(trained, data, tmp_path):
     other, scan = train("pool_avg", data, tmp_path / "other", fold=1, max_steps=10), data / "imagesTr" / "smith0.nii.gz"
     words = [trained, scan, tmp_path / "out", "--ensemble", other, "--largest_component", "False"]
@@ -88,6 +89,7 @@ def test_an_ensemble_averages_probabilities(trained, data, tmp_path):
     assert ((own + theirs).argmax(0) != own.argmax(0)).any()
 
 
+@pytest.mark.slow
 def test_an_ensemble_may_mix_spacings_but_not_organs(trained, data, tmp_path):
     coarse = train("conv", data, tmp_path / "coarse", spacing=[2.4, 2, 2], max_steps=60)
     mask = load(predict(trained, data, tmp_path / "out", ensemble=[coarse, coarse]) / "smith0.nii.gz")

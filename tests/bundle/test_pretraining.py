@@ -51,6 +51,7 @@ def pretrained(scans, tmp_path_factory):
     return pretrain(scans, tmp_path_factory.mktemp("pretrained") / "run")
 
 
+@pytest.mark.slow
 def test_it_logs_each_loss_draws_slices_and_keeps_them_out_of_the_zip(pretrained, tmp_path):
     entry = record(pretrained)["history"][0]
     tasks = ("inpainting", "rotation", "contrast")
@@ -62,6 +63,7 @@ def test_it_logs_each_loss_draws_slices_and_keeps_them_out_of_the_zip(pretrained
     assert not [name for name in zipfile.ZipFile(tmp_path / "encoder.zip").namelist() if "restored" in name]
 
 
+@pytest.mark.slow
 def test_it_learns_to_tell_the_turns_of_scans_that_brighten_towards_the_front(tmp_path):
     for number in range(6):
         noise = np.random.default_rng(number).normal(0, 30, (24, 24, 12))
@@ -72,6 +74,7 @@ def test_it_learns_to_tell_the_turns_of_scans_that_brighten_towards_the_front(tm
     assert history[-1]["val_rotation_accuracy"] > 0.9  # chance is 0.25
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_weights_and_history(pretrained, scans, tmp_path):
     with stopped_at_first_checkpoint():
         pretrain(scans, tmp_path, checkpoint_minutes=0)
@@ -87,6 +90,7 @@ def test_it_is_evaluated_on_unseen_scans_and_refuses_to_segment(pretrained, scan
         predict(pretrained, data, tmp_path / "masks")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", ["swin_unetr", "conv_s", "unet"])
 def test_fine_tuning_starts_from_every_weight_of_the_encoder(encoder, pretrained, scans, data, tmp_path):
     source = pretrained if encoder == "swin_unetr" else pretrain(scans, tmp_path, encoder=encoder, max_steps=1)
@@ -105,6 +109,7 @@ def test_fine_tuning_starts_from_every_weight_of_the_encoder(encoder, pretrained
     torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bundle", "settings", "message"),
     [
@@ -144,6 +149,7 @@ class Code:
     pass
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_is_an_error(swin_file, data, tmp_path):
     state = swin_file["state_dict"]
     for content, bundle, settings, message in (
@@ -158,6 +164,7 @@ def test_a_file_that_does_not_fit_is_an_error(swin_file, data, tmp_path):
             started(bundle, data, pretrained=tmp_path / "weights.pth", **settings)
 
 
+@pytest.mark.slow
 def test_dicom_series_are_split_by_patient_and_named_nowhere(tmp_path, capsys):
     for index in range(4):
         folder = tmp_path / "scans" / f"Roe^{index}"
@@ -174,6 +181,7 @@ def test_dicom_series_are_split_by_patient_and_named_nowhere(tmp_path, capsys):
     assert not [path for path in (*run.rglob("*.json"), *run.rglob("*.md")) if "Roe" in path.read_text()]
 
 
+@pytest.mark.slow
 def test_channels_in_separate_files_are_one_scan(tmp_path):
     for index in range(4):
         save(tmp_path / "scans" / f"s{index // 2}_000{index % 2}.nii.gz", blobs(index)[0])

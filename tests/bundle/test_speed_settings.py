@@ -31,6 +31,7 @@ def wide_scan(seed):
     return image, label
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device",
     ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
@@ -69,6 +70,7 @@ def test_the_background_logit_and_the_ct_window_arrive(data, tmp_path):
     assert record(run)["plan"]["intensity"] == [{"low": -100, "high": 300, "mean": 100, "std": 100}]
 
 
+@pytest.mark.slow
 def test_checkpointing_reaches_the_network_and_changes_no_weight(data, tmp_path):
     runs = [train("conv", data, tmp_path / str(on), checkpointing=on, **NARROW) for on in (False, True)]
     assert same_weights(*runs)

@@ -59,6 +59,7 @@ def spy(own_code):
     return {"network_def": {"_target_": "spy.Net", **CHANNELS}}
 
 
+@pytest.mark.slow
 def test_a_stock_scheduler_sets_the_rate_and_resumes(data, tmp_path):
     settings = NARROW | {"steps_per_epoch": 2, "max_steps": 8, "checkpoint_minutes": 0, "fold": "all"}
     settings["+train#handlers"] = [{"_target_": "LrScheduleHandler", "lr_scheduler": STEP, "print_lr": False}]
@@ -73,6 +74,7 @@ def test_a_stock_scheduler_sets_the_rate_and_resumes(data, tmp_path):
     assert same_weights(run, train("conv", data, tmp_path / "stopped", **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["loss", "loss#loss"])
 def test_a_stock_loss_trains_on_partly_contoured_cases(tmp_path, where):
     data = make_dataset(tmp_path / "data", 5)
@@ -95,6 +97,7 @@ def test_a_stock_loss_does_not_punish_finding_an_undrawn_organ():
     assert loss(logits, PartialLabels(truth % 2, torch.tensor([[True, True, False]]))) == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("crop", "batch"),
     [
@@ -118,6 +121,7 @@ def test_a_stock_crop_gives_fresh_and_repeatable_patches(data, tmp_path, spy, cr
     assert f"batch_size {batch}" in card(run)
 
 
+@pytest.mark.slow
 def test_a_stock_loader_gives_the_same_stream_as_ours(data, tmp_path):
     loader = {"_target_": "DataLoader", "dataset": "@train#dataset", "batch_size": 3, "shuffle": True}
     settings = NARROW | {"steps_per_epoch": 2, "max_steps": 5}
@@ -125,6 +129,7 @@ def test_a_stock_loader_gives_the_same_stream_as_ours(data, tmp_path):
     assert same_weights(stock, train("conv", data, tmp_path / "ours", batch_size=3, **settings))
 
 
+@pytest.mark.slow
 def test_a_stock_key_metric_agrees_with_our_dice(trained, data, tmp_path, capsys):
     dice = {"_target_": "MeanDice", "include_background": False}
     dice["output_transform"] = "$monai.handlers.from_engine(['pred', 'label'])"
@@ -136,6 +141,7 @@ def test_a_stock_key_metric_agrees_with_our_dice(trained, data, tmp_path, capsys
     assert f"stock: {ours:.2f}"[:-1] in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_setting_s_id_gives_its_value(data, tmp_path):
     own = {"optimizer": {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": "@learning_rate"}}
     assert record(train("conv", data, tmp_path / "preset", **NARROW, **own))["built"]["learning_rate"] == 3e-3
@@ -170,6 +176,7 @@ def test_mlflow_gets_the_settings_the_loss_and_the_dice(data, tmp_path, monkeypa
     assert same_weights(run, train("conv", data, tmp_path / "plain", max_steps=4, steps_per_epoch=2, **NARROW))
 
 
+@pytest.mark.slow
 def test_a_network_that_always_returns_a_list_trains_validates_and_predicts(data, tmp_path, spy):
     run = train("conv", data, tmp_path / "run", steps_per_epoch=3, **spy)
     assert record(run)["data"]["validated"] == 2
@@ -178,6 +185,7 @@ def test_a_network_that_always_returns_a_list_trains_validates_and_predicts(data
     assert "embed_width" not in card(run)
 
 
+@pytest.mark.slow
 def test_the_automatic_patch_suits_a_network_that_needs_multiples_of_16(data, tmp_path):
     network = {"_target_": "MedNeXt", "init_filters": 4, "blocks_down": [1] * 4, "blocks_up": [1] * 4, **CHANNELS}
     settings = {"network_def": network | {"kernel_size": 3}, "max_steps": 1, "fold": "all", "patch_size": "auto"}

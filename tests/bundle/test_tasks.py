@@ -54,6 +54,7 @@ def shells(root, task, count=2):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", PAPER)
 def test_every_task_trains_and_predicts(task, tmp_path):
     channels, organs, spacing, window = PAPER[task]
@@ -71,6 +72,7 @@ def test_every_task_trains_and_predicts(task, tmp_path):
     assert load(masks / "s0.nii.gz").shape == (22, 24, 20)
 
 
+@pytest.mark.slow
 def test_overlapping_regions_are_learnt_predicted_and_scored(tmp_path):
     data, run = shells(tmp_path / "data", "Task01", 5), tmp_path / "run"
     small = {"_target_": "torch.nn.Conv3d", "in_channels": 4, "out_channels": "$@plan.out_channels", "kernel_size": 1}
@@ -126,6 +128,7 @@ def test_a_task_comes_before_the_preset_and_after_the_user():
             Settings(task=unknown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "share"), [("lung", 2 / 3), ("liver", 1 / 2)])
 def test_the_share_of_patches_on_an_organ_is_the_task_s(task, share, data):
     flow = open_workflow("training", "swin_unetr", (), {"preset": "cpu", "dataset_dir": data, "task": task})

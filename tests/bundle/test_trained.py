@@ -43,6 +43,7 @@ def test_the_bundle_holds_literal_values_and_no_names_or_paths(trained, data):
         assert found == ["smith"] * (path == trained / "splits_final.json")
 
 
+@pytest.mark.slow
 def test_evaluation_leaves_out_training_patients_even_when_renamed(trained, data, tmp_path):
     held_out = {row["case"] for row in evaluate(trained, data, tmp_path / "a")}
     seen = next(f"smith{i}" for i in range(10) if f"smith{i}" not in held_out)
@@ -54,6 +55,7 @@ def test_evaluation_leaves_out_training_patients_even_when_renamed(trained, data
     assert {row["case"] for row in evaluate(trained, other, tmp_path / "b")} == {"smith1"}
 
 
+@pytest.mark.slow
 def test_evaluation_agrees_with_predict_then_score(trained, tmp_path):
     other = make_dataset(tmp_path / "other", 3, first_seed=50)
     evaluate(trained, other, tmp_path / "a")
@@ -79,6 +81,7 @@ def test_too_few_patients_for_a_fold(tmp_path):
         train("conv", make_dataset(tmp_path / "data", 1), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_bundle_trains_in_place(data, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(BUNDLES / "pool_max", tmp_path / "pool_max"))
     for _ in range(2):
@@ -87,6 +90,7 @@ def test_a_bundle_trains_in_place(data, tmp_path, monkeypatch):
     assert len(list((tmp_path / "out").iterdir())) == 10
 
 
+@pytest.mark.slow
 def test_two_mri_channels_and_label_values_with_gaps(tmp_path):
     root = tmp_path / "data"
     for index in range(5):
@@ -139,6 +143,7 @@ def test_a_failed_validation_still_leaves_the_bundle(data, tmp_path, monkeypatch
     assert (tmp_path / "models" / "model.pt").is_file()
 
 
+@pytest.mark.slow
 def test_whole_scan_validation_during_training_is_recorded(data, tmp_path):
     history = record(train("conv", data, tmp_path, max_steps=5, steps_per_epoch=1, val_interval=2))["history"]
     assert [entry["step"] for entry in history if "scan_dice" in entry] == [2, 4]

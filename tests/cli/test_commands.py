@@ -56,6 +56,7 @@ def test_errors_are_one_line(words, message, tmp_path, monkeypatch, capsys):
     assert line.startswith("error: ") and message in line
 
 
+@pytest.mark.slow
 def test_the_demo_runs_to_its_report(tmp_path):
     assert main(["demo", str(tmp_path), "--cases", "3", "--max_steps", "2"]) == 0
     assert {row["case"] for row in rows(tmp_path / "scores" / "cases.csv")} == {"C_001", "C_002", "C_003"}
@@ -97,6 +98,7 @@ def test_evaluation_refuses_another_fold(trained, data, tmp_path, capsys):
     assert "held out fold 0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_mixer_under_scripts_travels_with_the_bundle(data, tmp_path):
     source = shutil.copytree(BUNDLES / "pool_avg", tmp_path / "source")
     (source / "scripts").mkdir()

@@ -120,6 +120,7 @@ def test_other_people_s_files_are_not_replaced(tmp_path, name):
     assert (tmp_path / name).read_text() == "case\nmine\n"
 
 
+@pytest.mark.slow
 def test_importing_needs_no_torch(tmp_path):
     patient(tmp_path, "a")
     code = "import sys; from voxmix.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
@@ -177,6 +178,7 @@ def labels(root):
     return {load(case.images[0]).astype(int).tobytes(): load(case.label) for case in cases}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["beside", "subfolder", "frames", "series_only"])
 def test_patients_without_uids_each_get_their_own_contours(tmp_path, layout):
     arrays = np.random.default_rng(0).integers(0, 99, (2, 16, 12, 5))
@@ -244,6 +246,7 @@ def test_contours_go_only_to_the_phase_that_they_are_drawn_on(tmp_path, capsys):
     assert len({row["patient"] for row in rows(tmp_path / "data" / "cases.csv")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [False, True])
 def test_a_killed_import_is_refused_until_it_is_run_again(tmp_path, capsys, earlier):
     patient(tmp_path, "a")

@@ -111,6 +111,7 @@ def test_shear_gets_a_warning(tmp_path, capsys):
     assert "sheared" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_real_pelvis_agrees_with_distance_transforms_and_monai(tmp_path, shared):
     paths = [shared / "data" / "pelvis_ct" / f"{name}.nii.gz" for name in ("auto_dl", "manual")]

@@ -57,6 +57,7 @@ def test_two_sets_in_one_file(scan, score, tmp_path, capsys):
     assert "for rectum, both sides are the very same structure" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_label_map_on_either_side(scan, score, tmp_path):
     assert main(["import-dicom", "clinic", "data", "--organs", "organs.yaml"]) == 0
     assert [row["dice"] for row in score("clinic", "data").values()] == ["1.0", "1.0", ""]
@@ -103,6 +104,7 @@ def test_an_organ_that_a_label_map_cannot_hold_gets_a_warning(scan, score, tmp_p
     assert "in the prediction, 100% of rectum goes to earlier organs" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predictions", ["clinic", "again.dcm"])
 def test_an_organ_that_prediction_organs_omit_is_not_scored_against_itself(scan, score, tmp_path, capsys, predictions):
     drawn = {"Rectum": scan.box((1, 5), (1, 5), (1, 2)), "Rectum_DL": scan.box((1, 5), (3, 7), (1, 2))}
@@ -118,6 +120,7 @@ def test_an_organ_that_prediction_organs_omit_is_not_scored_against_itself(scan,
     assert "both sides are the very same structures" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_scores_can_be_handed_over(scan, score, tmp_path):
     out, beside = tmp_path / "out", tmp_path / "out.identifiers.csv"
     score("vendor", "clinic")
@@ -133,6 +136,7 @@ def test_the_scores_can_be_handed_over(scan, score, tmp_path):
     assert score("vendor", "clinic") == 1 and beside.read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zip", "enhanced", "blank", "phases"])
 def test_other_layouts_give_the_same_scores(scan, score, tmp_path, capsys, layout):
     def measures(*words):

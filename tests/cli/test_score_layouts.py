@@ -42,6 +42,7 @@ def predictions(folder, count=3):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_scores_as_the_clean_one_on_either_side(tmp_path, score, capsys, monkeypatch, layout):
     pred, clean, data = predictions(tmp_path / "p"), write_layout(tmp_path / "c", "clean"), tmp_path / "data"
@@ -60,6 +61,7 @@ def test_a_layout_scores_as_the_clean_one_on_either_side(tmp_path, score, capsys
         ] * 3
 
 
+@pytest.mark.slow
 def test_one_case_s_folder_of_masks_pairs_with_a_file_or_a_case_folder(tmp_path, score):
     write_layout(tmp_path / "total", "totalsegmentator")
     write_layout(tmp_path / "clean", "clean")
@@ -74,6 +76,7 @@ def test_one_case_s_folder_of_masks_pairs_with_a_file_or_a_case_folder(tmp_path,
         ]
 
 
+@pytest.mark.slow
 def test_masks_that_are_missing_or_not_scored_are_named(tmp_path, score, capsys):
     masks = write_layout(tmp_path / "other", "mask_folders") / "labels"
     (masks / "p1" / "cube.nii.gz").rename(masks / "p1" / "liver.nii.gz")
@@ -98,6 +101,7 @@ def stored(random, path, array, affine):
     nib.save(turned(nib.Nifti1Image(array, affine), random.choice(ORIENTATIONS)), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_score_does_not_change_with_cropping_padding_or_axis_order(tmp_path, score, monkeypatch, seed):
     monkeypatch.setattr("voxmix.scoring.output.write_score_page", lambda *_, **__: None)

@@ -24,6 +24,7 @@ def findings(root, *grades):
     return [one.message for one in found if one.grade in (grades or ("error", "warning"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_gives_the_voxels_places_and_names_of_the_clean_one(tmp_path, layout):
     dataset = find_cases(root := write_layout(tmp_path / "data", layout))

@@ -26,6 +26,7 @@ def assert_same(found, expected):
     assert (found["label"] != expected["label"]).sum() <= 1  # where two classes tie, rounding decides
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bundle", "settings"),
     [

@@ -49,6 +49,7 @@ def test_a_patch_does_not_load_the_scan(tmp_path):
     assert peak < entry.path("label").stat().st_size / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("hip_left", "hip_right"), ("first", "second")])
 def test_left_stays_left_under_every_augmentation(tmp_path, names):
     root = make_dataset(tmp_path, 2, labels=names)

@@ -39,6 +39,7 @@ def test_clinic_and_seed_fix_the_patient():
         assert not np.array_equal(label.array == PROSTATE, make_phantom(*other, **COARSE)[1].array == PROSTATE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clinic", "seed"), PATIENTS)
 def test_organs_are_whole_and_of_human_size(clinic, seed):
     _, label = phantom(clinic, seed)
@@ -88,6 +89,7 @@ def test_clinics_differ_in_spacing_noise_and_bladder_filling():
     assert len({clinic.spacing for clinic in CLINICS.values()}) == len(CLINICS)
 
 
+@pytest.mark.slow
 def test_another_grid_shows_the_same_patient():
     _, usual = phantom("A", 0)
     _, fine = make_phantom("A", 0, shape=(130, 170, 100), spacing=(1, 1, 1.5))  # more than one slab
@@ -109,6 +111,7 @@ def test_a_long_scan_has_a_trunk_above_and_two_legs_below():
     assert [ndimage.label(image.array[..., end] > -500)[1] for end in (0, -1)] == [2, 1]
 
 
+@pytest.mark.slow
 def test_the_data_set_reads_back(tmp_path):
     write_phantoms(tmp_path, {"A": 2, "C": 1})
     description = json.loads((tmp_path / "dataset.json").read_text())

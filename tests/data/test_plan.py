@@ -29,6 +29,7 @@ def test_repeat_scans_and_copies_share_a_fold(tmp_path):
     assert len(set(folds.values())) == 3
 
 
+@pytest.mark.slow
 def test_held_out_cases_do_not_touch_the_plan(data, trained, tmp_path):
     root = shutil.copytree(data, tmp_path / "data")
     cases, surveys = surveyed(root)

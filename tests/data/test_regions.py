@@ -120,6 +120,7 @@ def test_the_largest_piece_is_kept_of_each_organ_with_what_lies_in_it(tmp_path):
     assert kept["pred"].ravel().tolist() == [1, 4, 1, 0, 0, 0, 2, 7, 2, 2, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_check_passes_and_score_gives_a_row_per_region(tmp_path, system, capsys):
     labels, data = SYSTEMS[system][0], write(tmp_path / "data", 1, *SYSTEMS[system])

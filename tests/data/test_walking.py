@@ -59,6 +59,7 @@ def test_a_zip_that_holds_dicom_is_told_by_its_content(tmp_path):
     assert "2 archive(s)" in said and "a.ZIP" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lost.mgz", "lost.npy", "lost.tar.gz", "lost.7z", "lost.img", "deep/lost.mnc"])
 def test_check_and_score_name_what_they_do_not_read(root, tmp_path, capsys, name):
     for folder in ("imagesTr", "labelsTr"):
@@ -103,6 +104,7 @@ def test_an_unfinished_import_is_refused(root, tmp_path, capsys):
         assert "This import did not finish" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_deeply_nested_files_get_a_message(root, tmp_path, capsys):
     for name in ("names.yaml", "dataset.json"):
         (root / name).write_text("[" * 100_000 + "]" * 100_000)

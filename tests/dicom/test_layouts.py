@@ -162,6 +162,7 @@ def test_a_faulty_zip_says_why_and_costs_no_other_series(tmp_path):
     np.testing.assert_array_equal(scan.series().read().array, scan.array)
 
 
+@pytest.mark.slow
 def test_a_zip_with_a_changed_byte_never_gives_another_scan(tmp_path):
     scan = write_scan(tmp_path / "a")
     whole, refused = zipped(scan.folder).read_bytes(), 0
@@ -191,6 +192,7 @@ def test_an_unreadable_subfolder_is_an_error_that_names_it(tmp_path, monkeypatch
         read_export(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modality", ["CT", "MR"])
 @pytest.mark.parametrize("position", POSITIONS)
 def test_an_enhanced_file_is_read_as_itk_reads_it_and_its_slices(tmp_path, position, modality):
@@ -240,6 +242,7 @@ def test_an_enhanced_file_with_a_gap_or_a_cut_is_refused(tmp_path):
             scan.series().read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multi_frame", [False, True])
 @pytest.mark.parametrize(
     "steps", [[2] * 3 + [4] * 3, [5] * 2 + [2.5] * 4 + [5] * 3, [3] * 3 + [5] * 2, [5] * 3 + [3.75] + [2.5] * 4]
@@ -263,6 +266,7 @@ def test_a_changing_step_gives_the_scan_that_an_even_step_gives(tmp_path, steps,
     assert "its slice step changes" in scan.series().notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_lost_slices_are_never_taken_for_a_changing_step(tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -278,6 +282,7 @@ def test_lost_slices_are_never_taken_for_a_changing_step(tmp_path, seed):
         scan.series().read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keyword", "values", "wanted", "listed"),
     [

@@ -25,6 +25,7 @@ def imported(exports, tmp_path, organs):
     return label
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["STS_002", "STS_008"])
 def test_ibsi_s_masks_are_reproduced_exactly(shared, tmp_path, name):
     folder = shared / "data" / "rtstruct" / name
@@ -40,6 +41,7 @@ def test_the_eclipse_file_lists_its_structures_and_misses_its_ct(shared, tmp_pat
     assert "series that it was drawn on is missing" in said.err and "1.2.246" not in said.out + said.err
 
 
+@pytest.mark.slow
 def test_the_pelvis_comes_in_and_plastimatch_reads_what_goes_out(shared, tmp_path):
     with tarfile.open(shared / "data" / "pelvis_ct" / "dicom.tar.xz") as archive:
         archive.extractall(tmp_path / "export", filter="data")

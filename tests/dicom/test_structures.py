@@ -54,6 +54,7 @@ def area(points):
     return np.linalg.norm(np.cross(points, np.roll(points, -1, axis=0)).sum(axis=0)) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 @pytest.mark.parametrize("seed", range(len(GEOMETRIES)))
 def test_any_mask_comes_back_exactly(tmp_path, seed, kind):
@@ -272,6 +273,7 @@ def test_crossing_contours_give_their_union(tmp_path):
     assert read(scan)[0].sum() == 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_only_a_contour_wholly_inside_another_is_a_hole(tmp_path, seed):
     """Discs, of which geometry tells whether one is inside another."""

@@ -18,6 +18,7 @@ def through_a_threshold(path, plan, out):
     return nib.load(SaveImageAsMaskd(out)(ToScanGridd(plan)(item))["pred_path"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finer", [1, 3])
 def test_the_mask_is_on_the_scan_s_grid_in_all_48_orders(tmp_path, finer):
     shape = np.zeros((11, 13, 17), np.uint8)

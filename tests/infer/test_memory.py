@@ -25,6 +25,7 @@ def many(organs, **changes):
     return make_plan(label_values=values, label_names=list(map(str, values)), **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_leading_classes_are_those_of_the_full_sum(seed):
     random = np.random.default_rng(seed)
@@ -38,6 +39,7 @@ def test_the_leading_classes_are_those_of_the_full_sum(seed):
     np.testing.assert_allclose(kept[:, :].sum(0), 1, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mirror_dims", [[], [1]])
 def test_of_many_classes_only_one_window_holds_them_all(mirror_dims, monkeypatch):
     held, add = [], Tiles.add

@@ -59,6 +59,7 @@ def segment(image, locator, mode="located", plan=PLAN):
     return result[0].max(0).indices.numpy(), sum(passes), search.regions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_every_setting_gives_the_same_mask_in_ever_more_passes(seed):
     image, label = scene(seed)
@@ -78,6 +79,7 @@ def test_a_mask_that_touches_the_edge_widens_the_search(seed):
     assert len(regions) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["none", "unsure", "one organ unseen", "elsewhere"])
 def test_a_locator_that_fails_loses_no_organ(fault):
     image, label = scene(0)

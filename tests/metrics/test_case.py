@@ -49,6 +49,7 @@ def test_distances_equal_brute_force(seed):
     assert found.mean_distance_mm == pytest.approx(np.mean([*there, *back]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_equal_to_stock_monai(seed):

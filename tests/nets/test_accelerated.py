@@ -31,6 +31,7 @@ def assert_within(share, found, expected):
         assert (one - other).norm() < share * other.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MIXERS, "unet"])
 @pytest.mark.parametrize(
     ("device", "dtype"),
@@ -44,6 +45,7 @@ def test_results_stay_near_those_of_a_cpu_in_32_bits(kind, device, dtype):
     assert_within(0.15, found, logits_and_gradient(*build(kind, "cpu")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "device", "backend"),
     [("attention", "cpu", "eager"), *(pytest.param(kind, "cuda", "inductor", marks=needs_gpu) for kind in MIXERS)],

@@ -32,6 +32,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients(name):
     assert next_with == next_without
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["attention", "unet"])
 def test_a_network_with_checkpointing_can_be_scripted(name):
     network, image = NETWORKS[name](checkpointing=True).eval(), torch.randn(1, 1, 8, 16, 24)

@@ -107,6 +107,7 @@ def test_attention_by_windows(grid, biased, small_pieces):
         assert_near(layer(x), layer.double()(x.double()))  # the kernels take only 32 bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [True, False])
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_a_whole_pass_matches_the_plain_form_after_the_weights_change(mixer, norm, small_pieces):

@@ -33,6 +33,7 @@ def allocated(network):
     return max(itertools.accumulate(changes)) + 3 * sum(weight.nbytes for weight in network.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_estimate_is_near_a_real_step(name):
     network = NETWORKS[name]()
@@ -55,6 +56,7 @@ def test_only_trained_weights_have_gradients_and_optimiser_state():
     assert step_memory(network, (1, 1, 1, 1, 1), "cpu") == pytest.approx(4e6, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["checkpointed", "unet"])
 def test_mixed_precision_saves_memory_on_a_gpu_alone(name):
     with torch.device("meta"):

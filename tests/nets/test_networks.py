@@ -13,6 +13,7 @@ from voxmix.nets.position import ReferenceSinusoid, SinusoidPosition
 SMALL = {"embed_width": 8, "width": 8, "heads": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(17, 30, 45), (4, 64, 64), (1, 1, 1)])
 @pytest.mark.parametrize("kind", [*MIXERS, "learned", "sinusoid", "unet"])
 def test_a_network_takes_an_input_of_any_size(kind, shape):

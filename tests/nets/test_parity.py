@@ -38,6 +38,7 @@ def load(shared, name, **changes):
     return MixerUNet(patch_size=image.shape[2:], **settings), state, image, arrays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARITY)
 def test_both_heads_match_the_reference(shared, name):
     network, state, image, arrays = load(shared, name)

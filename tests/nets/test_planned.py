@@ -20,6 +20,7 @@ def test_a_slice_stays_flat_whatever_its_spacing():
     assert topology([0.1, 1, 1], [1, 16, 16]) == ([[1, 1, 1], [1, 2, 2], [1, 2, 2]], [[1, 3, 3]] * 3)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 19, 9)])
 def test_any_size_works_also_in_torchscript(residual, shape):

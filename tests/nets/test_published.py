@@ -48,6 +48,7 @@ def test_counts_equal_those_of_the_reference_definitions(name, whole, ablated):
         assert ablated is None or count_parameters(build(name, out_channels=4, ablate=True, **size)) == ablated
 
 
+@pytest.mark.slow
 @sixteen
 def test_every_parameter_gets_a_gradient_at_any_size_and_channel_count(name, ablate):
     shape = (2, 35, 40) if NETWORKS[name].multiple[0] == 1 else (33, 34, 35) if name == "nnformer" else (17, 20, 35)
@@ -62,6 +63,7 @@ def test_every_parameter_gets_a_gradient_at_any_size_and_channel_count(name, abl
     assert first.min() < 0  # logits, not a softmax
 
 
+@pytest.mark.slow
 @sixteen
 def test_it_overfits_a_phantom(name, ablate):
     image, label = (torch.from_numpy(one) for one in blobs(0))
@@ -128,6 +130,7 @@ def test_without_offsets_every_token_samples_its_own_voxel():
         torch.testing.assert_close(attention(tokens, tokens, [(3, 4, 5)]), attention.proj(attention.values(tokens)))
 
 
+@pytest.mark.slow
 def test_swin_unetr_is_monai_s_under_the_same_names():
     ours = published.SwinUNETR(out_channels=3, width=12, window=2).eval()
     stock = nets.SwinUNETR(1, 3, feature_size=12, window_size=2).eval()

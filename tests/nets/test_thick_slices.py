@@ -38,6 +38,7 @@ def test_the_lower_stages_of_a_mixed_network_see_the_neighbouring_slices(kind):
     assert image.grad[:, :, 3].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [FLAT, MIXED])
 @pytest.mark.parametrize("kind", ["attention", "max_pool", "compact"])
 def test_it_can_be_scripted(kind, levels):

@@ -26,6 +26,7 @@ def old(tmp_path, monkeypatch):
     sys.modules.pop("own_mixer", None)
 
 
+@pytest.mark.slow
 def test_a_trained_bundle_and_its_zip_give_the_same_masks(old):
     zipfile.ZipFile(old / "packed.zip").extractall(old)
     for name in ("trained", "packed"):
@@ -40,6 +41,7 @@ def test_a_trained_bundle_and_its_zip_give_the_same_masks(old):
     assert len(list((old / "masks").glob("*.probabilities.nii.gz"))) == 6
 
 
+@pytest.mark.slow
 def test_a_trained_bundle_is_known_as_finished_evaluates_and_trains_again(old, capsys):
     train("conv", old / "data", old / "trained", max_steps=150, **NARROW | {"embed_width": 8, "width": 8})
     assert "already finished" in capsys.readouterr().err
@@ -52,6 +54,7 @@ def test_a_trained_bundle_is_known_as_finished_evaluates_and_trains_again(old, c
     assert record(train(again, old / "data", old / "third", embed_width=8))["steps"] == 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes(old, capsys):
     train("conv", old / "data", old / "interrupted", max_steps=4, **NARROW)
     assert "Resuming from step 1" in capsys.readouterr().err
@@ -62,6 +65,7 @@ def test_an_interrupted_run_resumes(old, capsys):
     assert "Resuming from step 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_split_in_the_data_set_changes_no_stored_run(old, capsys):
     (old / "data" / "splits_final.json").write_text('[{"train": ["smith0"], "val": ["smith1"]}]')
     train("conv", old / "data", old / "interrupted", max_steps=4, **NARROW)
@@ -74,6 +78,7 @@ def test_a_split_in_the_data_set_changes_no_stored_run(old, capsys):
     assert "splits_final.json is not used" in (old / "study" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_study_gives_the_same_report_and_trains_nothing(old):
     tables = [old / "study" / "results.csv", old / "study" / "comparisons.csv", *old.glob("study/tables/*.csv")]
     before, models = list(map(rows, tables)), {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")}
@@ -86,6 +91,7 @@ def test_a_study_gives_the_same_report_and_trains_nothing(old):
         assert "8 run(s) were trained by voxmix 0.3 or earlier" in (old / "study" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_encoder_is_fine_tuned(old):
     run = train("conv", old / "data", old / "tuned", pretrained=old / "encoder", embed_width=4, freeze_encoder=True)
     encoder = {key.removeprefix("encoder."): one for key, one in weights(old / "encoder").items()}

@@ -36,6 +36,7 @@ def test_every_value_lies_on_its_axis(values):
     assert all(0 <= distance_scale(distances).place(value) <= 100 for value in distances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "history",
     [

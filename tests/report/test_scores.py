@@ -54,6 +54,7 @@ def test_hostile_names_stay_text(tmp_path, files):
     assert (rows[0]["case"], rows[0]["volume_error_percent"]) == (f"'{case}", "-100.0")
 
 
+@pytest.mark.slow
 def test_only_the_best_median_and_worst_case_are_read(tmp_path, files):
     scores = [row for shift in (3, 0, 4, 2, 1) for row in score_case(f"s{shift}", bar(shift), bar(), {1: "organ"})]
     gone = CaseFiles(tmp_path / "gone.nii", tmp_path / "gone.nii")

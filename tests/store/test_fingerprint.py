@@ -49,6 +49,7 @@ def interrupted(bundle, data, out, **settings):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -66,6 +67,7 @@ def test_an_upgrade_stops_a_resume_until_the_user_keeps_the_run(data, tmp_path, 
     assert "Resumed after a change in" in (run / "docs" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_comments_reports_and_other_networks_are_no_change(data, tmp_path, upgrade):
     run = interrupted("conv", data, tmp_path / "run")
     upgrade("nets/mixers.py", "class ", "# a comment\nclass ")
@@ -82,6 +84,7 @@ def test_keeping_a_run_does_not_cover_other_settings(data, tmp_path):
         train("conv", data, run, keep_old=True, amp_dtype="bfloat16", **QUICK)
 
 
+@pytest.mark.slow
 def test_a_bundle_s_own_script_counts_for_a_resume_a_finished_run_and_a_mask(data, tmp_path, capsys):
     bundle = shutil.copytree(BUNDLES / "transformer", tmp_path / "mine")
     (bundle / "scripts").mkdir()
@@ -118,6 +121,7 @@ def test_an_expression_counts_by_its_value_and_a_file_by_its_content(data, tmp_p
         train("conv", data, run, **QUICK, **own)
 
 
+@pytest.mark.slow
 def test_keep_best_is_refused_on_a_finished_run_and_taken_on_a_resume(data, tmp_path):
     settings = NARROW | {"steps_per_epoch": 1, "checkpoint_minutes": 0}
     done = train("conv", data, tmp_path / "done", **settings)
@@ -185,6 +189,7 @@ def test_after_an_upgrade_a_study_asks_and_its_report_says_what_was_kept(data, t
     assert trained_arms(file, keep_old=True) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -57,6 +57,7 @@ def test_json_with_tabs_means_the_same(tmp_path):
     assert meaning(read(tmp_path, text, "study.json")) == meaning(read(tmp_path, SHORTEST))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -75,6 +75,7 @@ def with_own_parts(tmp_path, monkeypatch):
     sys.modules.pop("own_parts", None)
 
 
+@pytest.mark.slow
 def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_path, with_own_parts):
     arms = {"crash": own("crash"), "one": own(tmp_path / "one"), "wide": own(tmp_path / "wide", width=9)}
     arms["mixer"] = {"mixer": {"_target_": "own_parts.Mixer"}}
@@ -103,6 +104,7 @@ def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_pat
     assert not any(cell.task.trained for cell in Matrix(read_study(file), out / "runs").cells)
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_to_the_same_results_and_then_runs_only_what_is_new(sites, tmp_path):
     settings = SMALL | {"max_steps": 40, "checkpoint_minutes": 0}
     file, killed, calm = write(tmp_path, sites, seeds=[0, 1], train=settings), tmp_path / "killed", tmp_path / "calm"
@@ -130,6 +132,7 @@ def test_a_killed_study_resumes_to_the_same_results_and_then_runs_only_what_is_n
     assert (rescored.trained, rescored.done) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_dry_run_measures_and_writes_nothing(sites, tmp_path, capsys):
     run_study(write(tmp_path, sites, scales=[2, "all"], seeds=[0, 1]), tmp_path / "out", dry_run=True)
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
@@ -141,6 +144,7 @@ def test_the_dry_run_measures_and_writes_nothing(sites, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_widths_are_solved_to_within_two_percent(sites, tmp_path, with_own_parts):
     arms = {"transformer": None, "conv_matched": None, "pool_max": {"match_parameters": True}, "conv": None}
     arms["own"] = own("unused", width=4) | {"match_parameters": True}
@@ -155,6 +159,7 @@ def test_pretraining_is_shared_between_scales(sites, tmp_path):
     assert len({(cell.seed, cell.task.needs) for cell in matrix.cells if cell.pretraining}) == 2
 
 
+@pytest.mark.slow
 def test_an_arm_keeps_its_own_settings_through_flags_and_pretraining(sites, tmp_path):
     arms = {
         "conv": None,
@@ -169,6 +174,7 @@ def test_an_arm_keeps_its_own_settings_through_flags_and_pretraining(sites, tmp_
     assert [cell.task.changes["learning_rate"] for cell in matrix.cells if cell.pretraining] == [0.5, 0.1, 0.5]
 
 
+@pytest.mark.slow
 def test_a_bundle_cannot_bring_in_what_the_file_may_not(sites, tmp_path):
     config = shutil.copytree(BUNDLES / "conv", tmp_path / "mine") / "configs" / "train.json"
     config.write_text(config.read_text().replace('"pretrained": null', '"pretrained": "hippocampus"'))
@@ -190,6 +196,7 @@ def test_a_network_by_its_short_name_gets_its_channels_and_a_broken_module_is_na
         plan(tmp_path, sites, arms={"net": own("log")})
 
 
+@pytest.mark.slow
 def test_leaks_through_pretraining_stop_the_study(sites, tmp_path):
     other = make_dataset(tmp_path / "other", 2, first_seed=6)  # its smith0 is the test site's smith6
     bundle = train("conv", other, tmp_path / "bundle", fold="all")
@@ -242,6 +249,7 @@ def test_slurm_options_become_those_of_sbatch(sites, tmp_path):
     assert any(line.startswith("srun ") and "--cpus-per-task=8" in line for line in script.splitlines())
 
 
+@pytest.mark.slow
 def test_an_ablation_and_a_self_supervised_start_run_to_their_tables(sites, tmp_path):
     scans = make_dataset(tmp_path / "unlabelled", 2, first_seed=50) / "imagesTr"
     arms = ["transformer", {"bundle": "transformer", "ablate": True}]
@@ -267,6 +275,7 @@ def test_self_supervision_is_under_the_same_leakage_check(sites, tmp_path):
     assert (first.bundle, first.changes["encoder"]) == ("swin_unetr_pretrain", "conv")
 
 
+@pytest.mark.slow
 def test_another_dicom_series_of_a_test_patient_is_a_leak(tmp_path):
     for index in range(4):
         voxels = [blobs(seed)[0].round().astype(int) for seed in (index, index + 50)]

@@ -46,6 +46,7 @@ def assert_parity(surveys, classes, plans):
         assert sum(one.numel() for one in network.parameters()) == theirs["parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MADE_UP)
 def test_made_up_scans_are_planned_as_nnunet_plans_them(name):
     assert_parity(surveys_of(PARITY[name]["scans"]), PARITY[name]["classes"], PARITY[name]["plans"])

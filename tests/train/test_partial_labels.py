@@ -35,6 +35,7 @@ def test_the_loss_does_not_punish_finding_an_undrawn_organ(root):
     assert loss_of_finding_everything(root) == pytest.approx(-1, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_scores_leave_an_undrawn_organ_out(root, trained, tmp_path):
     def statuses():
         return [row["status"] for row in evaluate(trained, root, tmp_path / "out") if row["organ"] == "cube"]

@@ -58,6 +58,7 @@ def test_a_crop_holds_its_foreground_voxel_and_no_padding(seed):
     assert crop.min() > 0.999 and crop.max() > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize("name", ["swin_unetr", "transformer", "posenc_learned", "conv", "pool_avg", "unet"])
 def test_the_tasks_train_all_of_an_encoder_and_keep_nothing_else(name, skips):

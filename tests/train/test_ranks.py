@@ -26,6 +26,7 @@ def torchrun(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_two_ranks_compute_the_gradient_of_the_joined_batch(data, tmp_path, torchrun):
     data = shutil.copytree(data, tmp_path / "data")
     for index in range(0, 10, 2):
@@ -40,12 +41,14 @@ def test_two_ranks_compute_the_gradient_of_the_joined_batch(data, tmp_path, torc
         torch.testing.assert_close(found, alone, atol=1e-5, rtol=1e-3, check_device=False)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_reaches_every_rank_whole_and_is_held_once(tmp_path, torchrun):
     torchrun("--nproc_per_node=2", ONE_STEP.with_name("share_state.py"), tmp_path)
     first, second = (float((tmp_path / f"growth{rank}").read_text()) for rank in range(2))
     assert first < 0.2 and second < 1.2
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_disks_train_and_share_the_validation(data, tmp_path, torchrun):
     files = [str(BUNDLES / "conv" / "configs" / name) for name in ("train.json", "multi_gpu_train.json")]
     settings = TINY | {"max_steps": 4, "steps_per_epoch": 2, "val_interval": 1}

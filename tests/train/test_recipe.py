@@ -50,6 +50,7 @@ def test_gradients_are_clipped(data, tmp_path):
     assert norm.item() == pytest.approx(1e-3, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_time_limit_ends_the_run_with_the_rate_run_down(data, tmp_path, monkeypatch):
     class Clock:  # every look at it takes a second
         now = 0
@@ -83,6 +84,7 @@ def test_tensorboard_holds_the_learning_curve(trained):
     assert (trained / "docs" / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_full_size_transformer_takes_a_step_on_a_real_pelvis(shared, tmp_path):
     for folder, name in (("images", "cropped_image"), ("labels", "cropped_label")):
         (tmp_path / "data" / folder).mkdir(parents=True)

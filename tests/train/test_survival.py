@@ -45,12 +45,14 @@ def stopped(data, tmp_path, at_step):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_and_another_seed_does_not(data, tmp_path):
     first, again, other = (train("transformer", data, tmp_path / str(i), seed=seed) for i, seed in enumerate([1, 1, 2]))
     assert same_weights(first, again)
     assert (weights(first)["embed.conv2.weight"] - weights(other)["embed.conv2.weight"]).abs().mean() > 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bundle", "workers"), [("conv", 0), ("pool_max", 2)])
 def test_three_steps_and_three_more_equal_six(data, tmp_path, at_step, bundle, workers):
     settings = {"max_steps": 6, "steps_per_epoch": 2, "drop_path": 0.3, "num_workers": workers}
@@ -64,6 +66,7 @@ def test_three_steps_and_three_more_equal_six(data, tmp_path, at_step, bundle, w
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_twenty_sigkills_change_no_bit(data, tmp_path):
     result = python(Path(__file__).with_name("killer.py"), data, tmp_path / "killed", 90)
     assert result.returncode == 0, result.stderr
@@ -84,6 +87,7 @@ def test_a_truncated_checkpoint_is_named_and_kept(stopped, data):
     assert record(train("conv", data, stopped, max_steps=6, overwrite=True))["steps"] == 6
 
 
+@pytest.mark.slow
 def test_changed_settings_and_data_are_refused_by_name(stopped, data, tmp_path):
     with pytest.raises(VoxmixError, match=r"learning_rate \(0.003 then, 0.1 now\), max_steps \(6 then, 9 now\)"):
         train("conv", data, stopped, max_steps=9, learning_rate=0.1)
@@ -98,6 +102,7 @@ def test_changed_settings_and_data_are_refused_by_name(stopped, data, tmp_path):
     assert record(train("conv", elsewhere, stopped, max_steps=6, num_workers=1))["steps"] == 6
 
 
+@pytest.mark.slow
 def test_the_best_score_outlives_a_restart(data, tmp_path, at_step, monkeypatch):
     scores = {1: 0.2, 2: 0.9, 3: 0.3, 4: 0.5}
     monkeypatch.setattr(PatchMonitor, "__call__", lambda _, engine: {"val_dice": scores[engine.state.iteration]})
@@ -109,6 +114,7 @@ def test_the_best_score_outlives_a_restart(data, tmp_path, at_step, monkeypatch)
     assert all(torch.equal(tensor, best["network"][name]) for name, tensor in weights(tmp_path).items())
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_overwritten_unasked(data, tmp_path):
     model = train("conv", data, tmp_path) / "models" / "model.pt"
     written = model.stat().st_mtime_ns

@@ -42,6 +42,7 @@ def simulate(seeds, effect, *, margin=0.03, new_sd=0.01, patient_sd=0.0):
     return rates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [2, 3])
 def test_identical_arms_seldom_have_a_winner(seeds):
     rates = simulate(seeds, 0)
@@ -50,6 +51,7 @@ def test_identical_arms_seldom_have_a_winner(seeds):
     assert rates["covered"] >= {2: 0.92, 3: 0.935}[seeds]
 
 
+@pytest.mark.slow
 def test_five_seeds_find_three_points_and_seldom_put_them_within_that_margin():
     rates = simulate(5, 0.03)
     assert rates["better"] >= 0.8

@@ -83,6 +83,7 @@ def written(tmp_path_factory):
     return out, write_study(out, outcome)
 
 
+@pytest.mark.slow
 def test_the_statistics_can_be_repeated_from_the_csv(written):
     scores, comparisons = read(written[0] / "results.csv"), read(written[0] / "comparisons.csv")
     assert list(scores[0])[:7] == ["arm", "scale", "seed", "case", "organ", "dice", "hd95_mm"]
@@ -175,6 +176,7 @@ def test_fairness_gives_the_gap_and_warns_of_other_patches():
     assert unfair_pairs(outcome, ["10"])[0].endswith(": c and a differ in steps.")
 
 
+@pytest.mark.slow
 def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     image, label = make_phantom(spacing=(8, 8, 8))
     paths = [tmp_path / folder / "c0.nii.gz" for folder in ("images", "labels", "masks")]
@@ -205,6 +207,7 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     assert not list((out / "tables").glob("dice*"))
 
 
+@pytest.mark.slow
 def test_the_report_needs_no_torch():
     code = "import sys, voxmix.report.study.write; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
@@ -224,6 +227,7 @@ def ablated_study(**options):
     return altered(outcome, lambda run: (run.arm, run.seed) == ("y", 0), status="failed", scores=(), cost=None)
 
 
+@pytest.mark.slow
 def test_the_ablation_table_sets_each_network_against_itself(tmp_path):
     outcome = ablated_study(metrics=("dice", "surface_dice"))
     write_study(tmp_path, outcome)
