@@ -35,6 +35,7 @@ def test_an_array_in_any_axis_order_gives_the_command_s_mask(model, trained, tmp
         np.testing.assert_array_equal(model.predict(form, AFFINE).mask, mask.dataobj)
 
 
+@pytest.mark.slow
 def test_probabilities_lie_on_the_scan_s_grid_in_python_and_on_disk(model, trained, tmp_path, capsys):
     scan = turned(nib.Nifti1Image(blobs(71)[0], AFFINE), "ILP")
     found = model.predict(scan.get_fdata(), scan.affine, probabilities=True)
@@ -93,6 +94,7 @@ def test_two_arrays_are_scored_in_millimetres():
             voxmix.score(*wrong)
 
 
+@pytest.mark.slow
 def test_training_from_python_is_the_command_s(data, tmp_path):
     run = voxmix.train("conv", str(data), str(tmp_path / "python"), max_steps=3, **TINY | NARROW)
     assert same_weights(run, train("conv", data, tmp_path / "command", **NARROW))

@@ -130,6 +130,7 @@ def test_false_never_means_true(word):
     assert not Settings(ablate=word).ablate
 
 
+@pytest.mark.slow
 def test_a_user_s_network_loses_the_modules_that_are_named(data, tmp_path):
     own = {"network_def": VIT, "patch_size": [16, 16, 32], "network_def#img_size": [16, 16, 32]}
     with pytest.raises(VoxmixError, match=r"--ablate 'vit\.blocks\.\*'"):

@@ -30,6 +30,7 @@ def test_dicom_output_holds_the_mask_of_the_same_scan_as_nifti(trained, tmp_path
     np.testing.assert_array_equal(load(predict(trained, scan.folder, tmp_path / "masks") / label.name), expected)
 
 
+@pytest.mark.slow
 def test_a_bad_series_is_reported_and_a_rerun_does_only_what_is_missing(trained, tmp_path, capsys):
     export(tmp_path / "scans" / "Müller")
     bad, out = export(tmp_path / "scans" / "MRN4711", 1), tmp_path / "out"
@@ -80,6 +81,7 @@ def masks(out):
     return [load(path) for path in sorted(out.glob("*.nii.gz"), key=lambda path: path.stat().st_mtime_ns)]
 
 
+@pytest.mark.slow
 def test_two_patients_without_uids_get_two_masks_in_a_folder_that_names_nobody(trained, tmp_path):
     for seed in range(2):
         blank(export(tmp_path / "scans", seed).folder, "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")

@@ -47,6 +47,7 @@ def test_a_published_network_exports_by_tracing(name, data, tmp_path):
     torch.testing.assert_close(torch.jit.load(run / "models" / "model.ts")(image), network(image), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_parts_work_as_monai_deploy_uses_them(trained, data, tmp_path):
     """Without ``initialize``, and without the transforms that it drops by name."""
     parser = monai.bundle.ConfigParser()
@@ -66,6 +67,7 @@ def test_the_parts_work_as_monai_deploy_uses_them(trained, data, tmp_path):
     np.testing.assert_array_equal(apply("postprocessing", "SaveImage", item)["pred"][0], expected)
 
 
+@pytest.mark.slow
 def test_the_ids_that_monai_label_overrides(data, tmp_path):
     items = [{key: str(data / f"{key}sTr" / f"smith{i}.nii.gz") for key in ("image", "label")} for i in range(4)]
     overrides = {"train#dataset#data": items[:3], "validate#dataset#data": items[3:], "train#trainer#max_epochs": 2}

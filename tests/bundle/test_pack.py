@@ -23,6 +23,7 @@ from voxmix.errors import VoxmixError
 from voxmix.store.pack import pack
 
 
+@pytest.mark.slow
 def test_a_zip_is_reproducible_and_holds_only_what_is_fit_to_share(trained, data, tmp_path):
     used = shutil.copytree(trained, tmp_path / "used", copy_function=shutil.copy)
     predict(used, data, used / "masks")

@@ -17,6 +17,7 @@ def times(folder):
     return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_one_bad_scan_is_reported_and_a_rerun_does_only_what_is_missing(trained, tmp_path, capsys):
     scans, out = make_dataset(tmp_path / "data", 4) / "imagesTr", tmp_path / "out"
     (scans / "smith1.nii.gz").write_bytes(b"junk")
@@ -125,6 +126,7 @@ def test_a_scan_too_large_for_the_memory_does_not_stop_the_others(trained, tmp_p
     assert len(times(tmp_path / "out")) == 2
 
 
+@pytest.mark.slow
 def test_one_run_s_config_does_not_take_another_s_weights(trained, data, tmp_path):
     other = train("conv", data, tmp_path / "other", seed=1)
     with pytest.raises(RuntimeError) as caught:

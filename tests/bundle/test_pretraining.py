@@ -82,6 +82,7 @@ def test_it_resumes_to_the_same_weights_and_history(pretrained, scans, tmp_path)
     assert record(tmp_path)["history"] == record(pretrained)["history"]
 
 
+@pytest.mark.slow
 def test_it_is_evaluated_on_unseen_scans_and_refuses_to_segment(pretrained, scans, data, tmp_path):
     run_bundle("evaluation", pretrained, scans, tmp_path / "scores")
     [row] = rows(tmp_path / "scores" / "pretext.csv")
@@ -135,6 +136,7 @@ def swin_file():
     return {"epoch": 3, "state_dict": state | {"module.rotation_head.weight": torch.zeros(4, 192)}}
 
 
+@pytest.mark.slow
 def test_a_file_in_monai_s_layout_loads_as_monai_loads_it(swin_file, data, tmp_path):
     torch.save(swin_file, path := tmp_path / "model_swinvit.pt")
     stock = SwinUNETR(1, 3, feature_size=12, window_size=4, num_heads=(1, 2, 4, 8))

@@ -195,12 +195,14 @@ def test_the_automatic_patch_suits_a_network_that_needs_multiples_of_16(data, tm
         train("conv", data, tmp_path / "given", **settings | {"patch_size": [24] * 3})
 
 
+@pytest.mark.slow
 def test_the_card_gives_the_rate_that_ran_and_an_idle_setting_is_named(data, tmp_path, capsys):
     run = train("conv", data, tmp_path / "run", learning_rate=0.1, **NARROW, **{"optimizer#lr": 0.25})
     assert "learning_rate 0.25" in card(run)
     assert "warning: learning_rate will have no effect" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -69,6 +69,7 @@ def test_evaluation_refuses_labels_that_mean_something_else(trained, tmp_path):
         evaluate(trained, swapped, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_fold_all_trains_on_everything(data, tmp_path):
     run = train("conv", data, tmp_path / "run", fold="all")
     assert (record(run)["data"]["cases"], record(run)["validation"]) == (10, {})
@@ -128,6 +129,7 @@ def test_evaluation_refuses_channels_in_another_order_under_other_spellings(tmp_
             cases.require_fit(cases.require(), make_plan(channels=channels))
 
 
+@pytest.mark.slow
 def test_a_repair_and_a_data_list_stay_with_their_run(data, tmp_path):
     items = [{key: str(data / f"{key}sTr" / f"smith{i}.nii.gz") for key in ("image", "label")} for i in range(3)]
     run = train("conv", data, tmp_path, repair="copy_header", fold="all", mine=items, **{"train#dataset#data": "@mine"})
@@ -136,6 +138,7 @@ def test_a_repair_and_a_data_list_stay_with_their_run(data, tmp_path):
     assert "smith" not in config and "copy_header" not in config
 
 
+@pytest.mark.slow
 def test_a_failed_validation_still_leaves_the_bundle(data, tmp_path, monkeypatch):
     monkeypatch.setattr(SlidingWindows, "__call__", lambda *_: np.empty(2**50))
     with pytest.raises(VoxmixError, match="the bundle is written, but in its validation 2 of 2 scans failed"):

@@ -19,6 +19,7 @@ def test_list_gives_size_cost_and_weights(trained, capsys):
     assert (own[1], own[3]) == (f"{record(trained)['parameters']:,}", "yes")
 
 
+@pytest.mark.slow
 def test_train_takes_overrides_and_an_overlay(data, tmp_path):
     (tmp_path / "own.yaml").write_text("\ufeff# mine\r\nlearning_rate: 1e-3\r\nseed: 5\r\n")
     words = [

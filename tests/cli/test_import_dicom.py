@@ -221,6 +221,7 @@ def test_another_patient_with_the_same_series_uid_replaces_nobody(tmp_path, caps
     assert run(tmp_path, ORGANS, "--overwrite") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zip", "enhanced", "phases"])
 def test_other_layouts_give_the_same_data_set(tmp_path, layout):
     patient(tmp_path / "clean", "a")
@@ -263,6 +264,7 @@ def test_a_killed_import_is_refused_until_it_is_run_again(tmp_path, capsys, earl
     assert run(tmp_path, ORGANS, "--modality", "MR") == 1 and main(["check", str(tmp_path / "data")]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["", "Bladder; rectum"])
 def test_a_changed_case_keeps_the_cell_that_the_user_edited(tmp_path, capsys, cell):
     scan, organs, table = patient(tmp_path, "a", []), ORGANS + "rectum:", tmp_path / "data" / "cases.csv"

@@ -44,6 +44,7 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", ["", "labelsTr"])
 def test_a_data_set_gives_names_images_and_missing_contours(tmp_path, data, capsys, inside):
     save(tmp_path / "pred" / "A.nii", organs(1))

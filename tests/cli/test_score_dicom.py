@@ -48,6 +48,7 @@ def test_standard_names_need_no_file_and_a_miss_lists_the_other_names(scan, scor
     assert "has no prostate. Its other structures are AI_gland, Rectum" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_sets_in_one_file(scan, score, tmp_path, capsys):
     scan.draw({"Rectum": scan.box((1, 5), (1, 5), (1, 2)), "Rectum_DL": scan.box((1, 5), (3, 7), (1, 2))})
     (tmp_path / "auto.yaml").write_text("rectum: ['*_DL']")
@@ -77,6 +78,7 @@ def test_what_cannot_be_scored_says_why(scan, score, tmp_path, capsys):
     assert score("vendor", "clinic") == 1 and "no reference is drawn on the same series" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_prediction_that_is_also_in_the_export_is_no_reference(scan, score, tmp_path):
     shutil.copy(tmp_path / "vendor" / "Müller.dcm", scan.folder / "AI.dcm")
     for predictions in ("vendor", "clinic/Müller/AI.dcm"):

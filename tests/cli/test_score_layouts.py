@@ -185,6 +185,7 @@ def test_sides_that_share_no_value_are_refused_or_warned_of(tmp_path, score, cap
     assert f"1 in the prediction of r; {value} in the reference of r" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_lists_of_dataset_json_pair_predictions_that_are_named_after_the_scans(tmp_path, score, capsys):
     pairs = [{"image": f"imagesTr/img{index:04}.nii", "label": f"labelsTr/label{index:04}.nii"} for index in range(2)]
     for index, pair in enumerate(pairs):

@@ -95,6 +95,7 @@ def test_hidden_files_are_skipped(root):
     assert check(root) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["nnunet", "nnunet_listed", "suffix_repeated", "plain", "capitals", "renamed"])
 def test_every_layout_gives_the_same_cases(root, tmp_path, layout):
     other = tmp_path / "other"

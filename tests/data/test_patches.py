@@ -85,6 +85,7 @@ def test_a_scale_above_one_widens_the_view():
     np.testing.assert_allclose(np.diff(patch["image"]), 1.4, atol=0.2)
 
 
+@pytest.mark.slow
 def test_exactly_one_patch_in_four_is_centred_on_an_organ(tmp_path):
     label = np.zeros((60, 60, 60), np.uint8)
     label[30, 30, 30] = 1
@@ -96,6 +97,7 @@ def test_exactly_one_patch_in_four_is_centred_on_an_organ(tmp_path):
     assert np.mean([single[number]["label"][0, 2, 2, 2] for number in range(300)]) == pytest.approx(0.33, abs=0.08)
 
 
+@pytest.mark.slow
 def test_workers_and_restarts_do_not_change_the_stream(data):
     def stream(workers, start, count):
         loader = PatchLoader(patches(data, **TINY, augment=3), workers)

@@ -180,6 +180,7 @@ def test_regions_are_learnt_predicted_in_the_data_s_values_and_scored(tmp_path, 
     assert np.array_equal(np.array([0, *both.labels])[both.probabilities.argmax(0)], found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", SEGMENTERS)
 def test_every_bundle_s_loss_and_inferers_follow_the_plan_s_regions(tmp_path, variant):
     plan, label = plan_of(describe(tmp_path, *KITS)), torch.arange(4).view(1, 1, 1, 1, 4)

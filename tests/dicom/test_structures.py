@@ -194,6 +194,7 @@ def test_a_structure_set_that_is_cut_anywhere_never_gives_fewer_contours(tmp_pat
             read(scan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
 def test_highdicom_s_segmentations_are_read(tmp_path, kind):
     blanks = dict.fromkeys(("PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyTime"), "")
@@ -299,6 +300,7 @@ def test_only_a_contour_wholly_inside_another_is_a_hole(tmp_path, seed):
     np.testing.assert_array_equal(read(scan)[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_holes_are_keyholes_which_plastimatch_and_a_union_fill_alike(tmp_path, seed):
     scan = write_scan(tmp_path, np.indices((24, 20, 4))[0], spacing=(1, 1, 3))
@@ -313,6 +315,7 @@ def test_holes_are_keyholes_which_plastimatch_and_a_union_fill_alike(tmp_path, s
     np.testing.assert_array_equal(plastimatch_mask(tmp_path / "out.dcm", itk_series(tmp_path)), mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 def test_output_on_a_multi_frame_scan_refers_to_its_frames(tmp_path, kind):
     scan, order = write_scan(tmp_path), [3, 0, 4, 1, 2]

@@ -23,6 +23,7 @@ def step(build):
     return {name: parameter.grad for name, parameter in network.named_parameters()}, sum(kept), torch.rand(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_checkpointing_keeps_less_and_gives_the_same_gradients(name):
     expected, kept_without, next_without = step(NETWORKS[name])

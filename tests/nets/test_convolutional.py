@@ -19,6 +19,7 @@ def test_mednexts_depths_are_monais_sizes(size, depth):
         assert shapes(MedNeXt(depth=depth)) == shapes(create_mednext(size, out_channels=4, deep_supervision=True))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("patch", [(16, 16, 32), (1, 32, 32)])
 def test_each_head_equals_monais(kind, patch):
@@ -37,6 +38,7 @@ def test_each_head_equals_monais(kind, patch):
             assert torch.allclose(found.squeeze(2), head, atol=1e-5)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("patch", [(16, 16, 16), (1, 16, 16)])
 def test_a_small_input_trains_every_parameter_alike_with_checkpointing(kind, patch):

@@ -22,6 +22,7 @@ def build(kind, levels):
     return MixerUNet(out_channels=3, mixer=kind, position=position, token_size=(1, 2, 2), **size, **levels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_flat_network_gives_each_slice_what_it_gives_that_slice_alone(kind):
     network, image = build(kind, FLAT).eval(), torch.randn(2, 1, 3, 37, 42)

@@ -17,6 +17,7 @@ from helpers import BUNDLES
 RELEASED = json.loads(Path(__file__).with_name("interfaces.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RELEASED["names"])
 def test_a_module_keeps_its_names_and_their_arguments_in_order(path):
     module = importlib.import_module(path)

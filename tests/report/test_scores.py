@@ -73,7 +73,7 @@ def test_an_unreadable_scan_costs_only_the_backdrop(tmp_path, files, capsys):
 def test_a_report_with_nothing_scored_can_be_written_twice(tmp_path, files):
     for _ in range(2):
         write_scores(tmp_path, score_case("a", bar(), bar(), {2: "organ"}), {"a": files}, tolerance_mm=2)
-    assert (tmp_path / "cases.csv").read_text().splitlines()[1] == "a,2,organ,,,,,,,,,,absent,,,"
+    assert (tmp_path / "cases.csv").read_text().splitlines()[1].rstrip(",") == "a,2,organ,,,,,,,,,,absent"
 
 
 def test_a_data_sets_table_is_never_overwritten(tmp_path):

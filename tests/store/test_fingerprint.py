@@ -78,6 +78,7 @@ def test_comments_reports_and_other_networks_are_no_change(data, tmp_path, upgra
     assert same_weights(run, train("conv", data, tmp_path / "undisturbed", **QUICK))
 
 
+@pytest.mark.slow
 def test_keeping_a_run_does_not_cover_other_settings(data, tmp_path):
     run = interrupted("conv", data, tmp_path / "run")
     with pytest.raises(VoxmixError, match=r"amp_dtype \(float16 then, bfloat16 now\)"):
@@ -109,6 +110,7 @@ def test_a_bundle_s_own_script_counts_for_a_resume_a_finished_run_and_a_mask(dat
     assert [skipped(), skipped()] == [False, True]
 
 
+@pytest.mark.slow
 def test_an_expression_counts_by_its_value_and_a_file_by_its_content(data, tmp_path, monkeypatch, own_code):
     own_code("weighted", LOSS.format("").replace("make()", "make(path)"))
     (table := tmp_path / "weights.txt").write_text("1")

@@ -37,6 +37,7 @@ def test_the_shortest_file(tmp_path):
     assert study.analysis.pairs == [("conv_matched", "transformer"), ("pool_max", "transformer")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_a_file_as_people_type_it_means_the_same(tmp_path, seed):
     choose = random.Random(seed).choice

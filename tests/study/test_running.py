@@ -153,6 +153,7 @@ def test_widths_are_solved_to_within_two_percent(sites, tmp_path, with_own_parts
     assert {arm for arm, size in sizes.items() if abs(size / sizes["transformer"] - 1) > 0.02} == {"conv"}
 
 
+@pytest.mark.slow
 def test_pretraining_is_shared_between_scales(sites, tmp_path):
     matrix = plan(tmp_path, sites, scales=["1 of A", "A"], seeds=[0, 1], pretraining={"B": None})
     assert len(matrix.tasks) == 2 * (2 + 1 + 2)
@@ -263,6 +264,7 @@ def test_an_ablation_and_a_self_supervised_start_run_to_their_tables(sites, tmp_
     assert float(row["parameter_ratio"]) == pytest.approx(ablated["parameters"] / whole["parameters"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_self_supervision_is_under_the_same_leakage_check(sites, tmp_path):
     (tmp_path / "scans").mkdir()
     shutil.copy(sites / "imagesTr" / "smith6.nii.gz", tmp_path / "scans" / "anonymous.nii.gz")

@@ -34,6 +34,7 @@ def test_the_baseline_has_its_own_optimiser():
     assert [optimizer.defaults[key] for key in ("lr", "momentum", "nesterov")] == [1e-2, 0.99, True]
 
 
+@pytest.mark.slow
 def test_the_rate_falls_polynomially_once_an_epoch(data, tmp_path):
     settings = {"max_steps": None, "max_epochs": 4, "steps_per_epoch": 2, "warmup": 0, "decay_per_epoch": True}
     history = record(train("conv", data, tmp_path, learning_rate=0.01, **settings))["history"]

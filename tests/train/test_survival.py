@@ -79,6 +79,7 @@ def test_twenty_sigkills_change_no_bit(data, tmp_path):
     assert not list((tmp_path / "killed").rglob(".partial*"))
 
 
+@pytest.mark.slow
 def test_a_truncated_checkpoint_is_named_and_kept(stopped, data):
     (stopped / LAST).write_bytes((stopped / LAST).read_bytes()[:5000])
     with pytest.raises(VoxmixError, match=r"last.pt: truncated.*--overwrite True"):

@@ -89,6 +89,7 @@ def test_patients_of_the_pretraining_are_never_scored(trained, data, tmp_path):
         evaluate(tuned, data, tmp_path / "scores")
 
 
+@pytest.mark.slow
 def test_another_mixer_with_the_same_keys_is_refused(data, tmp_path):
     source = train("pool_max", data, tmp_path / "source", mixer="avg_pool")
     assert "with its own mixer" in (source / "docs" / "README.md").read_text()
