@@ -54,7 +54,7 @@ def interrupted(bundle, data, out, **settings):
     ("change", "named"),
     [
         (("nets/mixers.py", "class ", "EDITED = 1\nclass "), "the code of voxmix.nets.mixers"),
-        (("bundles/conv/configs/train.json", '"std": 0.1', '"std": 0.2'), "the config's train#preprocessing"),
+        (("bundles/conv/configs/train.json", '"factors": 0.25', '"factors": 0.3'), "the config's train#preprocessing"),
     ],
 )
 def test_an_upgrade_stops_a_resume_until_the_user_keeps_the_run(data, tmp_path, upgrade, change, named):

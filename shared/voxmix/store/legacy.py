@@ -10,16 +10,17 @@ import numpy as np
 from ..data.plan import Plan
 from ..data.survey import Survey
 from ..files import digest
-from ..settings.source import needs_package, or_muon
-from ..settings.table import ADDED, SINCE_0_2
+from ..settings.source import from_preset, needs_package, or_muon
+from ..settings.table import ADDED, SETTINGS, SINCE_0_2
 
 _PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
 #: What those releases left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = {"keep", "the voxel sizes", *SINCE_0_2}
+_THOSE = ("0.2", "0.3")
 #: Today's text, and what those releases had in its place.
 _RESPELT = {
     "$@settings.warp_prob * @settings.augment": "$0.2 * @settings.augment",
-    "$@settings.scale_range": [0.7, 1.4],
+    **{from_preset(name): row.since[1] for name, row in SETTINGS.items() if row.since and row.since[0] not in _THOSE},
     "voxmix.nets.unet": "voxmix.nets.BaselineUNet",
     **{or_muon(name): f"torch.optim.{name}" for name in ("SGD", "AdamW")},
 }
