@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from ..data.cases import DataSet
-from ..data.plan import usual_sizes
+from ..data.names import plain
+from ..data.plan import channel_names, usual_sizes
+from ..data.scaling import scaling_of
 from ..data.survey import Survey
 from ..nets.topology import token_size
 from ..settings.networks import SEGMENTERS, Baseline, Network
@@ -121,19 +123,23 @@ class _Chooser:
         if growth > 1.25:
             add("a longer run would learn its cases by heart", augment=1.0)
         add("it gets furthest in a few thousand steps", **{name: start.get(name) for name in _OPTIMISER})
-        add(
-            "half of the patches show an organ, and the rest teach what is none",
-            foreground_share=start["foreground_share"],
-        )
+        share = 0.5 if self.choices.values["patch_size"][0] == 1 else 0.75
+        add("these show an organ, and the rest teach what is none", foreground_share=share)
+        if all(
+            plain(name) != "ct" and not scaling_of(name)
+            for name in channel_names(self.surveys, self.dataset.description.channels)
+        ):
+            add("the scans are not CT, so their brightness depends on the coil", shading=0.6)
         if self.any_window:
             add("this network takes any size, and one large window costs less than many", window_scale=3)
 
     def _slice_mixer(self, width: int) -> None:
-        """A slice's patch has more tokens and more stages than a block's, so the stages are thinner."""
-        patch = self.choices.values["patch_size"]
-        if patch[0] == 1 and min(patch[1:]) >= 64 and not self.settings.given.keys() & {"stages", "strides", "heads"}:
-            widths = [width * halves // 2 for halves in (2, 3, 4, 6)]
-            self.choices.add("four thin stages suit a slice", stages=4, width=widths, depth=1, window=6)
+        """On a slice, the thesis's tokens of 4×4 pixels leave time for two blocks a stage, the second one shifted."""
+        patch, shape = self.choices.values["patch_size"], {"stages", "strides", "heads", "token_size"}
+        if patch[0] == 1 and min(patch[1:]) >= 64 and not self.settings.given.keys() & shape:
+            widths = [width * halves // 2 for halves in (3, 4, 6)]
+            stages = {"token_size": [1, 4, 4], "stages": 3, "embed_width": widths[0], "width": widths, "window": 6}
+            self.choices.add("large tokens and three stages suit a slice", **stages)
 
     def _short_geometry(self, size: float, budget: str) -> None:
         add, cases = self.choices.add, self.dataset.cases

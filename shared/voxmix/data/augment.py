@@ -68,6 +68,31 @@ class RandGammad(_ChannelAugmentation):
         return (curved - curved.mean()) / (curved.std() + 1e-8) * channel.std() + channel.mean()
 
 
+class RandShadingd(RandomizableTransform):
+    """The uneven gain of an MRI coil: a smooth field multiplies what lies above each channel's darkest value.
+
+    The field's logarithm has a standard deviation of up to ``strength`` at the patch's corners, edges and middle.
+    """
+
+    def __init__(self, prob: float, strength: float) -> None:
+        super().__init__(prob)
+        self.strength = strength
+
+    def draw_field(self, shape: Sequence[int]) -> np.ndarray | None:
+        if self.R.rand() >= self.prob:
+            return None
+        knots = [min(side, 3) for side in shape]
+        logarithm = self.R.uniform(0, self.strength) * (self.R.normal(size=knots) + self.R.normal())
+        return np.exp(apply_matrices(logarithm, axis_matrices(knots, shape, (1, 1, 1), 3))).astype(np.float32)
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        image = np.asarray(data["image"])
+        if (field := self.draw_field(image.shape[1:])) is None:
+            return dict(data)
+        darkest = image.min(axis=(1, 2, 3), keepdims=True)
+        return {**data, "image": (image - darkest) * field + darkest}
+
+
 class RandMirrord(RandomizableTransform):
     """Mirror ``image`` and ``label`` along each of the spatial ``dims``, each with probability ``prob``."""
 

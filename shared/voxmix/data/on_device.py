@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
-from .augment import RandBlurd, RandContrastd, RandGammad, RandLowResolutiond, RandMirrord
+from .augment import RandBlurd, RandContrastd, RandGammad, RandLowResolutiond, RandMirrord, RandShadingd
 from .sampling import SamplePatchd, split_uniform
 
 #: A function of the image, the label and the arguments after it.
@@ -130,6 +130,11 @@ def _gamma(image: Tensor, label: Tensor, gamma: Tensor, sign: int) -> Pair:
     return (curved - _each(torch.mean, curved)) * spread + _each(torch.mean, image), label
 
 
+def _shade(image: Tensor, label: Tensor, field: Tensor) -> Pair:
+    darkest = _each(torch.amin, image)
+    return (image - darkest) * field + darkest, label
+
+
 def _mirror(image: Tensor, label: Tensor, axes: list[int]) -> Pair:
     return image.flip(axes), label.flip(axes)
 
@@ -169,6 +174,10 @@ def _draw_curve(step: RandContrastd | RandGammad, shape: Sequence[int]) -> list[
     return [(_gamma, values, step.sign) if isinstance(step, RandGammad) else (_contrast, values)]
 
 
+def _draw_shading(step: RandShadingd, shape: Sequence[int]) -> list[Operation]:
+    return [] if (field := step.draw_field(shape[1:])) is None else [(_shade, torch.from_numpy(field))]
+
+
 def _draw_mirror(step: RandMirrord, shape: Sequence[int]) -> list[Operation]:
     return [(_mirror, axes)] if (axes := list(step.draw_axes())) else []
 
@@ -182,4 +191,5 @@ _DRAWS: dict[type, Callable[[Any, Sequence[int]], list[Operation]]] = {
     RandContrastd: _draw_curve,
     RandGammad: _draw_curve,
     RandMirrord: _draw_mirror,
+    RandShadingd: _draw_shading,
 }

@@ -133,9 +133,7 @@ def make_plan(
             steps = zip(fitted, multiple or (1, 1, 1), strict=True)
             patch_size = [max(round(side / step), 1) * step for side, step in steps]
 
-    channels = channels or [
-        "CT" if share > 0.5 else "MR" for share in np.mean([one.has_air for one in surveys], axis=0)
-    ]
+    channels = channel_names(surveys, channels)
     sided = sided_axes(labels, surveys)
     windows = [_ct_window(surveys, at, ct_window) if plain(name) == "ct" else {} for at, name in enumerate(channels)]
     if normalise == "unit":
@@ -154,6 +152,10 @@ def make_plan(
         nonzero=normalise == "nonzero",
         scaling=scaling if any(scaling) else (),
     )
+
+
+def channel_names(surveys: Sequence[Survey], declared: Sequence[str]) -> Sequence[str]:
+    return declared or ["CT" if share > 0.5 else "MR" for share in np.mean([one.has_air for one in surveys], axis=0)]
 
 
 def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:

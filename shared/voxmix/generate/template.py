@@ -153,6 +153,13 @@ def _augmentation() -> Config:
         ours("data.augment.RandGammad", prob=chance(0.1), limits=[0.7, 1.5], negate=True),
         ours("data.augment.RandGammad", prob=chance(0.3), limits=[0.7, 1.5]),
         ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob=0.5),
+        _shading(),
+    )
+
+
+def _shading() -> Config:
+    return ours(
+        "data.augment.RandShadingd", _disabled_="$not @settings.shading", prob=0.5, strength="$@settings.shading"
     )
 
 
@@ -182,6 +189,7 @@ def _task_augmentation() -> Config:
         {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance("scale_intensity"), "factors": 0.1},
         {"_target_": "RandShiftIntensityd", "keys": "image", "prob": chance("shift_intensity"), "offsets": 0.1},
         ours("data.augment.RandMirrord", dims="$@plan.mirror_dims", prob="$@settings.flip_prob"),
+        _shading(),
     )
 
 

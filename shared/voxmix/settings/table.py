@@ -141,6 +141,8 @@ class Table:
                        _RECIPE, _PATCHES, False, since=("0.4", False))
     full_turn = Setting(_SHARE, "the share of rotations that take any angle within the slices, not up to 30°",
                         _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
+    shading = Setting(real(0, 2), "the strength of an MRI coil's uneven gain, given to half of the patches; 0 for none",
+                      _RECIPE, _PATCHES, 0.0, since=("0.4", 0))
     warp_order = Setting(_ODD, "1 linear or 3 cubic rotation",
                          _RECIPE, _PATCHES, 3, cpu=1)
     augment_on_device = Setting(flag, "warp and augment on the GPU instead of in the workers; the warp is then linear",

@@ -18,7 +18,6 @@ SHORT_RUN: dict[str, Any] = {
     "learning_rate": 0.01,
     "weight_decay": 0.02,
     "beta2": 0.99,
-    "foreground_share": 0.5,
     "warp_prob": 1.0,
     "scale_range": [0.8, 1.25],
     "set_aside": 0.06,

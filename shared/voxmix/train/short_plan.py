@@ -19,6 +19,8 @@ BLOCK_VOXELS, BLOCK_BATCH = 32 * 48 * 32, 2
 THICK = 3
 #: The share of a slice's patch that the organs span, and a voxel's side as a share of the thinnest organ's width.
 _SPAN, _FINENESS = 0.65, 0.075
+#: Voxels that are larger by less than this factor would blur the labels and show little more.
+_HARDLY = 1.25
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ def plan_short_run(
         sides = fit_patch((size_mm / sliced)[1:], (extent_mm / sliced)[1:], SLICE_PIXELS * size, step)
         return ShortPlan(native.tolist(), _rounded(sliced), [1, *sides], SLICE_BATCH)
     target = np.array(spacing) if spacing else coarsen(finest, extent_mm, round(BLOCK_VOXELS * size))
+    if not spacing and (target < _HARDLY * native).all():
+        target = native
     # A side is not made a step longer for the sake of a few voxels.
     patch = fit_patch(size_mm / target - 3, extent_mm / target, BLOCK_VOXELS * size)
     steps = np.lcm(total_stride(topology(target.tolist(), patch)[0][:5]), multiple)
