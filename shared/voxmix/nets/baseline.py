@@ -1,19 +1,15 @@
 """The nnU-Net baseline."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from monai.networks.nets import DynUNet
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
-from .layers import crop_padding, pad_to_multiple
-from .switch import as_switch
+from .supervised import DeeplySupervisedUNet
 
 
-class BaselineUNet(nn.Module):
+class BaselineUNet(DeeplySupervisedUNet):
     """MONAI's DynUNet, padded so that any input size works. The defaults are the thesis's baseline.
 
     In training mode it returns a list of logits, the finest first.
@@ -39,14 +35,12 @@ class BaselineUNet(nn.Module):
         outputs: int = 4,
         checkpointing: bool = False,
     ) -> None:
-        super().__init__()
         if stages < 3 or not isinstance(width, int):
             raise VoxmixError(f"the U-Net cannot have {stages} stages of width {width}. Give 3 or more, and one width.")
-        self.checkpointing = as_switch("checkpointing", checkpointing)
         fine = [side == max(token_size) for side in token_size]
         strides = [[1, 1, 1], [2 if axis else 1 for axis in fine]] + [[2, 2, 2]] * (stages - 2)
         filters = [min(width << stage, max_width) for stage in range(stages)]
-        self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
+        super().__init__(strides, filters, min(outputs, stages - 1), checkpointing)
         net = DynUNet(
             spatial_dims=3,
             in_channels=in_channels,
@@ -57,50 +51,10 @@ class BaselineUNet(nn.Module):
             filters=filters,
         )
         # DynUNet's own wiring stores each weight under two names, and with deep supervision it cannot be scripted.
-        self.encoder = nn.ModuleList([net.input_block, *net.downsamples, net.bottleneck])
-        self.token_size, self.encoder_widths = [1, 1, 1], filters
-        self.decoder = net.upsamples
-        self.heads = nn.ModuleList(net.get_output_block(level) for level in range(min(outputs, stages - 1)))
+        self.encoder.extend([net.input_block, *net.downsamples, net.bottleneck])
+        self.decoder.extend(net.upsamples)
+        self.heads.extend(net.get_output_block(level) for level in range(self.outputs))
         self.heads.apply(net.initialize_weights)
-
-    def _padded(self, image: Tensor) -> Tensor:
-        padded = pad_to_multiple(image, self.multiple)
-        if list(padded.shape[2:]) == self.multiple:  # instance norm needs more than one voxel at the lowest level
-            padded = torch.cat([padded, torch.zeros_like(padded)], dim=4)
-        return padded
-
-    def _levels(self, x: Tensor) -> list[Tensor]:
-        skips: list[Tensor] = []
-        for block in self.encoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, use_reentrant=False)
-            else:
-                x = block(x)
-            skips.append(x)
-        return skips
-
-    def encode(self, image: Tensor) -> list[Tensor]:
-        """Each encoder level's map, channels last, the finest first."""
-        return [level.movedim(1, -1) for level in self._levels(self._padded(image))]
-
-    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        padded = self._padded(image)
-        skips = self._levels(padded)
-        x = skips.pop()
-        decoded: list[Tensor] = []
-        for block in self.decoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, skips.pop(), use_reentrant=False)
-            else:
-                x = block(x, skips.pop())
-            decoded.insert(0, x)
-        logits: list[Tensor] = []
-        for level, head in enumerate(self.heads):
-            if level == 0 or self.training:
-                logits.append(crop_padding(head(decoded[level]), image, padded))
-        if self.training:
-            return logits
-        return logits[0]
 
     @torch.jit.unused
     def weight_roles(self) -> dict[str, tuple[str, ...]]:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
-from .layers import crop_padding, pad_to_multiple
+from .layers import as_triple
+from .supervised import DeeplySupervisedUNet
 from .switch import as_switch
-from .topology import total_stride
 
 _ONES = (1, 1, 1)
 
@@ -26,10 +25,6 @@ def stage_blocks(stages: int, residual: bool) -> tuple[list[int], list[int]]:
     return [2] * stages, [2] * (stages - 1)
 
 
-def _triple(sides: Sequence[int]) -> tuple[int, int, int]:
-    return sides[0], sides[1], sides[2]
-
-
 class ConvNorm(nn.Module):
     """A convolution, an instance norm and, if ``active``, a leaky ReLU."""
 
@@ -43,8 +38,8 @@ class ConvNorm(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        padding = _triple([side // 2 for side in kernel])
-        self.conv = nn.Conv3d(before, after, _triple(kernel), _triple(stride), padding, bias=bias)
+        padding = as_triple([side // 2 for side in kernel])
+        self.conv = nn.Conv3d(before, after, as_triple(kernel), as_triple(stride), padding, bias=bias)
         self.norm = nn.InstanceNorm3d(after, affine=True)
         self.active = active
 
@@ -60,7 +55,7 @@ class ResidualBlock(nn.Module):
         super().__init__()
         self.first = ConvNorm(before, after, kernel, stride)
         self.second = ConvNorm(after, after, kernel, active=False)
-        self.pool = nn.AvgPool3d(_triple(stride)) if max(stride) > 1 else nn.Identity()
+        self.pool = nn.AvgPool3d(as_triple(stride)) if max(stride) > 1 else nn.Identity()
         self.project = ConvNorm(before, after, _ONES, active=False, bias=False) if before != after else nn.Identity()
         nn.init.zeros_(self.second.norm.weight)
 
@@ -71,14 +66,14 @@ class ResidualBlock(nn.Module):
 class UpStage(nn.Module):
     def __init__(self, before: int, after: int, kernel: Sequence[int], stride: Sequence[int], blocks: int) -> None:
         super().__init__()
-        self.up = nn.ConvTranspose3d(before, after, _triple(stride), _triple(stride))
+        self.up = nn.ConvTranspose3d(before, after, as_triple(stride), as_triple(stride))
         self.blocks = nn.Sequential(*(ConvNorm(after if at else 2 * after, after, kernel) for at in range(blocks)))
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.blocks(torch.cat([self.up(x), skip], dim=1))
 
 
-class PlannedUNet(nn.Module):
+class PlannedUNet(DeeplySupervisedUNet):
     """nnU-Net's ``PlainConvUNet`` or ``ResidualEncoderUNet``, weight for weight, padded so that any input size works.
 
     In training mode it returns a list of logits, the finest first. nnU-Net gives its coarsest head no weight in the
@@ -107,18 +102,14 @@ class PlannedUNet(nn.Module):
         decoder_blocks: Sequence[int] | None = None,
         checkpointing: bool = False,
     ) -> None:
-        super().__init__()
         stages, residual = len(strides), as_switch("residual", residual)
         widths = stage_widths(stages, width, max_width) if isinstance(width, int) else list(width)
         usual = stage_blocks(stages, residual)
         blocks, decoder_blocks = blocks or usual[0], decoder_blocks or usual[1]
         _check(strides, kernels, widths, blocks, decoder_blocks)
-        self.checkpointing = as_switch("checkpointing", checkpointing)
-        self.multiple = total_stride(strides)
-        self.token_size, self.encoder_widths = [1, 1, 1], widths
+        super().__init__(strides, widths, max(stages - 2, 1), checkpointing)
 
         block = ResidualBlock if residual else ConvNorm
-        self.encoder = nn.ModuleList()
         for stage, (after, kernel) in enumerate(zip(widths, kernels, strict=True)):
             stem = [ConvNorm(in_channels, after, kernel)] if residual and not stage else []
             before = widths[stage - 1] if stage else after if residual else in_channels
@@ -126,57 +117,17 @@ class PlannedUNet(nn.Module):
             self.encoder.append(
                 nn.Sequential(*stem, first, *(block(after, after, kernel) for _ in range(blocks[stage] - 1)))
             )
-        self.decoder = nn.ModuleList(
+        self.decoder.extend(
             UpStage(widths[stage + 1], widths[stage], kernels[stage], strides[stage + 1], count)
             for stage, count in zip(reversed(range(stages - 1)), decoder_blocks, strict=True)
         )
-        self.heads = nn.ModuleList(nn.Conv3d(channels, out_channels, 1) for channels in widths[:-1])
-        self.outputs = max(stages - 2, 1)
+        self.heads.extend(nn.Conv3d(channels, out_channels, 1) for channels in widths[:-1])
         self.heads[self.outputs :].requires_grad_(False)
         for layer in self.modules():
             if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
                 nn.init.kaiming_normal_(layer.weight, a=0.01)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-
-    def _padded(self, image: Tensor) -> Tensor:
-        padded = pad_to_multiple(image, self.multiple)
-        if list(padded.shape[2:]) == self.multiple:  # instance norm needs more than one voxel at the lowest level
-            padded = torch.cat([padded, torch.zeros_like(padded)], dim=4)
-        return padded
-
-    def _levels(self, x: Tensor) -> list[Tensor]:
-        skips: list[Tensor] = []
-        for stage in self.encoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(stage, x, use_reentrant=False)
-            else:
-                x = stage(x)
-            skips.append(x)
-        return skips
-
-    def encode(self, image: Tensor) -> list[Tensor]:
-        """Each encoder stage's map, channels last, the finest first."""
-        return [level.movedim(1, -1) for level in self._levels(self._padded(image))]
-
-    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        padded = self._padded(image)
-        skips = self._levels(padded)
-        x = skips.pop()
-        decoded: list[Tensor] = []
-        for stage in self.decoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(stage, x, skips.pop(), use_reentrant=False)
-            else:
-                x = stage(x, skips.pop())
-            decoded.insert(0, x)
-        logits: list[Tensor] = []
-        for level, head in enumerate(self.heads):
-            if level < (self.outputs if self.training else 1):
-                logits.append(crop_padding(head(decoded[level]), image, padded))
-        if self.training:
-            return logits
-        return logits[0]
 
     @torch.jit.unused
     def weight_roles(self) -> dict[str, tuple[str, ...]]:
