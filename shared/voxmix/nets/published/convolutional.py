@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ...errors import VoxmixError
 from ..planned import PlannedUNet, stage_blocks
 from ..switch import as_switch
-from .frame import Network3D
+from .frame import Network3D, by_slice
 
 #: By the blocks of the deepest stage: each stage's blocks, and their expansion. 2, 4 and 8 are MedNeXt S, M and L.
 _MEDNEXT = {
@@ -42,14 +42,29 @@ class ResEnc(PlannedUNet):
 class _FiveLevels(Network3D):
     """A network of MONAI's that halves each axis four times. For patches of one slice it is built in 2D."""
 
-    def __init__(self, patch_size: Sequence[int], checkpointing: bool) -> None:
+    #: The ``depth`` of the published size.
+    full_depth: int
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 1,
+        out_channels: int = 4,
+        patch_size: Sequence[int] = (128, 128, 128),
+        width: int = 32,
+        depth: int | None = None,
+        checkpointing: bool = False,
+    ) -> None:
         super().__init__()
         self.flat, self.checkpointing = patch_size[0] == 1, as_switch("checkpointing", checkpointing)
         self.multiple = (1 if self.flat else 16, 16, 16)
-
-    def adopt(self, network: nn.Module) -> None:
-        for name, child in network.named_children():
+        sizes = (2 if self.flat else 3, width, in_channels, out_channels)
+        for name, child in self.build(sizes, self.full_depth if depth is None else depth).named_children():
             self.add_module(name, child)
+
+    def build(self, sizes: tuple[int, int, int, int], depth: int) -> nn.Module:
+        """MONAI's network. ``sizes`` are its first arguments: dimensions, width, and channels in and out."""
+        raise NotImplementedError
 
     def run(self, blocks: Any, x: Tensor) -> Tensor:
         for block in blocks:
@@ -61,10 +76,7 @@ class _FiveLevels(Network3D):
         raise NotImplementedError
 
     def predict(self, image: Tensor) -> list[Tensor]:
-        if self.flat:
-            logits = self.logits(image.transpose(1, 2).flatten(0, 1))
-            return [one.unflatten(0, (-1, image.shape[2])).transpose(1, 2) for one in logits]
-        return self.logits(image)
+        return by_slice(self.logits, image) if self.flat else self.logits(image)
 
     def padded(self, image: Tensor) -> Tensor:
         padded = super().padded(image)
@@ -76,6 +88,7 @@ class _FiveLevels(Network3D):
 class MedNeXt(_FiveLevels):
     """ConvNeXt blocks with 3×3×3 kernels, also for the steps down and up. The default is size L."""
 
+    full_depth = 8
     roles = (("stem.",), ("stem.", "enc_stages.", "down_blocks.", "bottleneck."), ("out_0.", "out_blocks."))
     stem: Any
     enc_stages: Any
@@ -86,38 +99,24 @@ class MedNeXt(_FiveLevels):
     out_0: Any
     out_blocks: Any
 
-    def __init__(
-        self,
-        *,
-        in_channels: int = 1,
-        out_channels: int = 4,
-        patch_size: Sequence[int] = (128, 128, 128),
-        width: int = 32,
-        depth: int = 8,
-        checkpointing: bool = False,
-    ) -> None:
-        super().__init__(patch_size, checkpointing)
+    def build(self, sizes: tuple[int, int, int, int], depth: int) -> nn.Module:
         if depth not in _MEDNEXT:
             raise VoxmixError(f"MedNeXt has no depth {depth}. Give 2, 4 or 8 for its sizes S, M and L, or 1.")
         (*blocks, deepest), (*ratios, widest) = _MEDNEXT[depth]
-        self.adopt(
-            nets.MedNeXt(
-                spatial_dims=2 if self.flat else 3,
-                init_filters=width,
-                in_channels=in_channels,
-                out_channels=out_channels,
-                encoder_expansion_ratio=ratios,
-                decoder_expansion_ratio=ratios[::-1],
-                bottleneck_expansion_ratio=widest,
-                kernel_size=3,
-                deep_supervision=True,
-                use_residual_connection=True,
-                blocks_down=blocks,
-                blocks_bottleneck=deepest,
-                blocks_up=blocks[::-1],
-            )
+        network = nets.MedNeXt(
+            *sizes,
+            encoder_expansion_ratio=ratios,
+            decoder_expansion_ratio=ratios[::-1],
+            bottleneck_expansion_ratio=widest,
+            kernel_size=3,
+            deep_supervision=True,
+            use_residual_connection=True,
+            blocks_down=blocks,
+            blocks_bottleneck=deepest,
+            blocks_up=blocks[::-1],
         )
-        self.out_blocks[0].requires_grad_(False)  # as in nnU-Net, the coarsest head has no weight in the loss
+        network.out_blocks[0].requires_grad_(False)  # as in nnU-Net, the coarsest head has no weight in the loss
+        return network
 
     def logits(self, x: Tensor) -> list[Tensor]:
         x, skips, logits = self.stem(x), [], list[Tensor]()
@@ -139,24 +138,14 @@ class SegResNet(_FiveLevels):
         depth: the most blocks in a stage, of 1, 2, 2, 4, 4.
     """
 
+    full_depth = 4
     roles = (("encoder.conv_init.",), ("encoder.",), tuple(f"up_layers.{level}.head." for level in range(4)))
     encoder: Any
     up_layers: Any
 
-    def __init__(
-        self,
-        *,
-        in_channels: int = 1,
-        out_channels: int = 4,
-        patch_size: Sequence[int] = (128, 128, 128),
-        width: int = 32,
-        depth: int = 4,
-        checkpointing: bool = False,
-    ) -> None:
-        super().__init__(patch_size, checkpointing)
+    def build(self, sizes: tuple[int, int, int, int], depth: int) -> nn.Module:
         blocks = tuple(min(count, depth) for count in (1, 2, 2, 4, 4))
-        sizes = (2 if self.flat else 3, width, in_channels, out_channels)
-        self.adopt(nets.SegResNetDS(*sizes, norm="instance", blocks_down=blocks, dsdepth=4))
+        return nets.SegResNetDS(*sizes, norm="instance", blocks_down=blocks, dsdepth=4)
 
     def logits(self, x: Tensor) -> list[Tensor]:
         x, skips, logits = self.encoder.conv_init(x), [], list[Tensor]()

@@ -1,10 +1,16 @@
 """What the published networks have in common: any input size, and for a 2D one, volumes taken slice by slice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from ..layers import crop_padding, pad_to_multiple
+
+
+def by_slice(predict: Callable[[Tensor], list[Tensor]], image: Tensor) -> list[Tensor]:
+    """What a 2D network makes of each slice of a batch of volumes, stacked again."""
+    logits = predict(image.transpose(1, 2).flatten(0, 1))
+    return [one.unflatten(0, (-1, image.shape[2])).transpose(1, 2) for one in logits]
 
 
 class Network3D(nn.Module):
@@ -42,8 +48,7 @@ class Network2D(Network3D):
         raise NotImplementedError
 
     def predict(self, image: Tensor) -> list[Tensor]:
-        logits = self.predict_slices(image.transpose(1, 2).flatten(0, 1))
-        return [one.unflatten(0, (-1, image.shape[2])).transpose(1, 2) for one in logits]
+        return by_slice(self.predict_slices, image)
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         if image.ndim == 5:
