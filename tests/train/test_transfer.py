@@ -47,6 +47,18 @@ def test_another_patch_size_keeps_the_function_on_small_patches(position, sides)
         torch.testing.assert_close(new(image), old(image), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("window", [4, 6])
+def test_attention_within_slices_keeps_its_bias_and_is_refused_for_volumes(window):
+    plan, flat = make_plan(), {"stages": 2, "token_size": (1, 2, 2), "patch_size": (1, 32, 32)}
+    levels = {"strides": [[1, 1, 1], [1, 2, 2]], "kernels": [[1, 3, 3]] * 2}
+    old, new = (build("attention", plan, **flat, **levels, window=side) for side in (4, window))
+    assert transfer_weights(new, old.state_dict(), plan, plan).share == 1
+    image = torch.randn(1, 1, 2, 8, 8)
+    torch.testing.assert_close(new(image), old(image), atol=1e-5, rtol=0)
+    with pytest.raises(VoxmixError, match="differ in shape"):
+        transfer_weights(build("attention", plan, stages=2), old.state_dict(), plan, plan)
+
+
 def test_a_prefix_does_not_hide_weights_and_a_gap_is_an_error():
     plan = make_plan()
     old, new = build("attention", plan), build("attention", plan)

@@ -59,7 +59,8 @@ def transfer_weights(network: nn.Module, weights: Mapping[str, Tensor], source: 
         elif name.startswith(roles["stem"]) and old.ndim >= 4:
             old = _adapt_stem(old, source.channels, target.channels)
         elif name.endswith("bias_table"):
-            old = _resize_bias_table(old, len(fresh))
+            flat = getattr(network.get_submodule(name.rpartition(".")[0]), "flat", False)
+            old = _resize_bias_table(old, len(fresh), 2 if flat else 3)
         elif name == "position.table":
             old = F.interpolate(old, fresh.shape[2:], mode="trilinear" if old.ndim == 5 else "bilinear")
         if old is not None and old.shape == fresh.shape:
@@ -143,8 +144,10 @@ def _adapt_stem(old: Tensor, source: Sequence[str], target: Sequence[str]) -> Te
     return old if len(source) == len(target) else new + old.sum(dim=1, keepdim=True) / len(target)
 
 
-def _resize_bias_table(old: Tensor, rows: int) -> Tensor:
+def _resize_bias_table(old: Tensor, rows: int, dims: int) -> Tensor | None:
     """Each offset keeps its bias, and offsets beyond the old window take the nearest one's."""
-    before, after = round(len(old) ** (1 / 3)), round(rows ** (1 / 3))
+    before, after = round(len(old) ** (1 / dims)), round(rows ** (1 / dims))
+    if before**dims != len(old):  # a table for slices does not fit a volume's windows, nor the other way round
+        return None
     index = (torch.arange(after) + (before - after) // 2).clamp(0, before - 1)
-    return old.view(before, before, before, -1)[index][:, index][:, :, index].flatten(0, 2)
+    return old.view(*[before] * dims, -1)[torch.meshgrid([index] * dims, indexing="ij")].flatten(0, dims - 1)
