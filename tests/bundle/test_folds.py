@@ -25,7 +25,7 @@ from helpers import (
     stopped_at_first_checkpoint,
     train,
 )
-from voxmix.bundle import cross_validation
+from voxmix.bundle import cross_validation, set_aside
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.train import Budget
@@ -205,6 +205,27 @@ def test_the_folds_resume_and_a_finished_one_is_neither_trained_nor_scored_again
     assert rows(out / "scores" / "cases.csv") == scores
     with pytest.raises(VoxmixError, match=r"fold_0: holds a finished run that differs in seed"):
         train("conv", halves, out, **quick | {"overwrite": False, "seed": 1})
+
+
+def test_the_ensemble_takes_the_clean_up_and_mirroring_that_did_best_over_all_folds(tmp_path, monkeypatch, capsys):
+    def scores(trial, item):
+        dice = [0.5, 0.6, 0.4] if trial.settings.fold == 0 else [0.5, 0.1, 0.9]
+        return {
+            choice: [one]
+            for choice, one in zip([(True, "auto"), (True, False), (False, "doubtful")], dice, strict=True)
+        }
+
+    monkeypatch.setattr(set_aside.Trial, "_try", scores)
+    monkeypatch.setattr(set_aside, "mean_dice", statistics.fmean)
+    data = with_split(tmp_path / "data", [fold([0, 1, 2, 3], [4]), fold([1, 2, 3, 4], [0])], 5)
+    run = train("conv", data, tmp_path / "run", **CROSSED | {"max_steps": 1, "set_aside": 0.5})
+    for bundle, expected in ((run / "fold_0", [True, False]), (run, [False, "doubtful"])):
+        stored = json.loads((bundle / "configs" / "inference.json").read_text())
+        assert [stored["mirror"], stored["largest_component"]] == expected
+    assert "4 of all folds' training cases" in (card := (run / "docs" / "README.md").read_text())
+    assert "Dice. mirror False, largest_component doubtful: 0.650" in card
+    assert evaluate(run, make_dataset(tmp_path / "new", 1, first_seed=50), tmp_path / "scores")
+    assert "differs from prediction" not in capsys.readouterr().err
 
 
 def test_a_case_that_two_folds_hold_out_has_a_score_from_each(tmp_path):

@@ -33,6 +33,7 @@ from ..store.writing import write_ensemble
 from .cohort import Cohort
 from .evaluation import MASKS
 from .launch import open_config
+from .set_aside import best_choice, pooled_trials
 from .settings import Settings
 
 SCORES = "scores"
@@ -77,7 +78,7 @@ class CrossValidation:
             if record.validation:
                 self._report(record, by_fold, plans[0])
             self.cases.write_split(self.out)
-            write_ensemble(self.out, self.folders, record)
+            write_ensemble(self.out, self.folders, record, best_choice(record.data["set_aside"]))
             (self.out / FOLDS_DONE).unlink()
         say(f"The ensemble of {len(self.folders)} folds is {self.out}")
 
@@ -151,6 +152,7 @@ class CrossValidation:
             "validated": len({score.case for score in scores}),
             "tolerance_mm": self.settings.tolerance_mm,
             "metrics": {},
+            "set_aside": pooled_trials([record.data.get("set_aside", {}) for record in records]),
             "spacing_range": [np.min(spacings, axis=0).tolist(), np.max(spacings, axis=0).tolist()],
             "volume_range_ml": volume_ranges(self.cases.surveyor.all(cases)),
             "folds": [_fold_facts(record, own) for record, own in zip(records, by_fold, strict=True)],

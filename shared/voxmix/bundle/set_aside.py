@@ -41,6 +41,28 @@ def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: 
     return aside if taken >= _FEWEST else set()
 
 
+def pooled_trials(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Several folds' reports of a :class:`Trial` as one, of the choices that all of them tried."""
+    if not (reports := [one for one in reports if one]):
+        return {}
+    dice = [{(row["mirror"], row["largest_component"]): row["dice"] for row in one["choices"]} for one in reports]
+    tried = [one["tried"] for one in reports]
+    shared = [choice for choice in dice[0] if all(choice in own for own in dice)]
+    means = {choice: float(np.average([own[choice] for own in dice], weights=tried)) for choice in shared}
+    return _report(means, sum(one["cases"] for one in reports), sum(tried))
+
+
+def best_choice(report: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that did best, if any were tried. The first wins a tie."""
+    best = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
+    return {name: value for name, value in best.items() if name != "dice"}
+
+
+def _report(dice: Mapping[tuple[Any, Any], float], cases: int, tried: int) -> dict[str, Any]:
+    rows = [{"mirror": one, "largest_component": other, "dice": value} for (one, other), value in dice.items()]
+    return {"cases": cases, "tried": tried, "choices": rows}
+
+
 class Trial:
     """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle."""
 
@@ -72,10 +94,9 @@ class Trial:
         dice, tried = ranks.gather(({choice: mean_dice(own) for choice, own in scores.items()}, tried))[0]
         if not dice:
             return
-        mirror, clean_up = max(dice, key=lambda choice: np.nan_to_num(dice[choice]))
+        self.report = _report(dice, len(self.items), tried)
+        mirror, clean_up = best_choice(self.report).values()
         self._adopt(mirror, clean_up)
-        rows = [{"mirror": one, "largest_component": other, "dice": value} for (one, other), value in dice.items()]
-        self.report = {"cases": len(self.items), "tried": tried, "choices": rows}
         say(
             f"On {tried} case(s) set aside, mirror {mirror} and largest_component {clean_up} did best: "
             f"Dice {dice[mirror, clean_up]:.3f}, against {min(dice.values()):.3f} for the worst choice."

@@ -2,9 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..metrics.summary import SHORT, figure
 from ..metrics.table import HEADLINE
@@ -81,7 +79,7 @@ def model_card(record: Record) -> str:
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
         *[("Lost to resampling", text(data.get("erased", "")))] * ("erased" in data),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
-        *[("Set aside", _set_aside(data.get("set_aside") or {}))] * bool(data.get("set_aside")),
+        *[("Set aside", _set_aside(record))] * bool(data.get("set_aside")),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
         *((name.capitalize(), text(built[name])) for name in ("loss", "optimiser") if built),
@@ -176,7 +174,8 @@ def _validation(record: Record) -> str:
     )
 
 
-def _set_aside(trial: Mapping[str, Any]) -> str:
+def _set_aside(record: Record) -> str:
+    trial, whose = record.data.get("set_aside") or {}, "all folds'" if record.folds else "the"
     rows = sorted(trial.get("choices", ()), key=lambda row: -row["dice"])
     tried = [f"mirror {row['mirror']}, largest_component {row['largest_component']}: {row['dice']:.3f}" for row in rows]
-    return f"{trial.get('cases')} of the training cases, to choose the first of these by Dice. {'; '.join(tried)}"
+    return f"{trial.get('cases')} of {whose} training cases, to choose the first of these by Dice. {'; '.join(tried)}"

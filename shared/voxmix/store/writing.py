@@ -81,9 +81,14 @@ def write_bundle(
     save_tensors(out / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
 
 
-def write_ensemble(out: Path, folds: Sequence[Path], record: Record) -> None:
-    """Make ``out`` the bundle that averages ``folds``, which are trained bundles in it. The weights come last."""
+def write_ensemble(out: Path, folds: Sequence[Path], record: Record, chosen: Mapping[str, Any]) -> None:
+    """Make ``out`` the bundle that averages ``folds``, which are trained bundles in it. The weights come last.
+
+    ``chosen`` are the settings of prediction that replace the first fold's.
+    """
     train, inference = (read_json(folds[0] / "configs" / f"{name}.json") for name in ("train", "inference"))
+    train["presets"][record.preset] |= chosen
+    inference |= chosen
     inference["other_members"]["folds"] = {fold.name: file_digest(fold / WEIGHTS) for fold in folds[1:]}
     texts = {"configs/train.json": config_text(train | {"fold": "each"}), "docs/README.md": model_card(record)}
     texts["configs/inference.json"] = config_text(inference)
