@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.set_aside import cases_to_set_aside
+from voxmix.bundle.set_aside import Trial, cases_to_set_aside
 from voxmix.data.cases import find_cases
 from voxmix.data.patches import PatchDataset
 from voxmix.data.sampling import SamplePatchd
@@ -138,6 +138,16 @@ def test_a_user_s_own_network_gets_patches_that_it_takes(stacks, tmp_path):
     network |= {"channels": [4] * 6, "strides": [2] * 5, "norm": "batch"}
     patch = record(auto("conv", stacks, tmp_path, network_def=network))["plan"]["patch_size"]
     assert all(side % 32 == 0 for side in patch)
+
+
+@pytest.mark.slow
+def test_a_case_set_aside_that_cannot_be_predicted_does_not_cost_the_bundle(stacks, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise VoxmixError("the network's output is not finite")
+
+    monkeypatch.setattr(Trial, "_try", fail)
+    assert record(auto("unet", stacks, tmp_path, set_aside=0.25, width=4))["validation"]
+    assert "has no say in the clean-up and the mirroring. the network's output" in capsys.readouterr().err
 
 
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):

@@ -16,6 +16,7 @@ from ..data.cases import Case
 from ..data.plan import Plan
 from ..data.split import patient_groups
 from ..data.survey import Survey
+from ..errors import VoxmixError
 from ..infer import KeepLargestd, ScanEvaluator, ScoreCased, SlidingWindows, ToScanGridd
 from ..infer.postprocess import sparing
 from ..infer.search import located_by
@@ -88,7 +89,12 @@ class Trial:
         for item in self.items if ranks.rank() == 0 else ():
             if tried and time.monotonic() > self.evaluator.deadline:
                 break
-            for choice, own in self._try(item).items():
+            try:
+                found = self._try(item)
+            except VoxmixError as error:  # it must not cost the user the trained weights
+                say(f"warning: a case that was set aside has no say in the clean-up and the mirroring. {error}")
+                continue
+            for choice, own in found.items():
                 scores.setdefault(choice, []).extend(own)
             tried += 1
         dice, tried = ranks.gather(({choice: mean_dice(own) for choice, own in scores.items()}, tried))[0]
