@@ -150,6 +150,16 @@ def test_a_case_set_aside_that_cannot_be_predicted_does_not_cost_the_bundle(stac
     assert "has no say in the clean-up and the mirroring. the network's output" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_settings_of_prediction_do_not_change_the_training_cases_unnoticed(stacks, tmp_path):
+    given, settings = {"mirror": False, "largest_component": False}, {"width": 4, "set_aside": 0.25}
+    with stopped_at_first_checkpoint():
+        auto("unet", stacks, tmp_path / "stopped", checkpoint_minutes=0, **settings)
+    resumed = auto("unet", stacks, tmp_path / "stopped", **settings | given)
+    assert same_weights(resumed, auto("unet", stacks, tmp_path / "whole", **settings))
+    assert record(auto("unet", stacks, tmp_path / "all", width=4, **given))["identity"]["set_aside"] == 0
+
+
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):
     root = write_stacks(tmp_path, 8)
     for index in range(1, 8):

@@ -88,6 +88,8 @@ class _Chooser:
             self._short_run()
         if self.gpu:
             self.choices.add("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
+        if settings.given.keys() >= {"mirror", "largest_component"}:
+            self.choices.add("mirror and largest_component are given, so nothing is left to try", set_aside=0)
         return self.choices
 
     @property

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -81,7 +80,7 @@ class Trial:
 
     @property
     def is_open(self) -> bool:
-        return math.prod(map(len, self.options.values())) > 1 and isinstance(self.evaluator.inferer, SlidingWindows)
+        return isinstance(self.evaluator.inferer, SlidingWindows)
 
     def run(self) -> None:
         scores: dict[tuple[Any, Any], list[Any]] = {}
