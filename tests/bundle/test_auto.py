@@ -160,6 +160,23 @@ def test_settings_of_prediction_do_not_change_the_training_cases_unnoticed(stack
     assert record(auto("unet", stacks, tmp_path / "all", width=4, **given))["identity"]["set_aside"] == 0
 
 
+@pytest.mark.slow
+def test_only_a_network_that_is_known_to_bear_them_gets_slices_and_larger_windows(stacks, tmp_path, capsys):
+    network = {"_target_": "voxmix.nets.BaselineUNet", "out_channels": "$@plan.out_channels", "width": 2, "stages": 3}
+    own = dry_run("conv", stacks, tmp_path / "run", capsys, network_def=network)
+    assert "patch_size 1," not in own and "window_scale" not in own
+    assert "window_scale" not in dry_run("unet", stacks, tmp_path / "run", capsys, layout="planned", width=2)
+
+
+@pytest.mark.slow
+def test_a_user_s_own_network_in_a_2d_bundle_keeps_patches_of_one_slice(stacks, tmp_path):
+    network = {"_target_": "DynUNet", "spatial_dims": 3, "in_channels": 1, "out_channels": "$@plan.out_channels"}
+    network |= {"kernel_size": [[1, 3, 3]] * 6, "strides": [1, *[[1, 2, 2]] * 5], "filters": [2] * 6}
+    network |= {"upsample_kernel_size": [[1, 2, 2]] * 5, "norm_name": "batch"}
+    patch = record(auto("utnet", stacks, tmp_path, network_def=network))["plan"]["patch_size"]
+    assert patch[0] == 1 and patch[1] % 32 == patch[2] % 32 == 0
+
+
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):
     root = write_stacks(tmp_path, 8)
     for index in range(1, 8):

@@ -16,6 +16,7 @@ from ..settings.networks import SEGMENTERS, Baseline, Network
 from ..settings.source import part
 from ..settings.table import ARCHITECTURE
 from ..settings.variants import Variant
+from ..store.catalog import blank_config
 from ..train.nnunet_plan import plan_like_nnunet
 from ..train.short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 from .cohort import Cohort
@@ -70,11 +71,13 @@ class _Chooser:
         self.gpu, self.memory_gb = device.type != "cpu", memory_limit(settings, device)
         # A trained bundle's preset holds what was chosen for its own data.
         self.choices = Choices(self.variant.presets["auto"] if written["trained"] else settings.preset_values)
-        self.own_network = not str(part(written, "network_def#_target_")).startswith("voxmix.")
+        shipped, target = blank_config(written["variant"]), "network_def#_target_"
+        self.own_network = part(written, target) != part(shipped, target)
         self.residual = isinstance(self.variant, Baseline) and self.variant.residual
         self.multiple = self.variant.multiple if isinstance(self.variant, Network) and not self.residual else (1, 1, 1)
         self.any_window = not (self.own_network or isinstance(self.variant, Network))
         self.any_window &= written.get("position", "none") in ("none", "relative")
+        self.any_window &= settings.layout in (None, "compact")  # an instance norm's statistics depend on the window
         kept = settings.pretraining.plan if settings.keep_plan and settings.pretraining else {}
         self.fixed = {name: kept.get(name) or settings.given.get(name, "auto") for name in ("spacing", "patch_size")}
         self.fixed = {name: value for name, value in self.fixed.items() if value != "auto"}

@@ -27,7 +27,8 @@ def fit_to_network(settings: Table, plan: Plan) -> Plan:
     if str(part(config.written, "network_def#_target_")).startswith("voxmix."):
         return plan
     for multiple in (1, *_MULTIPLES):
-        trial = replace(plan, patch_size=[max(round(side / multiple), 1) * multiple for side in plan.patch_size])
+        sides = [max(round(side / multiple), 1) * multiple for side in plan.patch_size]
+        trial = replace(plan, patch_size=[1, *sides[1:]] if plan.patch_size[0] == 1 else sides)  # a slice stays one
         built = config.sibling({"settings": settings, "cases": config.get("cases"), "plan": trial})
         with suppress(Exception), torch.device("meta"):  # whatever else is wrong, the rehearsal will say
             logits = finest(built.get("network_def").eval()(torch.empty(1, plan.in_channels, *trial.patch_size)))
