@@ -177,6 +177,23 @@ def test_a_user_s_own_network_in_a_2d_bundle_keeps_patches_of_one_slice(stacks, 
     assert patch[0] == 1 and patch[1] % 32 == patch[2] % 32 == 0
 
 
+@pytest.mark.slow
+def test_the_memory_limit_holds_for_the_step_that_is_really_taken(data, tmp_path, capsys):
+    assert "GB on the CPU" in dry_run("unet", data, tmp_path / "run", capsys, memory_gb=4, max_steps=1000, width=2)
+    with pytest.raises(VoxmixError, match=r"limit is 1 GB\. Lower batch_size"):
+        dry_run("unet", data, tmp_path / "run", capsys, memory_gb=1, batch_size=2048)
+
+
+@pytest.mark.slow
+def test_scans_too_small_for_nnu_net_to_halve_still_get_a_network(tmp_path, capsys):
+    for index in range(2):
+        label = np.pad(np.ones((2, 2, 2), np.uint8), 2)
+        image = label + np.random.default_rng(index).normal(size=label.shape)
+        save(tmp_path / "data" / "images" / f"case{index}.nii.gz", image.astype(np.float32))
+        save(tmp_path / "data" / "labels" / f"case{index}.nii.gz", label)
+    assert "stages 2" in dry_run("unet", tmp_path / "data", tmp_path / "run", capsys, memory_gb=8)
+
+
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):
     root = write_stacks(tmp_path, 8)
     for index in range(1, 8):

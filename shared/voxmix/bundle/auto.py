@@ -20,14 +20,12 @@ from ..store.catalog import blank_config
 from ..train.nnunet_plan import plan_like_nnunet
 from ..train.short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 from .cohort import Cohort
-from .memory import memory_limit
+from .memory import is_short, memory_limit
 from .settings import Settings
 
 #: The short recipe's steps in a minute on a CPU, and how many times as much a GPU does. They are not measured on the
 #: spot, so that the same command always chooses the same recipe.
 _CPU_STEPS, _GPU_SPEED = 400, 60
-#: From this budget on, a GPU gets the full recipe.
-_LONG_MINUTES, _LONG_STEPS = 120, 25_000
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 
@@ -84,8 +82,7 @@ class _Chooser:
 
     def choose(self) -> Choices:
         settings = self.settings
-        short = (settings.max_minutes or math.inf) < _LONG_MINUTES or (settings.max_steps or math.inf) < _LONG_STEPS
-        if self.memory_gb and not short and (self.gpu or not settings.max_minutes):
+        if self.memory_gb and not is_short(settings) and (self.gpu or not settings.max_minutes):
             self._full_run(self.memory_gb)
         else:
             self._short_run()
@@ -185,8 +182,10 @@ class _Chooser:
         add("Muon has been tried in short runs only", muon=False)
         if "beta2" not in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
-            self.choices.measured = self.settings.given.get("layout", "planned") == "planned"
-            if not (self.fixed or self.settings.given.get("stages", "auto") != "auto"):
+            given = self.settings.given
+            changed = self.own_network or given.keys() & {"pretrained", "batch_size", "width", "depth", "stages"}
+            self.choices.measured = not changed and given.get("layout", "planned") == "planned"
+            if len(plan.strides) > 1 and not (self.fixed or given.get("stages", "auto") != "auto"):
                 add(planned, strides=plan.strides, kernels=plan.kernels)
         elif isinstance(self.variant, Baseline):
             add("its published recipe", **{name: thesis[name] for name in _PUBLISHED_RECIPE})

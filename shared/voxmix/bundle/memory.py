@@ -17,6 +17,12 @@ from ..settings.table import Table
 _MOST_GB = 24
 #: The share of the limit that tensors may take. CUDA's context, cuDNN and the allocator need the rest.
 _USABLE = 0.85
+#: From this budget on, a GPU gets the full recipe.
+_LONG_MINUTES, _LONG_STEPS = 120, 25_000
+
+
+def is_short(settings: Table) -> bool:
+    return (settings.max_minutes or math.inf) < _LONG_MINUTES or (settings.max_steps or math.inf) < _LONG_STEPS
 
 
 def memory_limit(settings: Table, device: torch.device) -> float | None:
@@ -27,8 +33,9 @@ def memory_limit(settings: Table, device: torch.device) -> float | None:
 
 
 def device_planned_for(settings: Table, device: torch.device) -> str:
-    """``cuda`` also where a machine without one is given a GPU's memory and no limit in minutes."""
-    return "cuda" if device.type == "cuda" or (settings.memory_gb and not settings.max_minutes) else "cpu"
+    """``cuda`` also where a machine without one is given a GPU's memory and the full recipe's length."""
+    as_if = settings.memory_gb and not (settings.max_minutes or is_short(settings))
+    return "cuda" if device.type == "cuda" or as_if else "cpu"
 
 
 def memory_of(network: nn.Module, plan: Plan, batch: int, settings: Table, device_type: str) -> int | None:
