@@ -194,6 +194,19 @@ def test_scans_too_small_for_nnu_net_to_halve_still_get_a_network(tmp_path, caps
     assert "stages 2" in dry_run("unet", tmp_path / "data", tmp_path / "run", capsys, memory_gb=8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("bundle", "given"), [("conv", {"strides": "fixed"}), ("unet", {"layout": "thesis"})])
+def test_the_thesis_s_topology_can_be_asked_for(bundle, given, stacks, tmp_path):
+    found = record(auto(bundle, stacks, tmp_path, width=4, **given))["architecture"]
+    assert found["strides"] == found["kernels"] == "fixed"
+
+
+@pytest.mark.slow
+def test_a_dry_run_says_what_comes_from_the_pretrained_bundle(data, trained, tmp_path, capsys):
+    printed = dry_run("conv", data, tmp_path / "run", capsys, pretrained=trained)
+    assert "the pretrained bundle's" in printed and "as wide as" not in printed
+
+
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):
     root = write_stacks(tmp_path, 8)
     for index in range(1, 8):

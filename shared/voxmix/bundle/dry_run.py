@@ -34,6 +34,9 @@ def describe_run(
 ) -> str:
     values = settings.values | dict(architecture) | {"spacing": plan.spacing, "patch_size": plan.patch_size}
     reasons = {name: settings.reasons[name] for name in settings.chosen if name in settings.reasons}
+    if record := settings.pretraining:
+        kept = {*record.architecture, *(("spacing", "patch_size") if settings.keep_plan else ())}
+        reasons |= {name: "the pretrained bundle's" for name in values if name in kept}
     reasons |= {name: "given" for name in settings.given if name in PRESET}
     if reasons and "patch_size" in settings.chosen and list(plan.patch_size) != settings.chosen["patch_size"]:
         reasons["patch_size"] = "the nearest to the planned one that this network takes within the memory"

@@ -103,6 +103,9 @@ def fit_architecture(
         raise VoxmixError(f"{lists[0]} is {found[lists[0]]}, but this network scales as a whole. Give one number.")
     if found.get("token_size") == "auto":
         found["token_size"] = token_size(plan.spacing, plan.patch_size)
+    asked = [settings.given[name] for name in ("strides", "kernels") if name in settings.given]
+    if "token_size" in found and (asked or settings.given.get("layout")) in (["fixed"], "thesis"):
+        found |= {"strides": "fixed", "kernels": "fixed"}  # neither is fixed without the other
     levels = [found.get(name, "fixed") for name in ("strides", "kernels")]
     if levels != ["fixed", "fixed"] or ("strides" in found and "token_size" not in found):  # ResEnc has no fixed ones
         found |= _levels(found, plan, mixer is not None)
