@@ -19,7 +19,7 @@ from voxmix.errors import VoxmixError
 from voxmix.infer import SlidingWindows
 from voxmix.settings.networks import SEGMENTERS
 from voxmix.train import DiceCrossEntropy
-from voxmix.train.short_plan import thinnest_organ, turned_share
+from voxmix.train.short_plan import plan_short_run, thinnest_organ, turned_share
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
 
@@ -205,6 +205,14 @@ def test_the_thesis_s_topology_can_be_asked_for(bundle, given, stacks, tmp_path)
 def test_a_dry_run_says_what_comes_from_the_pretrained_bundle(data, trained, tmp_path, capsys):
     printed = dry_run("conv", data, tmp_path / "run", capsys, pretrained=trained)
     assert "the pretrained bundle's" in printed and "as wide as" not in printed
+
+
+@pytest.mark.parametrize(("slices", "deep"), [(1, 1), (3, 1), (16, 16)])
+def test_scans_of_very_few_slices_get_patches_of_one(tmp_path, slices, deep):
+    label = np.pad(np.ones((8, 8, slices), np.uint8), [(12, 12), (12, 12), (0, 0)])
+    save(tmp_path / "images" / "case.nii.gz", label + np.float32(1), np.eye(4))
+    save(tmp_path / "labels" / "case.nii.gz", label, np.eye(4))
+    assert plan_short_run(Surveyor().all(find_cases(tmp_path).cases), 8).patch_size == [deep, 32, 32]
 
 
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):

@@ -48,7 +48,8 @@ def plan_short_run(
     in_slice = np.maximum(finest[1:], extent_mm[1:].max() / _SPAN / math.sqrt(SLICE_PIXELS * size))
     usual_step = np.median([one.spacing[order[0]] for one in surveys])
     sliced = np.array(spacing or [usual_step, *in_slice])
-    if sliced[0] >= THICK * sliced[1:].max() if flat is None else flat:
+    single = size_mm[0] < 4 * sliced[0]  # a block of so few slices would be nearly all padding
+    if (single or sliced[0] >= THICK * sliced[1:].max()) if flat is None else flat:
         step = max(16, *multiple)
         sides = fit_patch((size_mm / sliced)[1:], (extent_mm / sliced)[1:], SLICE_PIXELS * size, step)
         return ShortPlan(native.tolist(), _rounded(sliced), [1, *sides], SLICE_BATCH)
