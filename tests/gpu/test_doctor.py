@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import NARROW, TINY, flags
+from helpers import NARROW, TINY, flags, make_dataset
 from voxmix.bundle import doctor
 from voxmix.cli import main
 
@@ -33,6 +33,16 @@ def test_a_driver_that_torch_cannot_use_is_a_warning_and_a_full_memory_a_failure
     assert main(["doctor", *flags(bundle="conv", data=data, **TINY | NARROW)]) == 1
     text = capsys.readouterr().out
     assert "does not fit in the memory" in text and "1 check(s) failed, 1 warning(s)" in text
+
+
+@pytest.mark.slow
+def test_it_takes_the_settings_of_a_cross_validation_and_names_a_faulty_case(tmp_path, capsys):
+    command = ["doctor", *flags(bundle="conv", data=make_dataset(tmp_path, 2), seconds=0, fold="each", **TINY | NARROW)]
+    assert main(command) == 0
+    assert "waiting for the loader" in capsys.readouterr().out
+    (tmp_path / "labelsTr" / "smith1.nii.gz").write_text("broken")
+    assert main(command) == 1
+    assert "smith1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("peak", "grade"), [(80, "ok"), (114, "ok"), (116, "warning")])

@@ -59,7 +59,7 @@ def _guarded(what: str, findings: Iterator[Finding]) -> Iterator[Finding]:
     try:
         yield from findings
     except (RuntimeError, MemoryError, VoxmixError) as error:
-        cause = str(user_error(error) or root_cause(error)).strip().partition("\n")[0]
+        cause = user_error(error) or str(root_cause(error)).strip().partition("\n")[0]
         full = "a step does not fit in the memory. Lower --memory_gb, --batch_size or --patch_size."
         yield "FAILED", f"{what} stopped: {full if out_of_memory(error) else cause}"
 
@@ -112,6 +112,8 @@ def _train(
     before = torch.cuda.memory_allocated(device) if on_gpu else 0
     with tempfile.TemporaryDirectory() as folder, plain_errors():
         changes = {"preset": "auto", **given, "device": device, "monitor_batches": 0, "output_dir": Path(folder, "run")}
+        if str(changes.get("fold")).strip().lower() == "each":  # one fold's steps are like another's
+            changes["fold"] = 0
         if data is None:
             write_phantoms(data := Path(folder, "data"), {"A": 3})
             changes |= {"fold": "all", "cache_dir": Path(folder, "cache")}
