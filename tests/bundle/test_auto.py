@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.set_aside import cases_to_set_aside
+from voxmix.bundle.set_aside import Trial, cases_to_set_aside
 from voxmix.data.cases import find_cases
 from voxmix.data.patches import PatchDataset
 from voxmix.data.sampling import SamplePatchd
@@ -19,7 +19,7 @@ from voxmix.errors import VoxmixError
 from voxmix.infer import SlidingWindows
 from voxmix.settings.networks import SEGMENTERS
 from voxmix.train import DiceCrossEntropy
-from voxmix.train.short_plan import thinnest_organ, turned_share
+from voxmix.train.short_plan import plan_short_run, thinnest_organ, turned_share
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
 
@@ -138,6 +138,81 @@ def test_a_user_s_own_network_gets_patches_that_it_takes(stacks, tmp_path):
     network |= {"channels": [4] * 6, "strides": [2] * 5, "norm": "batch"}
     patch = record(auto("conv", stacks, tmp_path, network_def=network))["plan"]["patch_size"]
     assert all(side % 32 == 0 for side in patch)
+
+
+@pytest.mark.slow
+def test_a_case_set_aside_that_cannot_be_predicted_does_not_cost_the_bundle(stacks, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise VoxmixError("the network's output is not finite")
+
+    monkeypatch.setattr(Trial, "_try", fail)
+    assert record(auto("unet", stacks, tmp_path, set_aside=0.25, width=4))["validation"]
+    assert "has no say in the clean-up and the mirroring. the network's output" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_settings_of_prediction_do_not_change_the_training_cases_unnoticed(stacks, tmp_path):
+    given, settings = {"mirror": False, "largest_component": False}, {"width": 4, "set_aside": 0.25}
+    with stopped_at_first_checkpoint():
+        auto("unet", stacks, tmp_path / "stopped", checkpoint_minutes=0, **settings)
+    resumed = auto("unet", stacks, tmp_path / "stopped", **settings | given)
+    assert same_weights(resumed, auto("unet", stacks, tmp_path / "whole", **settings))
+    assert record(auto("unet", stacks, tmp_path / "all", width=4, **given))["identity"]["set_aside"] == 0
+
+
+@pytest.mark.slow
+def test_only_a_network_that_is_known_to_bear_them_gets_slices_and_larger_windows(stacks, tmp_path, capsys):
+    network = {"_target_": "voxmix.nets.BaselineUNet", "out_channels": "$@plan.out_channels", "width": 2, "stages": 3}
+    own = dry_run("conv", stacks, tmp_path / "run", capsys, network_def=network)
+    assert "patch_size 1," not in own and "window_scale" not in own
+    assert "window_scale" not in dry_run("unet", stacks, tmp_path / "run", capsys, layout="planned", width=2)
+
+
+@pytest.mark.slow
+def test_a_user_s_own_network_in_a_2d_bundle_keeps_patches_of_one_slice(stacks, tmp_path):
+    network = {"_target_": "DynUNet", "spatial_dims": 3, "in_channels": 1, "out_channels": "$@plan.out_channels"}
+    network |= {"kernel_size": [[1, 3, 3]] * 6, "strides": [1, *[[1, 2, 2]] * 5], "filters": [2] * 6}
+    network |= {"upsample_kernel_size": [[1, 2, 2]] * 5, "norm_name": "batch"}
+    patch = record(auto("utnet", stacks, tmp_path, network_def=network))["plan"]["patch_size"]
+    assert patch[0] == 1 and patch[1] % 32 == patch[2] % 32 == 0
+
+
+@pytest.mark.slow
+def test_the_memory_limit_holds_for_the_step_that_is_really_taken(data, tmp_path, capsys):
+    assert "GB on the CPU" in dry_run("unet", data, tmp_path / "run", capsys, memory_gb=4, max_steps=1000, width=2)
+    with pytest.raises(VoxmixError, match=r"limit is 1 GB\. Lower batch_size"):
+        dry_run("unet", data, tmp_path / "run", capsys, memory_gb=1, batch_size=2048)
+
+
+@pytest.mark.slow
+def test_scans_too_small_for_nnu_net_to_halve_still_get_a_network(tmp_path, capsys):
+    for index in range(2):
+        label = np.pad(np.ones((2, 2, 2), np.uint8), 2)
+        image = label + np.random.default_rng(index).normal(size=label.shape)
+        save(tmp_path / "data" / "images" / f"case{index}.nii.gz", image.astype(np.float32))
+        save(tmp_path / "data" / "labels" / f"case{index}.nii.gz", label)
+    assert "stages 2" in dry_run("unet", tmp_path / "data", tmp_path / "run", capsys, memory_gb=8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bundle", "given"), [("conv", {"strides": "fixed"}), ("unet", {"layout": "thesis"})])
+def test_the_thesis_s_topology_can_be_asked_for(bundle, given, stacks, tmp_path):
+    found = record(auto(bundle, stacks, tmp_path, width=4, **given))["architecture"]
+    assert found["strides"] == found["kernels"] == "fixed"
+
+
+@pytest.mark.slow
+def test_a_dry_run_says_what_comes_from_the_pretrained_bundle(data, trained, tmp_path, capsys):
+    printed = dry_run("conv", data, tmp_path / "run", capsys, pretrained=trained)
+    assert "the pretrained bundle's" in printed and "as wide as" not in printed
+
+
+@pytest.mark.parametrize(("slices", "deep"), [(1, 1), (3, 1), (16, 16)])
+def test_scans_of_very_few_slices_get_patches_of_one(tmp_path, slices, deep):
+    label = np.pad(np.ones((8, 8, slices), np.uint8), [(12, 12), (12, 12), (0, 0)])
+    save(tmp_path / "images" / "case.nii.gz", label + np.float32(1), np.eye(4))
+    save(tmp_path / "labels" / "case.nii.gz", label, np.eye(4))
+    assert plan_short_run(Surveyor().all(find_cases(tmp_path).cases), 8).patch_size == [deep, 32, 32]
 
 
 def test_no_organ_is_set_aside_whole_and_a_few_patients_are_all_trained_on(tmp_path):

@@ -18,17 +18,16 @@ from ..settings.networks import SEGMENTERS, Baseline, Network
 from ..settings.source import part
 from ..settings.table import ARCHITECTURE
 from ..settings.variants import Variant
+from ..store.catalog import blank_config
 from ..train.nnunet_plan import plan_like_nnunet
 from ..train.short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 from .cohort import Cohort
-from .memory import memory_limit
+from .memory import is_short, memory_limit
 from .settings import Settings
 
 #: The short recipe's steps in a minute on a CPU, and how many times as much a GPU does. They are not measured on the
 #: spot, so that the same command always chooses the same recipe.
 _CPU_STEPS, _GPU_SPEED = 400, 60
-#: From this budget on, a GPU gets the full recipe.
-_LONG_MINUTES, _LONG_STEPS = 120, 25_000
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 
@@ -72,24 +71,27 @@ class _Chooser:
         self.gpu, self.memory_gb = device.type != "cpu", memory_limit(settings, device)
         # A trained bundle's preset holds what was chosen for its own data.
         self.choices = Choices(self.variant.presets["auto"] if written["trained"] else settings.preset_values)
-        self.own_network = not str(part(written, "network_def#_target_")).startswith("voxmix.")
+        shipped, target = blank_config(written["variant"]), "network_def#_target_"
+        self.own_network = part(written, target) != part(shipped, target)
         self.residual = isinstance(self.variant, Baseline) and self.variant.residual
         self.multiple = self.variant.multiple if isinstance(self.variant, Network) and not self.residual else (1, 1, 1)
         self.any_window = not (self.own_network or isinstance(self.variant, Network))
         self.any_window &= written.get("position", "none") in ("none", "relative")
+        self.any_window &= settings.layout in (None, "compact")  # an instance norm's statistics depend on the window
         kept = settings.pretraining.plan if settings.keep_plan and settings.pretraining else {}
         self.fixed = {name: kept.get(name) or settings.given.get(name, "auto") for name in ("spacing", "patch_size")}
         self.fixed = {name: value for name, value in self.fixed.items() if value != "auto"}
 
     def choose(self) -> Choices:
         settings = self.settings
-        short = (settings.max_minutes or math.inf) < _LONG_MINUTES or (settings.max_steps or math.inf) < _LONG_STEPS
-        if self.memory_gb and not short and (self.gpu or not settings.max_minutes):
+        if self.memory_gb and not is_short(settings) and (self.gpu or not settings.max_minutes):
             self._full_run(self.memory_gb)
         else:
             self._short_run()
         if self.gpu:
             self.choices.add("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
+        if settings.given.keys() >= {"mirror", "largest_component"}:
+            self.choices.add("mirror and largest_component are given, so nothing is left to try", set_aside=0)
         return self.choices
 
     @property
@@ -186,8 +188,10 @@ class _Chooser:
         add("Muon has been tried in short runs only", muon=False)
         if "beta2" not in thesis:
             add("nnU-Net's network and optimiser", **_NNUNET_SGD, layout="planned", stages="auto")
-            self.choices.measured = self.settings.given.get("layout", "planned") == "planned"
-            if not (self.fixed or self.settings.given.get("stages", "auto") != "auto"):
+            given = self.settings.given
+            changed = self.own_network or given.keys() & {"pretrained", "batch_size", "width", "depth", "stages"}
+            self.choices.measured = not changed and given.get("layout", "planned") == "planned"
+            if len(plan.strides) > 1 and not (self.fixed or given.get("stages", "auto") != "auto"):
                 add(planned, strides=plan.strides, kernels=plan.kernels)
         elif isinstance(self.variant, Baseline):
             add("its published recipe", **{name: thesis[name] for name in _PUBLISHED_RECIPE})

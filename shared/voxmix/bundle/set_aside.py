@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from ..data.cases import Case
 from ..data.plan import Plan
 from ..data.split import patient_groups
 from ..data.survey import Survey
+from ..errors import VoxmixError
 from ..infer import KeepLargestd, ScanEvaluator, ScoreCased, SlidingWindows, ToScanGridd
 from ..infer.postprocess import sparing
 from ..infer.search import located_by
@@ -41,6 +41,28 @@ def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: 
     return aside if taken >= _FEWEST else set()
 
 
+def pooled_trials(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Several folds' reports of a :class:`Trial` as one, of the choices that all of them tried."""
+    if not (reports := [one for one in reports if one]):
+        return {}
+    dice = [{(row["mirror"], row["largest_component"]): row["dice"] for row in one["choices"]} for one in reports]
+    tried = [one["tried"] for one in reports]
+    shared = [choice for choice in dice[0] if all(choice in own for own in dice)]
+    means = {choice: float(np.average([own[choice] for own in dice], weights=tried)) for choice in shared}
+    return _report(means, sum(one["cases"] for one in reports), sum(tried))
+
+
+def best_choice(report: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that did best, if any were tried. The first wins a tie."""
+    best = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
+    return {name: value for name, value in best.items() if name != "dice"}
+
+
+def _report(dice: Mapping[tuple[Any, Any], float], cases: int, tried: int) -> dict[str, Any]:
+    rows = [{"mirror": one, "largest_component": other, "dice": value} for (one, other), value in dice.items()]
+    return {"cases": cases, "tried": tried, "choices": rows}
+
+
 class Trial:
     """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle."""
 
@@ -58,7 +80,7 @@ class Trial:
 
     @property
     def is_open(self) -> bool:
-        return math.prod(map(len, self.options.values())) > 1 and isinstance(self.evaluator.inferer, SlidingWindows)
+        return isinstance(self.evaluator.inferer, SlidingWindows)
 
     def run(self) -> None:
         scores: dict[tuple[Any, Any], list[Any]] = {}
@@ -66,16 +88,20 @@ class Trial:
         for item in self.items if ranks.rank() == 0 else ():
             if tried and time.monotonic() > self.evaluator.deadline:
                 break
-            for choice, own in self._try(item).items():
+            try:
+                found = self._try(item)
+            except VoxmixError as error:  # it must not cost the user the trained weights
+                say(f"warning: a case that was set aside has no say in the clean-up and the mirroring. {error}")
+                continue
+            for choice, own in found.items():
                 scores.setdefault(choice, []).extend(own)
             tried += 1
         dice, tried = ranks.gather(({choice: mean_dice(own) for choice, own in scores.items()}, tried))[0]
         if not dice:
             return
-        mirror, clean_up = max(dice, key=lambda choice: np.nan_to_num(dice[choice]))
+        self.report = _report(dice, len(self.items), tried)
+        mirror, clean_up = best_choice(self.report).values()
         self._adopt(mirror, clean_up)
-        rows = [{"mirror": one, "largest_component": other, "dice": value} for (one, other), value in dice.items()]
-        self.report = {"cases": len(self.items), "tried": tried, "choices": rows}
         say(
             f"On {tried} case(s) set aside, mirror {mirror} and largest_component {clean_up} did best: "
             f"Dice {dice[mirror, clean_up]:.3f}, against {min(dice.values()):.3f} for the worst choice."
