@@ -132,6 +132,8 @@ class _Chooser:
             for name in channel_names(self.surveys, self.dataset.description.channels)
         ):
             add("the scans are not CT, so their brightness depends on the coil", shading=0.6)
+        if not (self.gpu or self.own_network) and (settings.layout == "compact" or self.variant.mixer == "conv"):
+            add("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
         if self.any_window:
             add("this network takes any size, and one large window costs less than many", window_scale=3)
 

@@ -96,7 +96,7 @@ def _step_seconds(network: nn.Module, plan: Plan, batch: int, trainer: Supervise
     for _ in itertools.takewhile(lambda _: len(times) < 2 or sum(times) < 3, range(6)):
         started = time.perf_counter()
         with torch.autocast("cuda", enabled=trainer.amp, **trainer.amp_kwargs):
-            loss = trainer.loss_function(network.train()(image), label)
+            loss = trainer.loss_function(trainer.inferer(image, network.train()), label)
         loss.backward()
         loss.item()  # waits for the device
         times.append(time.perf_counter() - started)

@@ -11,6 +11,7 @@ from .. import ranks
 from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..nets.memory import step_memory
+from ..nets.precision import has_bfloat16
 from ..settings.table import Table
 
 #: The most that is planned for unasked: that of nnU-Net's ResEnc L.
@@ -43,7 +44,7 @@ def memory_of(network: nn.Module, plan: Plan, batch: int, settings: Table, devic
     shape = [math.ceil(batch / ranks.count()), plan.in_channels, *plan.patch_size]
     states = 1 if settings.muon or not settings.beta2 else 2
     try:
-        return step_memory(network, shape, device_type, settings.amp, states)
+        return step_memory(network, shape, device_type, settings.amp, states, settings.cpu_bfloat16 and has_bfloat16())
     except RuntimeError:
         return None
 

@@ -218,7 +218,7 @@ def _train_section(variant: Variant) -> Config:
             **from_settings("num_workers"),
             device="$@device if @settings.augment_on_device else None",
         ),
-        "inferer": {"_target_": "SimpleInferer"},
+        "inferer": ours("train.StepInferer", **from_settings("cpu_bfloat16")),
         "handlers": [
             ours("train.ClipGradients", max_norm="$@settings.clip_norm"),
             ours(

@@ -27,7 +27,12 @@ _LONG |= {"exp", "log", "pow", "__pow__", "rsqrt", "norm", "sum", "cumsum"}
 
 
 def step_memory(
-    network: nn.Module, batch_shape: Sequence[int], device_type: str, amp: bool = True, optimizer_states: int = 2
+    network: nn.Module,
+    batch_shape: Sequence[int],
+    device_type: str,
+    amp: bool = True,
+    optimizer_states: int = 2,
+    cpu_bfloat16: bool = False,
 ) -> int:
     """The most bytes that tensors hold at once in a training step with Dice plus cross-entropy on every head.
 
@@ -40,6 +45,7 @@ def step_memory(
         device_type: ``cpu`` or ``cuda``. No GPU is needed for the latter.
         amp: mixed precision, which as in training applies only to ``cuda``.
         optimizer_states: the values kept for each parameter: 2 by AdamW, 1 by SGD with momentum.
+        cpu_bfloat16: mixed precision on the ``cpu``.
 
     Raises:
         RuntimeError: if the network refuses the shape, or if its steps depend on the values that pass through it.
@@ -48,7 +54,7 @@ def step_memory(
     with _Ledger(on_cpu) as ledger, torch.enable_grad(), meta_as_cpu() if on_cpu else nullcontext():
         network = _without_values(network).train()
         states = optimizer_states * sum(weight.nbytes for weight in network.parameters() if weight.requires_grad)
-        with torch.device("meta"), _AsOnDevice(on_cpu, amp and not on_cpu):
+        with torch.device("meta"), _AsOnDevice(on_cpu, cpu_bfloat16 if on_cpu else amp):
             image = torch.empty(*batch_shape)
             outputs = network(image)  # the trainer holds these two until the step ends
             # Tensor.backward would leave these contexts, which a checkpointed network needs for its second pass.

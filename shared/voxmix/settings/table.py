@@ -111,6 +111,8 @@ class Table:
                   _RECIPE, _WEIGHTS | _MASKS, True, to_encoder=True)
     amp_dtype = Setting(word("float16", "bfloat16"), "the short type of mixed precision: float16 or bfloat16",
                         _RECIPE, _WEIGHTS | _MASKS, "float16", since=("0.2", "float16"), to_encoder=True)
+    cpu_bfloat16 = Setting(flag, "train in mixed precision on a processor that has bfloat16",
+                           _RECIPE, _WEIGHTS, False, since=("0.4", False))
     compile = Setting(flag, "compile the network with torch.compile",
                       _RECIPE, _NOTHING, False, since=("0.2", False), local=True, to_encoder=True)
     locator_steps = Setting(count(0, 10**6), "steps for the coarse locator of large scans; 0 for none",

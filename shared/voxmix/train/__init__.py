@@ -8,6 +8,7 @@ from typing import Any
 from .checkpoint import Checkpoint
 from .gradients import ClipGradients
 from .history import History
+from .inferer import StepInferer
 from .loss import DeepSupervision, DiceCrossEntropy, RegionDiceCrossEntropy, prepare_batch
 from .monitor import PatchMonitor
 from .muon import Muon
@@ -24,6 +25,7 @@ __all__ = [
     "PatchMonitor",
     "RegionDiceCrossEntropy",
     "Schedule",
+    "StepInferer",
     "prepare_batch",
 ]
 
