@@ -1,5 +1,6 @@
 """What voxmix 0.3.0 stored. ``write_fixtures.py`` made the archive with that release."""
 
+import re
 import shutil
 import sys
 import zipfile
@@ -86,8 +87,15 @@ def test_a_study_gives_the_same_report_and_trains_nothing(old):
         assert main(["study", str(old / "study.yaml"), str(old / "study")]) == 0
         assert {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")} == models
         for path, then in zip(tables, before, strict=True):
-            if path.stem != "fairness":  # it now writes a component as a call
-                assert [{key: row[key] for key in then[0]} for row in rows(path)] == then, path.name
+            # The fairness table now writes a component as a call, and the tests over seeds are now paired.
+            kept = [
+                key
+                for key in then[0]
+                if not re.search("(?i)seeds|ci_|interval|p_equiv|detect|verdict|reason|floor", key)
+            ]
+            if path.stem != "fairness":
+                now, then = ([[row[key] for key in kept] for row in side] for side in (rows(path), then))
+                assert now == then, path.name
         assert "8 run(s) were trained by voxmix 0.3 or earlier" in (old / "study" / "report.html").read_text()
 
 

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 
 import pytest
-import yaml
 
 from exports import write_scan
-from helpers import BUNDLES, TINY, blobs, make_dataset, record, rows, train
+from helpers import BUNDLES, blobs, make_dataset, record, rows, train
+from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.files import read_json
@@ -42,25 +43,6 @@ class Mixer(nn.Linear):
     def __init__(self, site):
         super().__init__(site.channels, site.channels)
 """
-SMALL = {"preset": "cpu", "patch_size": TINY["patch_size"], "embed_width": 8, "width": 8, "stages": 2}
-SMALL |= {"max_steps": 3, "mirror": False, "overlap": 0}
-
-
-@pytest.fixture(scope="module")
-def sites(tmp_path_factory):
-    data = make_dataset(tmp_path_factory.mktemp("sites"), 7)
-    (data / "cases.csv").write_text("case,site\n" + "".join(f"smith{n},{site}\n" for n, site in enumerate("AAABBCC")))
-    return data
-
-
-def write(folder, data, **entries):
-    content = {"dataset": str(data), "test": "C", "arms": ["conv"], "seeds": [0], "metrics": ["dice"], "train": SMALL}
-    (folder / "study.yaml").write_text(yaml.safe_dump(content | entries, sort_keys=False))
-    return folder / "study.yaml"
-
-
-def plan(folder, data, **entries):
-    return Matrix(read_study(write(folder, data, **entries)), folder / "runs")
 
 
 def own(log, **arguments):
@@ -98,6 +80,10 @@ def test_own_arms_see_the_same_patches_and_a_crash_stops_no_other(sites, tmp_pat
     assert not [path for path in out.glob("runs/*/model/**/*") if path.is_file() and b"smith" in path.read_bytes()]
     splits = [read_json(path) for path in out.glob("runs/*/*/splits_final.json")]
     assert {tuple(fold["val"]) for (fold,) in splits} == {("smith5", "smith6")}
+
+    assert runs["mixer from B"]["bundle"].startswith("runs/mixer_from_B-3cases-seed0-")
+    assert main(["pack", str(out / runs["mixer"]["bundle"]), str(tmp_path / "mixer.zip")]) == 0
+    assert zipfile.ZipFile(tmp_path / "mixer.zip").read("mixer/own_parts.py").decode() == OWN
 
     # An edit to the user's own code trains its arms anew.
     (tmp_path / "own_parts.py").write_text(f"{OWN}\nCHANGED = True")
@@ -185,7 +171,9 @@ def test_a_bundle_cannot_bring_in_what_the_file_may_not(sites, tmp_path):
         plan(
             tmp_path, sites, arms={"deep": {"bundle": "conv", "depth": 3}}, pretraining={"H": {"bundle": "hippocampus"}}
         )
-    old = plan(tmp_path, sites, arms=["conv", "hippocampus"], train=SMALL | {"search": "exhaustive"})
+    old = plan(
+        tmp_path, sites, arms=["conv", {"hippocampus": {"retrain": True}}], train=SMALL | {"search": "exhaustive"}
+    )
     assert ["search" in cell.task.changes for cell in old.cells] == [True, False]
 
 

@@ -1,15 +1,19 @@
-"""From a network as it was built to one that is ready to train: ablated, leaning to the background, pretrained."""
+"""From a network as its config has it to one that is ready to train: seeded, ablated and pretrained."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..console import say
 from ..data.plan import Plan
 from ..errors import VoxmixError, some
+from ..files import digest
 from ..nets.ablation import remove_modules, transformer_modules
 from ..settings.networks import NETWORKS, PRETRAINER, SEGMENTERS
 from ..settings.table import MIXING
@@ -20,6 +24,28 @@ from ..train.swin_weights import read_swin_encoder
 from ..train.transfer import freeze_encoder, rescale_stem, transfer_weights
 from ..weights import load_tensors
 from .settings import Settings
+
+
+def seed_weights(settings: Settings) -> None:
+    """Seed the network that is built next. With ``weights_seed``, build it now, each layer from a stream of its own.
+
+    A layer's stream follows from its kind, its shape and how many like it came before. So two networks with one seed
+    start the layers that they share from the same weights, whatever lies between those.
+    """
+    torch.manual_seed(settings.seed)
+    if settings.weights_seed is None:
+        return
+    counts = Counter[str]()
+
+    def reseed(layer: nn.Module, name: str, new: Tensor) -> None:
+        kind = digest(type(layer).__name__, name, [one.shape for one in (*layer.parameters(recurse=False), new)])
+        counts[kind] += 1
+        torch.manual_seed(int(digest(settings.seed, settings.weights_seed, kind, counts[kind])[:15], 16))
+
+    for name in {"plan", "architecture"} & settings.config.written.keys():  # these build networks to count them
+        settings.config.get(name)
+    with register_module_parameter_registration_hook(reseed):
+        settings.config.get("network_def")
 
 
 def ablated(network: nn.Module, ablate: bool | list[str] | None, plan: Plan) -> nn.Module:

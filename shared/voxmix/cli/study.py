@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a study file in YAML or JSON, or the name of a shipped one")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the runs and the report")
     parser.add_argument("--dataset", metavar="DATA", type=Path, help="the data set, instead of the file's")
-    parser.add_argument("--seeds", metavar="0,1,2", help="the seeds, instead of the file's")
+    parser.add_argument("--seeds", metavar="0,1,2", help="the seeds, or max=8 for seeds until decided")
     parser.add_argument("--runs", metavar="DIR", type=Path, help="a folder of runs to share (default: OUT/runs)")
     parser.add_argument("--devices", metavar="cuda:0,cuda:1", default="", help="default: every GPU, or else the CPU")
     parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on each device (default: 1)")

@@ -339,7 +339,7 @@ def train(variant: Variant) -> Config:
         ),
         "run": [
             ours("bundle.training.check_run", **refs("settings", "cases", "budget")),
-            "$torch.manual_seed(@settings.seed)",
+            ours("bundle.initial_weights.seed_weights", **refs("settings")),
             "$@training_run()",
         ],
         "training": "%run",

@@ -11,8 +11,8 @@ POWER = 0.8
 RESAMPLES = 2000
 
 _ENUMERATED = 13  # up to this many patients scipy's default is exact even with ties
-_ROUNDING = 1e-10  # means of equal scores over different numbers of seeds differ in their last bits
-_EFFICIENCY = 3 / math.pi  # of the signed-rank test against the t test, on normal data
+ROUNDING = 1e-10  # means of equal scores over different numbers of seeds differ in their last bits
+EFFICIENCY = 3 / math.pi  # of the signed-rank test against the t test, on normal data
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,16 @@ class Difference:
     patient_error: Error
     seed_error: Error
 
+    @property
+    def replicated(self) -> bool:
+        """Whether the noise of training can be told."""
+        return min(self.seeds) > 1
+
+    @property
+    def p_joint(self) -> float:
+        """The p-value that a verdict needs beside Wilcoxon's."""
+        return self.p_seeds
+
     def p_equivalent(self, margin: float) -> float:
         """Two one-sided t tests (TOST) that the difference is within ±``margin``, against both kinds of error."""
         return (self.patient_error + self.seed_error).tail(margin - abs(self.difference))
@@ -78,7 +88,7 @@ class Difference:
         """About the least true difference that both tests find with ``POWER``; infinite with too few patients."""
         if 2.0 ** (1 - self.n) > alpha:
             return math.inf
-        hurdles = self.seed_error.reach(1 - alpha / 2), self.patient_error.reach(1 - alpha / 2) / _EFFICIENCY**0.5
+        hurdles = self.seed_error.reach(1 - alpha / 2), self.patient_error.reach(1 - alpha / 2) / EFFICIENCY**0.5
         return max(hurdles) + (self.patient_error + self.seed_error).reach(POWER)
 
 
@@ -99,7 +109,7 @@ def paired_difference(arm: np.ndarray, baseline: np.ndarray) -> Difference | Non
     difference, seed_difference = float(differences.mean()), float(seeds[0].mean() - seeds[1].mean())
     seed_error = Error.of_mean(seeds[0]) + Error.of_mean(seeds[1])
     p, lean = signed_rank(differences)
-    sign = int(np.sign(difference)) if abs(difference) > _ROUNDING else 0
+    sign = int(np.sign(difference)) if abs(difference) > ROUNDING else 0
     freedom = len(seeds[0]) + len(seeds[1]) - 2
     return Difference(
         n=len(differences),

@@ -24,6 +24,7 @@ class Judgement:
     p_equivalent: float
     p_equivalent_holm: float
     detectable: float
+    p_joint_holm: float = math.nan
 
 
 def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is_better: bool) -> list[Judgement]:
@@ -32,14 +33,14 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
     A difference that is both significant and within the margin is better or worse, and its reason says so.
     """
     within = [found.p_equivalent(margin) if math.isfinite(margin) else math.nan for found in family]
-    corrected = map(_holm, ([found.p for found in family], [found.p_seeds for found in family], within))
+    tests = [[getattr(found, name) for found in family] for name in ("p", "p_seeds", "p_joint")]
     judgements = []
-    for found, raw, patients, seeds, close in zip(family, within, *corrected, strict=True):
+    for found, raw, patients, seeds, joint, close in zip(family, within, *map(_holm, [*tests, within]), strict=True):
         detectable = found.detectable(alpha / len(family))
         verdict: Verdict = "inconclusive"
-        if min(found.seeds) < 2:
+        if not found.replicated:
             reason = "one seed"
-        elif patients < alpha and seeds < alpha and found.sign:
+        elif patients < alpha and joint < alpha and found.sign:
             verdict = "better" if (found.sign < 0) == lower_is_better else "worse"
             reason = "within the margin" if close < alpha else ""
         elif close < alpha:
@@ -47,13 +48,14 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
         elif math.isinf(detectable):
             reason = "too few patients"
         else:
-            reason = "seeds could explain it" if patients < alpha <= seeds else ""
+            reason = "seeds could explain it" if patients < alpha <= joint else ""
         judgements.append(
             Judgement(
                 verdict=verdict,
                 reason=reason,
                 p_holm=patients,
                 p_seeds_holm=seeds,
+                p_joint_holm=joint,
                 p_equivalent=raw,
                 p_equivalent_holm=close,
                 detectable=detectable,

@@ -55,6 +55,8 @@ class Table:
                      _RUN, _NOTHING, local=True, not_in_study=_STUDY_SPLITS)  # the training cases count themselves
     seed = Setting(count(0, 2**32 - 1), "seeds the initial weights and the patches",
                    _RUN, _PATCHES, 0, not_in_study="each run gets its own. Use 'seeds'")
+    weights_seed = Setting(count(0, 2**32 - 1), "draw each layer's weights by itself, from seed and this number",
+                           _RUN, _WEIGHTS, since=("0.4", None))
     max_minutes = Setting(_POSITIVE, "time for the whole command, or each fold; replaces the preset's length",
                           _RUN, _WEIGHTS, local=True,
                           not_in_study="it would give faster arms more steps. Use max_steps")

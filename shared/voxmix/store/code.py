@@ -33,6 +33,19 @@ def code_hashes(config: object, besides: Collection[str] = ()) -> dict[str, str]
 
     ``besides`` are more parts of voxmix to leave out. An installed package counts only if the config names it.
     """
+    return {module: _source(module, path)[0] for module, path in _modules(config, besides).items()}
+
+
+def own_modules(config: object) -> dict[str, Path]:
+    """The user's Python files that ``config`` runs and that no installed package holds, by their path in a bundle."""
+    return {
+        module.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py"): path
+        for module, path in _modules(config, ()).items()
+        if not (is_ours(module) or _is_installed(path) or module == "__main__") and path.suffix == ".py"
+    }
+
+
+def _modules(config: object, besides: Collection[str]) -> dict[str, Path]:
     wanted, found = list(_named(config)), {}
     named = {name.partition(".")[0] for name in wanted}
     while wanted:
@@ -43,8 +56,8 @@ def code_hashes(config: object, besides: Collection[str] = ()) -> dict[str, str]
             if is_ours(name) and {inside, inside.partition(".")[0]} & {*_NO_NUMBERS, *besides}:
                 continue
             if module not in found and (top in named or not _is_installed(path)):
-                found[module], imports = _read(module, path, path.stat().st_mtime_ns, path.stat().st_size)
-                wanted += imports
+                found[module] = path
+                wanted += _source(module, path)[1]
     return dict(sorted(found.items()))
 
 
@@ -86,6 +99,10 @@ def _files(name: str) -> list[tuple[str, Path]]:
 def _is_installed(path: Path) -> bool:
     libraries = (sysconfig.get_path(name) for name in ("purelib", "platlib"))
     return "site-packages" in path.parts or any(map(path.is_relative_to, libraries))
+
+
+def _source(module: str, path: Path) -> tuple[str, list[str]]:
+    return _read(module, path, path.stat().st_mtime_ns, path.stat().st_size)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from ..files import atomic, file_digest, read_json, write_text
 from ..settings.source import is_dynamic, walk
 from .catalog import CONFIGS, PACKAGE, WEIGHTS
 from .folds import other_folds
-from .record import read_record
+from .record import RECORD, read_record
 
 OWN_CODE = "scripts/**/*.py"
 #: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.
@@ -35,7 +35,9 @@ _PRIVATE_URI = re.compile(r"\w:///|\bfile:/|://[^/\s]+@")
 
 def shareable_files(bundle: Path) -> dict[str, Path]:
     """The files of ``bundle`` that are fit to share, by their path inside it."""
-    paths = (path for pattern in _CONTENT for path in bundle.glob(pattern) if not path.name.startswith("."))
+    own = read_record(bundle).data.get("own_code", ()) if (bundle / RECORD).is_file() else ()
+    patterns = (*_CONTENT, *(name for name in own if re.fullmatch(r"\w+(/\w+)*\.py", name)))
+    paths = (path for pattern in patterns for path in bundle.glob(pattern) if not path.name.startswith("."))
     return {path.relative_to(bundle).as_posix(): path for path in paths}
 
 

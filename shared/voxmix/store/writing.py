@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from ..settings.table import ARCHITECTURE, INHERITED, RUN, SETTINGS, Table
 from ..weights import save_tensors
 from .card import CURVE, model_card
 from .catalog import LOCATOR, PACKAGE, WEIGHTS, blank_config, shipped
+from .code import own_modules
 from .metadata import trained_metadata
 from .pack import OWN_CODE, package_files, shareable_files
 from .record import Record
@@ -72,6 +74,9 @@ def write_bundle(
     write_json(out / "configs/metadata.json", trained_metadata(record))
     for name in (*_COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
+    for name, path in (own := own_modules(inference)).items():  # such as a mixer, without which it cannot predict
+        write_text(out / name, read_text(path))
+    record = replace(record, data=record.data | {"own_code": list(own)}) if own else record
     _copy_package(out)
     if locator:
         save_locator(out / LOCATOR, locator)

@@ -1,4 +1,4 @@
-"""A study's arms: each a bundle, and the changes to its config."""
+"""A study's arms: each a bundle and the changes to its config, or a folder of masks."""
 
 import json
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from typing import Any
 from ..errors import VoxmixError
 from ..settings.networks import PRETRAINER
 from ..settings.parsing import flag, word
-from ..settings.table import MIXING, SETTINGS
-from ..store.catalog import find_bundle, shipped, train_config
+from ..settings.table import MIXING, PREDICTION, SETTINGS
+from ..store.catalog import WEIGHTS, find_bundle, shipped, train_config
 from .entries import Entry
 
 #: Settings that a study does not take, and why.
@@ -21,18 +21,22 @@ REFUSED |= {"device": "each run gets its own. Pass --devices", "bundle_root": "t
 COMMON = ("preset", *(name for name, row in SETTINGS.items() if row.equal))
 _IDS = ("preset", *MIXING, "network", "network_def", "loss", "optimizer", "imports")
 _CHANGES = [name for name in (*_IDS, *SETTINGS) if name not in REFUSED]
-_OWN = ("name", "bundle", "match_parameters", "train", "overrides")
+_OWN = ("name", "bundle", "match_parameters", "predictions", "retrain", "train", "overrides")
 
 
 @dataclass(frozen=True)
 class Arm:
-    """``changes`` are its own overrides; ``bundle`` is a shipped bundle's name or an absolute folder."""
+    """``changes`` are its own overrides; ``bundle`` is a shipped bundle's name or an absolute folder.
+
+    An arm that the study does not train has ``given``: its trained bundle or, without a ``bundle``, its masks.
+    """
 
     name: str
     bundle: str
     changes: Mapping[str, Any]
     match: bool
     entry: Entry
+    given: Path | None = None
 
     def ablates(self, other: "Arm") -> bool:
         """Whether this is ``other`` but for the ablation. Matching their parameters gives them other widths."""
@@ -107,8 +111,15 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
         elif word_ in _OWN:
             own[word_] = entry
         else:
-            changes.update([_change(key, entry, folder, False, _OWN[:3])])
+            changes.update([_change(key, entry, folder, False, _OWN[:-2])])
     name = own.get("name", name)
+    if "predictions" in own:
+        masks = (folder / Path(own["predictions"].text()).expanduser()).absolute()
+        if other := [*changes, *own.keys() - {"name", "predictions"}]:
+            raise body.error(f"these masks are scored as they are, so {other[0]} has no effect. Remove it.")
+        if not masks.is_dir():
+            raise own["predictions"].error(f"{masks} is not a folder. Give a path from this file's folder.")
+        return Arm(name.text() if name else masks.name, "", {}, False, name or body, masks)
     if (source := own.get("bundle", name)) is None:
         raise body.error("this arm has no name. Add 'name:' or 'bundle:'.")
     if "bundle" not in own and changes.keys() & {"mixer", "network_def"} and source.text().lower() not in shipped():
@@ -126,7 +137,15 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
         title = name.text()
     if changes.get("ablate") and name is None:
         title += " ablated"
-    return Arm(title, bundle, changes, match, name or body)
+    retrain = "retrain" in own and own["retrain"].read("retrain", flag)
+    if retrain or not (find_bundle(bundle) / WEIGHTS).is_file():
+        return Arm(title, bundle, changes, match, name or body)
+    if other := [*changes.keys() - PREDICTION.keys(), *own.keys() & {"match_parameters"}]:
+        raise body.error(
+            f"{title} is trained, and is used as it is, so {min(other)} has no effect. Remove that, or add "
+            "'retrain: true' to train its recipe from random weights."
+        )
+    return Arm(title, bundle, changes, False, name or body, find_bundle(bundle).absolute())
 
 
 def _bundle(entry: Entry, folder: Path) -> str:

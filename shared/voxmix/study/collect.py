@@ -33,19 +33,23 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         subjects.append(
             Subject(case=name, site=site, tested=name in tested, images=case.images, label=case.label, volumes=volumes)
         )
-    erased = [read_record(cell.task.model).data.get("erased") for cell in cells if cell.task.done]
+    erased = [
+        read_record(cell.task.model).data.get("erased") for cell in cells if cell.task.done and not cell.task.given
+    ]
     ignored = ignored_notes(matrix.data.surveyor(patients.cases[name]) for name in tested)
     return Outcome(
         title=study.title,
         test=patients.phrase,
         labels=matrix.labels,
-        analysis=replace(study.analysis, tubular=matrix.tubular),
+        analysis=matrix.analysis,
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,
-        notes=[*study.notes, *matrix.notes, *dict.fromkeys(filter(None, erased)), *ignored],
+        notes=[*study.notes, *matrix.notes, *matrix.earlier.notes(), *dict.fromkeys(filter(None, erased)), *ignored],
         credit=". ".join(matrix.data.require().description.credit.values()),
         source=study.source,
         repair=study.train.get("repair"),
+        trials=matrix.search.trials(),
+        folder=str(out),
     )
 
 
@@ -55,29 +59,37 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
         **{name: getattr(cell, name) for name in ("arm", "origin", "pretraining", "scale", "seed", "fold", "patients")},
         status="done" if task.done else "failed" if task.error else "pending",
         error=task.error,
-        bundle=os.path.relpath(task.model, out),
+        bundle=task.bundle if task.given else os.path.relpath(task.model, out),
+        run_seed=task.changes.get("seed"),
+        given=bool(task.given),
     )
     if not task.done:
         return run
-    record, result, measured = read_record(task.model), read_stored(task.result), read_stored(task.progress)
+    result, measured = read_stored(task.result), read_stored(task.progress)
+    rows = [
+        {**row, "patient": patients.patient[row["case"]], "site": patients.site[row["case"]]}
+        for row in result["scores"]
+    ]
+    run = replace(run, scores=rows, masks=task.folder / MASKS)
+    if task.given and not task.bundle:
+        return run
+    record = read_record(Path(task.bundle) if task.given else task.model)
+    cost = Cost(
+        parameters=record.parameters,
+        flops=result["flops"],
+        step_seconds=measured.get("step_seconds", math.nan),
+        memory_mib=measured.get("memory_mib", math.nan),
+    )
+    if task.given:
+        return replace(run, cost=cost)
     return replace(
         run,
         settings=_settings(cell, record) | result["prediction"],
-        cost=Cost(
-            parameters=record.parameters,
-            flops=result["flops"],
-            step_seconds=measured.get("step_seconds", math.nan),
-            memory_mib=measured.get("memory_mib", math.nan),
-        ),
+        cost=cost,
         steps=record.steps,
         minutes=record.minutes,
         hardware=record.hardware,
-        scores=[
-            {**row, "patient": patients.patient[row["case"]], "site": patients.site[row["case"]]}
-            for row in result["scores"]
-        ],
         history=record.history,
-        masks=task.folder / MASKS,
     )
 
 

@@ -35,12 +35,20 @@ class Trial:
 
 def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     """The matrix as text, with an estimate for the runs that are not done. Only the cache is written to."""
-    missing = [task for _, task in matrix.tasks.values() if not task.done]
+    tasks = {cell.task.folder: cell.task for cell in matrix.cells} | {
+        at: task for at, (_, task) in matrix.tasks.items()
+    }
+    missing = [task for task in tasks.values() if not task.done]
     lines = [f"{matrix.study.title}: tested on {matrix.patients.phrase}.", "", _matrix(matrix), ""]
     pretrainings = sum(not task.test for _, task in matrix.tasks.values())
-    lines.append(f"{len(matrix.tasks)} runs, {pretrainings} of them pretrainings; {len(missing)} still to do.")
-    if not missing:
-        return "\n".join([*lines, *matrix.notes])
+    lines.append(f"{len(tasks)} runs, {pretrainings} of them pretrainings; {len(missing)} still to do.")
+    if matrix.analysis.looks:
+        lines.append(
+            f"Open comparisons then get more seeds, up to {matrix.analysis.looks[-1]}. Those are not counted here."
+        )
+    lines += [*matrix.notes, *matrix.earlier.notes()]
+    if not (missing := [task for task in missing if not task.given]):
+        return "\n".join(lines)
 
     trials = _try_arms(matrix, devices)
     seconds, size = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
@@ -51,8 +59,8 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
         size += trial.run_bytes + len(task.test) * trial.case_bytes
     at_once = min(len(devices), len(missing))
     size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
-    baseline = trials[matrix.study.analysis.baseline].parameters
-    rows = [["arm", "parameters", "gap", "s a step", "s a test case", "peak MiB"]]
+    baseline = trials.get(matrix.analysis.baseline, next(iter(trials.values()))).parameters
+    rows = [["arm", "parameters", "gap", "s per step", "s per test case", "peak MiB"]]
     for arm, one in trials.items():
         figures = [f"{one.step_seconds:.2f}", f"{one.case_seconds:.1f}", f"{one.memory_mib:,.0f}"]
         rows.append([arm, f"{one.parameters:,}", f"{one.parameters / baseline - 1:+.1%}", *figures])
@@ -61,27 +69,30 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     total = f"About {duration} with {at_once} at a time on {', '.join(dict.fromkeys(devices))}"
     space = f"{size / 1e9:,.1f} GB" if size > 1e9 else f"{size / 1e6:,.0f} MB"
     measured = f"Measured on {TRIAL_STEPS} steps and {TRIAL_CASES} training cases for each arm:"
-    return "\n".join([*lines, *matrix.notes, "", measured, columns(rows), "", f"{total}, and {space} with the cache."])
+    return "\n".join([*lines, "", measured, columns(rows), "", f"{total}, and {space} with the cache."])
 
 
 def _matrix(matrix: Matrix) -> str:
     scales, arms = list(matrix.study.scales), dict.fromkeys(cell.arm for cell in matrix.cells)
     runs = Counter((cell.arm, cell.scale) for cell in matrix.cells)
     done = Counter((cell.arm, cell.scale) for cell in matrix.cells if cell.task.done)
-    sizes = [sorted({cell.patients for cell in matrix.cells if cell.scale == scale}) for scale in scales]
+    sizes = [sorted({cell.patients for cell in matrix.cells if cell.scale == scale} - {0}) or [0] for scale in scales]
     rows = [["scale", *scales], ["patients", *("–".join(map(str, sorted({one[0], one[-1]}))) for one in sizes)]]
     rows += [[arm, *(f"{done[arm, at]}/{runs[arm, at]}" if runs[arm, at] else "-" for at in scales)] for arm in arms]
     folds = f" and {len(matrix.patients.splits)} folds" * (len(matrix.patients.splits) > 1)
-    return f"Runs done, of those for seeds {', '.join(map(str, matrix.study.seeds))}{folds}:\n{columns(rows)}"
+    seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in matrix.cells))
+    return f"Runs done, of those for seeds {seeds}{folds}:\n{columns(rows)}"
 
 
 def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
     """Run each arm as the study would at its largest scale, but briefly, and tested on its own training cases."""
-    scratch = sorted((cell for cell in matrix.cells if not cell.pretraining), key=lambda cell: cell.patients)
-    cells = {arm: next(cell for cell in reversed(scratch) if cell.arm == arm) for arm in matrix.study.arms}
-    whole = {arm: cell.task for arm, cell in cells.items()}
+    scratch = sorted(
+        (cell for cell in matrix.cells if not (cell.pretraining or cell.task.given)), key=lambda cell: cell.patients
+    )
+    whole = {cell.arm: cell.task for cell in scratch}
     for _, task in matrix.tasks.values():  # self-supervision has steps of its own
-        whole.setdefault(_trial_name(matrix.recipes[task.home]), task)
+        if not task.given:
+            whole.setdefault(_trial_name(matrix.recipes[task.home]), task)
     with tempfile.TemporaryDirectory() as folder:
         tasks = {arm: _shortened(matrix, task, Path(folder, str(at))) for at, (arm, task) in enumerate(whole.items())}
         with closing(run_locally(list(tasks.values()), devices)) as endings:

@@ -36,6 +36,11 @@ def run_name(recipe: Recipe, seed: int, weights: str = "", own_files: bool = Tru
     return f"{name or 'own'}-{len(recipe.cases)}cases-seed{seed}-{key[:12]}"
 
 
+def fold_seed(seed: int, fold: int) -> int:
+    """Each fold draws its own weights and patches, so that a seed's luck is not counted once for every fold."""
+    return int(digest(seed, fold)[:8], 16) if fold else seed
+
+
 def test_name(recipe: Recipe, cases: Sequence[Case], tubular: Sequence[str]) -> str:
     scoring = {name: value for name, value in recipe.changes.items() if name in _OF_THE_TEST}
     return f"test-{digest([(case.name, _fingerprint(recipe.data, case)) for case in cases], scoring, tubular)[:12]}"

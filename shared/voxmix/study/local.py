@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import wait
 
 import torch
@@ -59,13 +59,18 @@ class _Worker:
             task.fail(f"its process {end}.{' Did the memory run out?' * (code == -signal.SIGKILL)}")
 
 
-def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task | None, None, None]:
-    """Yield each task as it ends, and ``None`` every few seconds. Closing this stops the runs, which save first."""
-    waiting, busy = list(tasks), dict[_Worker, Task]()
-    workers = [_Worker(device, max(cores() // len(devices), 1)) for device in devices[: len(tasks)]]
-    try:
+class Workers:
+    """A process for each of ``devices``, started when it is first needed. Closing stops the runs, which save first."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        self.devices, self._workers = devices, list[_Worker]()
+
+    def run(self, tasks: Sequence[Task]) -> Generator[Task | None, None, None]:
+        """Yield each task as it ends, and ``None`` every few seconds."""
+        waiting, busy, threads = list(tasks), dict[_Worker, Task](), max(cores() // len(self.devices), 1)
+        self._workers += [_Worker(device, threads) for device in self.devices[len(self._workers) : len(tasks)]]
         while waiting or busy:
-            for worker in (worker for worker in workers if worker not in busy):
+            for worker in (worker for worker in self._workers if worker not in busy):
                 unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
                 taken = {task.home for task in busy.values()}
                 if ready := next(
@@ -80,10 +85,17 @@ def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task
                 worker.finish(busy[worker])
                 yield busy.pop(worker)
             yield None
-    finally:
-        for worker in workers:
+
+    def close(self) -> None:
+        for worker in self._workers:
             with suppress(BrokenPipeError):
                 worker.orders.close()
-        for worker in workers:
+        for worker in self._workers:
             worker.process.wait()
             worker.answers.close()
+
+
+def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task | None, None, None]:
+    """:meth:`Workers.run`, with workers that end when this is closed."""
+    with closing(Workers(devices)) as workers:
+        yield from workers.run(tasks)

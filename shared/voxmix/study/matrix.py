@@ -1,36 +1,35 @@
 """From a study and its data to the matrix of runs. All that can be refused is refused here, before any training."""
 
 import itertools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..bundle.cohort import Cohort
-from ..bundle.settings import Settings
-from ..bundle.unlabelled import UnlabelledCohort, without_label
 from ..console import progress
 from ..data.cases import Case
-from ..data.check import label_names
-from ..data.given_split import describe_file, split_files
-from ..data.scans import child
-from ..errors import VoxmixError, some
+from ..errors import VoxmixError
 from ..files import digest, file_digest
-from ..store.catalog import WEIGHTS, find_trained
+from ..store.catalog import WEIGHTS, train_config
 from ..store.record import read_record
 from .arms import Arm
-from .entries import Entry
-from .keys import test_name
-from .patients import Cases, Patients, Split
+from .given import describe_given, scoring_code
+from .keys import fold_seed, test_name
+from .patients import Cases, Split
+from .rates import SET_ASIDE, RateSearch
 from .recipes import Recipe, Recipes
-from .reuse import EarlierRuns
+from .reuse import EarlierRuns, folder_name
+from .sources import Source, Sources
 from .spec import Pretraining, Study
 from .task import Task
 
+__all__ = ["MAX_RUNS", "Cell", "Matrix", "Recipe", "Source"]
+
 MAX_RUNS = 10_000
-#: Where a pretraining comes from: a trained bundle, or a data set and its cases.
-Source = Path | tuple[Cohort, Sequence[Case]]
+#: A study that adds seeds first tests on this many pairs of runs.
+_FIRST_LOOK = 3
 
 
 @dataclass(frozen=True)
@@ -47,161 +46,170 @@ class Cell:
     task: Task
 
 
+class _Row(NamedTuple):
+    """The cells that differ only in their seed."""
+
+    pretraining: Pretraining | None
+    arm: Arm
+    scale: str
+    split: Split
+
+    @property
+    def name(self) -> str:
+        return self.pretraining.arm(self.arm.name) if self.pretraining else self.arm.name
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.name, self.scale, self.split.fold
+
+
 class Matrix:
     """Building this reads the data and writes only to the cache. The runs' folders will be under ``runs``.
 
     Attributes:
-        tasks: every distinct task with a name for it, each pretraining before the runs that need it.
+        tasks: every distinct task that is called for so far, with a name for it, each pretraining before its runs.
         recipes: what each task's folder is trained from.
+        pairs_per_seed: the replicates that a seed gives: one, or one for each fold.
     """
 
     def __init__(self, study: Study, runs: Path, keep_old: bool = False, retrain: bool = False) -> None:
         self.study, self.runs = study, runs.absolute()
         self.imports = list(dict.fromkeys([str(study.folder), str(Path.cwd())]))
         sys.path += [folder for folder in self.imports if folder not in sys.path]
-        self._cohorts: dict[tuple[Path, type], Cohort] = {}
-        self.data = self._cohort(study.dataset, study.entries.get("dataset"))
-        dataset = self.data.require()
-        self.labels = label_names(dataset, self.data.surveyor.all(dataset.cases))
-        self.patients = Patients(dataset.cases, self.data.surveyor, study.entries)
+        self._sources = sources = Sources(study)
+        self.data, self.labels, self.patients, self.notes = (
+            sources.data,
+            sources.labels,
+            sources.patients,
+            sources.notes,
+        )
         listed = study.entries["tubular"].items() if "tubular" in study.entries else ()
         self.tubular = list(dict.fromkeys(item.choice("organ", self.labels.values()) for item in listed))
-        self.cells: list[Cell] = []
         self.tasks: dict[Path, tuple[str, Task]] = {}
         self.recipes: dict[str, Recipe] = {}
-        self.notes: list[str] = []
-        for path in split_files(study.dataset, dataset.cases):
-            self._note(f"A study splits the patients itself, so {describe_file(Path(path.name))} is not used.")
-        self._recipes = Recipes(study)
-        self.earlier = EarlierRuns(self.runs, keep_old, retrain)
-        self._fill()
-        self.earlier.require_decision()
-        self.notes += self.earlier.notes()
+        self.earlier, self.search = EarlierRuns(self.runs, keep_old, retrain), RateSearch()
+        self._recipes, self._placed = Recipes(study), dict[tuple[Any, ...], Cell]()
+        self._lay_out()
+        self.pairs_per_seed = 1 if self._folds_share_seeds() else len(self.patients.splits)
+        first = min(math.ceil(_FIRST_LOOK / self.pairs_per_seed), len(study.seeds))
+        looks = range(first, len(study.seeds) + 1) if study.until_decided else ()
+        self.analysis = replace(study.analysis, tubular=self.tubular, looks=tuple(looks))
+        self._seeds = {row.place[:2]: first if looks else len(study.seeds) for row in self._rows}
+        self._plan_search()
+        self.grow({})
 
-    def _fill(self) -> None:
-        study, splits = self.study, self.patients.splits
-        chosen = {(scale, split): self._scale(scale, split) for scale in study.scales for split in splits}
-        sources = {(one.name, split): self._source(one, split) for one in study.pretrainings for split in splits}
-        rows: list[tuple[Pretraining | None, Arm, str, Split]] = [
-            (one, study.arms[arm], scale, split)
+    def grow(self, seeds: Mapping[tuple[str, str], int]) -> bool:
+        """Give each (arm, scale) at least so many ``seeds``, and its rate once that is chosen. True if runs are new."""
+        self._seeds |= {key: max(count, self._seeds[key]) for key, count in seeds.items()}
+        rates, before = self.search.chosen(), len(self._placed)
+        # Seed by seed, so that a study that is under way already has a whole first answer.
+        wanted = {
+            (row.place, seed, rates.get(row.place)): row
+            for (at, seed), row in itertools.product(enumerate(self.study.seeds), self._rows)
+            if at < (1 if row.arm.given else self._seeds[row.place[:2]])
+        }
+        for key in progress([key for key in wanted if key not in self._placed], "planning", unit="run"):
+            self._placed[key] = self._cell(wanted[key], *key[1:])
+        self.cells = [self._placed[key] for key in wanted]
+        self.earlier.require_decision()
+        return len(self._placed) > before
+
+    def _lay_out(self) -> None:
+        study, splits, sources = self.study, self.patients.splits, self._sources
+        self._chosen = {(scale, split): sources.scale(scale, split) for scale in study.scales for split in splits}
+        self._starts = {(one.name, at): sources.pretraining(one, at) for one in study.pretrainings for at in splits}
+        self._rows = [
+            _Row(one, study.arms[arm], scale, split)
             for one in (None, *study.pretrainings)
             for scale, split, arm in itertools.product((one or study).scales, splits, (one or study).arms)
         ]
-        if (total := len(rows) * len(study.seeds)) > MAX_RUNS:
+        if (total := len(self._rows) * (len(study.seeds) + len(study.learning_rates))) > MAX_RUNS:
             raise VoxmixError(f"{study.path}: asks for {total:,} runs, past the limit of {MAX_RUNS:,}. Split it up.")
-        self._recipes.refuse_unfair(self.data, self._cases(chosen[next(iter(study.scales)), splits[0]]))
-        # Seed by seed, so that a study that is under way already has a whole first answer.
-        for seed, (one, arm, scale, split) in progress(
-            list(itertools.product(study.seeds, rows)), "planning", unit="run"
-        ):
-            cases, name = self._cases(chosen[scale, split]), one.arm(arm.name) if one else arm.name
-            if one is None:
-                task = self._task(self._recipes.from_scratch(arm, {}, self.data, cases), seed, split.test)
-            else:
-                task = self._tuning(one, arm, sources[one.name, split], cases, seed, split.test)
-            fold = f", fold {split.fold}" if split.fold else ""
-            task = self.tasks.setdefault(task.folder, (f"{name} at {scale}{fold}, seed {seed}", task))[1]
-            count = self.patients.count(chosen[scale, split])
-            self.cells.append(Cell(name, arm.name, one.name if one else "", scale, seed, split.fold, count, task))
+        self._recipes.refuse_unfair(self.data, sources.cases(self._chosen[next(iter(study.scales)), splits[0]]))
 
-    def _cohort(self, folder: Path, entry: Entry | None, kind: type[Cohort] = Cohort) -> Cohort:
-        if (folder, kind) not in self._cohorts:
-            if entry and not folder.is_dir():
-                raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
-            local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
-            self._cohorts[folder, kind] = kind(Settings(dataset_dir=folder, fold="all", **local))
-        return self._cohorts[folder, kind]
-
-    def _cases(self, names: Cases) -> list[Case]:
-        return [self.patients.cases[name] for name in sorted(names)]
-
-    def _scale(self, scale: str, split: Split) -> Cases:
-        entry = self.study.scales[scale]
-        names = self.patients.training(entry, split, f"the scale {scale}")
-        present = {organ.value for case in self._cases(names) for organ in self.data.surveyor(case).organs}
-        if lacking := [name for value, name in self.labels.items() if value not in present]:
-            if not (present and self.data.require().description.labels):
-                raise entry.error(f"no case of the scale {scale} has {some(lacking)}. Choose more patients.")
-            self._note(f"No training case of the scale {scale} has {some(lacking)}.")
-        return names
-
-    def _source(self, one: Pretraining, split: Split) -> Source:
-        """A pretraining's trained bundle or its cases, once they are known to be clear of the test patients."""
-        what = f"the pretraining {one.name}"
-        if one.source == "data":
-            names = self.patients.training(one.entry, split, what)
-            for scale in one.scales:
-                if not one.self_supervised and names & self.patients.training(self.study.scales[scale], split, ""):
-                    self._note(f"The pretraining {one.name} and the scale {scale} share patients.")
-            if one.self_supervised:
-                scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
-                return self._cohort(scans, None, UnlabelledCohort), list(map(without_label, self._cases(names)))
-            return self.data, self._cases(names)
-        path = self.study.folder / Path(one.entry.text()).expanduser()
-        if one.source == "dataset":
-            other = self._cohort(path, one.entry, UnlabelledCohort if one.self_supervised else Cohort)
-            trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
-            self.patients.refuse_leaks(one.entry, what, trained, split.test, foreign=True)
-            if isinstance(other, UnlabelledCohort):
-                self._refuse_repeat_scans(one, other, split.test)
-            return other, other.require().cases
-        with one.entry.blamed(what):
-            bundle = find_trained(path if path.exists() else one.entry.text()).absolute()
-        self.patients.refuse_leaks(
-            one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
+    def _folds_share_seeds(self) -> bool:
+        """They do in a study that voxmix 0.3 began."""
+        later = [
+            row for row in self._rows if row.split != self.patients.splits[0] and not (row.arm.given or row.pretraining)
+        ]
+        return any(
+            self.earlier.is_from_0_3(self._from_scratch(row, self._chosen[row.scale, row.split]), seed)
+            for row, seed in itertools.product(later, self.study.seeds)
         )
-        return bundle
 
-    def _refuse_repeat_scans(self, one: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
-        """A DICOM series' patient is found in the table that the import left beside the study's data set."""
-        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self._cases(test)))
-        if unlabelled.export:
-            from ..dicom.identifiers import related_cases
-            from ..dicom.importing import identifiers_beside
+    def _plan_search(self) -> None:
+        for row, rate in itertools.product(self._rows, self.study.learning_rates):
+            if not row.arm.given:
+                pool, seed = self._chosen[row.scale, row.split], self.study.seeds[0]
+                if (aside := self.patients.set_aside(pool, SET_ASIDE)) == pool:
+                    raise self.study.entries["learning_rates"].error(
+                        f"the scale {row.scale} has one patient, so none can be set aside to choose a rate. Remove one."
+                    )
+                task = self._run(row, seed, pool - aside, aside, {"learning_rate": rate}, f"-rate{rate:g}")
+                self.search.add(row.place, rate, self._listed(task, row, f"trying the rate {rate:g}"))
 
-            if linked := (table := identifiers_beside(self.study.dataset)).is_file():
-                known = self.patients.cases
-                related = related_cases(table, unlabelled.export)
-                pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
-                repeats = [(replace(known[case], name=series), "") for series, case in pairs]
-                self.patients.refuse_leaks(one.entry, f"the pretraining {one.name}", repeats, test)
-        if not linked:
-            self._note(
-                f"The scans of the pretraining {one.name} hold no copy of a test scan. Nothing says whose they are, "
-                "so other scans of the test patients may be among them."
-            )
+    def _cell(self, row: _Row, seed: int, rate: float | None) -> Cell:
+        cases = self._chosen[row.scale, row.split]
+        if row.arm.given:
+            task, cases = self._listed(self._given(row), row, "as given"), frozenset()
+        else:
+            task = self._run(row, seed, cases, row.split.test, {"learning_rate": rate} if rate else {})
+            if self.study.learning_rates and not rate:  # it holds its place until the search has ended
+                self.recipes[home := f"{task.home}-waiting"] = self.recipes[task.home]
+                task = replace(task, home=home)
+            else:
+                task = self._listed(task, row, f"seed {seed}")
+        origin = row.arm.name, row.pretraining.name if row.pretraining else ""
+        return Cell(row.name, *origin, row.scale, seed, row.split.fold, self.patients.count(cases), task)
 
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+    def _listed(self, task: Task, row: _Row, what: str) -> Task:
+        fold = f", fold {row.split.fold}" if row.split.fold else ""
+        return self.tasks.setdefault(task.folder, (f"{row.name} at {row.scale}{fold}, {what}", task))[1]
 
-    def _tuning(
-        self, one: Pretraining, arm: Arm, source: Source, cases: Sequence[Case], seed: int, test: Cases
-    ) -> Task:
-        if isinstance(source, Path):
+    def _from_scratch(self, row: _Row, cases: Cases) -> Recipe:
+        return self._recipes.from_scratch(row.arm, {}, self.data, self._sources.cases(cases))
+
+    def _run(self, row: _Row, seed: int, training: Cases, test: Cases, more: Mapping[str, Any], mark: str = "") -> Task:
+        one, arm, cases = row.pretraining, row.arm, self._sources.cases(training)
+        ending = f"{f'-fold{row.split.fold}' * bool(row.split.fold)}-seed{seed}"
+        title, own = f"{row.name}-{len(cases)}cases{mark}{ending}", seed
+        if self.pairs_per_seed > 1:
+            own = fold_seed(seed, self.patients.splits.index(row.split))
+        if one is None:
+            return self._task(self._from_scratch(row, training), more, own, test, title)
+        if isinstance(source := self._starts[one.name, row.split], Path):
             recipe = self._recipes.tuning(arm, one.tune, self.data, cases, read_record(source))
-            task, start, needs = self._task(recipe, seed, test, file_digest(source / WEIGHTS)), source, None
+            task, start, needs = self._task(recipe, more, own, test, title, file_digest(source / WEIGHTS)), source, None
         else:
             if one.self_supervised:
-                scratch = self._recipes.from_scratch(arm, {}, self.data, cases)
-                before = self._recipes.self_supervised(scratch, one.train, *source)
+                before = self._recipes.self_supervised(self._from_scratch(row, training), one.train, *source)
             else:
                 before = self._recipes.from_scratch(arm, one.train, *source)
-            first = self._task(before, seed, frozenset())
+            first = self._task(before, {}, own, frozenset(), f"{arm.name}-on-{one.name}{ending}")
             self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {one.name}, seed {seed}", first))
             recipe = self._recipes.tuning(arm, one.tune, self.data, cases, before)
-            task, start, needs = self._task(recipe, seed, test, Path(first.home).name), first.model, first.home
+            task, start, needs = (
+                self._task(recipe, more, own, test, title, Path(first.home).name),
+                first.model,
+                first.home,
+            )
         return replace(task, changes={**task.changes, "pretrained": str(start)}, needs=needs)
 
-    def _task(self, recipe: Recipe, seed: int, test: Cases, weights: str = "") -> Task:
-        built, tested = self._recipes.built(recipe), self._cases(test)
-        home = str(self.earlier.home(recipe, seed, weights, built.training))
+    def _task(
+        self, recipe: Recipe, more: Mapping[str, Any], seed: int, test: Cases, title: str, weights: str = ""
+    ) -> Task:
+        recipe = replace(recipe, changes={**recipe.changes, **more}) if more else recipe
+        built, tested = self._recipes.built(recipe), self._sources.cases(test)
+        home = str(self.earlier.home(recipe, seed, weights, built.training, title))
         self.recipes[home] = recipe
+        by_layer = "weights_seed" in train_config(recipe.arm.bundle) and not self.earlier.is_from_0_3(
+            recipe, seed, weights
+        )
         return Task(
             home=home,
             bundle=recipe.arm.bundle,
             dataset=str(recipe.data.settings.dataset_dir),
-            changes={**recipe.changes, "seed": seed},
+            changes={**({"weights_seed": 0} if by_layer else {}), **recipe.changes, "seed": seed},
             steps=built.length[0],
             keep_old=Path(home) in self.earlier.kept,
             scoring=digest(built.testing) if tested else "",
@@ -210,6 +218,25 @@ class Matrix:
             test_key=test_name(recipe, tested, self.tubular) if tested else "pretraining",
             tubular=self.tubular,
             imports=self.imports,
+        )
+
+    def _given(self, row: _Row) -> Task:
+        arm, tested = row.arm, self._sources.cases(row.split.test)
+        given = describe_given(arm, self.data, self.labels, self.patients, row.split.test)
+        changes = {**arm.changes, "tolerance_mm": self.analysis.tolerance_mm, "repair": self.study.train.get("repair")}
+        return Task(
+            home=str(self.runs / f"{folder_name(arm.name)}-given-{digest(given, changes)[:12]}"),
+            bundle=str(arm.given) if arm.bundle else "",
+            dataset=str(self.study.dataset),
+            changes=changes,
+            steps=0,
+            scoring=scoring_code(bool(arm.bundle)),
+            training=[],
+            test=list(map(_item, tested)),
+            test_key=test_name(Recipe(arm, changes, self.data, []), tested, self.tubular),
+            tubular=self.tubular,
+            imports=self.imports,
+            given=given,
         )
 
 

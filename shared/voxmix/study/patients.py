@@ -6,9 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..data.cases import Case
-from ..data.split import patient_groups
+from ..data.given_split import read_splits
+from ..data.split import Fold, patient_groups
 from ..data.survey import Surveyor
 from ..errors import some
 from ..settings.parsing import number
@@ -38,7 +40,11 @@ class Patients:
         phrase: who is tested on.
     """
 
-    def __init__(self, cases: Sequence[Case], surveyor: Surveyor, entries: Mapping[str, Entry]) -> None:
+    def __init__(
+        self, cases: Sequence[Case], surveyor: Surveyor, entries: Mapping[str, Entry], folders: Sequence[Path] = ()
+    ) -> None:
+        """A file of folds is looked for in ``folders``."""
+        self.folders, self.split_file = folders, Path()
         self.cases, self.everyone = {case.name: case for case in cases}, frozenset(case.name for case in cases)
         self.hashes = {case.name: surveyor(case).scan_hash for case in cases}
         self.patient: dict[str, str] = {}
@@ -79,6 +85,11 @@ class Patients:
                 f"Choose from 1 to {len(order)}, or {some(['all', *self.groups], 30)}."
             )
         return self._of(order[: int(counted[1])], pool) if counted else pool
+
+    def set_aside(self, cases: Cases, share: float) -> Cases:
+        """The cases of about ``share`` of these patients, and of at least one."""
+        order = self._interleaved(cases)
+        return self._of(order[-max(round(share * len(order)), 1) :], cases)
 
     def refuse_leaks(
         self, entry: Entry, what: str, trained: Iterable[tuple[Case | None, str]], test: Cases, *, foreign: bool = False
@@ -143,19 +154,33 @@ class Patients:
         tested, phrase = self._test(test) if test else (frozenset(), "")
         if folds is None:
             return [Split("", tested, tested)], phrase
-        rest = self.everyone - tested
+        rest, unused = self.everyone - tested, dict[str, Cases]()
         if isinstance(folds.value(), int):
             count = folds.read("folds", number(2, max(self.count(rest), 2), whole=True))
             order = self._by_site(rest)
             parts = {str(index): self._of(order[index::count], rest) for index in range(count)}
+        elif isinstance(folds.value(), str) and folds.text().lower().endswith((".json", ".csv", ".tsv")):
+            listed = {str(index): fold for index, fold in enumerate(self._read_folds(folds))}
+            parts = {name: fold.val - tested for name, fold in listed.items()}
+            unused = {name: self.everyone - fold.train for name, fold in listed.items()}
+            if len(parts) == 1 and (only := tested or parts["0"]):
+                return [Split("", only, tested | unused["0"])], phrase or f"{self.count(only)} held-out patients"
         else:
             parts = {item.text(): self._union(item, item.text()) - tested for item in folds.items()}
         everyone = frozenset().union(*parts.values())
         if len(parts) < 2 or not all(parts.values()) or self.count(everyone) < sum(map(self.count, parts.values())):
             raise folds.error("the folds must be two or more, none empty, with no patient or scan in two of them.")
-        splits = [Split(name, tested or part, tested | part) for name, part in parts.items()]
+        splits = [Split(name, tested or part, tested | unused.get(name, part)) for name, part in parts.items()]
         crossed = f"{self.count(everyone)} patients, by {len(parts)}-fold cross-validation"
         return splits, f"{phrase}, with {len(parts)} folds of the training patients" if tested else crossed
+
+    def _read_folds(self, entry: Entry) -> list[Fold]:
+        paths = [folder / Path(entry.text()).expanduser() for folder in self.folders]
+        if not (found := [path for path in paths if path.is_file()]):
+            raise entry.error(f"there is no {entry.text()} beside this file or in the data set. Give its path.")
+        self.split_file = found[0]
+        with entry.blamed("folds"):
+            return read_splits(found[0], list(self.cases.values()), list(self.hashes.values()))
 
     def _test(self, entry: Entry) -> tuple[Cases, str]:
         text = entry.node.value.strip() if isinstance(entry.node.value, str) else ""

@@ -46,7 +46,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Built:
-    """What a recipe's config gives, whichever cases it is for.
+    """What a recipe's config gives. Only under the preset ``auto`` does that depend on the cases.
 
     Attributes:
         length: the steps, the batch size and the preset.
@@ -62,15 +62,18 @@ class Recipes:
     """In each method, ``extra`` are a pretraining's changes to the study's settings."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self.baseline = study, study.arms[study.analysis.baseline]
+        self.study, self.arms = study, [arm for arm in study.arms.values() if not arm.given]
+        # Where the study's baseline is not trained here, the others are held against the first that is.
+        baseline = study.arms[study.analysis.baseline]
+        self.baseline = next(iter(self.arms), baseline) if baseline.given else baseline
         self._solved: dict[str, Recipe] = {}
         self._own: dict[str, dict[str, Any]] = {}
         self._built: dict[str, Built] = {}
 
     def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
         """Refuse an arm whose bundle or overrides bring another length, batch size or preset than the baseline's."""
-        wanted = self.length(self._plain(self.baseline, {}, data, cases))
-        for arm in self.study.arms.values():
+        for arm in self.arms:
+            wanted = self.length(self._plain(self.baseline, {}, data, cases))
             if (own := self.length(self._plain(arm, {}, data, cases))) != wanted:
                 raise arm.entry.error(
                     "{} would take {} steps of {} patches at the preset {}, and the baseline {} of {} at {}. "
@@ -82,7 +85,9 @@ class Recipes:
 
     def built(self, recipe: Recipe) -> Built:
         """The first call also shows that the network can be built."""
-        if (key := digest(recipe.arm.bundle, recipe.changes)) not in self._built:
+        fitted = recipe.changes.get("preset", train_config(recipe.arm.bundle).get("preset")) == "auto"
+        key = digest(recipe.arm.bundle, recipe.changes, [case.label for case in recipe.cases if fitted])
+        if key not in self._built:
             with recipe.arm.blamed():
                 # A setting for all arms may well pass one by, but the arm's own are meant to act.
                 blueprint = recipe.blueprint(warn_of=recipe.arm.changes)

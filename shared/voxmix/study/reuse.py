@@ -1,5 +1,6 @@
 """Which earlier run stands for the one that a study asks for, going by the fingerprint that each folder holds."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,18 +37,20 @@ class EarlierRuns:
         self.folder, self.keep_old, self.retrain = folder, keep_old, retrain
         self.kept: dict[Path, str] = {}
         self._claims: dict[Path, dict[str, Any]] = {}
+        self._fresh: dict[str, Path] = {}
         self._outdated: dict[Path, str] = {}
         self._undecided: dict[Path, str] = {}
 
-    def home(self, recipe: Recipe, seed: int, weights: str, now: Mapping[str, Any]) -> Path:
-        """The folder for this run, whose fingerprint is ``now``."""
-        name, key, arm = run_name(recipe, seed, weights, own_files=False), digest(now), recipe.arm.name
-        folders = [*sorted(self.folder.glob(f"{name}-*")), self.folder / run_name(recipe, seed, weights)]
+    def home(self, recipe: Recipe, seed: int, weights: str, now: Mapping[str, Any], title: str = "") -> Path:
+        """The folder for this run, whose fingerprint is ``now``. It is found by its hash; a new one gets ``title``."""
+        name, _, request = run_name(recipe, seed, weights, own_files=False).rpartition("-")
+        key, arm = digest(now), recipe.arm.name
+        folders = [*sorted(self.folder.glob(f"*-{request}-*")), self.folder / run_name(recipe, seed, weights)]
         earlier = {home: self._stored(home) for home in folders if _has_work(home)}
         for home, stored in earlier.items():
             if stored.get("fingerprint") == now and not stored.get("unrecorded"):
                 return home
-        fresh = self.folder / f"{name}-{key[:8]}"
+        fresh = self._fresh.setdefault(request + key, self.folder / f"{folder_name(title or name)}-{request}-{key[:8]}")
         while fresh in earlier:  # its code was edited between planning and training
             fresh = fresh.with_name(f"{fresh.name}x")
         for home, stored in sorted(earlier.items(), key=lambda pair: key not in pair[1].get("kept_for", ())):
@@ -73,6 +76,10 @@ class EarlierRuns:
         self._claims[fresh] = {"fingerprint": now, "arm": arm}
         return fresh
 
+    def is_from_0_3(self, recipe: Recipe, seed: int, weights: str = "") -> bool:
+        """Whether voxmix 0.3 began this run. It gave all folds one seed, and drew all layers from one stream."""
+        return not self.retrain and _has_work(self.folder / run_name(recipe, seed, weights))
+
     def require_decision(self) -> None:
         if self._undecided:
             raise VoxmixError(
@@ -82,6 +89,7 @@ class EarlierRuns:
             )
         for change, count in Counter(self._outdated.values()).items():
             say(f"note: {count} earlier run(s) no longer hold, after a change in {change}. They stay on disk.")
+        self._outdated.clear()
 
     def notes(self) -> list[str]:
         return [f"{count} run(s) {why}." for why, count in Counter(self.kept.values()).items()]
@@ -96,6 +104,10 @@ class EarlierRuns:
         if stored and (home / "model" / WEIGHTS).is_file() and not stored.get("kept_for"):
             stored["fingerprint"][CODE] = read_record(home / "model").identity.get(CODE, stored["fingerprint"][CODE])
         return stored
+
+
+def folder_name(title: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", title).strip("_.-")[-100:] or "run"
 
 
 def _has_work(home: Path) -> bool:

@@ -1,7 +1,8 @@
 """A whole study: plan it, run what is missing, and report."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,18 @@ from filelock import FileLock, Timeout
 from ..console import progress, say
 from ..errors import VoxmixError
 from ..files import check_writable
-from .local import find_devices, run_locally
+from ..report.study.compare import compare_on, seeds_wanted
+from ..report.study.measures import DICE
+from ..report.study.results import MEAN, Results
+from .collect import collect
+from .design import outlook
+from .local import Workers, find_devices
 from .matrix import Matrix
 from .spec import read_study
 from .task import Task, read_stored, write_stored
 
 MARK = ".voxmix-study.json"
-_WRITTEN = ("results.csv", "comparisons.csv", "runs.csv", "report.html", "tables", "figures")
+_WRITTEN = ("results.csv", "comparisons.csv", "runs.csv", "report.html", "methods.txt", "tables", "figures")
 _BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left{postfix}"
 
 
@@ -25,7 +31,7 @@ def run_study(
     out: Path,
     *,
     dataset: Path | None = None,
-    seeds: Sequence[int] | str | None = None,
+    seeds: Sequence[int] | Mapping[str, int] | str | None = None,
     train: Mapping[str, Any] | None = None,
     runs: Path | None = None,
     devices: Sequence[str] = (),
@@ -52,25 +58,53 @@ def run_study(
     if dry_run:
         from .estimate import describe
 
-        print(describe(matrix, places))
+        while _called_for(matrix, out):
+            pass
+        print("\n".join([describe(matrix, places), *outlook(matrix)]))
         return
-    with _held(out, report_only):
-        if not report_only:
-            matrix.earlier.write()
-        _outdate_scores(matrix, report_only)
-        missing = [task for _, task in matrix.tasks.values() if not task.done]
-        say(f"{len(matrix.tasks)} runs, of which {len(matrix.tasks) - len(missing)} are done.")
-        if missing and not report_only:
+    for sentence in outlook(matrix):
+        say(sentence)
+    with _held(out, report_only), closing(Workers(places)) as workers:
+        tried: set[Path] = set()
+        while missing := _missing(matrix, out, report_only, tried):
             for task in missing:
                 task.write()
-            _follow(matrix, missing, cluster.run(missing) if slurm else run_locally(missing, places))
+            _follow(matrix, missing, (cluster if slurm else workers).run(missing))
+            tried |= {task.folder for task in missing}
         _report(matrix, out)
-    if failed := [(name, task) for name, task in matrix.tasks.values() if task.error]:
+    lost = {task.folder for place in matrix.search.chosen() for task in matrix.search.tasks[place].values()}
+    if failed := [(name, task) for name, task in matrix.tasks.values() if task.error and task.folder not in lost]:
         name, task = failed[0]
         raise VoxmixError(
             f"{len(failed)} of {len(matrix.tasks)} runs failed; the same command tries them again. "
             f"The first, {name}: {task.error}"
         )
+
+
+def _missing(matrix: Matrix, out: Path, report_only: bool, tried: Collection[Path]) -> list[Task]:
+    """The next runs to do. They follow from the finished ones alone, so an interrupted study takes the same course."""
+    while True:
+        _outdate_scores(matrix, report_only)
+        missing = [task for folder, (_, task) in matrix.tasks.items() if not (task.done or folder in tried)]
+        if (missing and not report_only) or not _called_for(matrix, out):
+            break
+    if not report_only:
+        matrix.earlier.write()
+    if missing or not tried:
+        say(f"{len(matrix.tasks)} runs, of which {len(matrix.tasks) - len(missing)} are done.")
+    return [] if report_only else missing
+
+
+def _called_for(matrix: Matrix, out: Path) -> bool:
+    """Add what the finished runs call for: those at the rates that won, or a further seed for open comparisons."""
+    if not all(task.done or task.error for _, task in matrix.tasks.values()):
+        return False
+    if matrix.grow({}):
+        return True
+    if not matrix.analysis.looks:
+        return False
+    outcome = replace(collect(matrix, out), analysis=replace(matrix.analysis, metrics=(DICE.key,), tubular=()))
+    return matrix.grow(seeds_wanted(matrix.analysis, list(compare_on(Results(outcome), MEAN, DICE))))
 
 
 def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
@@ -84,7 +118,8 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
         return
     stale = [task for task in tasks if scored.get(task.result, task.scoring) != task.scoring]
     if stale and report_only:
-        matrix.notes.append(f"{len(stale)} run(s) were tested before a change in the code or settings of prediction.")
+        note = "Some runs were tested before a change in the code or settings of prediction."
+        matrix.notes += [note] * (note not in matrix.notes)
     elif stale:
         say(f"note: prediction or scoring has changed, so {len(stale)} trained run(s) are tested again.")
         for task in stale:
@@ -123,7 +158,7 @@ def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | Non
     def steps() -> int:
         return sum(task.steps if task.folder in ended else task.steps_done for task in tasks)
 
-    total = sum(task.steps for task in tasks)
+    total = sum(task.steps for task in tasks) or 1
     with closing(endings), progress(None, "study", total=total, initial=steps(), bar_format=_BAR, smoothing=0) as bar:
         for task in endings:
             if task:
@@ -135,13 +170,11 @@ def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | Non
 def _ending(task: Task) -> str:
     if not task.done:
         return f"failed: {task.error}"
-    dice = [row["dice"] for row in read_stored(task.result).get("scores", ()) if row["dice"] is not None]
-    return f"Dice {sum(dice) / len(dice):.3f}" if dice else "done"
+    return "done" if (dice := task.dice) is None else f"Dice {dice:.3f}"
 
 
 def _report(matrix: Matrix, out: Path) -> None:
     from ..report.study.write import write_study
-    from .collect import collect
 
     say("Writing the report")
     print("\n".join([*write_study(out, collect(matrix, out)), f"Report: {out / 'report.html'}"]))

@@ -20,9 +20,11 @@ SHIPPED = Path(__file__).with_name("files")
 _KEYS = (
     *("dataset", "test", "scales", "arms", "baseline", "seeds", "train", "parts", "folds", "pretraining", "compare"),
     *("match_parameters", "metrics", "margins", "alpha", "tubular", "title", "notes", "slurm", "format"),
+    *("primary", "learning_rates"),
 )
 _SOURCES = ("data", "dataset", "bundle")
 _LENGTHS = ("max_steps", "max_epochs")
+_MOST_SEEDS = 100
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,13 @@ class Pretraining:
 
 @dataclass(frozen=True)
 class Study:
-    """``entries`` are the file's top-level values; those that name sites and organs are read against the data."""
+    """A study file.
+
+    Attributes:
+        entries: its top-level values. Those that name sites and organs are read against the data.
+        until_decided: whether ``seeds`` are only used as far as the open comparisons need them.
+        learning_rates: those among which each arm chooses its own.
+    """
 
     path: Path
     title: str
@@ -64,6 +72,8 @@ class Study:
     notes: Sequence[str]
     entries: Mapping[str, Entry]
     source: str
+    until_decided: bool = False
+    learning_rates: Sequence[float] = ()
 
     @property
     def folder(self) -> Path:
@@ -111,19 +121,23 @@ def read_study(
     ]
     given = {"--dataset": dataset, "--seeds": seeds, **{f"--{name}": value for name, value in flags.items()}}
     remark = " ".join(f"{name} {value}" for name, value in given.items() if value is not None and name != "--dataset")
+    seeding = entries.get("seeds") if seeds is None else _seeds_flag(seeds)
+    analysis = _analysis(entries, arms, scales, pretrainings)
     return Study(
         path=path,
         title=entries["title"].text() if "title" in entries else path.stem,
         dataset=(dataset or folder / Path(entries["dataset"].text()).expanduser()).absolute(),
         arms=arms,
         scales=scales,
-        seeds=_seeds(entries.get("seeds") if seeds is None else Entry.given(seeds, "--seeds"), seeds is None),
+        seeds=_seeds(seeding, seeds is None),
         train=settings,
         pretrainings=pretrainings,
-        analysis=replace(_analysis(entries, arms, pretrainings), tolerance_mm=settings.get("tolerance_mm", 2.0)),
+        analysis=replace(analysis, tolerance_mm=settings.get("tolerance_mm", 2.0)),
         notes=[entries["notes"].text()] if "notes" in entries else [],
         entries=entries,
         source=read_text(path) + (f"\n# Run with: {remark}\n" if remark else ""),
+        until_decided=bool(seeding and seeding.is_mapping),
+        learning_rates=_rates(entries["learning_rates"], arms) if "learning_rates" in entries else (),
     )
 
 
@@ -144,15 +158,34 @@ def _scales(entry: Entry) -> dict[str, Entry]:
     return scales
 
 
+def _seeds_flag(seeds: Any) -> Entry:
+    most = re.fullmatch(r"\W*max\s*[:= ]\s*(\w+)\W*", seeds, re.IGNORECASE) if isinstance(seeds, str) else None
+    return Entry.given({"max": most[1]} if most else seeds, "--seeds")
+
+
 def _seeds(entry: Entry | None, in_file: bool) -> list[int]:
     if entry is None:
         return [0, 1, 2]
+    if entry.is_mapping:
+        if not (fields := entry.fields("key of seeds", ["max"])):
+            raise entry.error("the seeds have no limit. Write, say, 'seeds: {max: 8}'.")
+        return list(range(fields["max"].read("max", number(1, _MOST_SEEDS, whole=True))))
     if in_file and isinstance(entry.value(), int):
-        raise entry.error(f"'seeds: {entry.text()}' could be a seed or a count. List them, as in [0, 1, 2].")
+        raise entry.error(f"'seeds: {entry.text()}' could be a seed or a count. Write [0, 1, 2] or {{max: 8}}.")
     seeds = [item.read("a seed", number(0, 2**32 - 1, whole=True)) for item in entry.items()]
     if len(set(seeds)) < len(seeds):
         raise entry.error("a seed is given twice. Keep one.")
     return seeds
+
+
+def _rates(entry: Entry, arms: Mapping[str, Arm]) -> list[float]:
+    rates = sorted({item.read("a learning rate", number(0, above=True)) for item in entry.items()})
+    if len(rates) < 2:
+        raise entry.error("a search needs two or more rates. Set a single one as learning_rate under 'train'.")
+    for arm in arms.values():
+        if arm.changes.keys() & {"learning_rate", "optimizer#lr"}:
+            raise arm.entry.error(f"{arm.name} sets its own rate, and learning_rates searches for one. Keep one.")
+    return rates
 
 
 def _pretraining(
@@ -173,7 +206,8 @@ def _pretraining(
     method = fields["method"].read("method", _method) if "method" in fields else "supervised"
     if source == "bundle" and "method" in fields:
         raise fields["method"].error("that bundle is trained already, and knows its own method. Leave method out.")
-    chosen_arms = [item.choice("arm", arms) for item in fields["arms"].items()] if "arms" in fields else arms
+    trained = [name for name, arm in arms.items() if not arm.given]
+    chosen_arms = [item.choice("arm", trained) for item in fields["arms"].items()] if "arms" in fields else trained
     listed = fields["scales"].items() if "scales" in fields else ()
     chosen_scales = [item.choice("scale", scales, scale_name(item)) for item in listed] or scales
     train, tune = (with_changes(read_changes(fields.get(part), folder), flags) for part in ("train", "tune"))
@@ -193,9 +227,33 @@ def _method(value: Any) -> str:
     return word("supervised", "self-supervised")("-".join(str(value).split()))
 
 
-def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretrainings: Sequence[Pretraining]) -> Analysis:
+def _primary(
+    entry: Entry, places: Mapping[str, Sequence[str]], pairs: Sequence[tuple[str, str]]
+) -> list[tuple[str, str, str]]:
+    """``places`` are each arm's scales. A pair that is among ``pairs`` keeps the direction that it has there."""
+    found = []
+    for item in entry.items():
+        parts = item.items()
+        pair = tuple(part.choice("arm", places) for part in parts[:2])
+        if len(set(pair)) != 2 or len(parts) > 3:
+            raise item.error("each needs two arms, and may name a scale, as in primary: [[a, b], [c, d, 10]].")
+        arm, other = pair[::-1] if pair[::-1] in pairs else pair
+        shared = [scale for scale in places[arm] if scale in places[other]]
+        if not shared:
+            raise item.error(f"{arm} and {other} share no scale. Choose another pair.")
+        named = [part.choice("scale", shared, scale_name(part)) for part in parts[2:]]
+        found += [(arm, other, scale) for scale in named or shared]
+    return list(dict.fromkeys(found))
+
+
+def _analysis(
+    entries: Mapping[str, Entry],
+    arms: Mapping[str, Arm],
+    scales: Mapping[str, Entry],
+    pretrainings: Sequence[Pretraining],
+) -> Analysis:
     baseline = entries["baseline"].choice("baseline", arms) if "baseline" in entries else next(iter(arms))
-    tuned = [one.arm(arm) for one in pretrainings for arm in one.arms]
+    tuned = {one.arm(arm): one.scales for one in pretrainings for arm in one.arms}
     if clash := arms.keys() & set(tuned):
         raise arms[min(clash)].entry.error(f"'{min(clash)}' is also the name of a pretrained arm. Rename it.")
     pairs = [(arm, baseline) for arm in arms if arm != baseline]
@@ -215,7 +273,11 @@ def _analysis(entries: Mapping[str, Entry], arms: Mapping[str, Arm], pretraining
     distinct = {frozenset(pair): pair for pair in reversed(pairs)}.values()
 
     kept = [pair for pair in dict.fromkeys(pairs) if pair in distinct]
-    analysis = Analysis(baseline=baseline, pairs=kept, ablations=ablations)
+    primary = (
+        _primary(entries["primary"], dict.fromkeys(arms, tuple(scales)) | tuned, kept) if "primary" in entries else []
+    )
+    kept = list(dict.fromkeys([*kept, *(one[:2] for one in primary)]))
+    analysis = Analysis(baseline=baseline, pairs=kept, ablations=ablations, primary=primary)
     listed = [item.choice("metric", MARGINS) for item in entries["metrics"].items()] if "metrics" in entries else ()
     margins = dict(MARGINS)
     for metric, entry in entries["margins"].fields("metric", MARGINS).items() if "margins" in entries else ():

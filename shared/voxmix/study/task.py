@@ -41,6 +41,7 @@ class Task:
         needs: the ``home`` of the pretraining that must finish first.
         keep_old: whether it may go on from a checkpoint that other code wrote.
         scoring: the hash of the fingerprint under which it is to be tested.
+        given: if it trains nothing, what :func:`given.score_given` needs.
     """
 
     home: str
@@ -56,6 +57,7 @@ class Task:
     needs: str | None = None
     keep_old: bool = False
     scoring: str = ""
+    given: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> Path:
@@ -83,7 +85,7 @@ class Task:
 
     @property
     def trained(self) -> bool:
-        return (self.model / WEIGHTS).is_file()
+        return bool(self.given) or (self.model / WEIGHTS).is_file()
 
     @property
     def done(self) -> bool:
@@ -92,6 +94,13 @@ class Task:
     @property
     def steps_done(self) -> int:
         return self.steps if self.trained else read_stored(self.progress).get("step", 0)
+
+    @property
+    def dice(self) -> float | None:
+        """The mean over its test cases and organs, once it is done."""
+        rows = read_stored(self.result).get("scores", ()) if self.done else ()
+        values = [row["dice"] for row in rows if row["dice"] is not None]
+        return sum(values) / len(values) if values else None
 
     @property
     def error(self) -> str:

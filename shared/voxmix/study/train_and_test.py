@@ -3,10 +3,11 @@
 import os
 import resource
 import sys
+import tempfile
 import time
 import traceback
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +32,7 @@ from ..report.study.outcome import Analysis
 from ..settings.parsing import literal
 from ..settings.table import PATHS, PREDICTION
 from ..store.catalog import WEIGHTS, train_config
+from .given import score_given
 from .task import Task, read_stored, write_stored
 
 
@@ -45,7 +47,8 @@ def work(orders: str | Path) -> None:
                 if not task.trained:
                     _train(task)
                 if not task.result.is_file():
-                    found = _test(task) if task.test else {}
+                    found = _test_given(task) if task.given else _test(task) if task.test else {}
+                    _add_tubular(task, found.get("scores", ()))
                     write_stored(task.result, **found, scoring=task.scoring, seconds=time.monotonic() - started)
         except Exception as error:
             known, cause = user_error(error), root_cause(error)
@@ -100,7 +103,21 @@ def _train(task: Task) -> None:
     own = {"fold": "all", "train#dataset#data": literal(task.training), "keep_old": task.keep_old}
     if task.changes.get("search") in (None, "body", "exhaustive") and "search" in train_config(task.bundle):
         own |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
+    if "set_aside" in train_config(task.bundle):  # a choice on a few cases would be one more source of noise
+        own["set_aside"] = task.changes.get("set_aside", 0)
     _run("training", task.bundle, task, task.model, {**task.changes, **own}, _Meter(task))
+
+
+def _test_given(task: Task) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=task.folder) as predicted:
+        if task.bundle:
+            scans = [{"case": item["case"], "image": item["image"]} for item in task.test]
+            changes = {name: value for name, value in task.changes.items() if name in PREDICTION}
+            _run("inference", task.bundle, task, Path(predicted), changes | {"dataset#data": literal(scans)})
+        return {
+            "scores": score_given(task, Path(predicted)),
+            "flops": _flops(Path(task.bundle)) if task.bundle else None,
+        }
 
 
 def _test(task: Task) -> dict[str, Any]:
@@ -114,6 +131,16 @@ def _test(task: Task) -> dict[str, Any]:
     parser = _run("evaluation", task.model, task, task.folder, changes)
     write_splits(task.folder / SPLITS, [Fold(*(frozenset(map(item_name, one)) for one in (task.training, task.test)))])
     rows = [asdict(score) for score in parser.get_parsed_content("validate#evaluator").case_scores.scores]
+    settings = parser.get_parsed_content("settings")
+    return {
+        "scores": rows,
+        "prediction": {name: settings.values.get(name) for name in PREDICTION},
+        "scan_seconds": parser.get_parsed_content("validate#evaluator").state.times["COMPLETED"],
+        "flops": _flops(task.model),
+    }
+
+
+def _add_tubular(task: Task, rows: Sequence[dict[str, Any]]) -> None:
     for item in task.test if task.tubular else ():
         path = task.folder / MASKS / f"{item['case']}.nii.gz"
         mask, label = read_mask(path), Path(item["label"])
@@ -122,13 +149,6 @@ def _test(task: Task) -> dict[str, Any]:
         for row in (row for row in rows if row["case"] == item["case"]):
             tubular = row["organ"] in task.tubular and row["dice"] is not None
             row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(SHARED_SLICES)
-    settings = parser.get_parsed_content("settings")
-    return {
-        "scores": rows,
-        "prediction": {name: settings.values.get(name) for name in PREDICTION},
-        "scan_seconds": parser.get_parsed_content("validate#evaluator").state.times["COMPLETED"],
-        "flops": _flops(task.model),
-    }
 
 
 def _flops(model: Path) -> int | None:

@@ -1,70 +1,158 @@
-"""Error rates of the report's verdicts. Run as a script, this prints the rates in ``docs/statistics.md``."""
+"""Error rates and power of the verdicts. Run as a script, this prints the figures in ``docs/statistics.md``."""
+
+from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from voxmix.report.study.compare import compare_arms
-from voxmix.report.study.outcome import Analysis, Outcome, Run
-from voxmix.report.study.results import Results
+from voxmix.metrics.paired import paired_difference
+from voxmix.metrics.verdict import judge
+from voxmix.report.study.compare import Comparison, judge_family, seeds_wanted
+from voxmix.report.study.measures import DICE
+from voxmix.report.study.outcome import Analysis
+from voxmix.report.study.results import MEAN, Sample
 
-STUDIES, PATIENTS = 1000, 30
+ARMS, SCALES, PATIENTS = "abcd", "123", 30
+KEYS = [(arm, "a", scale) for arm in ARMS[1:] for scale in SCALES]
 
 
-def simulate(seeds, effect, *, margin=0.03, new_sd=0.01, patient_sd=0.0):
-    """Shares of 1,000 studies. Each is an organ of one outcome, and so a family of its own for Holm's correction.
+@dataclass(frozen=True)
+class World:
+    """Three arms against the baseline ``a`` at three scales. A run's mean Dice has an SD of 0.01.
 
-    ``new_sd`` is the new arm's noise per run. ``patient_sd`` makes the effect vary between patients.
+    Attributes:
+        shared: the share of that variance which arms with one seed have in common.
+        noise: how many times noisier than that each arm is.
+        patient_sd: how much an arm's effect varies between patients.
     """
-    rng = np.random.default_rng([seeds, round(1000 * effect)])
-    difficulty = rng.normal(0.75, 0.04, (STUDIES, PATIENTS))
-    runs = []
-    for arm, gain, run_sd in (("new", rng.normal(effect, patient_sd, difficulty.shape), new_sd), ("old", 0, 0.01)):
-        for seed in range(seeds):
-            dice = difficulty + gain + rng.normal(0, run_sd, (STUDIES, 1)) + rng.normal(0, 0.02, difficulty.shape)
-            scores = [
-                {"case": f"p{patient}", "organ": organ, "dice": value}
-                for organ, values in zip(map(str, range(STUDIES)), dice.tolist(), strict=True)
-                for patient, value in enumerate(values)
-            ]
-            runs.append(Run(arm=arm, origin=arm, scale="all", seed=seed, patients=9, status="done", scores=scores))
-    analysis = Analysis(baseline="old", pairs=[("new", "old")], metrics=["dice"], margins={"dice": margin})
-    outcome = Outcome(title="", test="", labels={}, analysis=analysis, runs=runs, subjects=[])
-    studies = [each for each in compare_arms(Results(outcome)) if each.organ != "mean"]
-    assert len(studies) == STUDIES
-    rates = {
-        verdict: np.mean([each.judged.verdict == verdict for each in studies])
-        for verdict in ("better", "worse", "equivalent")
-    }
-    rates["wilcoxon"] = np.mean([each.found.p < 0.05 for each in studies])
-    rates["within_margin"] = np.mean([each.judged.p_equivalent_holm < 0.05 for each in studies])
-    rates["covered"] = np.mean([each.found.interval[0] <= effect <= each.found.interval[1] for each in studies])
-    rates["detectable"] = np.median([each.judged.detectable for each in studies])
-    return rates
+
+    effects: tuple = (0, 0, 0)
+    shared: float = 0.5
+    noise: tuple = (1, 1, 1, 1)
+    heavy_tails: bool = False
+    patient_sd: float = 0.0
+    folds: int = 1
+    margin: float = 0.01
+
+    def scores(self, rng, seeds):
+        """By arm and scale, (runs, patients). In cross-validation a run scores its own fold."""
+        runs, found = seeds * self.folds, {}
+        tested = np.arange(runs)[:, None] % self.folds == np.arange(PATIENTS) % self.folds
+
+        def draw(*shape):
+            return rng.standard_t(3, shape) / 3**0.5 if self.heavy_tails else rng.normal(size=shape)
+
+        for scale in SCALES:
+            common = rng.normal(0.75, 0.04, PATIENTS) + 0.01 * self.shared**0.5 * draw(runs, 1)
+            for arm, effect, times in zip(ARMS, (0, *self.effects), self.noise, strict=True):
+                own = 0.01 * (times**2 - self.shared) ** 0.5 * draw(runs, 1) + 0.005 * draw(runs, PATIENTS)
+                found[arm, scale] = np.where(tested, common + effect + own + self.patient_sd * draw(PATIENTS), np.nan)
+        return found
+
+
+def until_decided(world, rng, most):
+    """One study, through the functions by which a real one judges and adds seeds. Its comparisons, and its runs."""
+    first, folds = -(-3 // world.folds), world.folds
+    analysis = Analysis(baseline="a", pairs=[], margins={"dice": world.margin}, looks=range(first, most + 1))
+    scores, found = world.scores(rng, most), {}
+    seeds = dict.fromkeys(scores, first)
+
+    def sample(place):
+        rows = scores[place][: seeds[place] * folds]
+        return Sample(rows, {(at // folds, at): row for at, row in enumerate(rows)})
+
+    while True:
+        samples = {place: sample(place) for place in seeds}
+        for arm, other, scale in KEYS:
+            if (old := found.get((arm, other, scale))) is None or old.seeds[0] < seeds[arm, scale]:
+                found[arm, other, scale] = samples[arm, scale].minus(samples[other, scale], analysis.looks)
+        judged = judge_family(analysis, DICE, found)
+        comparisons = [Comparison(*key, MEAN, DICE, found[key], judged[key]) for key in KEYS]
+        if not (wanted := seeds_wanted(analysis, comparisons)):
+            return comparisons, sum(seeds.values()) * folds
+        seeds |= {place: max(count, seeds[place]) for place, count in wanted.items()}
+
+
+def simulate(world, studies, most=6):
+    """Shares of the studies. ``power`` is that of the first arm, whose effect is the least."""
+    rng, counts = np.random.default_rng(most), Counter()
+    for _ in range(studies):
+        comparisons, runs = until_decided(world, rng, most)
+        counts["runs"] += runs
+        counts["winner"] += any(each.judged.verdict in ("better", "worse") for each in comparisons)
+        counts["within the margin"] += any(each.judged.p_equivalent_holm < 0.05 for each in comparisons)
+        counts["power"] += np.mean([each.judged.verdict == "better" for each in comparisons[:3]])
+        counts["covered"] += np.mean(
+            [c.found.interval[0] <= world.effects[0] <= c.found.interval[1] for c in comparisons[:3]]
+        )
+    return {name: count / studies for name, count in counts.items()}
+
+
+def unpaired_power(world, studies, seeds):
+    """Of Welch's test over a fixed number of seeds, by which voxmix 0.3 judged."""
+    rng, found = np.random.default_rng(seeds), []
+    for _ in range(studies):
+        scores = world.scores(rng, seeds)
+        family = [paired_difference(scores[arm, scale], scores[other, scale]) for arm, other, scale in KEYS]
+        found += judge(family, alpha=0.05, margin=np.nan, lower_is_better=False)[:3]
+    return np.mean([one.verdict == "better" for one in found])
+
+
+HARD = {
+    "seeds explain half the variance": {},
+    "no seed effect in common": {"shared": 0},
+    "one arm three times noisier": {"noise": (1, 3, 1, 1)},
+    "the baseline three times noisier": {"noise": (3, 1, 1, 1)},
+    "heavy tails": {"heavy_tails": True},
+    "effects that vary between patients": {"patient_sd": 0.02},
+    "five folds as replicates": {"folds": 5, "patient_sd": 0.02},
+}
+
+
+def at_the_margin(**world):
+    """A wide margin, which is the easier to claim."""
+    return World(effects=(0.05, -0.05, 0.05), margin=0.05, **world)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [2, 3])
-def test_identical_arms_seldom_have_a_winner(seeds):
-    rates = simulate(seeds, 0)
-    assert rates["better"] + rates["worse"] <= 0.065
-    assert rates["wilcoxon"] > 0.3  # the test over patients alone is fooled
-    assert rates["covered"] >= {2: 0.92, 3: 0.935}[seeds]
+@pytest.mark.parametrize("name", ["no seed effect in common", "one arm three times noisier", "heavy tails"])
+def test_few_studies_have_a_false_winner(name):
+    assert simulate(World(**HARD[name]), 300, most=4)["winner"] <= 0.065
 
 
 @pytest.mark.slow
-def test_five_seeds_find_three_points_and_seldom_put_them_within_that_margin():
-    rates = simulate(5, 0.03)
-    assert rates["better"] >= 0.8
-    assert rates["worse"] == 0
-    assert rates["within_margin"] <= 0.065
-    assert 0.935 <= rates["covered"] <= 0.985
-    assert rates["detectable"] == pytest.approx(0.0215, abs=0.002)  # from the noncentral t with the true variances
+def test_few_studies_have_a_false_equivalence():
+    rates = simulate(at_the_margin(noise=(1, 3, 1, 1)), 300, most=4)
+    assert rates["within the margin"] <= 0.065
+    assert rates["covered"] >= 0.92
+
+
+@pytest.mark.slow
+def test_seeds_go_where_they_are_needed():
+    world = World(effects=(0.02, 0.04, 0.06))
+    rates = simulate(world, 60, most=8)
+    assert rates["power"] >= 0.8
+    assert rates["runs"] <= 0.7 * 8 * 12
+    assert unpaired_power(world, 60, round(rates["runs"] / 12)) < rates["power"] - 0.1
+
+
+def runs_for_80_percent(rates, start):
+    """``rates`` gives the power and the runs for a number of seeds."""
+    points = [rates(start)]
+    while points[-1][0] < 0.8:
+        points.append(rates(start + len(points)))
+    assert len(points) > 1
+    return round(np.interp(0.8, *zip(*points[-2:], strict=True)))
 
 
 if __name__ == "__main__":
-    studies = [{"seeds": seeds, "effect": effect} for effect in (0, 0.03) for seeds in (2, 3, 5)]
-    studies += [{"seeds": 3, "effect": 0.034}, {"seeds": 5, "effect": 0.021}]  # the detectable differences
-    studies += [{"seeds": 3, "effect": 0.03, "patient_sd": 0.05}]
-    studies += [{"seeds": seeds, "effect": 0, "new_sd": 0.03} for seeds in (2, 3)]
-    for study in studies:
-        print(study, ", ".join(f"{name} {rate:.3f}" for name, rate in simulate(**study).items()), flush=True)
+    for name, changes in HARD.items():
+        most = 2 if "folds" in changes else 6
+        null, edge = simulate(World(**changes), 2000, most), simulate(at_the_margin(**changes), 2000, most)
+        print(name, f"{null['winner']:.1%} {edge['within the margin']:.1%} {null['covered']:.1%}", flush=True)
+    for effects, fixed, most in [((0.01,) * 3, 18, 14), ((0.01, 0.02, 0.03), 16, 12), ((0.02,) * 3, 5, 6)]:
+        world = World(effects, margin=1e-6)
+        before = runs_for_80_percent(lambda n, world=world: (unpaired_power(world, 500, n), 12 * n), fixed)
+        now = runs_for_80_percent(lambda n, world=world: [*map(simulate(world, 500, n).get, ("power", "runs"))], most)
+        print(effects, f"{before} runs unpaired, {now} until decided: {now / before:.2f}", flush=True)

@@ -1,5 +1,6 @@
 import base64
 import csv
+import math
 import re
 import subprocess
 import sys
@@ -16,9 +17,11 @@ from voxmix.data.phantoms import make_phantom
 from voxmix.data.volume import Volume
 from voxmix.report.study import findings
 from voxmix.report.study.ablation import ablation_table
-from voxmix.report.study.compare import compare_arms
+from voxmix.report.study.choice import choose_model
+from voxmix.report.study.compare import compare_arms, seeds_wanted
 from voxmix.report.study.drawing import arm_looks
 from voxmix.report.study.fairness import fairness_table, unfair_pairs
+from voxmix.report.study.flags import FALLING, FAR, flagged
 from voxmix.report.study.outcome import Analysis, Cost, Outcome, Run, Subject
 from voxmix.report.study.results import Results
 from voxmix.report.study.write import write_study
@@ -103,13 +106,13 @@ def test_the_statistics_can_be_repeated_from_the_csv(written):
 
     for row in comparisons:
         ours, theirs = (table(row[side], row["scale"], row["organ"], row["metric"]) for side in ("arm", "baseline"))
+        theirs = theirs[[0, 2]] if len(ours) == 2 else theirs  # only seeds that both have are paired
         assert (int(row["arm_seeds"]), int(row["n"])) == ours.shape
         assert float(row["difference"]) == pytest.approx(ours.mean() - theirs.mean())
         assert float(row["p"]) == pytest.approx(stats.wilcoxon(ours.mean(0), theirs.mean(0)).pvalue, rel=1e-9)
-        welch = stats.ttest_ind(ours.mean(1), theirs.mean(1), equal_var=False)
-        assert float(row["p_seeds"]) == pytest.approx(welch.pvalue)
+        assert float(row["p_seeds"]) == pytest.approx(stats.ttest_rel(ours.mean(1), theirs.mean(1)).pvalue)
         family = [other for other in comparisons if (other["organ"], other["metric"]) == (row["organ"], row["metric"])]
-        for column in ("p", "p_seeds", "p_equivalent"):
+        for column in ("p", "p_seeds", "p_joint", "p_equivalent"):
             ordered = sorted(float(other[column]) for other in family)
             holm = max((3 - rank) * p for rank, p in enumerate(ordered) if p <= float(row[column]))
             assert float(row[f"{column}_holm"]) == pytest.approx(min(holm, 1))
@@ -124,7 +127,9 @@ def test_a_failed_fold_takes_its_seed_out_and_is_shown(written):
     assert "out of memory" in (out / "report.html").read_text()
     assert {(row["Peak MiB"], row["GFLOPs a patch"]) for row in read(out / "tables/fairness.csv")} == {("−", "−")}
     assert read(out / "tables/dice_by_scale.csv")[1]["10"].endswith("; lacks 1 seed)")
-    assert any(sentence.startswith("b is better than a at scales 10 and all (+0.04") for sentence in sentences)
+    assert any(
+        sentence.startswith("b is better than a with 10 and all training patients (+0.0") for sentence in sentences
+    )
     assert any("29 done, 1 failed and 0 pending" in sentence for sentence in sentences)
 
 
@@ -135,16 +140,73 @@ def test_cross_validation_pools_the_folds_patients():
         for run in outcome.runs
     ]
     found = compare_arms(Results(replace(outcome, runs=runs)))[0].found
-    assert (found.n, found.seeds) == (16, (3, 3))
+    assert (found.n, found.seeds, found.pairs) == (16, (3, 3), 3)
+    runs = [replace(run, run_seed=run.seed + 100 * int(run.fold)) for run in runs]
+    assert compare_arms(Results(replace(outcome, runs=runs)))[0].found.pairs == 6
+
+
+def test_primary_comparisons_are_corrected_among_themselves_and_alone_get_seeds():
+    outcome = study({"a": 0.8, "b": 0.8015, "c": 0.8}, scales=("10", "all"), margins={"dice": 1e-5}, looks=(3, 4, 5))
+    everything = findings.headline(compare_arms(Results(outcome)))
+    analysis = replace(outcome.analysis, primary=[("b", "a", "all")])
+    named = findings.headline(compare_arms(Results(replace(outcome, analysis=analysis))))
+    assert [each.primary for each in named] == [False, True, False, False]
+    assert named[1].judged.p_holm == named[1].found.p < everything[1].judged.p_holm
+    assert named[0].judged == everything[0].judged
+    assert seeds_wanted(analysis, named) == {("a", "all"): 4, ("b", "all"): 4}
+    assert [text.startswith("Exploratory") for text in findings.by_pair(named)] == [False, True, True]
+
+
+def test_odd_runs_are_flagged_and_still_count():
+    outcome = study({"a": 0.8, "b": 0.8}, seeds=4)
+    level, falling = ([{"step": n, "loss": math.exp(-n / rate)} for n in range(20)] for rate in (2, 30))
+    outcome = altered(outcome, lambda run: True, history=level)
+    outcome = altered(outcome, lambda run: (run.arm, run.seed) == ("a", 1), history=falling)
+    for row in (row for row in outcome.runs[-1].scores if "dice" in row):
+        row["dice"] -= 0.1
+    results = Results(outcome)
+    assert [(run.arm, run.seed, flag) for run, flag in flagged(results)] == [("a", 1, FALLING), ("b", 3, FAR)]
+    assert compare_arms(results)[0].found.difference == pytest.approx(-0.025, abs=0.002)
+    assert "b (seed 3)" in findings.caveats(results, [])[-1]
+
+
+def test_the_cheapest_among_equals_is_chosen():
+    def choice(levels, **options):
+        outcome = study(levels, seeds=5, **options)
+        runs = [
+            replace(
+                run,
+                cost=replace(run.cost, flops={"a": 9, "b": 5, "c": 1}[run.arm]),
+                bundle=f"runs/{run.arm} {run.seed}",
+            )
+            for run in outcome.runs
+        ]
+        return choose_model(results := Results(replace(outcome, runs=runs, folder="out")), compare_arms(results))
+
+    equal = choice({"a": 0.803, "b": 0.8, "c": 0.7})
+    assert (equal.arm, equal.command) == ("b", "voxmix pack 'out/runs/b 0' model.zip")
+    assert choice({"a": 0.85, "b": 0.8, "c": 0.7}).arm == "a"
+    assert "provisional" in " ".join(choice({"a": 0.7, "b": 0.85, "c": 0.8}).reasons)
+    assert choice({"a": 0.0, "b": 0.0}) is None
+
+
+def test_the_files_for_a_paper(written):
+    out = written[0]
+    assert [row["Arm"] for row in read(out / "tables/main.csv")] == [*"abcab"]
+    bold = [line for line in (out / "tables/main.tex").read_text().splitlines() if r"\textbf" in line]
+    assert [(line.split(" & ")[1], line.count(r"\textbf")) for line in bold] == [("b", 2)] * 2
+    assert {path.stem for path in out.glob("figures/*.pdf")} == {path.stem for path in out.glob("figures/*.svg")}
+    assert (out / "figures/forest.pdf").read_bytes().startswith(b"%PDF")
+    assert "with 2 to 3 seeds each" in (out / "methods.txt").read_text()
 
 
 def test_a_winner_is_named_only_as_far_as_it_is_supported():
     assert "b is the best arm" in standing(study({"a": 0.8, "b": 0.85}))
     assert "a is the best arm" in standing(study({"a": 0.85, "b": 0.8}))
     assert "better than a, but not tested against c" in standing(study({"a": 0.8, "b": 0.85, "c": 0.84}))
-    assert "no arm is shown to be best" in standing(study({"a": 0.8, "b": 0.8}))
-    assert "no arm is shown to be best" in standing(study({"a": 0.5, "b": 0.9}, seeds=1))
-    assert "only a has scores" in standing(study({"a": 0.8}))
+    assert "No arm is shown to be best" in standing(study({"a": 0.8, "b": 0.8}))
+    assert "No arm is shown to be best" in standing(study({"a": 0.5, "b": 0.9}, seeds=1))
+    assert "Only a has scores" in standing(study({"a": 0.8}))
 
 
 @pytest.mark.parametrize("levels", [(0, 0), (0.01, 0.05)])
@@ -154,7 +216,7 @@ def test_arms_that_never_learnt_are_no_finding(levels):
     assert {(each.judged.verdict, each.judged.reason) for each in comparisons} == {
         ("inconclusive", "neither arm learnt")
     }
-    assert "a at scale 10; b at scale 10" in findings.caveats(results, comparisons)[0]
+    assert ": a; b." in findings.caveats(results, comparisons)[0]
 
 
 def test_an_organ_that_both_arms_miss_is_not_equivalent():
@@ -191,7 +253,7 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     page = (out / "report.html").read_text()
     assert "<script" not in page and "\x1b" not in "".join(sentences)
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', page)
-    assert len(pictures) == page.count("src=") == 4
+    assert len(pictures) == page.count("src=") == 5
     texts = ["".join(ElementTree.fromstring(base64.b64decode(picture)).itertext()) for picture in pictures]
     assert all(HOSTILE.replace("\x1b", " ") in text for text in texts)
     assert not re.search(r"\b(mm|ml)\b", " ".join([re.sub('src="[^"]*"', "", page), *texts]))

@@ -110,7 +110,7 @@ def _cells(results: Results, row: _Row, measure: Measure) -> list[Cell]:
     cells = [_score(results, arm, row.scale, measure, mean) for arm, mean in zip(row.arms, means, strict=True)]
     if not (each := row.compared.get(measure.key)):
         return cells + ([Cell("−")] * 2 if len(row.arms) > 1 else [Cell()] * 3)
-    low, high = (measure.text(end, "+") for end in each.found.interval)
+    low, high = measure.ends(each.found.interval)
     return [
         *cells,
         Cell(measure.text(each.found.difference, "+"), f"[{low}, {high}]" if each.found.n > 1 else ""),

@@ -1,21 +1,25 @@
 """Every comparison of a study, and ``comparisons.csv``."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...data.table import write_csv
-from ...metrics.paired import Difference, paired_difference
+from ...metrics.matched import MatchedDifference
 from ...metrics.verdict import Judgement, judge
-from .measures import Measure
-from .results import LEARNT_DICE, Results
+from .measures import DICE, Measure
+from .outcome import Analysis
+from .results import LEARNT_DICE, MEAN, Results
 
 _COLUMNS = (
     *("arm", "baseline", "scale", "organ", "metric", "n", "difference", "ci_low", "ci_high", "p", "p_holm"),
     *("arm_mean", "baseline_mean", "arm_seeds", "baseline_seeds", "seed_ci_low", "seed_ci_high", "p_seeds"),
     *("p_seeds_holm", "margin", "p_equivalent", "p_equivalent_holm", "noise_floor", "detectable", "reason", "verdict"),
+    *("pairs", "p_joint", "p_joint_holm", "primary", "more_seeds", "more_patients"),
 )
+#: An arm, its baseline and a scale.
+Key = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,9 @@ class Comparison:
     scale: str
     organ: str
     measure: Measure
-    found: Difference
+    found: MatchedDifference
     judged: Judgement
+    primary: bool = True
 
 
 def compare_arms(results: Results) -> list[Comparison]:
@@ -35,8 +40,20 @@ def compare_arms(results: Results) -> list[Comparison]:
         comparison
         for measure in results.measures
         for organ in results.organs_of(measure)
-        for comparison in _family(results, organ, measure)
+        for comparison in compare_on(results, organ, measure)
     ]
+
+
+def headline(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """The comparisons on mean Dice, on which the sentences rest."""
+    return [each for each in comparisons if each.organ == MEAN and each.measure == DICE]
+
+
+def to_settle(results: Results, comparisons: Sequence[Comparison], each: Comparison) -> tuple[int, int] | None:
+    """About the further seeds and test patients that would decide ``each``, of these ``comparisons``."""
+    family = [one for one in comparisons if (one.organ, one.measure) == (each.organ, each.measure)]
+    analysis, size = results.outcome.analysis, sum(one.primary or not each.primary for one in family)
+    return each.found.to_settle(analysis.alpha / size, each.measure.margin(analysis))
 
 
 def opponents(results: Results) -> dict[str, str]:
@@ -68,24 +85,53 @@ def write_comparisons(path: Path, results: Results, comparisons: Sequence[Compar
             *(*found.interval, found.p, judged.p_holm, *found.means, *found.seeds, *found.seed_interval),
             *(found.p_seeds, judged.p_seeds_holm, each.measure.margin(results.outcome.analysis), judged.p_equivalent),
             *(judged.p_equivalent_holm, found.noise_floor, judged.detectable, judged.reason, judged.verdict),
+            *(found.pairs, found.p_joint, judged.p_joint_holm, "yes" if each.primary else "no"),
         )
-        rows.append([None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row])
+        open_ = judged.verdict == "inconclusive" and (each.organ, each.measure) == (MEAN, DICE)
+        more = to_settle(results, comparisons, each) if open_ else None
+        rows.append(
+            [
+                None if isinstance(cell, float) and not math.isfinite(cell) else cell
+                for cell in (*row, *(more or (None, None)))
+            ]
+        )
     write_csv(path, _COLUMNS, rows)
 
 
-def _family(results: Results, organ: str, measure: Measure) -> Iterator[Comparison]:
+def judge_family(analysis: Analysis, measure: Measure, family: Mapping[Key, MatchedDifference]) -> dict[Key, Judgement]:
+    """Primary comparisons are corrected among themselves, and exploratory ones over the whole family."""
+    judged: dict[Key, Judgement] = {}
+    for keys in dict.fromkeys([tuple(family), tuple(key for key in family if analysis.is_primary(*key))]):
+        found, margin = [family[key] for key in keys], measure.margin(analysis)
+        judged |= zip(
+            keys, judge(found, alpha=analysis.alpha, margin=margin, lower_is_better=measure.distance), strict=True
+        )
+    return judged
+
+
+def seeds_wanted(analysis: Analysis, comparisons: Sequence[Comparison]) -> dict[tuple[str, str], int]:
+    """How many seeds each arm needs at each scale, for the next look at the primary comparisons that are open."""
+    wanted: dict[tuple[str, str], int] = {}
+    for each in headline(comparisons):
+        open_ = each.judged.verdict == "inconclusive" and each.judged.reason != "neither arm learnt"
+        later = [count for count in analysis.looks if count > max(each.found.seeds) > 0]
+        if open_ and later and each.primary:
+            for arm in (each.arm, each.baseline):
+                wanted[arm, each.scale] = max(wanted.get((arm, each.scale), 0), later[0])
+    return wanted
+
+
+def compare_on(results: Results, organ: str, measure: Measure) -> Iterator[Comparison]:
+    """One family: every pair and scale, for one organ and metric."""
     analysis, family = results.outcome.analysis, {}
     for arm, baseline in analysis.pairs:
         for scale in results.scales:
             ours, theirs = (results.samples.get((side, scale, organ, measure.key)) for side in (arm, baseline))
-            if ours and theirs and (found := paired_difference(ours.values, theirs.values)):
+            if ours and theirs and (found := ours.minus(theirs, analysis.looks)):
                 family[arm, baseline, scale] = found
-    judgements = judge(
-        list(family.values()), alpha=analysis.alpha, margin=measure.margin(analysis), lower_is_better=measure.distance
-    )
-    for ((arm, baseline, scale), found), judged in zip(family.items(), judgements, strict=True):
-        judged = _heed_learning(judged, results, (arm, baseline), scale, organ)
-        yield Comparison(arm, baseline, scale, organ, measure, found, judged)
+    for key, judged in judge_family(analysis, measure, family).items():
+        heeded = _heed_learning(judged, results, key[:2], key[2], organ)
+        yield Comparison(*key, organ, measure, family[key], heeded, analysis.is_primary(*key))
 
 
 def _heed_learning(judged: Judgement, results: Results, pair: tuple[str, str], scale: str, organ: str) -> Judgement:

@@ -1,4 +1,4 @@
-"""What a study's figures share: the style, each arm's look, a grid of panels, and SVG."""
+"""What a study's figures share: the style, each arm's look, a grid of panels, and their files."""
 
 import io
 import itertools
@@ -6,13 +6,16 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ...files import atomic
 from .outcome import Outcome
 from .words import printable
 
@@ -26,6 +29,7 @@ _DASHES = ((4, 2), (1, 1.5), (5, 1.5, 1, 1.5))
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names stay text
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # journals refuse Type 3
     "svg.hashsalt": "voxmix",
     "font.size": 9.5,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -106,7 +110,7 @@ def name_ticks(panel: Axes, names: Sequence[str], room: int) -> None:
     panel.set_xlim(-0.5, len(texts) - 0.5)
 
 
-def add_legend(figure: Figure, keys: Mapping[str, Line2D]) -> None:
+def add_legend(figure: Figure, keys: Mapping[str, Artist]) -> None:
     """Put a legend beneath the panels, and make the figure taller to hold it."""
     texts = [printable(name, 60) for name in keys]
     width, height = figure.get_size_inches()
@@ -125,3 +129,8 @@ def as_svg(figure: Figure) -> str:
     stream = io.StringIO()
     figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
     return stream.getvalue()
+
+
+def write_pdf(path: Path, figure: Figure) -> None:
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format="pdf", metadata={"CreationDate": None, "Creator": None})

@@ -12,10 +12,10 @@ from ...data.volume import Volume
 from ...errors import VoxmixError
 from ..overlay import SharedSlices, organ_colours
 from .drawing import WIDTH_INCHES, paired_order
+from .flags import case_dice
 from .measures import DICE
 from .outcome import Outcome, Run, Subject
 from .results import Results
-from .runs import case_dice
 from .words import printable
 
 ROLES = ("best", "median", "worst")
@@ -81,6 +81,7 @@ def _draw(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, floa
         path = run.masks / f"{subject.case}.nii.gz"
         axes = [figure.add_subplot(grid[3 * (at // columns) + row, at % columns]) for row in (1, 2)]
         slices.draw(axes, on_grid(read_mask(path), image, path, subject.images[0]))
-        title = f"{printable(arm, 28 if columns <= _COLUMNS else 24)}\nseed {run.seed}, Dice {DICE.text(dice)}"
+        seed = "" if run.given else f"seed {run.seed}, "
+        title = f"{printable(arm, 28 if columns <= _COLUMNS else 24)}\n{seed}Dice {DICE.text(dice)}"
         axes[0].set_title(title, color="0.9", fontsize=9, pad=4)
     return figure

@@ -19,10 +19,10 @@ PATCH_SETTINGS = ("steps", *(name for name in affecting(Affects.PATCHES) if name
 _RECORDED_LATER = ("optimiser", "loss", "schedule", "transforms", "amp_dtype", "ct_window")
 #: Each field of ``Cost``: its heading, the divisor that gives that unit, and its format.
 COSTS = {
-    "parameters": ("Live parameters", 1, ",.0f"),
-    "flops": ("GFLOPs a patch", 1e9, ",.2f"),
+    "parameters": ("Trainable parameters", 1, ",.0f"),
+    "flops": ("GFLOPs per patch", 1e9, ",.2f"),
     "memory_mib": ("Peak MiB", 1, ",.0f"),
-    "step_seconds": ("Seconds a step", 1, ".3f"),
+    "step_seconds": ("Seconds per step", 1, ".3f"),
 }
 
 
@@ -46,7 +46,7 @@ def changes(ours: Sequence[Run], theirs: Sequence[Run]) -> dict[str, str]:
     """The settings that differ between runs of one fold, each as "theirs → ours"."""
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for run in ours:
-        if peers := [other for other in theirs if other.fold == run.fold]:
+        if peers := [other for other in theirs if other.fold == run.fold and not (run.given or other.given)]:
             peer = next((other for other in peers if other.seed == run.seed), peers[0])
             new, old = ({**side.settings, "steps": side.steps, "pretraining": side.pretraining} for side in (run, peer))
             names = [
@@ -117,6 +117,8 @@ def fairness_table(outcome: Outcome, arms: Sequence[str], scales: Sequence[str])
 
 
 def _differences(ours: Sequence[Run], theirs: Sequence[Run]) -> Cell:
+    if any(run.given for run in (*ours, *theirs)):
+        return Cell("not trained here" if ours[0].given else "the baseline was not trained here")
     if not {run.fold for run in ours} & {run.fold for run in theirs}:
         return Cell("the baseline has no finished run to compare")
     found = changes(ours, theirs)

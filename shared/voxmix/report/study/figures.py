@@ -36,7 +36,7 @@ def scale_figure(results: Results, marks: Marks, plots: Mapping[str, tuple[str, 
     for at, (panel, (organ, measure)) in enumerate(zip(axes, plots.values(), strict=True)):
         _lines(panel, results, marks, organ, measure)
         name_ticks(panel, results.scales, 105 // columns)
-        panel.set(xlabel="scale" if at >= len(axes) - columns else "", ylabel="" if at % columns else unit)
+        panel.set(xlabel="training set" if at >= len(axes) - columns else "", ylabel="" if at % columns else unit)
     names = _names(results)
     keys = {names[arm]: line_key(look) for arm, look in arm_looks(results.outcome).items()}
     add_legend(figure, keys | _verdict_keys(marks, plots))
@@ -115,7 +115,7 @@ def volume_figure(volumes: Mapping[str, Mapping[str, Sequence[float]]]) -> Figur
 def _curve_panel(results: Results, run: Run) -> str:
     whole = dict(results.outcome.analysis.ablations)
     if not whole or len(results.scales) > 1:
-        return f"scale {run.scale}"
+        return results.where([run.scale])
     return whole.get(run.arm, run.arm if run.arm in whole.values() else "other arms")
 
 

@@ -1,96 +1,105 @@
-"""A study's verdicts and caveats, in plain sentences."""
+"""A study's verdicts, in plain sentences."""
 
 import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from .compare import Comparison
+from .caveats import caveats
+from .compare import Comparison, headline, to_settle
 from .measures import DICE
 from .results import LEARNT_DICE, MEAN, Results
-from .words import at_scales, counted, listed
+from .words import at_scales, counted, listed, sentence
+
+__all__ = ["against", "by_pair", "by_scale", "caveats", "headline", "open_questions", "sensitivity"]
 
 _REVERSED = {"better": "worse", "worse": "better"}
 _PHRASES = {
-    "better": "better than {}",
-    "worse": "worse than {}",
-    "equivalent": "equivalent to {}",
-    "inconclusive": "inconclusive against {}",
+    "better": "{} is better than {}",
+    "worse": "{} is worse than {}",
+    "equivalent": "{} is equivalent to {}",
+    "inconclusive": "No difference between {} and {} was shown",
 }
-
-
-def headline(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """The comparisons on mean Dice, on which the sentences rest."""
-    return [each for each in comparisons if each.organ == MEAN and each.measure == DICE]
 
 
 def by_scale(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
     """The best-supported arm at each scale. Only a direct comparison counts as support."""
-    main = headline(comparisons)
-    return [
-        f"At scale {scale}, {_standing(results, scale, [each for each in main if each.scale == scale])}."
-        for scale in results.scales
-        if results.counted
-    ]
+    standings = {scale: _standing(results, scale, comparisons) for scale in results.scales if results.counted}
+    if len(standings) == 1:  # an arm's name keeps its letter case
+        return [sentence(text) if text.startswith(("no arm ", "only ")) else f"{text}." for text in standings.values()]
+    return [sentence(at_scales([scale]), text) for scale, text in standings.items()]
 
 
 def by_pair(comparisons: Sequence[Comparison]) -> list[str]:
-    pairs: dict[tuple[str, str], list[Comparison]] = defaultdict(list)
-    for each in headline(comparisons):
-        pairs[each.arm, each.baseline].append(each)
+    """A sentence for each pair and verdict, the primary comparisons first."""
+    main, groups = headline(comparisons), defaultdict[tuple[str, str, str, bool], list[Comparison]](list)
+    for each in sorted(main, key=lambda each: not each.primary):
+        groups[each.arm, each.baseline, each.judged.verdict, each.primary].append(each)
+    several, sentences = len({each.scale for each in main}) > 1, []
+    for (arm, baseline, verdict, primary), alike in groups.items():
+        where = f" {at_scales(each.scale for each in alike)}" * several
+        differences = [each.found.difference for each in alike]
+        span = " to ".join(dict.fromkeys(DICE.text(end(differences), "+") for end in (min, max)))
+        remarks = ", ".join(filter(None, dict.fromkeys([span, *(each.judged.reason for each in alike)])))
+        sentences.append(
+            f"{'Exploratory: ' * (not primary)}{_PHRASES[verdict].format(arm, baseline)}{where} ({remarks})."
+        )
+    return sentences
+
+
+def open_questions(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
+    """What would settle each comparison that has no verdict."""
     sentences = []
-    for (arm, baseline), scales in pairs.items():
-        clauses: list[str] = []
-        for verdict, phrase in _PHRASES.items():
-            reasons = defaultdict(list)
-            for each in scales:
-                if each.judged.verdict == verdict:
-                    reasons[each.judged.reason].append(each)
-            if places := " and ".join(_places(alike, len(scales)) for alike in reasons.values()):
-                clauses.append(f"{verdict if clauses else phrase.format(baseline)} {places}")
-        sentences.append(f"{arm} is {'; '.join(clauses)}.")
+    for each in sorted(headline(comparisons), key=lambda each: not each.primary):
+        if each.judged.verdict != "inconclusive":
+            continue
+        if "learn" in each.judged.reason:
+            need = "runs that learn. Train for longer, or try other learning_rates"
+        elif not each.found.replicated:
+            need = "at least 2 more seeds, or folds"
+        elif more := to_settle(results, comparisons, each):
+            parts = zip(more, ("more seed", "more test patient"), strict=True)
+            need = "about " + " and ".join(counted(count, noun) for count, noun in parts if count)
+        else:
+            need = "over 100 seeds, or ten times the test patients"
+        pair = " ".join(filter(None, [f"{each.arm} against {each.baseline}", results.where([each.scale])]))
+        sentences.append(f"To settle {pair}: {need}.")
     return sentences
 
 
 def sensitivity(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
-    """The noise floor and the smallest detectable difference, as medians over the comparisons of arms that learnt."""
+    """The SD between seeds, pooled over the arms that learnt, and the median minimum detectable difference."""
     sound = [
         each
         for each in headline(comparisons)
-        if min(each.found.seeds) > 1
+        if each.found.replicated
         and not any(results.unlearnt_seeds(arm, each.scale, MEAN) for arm in (each.arm, each.baseline))
     ]
     if not sound:
         return []
-    floor = statistics.median(each.found.noise_floor for each in sound)
-    least = statistics.median(each.judged.detectable for each in sound)
-    reach = f"The smallest difference that the study could detect (80% power) is typically {DICE.text(least)}"
+    places = dict.fromkeys((arm, each.scale) for each in sound for arm in (each.arm, each.baseline))
+    means = [results.dice(scale)[arm].seed_means for arm, scale in places]
+    sentences = []
+    if freedom := sum(len(own) - 1 for own in means):
+        pooled = math.sqrt(sum(own.var() * len(own) for own in means) / freedom)
+        sentences.append(f"The SD of mean Dice between seeds is {pooled:.2g}.")
+    least = statistics.median(each.judged.detectable for each in [one for one in sound if one.primary] or sound)
     if math.isinf(least):
-        reach = "There are too few test patients to detect a difference of any size"
+        sentences.append("There are too few test patients to detect a difference of any size.")
     elif least >= 1:
-        reach = "With so few seeds for that much noise, the study is unlikely to detect a difference of any size"
-    return [f"Changing only the seed moves mean Dice by {floor:.2g} (SD). {reach}."]
+        sentences.append("With so few seeds for that much noise, the study is unlikely to detect any difference.")
+    else:
+        sentences.append(f"The minimum detectable difference (80% power) has a median of {DICE.text(least)}.")
+    return [" ".join(sentences)]
 
 
-def caveats(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
-    """What limits the verdicts: unfinished runs, single seeds, and networks that did not learn."""
-    runs, sentences = results.outcome.runs, []
-    states = Counter(run.status for run in runs)
-    if not results.counted:
-        sentences.append("No seed of any arm is complete, so there is nothing to conclude yet.")
-    if states["done"] < len(runs):
-        sentences.append(
-            f"The study is incomplete: of {counted(len(runs), 'run')}, {states['done']} done, {states['failed']} "
-            f"failed and {states['pending']} pending. Its verdicts may change."
-        )
-    if waiting := states["done"] - sum(map(len, results.counted.values())):
-        sentences.append(f"Left out until their seeds' other folds are done: {counted(waiting, 'finished run')}.")
-    if single := sum(min(each.found.seeds) < 2 for each in headline(comparisons)):
-        sentences.append(
-            f"An arm has only one seed in {counted(single, 'comparison')} of mean Dice. That is always inconclusive, "
-            "and the intervals then leave out that arm's variation between seeds."
-        )
-    return sentences + _unlearnt(results)
+def against(arm: str, scale: str, comparisons: Sequence[Comparison]) -> Mapping[str, str]:
+    """The verdict on ``arm``'s mean Dice against each arm that it was compared with."""
+    main = [each for each in headline(comparisons) if each.scale == scale]
+    verdicts = {each.baseline: str(each.judged.verdict) for each in main if each.arm == arm}
+    return verdicts | {
+        one.arm: _REVERSED.get(one.judged.verdict, one.judged.verdict) for one in main if one.baseline == arm
+    }
 
 
 def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -> str:
@@ -103,14 +112,10 @@ def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -
         return "no arm has learnt, so nothing can be concluded"
     if len(dice) == 1:
         return f"only {top} has scores ({score})"
-    against = {each.baseline: str(each.judged.verdict) for each in comparisons if each.arm == top}
-    for each in comparisons:
-        if each.baseline == top:
-            against[each.arm] = _REVERSED.get(each.judged.verdict, each.judged.verdict)
-    rivals = defaultdict(list)
+    verdicts, rivals = against(top, scale, comparisons), defaultdict(list)
     for arm in dice:
         if arm != top:
-            rivals[against.get(arm, "untested")].append(arm)
+            rivals[verdicts.get(arm, "untested")].append(arm)
     if set(rivals) == {"better"}:
         return f"{top} is the best arm ({score}): better than {listed(rivals['better'])}"
     if "better" not in rivals or "worse" in rivals:
@@ -119,32 +124,3 @@ def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -
     limits = [f"{phrase} {listed(rivals[kind], 4)}" for kind, phrase in phrases.items() if kind in rivals]
     beaten = listed(rivals["better"], 4)
     return f"{top} is the best supported ({score}): better than {beaten}, but {', and '.join(limits)}"
-
-
-def _places(alike: Sequence[Comparison], total: int) -> str:
-    """The scales of comparisons that share a verdict and a reason, with the range of their differences."""
-    where = "at every scale compared" if len(alike) == total > 2 else at_scales(each.scale for each in alike)
-    differences = [each.found.difference for each in alike]
-    span = " to ".join(dict.fromkeys(DICE.text(end(differences), "+") for end in (min, max)))
-    return f"{where} ({', '.join(filter(None, (span, alike[0].judged.reason)))})"
-
-
-def _unlearnt(results: Results) -> list[str]:
-    arms, organs = defaultdict(list), defaultdict(list)
-    for arm, scale in results.counted:
-        if results.unlearnt_seeds(arm, scale, MEAN):
-            arms[arm].append(scale)
-        else:
-            for organ in results.organs:
-                if results.unlearnt_seeds(arm, scale, organ):
-                    organs[organ].append(arm)
-    places = {
-        "Did not learn": [f"{arm} {at_scales(scales)}" for arm, scales in arms.items()],
-        "Organs not learnt": [f"{organ} by {listed(dict.fromkeys(names), 4)}" for organ, names in organs.items()],
-    }
-    return [
-        f"{finding} (Dice under {LEARNT_DICE} with at least one seed): {'; '.join(where)}. "
-        "Equal scores there are no evidence of equivalence."
-        for finding, where in places.items()
-        if where
-    ]

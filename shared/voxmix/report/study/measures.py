@@ -1,6 +1,7 @@
 """The metrics that a study can compare, and how each is written."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import unknown
@@ -32,6 +33,11 @@ class Measure:
     def text(self, value: float, sign: str = "") -> str:
         form = f"{sign}z.{2 if self.distance else 3}f"
         return figure(value if math.isfinite(value) else None, form).replace("-", "−")
+
+    def ends(self, interval: Sequence[float]) -> list[str]:
+        """Of a difference's interval, which for a fraction cannot reach past ±1."""
+        most = math.inf if self.distance else 1
+        return [self.text(math.copysign(min(abs(end), most), end), "+") for end in interval]
 
 
 WHOLE = tuple(Measure(key, METRICS[key].name) for key in MARGINS)

@@ -18,6 +18,8 @@ class Analysis:
         metrics: the columns of ``results.csv`` that are compared, Dice first.
         margins: for each metric, the largest difference that still counts as equivalent.
         tubular: the organs that are also scored on the slices that both contours share.
+        primary: the (arm, baseline, scale) that were named as the study's questions. Without any, all are.
+        looks: if seeds are added until the questions are decided, the numbers of seeds after which it tests.
     """
 
     baseline: str
@@ -28,11 +30,16 @@ class Analysis:
     tolerance_mm: float = 2.0
     tubular: Sequence[str] = ()
     ablations: Sequence[tuple[str, str]] = ()
+    primary: Sequence[tuple[str, str, str]] = ()
+    looks: Sequence[int] = ()
+
+    def is_primary(self, arm: str, baseline: str, scale: str) -> bool:
+        return not self.primary or (arm, baseline, scale) in self.primary
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """A network's live parameters and its FLOPs on one patch; for training, seconds a step and peak MiB."""
+    """A network's trainable parameters and its FLOPs on one patch; for training, seconds a step and peak MiB."""
 
     parameters: int
     flops: int | None
@@ -56,6 +63,8 @@ class Run:
         history: the learning curve, as entries with ``step`` and ``loss``.
         masks: the folder with each test case's ``<case>.nii.gz``.
         bundle: the trained bundle's folder, as the user should see it.
+        run_seed: the seed that it was trained with, if each fold has its own.
+        given: whether its masks are the user's, or those of a model that was not trained here.
     """
 
     arm: str
@@ -76,6 +85,20 @@ class Run:
     history: Sequence[Mapping[str, float]] = ()
     masks: Path | None = None
     bundle: str = ""
+    run_seed: int | None = None
+    given: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateTrial:
+    """One learning rate's mean Dice on patients set aside from training; ``None`` if its run is not done."""
+
+    arm: str
+    scale: str
+    fold: str
+    rate: float
+    dice: float | None
+    chosen: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +123,8 @@ class Outcome:
         notes: what a reader must know first, such as that the data are synthetic.
         source: the text of the study file.
         repair: how labels on another grid than their scan were repaired, if at all.
+        trials: the search of the learning rate, if there is one.
+        folder: the study's folder, as a command names it.
     """
 
     title: str
@@ -112,3 +137,5 @@ class Outcome:
     credit: str = ""
     source: str = ""
     repair: str | None = None
+    trials: Sequence[RateTrial] = ()
+    folder: str = "."

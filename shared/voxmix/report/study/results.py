@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from ...data.table import write_csv
+from ...metrics.matched import MatchedDifference, matched_difference
 from ...metrics.paired import bootstrap_interval, present_mean
 from ...metrics.table import COLUMNS
 from .measures import DICE, TUBULAR, Measure, measures_of
 from .outcome import Outcome, Run
+from .words import at_scales
 
 MEAN = "mean"
 #: A seed whose mean Dice is below this has not learnt the organ.
@@ -21,9 +23,15 @@ LEARNT_DICE = 0.1
 
 
 class Sample:
-    """One arm's values at one scale, as (seeds, patients), and their summary over patients."""
+    """One arm's values at one scale, as (seeds, patients), and their summary over patients.
 
-    def __init__(self, values: np.ndarray) -> None:
+    Attributes:
+        runs: each replicate's row, by the study's seed and the run's own. Folds that were trained with one seed may
+            share its luck, so they are one replicate. An arm that was not trained here has none.
+    """
+
+    def __init__(self, values: np.ndarray, runs: Mapping[tuple[int, int], np.ndarray] | None = None) -> None:
+        self.runs = {(at, at): row for at, row in enumerate(values)} if runs is None else runs
         self.values, self.patients, self.seed_means = values, present_mean(values, 0), present_mean(values, 1)
         self.n, self.mean = len(self.patients), float(self.patients.mean())
 
@@ -38,6 +46,19 @@ class Sample:
     @cached_property
     def interval(self) -> tuple[float, float]:
         return bootstrap_interval(self.patients, self.seed_means)
+
+    def minus(self, other: "Sample", looks: Sequence[int] = ()) -> MatchedDifference | None:
+        """The difference over the seeds that both have, tested after each of ``looks`` seeds."""
+        trained = [side.runs.keys() for side in (self, other) if side.runs]
+        shared = sorted(set(trained[0]).intersection(trained[-1])) if trained else []
+        if trained and not shared:
+            return None
+        ours, theirs = (
+            np.array([side.runs[at] for at in shared]) if side.runs else side.values for side in (self, other)
+        )
+        seeds = len({seed for seed, _ in shared})
+        planned = [count * len(shared) // seeds for count in looks] if seeds else []
+        return matched_difference(ours, theirs, (seeds * bool(self.runs), seeds * bool(other.runs)), planned)
 
 
 class Results:
@@ -67,9 +88,7 @@ class Results:
         self.samples: dict[tuple[str, str, str, str], Sample] = {}
         self.faults: Counter[tuple[str, str, str, str]] = Counter()
         for (arm, scale), runs in self.counted.items():
-            for organ, key, values in self._patient_values(runs):
-                if np.isfinite(values).any():
-                    self.samples[arm, scale, organ, key] = Sample(values)
+            self.samples |= {(arm, scale, organ, key): sample for organ, key, sample in self._samples(runs)}
             for row in (row for run in runs for row in run.scores if row.get("status") in ("missed", "invented")):
                 self.faults.update((arm, scale, organ, row["status"]) for organ in (organ_name(row["organ"]), MEAN))
 
@@ -111,17 +130,26 @@ class Results:
         )
         write_csv(path, ["arm", "scale", "seed", "case", "organ", *rest, "fold", "pretraining"], rows)
 
-    def _patient_values(self, runs: Sequence[Run]) -> Iterator[tuple[str, str, np.ndarray]]:
+    def where(self, scales: Iterable[str]) -> str:
+        """Those scales in running text; nothing in a study with one."""
+        return at_scales(scales) if len(self.scales) > 1 else ""
+
+    def training_patients(self, scale: str) -> int:
+        """The mean over the folds, or 0 if no arm was trained here."""
+        counts = [run.patients for run in self.outcome.runs if run.scale == scale and not run.given]
+        return round(sum(counts) / len(counts)) if counts else 0
+
+    def _samples(self, runs: Sequence[Run]) -> Iterator[tuple[str, str, Sample]]:
         """Average over a case's organs for the mean, and then over a patient's cases and folds."""
-        seeds = {seed: at for at, seed in enumerate(dict.fromkeys(run.seed for run in runs))}
+        replicates = {key: at for at, key in enumerate(dict.fromkeys(map(_replicate, runs)))}
+        of_seed = np.array([[seed == own for own, _ in replicates] for seed in dict.fromkeys(r.seed for r in runs)])
         cases = defaultdict(list)
         for run in runs:
             for row in run.scores:
-                cases[seeds[run.seed], self._patients[_patient(row)], run.fold, row["case"]].append(row)
+                cases[replicates[_replicate(run)], self._patients[_patient(row)], run.fold, row["case"]].append(row)
         for measure in self.measures:
-            shape = (len(seeds), len(self._patients))
-            found: dict[str, dict[tuple[int, int], list[float]]] = defaultdict(lambda: defaultdict(list))
-            for (seed, patient, _, _), rows in cases.items():
+            totals = {organ: np.zeros((2, len(replicates), len(self._patients))) for organ in (MEAN, *self.organs)}
+            for (replicate, patient, _, _), rows in cases.items():
                 # Ten digits, as in the file, so that the statistics can be repeated from it.
                 scores = {
                     organ_name(row["organ"]): float(f"{value:.10g}")
@@ -131,12 +159,18 @@ class Results:
                 if scores:
                     scores[MEAN] = sum(scores.values()) / len(scores)
                 for organ, score in scores.items():
-                    found[organ][seed, patient].append(score)
+                    totals[organ][0, replicate, patient] += score
+                    totals[organ][1, replicate, patient] += 1
             for organ in self.organs_of(measure):
-                values = np.full(shape, np.nan)
-                for place, repeats in found[organ].items():
-                    values[place] = sum(repeats) / len(repeats)
-                yield organ, measure.key, values
+                if totals[organ][1].any():
+                    with np.errstate(invalid="ignore"):
+                        by_run, by_seed = (np.divide(*one) for one in (totals[organ], of_seed @ totals[organ]))
+                    own = {} if runs[0].given else dict(zip(replicates, by_run, strict=True))
+                    yield organ, measure.key, Sample(by_seed, own)
+
+
+def _replicate(run: Run) -> tuple[int, int]:
+    return run.seed, run.seed if run.run_seed is None else run.run_seed
 
 
 def organ_name(organ: str) -> str:

@@ -39,7 +39,7 @@ def organ_table(results: Results, marks: Marks, measure: Measure) -> Table:
                 for status in ("missed", "invented")
             )
             rows.append([Cell(scale), Cell(arm), *scores, Cell(f"{missed} / {invented}")])
-    return Table(["Scale", "Arm", *organs, "Missed / invented"], rows, names=2)
+    return Table(["Scale", "Arm", *organs, "Missed / false positive"], rows, names=2)
 
 
 def pair_table(results: Results, comparisons: Sequence[Comparison], measure: Measure) -> Table:
@@ -52,23 +52,29 @@ def pair_table(results: Results, comparisons: Sequence[Comparison], measure: Mea
         own, base = (
             cost(finished(results.outcome, arm, [each.scale]), "parameters") for arm in (each.arm, each.baseline)
         )
-        low, high = (measure.text(end, "+") for end in found.interval)
+        low, high = measure.ends(found.interval)
         rows.append(
             [
                 *map(Cell, (each.arm, each.baseline, each.scale, *([] if whole else [each.organ]))),
-                Cell(judged.verdict, judged.reason, f"verdict {judged.verdict}"),
+                Cell(
+                    judged.verdict,
+                    "; ".join(filter(None, [judged.reason, "exploratory" * (not each.primary)])),
+                    f"verdict {judged.verdict}",
+                ),
                 *(Cell(measure.text(mean), value=mean) for mean in found.means),
                 Cell(measure.text(found.difference, "+"), value=found.difference),
                 Cell(f"[{low}, {high}]" if found.n > 1 else "−"),
-                *map(_probability, (judged.p_holm, judged.p_seeds_holm)),
+                *map(_probability, (judged.p_holm, judged.p_joint_holm)),
                 Cell(measure.text(found.noise_floor)),
-                Cell(measure.text(judged.detectable)),
+                Cell(measure.text(judged.detectable if measure.distance or judged.detectable < 1 else math.nan)),
                 Cell(f"{own / base:.2f}×", value=own / base) if own and base else Cell("−"),
             ]
         )
     names = ["Arm", "Against", "Scale", *([] if whole else ["Organ"]), "Verdict"]
-    figures = ["Arm's score", "Other's score", "Difference", "95% interval", "p, patients", "p, seeds"]
-    return Table([*names, *figures, "Noise floor", "Detectable", "Parameter ratio"], rows, names=len(names))
+    figures = ["Arm's score", "Other's score", "Difference", "95% interval", "p, patients", "p, runs"]
+    return Table(
+        [*names, *figures, "SD between seeds", "Minimum detectable", "Parameter ratio"], rows, names=len(names)
+    )
 
 
 def site_volumes(outcome: Outcome) -> dict[str, dict[str, list[float]]]:

@@ -15,6 +15,16 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "…": r"\dots{}"}
     | {"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "≈": r"$\approx$", "†": r"$\dagger$", "→": r"$\to$"}
 )
+#: Programs read the CSV files, so a heading that is reworded on the page keeps its first name there.
+_IN_FILES = {
+    "Trainable parameters": "Live parameters",
+    "GFLOPs per patch": "GFLOPs a patch",
+    "Seconds per step": "Seconds a step",
+    "Missed / false positive": "Missed / invented",
+    "SD between seeds": "Noise floor",
+    "Minimum detectable": "Detectable",
+    "p, runs": "p, seeds",
+}
 
 
 @dataclass(frozen=True)
@@ -46,14 +56,11 @@ class Table:
 
     def write_csv(self, path: Path) -> None:
         rows = ([str(cell) if cell.value is None else cell.value for cell in row] for row in self.rows)
-        write_csv(path, self.columns, rows)
+        write_csv(path, [_IN_FILES.get(name, name) for name in self.columns], rows)
 
     def write_latex(self, path: Path) -> None:
         """Write a ``tabular`` that needs the booktabs package."""
-        head, *body = (
-            " & ".join(printable(str(cell)).translate(_LATEX) for cell in row) + r" \\"
-            for row in (self.columns, *self.rows)
-        )
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.columns, *self.rows))
         if self.groups:
             spans = (rf"\multicolumn{{{n}}}{{c}}{{{printable(text).translate(_LATEX)}}}" for text, n in self.groups)
             head = " & ".join(spans) + " \\\\\n" + head
@@ -61,3 +68,8 @@ class Table:
         write_text(
             path, "\n".join([start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
         )
+
+
+def _latex(cell: Cell | str) -> str:
+    text = printable(str(cell)).translate(_LATEX)
+    return rf"\textbf{{{text}}}" if isinstance(cell, Cell) and cell.style == "best" else text

@@ -22,5 +22,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def at_scales(scales: Iterable[str]) -> str:
+    """Such as "with 10 and all training patients", or "when trained on A or A+B"."""
     names = list(dict.fromkeys(scales))
-    return f"at scale{'s' if len(names) > 1 else ''} {listed(names, len(names))}"
+    if all(name.isdigit() or name == "all" for name in names):
+        return f"with {listed(names, len(names))} training patient{'s' * (names != ['1'])}"
+    return f"when trained on {listed(names, len(names)).replace(' and ', ' or ')}"
+
+
+def sentence(*parts: str) -> str:
+    """The parts with commas between them, a capital and a full stop."""
+    text = ", ".join(parts)
+    return f"{text[:1].upper()}{text[1:]}."

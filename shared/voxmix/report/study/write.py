@@ -10,15 +10,18 @@ from ..overlay import organ_colours
 from ..page import write_page
 from . import findings
 from .ablation import ablation_table, write_ablation
+from .choice import choose_model
 from .compare import Comparison, compare_arms, marked, opponents, write_comparisons
-from .drawing import as_svg, style
+from .drawing import as_svg, style, write_pdf
 from .examples import ROLES, examples
 from .fairness import fairness_table, unfair_pairs
 from .figures import cost_figure, curve_figure, scale_figure, volume_figure
 from .measures import TUBULAR, WHOLE, Measure, trusts_spacing
+from .methods import methods_paragraph
 from .outcome import Outcome
+from .paper import forest_figure, main_table, patients_figure
 from .results import MEAN, Results
-from .runs import run_table, write_runs
+from .runs import rate_table, run_table, write_runs
 from .summaries import Marks, organ_table, pair_table, scale_table, site_volumes, volume_table, write_summary
 from .table import Table
 from .words import printable
@@ -26,12 +29,12 @@ from .words import printable
 # All that any study can write. No file is named after a user's text, and no other file is ever removed.
 _TABLES = (
     *(f"{measure.key}_{kind}" for measure in (*WHOLE, *TUBULAR) for kind in ("by_scale", "by_organ", "pairs")),
-    *("ablation", "fairness", "volumes"),
+    *("ablation", "fairness", "volumes", "main", "learning_rates"),
 )
 _FIGURES = (
     *(f"{measure.key}_by_organ" for measure in WHOLE),
     *(f"contours_{role}" for role in ROLES),
-    *("mean", "tubular", "cost", "learning_curves", "volumes"),
+    *("mean", "tubular", "cost", "learning_curves", "volumes", "forest", "patients"),
 )
 
 
@@ -56,7 +59,14 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
         shown = list(examples(results)) if results.samples else []
         drawn = _figures(results, marks) | {f"contours_{example.role}": example.figure for example in shown}
         drawn["volumes"] = volume_figure(volumes) if volumes else None
+        drawn |= {"forest": forest_figure(results, comparisons), "patients": patients_figure(results)}
         figures = {name: as_svg(figure) for name, figure in drawn.items() if figure}
+        for name in _FIGURES:
+            if figure := drawn.get(name):
+                write_text(out / "figures" / f"{name}.svg", figures[name])
+                write_pdf(out / "figures" / f"{name}.pdf", figure)
+            for suffix in () if figure else ("svg", "pdf"):
+                (out / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
     for name in _TABLES:
         for suffix, write in (("csv", Table.write_csv), ("tex", Table.write_latex)):
             if name in tables and (name, suffix) == ("ablation", "csv"):
@@ -65,16 +75,13 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
                 write(tables[name], out / "tables" / f"{name}.{suffix}")
             else:
                 (out / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name in _FIGURES:
-        if name in figures:
-            write_text(out / "figures" / f"{name}.svg", figures[name])
-        else:
-            (out / "figures" / f"{name}.svg").unlink(missing_ok=True)
+    write_text(out / "methods.txt", f"{printable(methods := methods_paragraph(results))}\n")
 
     sentences = {
         "standings": findings.by_scale(results, comparisons),
         "verdicts": findings.by_pair(comparisons),
         "sensitivity": findings.sensitivity(results, comparisons),
+        "open_questions": findings.open_questions(results, comparisons),
         "caveats": findings.caveats(results, comparisons) + unfair_pairs(outcome, results.scales),
     }
     write_page(
@@ -89,13 +96,20 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
         runs=run_table(results),
         colours=organ_colours(outcome.labels),
         others={arm: other for arm, other in opponents(results).items() if other != outcome.analysis.baseline},
+        methods=methods,
+        choice=(choice := choose_model(results, comparisons)),
         **sentences,
     )
-    return [printable(sentence) for group in sentences.values() for sentence in group]
+    said = [sentence for group in sentences.values() for sentence in group]
+    if choice and choice.command and comparisons:
+        said.append(f"The evidence favours {choice.arm}. To share it: {choice.command}")
+    return list(map(printable, said))
 
 
 def _tables(results: Results, comparisons: Sequence[Comparison], marks: Marks) -> dict[str, Table]:
     tables = {
+        "main": main_table(results),
+        "learning_rates": rate_table(results),
         "ablation": ablation_table(results, comparisons),
         "fairness": fairness_table(results.outcome, results.arms, results.scales),
     }

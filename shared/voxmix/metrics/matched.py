@@ -1,0 +1,176 @@
+"""Two arms whose runs come in pairs, each pair with one seed and one fold."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .paired import EFFICIENCY, POWER, ROUNDING, Difference, Error, signed_rank
+from .sequential import last_level, over_looks
+
+_NO_NOISE = Error(0.0, math.inf)
+_MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
+_MOST_SEEDS = 100
+
+
+@dataclass(frozen=True)
+class Look:
+    """A mean difference and its errors.
+
+    Attributes:
+        runs: from how the pairs of runs differ.
+        patients: what is added because some patients favour one arm in every pair, which more runs do not shrink.
+    """
+
+    difference: float
+    runs: Error
+    patients: Error
+
+    @classmethod
+    def of(cls, differences: np.ndarray) -> "Look":
+        """From (pairs, patients). Under cross-validation each row is blank but for one fold's patients."""
+        present = np.isfinite(differences)
+        rows, columns = present.any(axis=1), present.any(axis=0)
+        if (pairs := int(rows.sum())) < 2:
+            return cls(float(np.nanmean(differences)) if pairs else math.nan, *[Error(math.nan, math.nan)] * 2)
+        present = present[rows][:, columns]
+        values, sizes, repeats = np.where(present, differences[rows][:, columns], 0), present.sum(1), present.sum(0)
+        difference, means = float((values.sum(0) / repeats).mean()), values.sum(1) / sizes
+        spread = ((sizes / sizes.sum() * (means - difference)) ** 2).sum() * pairs / (pairs - 1)
+        runs, count, folds = Error(float(spread), pairs - 1), len(repeats), pairs / repeats.mean()
+        if repeats.max() < 2 or count <= folds:  # each patient is in one pair, so the pairs' spread has it all
+            return cls(difference, runs, _NO_NOISE)
+        # The analysis of variance of pairs × patients.
+        centred = (values - means[:, None]) * present
+        own, freedom = centred.sum(0) / repeats, count - folds
+        chance = (((centred - own) * present) ** 2).sum() / (repeats - 1).sum() * (1 / repeats).sum() / freedom
+        observed = (own**2).sum() / freedom
+        if (lasting := observed - chance) <= 0:
+            return cls(difference, runs, _NO_NOISE)
+        unseen = (pairs - folds) / (pairs - 1)
+        return cls(difference, runs, Error(float(unseen * lasting / count), float(freedom * (lasting / observed) ** 2)))
+
+    # Satterthwaite's sum trusts a few runs that agree by chance, so the runs' own error must be passed too.
+    def tail(self, distance: float) -> float:
+        return float(np.maximum(self.runs.tail(distance), (self.runs + self.patients).tail(distance)))
+
+    def reach(self, probability: float) -> float:
+        return float(np.maximum(self.runs.reach(probability), (self.runs + self.patients).reach(probability)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchedDifference(Difference):
+    """``p_seeds`` is the paired t test over the runs, and ``interval`` a t interval over runs and patients.
+
+    Attributes:
+        pairs: the pairs of runs; 0 between two sets of masks that were not trained here.
+        now, looks: the evidence of all pairs, and of as many as each of ``planned`` that has been reached.
+        planned: the numbers of pairs at which the study tests.
+    """
+
+    pairs: int
+    now: Look
+    looks: Sequence[Look]
+    planned: Sequence[int]
+
+    @property
+    def replicated(self) -> bool:
+        return self.pairs != 1
+
+    @property
+    def p_joint(self) -> float:
+        lean = math.copysign(1, self.difference)
+        return self._over_looks([one.tail(lean * one.difference) for one in self.looks])
+
+    def p_equivalent(self, margin: float) -> float:
+        tails = [one.tail(margin - abs(one.difference)) for one in self.looks]
+        return self._over_looks(tails) / 2 if min(tails, default=1) < 0.5 else min(tails, default=1)
+
+    def detectable(self, alpha: float) -> float:
+        if 2.0 ** (1 - self.n) > alpha:
+            return math.inf
+        return _detectable(self.now, self.patient_error, alpha, last_level(alpha, self.planned))
+
+    def to_settle(self, alpha: float, margin: float) -> tuple[int, int] | None:
+        """About the further seeds and patients that would give a verdict with ``POWER``, if the estimates are true.
+
+        Patients are asked for only where seeds alone will not do. ``None`` if neither is within reach.
+        """
+        seeds, runs, lasting = max(self.seeds), self.now.runs, self.now.patients
+        if not self.replicated or self.n < 2:
+            return None
+        chance = max(self.patient_error.variance - lasting.variance, 0)
+        counts = range(seeds, max(seeds, _MOST_SEEDS) + 1) if self.pairs else [seeds]
+        for most, times, count in itertools.product((4 * seeds + 10, math.inf), _MORE_PATIENTS, counts):
+            n, more = math.ceil(self.n * times), count / seeds if self.pairs else 1
+            if count > most or (times, more) == (1, 1):
+                continue
+            look = Look(
+                self.difference,
+                Error(runs.variance / more, (runs.freedom + 1) * more - 1),
+                Error(lasting.variance / times, lasting.freedom * times),
+            )
+            ranks = Error((lasting.variance + chance / more) / times, n - 1)
+            found = 2.0 ** (1 - n) <= alpha and abs(self.difference) >= _detectable(look, ranks, alpha, alpha)
+            if found or margin - abs(self.difference) >= look.reach(1 - alpha) + look.reach(POWER):
+                return count - seeds, n - self.n
+        return None
+
+    def _over_looks(self, tails: Sequence[float]) -> float:
+        return over_looks([min(2 * tail, 1) for tail in tails], self.planned) if self.replicated else math.nan
+
+
+def matched_difference(
+    arm: np.ndarray, baseline: np.ndarray, seeds: tuple[int, int], planned: Sequence[int] = ()
+) -> MatchedDifference | None:
+    """Compare (runs, patients), row with row in the order of their seeds. ``None`` if they share no patient.
+
+    An arm with 0 ``seeds`` was not trained here, and its one row stands against each of the other's.
+    """
+    arm, baseline = np.broadcast_arrays(arm, baseline)
+    both = np.isfinite(arm) & np.isfinite(baseline)
+    if not both.any():
+        return None
+    sides = [np.where(both, side, np.nan)[:, both.any(axis=0)] for side in (arm, baseline)]
+    ours, theirs = (np.nanmean(side, axis=0) for side in sides)
+    rows, patients = sides[0] - sides[1], ours - theirs
+    pairs, difference = int(both.any(axis=1).sum()) if any(seeds) else 0, float(patients.mean())
+    now = Look.of(rows) if pairs else Look(difference, _NO_NOISE, Error.of_mean(patients))
+    planned = planned if pairs else ()
+    looks = [now if size == len(rows) else Look.of(rows[:size]) for size in planned if size <= len(rows)]
+    p, lean = signed_rank(patients)
+    sign = int(np.sign(difference)) if abs(difference) > ROUNDING else 0
+    reach = Error.of_mean(patients).reach(0.975) if pairs == 1 else now.reach(0.975)
+    trained = [side[both.any(axis=1)] for side, count in zip(sides, seeds, strict=True) if count and pairs > 1]
+    return MatchedDifference(
+        n=len(patients),
+        seeds=seeds,
+        means=(float(ours.mean()), float(theirs.mean())),
+        difference=difference,
+        interval=(difference - reach, difference + reach) if len(patients) > 1 else (math.nan, math.nan),
+        p=p,
+        p_seeds=float(np.minimum(2 * now.runs.tail(abs(difference) * abs(sign)), 1)) if pairs else math.nan,
+        seed_interval=(difference - now.runs.reach(0.975), difference + now.runs.reach(0.975)),
+        sign=sign if sign == lean else 0,
+        noise_floor=math.sqrt(np.mean(list(map(_between_runs, trained)))) if trained else math.nan,
+        patient_error=Error.of_mean(patients),
+        seed_error=now.runs,
+        pairs=pairs,
+        now=now,
+        looks=looks if planned else [now],
+        planned=planned,
+    )
+
+
+def _detectable(look: Look, patients: Error, alpha: float, level: float) -> float:
+    hurdles = look.reach(1 - level / 2), patients.reach(1 - alpha / 2) / EFFICIENCY**0.5
+    return max(hurdles) + look.reach(POWER)
+
+
+def _between_runs(scores: np.ndarray) -> float:
+    """The variance between the means of one arm's runs on the same patients."""
+    repeats = np.isfinite(scores).sum(axis=0).mean()
+    shifts = np.nanmean(scores - np.nanmean(scores, axis=0), axis=1)
+    return float((shifts**2).mean() * repeats / (repeats - 1)) if repeats > 1 else math.nan

@@ -1,0 +1,55 @@
+"""Runs that a reader should look at. They stay in every figure all the same."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from .outcome import Run
+from .results import Results
+
+FALLING, FAR = "loss still falling", "far from the arm's other runs"
+#: A loss has not levelled off if its last fifth brings more than this share of its whole fall.
+_LATE_FALL = 0.03
+#: A run is far off beyond so many robust SDs, and this much Dice.
+_FAR_SDS, _FAR_DICE = 5, 0.02
+
+
+def case_dice(run: Run) -> dict[str, float]:
+    """Each case's mean Dice over its scored organs."""
+    cases = defaultdict(list)
+    for row in run.scores:
+        if row.get("dice") is not None:
+            cases[row["case"]].append(row["dice"])
+    return {case: statistics.fmean(values) for case, values in cases.items()}
+
+
+def flagged(results: Results) -> list[tuple[Run, str]]:
+    falling = [(run, FALLING) for run in results.outcome.runs if _still_falling(run)]
+    return falling + [(run, FAR) for scale in results.scales for run in _far_off(results, scale)]
+
+
+def _still_falling(run: Run) -> bool:
+    losses = np.array([entry["loss"] for entry in run.history if entry.get("loss") is not None])
+    if len(losses) < 5:
+        return False
+    *_, before, last = np.array_split(losses, 5)
+    noise = np.diff(np.r_[before, last]).std() / len(last) ** 0.5
+    return bool(before.mean() - last.mean() > max(_LATE_FALL * (losses[0] - last.mean()), 2 * noise))
+
+
+def _far_off(results: Results, scale: str) -> Iterator[Run]:
+    """Each run's Dice, less that of its fold's patients and of its arm, against the spread of what is left."""
+    runs = [run for arm in results.arms for run in results.counted.get((arm, scale), ()) if case_dice(run)]
+    if not (runs := [run for run in runs if not run.given]):
+        return
+    left = np.array([statistics.fmean(case_dice(run).values()) for run in runs])
+    arms, folds = np.array([run.arm for run in runs]), np.array([run.fold for run in runs])
+    for groups in (arms, folds, arms):
+        for name in set(groups):
+            left[groups == name] -= np.median(left[groups == name])
+    spread = 1.4826 * np.median(np.abs(left[left != 0])) if left.any() else 0
+    for run, distance in zip(runs, np.abs(left), strict=True):
+        if distance > max(_FAR_SDS * spread, _FAR_DICE) and min((arms == run.arm).sum(), (folds == run.fold).sum()) > 2:
+            yield run

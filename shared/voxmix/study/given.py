@@ -1,0 +1,112 @@
+"""Arms that a study does not train: another tool's masks, and trained bundles that are used as they are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..bundle.cohort import Cohort
+from ..bundle.evaluation import MASKS
+from ..data.cases import Case, item_organs
+from ..data.description import default_names, read_label_description
+from ..data.io import read_mask, write_volume
+from ..data.listing import child, walk
+from ..data.names import plain
+from ..data.plan import Plan
+from ..data.volume import Volume
+from ..errors import VoxmixError, some
+from ..files import digest, file_digest
+from ..infer.saving import mask_path
+from ..metrics.case import score_case, without_ignored
+from ..scoring.grids import place, scan_grid
+from ..scoring.labels import label_values
+from ..scoring.pairing import labels_by_case
+from ..store.catalog import WEIGHTS
+from ..store.code import code_hashes
+from ..store.record import read_record
+from .arms import Arm
+from .patients import Cases, Patients
+from .task import Task
+
+
+def describe_given(
+    arm: Arm, data: Cohort, labels: Mapping[int, str], patients: Patients, test: Cases
+) -> dict[str, Any]:
+    """A task's ``given``, once the arm is known to fit these test cases. Its ``key`` changes with the masks."""
+    assert arm.given
+    if arm.bundle:
+        record = read_record(arm.given)
+        scans = [(None, scan) for scan in record.scan_hashes]
+        patients.refuse_leaks(arm.entry, f"the trained bundle {arm.name}", scans, test)
+    with arm.blamed():
+        if arm.bundle:
+            if record.self_supervised or record.plan.get("regions"):
+                raise VoxmixError("it does not predict organs one by one. Use another bundle.")
+            plan, masks = Plan(**record.plan), dict[str, Path]()
+            data.require_fit(data.require(), replace(plan, label_values=[*labels], label_names=[*labels.values()]))
+            names, files = plan.labels, [arm.given / WEIGHTS, arm.given / "configs" / "inference.json"]
+        else:
+            masks = _masks(arm.given, test)
+            names = read_label_description(path).labels if (path := child(arm.given, "dataset.json")) else {}
+            files = [file for mask in masks.values() for file in (sorted(walk(mask)) if mask.is_dir() else [mask])]
+        values = _values(names, labels)
+    key = digest(list(map(file_digest, files)), values, arm.changes)
+    return {"key": key, "labels": [*labels.items()], "values": values, "masks": {c: str(p) for c, p in masks.items()}}
+
+
+def scoring_code(predicts: bool) -> str:
+    """What a task's ``scoring`` is for an arm of this kind."""
+    targets = ["voxmix.metrics.case", "voxmix.scoring.grids", *["voxmix.infer"] * predicts]
+    return digest(code_hashes([{"_target_": name} for name in targets]))
+
+
+def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:
+    """Score the user's masks, or else those in ``predicted``, and keep each with the study's label values."""
+    labels, values, rows = dict(task.given["labels"]), dict(task.given["values"]), []
+    for item in task.test:
+        case = Case.from_item(item)
+        if case.name in task.given["masks"]:
+            mask = read_mask(path := Path(task.given["masks"][case.name]), None if values else labels)
+        else:
+            mask = read_mask(path := mask_path(predicted, case.name, "nifti"))
+        if values:
+            table = np.array([values.get(value, 0) for value in range(int(mask.array.max()) + 1)], np.uint16)
+            mask = Volume(table[mask.array], mask.affine)
+        label_values(mask, path, labels, Path(task.dataset))
+        reference = read_mask(case.label, item_organs(item))
+        placed = place(mask, reference, scan_grid(case.images), (path, case.label), task.changes.get("repair"))
+        write_volume(task.folder / MASKS / f"{case.name}.nii.gz", placed.prediction)
+        scores = score_case(
+            case.name,
+            *without_ignored(placed.prediction, placed.reference, case.ignore),
+            labels,
+            tolerance_mm=task.changes["tolerance_mm"],
+            not_contoured=case.not_contoured(labels),
+            diagonal_mm=placed.diagonal_mm,
+        )
+        rows += map(asdict, scores)
+    return rows
+
+
+def _masks(folder: Path, test: Cases) -> dict[str, Path]:
+    found = {name.casefold(): path for name, path in labels_by_case(folder, cases=test).items()}
+    if lacking := [name for name in sorted(test) if name.casefold() not in found]:
+        raise VoxmixError(
+            f"{folder} has no mask for {len(lacking)} test case(s): {some(lacking)}. Predict them, named as their "
+            "labels are, or test on the cases that it has: 'folds' takes a splits_final.json."
+        )
+    return {name: found[name.casefold()] for name in sorted(test)}
+
+
+def _values(names: Mapping[int, str], labels: Mapping[int, str]) -> Sequence[tuple[int, int]]:
+    """The study's value for each of the arm's, by the organs' names. Nothing if the values stay as they are."""
+    if names == labels or any(one == default_names(one) for one in (names, labels)):
+        return []
+    theirs = {plain(name): value for value, name in names.items()}
+    if lacking := [name for name in labels.values() if plain(name) not in theirs]:
+        raise VoxmixError(
+            f"it has no organ called {some(lacking)}, only {some(names.values())}. Use its names in dataset.json."
+        )
+    return [(theirs[plain(name)], value) for value, name in labels.items()]

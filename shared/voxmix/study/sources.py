@@ -1,0 +1,111 @@
+"""What a study's runs learn from: the cases of each scale, and each pretraining's cases or weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..bundle.cohort import Cohort
+from ..bundle.settings import Settings
+from ..bundle.unlabelled import UnlabelledCohort, without_label
+from ..data.cases import Case
+from ..data.check import label_names
+from ..data.given_split import describe_file, split_files
+from ..data.scans import child
+from ..errors import some
+from ..store.catalog import find_trained
+from ..store.record import read_record
+from .entries import Entry
+from .patients import Cases, Patients, Split
+from .spec import Pretraining, Study
+
+#: Where a pretraining comes from: a trained bundle, or a data set and its cases.
+Source = Path | tuple[Cohort, Sequence[Case]]
+
+
+class Sources:
+    """Each is checked against the test patients. ``notes`` are what a reader must know of them."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.notes = study, list[str]()
+        self._cohorts: dict[tuple[Path, type], Cohort] = {}
+        self.data = self._cohort(study.dataset, study.entries.get("dataset"))
+        dataset = self.data.require()
+        self.labels = label_names(dataset, self.data.surveyor.all(dataset.cases))
+        self.patients = Patients(dataset.cases, self.data.surveyor, study.entries, (study.folder, study.dataset))
+        for path in split_files(study.dataset, dataset.cases):
+            if path.resolve() != self.patients.split_file.resolve():
+                self.note(
+                    f"The study does not use {describe_file(Path(path.name))}. To do so, write 'folds: {path.name}'."
+                )
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _cohort(self, folder: Path, entry: Entry | None, kind: type[Cohort] = Cohort) -> Cohort:
+        if (folder, kind) not in self._cohorts:
+            if entry and not folder.is_dir():
+                raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
+            local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
+            self._cohorts[folder, kind] = kind(Settings(dataset_dir=folder, fold="all", **local))
+        return self._cohorts[folder, kind]
+
+    def cases(self, names: Cases) -> list[Case]:
+        return [self.patients.cases[name] for name in sorted(names)]
+
+    def scale(self, scale: str, split: Split) -> Cases:
+        entry = self.study.scales[scale]
+        names = self.patients.training(entry, split, f"the scale {scale}")
+        present = {organ.value for case in self.cases(names) for organ in self.data.surveyor(case).organs}
+        if lacking := [name for value, name in self.labels.items() if value not in present]:
+            if not (present and self.data.require().description.labels):
+                raise entry.error(f"no case of the scale {scale} has {some(lacking)}. Choose more patients.")
+            self.note(f"No training case of the scale {scale} has {some(lacking)}.")
+        return names
+
+    def pretraining(self, one: Pretraining, split: Split) -> Source:
+        """A pretraining's trained bundle or its cases, once they are known to be clear of the test patients."""
+        what = f"the pretraining {one.name}"
+        if one.source == "data":
+            names = self.patients.training(one.entry, split, what)
+            for scale in one.scales:
+                if not one.self_supervised and names & self.patients.training(self.study.scales[scale], split, ""):
+                    self.note(f"The pretraining {one.name} and the scale {scale} share patients.")
+            if one.self_supervised:
+                scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
+                return self._cohort(scans, None, UnlabelledCohort), list(map(without_label, self.cases(names)))
+            return self.data, self.cases(names)
+        path = self.study.folder / Path(one.entry.text()).expanduser()
+        if one.source == "dataset":
+            other = self._cohort(path, one.entry, UnlabelledCohort if one.self_supervised else Cohort)
+            trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
+            self.patients.refuse_leaks(one.entry, what, trained, split.test, foreign=True)
+            if isinstance(other, UnlabelledCohort):
+                self._refuse_repeat_scans(one, other, split.test)
+            return other, other.require().cases
+        with one.entry.blamed(what):
+            bundle = find_trained(path if path.exists() else one.entry.text()).absolute()
+        self.patients.refuse_leaks(
+            one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
+        )
+        return bundle
+
+    def _refuse_repeat_scans(self, one: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
+        """A DICOM series' patient is found in the table that the import left beside the study's data set."""
+        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.cases(test)))
+        if unlabelled.export:
+            from ..dicom.identifiers import related_cases
+            from ..dicom.importing import identifiers_beside
+
+            if linked := (table := identifiers_beside(self.study.dataset)).is_file():
+                known = self.patients.cases
+                related = related_cases(table, unlabelled.export)
+                pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
+                repeats = [(replace(known[case], name=series), "") for series, case in pairs]
+                self.patients.refuse_leaks(one.entry, f"the pretraining {one.name}", repeats, test)
+        if not linked:
+            self.note(
+                f"The scans of the pretraining {one.name} hold no copy of a test scan. Nothing says whose they are, "
+                "so other scans of the test patients may be among them."
+            )

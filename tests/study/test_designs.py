@@ -1,0 +1,150 @@
+"""Folds, seeds until decided, the search of the rate, and arms that are not trained."""
+
+import json
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+
+from helpers import TINY, make_dataset, record, rows, train
+from studies import SMALL, plan, write
+from voxmix.bundle.launch import open_workflow
+from voxmix.cli import main
+from voxmix.errors import VoxmixError
+from voxmix.study.design import outlook
+from voxmix.study.running import run_study
+
+
+def names(items):
+    return sorted(int(item["case"].removeprefix("smith")) for item in items)
+
+
+def first_weights(bundle, **settings):
+    workflow = open_workflow("training", bundle, (), {"preset": "cpu", "patch_size": TINY["patch_size"], **settings})
+    workflow.initialize()
+    workflow.parser.get_parsed_content("run#1")
+    return workflow.parser.get_parsed_content("network_def").state_dict()
+
+
+def test_arms_start_the_layers_that_they_share_from_the_same_weights():
+    def equal(ours, theirs):
+        drawn = [name for name in ours.keys() & theirs.keys() if ours[name].ndim > 1]
+        return np.mean([torch.equal(ours[name], theirs[name]) for name in drawn])
+
+    base = first_weights("transformer", weights_seed=0)
+    assert equal(base, first_weights("pool_max", weights_seed=0)) > 0.8
+    assert equal(base, first_weights("posenc_none", weights_seed=0)) == 1
+    assert equal(first_weights("transformer"), first_weights("posenc_none")) < 0.3
+    assert equal(base, first_weights("transformer", weights_seed=1)) == 0
+    assert equal(base, first_weights("transformer", weights_seed=0, seed=1)) == 0
+    assert not torch.equal(*(base[f"encoder.0.blocks.{at}.mlp.fc1.weight"] for at in (0, 1)))
+
+
+def test_a_labs_own_folds_each_get_a_seed(sites, tmp_path):
+    folds = [([0, 1, 2], [3, 4]), ([3, 4, 5, 6], [0, 1])]
+    content = [
+        {side: [f"Smith{n}" for n in part] for side, part in zip(("train", "val"), fold, strict=True)} for fold in folds
+    ]
+    (tmp_path / "splits_final.json").write_text(json.dumps(content))
+    matrix = plan(tmp_path, sites, test=None, folds="splits_final.json", arms=["conv", "pool_max"])
+    assert [(names(cell.task.training), names(cell.task.test)) for cell in matrix.cells[::2]] == folds
+    seeds = [cell.task.changes["seed"] for cell in matrix.cells]
+    assert seeds[0] == seeds[1] == 0 != seeds[2] == seeds[3]
+
+    content[0]["train"].append("smith3")
+    (tmp_path / "splits_final.json").write_text(json.dumps(content))
+    with pytest.raises(VoxmixError, match=r"line \d+: folds: .*smith3 is on both sides"):
+        plan(tmp_path, sites, test=None, folds="splits_final.json")
+
+
+def test_a_design_without_a_chance_says_so_before_training(sites, tmp_path):
+    said = " ".join(outlook(plan(tmp_path, sites, arms=["conv", "pool_max"])))
+    assert "with 2 test patients, no arm can be shown to be better" in said
+    assert "one seed without folds can reach no verdict" in said
+    [said] = outlook(plan(tmp_path, sites, arms=["conv", "pool_max"], test=None, folds=5))
+    assert said.startswith("With 5 runs of each arm, a verdict needs a difference of about 1.7 times")
+
+
+@pytest.mark.slow
+def test_only_open_comparisons_get_more_seeds(sites, tmp_path, capsys):
+    arms = {
+        "conv": None,
+        "other": {"bundle": "conv", "weights_seed": 1},
+        "aside": {"bundle": "conv", "weights_seed": 2},
+    }
+    settings = SMALL | {"max_steps": 30, "learning_rate": 0.02}
+    entries = {"seeds": {"max": 4}, "primary": [["other", "conv"]], "margins": {"dice": 1e-6}}
+    file = write(tmp_path, sites, arms=arms, train=settings, **entries)
+    run_study(file, out := tmp_path / "out")
+    seeds = [(run["arm"], run["seed"]) for run in rows(out / "runs.csv")]
+    assert seeds == [(arm, seed) for arm, own in zip(arms, ("0123", "0123", "012"), strict=True) for seed in own]
+    assert "To settle other against conv" in capsys.readouterr().out
+    run_study(file, out)
+    assert "11 runs, of which 11 are done" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_rate_is_chosen_on_training_patients(sites, tmp_path):
+    settings = SMALL | {"max_steps": 30}
+    file = write(tmp_path, sites, learning_rates=[1e-9, 0.02], train=settings)
+    run_study(file, out := tmp_path / "out", report_only=True)
+    assert [run["status"] for run in rows(out / "runs.csv")] == ["pending"]
+    run_study(file, out)
+    [run], [tried] = rows(out / "runs.csv"), rows(out / "tables/learning_rates.csv")
+    assert record(out / run["bundle"])["identity"]["learning_rate"] == 0.02
+    assert tried["0.02"].endswith("(chosen)") and run["patients"] == "5"
+    for path in (trials := list(out.glob("runs/*-rate*/test-*/splits_final.json"))):
+        [fold] = json.loads(path.read_text())
+        assert len(fold["val"]) == 1 and sorted(fold["train"] + fold["val"]) == [f"smith{n}" for n in range(5)]
+    assert len(trials) == 2
+
+
+@pytest.mark.slow
+def test_masks_and_a_trained_bundle_are_scored_as_they_are(sites, tmp_path):
+    bundle = train(
+        "conv",
+        make_dataset(tmp_path / "other", 2, first_seed=40),
+        tmp_path / "old",
+        fold="all",
+        max_steps=20,
+        learning_rate=0.02,
+    )
+    assert main(["predict", str(bundle), str(sites), str(tmp_path / "masks")]) == 0
+    assert main(["score", str(tmp_path / "masks"), str(sites), str(tmp_path / "scores")]) == 0
+    (tmp_path / "swapped").mkdir()  # the references, numbered the other way round
+    for path in sites.glob("labelsTr/*"):
+        image = nibabel.load(path)
+        values = np.array([0, 2, 1], "u1")[np.asarray(image.dataobj).astype(int)]
+        nibabel.save(
+            nibabel.Nifti1Image(values, image.affine),
+            tmp_path / "swapped" / path.name.upper().replace(".NII.GZ", ".nii"),
+        )
+    (tmp_path / "swapped/dataset.json").write_text('{"labels": {"background": 0, "Cube": 1, "Ball": 2}}')
+    arms = {"old": "./old", "masks": {"predictions": "masks"}, "perfect": {"predictions": "swapped"}, "conv": None}
+    run_study(write(tmp_path, sites, arms=arms, tubular=["cube"], scales=[2, "all"]), out := tmp_path / "out")
+
+    dice = {
+        arm: {(r["case"], r["organ"]): r["dice"] for r in rows(out / "results.csv") if r["arm"] == arm} for arm in arms
+    }
+    scored = {(row["case"], row["organ"]): row["dice"] for row in rows(tmp_path / "scores/cases.csv")}
+    assert dice["old"] == dice["masks"] == {key: scored[key] for key in dice["conv"]}
+    assert any(0 < float(value) < 1 for value in dice["old"].values())
+    assert set(map(float, dice["perfect"].values())) == {1}
+    assert len(list(out.glob("runs/*/model"))) == 2
+    assert "Not trained by this study: old, masks and perfect" in (out / "report.html").read_text()
+
+
+def test_what_cannot_stand_as_an_arm_is_refused(sites, tmp_path):
+    shutil.copytree(sites / "labelsTr", tmp_path / "masks", ignore=shutil.ignore_patterns("smith6*"))
+    train("conv", sites, tmp_path / "seen", fold="all")
+    for arm, message in [
+        ({"predictions": "masks"}, r"has no mask for 1 test case\(s\): smith6"),
+        ({"predictions": "nowhere"}, "nowhere is not a folder"),
+        ({"predictions": "masks", "width": 8}, "width has no effect"),
+        ("./seen", "would leak: a scan is a copy of the test case"),
+        ({"bundle": "./seen", "learning_rate": 0.1}, "learning_rate has no effect.*retrain: true"),
+    ]:
+        with pytest.raises(VoxmixError, match=rf"line \d+: .*{message}"):
+            plan(tmp_path, sites, arms={"x": arm})
