@@ -54,7 +54,7 @@ def pooled_trials(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def best_choice(report: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that did best, if any were tried. The first wins a tie."""
-    best = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
+    best: Mapping[str, Any] = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
     return {name: value for name, value in best.items() if name != "dice"}
 
 

@@ -64,7 +64,8 @@ def scoring_code(predicts: bool) -> str:
 
 def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:
     """Score the user's masks, or else those in ``predicted``, and keep each with the study's label values."""
-    labels, values, rows = dict(task.given["labels"]), dict(task.given["values"]), []
+    labels, values = dict(task.given["labels"]), dict(task.given["values"])
+    rows: list[dict[str, Any]] = []
     for item in task.test:
         case = Case.from_item(item)
         if case.name in task.given["masks"]:

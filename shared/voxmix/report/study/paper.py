@@ -24,7 +24,7 @@ _MARKERS = {"better": "^", "worse": "v", "equivalent": "s", "inconclusive": "o"}
 def main_table(results: Results) -> Table:
     """Each arm's mean ± SD over patients and its parameters, with the best of each scale in bold."""
     measures, several = [one for one in results.measures if one in WHOLE], len(results.scales) > 1
-    rows = []
+    rows: list[Sequence[Cell]] = []
     for scale in results.scales:
         arms = list(results.dice(scale))
         columns = [[Cell(scale)] * len(arms)] * several + [list(map(Cell, arms))]

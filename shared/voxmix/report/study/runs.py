@@ -54,7 +54,7 @@ def rate_table(results: Results) -> Table:
     places: dict[tuple[str, str, str], list[Cell]] = {}
     for one in trials:
         text = "−" if one.dice is None else DICE.text(one.dice)
-        cell = Cell(text, *("chosen", "best") * one.chosen)
+        cell = Cell(text, "chosen", "best") if one.chosen else Cell(text)
         places.setdefault((one.arm, one.scale, one.fold), []).append(cell)
     names = 2 + any(one.fold for one in trials)
     rows = [[*map(Cell, place[:names]), *cells] for place, cells in places.items()]

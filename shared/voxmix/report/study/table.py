@@ -60,7 +60,8 @@ class Table:
 
     def write_latex(self, path: Path) -> None:
         """Write a ``tabular`` that needs the booktabs package."""
-        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.columns, *self.rows))
+        rows: list[Sequence[Cell | str]] = [self.columns, *self.rows]
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
         if self.groups:
             spans = (rf"\multicolumn{{{n}}}{{c}}{{{printable(text).translate(_LATEX)}}}" for text, n in self.groups)
             head = " & ".join(spans) + " \\\\\n" + head
