@@ -10,6 +10,7 @@ from scipy import ndimage
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.set_aside import Trial, cases_to_set_aside
+from voxmix.data.augment import RandShadingd
 from voxmix.data.cases import find_cases
 from voxmix.data.patches import PatchDataset
 from voxmix.data.sampling import SamplePatchd
@@ -18,7 +19,7 @@ from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
 from voxmix.infer import SlidingWindows
 from voxmix.settings.networks import SEGMENTERS
-from voxmix.train import DiceCrossEntropy
+from voxmix.train import DiceCrossEntropy, StepInferer
 from voxmix.train.short_plan import plan_short_run, thinnest_organ, turned_share
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
@@ -96,6 +97,31 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 
 
 @pytest.mark.slow
+def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
+    assert "coil" in dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=1)
+    assert "coil" not in dry_run("unet", data, tmp_path / "run", capsys, max_minutes=1)
+
+
+def test_shading_is_a_smooth_gain_above_the_darkest_value():
+    image = np.random.default_rng(0).uniform(1, 2, (1, 4, 40, 40)).astype(np.float32)
+    image[0, 0, 0, 0] = 0
+    shaded = RandShadingd(1, 0.6).set_random_state(1)({"image": image - 3})["image"] + 3
+    assert shaded[0, 0, 0, 0] == pytest.approx(0, abs=1e-6)
+    gain = np.log(shaded[0, 1:] / image[0, 1:])
+    assert np.abs(np.diff(gain)).max() < 0.2 * np.ptp(gain)
+
+
+@pytest.mark.parametrize("present", [True, False])
+def test_a_step_is_in_bfloat16_only_where_the_processor_has_it(present, monkeypatch):
+    monkeypatch.setattr("voxmix.train.inferer.has_bfloat16", lambda: present)
+    torch.manual_seed(0)
+    network, patch = torch.nn.Conv3d(1, 2, 3), torch.randn(1, 1, 8, 8, 8)
+    found = StepInferer(cpu_bfloat16=True)(patch, network)
+    assert found.dtype == torch.float32
+    assert torch.equal(found, found.bfloat16().float()) == present
+    torch.testing.assert_close(found, network(patch), atol=0.05 * present, rtol=0)
+
+
 def test_a_gpu_s_memory_without_a_time_limit_gives_nnu_net_s_recipe(data, tmp_path, capsys):
     printed = dry_run("unet", data, tmp_path / "run", capsys, memory_gb=8)
     for choice in ("layout planned", "width 32", "muon False", "momentum 0.99", "batch_dice False", "250,000 steps"):

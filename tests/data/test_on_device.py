@@ -56,6 +56,7 @@ def test_a_bundle_gets_the_batches_of_the_hosts_linear_path(data, bundle, settin
         augment.RandLowResolutiond(1, [0.4, 0.8]),
         augment.RandGammad(1, [0.5, 2]),
         augment.RandGammad(1, [0.5, 2], negate=True),
+        augment.RandShadingd(1, 0.6),
         augment.RandMirrord([0, 2], 1),
     ],
     ids=lambda step: type(step).__name__,

@@ -42,6 +42,17 @@ def test_arms_start_the_layers_that_they_share_from_the_same_weights():
     assert not torch.equal(*(base[f"encoder.0.blocks.{at}.mlp.fc1.weight"] for at in (0, 1)))
 
 
+def test_under_auto_matched_arms_keep_the_baseline_s_proportions_and_precision(sites, tmp_path):
+    settings = {"preset": "auto", "max_steps": 2, "patch_size": [1, 64, 64]}
+    arms = ["transformer", "conv_matched", "pool_max"]
+    matrix = plan(tmp_path, sites, arms=arms, match_parameters=True, train=settings)
+    built = [matrix.recipes[cell.task.home].blueprint() for cell in matrix.cells]
+    widths = np.array([one.get("architecture")["width"] for one in built])
+    assert np.ptp(widths / widths[0], axis=1).max() < 0.15
+    assert [one.parameters for one in built] == pytest.approx([built[0].parameters] * 3, rel=0.02)
+    assert not any(one.settings.cpu_bfloat16 for one in built)
+
+
 def test_a_labs_own_folds_each_get_a_seed(sites, tmp_path):
     folds = [([0, 1, 2], [3, 4]), ([3, 4, 5, 6], [0, 1])]
     content = [

@@ -121,10 +121,10 @@ def fit_architecture(
 
         stages = found["stages"]
         multiples = per_stage("heads", found["heads"], stages) if mixer == "attention" else [4] * (stages - 1) + [1]
-        usual = found["width"] if isinstance(found["width"], list) else found["embed_width"]  # transformer's
-        target = round(ratio * parameters(width=usual))
+        listed = found["width"] if settings.preset == "auto" and isinstance(found["width"], list) else []
+        target = round(ratio * parameters(width=listed or found["embed_width"]))  # transformer's
         found["width"] = solve_widths(
-            lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples
+            lambda w: parameters(width=w, mixer=mixer, position=position, norm=norm), target, multiples, listed
         )
     return found | ({"ablate": ablate} if ablate else {})
 

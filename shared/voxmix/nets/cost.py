@@ -56,11 +56,13 @@ def time_forward(network: nn.Module, shape: Sequence[int], device: torch.device)
     return statistics.median(seconds)
 
 
-def solve_widths(parameters: Callable[[list[int]], int], target: int, multiples: Sequence[int]) -> list[int]:
+def solve_widths(
+    parameters: Callable[[list[int]], int], target: int, multiples: Sequence[int], like: Sequence[int] = ()
+) -> list[int]:
     """Stage widths whose network comes nearest to ``target`` parameters.
 
-    The widths double from the nearest first one. The last stage, which holds the most parameters, then makes up the
-    rest. Each width is a multiple of its stage's entry in ``multiples``.
+    The widths double from the nearest first one, or keep the proportions of ``like``. The last stage, which holds the
+    most parameters, then makes up the rest. Each width is a multiple of its stage's entry in ``multiples``.
     """
 
     def nearest(widths: Callable[[int], list[int]]) -> list[int]:
@@ -72,5 +74,7 @@ def solve_widths(parameters: Callable[[list[int]], int], target: int, multiples:
             map(widths, {max(above - 1, 1), min(above, limit)}), key=lambda found: abs(parameters(found) - target)
         )
 
-    doubling = nearest(lambda n: [-(-(n * multiples[0] << i) // step) * step for i, step in enumerate(multiples)])
-    return nearest(lambda n: [*doubling[:-1], n * multiples[-1]])
+    shape = like or [1 << stage for stage in range(len(multiples))]
+    stages = list(zip(shape, multiples, strict=True))
+    rough = nearest(lambda n: [-(-n * multiples[0] * share // (shape[0] * step)) * step for share, step in stages])
+    return nearest(lambda n: [*rough[:-1], n * multiples[-1]])

@@ -124,7 +124,8 @@ class Blueprint:
                 network = component.instantiate(width=widths[0] if single else list(widths))
             return self._count(network)
 
-        widths = solve_widths(parameters, target, multiples)
+        fitted = ours and self.settings.preset == "auto" and isinstance(arguments["width"], list)
+        widths = solve_widths(parameters, target, multiples, arguments["width"] if fitted else ())
         for stage in reversed(range(stages - 1)):  # each earlier stage holds fewer parameters, so its steps are finer
             if abs(parameters(widths) / target - 1) > MATCH:
                 nearby = range(widths[stage] - 4 * multiples[stage], widths[stage] + 5 * multiples[stage])

@@ -85,7 +85,7 @@ class Recipes:
 
     def built(self, recipe: Recipe) -> Built:
         """The first call also shows that the network can be built."""
-        fitted = recipe.changes.get("preset", train_config(recipe.arm.bundle).get("preset")) == "auto"
+        fitted = _is_auto(recipe.arm, recipe.changes)
         key = digest(recipe.arm.bundle, recipe.changes, [case.label for case in recipe.cases if fitted])
         if key not in self._built:
             with recipe.arm.blamed():
@@ -164,8 +164,14 @@ class Recipes:
             for name, value in with_changes(self.study.train, extra).items()
             if name not in unused or ADDED.get(name, value) != value
         }
+        if _is_auto(arm, common) and "cpu_bfloat16" not in unused:  # auto would give it to some arms only
+            common.setdefault("cpu_bfloat16", False)
         with arm.blamed():
             return Recipe(arm, with_channels(common | dict(arm.changes)), data, cases)
+
+
+def _is_auto(arm: Arm, changes: Mapping[str, Any]) -> bool:
+    return changes.get("preset", train_config(arm.bundle).get("preset")) == "auto"
 
 
 def _whole(changes: Mapping[str, Any]) -> dict[str, Any]:
