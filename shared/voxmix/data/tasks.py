@@ -1,4 +1,9 @@
-"""The settings that Tang et al. used for BTCV and the ten Decathlon tasks, from their appendix."""
+"""The settings that Tang et al. used for BTCV and the ten Decathlon tasks, from their appendix.
+
+The paper gives the augmentations' probabilities only. Their ranges are ours: ±30° about each axis, ±10% in scale and
+±0.1 in shift, and for Task05 a stretch of ±30% in half of the patches. The paper calls label 2 of Task01 enhancing,
+but in the Decathlon's files that is 3, so the names in ``dataset.json`` decide.
+"""
 
 import re
 from typing import Any

@@ -149,10 +149,10 @@ def runs_for_80_percent(rates, start):
 if __name__ == "__main__":
     for name, changes in HARD.items():
         most = 2 if "folds" in changes else 6
-        null, edge = simulate(World(**changes), 2000, most), simulate(at_the_margin(**changes), 2000, most)
+        null, edge = simulate(World(**changes), 1000, most), simulate(at_the_margin(**changes), 1000, most)
         print(name, f"{null['winner']:.1%} {edge['within the margin']:.1%} {null['covered']:.1%}", flush=True)
     for effects, fixed, most in [((0.01,) * 3, 18, 14), ((0.01, 0.02, 0.03), 16, 12), ((0.02,) * 3, 5, 6)]:
         world = World(effects, margin=1e-6)
-        before = runs_for_80_percent(lambda n, world=world: (unpaired_power(world, 500, n), 12 * n), fixed)
-        now = runs_for_80_percent(lambda n, world=world: [*map(simulate(world, 500, n).get, ("power", "runs"))], most)
+        before = runs_for_80_percent(lambda n, world=world: (unpaired_power(world, 200, n), 12 * n), fixed)
+        now = runs_for_80_percent(lambda n, world=world: [*map(simulate(world, 200, n).get, ("power", "runs"))], most)
         print(effects, f"{before} runs unpaired, {now} until decided: {now / before:.2f}", flush=True)

@@ -2,6 +2,9 @@
 
 All take (batch, channels, d, h, w) of any size, and their defaults are the published sizes. No ablation was published
 as code, so each is the removal that gives the parameter count in Roy et al., arXiv 2304.04225.
+
+Unlike their authors' code, all return logits, switch dropout off in prediction, build no layer that never trains, and
+load no ImageNet weights. Of the eight, only Swin UNETR has checkpointing. Each module states its other departures.
 """
 
 from .convolutional import MedNeXt, ResEnc, SegResNet

@@ -132,7 +132,7 @@ class MedNeXt(_FiveLevels):
 
 
 class SegResNet(_FiveLevels):
-    """MONAI's ``SegResNetDS`` with instance norm and four heads.
+    """MONAI's ``SegResNetDS`` with instance norm and four heads, without the paper's autoencoder branch.
 
     Args:
         depth: the most blocks in a stage, of 1, 2, 2, 4, 4.

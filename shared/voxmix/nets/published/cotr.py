@@ -1,4 +1,8 @@
-"""CoTr (Xie et al., 2021): a residual U whose two deepest maps pass through a deformable Transformer."""
+"""CoTr (Xie et al., 2021): a residual U whose two deepest maps pass through a deformable Transformer.
+
+A token with zero offsets samples its own voxel, where the authors' code swaps two axes. The query layers start near
+zero instead of at zero, so that every parameter has a gradient.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""TransFuse-S (Zhang et al., 2021): a 2D ResNet and a ViT side by side, fused at three scales."""
+"""TransFuse-S (Zhang et al., 2021): a 2D ResNet and a ViT side by side, fused at three scales.
+
+Unlike the authors', its position table has at most 16×16 entries, and is resized to the input.
+"""
 
 from collections.abc import Sequence
 

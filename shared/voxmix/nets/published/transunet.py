@@ -1,4 +1,7 @@
-"""TransUNet, R50-ViT-B/16 (Chen et al., 2021): a 2D ResNet, a ViT on its deepest map, and a light decoder."""
+"""TransUNet, R50-ViT-B/16 (Chen et al., 2021): a 2D ResNet, a ViT on its deepest map, and a light decoder.
+
+The stem's pooling is padded, where the authors' code fills the skip with zeros.
+"""
 
 import math
 from collections.abc import Sequence
