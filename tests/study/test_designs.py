@@ -13,8 +13,10 @@ from studies import SMALL, plan, write
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.study import slurm
 from voxmix.study.design import outlook
 from voxmix.study.running import run_study
+from voxmix.study.train_and_test import work
 
 
 def names(items):
@@ -79,7 +81,15 @@ def test_a_design_without_a_chance_says_so_before_training(sites, tmp_path):
 
 
 @pytest.mark.slow
-def test_only_open_comparisons_get_more_seeds(sites, tmp_path, capsys):
+def test_only_open_comparisons_get_more_seeds_on_slurm_too(sites, tmp_path, capsys, monkeypatch):
+    def submit(_, task, after):
+        work(task.orders)
+        return "1"
+
+    monkeypatch.setattr(slurm.Slurm, "_submit", submit)
+    monkeypatch.setattr(slurm, "_queue", set)
+    monkeypatch.setattr(slurm, "POLL_SECONDS", 0)
+    monkeypatch.setattr(slurm.shutil, "which", str)
     arms = {
         "conv": None,
         "other": {"bundle": "conv", "weights_seed": 1},
@@ -88,7 +98,7 @@ def test_only_open_comparisons_get_more_seeds(sites, tmp_path, capsys):
     settings = SMALL | {"max_steps": 30, "learning_rate": 0.02}
     entries = {"seeds": {"max": 4}, "primary": [["other", "conv"]], "margins": {"dice": 1e-6}}
     file = write(tmp_path, sites, arms=arms, train=settings, **entries)
-    run_study(file, out := tmp_path / "out")
+    run_study(file, out := tmp_path / "out", slurm=True)
     seeds = [(run["arm"], run["seed"]) for run in rows(out / "runs.csv")]
     assert seeds == [(arm, seed) for arm, own in zip(arms, ("0123", "0123", "012"), strict=True) for seed in own]
     assert "To settle other against conv" in capsys.readouterr().out
