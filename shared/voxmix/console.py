@@ -4,13 +4,18 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 #: Seconds between two lines of progress in a log.
 LOG_INTERVAL = 30
+
+_SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
+_COMMAND: ContextVar[Sequence[str]] = ContextVar("command", default=())
 
 
 def _silent() -> bool:
@@ -19,8 +24,40 @@ def _silent() -> bool:
 
 def say(message: str) -> None:
     """Print a line without breaking a progress bar. Under ``torchrun`` only the first rank speaks."""
-    if not _silent():
+    said = _SAID.get()
+    if not _silent() and message not in (said or ()):
         tqdm.write(message, file=sys.stderr)
+    if said is not None:
+        said.add(message)
+
+
+@contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def said_once() -> Iterator[None]:
+    """Print no line twice, as when one export is read for the references, the predictions and the dose."""
+    with _holding(_SAID, set()):
+        yield
+
+
+@contextmanager
+def invoked(words: Sequence[str]) -> Iterator[None]:
+    """Run the block as the ``voxmix`` command with these arguments."""
+    with _holding(_COMMAND, ["voxmix", *words]):
+        yield
+
+
+def command_line() -> Sequence[str]:
+    """The command that is running, for a report to repeat. There is none if voxmix was called from Python."""
+    by_monai = getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__"
+    return ["python", "-m", "monai.bundle", *sys.argv[1:]] if by_monai else _COMMAND.get()
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -130,7 +130,7 @@ def test_the_scores_can_be_handed_over(scan, score, tmp_path):
     (out / "identifiers.csv").write_bytes(earlier)  # where 0.3.0 put it
     score("vendor", "clinic")
     assert {row["file"][:5] for row in rows(beside) if row["PatientID"] == "MRN4711"} == {"file_", "gone_"}
-    written = "".join(f"{path.name}{path.read_text()}" for path in out.iterdir())
+    written = "".join(f"{path.name}{path.read_text('latin-1')}" for path in out.rglob("*.*"))
     assert not any(secret in written for secret in SECRETS)
     (out / "identifiers.csv").write_text("mine")
     assert score("vendor", "clinic") != 1 and (out / "identifiers.csv").read_text() == "mine"

@@ -188,6 +188,7 @@ class CrossValidation:
             notes=notes,
             repair=self.settings.repair,
             regions=plan.regions,
+            inputs={"Predictions": "each fold's model, on its held-out cases", "Data set": self.settings.dataset_dir},
         )
         rows = [(number, *row) for number, own in enumerate(by_fold) for row in summarise(own).items()]
         write_csv(out / "folds.csv", ["fold", "organ", *rows[0][2]], ([*row[:2], *row[2].values()] for row in rows))

@@ -1,5 +1,7 @@
 """What ``evaluate.json`` runs around its evaluator: choosing the unseen cases, and writing the report."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from ..console import say
@@ -9,8 +11,9 @@ from ..errors import VoxmixError, some
 from ..files import check_writable, read_json
 from ..infer import MeanCaseDice
 from ..infer.up_to_date import is_current
-from ..metrics.summary import summary_table
+from ..scoring.extras import Extras
 from ..scoring.output import CaseFiles, check_output_folder, write_scores
+from ..settings.parsing import path
 from ..store.folds import listed_folds
 from ..store.record import read_record
 from .cohort import Cohort, Items
@@ -23,11 +26,35 @@ MASKS = "predictions"
 
 
 class Evaluation:
-    """Scores a trained bundle on the patients of a data set that it was not trained on."""
+    """Scores a trained bundle on the patients of a data set that it was not trained on.
 
-    def __init__(self, settings: Settings, cases: Cohort, trained: bool) -> None:
+    ``dose``, ``dose_measures`` and ``pass_levels`` are as in ``voxmix score``.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        cases: Cohort,
+        trained: bool,
+        dose: str | None = None,
+        dose_measures: Sequence[str] = (),
+        pass_levels: str | None = None,
+    ) -> None:
         self.settings, self.cases, self.trained = settings, cases, trained
         self.masks: Path = settings.output_dir / MASKS
+        self._asked = path(dose) if dose else None, dose_measures, path(pass_levels) if pass_levels else None
+
+    @cached_property
+    def _extras(self) -> Extras:
+        return Extras.read(self.settings.output_dir, *self._asked)
+
+    def _sources(self, items: Items) -> dict[str, CaseFiles]:
+        return {
+            case.name: CaseFiles(
+                self.masks / f"{case.name}.nii.gz", case.label, case.images, organs=case.organs, ignore=case.ignore
+            )
+            for case in map(Case.from_item, items)
+        }
 
     @property
     def unseen(self) -> Items:
@@ -54,6 +81,7 @@ class Evaluation:
                 f"{self.settings.dataset_dir}: the model was trained on every patient {where}, which biases scores. "
                 f"Evaluate on other cases{card}."
             )
+        self._extras.pair(self._sources(items))
         self.cases.require_fit(self.cases.dataset_of(items), config.get("plan"))
         add_search(config.get("validate#inferer"), self.settings)
         if folds := listed_folds(root):
@@ -84,17 +112,16 @@ class Evaluation:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
         others = self.settings.config.get("validate#evaluator").other_metrics
         notes += [f"{name}: {value:.4g}" for name, value in others.items()]
-        write_scores(
+        found = write_scores(
             self.settings.output_dir,
             metric.scores,
-            {
-                case.name: CaseFiles(self.masks / f"{case.name}.nii.gz", case.label, case.images, organs=case.organs)
-                for case in cases
-            },
+            self._sources(items),
             tolerance_mm=self.settings.tolerance_mm,
             title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
             notes=notes,
             repair=self.settings.repair,
             regions=self.settings.config.get("plan").regions,
+            inputs={"Bundle": self.settings.bundle_root, "Data set": self.settings.dataset_dir},
+            extras=self._extras,
         )
-        say("\n".join([summary_table(metric.scores), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))
+        say("\n".join([found.text(), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))

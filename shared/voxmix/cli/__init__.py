@@ -7,10 +7,25 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..console import invoked
 from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
-COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
+COMMANDS = (
+    "list",
+    "import-dicom",
+    "check",
+    "train",
+    "predict",
+    "evaluate",
+    "score",
+    "compare",
+    "dvh",
+    "pack",
+    "study",
+    "doctor",
+    "demo",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
-        with tidy_on_sigterm():
+        with tidy_on_sigterm(), invoked(sys.argv[1:] if argv is None else argv):
             return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

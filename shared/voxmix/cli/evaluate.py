@@ -9,19 +9,25 @@ example:
 import argparse
 from pathlib import Path
 
+from ..settings.parsing import literal
 from ..settings.table import PREDICTION
 from .overrides import add_overrides, parse_overrides
+from .scoring_flags import add_extras
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a trained bundle, by folder or by name")
     parser.add_argument("data", metavar="DATA", type=Path, help="a data set with labels")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the scores and the report")
+    add_extras(parser)
     add_overrides(parser, [*PREDICTION, "tolerance_mm", "repair", "overwrite"])
 
 
 def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
+    for name in ("dose", "dose_measures", "pass_levels"):
+        if given := getattr(arguments, name):
+            overrides[f"evaluation_run#{name}"] = literal(str(given) if isinstance(given, Path) else given)
     from ..bundle.launch import run_bundle
 
     run_bundle("evaluation", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

@@ -1,5 +1,6 @@
 """The series and label files of an export, and which label file is drawn on which series."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -37,6 +38,7 @@ class Export:
 
     Attributes:
         series: the CT, MR and PET series by UID.
+        doses: the RT Dose files.
         copies: the other paths of each file that is there more than once.
         faults: what is wrong with each file that could not be read.
         identifiers: each file's case, if it has one, and its identifiers, of which the patient's ID is the first.
@@ -44,9 +46,16 @@ class Export:
 
     series: dict[str, Series] = field(default_factory=dict)
     labels: list[LabelFile] = field(default_factory=list)
+    doses: list[Path] = field(default_factory=list)
     copies: dict[Path, list[Path]] = field(default_factory=dict)
     faults: dict[Path, str] = field(default_factory=dict)
     identifiers: dict[Path, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def private(self) -> set[str]:
+        """The patients' IDs, and the parts of their names."""
+        patients = {cells[1:3] for cells in self.identifiers.values()}
+        return {word for own, name in patients for word in (own, *re.findall(r"[^\s^=,]{2,}", name))}
 
     def series_of(self, file: LabelFile) -> Series:
         """The series that ``file`` refers to. Failing that, the one in its frame of reference, or beside it."""

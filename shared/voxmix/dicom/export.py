@@ -45,8 +45,8 @@ def read_export(source: Path, *, skip: Path | None = None, phase: str | None = N
     return read_files(dicom_files(source, skip=skip), phase=phase)
 
 
-def read_files(paths: Iterable[Path], *, phase: str | None = None) -> Export:
-    """``phase`` is the one to take of each series that has several."""
+def read_files(paths: Iterable[Path], *, phase: str | None = None, dose: Path | None = None) -> Export:
+    """``phase`` is the one to take of each series that has several. The caller reads the RT Doses under ``dose``."""
     survey = _Survey(phase)
     for path in progress(sorted(paths), "reading headers", unit="file"):
         survey.add(path)
@@ -54,6 +54,10 @@ def read_files(paths: Iterable[Path], *, phase: str | None = None) -> Export:
     if survey.others:
         kinds = some((f"{count} {kind}" for kind, count in survey.others.most_common()), 10)
         say(f"note: DICOM files that are neither CT, MR or PET slices nor contours are left out: {kinds}.")
+    if unused := [path for path in export.doses if not (dose and path.resolve().is_relative_to(dose.resolve()))]:
+        say(
+            f"note: {len(unused)} RT Dose file(s) are not used. 'voxmix dvh' reads them, and so does --dose in scoring."
+        )
     if phase is not None and not any(series.phases for series in export.series.values()):
         say("warning: --phase changes nothing, since no series holds several phases. Each series is a case.")
     return export
@@ -108,6 +112,8 @@ class _Survey:
             else:
                 series = self._series(path, header, (_IMAGES | _MULTI_FRAME)[uid.UID(kind)])
                 series.images += frames_of(path, header) if kind in _MULTI_FRAME else [Slice.from_header(path, header)]
+        elif kind == uid.RTDoseStorage:
+            self.export.doses.append(path)
         elif not kind and "Rows" in header:
             raise VoxmixError(f"{named(path)}: has no SOP class UID to say what it is. Export it again with that.")
         elif kind != uid.MediaStorageDirectoryStorage:

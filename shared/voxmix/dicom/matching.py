@@ -44,11 +44,12 @@ def match_organs(structures: Sequence[Structure], organs: Iterable[Organ]) -> di
 
 
 def place_organs(
-    matches: dict[Organ, list[Structure]], grid: Volume, frame: str = ""
+    matches: dict[Organ, list[Structure]], grid: Volume, frame: str = "", chosen: dict[int, Structure] | None = None
 ) -> tuple[dict[int, Region], list[str]]:
     """The region of each organ that is drawn, by label value, and notes. An empty structure counts as not drawn.
 
     A structure that several files hold with the same name and voxels, as after a replan, counts once.
+    ``chosen`` is given the structure that each region is of.
 
     Raises:
         VoxmixError: if two structures are one organ or the reverse, or a structure is in another ``frame``.
@@ -83,6 +84,8 @@ def place_organs(
             if skipped := np.count_nonzero(~region.mask.any(axis=(0, 1))):
                 notes.append(f"'{structure.name}' is not drawn on {skipped} slice(s) between its ends.")
             owners[structure], regions[organ.value] = organ, region
+    if chosen is not None:
+        chosen.update({organ.value: structure for structure, organ in owners.items()})
     return regions, notes
 
 

@@ -10,7 +10,7 @@ from .contours import inside_runs
 TOUCH = 0.05
 
 
-def united_runs(polygons: Sequence[np.ndarray], planes: Sequence[int]) -> tuple[np.ndarray, int]:
+def united_runs(polygons: Sequence[np.ndarray], planes: Sequence[int], touch: float = TOUCH) -> tuple[np.ndarray, int]:
     """The runs as ``inside_runs`` gives them, and on how many planes the even-odd rule would have given others."""
     runs, own = inside_runs(polygons, planes), inside_runs(polygons, range(len(polygons)))
     plane_of = np.asarray(planes)[own[:, 0]]
@@ -20,7 +20,7 @@ def united_runs(polygons: Sequence[np.ndarray], planes: Sequence[int]) -> tuple[
         if _count(here) == _count(even_odd):  # no voxel is in two outlines
             found.append(even_odd)
         else:
-            found.append(np.insert(_unite(polygons, here), 0, plane, axis=1))
+            found.append(np.insert(_unite(polygons, here, touch), 0, plane, axis=1))
             crossed += _count(found[-1]) != _count(even_odd)
     return np.concatenate(found or [runs]), crossed
 
@@ -29,7 +29,7 @@ def _count(runs: np.ndarray) -> int:
     return int((runs[:, 3] - runs[:, 2]).sum())
 
 
-def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray) -> np.ndarray:
+def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray, touch: float) -> np.ndarray:
     """From one plane's (polygon, row, start, stop) to (row, start, stop).
 
     Rows are cut into pieces wherever a run starts or stops, so that a polygon is a set of pieces.
@@ -43,7 +43,7 @@ def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray) -> np.ndarray:
     def within(inner: int, outer: int) -> bool:
         # The corners alone would not show an edge that bridges a bay.
         stray = centres[list(pieces[inner] - pieces[outer])]
-        return _covers(polygons[outer], stray) and _covers(polygons[outer], polygons[inner])
+        return _covers(polygons[outer], stray, touch) and _covers(polygons[outer], polygons[inner], touch)
 
     order = sorted(pieces, key=lambda index: (len(pieces[index]), np.ptp(polygons[index], axis=0).sum()))
     lows, highs = (np.array([end(polygons[index], axis=0) for index in order]) for end in (np.min, np.max))
@@ -55,7 +55,7 @@ def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray) -> np.ndarray:
         return set().union(*(solid[index] for index in outermost))
 
     for place, outer in enumerate(order):
-        boxed = ((lows[:place] >= lows[place] - TOUCH) & (highs[:place] <= highs[place] + TOUCH)).all(axis=1)
+        boxed = ((lows[:place] >= lows[place] - touch) & (highs[:place] <= highs[place] + touch)).all(axis=1)
         holds[outer] = set()
         for inner in (order[one] for one in np.flatnonzero(boxed)[::-1]):
             if inner not in holds[outer] and within(inner, outer) and not within(outer, inner):
@@ -65,8 +65,8 @@ def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray) -> np.ndarray:
     return np.column_stack([cuts[kept], cuts[kept + 1, 1]])
 
 
-def _covers(polygon: np.ndarray, points: np.ndarray) -> bool:
-    """Whether every point is inside ``polygon``, or within ``TOUCH`` of its outline."""
+def _covers(polygon: np.ndarray, points: np.ndarray, touch: float) -> bool:
+    """Whether every point is inside ``polygon``, or within ``touch`` of its outline."""
     edges = np.roll(polygon, -1, axis=0) - polygon
     lengths, batch = np.maximum((edges**2).sum(axis=1), 1e-12), max(1, 2**16 // len(polygon))
     for start in range(0, len(points), batch):
@@ -76,6 +76,6 @@ def _covers(polygon: np.ndarray, points: np.ndarray) -> bool:
         crossings = (above != np.roll(above, -1, axis=1)) & ((side < 0) == above)
         offsets = offsets[crossings.sum(axis=1) % 2 == 0]
         along = ((offsets * edges).sum(axis=-1) / lengths).clip(0, 1)
-        if (np.linalg.norm(offsets - along[..., None] * edges, axis=-1).min(axis=1) > TOUCH).any():
+        if (np.linalg.norm(offsets - along[..., None] * edges, axis=-1).min(axis=1) > touch).any():
             return False
     return True

@@ -44,6 +44,7 @@ def read_rtstruct(path: Path) -> list[Structure]:
                 text(roi, "ReferencedFrameOfReferenceUID"),
                 partial(_place, path, name, items[int(roi.ROINumber)]),
                 partial(_images, path, dataset, items[int(roi.ROINumber)]),
+                partial(_closed, path, items[int(roi.ROINumber)]),
             )
             for roi in dataset.StructureSetROISequence
         ]
@@ -57,13 +58,17 @@ def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Refer
         return references(own or nested([dataset], "ReferencedFrameOfReferenceSequence", *levels))
 
 
-def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
+def _closed(path: Path, items: Sequence[Dataset]) -> tuple[list[np.ndarray], bool]:
     with parsing(path):
         contours = [contour for item in items for contour in item.get("ContourSequence") or ()]
         kinds = [text(one, "ContourGeometricType").upper() for one in contours]
         closed = [_points(one, path) for one, kind in zip(contours, kinds, strict=True) if kind in _CLOSED]
-    closed = [points for points in closed if len(points) > 2]
-    skipped = len(contours) - len(closed)
+    return [points for points in closed if len(points) > 2], _XOR in kinds
+
+
+def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
+    closed, even_odd = _closed(path, items)
+    skipped = len(nested(items, "ContourSequence")) - len(closed)
     notes = [f"'{name}' has {skipped} point(s) or line(s), which enclose nothing and are skipped."] if skipped else []
     to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
     polygons = [in_slices(grid, apply_affine(to_index, points)) for points in closed]
@@ -72,7 +77,7 @@ def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tup
     where = f"{named(path)}: '{name}'"
     flat, planes = [polygon[:, :2] for polygon in polygons], _planes(polygons, grid, where)
     try:
-        runs, crossed = (inside_runs(flat, planes), 0) if _XOR in kinds else united_runs(flat, planes)
+        runs, crossed = (inside_runs(flat, planes), 0) if even_odd else united_runs(flat, planes)
     except OverflowError:
         raise VoxmixError(f"{where} has outlines far larger than any scan. Export it again.") from None
     if crossed:

@@ -36,6 +36,7 @@ class Structure:
         frame: the UID of its frame of reference, or blank.
         place: gives its region on a grid, or ``None`` if it has no voxel, and what else there is to say.
         images: gives the images that it says it is drawn on.
+        contours: in an RTSTRUCT, gives its closed contours in LPS millimetres, and whether every overlap cancels.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Structure:
     frame: str
     place: Callable[[Volume], tuple[Region | None, list[str]]]
     images: Callable[[], set[Reference]] = set
+    contours: Callable[[], tuple[list[np.ndarray], bool]] | None = None
 
 
 def references(items: Iterable[Dataset]) -> set[Reference]:

@@ -74,13 +74,13 @@ def score_case(
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
             status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
-            measures = _measure(Pair(predicted, drawn, reference, tolerance), status == "ok", diagonal_mm)
+            measures = _measure(Pair(predicted, drawn, reference, tolerance, diagonal_mm), status == "ok")
             scores.append(
                 OrganScore(case=case, label=label, organ=organ, status=status, tolerance_mm=tolerance, **measures)
             )
     return scores
 
 
-def _measure(pair: Pair, both: bool, diagonal: float) -> dict[str, float | None]:
-    worst = {} if both else {"overlap": 0.0, "distance": diagonal}
+def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
+    worst = {} if both else {"overlap": 0.0, "distance": pair.diagonal_mm}
     return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}

@@ -1,11 +1,12 @@
 """What can be measured on one organ's two masks. A function's docstring is its definition in the reports."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ..data.volume import Volume
+from ..data.volume import Volume, reorient
 from . import surface
 
 
@@ -17,6 +18,7 @@ class Pair:
     drawn: np.ndarray
     grid: Volume
     tolerance_mm: float
+    diagonal_mm: float = math.nan
 
     @cached_property
     def counts(self) -> tuple[int, int]:
@@ -27,6 +29,22 @@ class Pair:
         """In mm, from each surface voxel of one mask to the other's surface, for both directions."""
         return tuple(surface.surface_distances(self.predicted, self.drawn, self.grid.spacing))
 
+    @cached_property
+    def axial(self) -> tuple[np.ndarray, np.ndarray, surface.Spacing]:
+        """Both masks and the spacing, with the slices nearest to axial first, from caudal to cranial."""
+        axes = self.grid.axes
+        across = next(axis for axis, direction in enumerate(axes) if direction in "SI")
+        turned = "S" + axes[:across] + axes[across + 1 :]
+        predicted, drawn = (np.ascontiguousarray(reorient(mask, axes, turned)) for mask in (self.predicted, self.drawn))
+        spacing = self.grid.spacing
+        return predicted, drawn, (spacing[across], *spacing[:across], *spacing[across + 1 :])
+
+    @cached_property
+    def slices(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each mask, which of the axial slices have it."""
+        predicted, drawn = (np.asarray(mask.any(axis=(1, 2))) for mask in self.axial[:2])
+        return predicted, drawn
+
 
 def dice(pair: Pair) -> float:
     """Twice the shared volume over the sum of both volumes, from 0 to 1."""
@@ -34,8 +52,8 @@ def dice(pair: Pair) -> float:
 
 
 def hd95(pair: Pair) -> float:
-    """From each surface voxel, the distance to the other mask's surface, in mm on the scan's own grid.
-    HD95 is the larger of the two one-way 95th percentiles, as in MONAI."""
+    """The 95th percentile of the distances from one surface to the other, in mm on the scan's own grid.
+    It is taken in both directions and the larger one counts, as in MONAI."""
     return max(float(np.percentile(one_way, 95)) for one_way in pair.distances)
 
 
@@ -68,18 +86,45 @@ def volume_error(pair: Pair) -> float:
 
 
 def relative_volume_error(pair: Pair) -> float | None:
-    """Prediction minus reference, as a share of the reference. An invented organ has none."""
+    """The predicted volume minus the reference's, as a percentage of the reference's."""
     ours, theirs = pair.counts
     return 100 * (ours - theirs) / theirs if theirs else None
 
 
 def added_path(pair: Pair) -> float:
-    """The length of the reference's outlines, over the axial slices, that lies beyond the tolerance of the prediction's
-    outline in the same slice: what would have to be drawn anew. For a missed organ it is the whole length."""
-    across = next(axis for axis, direction in enumerate(pair.grid.axes) if direction in "SI")
-    order = [across, *(axis for axis in range(3) if axis != across)]
-    predicted, drawn = (np.ascontiguousarray(mask.transpose(order)) for mask in (pair.predicted, pair.drawn))
-    return surface.added_path(predicted, drawn, tuple(pair.grid.spacing[axis] for axis in order), pair.tolerance_mm)
+    """APL: the length of contour that would have to be redrawn. In each axial slice, it is the part of the reference's
+    outline that lies beyond the tolerance of the predicted outline. For a missed organ it is the whole length."""
+    return surface.added_path(*pair.axial, pair.tolerance_mm)
+
+
+def shared_dice(pair: Pair) -> float:
+    """Dice on the axial slices that both contours have. It is 0 if they share none."""
+    if not (shared := np.logical_and(*pair.slices)).any():
+        return 0.0
+    return dice(Pair(pair.axial[0][shared], pair.axial[1][shared], pair.grid, pair.tolerance_mm))
+
+
+def shared_hd95(pair: Pair) -> float:
+    """HD95 between the side walls on those slices. It is the scan's diagonal if they share none."""
+    if not (shared := np.logical_and(*pair.slices)).any():
+        return pair.diagonal_mm
+    predicted, drawn, spacing = pair.axial
+    return max(float(np.percentile(way, 95)) for way in surface.wall_distances(predicted, drawn, shared, spacing))
+
+
+def cranial_error(pair: Pair) -> float | None:
+    """How much further the prediction reaches towards the head than the reference. It is negative if it stops short."""
+    return _overreach(pair, -1)
+
+
+def caudal_error(pair: Pair) -> float | None:
+    """How much further the prediction reaches towards the feet than the reference. It is negative if it stops short."""
+    return _overreach(pair, 1)
+
+
+def _overreach(pair: Pair, direction: int) -> float | None:
+    ours, theirs = (int(slices[::direction].argmax()) for slices in pair.slices)
+    return (theirs - ours) * pair.axial[2][0] if all(pair.counts) else None
 
 
 def centroid_shift(pair: Pair) -> float:

@@ -63,7 +63,9 @@ def figure(value: float | None, form: str) -> str:
 
 def summary_table(scores: Sequence[OrganScore]) -> str:
     """The main means as aligned text for the terminal."""
-    rows = [["organ", "n", *(f"{one.name} {one.unit}".strip() for one in HEADLINE.values()), *COUNTS[:2]]]
+    rows = [
+        ["organ", "n", *(f"{one.name} {one.unit}".strip() for one in HEADLINE.values()), "missed", "false positive"]
+    ]
     for organ, entry in summarise(scores).items():
         name = "".join(character if character.isprintable() else " " for character in organ)
         rows.append([name, *(figure(entry[key], form) for key, form in SHORT.items())])

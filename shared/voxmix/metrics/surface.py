@@ -19,6 +19,17 @@ def surface_distances(first: np.ndarray, second: np.ndarray, spacing: Spacing) -
     return _nearest(_surface_voxels(first), _surface_voxels(second), spacing)
 
 
+def wall_distances(
+    first: np.ndarray, second: np.ndarray, slices: np.ndarray, spacing: Spacing
+) -> tuple[np.ndarray, np.ndarray]:
+    """As :func:`surface_distances`, within the true ``slices``. Other slices count as full, so a cut makes no face."""
+    within, ends = slices[:, None, None], ((1, 1), (0, 0), (0, 0))
+    one, other = (
+        _surface_voxels(np.pad(mask | ~within, ends, constant_values=True))[1:-1] & within for mask in (first, second)
+    )
+    return _nearest(one, other, spacing)
+
+
 def surface_dice(first: np.ndarray, second: np.ndarray, spacing: Spacing, tolerance_mm: float) -> float:
     """The share of both surfaces' area that lies within ``tolerance_mm`` of the other (Nikolov et al., 2018)."""
     codes = _corner_codes(first), _corner_codes(second)

@@ -65,9 +65,13 @@ class OrganScore:
     volume_error_ml: float | None = _row(measures.volume_error, "volume error", "amount", "ml")
     volume_error_percent: float | None = _row(measures.relative_volume_error, "volume error", "amount", "%", "+.1f")
     status: Status = "ok"
-    added_path_mm: float | None = _row(measures.added_path, "added path", "amount", "mm", ".0f")
+    added_path_mm: float | None = _row(measures.added_path, "added path length", "amount", "mm", ".0f")
     centroid_shift_mm: float | None = _row(measures.centroid_shift, "centroid shift", "distance", "mm", ".1f")
     tolerance_mm: float | None = None
+    shared_dice: float | None = _row(measures.shared_dice, "Dice on shared slices", "overlap", "", ".3f")
+    shared_hd95_mm: float | None = _row(measures.shared_hd95, "HD95 on shared slices", "distance", "mm", ".1f")
+    cranial_error_mm: float | None = _row(measures.cranial_error, "cranial length error", "amount", "mm", "+z.1f")
+    caudal_error_mm: float | None = _row(measures.caudal_error, "caudal length error", "amount", "mm", "+z.1f")
 
     @property
     def scored(self) -> bool:

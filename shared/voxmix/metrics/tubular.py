@@ -1,10 +1,9 @@
 """Scores for an organ such as the rectum, whose ends are a convention: its width and its length, each by itself."""
 
 import numpy as np
-from scipy import ndimage
-from scipy.spatial import KDTree
 
 from ..data.volume import Volume, bounding_box
+from .measures import Pair, shared_dice, shared_hd95
 
 #: Each score's name, and the metric whose unit and margin it shares.
 SHARED_SLICES = {
@@ -28,19 +27,7 @@ def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> di
     predicted, drawn = prediction.array == label, reference.array == label
     if (box := bounding_box(predicted | drawn)) is None:
         return dict.fromkeys(SHARED_SLICES)
-    predicted, drawn = predicted[box], drawn[box]
-    ours, theirs = predicted.any(axis=(1, 2)), drawn.any(axis=(1, 2))
-    spacing, shared = reference.spacing, ours & theirs
-    dice, hd95 = 0.0, float(np.linalg.norm(np.multiply(reference.shape, spacing)))
-    if shared.any():
-        dice = float(2 * (predicted & drawn).sum() / (predicted[shared].sum() + drawn[shared].sum()))
-        walls = [_wall(mask, shared) * spacing for mask in (predicted, drawn)]
-        hd95 = max(float(np.percentile(KDTree(to).query(source)[0], 95)) for source, to in (walls, walls[::-1]))
-    return {"shared_dice": dice, "shared_hd95_mm": hd95, "length_error_mm": int((ours ^ theirs).sum()) * spacing[0]}
-
-
-def _wall(mask: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """The indices of the surface voxels in the shared slices. Other slices count as full, so a cut makes no face."""
-    filled = np.pad(mask | ~shared[:, None, None], ((0, 0), (1, 1), (1, 1)))
-    inner = ndimage.binary_erosion(filled, border_value=1)[:, 1:-1, 1:-1]
-    return np.argwhere(mask & ~inner & shared[:, None, None])
+    diagonal = float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
+    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal)
+    length = int(np.logical_xor(*pair.slices).sum()) * reference.spacing[0]
+    return {"shared_dice": shared_dice(pair), "shared_hd95_mm": shared_hd95(pair), "length_error_mm": length}

@@ -35,7 +35,7 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
     within = [found.p_equivalent(margin) if math.isfinite(margin) else math.nan for found in family]
     tests = [[getattr(found, name) for found in family] for name in ("p", "p_seeds", "p_joint")]
     judgements = []
-    for found, raw, patients, seeds, joint, close in zip(family, within, *map(_holm, [*tests, within]), strict=True):
+    for found, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
         detectable = found.detectable(alpha / len(family))
         verdict: Verdict = "inconclusive"
         if not found.replicated:
@@ -64,7 +64,7 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
     return judgements
 
 
-def _holm(values: Sequence[float]) -> list[float]:
+def holm(values: Sequence[float]) -> list[float]:
     """Holm's correction. A test that could not be made stays NaN, and still counts in the family's size."""
     from statsmodels.stats.multitest import multipletests  # takes a second, which a refusal should not wait for
 

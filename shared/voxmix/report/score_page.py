@@ -1,71 +1,211 @@
-"""The page of one set of scores."""
+"""The page of scores, for one set of contours or several."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
+from ..console import columns
 from ..data.regions import Regions
-from ..metrics.summary import grouped, mean_dice, mean_over_organs, summarise, values
+from ..metrics.between_sets import ALPHA, MEAN, TESTED, SetDifference
+from ..metrics.dvh import DELTA, DMEAN, REFERENCE, Differences, DoseMeasure, OrganDose
+from ..metrics.levels import Check, contour_results
+from ..metrics.summary import figure, grouped, mean_dice, mean_over_organs, summarise, summary_table, values
 from ..metrics.table import HEADLINE, METRICS, OrganScore
+from .about import About
+from .dose_page import dose_plots
 from .overlay import organ_colours
 from .page import write_page
 from .spread import distance_scale, fraction_scale, strip
+from .study.words import counted, listed
+
+_ENDS = ("shared_dice", "shared_hd95_mm", "cranial_error_mm", "caudal_error_mm")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that is known of some sets of contours, on the cases that they all have.
+
+    Attributes:
+        scores: by the set's name.
+        dose_measures: those that the page shows.
+    """
+
+    scores: Mapping[str, Sequence[OrganScore]]
+    notes: Sequence[str]
+    tests: Sequence[SetDifference]
+    checks: Sequence[Check]
+    doses: Sequence[OrganDose]
+    differences: Differences
+    dose_measures: Sequence[DoseMeasure]
+
+    def dose_summary(self, name: str, organ: str, measure: DoseMeasure) -> dict[str, Any] | None:
+        """A set's differences in one organ: their ``n``, ``mean``, ``sd`` and ``largest``."""
+        rows = (row for (_, own), row in self.differences.get(name, {}).items() if own == organ)
+        if not (found := [value for row in rows if (value := row[DELTA + measure.key]) is not None]):
+            return None
+        spread = stdev(found) if found[1:] else None
+        return {"n": len(found), "mean": fmean(found), "sd": spread, "largest": max(found, key=abs)}
+
+    def passes(self) -> dict[str, Counter[bool | None]]:
+        """By set, how many contours pass, fail, and cannot be judged."""
+        results = contour_results(self.checks).items()
+        return {name: Counter(passed for key, passed in results if key[0] == name) for name in self.scores}
+
+    def conclusions(self) -> list[str]:
+        """What the paired tests show, in sentences."""
+        if self.tests and all(test.verdict == "too few patients" for test in self.tests):
+            count = counted(max(test.n for test in self.tests), "patient")
+            return [f"With {count}, no test can show that one set is better. That takes 6 patients at the very least."]
+        sentences = []
+        for baseline, name in dict.fromkeys((test.baseline, test.set) for test in self.tests):
+            own = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]
+            for winner, loser, verdict in ((name, baseline, "better"), (baseline, name, "worse")):
+                wins = {
+                    key: [one.organ for one in own if (one.metric, one.verdict) == (key, verdict)] for key in TESTED
+                }
+                if parts := [f"{_title(key)} ({_organs(organs)})" for key, organs in wins.items() if organs]:
+                    sentences.append(f"{winner} is better than {loser} in {'; '.join(parts)}.")
+            if not any(test.verdict in ("better", "worse") for test in own):
+                sentences.append(f"No difference between {baseline} and {name} was shown. More patients may show one.")
+        return sentences
+
+    def text(self) -> str:
+        """The main results, for the terminal."""
+        parts, passes = [], self.passes()
+        for name, scores in self.scores.items():
+            lines = [name] * (len(self.scores) > 1) + [summary_table(scores)]
+            found = {organ: self.dose_summary(name, organ, DMEAN) for organ in grouped(scores, "organ")}
+            rows = [
+                [organ, str(one["n"]), *(figure(one[key], "+z.2f") for key in ("mean", "largest"))]
+                for organ, one in found.items()
+                if one
+            ]
+            lines += ["", columns([["Dmean minus the reference's", "n", "mean Gy", "largest Gy"], *rows])] * bool(rows)
+            if own := passes[name]:
+                unjudged = f" {own[None]} more lack a dose measure to be judged by." * bool(own[None])
+                lines.append(f"{own[True]} of {own[True] + own[False]} contours meet all their pass levels.{unjudged}")
+            parts.append("\n".join(lines))
+        return "\n\n".join([*parts, *["\n".join(self.conclusions())] * bool(self.tests)])
+
+
+def _title(key: str) -> str:
+    return METRICS[key].name if key in METRICS else "the error in Dmean"
+
+
+def _organs(organs: Sequence[str]) -> str:
+    return listed(("the mean over organs" if organ == MEAN else organ for organ in organs), 6)
+
+
+@dataclass(frozen=True)
+class Example:
+    """The picture of one set on one case. ``fault`` tells that its scan could not be shown."""
+
+    role: str
+    case: str
+    set: str
+    rows: Sequence[OrganScore]
+    picture: bytes
+    file: str
+    fault: bool
 
 
 def write_score_page(
     path: Path,
-    scores: Sequence[OrganScore],
-    pictures: Mapping[str, Callable[[Mapping[int, str]], dict[str, Any]]],
+    findings: Findings,
+    examples: Sequence[Example],
     *,
+    about: About,
+    structures: Mapping[str, Mapping[str, Collection[str]]],
     tolerance_mm: float,
     title: str,
-    notes: Sequence[str],
     regions: Regions | None,
 ) -> None:
-    """``pictures`` draws a case, given each label's colour. Only the best, median and worst case are drawn."""
-    summary = summarise(scores)
-    organs, cases = grouped(scores, "organ"), grouped(scores, "case")
-    colours = organ_colours(rows[0].label for rows in organs.values())
-    dice = {case: mean_dice(rows) for case, rows in cases.items() if any(row.scored for row in rows)}
-    ranked = sorted(dice, key=dice.__getitem__)
-    examples = [
-        {"role": role, "case": case, **pictures[case]({r.label: colours[r.label] for r in cases[case] if r.scored})}
-        for role, case in _examples([case for case in ranked if case in pictures]).items()
-    ]
+    """``structures`` are the names of each organ's DICOM structures, for the reference and for each set."""
+    sets = findings.scores
+    pooled = [row for rows in sets.values() for row in rows]
+    labels = {organ: rows[0].label for organ, rows in grouped(pooled, "organ").items()}
+    dice = {case: mean_dice(rows) for case, rows in grouped(pooled, "case").items()}
+    by_case = {name: grouped(rows, "case") for name, rows in sets.items()}
     scales = {
-        measure: (distance_scale if metric.kind == "distance" else fraction_scale)(values(scores, measure))
+        measure: (distance_scale if metric.kind == "distance" else fraction_scale)(values(pooled, measure))
         for measure, metric in HEADLINE.items()
     }
-    own_tolerances = {row.organ: row.tolerance_mm for row in scores if row.tolerance_mm not in (None, tolerance_mm)}
+    own_tolerances = {row.organ: row.tolerance_mm for row in pooled if row.tolerance_mm not in (None, tolerance_mm)}
     headings = {measure: metric.heading for measure, metric in HEADLINE.items()}
     headings["surface_dice"] += "" if own_tolerances else f" at {tolerance_mm:g} mm"
+    metrics = {measure: metric for measure, metric in METRICS.items() if metric.form}
     write_page(
         path,
         "scores.html",
         title=title,
-        notes=notes,
+        about=about,
+        notes=findings.notes,
+        findings=findings,
+        sets=list(sets),
+        labels=labels,
+        structures=structures,
         regions=regions,
         tolerance_mm=tolerance_mm,
         own_tolerances=own_tolerances,
         headings=headings,
-        metrics={measure: metric for measure, metric in METRICS.items() if metric.form},
-        summary=summary,
-        means={measure: mean_over_organs(scores, measure) for measure in scales},
-        colours={organ: colours[rows[0].label] for organ, rows in organs.items()},
+        metrics=metrics,
+        ends=_ENDS,
+        others=[measure for measure in metrics if measure not in (*HEADLINE, *_ENDS)],
+        summaries={name: summarise(rows) for name, rows in sets.items()},
+        means={name: {key: mean_over_organs(rows, key) for key in scales} for name, rows in sets.items()},
+        colours=organ_colours(labels),
         scales=scales,
         strips={
-            organ: {measure: strip(values(rows, measure), scale) for measure, scale in scales.items()}
-            for organ, rows in organs.items()
-            if summary[organ]["n"]
+            (organ, name): {measure: strip(values(rows, measure), scale) for measure, scale in scales.items()}
+            for name, own in sets.items()
+            for organ, rows in grouped(own, "organ").items()
+            if any(row.scored for row in rows)
         },
         examples=examples,
-        case_dice=dice,
-        cases={case: {row.organ: row for row in cases[case]} for case in dict.fromkeys([*ranked, *cases])},
+        cases=sorted(dice, key=lambda case: math.inf if math.isnan(dice[case]) else dice[case]),
+        case_dice={(name, case): mean_dice(rows) for name, own in by_case.items() for case, rows in own.items()},
+        cells={(name, row.case, row.organ): row for name, rows in sets.items() for row in rows},
+        tested=TESTED,
+        alpha=ALPHA,
+        pass_counts=_pass_counts(findings.checks),
+        failures=_failures(findings.checks),
+        dose_measures=findings.dose_measures,
+        reference_doses=_reference_doses(findings),
+        dvh=dose_plots(findings.doses, findings.differences),
     )
 
 
-def _examples(worst_first: Sequence[str]) -> dict[str, str]:
-    if len(worst_first) < 2:
-        return {"Case": worst_first[0]} if worst_first else {}
-    median = {"Median": worst_first[len(worst_first) // 2]} if len(worst_first) > 2 else {}
-    return {"Best": worst_first[-1], **median, "Worst": worst_first[0]}
+def _pass_counts(checks: Sequence[Check]) -> dict[str, dict[str, dict[str, Counter[bool | None]]]]:
+    """By organ, level and set. An organ with several levels has one more row, for all of them together."""
+    found: dict[str, dict[str, dict[str, Counter[bool | None]]]] = {}
+    for check in checks:
+        found.setdefault(check.organ, {}).setdefault(check.level.text, {}).setdefault(check.set, Counter())[
+            check.passed
+        ] += 1
+    for (name, _, organ), passed in contour_results(checks).items():
+        if len(found[organ]) > 1:
+            found[organ].setdefault("All levels", {}).setdefault(name, Counter())[passed] += 1
+    return found
+
+
+def _failures(checks: Sequence[Check]) -> set[tuple[str, str, str]]:
+    return {key for key, passed in contour_results(checks).items() if passed is False}
+
+
+def _reference_doses(findings: Findings) -> dict[str, dict[str, float | None]]:
+    """By organ, the mean of each measure in the reference contours, over ``n`` cases."""
+    rows: dict[str, list[OrganDose]] = {}
+    for row in (row for row in findings.doses if row.set == REFERENCE):
+        rows.setdefault(row.organ, []).append(row)
+    return {
+        organ: {
+            one.key: fmean(found) if (found := [v for row in own if (v := row.values[one.key]) is not None]) else None
+            for one in findings.dose_measures
+        }
+        | {"n": len(own)}
+        for organ, own in rows.items()
+    }

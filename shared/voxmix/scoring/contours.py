@@ -6,9 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..console import progress, say
 from ..data.description import plain
+from ..data.dose import Shape
 from ..data.io import geometry_warnings, on_grid, read_image, read_mask
 from ..data.listing import entries
 from ..data.scans import holds_images
@@ -20,12 +22,15 @@ from ..dicom.identifiers import link_results
 from ..dicom.matching import match_organs, overlap_notes, place_organs, structures_on
 from ..dicom.organs import Organ, draft_organs, read_organs
 from ..dicom.series import Series
-from ..dicom.structures import Region, label_map
+from ..dicom.structures import Region, Structure, label_map
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import OrganScore, score_case, without_ignored
-from .labels import label_values, not_contoured, tolerances_by_value
-from .output import CaseFiles, write_scores
+from .extras import Extras
+from .labels import case_column, label_values, not_contoured, tolerances_by_value
+from .output import PREDICTION, report_sets, warn
 from .pairing import References, is_dicom_side, labels_by_case, scans_by_case
+from .scored import CaseFiles, Scored, Shapes, mask_shapes
+from .structure_sets import structure_shape
 
 #: One side of one case: a label map, or the DICOM files that are drawn on its series.
 Source = Path | list[LabelFile]
@@ -33,12 +38,16 @@ Source = Path | list[LabelFile]
 
 @dataclass(frozen=True)
 class _Case:
-    """A case on its grid. A side is a label map, or the regions of its organs, which may overlap."""
+    """A case on its grid. A side is a label map, or the regions of its organs, which may overlap.
+
+    ``structures`` are those that gave the regions, by the side's role.
+    """
 
     grid: Volume
     prediction: Volume | dict[int, Region]
     reference: Volume | dict[int, Region]
     notes: list[str]
+    structures: dict[str, dict[int, Structure]]
 
     def maps(self) -> tuple[Volume, Volume]:
         prediction, reference = (
@@ -63,7 +72,9 @@ class Comparison:
         repair: str | None,
         phase: str | None = None,
         ignore: int | None = None,
+        extras: Extras | None = None,
     ) -> None:
+        self.extras, self.predictions = extras or Extras(), predictions
         self.ignored = {ignore: "ignore"} if ignore else {}
         self.out, self.repair, self.references, self.left_out = out, repair, references, False
         sides = ((predictions, references.masks), (references.masks, predictions))
@@ -75,7 +86,7 @@ class Comparison:
         # The series of a structure set that is given as a file is usually beside it.
         beside = (path for side, _ in sides if side.is_file() for path in entries(side.parent))
         scans = dicom_files(images) if images else filter(is_dicom, beside)
-        self.export = read_files({*files[0], *files[1], *scans}, phase=phase)
+        self.export = read_files({*files[0], *files[1], *scans}, phase=phase, dose=self.extras.dose)
         link_results(out, self.export)
         for path, fault in self.export.faults.items():
             # It may be a structure set. A slice of a known series matters only if that series is scored.
@@ -95,14 +106,26 @@ class Comparison:
         self.own_organs = _renumbered(read_organs(prediction_organs), self.names) if prediction_organs else []
 
     def run(self, tolerance_mm: float, organ_tolerances: Mapping[str, float], title: str) -> list[OrganScore]:
+        scored = self.measure(tolerance_mm, organ_tolerances)
+        warn(scored.notes)
+        inputs = {"Predictions": self.predictions, "References": self.references.masks}
+        report_sets(self.out, {PREDICTION: scored}, tolerance_mm, title, inputs, self.extras)
+        return list(scored.scores)
+
+    def measure(self, tolerance_mm: float, organ_tolerances: Mapping[str, float]) -> Scored:
         tolerances = tolerances_by_value(organ_tolerances, self.names)
         score = partial(score_case, tolerance_mm=tolerance_mm, organ_tolerances=tolerances)
-        sources = {case: CaseFiles(Path(case), Path(case), load=partial(self._picture, case)) for case in self.pairs}
+        sources = {case: self._files(case) for case in self.pairs}
+        self.extras.pair(sources)
+        structures: dict[str, dict[str, set[str]]] = {"prediction": {}, "reference": {}}
         listed = not_contoured(self.references.table, sources, self.names)
         scores, notes = [], []
         for name in progress(self.pairs, "scoring"):
             case = self._read(name)
             notes += [f"{name}: {note}" for note in case.notes]
+            for role, own_structures in case.structures.items():
+                for value, structure in own_structures.items():
+                    structures[role].setdefault(self.names[value], set()).add(structure.name)
             undrawn = listed.get(name, ()) if isinstance(case.reference, Volume) else self.names.keys() - case.reference
             if isinstance(case.prediction, Volume) or isinstance(case.reference, Volume):
                 ignore = next(iter(self.ignored), None) if isinstance(case.reference, Volume) else None
@@ -121,11 +144,31 @@ class Comparison:
             notes.insert(
                 0, f"{count} references have no prediction and are NOT in these scores: {some(self.unpredicted)}."
             )
-        for note in notes:
-            say(f"WARNING: {note}")
-        notes[10:] = [f"{len(notes) - 10} more warnings were printed in the terminal."] if notes[10:] else []
-        write_scores(self.out, scores, sources, tolerance_mm=tolerance_mm, title=title, notes=notes)
-        return scores
+        if self.export.doses and not self.extras.doses:
+            notes.append(f"{len(self.export.doses)} RT Dose file(s) are not used. Add --dose to compare doses too.")
+        patients = {case: series.patient for case in sources if (series := self._series(case))}
+        patients |= case_column(self.references.table, sources, "patient")
+        return Scored(scores, sources, notes, patients=patients, structures=structures, private=self.export.private)
+
+    def _files(self, case: str) -> CaseFiles:
+        contours = [file for side in self.pairs[case] if not isinstance(side, Path) for file in side]
+        load, shapes = partial(self._picture, case), partial(self._shapes, case)
+        return CaseFiles(Path(case), Path(case), load=load, contours=contours, shapes=shapes)
+
+    def _shapes(self, case: str) -> Shapes:
+        """An RTSTRUCT's organs are taken whole and from their contours, as a planning system takes them."""
+        read = self._read(case)
+        if isinstance(read.reference, Volume) and (ignore := next(iter(self.ignored), None)):
+            prediction, reference = without_ignored(*read.maps(), ignore)
+            return mask_shapes(prediction), mask_shapes(reference)
+
+        def side(role: str, organs: Volume | dict[int, Region]) -> dict[int, Shape]:
+            if isinstance(organs, Volume):
+                return mask_shapes(organs)
+            own = read.structures[role].items()
+            return {value: shape for value, one in own if (shape := structure_shape(one, read.grid)[0])}
+
+        return side("prediction", read.prediction), side("reference", read.reference)
 
     def _organs(self, names: Mapping[int, str], organs_file: Path | None) -> list[Organ]:
         if organs_file:
@@ -162,6 +205,8 @@ class Comparison:
             file = reference if isinstance(reference, Path) else reference[0].path
             raise VoxmixError(f"{named(file)}: the series that it was drawn on is missing. Give it with --images.")
 
+        chosen: dict[str, dict[int, Structure]] = {}
+
         def side(source: Source, organs: Sequence[Organ], role: str) -> Volume | dict[int, Region]:
             if isinstance(source, Path):
                 label_values(maps[source], source, names, self.references.description or Path("the list of organs"))
@@ -169,7 +214,7 @@ class Comparison:
                     notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
                 return on_grid(maps[source], grid, source, Path("its series"), self.repair)
             structures, remarks = structures_on(series, source)
-            regions, said = place_organs(match_organs(structures, organs), grid, frame)
+            regions, said = place_organs(match_organs(structures, organs), grid, frame, chosen.setdefault(role, {}))
             said += remarks
             if maps:
                 said += overlap_notes(regions, label_map(regions, grid), organs)
@@ -190,10 +235,10 @@ class Comparison:
                 if predicted[value].same_voxels(drawn[value])
             ]
             if same:
-                notes.append(self._both_sides(same, predicted, drawn))
-        return _Case(grid, predicted, drawn, notes + geometry_warnings(grid))
+                notes.append(self._both_sides(same, predicted, drawn, chosen["prediction"]))
+        return _Case(grid, predicted, drawn, notes + geometry_warnings(grid), chosen)
 
-    def _both_sides(self, values: Sequence[int], *sides: dict[int, Region]) -> str:
+    def _both_sides(self, values: Sequence[int], *sides: dict[int, Any]) -> str:
         """Where the predictions go by other names, a structure that is on both sides is the reference alone."""
         organs = some(self.names[value] for value in values)
         if not self.own_organs:

@@ -1,12 +1,12 @@
 """Scoring label maps on disk, from the paths to the report."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..console import progress, say
+from ..console import progress, said_once, say
 from ..data.description import default_names, read_label_description
 from ..data.io import stem
 from ..data.listing import walk
@@ -19,10 +19,21 @@ from ..errors import VoxmixError, some
 from ..files import check_writable
 from ..metrics.case import OrganScore, check_tolerance, score_case, without_ignored
 from ..metrics.regions import score_regions
+from ..report.score_page import Findings
+from .extras import Extras
 from .grids import Placed, place, scan_grid
-from .labels import label_values, match_names, names_and_regions, not_contoured, task_with_regions, tolerances_by_value
-from .output import check_output_folder, write_scores
+from .labels import (
+    case_column,
+    label_values,
+    match_names,
+    names_and_regions,
+    not_contoured,
+    task_with_regions,
+    tolerances_by_value,
+)
+from .output import PREDICTION, check_output_folder, report_sets, warn
 from .pairing import holds_scans, is_dicom_side, labels_by_case, locate_references, pair_cases
+from .scored import Scored
 
 
 def score_folders(
@@ -40,6 +51,9 @@ def score_folders(
     prediction_organs: Path | None = None,
     task: str | None = None,
     phase: str | None = None,
+    dose: Path | None = None,
+    dose_measures: Sequence[str] = (),
+    pass_levels: Path | None = None,
 ) -> list[OrganScore]:
     """Score each prediction on its reference's grid, extended to hold both, and write tables and report to ``out``.
 
@@ -51,10 +65,55 @@ def score_folders(
     Raises:
         VoxmixError: if a prediction has no reference or lies on another grid, or a label value has no name.
     """
+    return list(score_and_report(**locals()).scores[PREDICTION])
+
+
+@said_once()
+def score_and_report(
+    predictions: Path,
+    references: Path,
+    out: Path,
+    *,
+    title: str = "Segmentation scores",
+    tolerance_mm: float = 2.0,
+    dose: Path | None = None,
+    dose_measures: Sequence[str] = (),
+    pass_levels: Path | None = None,
+    **options: Any,
+) -> Findings:
+    """As :func:`score_folders`, but it returns the doses and the pass levels too."""
+    check_request(out, tolerance_mm)
+    extras = Extras.read(out, dose, dose_measures, pass_levels)
+    scored = measure_folders(predictions, references, out, extras, tolerance_mm=tolerance_mm, **options)
+    warn(scored.notes)
+    inputs = {"Predictions": predictions, "References": references, "Organs file": options.get("organs")}
+    return report_sets(out, {PREDICTION: scored}, tolerance_mm, title, inputs, extras)
+
+
+def check_request(out: Path, tolerance_mm: float) -> None:
     check_tolerance(tolerance_mm)
-    task = task_with_regions(task)
     check_output_folder(out)
     check_writable(out)
+
+
+def measure_folders(
+    predictions: Path,
+    references: Path,
+    out: Path,
+    extras: Extras,
+    *,
+    tolerance_mm: float,
+    images: Path | None = None,
+    labels: Path | None = None,
+    repair: str | None = None,
+    organ_tolerances: Mapping[str, float] | None = None,
+    organs: Path | None = None,
+    prediction_organs: Path | None = None,
+    task: str | None = None,
+    phase: str | None = None,
+) -> Scored:
+    """The scores of one set. Of the ``extras``, the doses are paired with its cases before those are scored."""
+    task = task_with_regions(task)
     found = locate_references(references)
     described = read_label_description(labels) if labels else found.described()
     names, declared, ignore = described.labels, described.mask_names, described.ignore
@@ -73,10 +132,8 @@ def score_folders(
         require_libraries()
         from .contours import Comparison  # label maps need no DICOM library
 
-        comparison = Comparison(
-            predictions, found, images or found.images, out, names, organs, prediction_organs, repair, phase, ignore
-        )
-        return comparison.run(tolerance_mm, organ_tolerances or {}, title)
+        sides = (predictions, found, images or found.images, out, names, organs, prediction_organs)
+        return Comparison(*sides, repair, phase, ignore, extras).measure(tolerance_mm, organ_tolerances or {})
     if unused := organs or prediction_organs:
         raise VoxmixError(f"{unused}: matches DICOM structures, and both sides are label maps. Use --labels.")
     images = images or (found.images if holds_scans(found.images) else None)
@@ -86,7 +143,8 @@ def score_folders(
     if unpredicted:
         drawn = list(labels_by_case(found.masks, skip=predictions, cases=sources).values())
     named, said = match_names(drawn, [files.prediction for files in sources.values()], declared)
-    sources = {case: replace(files, organs=named) for case, files in sources.items()}
+    sources = {case: replace(files, organs=named, ignore=ignore) for case, files in sources.items()}
+    extras.pair(sources)
 
     names_path = (labels or found.description or references) if names or named else None
     assumed = bool(task and not named)
@@ -149,14 +207,7 @@ def score_folders(
             "The labels have no names, so 1 is taken for the oedema and 2 for the enhancing tumour. "
             "The Decathlon's files have the enhancing tumour as 3: name the labels with --labels."
         )
-    for note in said:
-        say(f"WARNING: {note}")
-    notes += said
-    notes[10:] = [f"{len(notes) - 10} more warnings were printed in the terminal."] if notes[10:] else []
-    write_scores(
-        out, scores, sources, tolerance_mm=tolerance_mm, title=title, notes=notes, repair=repair, regions=regions
-    )
-    return scores
+    return Scored(scores, sources, notes + said, repair, regions, case_column(found.table, sources, "patient"))
 
 
 def _unread(predictions: Path, references: Path) -> list[str]:
@@ -166,7 +217,7 @@ def _unread(predictions: Path, references: Path) -> list[str]:
         if not is_dicom_side(side, other):
             for text in (said := passed_over(side, filter(stem, walk(side, skip=other)), skip=other)):
                 say(f"WARNING: {text}")
-            notes += [f"Some files among the {role} were not read. The terminal named them."] * bool(said)
+            notes += [f"Some files among the {role} were not read. The terminal names them."] * bool(said)
     return notes
 
 

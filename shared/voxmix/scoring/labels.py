@@ -14,7 +14,8 @@ from ..data.tasks import REGIONS, read_task
 from ..data.volume import Volume
 from ..errors import VoxmixError, some, unknown
 from ..metrics.case import check_tolerance, organ_boxes
-from .output import CaseFiles, is_score_table
+from .out_folder import is_score_table
+from .scored import CaseFiles
 
 
 def task_with_regions(task: str | None) -> str | None:
@@ -98,9 +99,12 @@ def label_values(mask: Volume, path: Path, names: Mapping[int, str], names_path:
 def not_contoured(
     path: Path | None, sources: Mapping[str, CaseFiles], names: Mapping[int, str]
 ) -> dict[str, tuple[int, ...]]:
+    cells = case_column(path, sources, "not_contoured")
+    return {case: parse_not_contoured(cell, names, f"{path}, case '{case}'") for case, cell in cells.items()}
+
+
+def case_column(path: Path | None, sources: Mapping[str, CaseFiles], column: str) -> dict[str, str]:
+    """The cells that are filled in one column of a data set's ``cases.csv``, by case."""
     table = read_case_table(path) if path and not is_score_table(path) else {}
-    return {
-        case: parse_not_contoured(cell, names, f"{path}, case '{case}'")
-        for case, files in sources.items()
-        if (cell := (take_row(table, case, files.images) or {}).get("not_contoured"))
-    }
+    rows = {case: take_row(table, case, files.images) or {} for case, files in sources.items()}
+    return {case: row[column] for case, row in rows.items() if row.get(column)}

@@ -1,85 +1,29 @@
-"""The files that scoring leaves: ``cases.csv``, ``summary.csv`` and ``report.html``."""
+"""From scored sets of contours to the tables, the pictures and ``report.html``."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
-from functools import partial
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, fields
 from pathlib import Path
-from typing import Any
 
 from ..console import say
-from ..data.io import on_grid, read_image, read_mask
-from ..data.kits import find_kits
-from ..data.listing import child
-from ..data.regions import Regions, own_values
-from ..data.table import write_csv
-from ..data.volume import Volume
-from ..errors import VoxmixError
-from ..metrics.summary import COUNTS, summarise
-from ..metrics.table import COLUMNS, OrganScore
-from ..report.overlay import Members, draw_overlay
-from ..report.score_page import write_score_page
-from .grids import place, scan_grid
+from ..data.names import plain
+from ..data.regions import Regions
+from ..errors import VoxmixError, some
+from ..metrics.between_sets import SetDifference, compare_sets
+from ..metrics.dvh import DELTA, DoseMeasure, OrganDose, dose_differences
+from ..metrics.levels import Check, check_levels
+from ..metrics.summary import grouped, mean_dice, summarise
+from ..metrics.table import COLUMNS, METRICS, OrganScore
+from ..report.about import describe
+from ..report.overlay import draw_views, organ_colours
+from ..report.score_page import Example, Findings, write_score_page
+from .extras import Extras
+from .out_folder import PAGE, Table, check_output_folder, is_score_table, write_results
+from .scored import CaseFiles, Scored
 
-#: What the head of every page of scores has held, in all versions.
-_PAGE_MARKS = (b"content=\"default-src 'none'; img-src data:;", b":root { --ink: ", b".spread { table-layout: fixed;")
-
-
-@dataclass(frozen=True)
-class CaseFiles:
-    """Where a case's label maps are, and its scan (one file, or one a channel) if there is one.
-
-    ``load`` gives the prediction, the reference and any scan on one grid, where the files are not plain label maps.
-    ``organs`` give their values to masks that come with names.
-    """
-
-    prediction: Path
-    reference: Path
-    images: tuple[Path, ...] = ()
-    load: Callable[[], tuple[Volume, Volume, Volume | None]] | None = None
-    organs: Mapping[int, str] = field(default_factory=dict)
-
-    def read(self) -> tuple[Volume, Volume]:
-        """The prediction and the reference, each on its own grid."""
-        return read_mask(self.prediction, self.organs), read_mask(self.reference, self.organs)
-
-
-def is_score_table(path: Path) -> bool:
-    """Whether ``path`` starts as the ``cases.csv`` that scoring writes."""
-    return _start(path).startswith(",".join(COLUMNS[:6]).encode())
-
-
-def _is_summary(path: Path) -> bool:
-    return _start(path).startswith(",".join(["organ", "n", *COUNTS]).encode())
-
-
-def _is_score_page(path: Path) -> bool:
-    start = _start(path)
-    return all(mark in start for mark in _PAGE_MARKS)
-
-
-def _start(path: Path) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            return stream.read(2**14).removeprefix(b"\xef\xbb\xbf")
-    except OSError:
-        return b""
-
-
-def check_output_folder(out: Path) -> None:
-    """Refuse a folder in which the scores would replace anything but earlier scores."""
-    if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise VoxmixError(f"{blocker}: is a file, so the scores cannot go into it. Name a folder.")
-    for name, kind, is_ours in (
-        ("cases.csv", "a table", is_score_table),
-        ("summary.csv", "voxmix's summary", _is_summary),
-        ("report.html", "voxmix's report", _is_score_page),
-    ):
-        if (path := child(out, name)) and not is_ours(path):
-            raise VoxmixError(
-                f"{path}: is not {kind} of scores and would be overwritten. Choose another output folder."
-            )
-    if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")) or find_kits(out):
-        raise VoxmixError(f"{out}: is a data set, where cases.csv lists the patients. Choose another output folder.")
+__all__ = ["COLUMNS", "CaseFiles", "check_output_folder", "is_score_table", "report_sets", "write_scores"]
+#: The name of the set where there is only one.
+PREDICTION = "prediction"
 
 
 def write_scores(
@@ -92,40 +36,158 @@ def write_scores(
     notes: Sequence[str] = (),
     repair: str | None = None,
     regions: Regions | None = None,
-) -> None:
-    """Write the two tables and the report, with ``notes`` at its top.
+    inputs: Mapping[str, Path | str | None] | None = None,
+    extras: Extras | None = None,
+) -> Findings:
+    """Write the tables and the report of one set of scores, with ``notes`` at its top.
 
     Only the best, median and worst of the cases in ``sources`` are read again, to draw them. Give ``regions`` with
     the scores of ``score_regions``, so that the pictures show the regions and not the single labels.
     """
+    sets = {PREDICTION: Scored(scores, sources, notes, repair, regions)}
+    return report_sets(out, sets, tolerance_mm, title, inputs or {}, extras or Extras())
+
+
+def report_sets(
+    out: Path,
+    sets: Mapping[str, Scored],
+    tolerance_mm: float,
+    title: str,
+    inputs: Mapping[str, Path | str | None],
+    extras: Extras,
+) -> Findings:
+    """Write the results of one or several sets. ``inputs`` name what was read, by its role.
+
+    ``cases.csv`` has every row. All else is of the cases that every set has, so that the sets can be compared.
+    """
     check_output_folder(out)
-    summary = summarise(scores)
-    write_csv(out / "cases.csv", COLUMNS, map(astuple, scores))
-    columns = ["organ", *next(iter(summary.values()), {})]
-    write_csv(out / "summary.csv", columns, ([organ, *entry.values()] for organ, entry in summary.items()))
+    findings = _find(sets, extras)
+    several = len(sets) > 1
+    summaries = {name: summarise(scores) for name, scores in findings.scores.items()}
+    entries = [(name, organ, entry) for name, summary in summaries.items() for organ, entry in summary.items()]
+    tables: dict[str, Table] = {
+        "cases.csv": (COLUMNS, ((name, *astuple(row)) for name, one in sets.items() for row in one.scores)),
+        "summary.csv": (
+            ["organ", *(entries[0][2] if entries else ())],
+            ((name, organ, *entry.values()) for name, organ, entry in entries),
+        ),
+    }
+    if extras.levels:
+        tables["passes.csv"] = ("case", "organ", "metric", "value", "level", "passed"), map(_row, findings.checks)
+    if extras.doses:
+        tables["dose_differences.csv"] = (
+            ["case", "organ", *(DELTA + one.key for one in extras.columns)],
+            ((name, *key, *row.values()) for name, rows in findings.differences.items() for key, row in rows.items()),
+        )
+    written = {name: _by_set(*table, several) for name, table in tables.items()}
+    if extras.doses:
+        written |= dose_tables(findings.doses, extras.columns, by_set=True)
+    if several:
+        rows = ([None if cell != cell else cell for cell in astuple(test)] for test in findings.tests)  # NaN is blank
+        written["comparisons.csv"] = [column.name for column in fields(SetDifference)], rows
+    examples = _examples(sets, findings.scores)
+    write_results(out, written, {example.file: example.picture for example in examples})
 
-    members = dict(zip(own_values(regions), regions.values(), strict=True)) if regions else {}
-    pictures = {case: partial(_picture, files, members, repair) for case, files in sources.items()}
+    first = next(iter(sets.values()))
+    private = {word for one in (*sets.values(), extras.doses) if one for word in one.private}
+    drawn: dict[str, set[str]] = {}
+    for organ, names in (item for one in sets.values() for item in one.structures.get("reference", {}).items()):
+        drawn.setdefault(organ, set()).update(names)
     write_score_page(
-        out / "report.html", scores, pictures, tolerance_mm=tolerance_mm, title=title, notes=notes, regions=regions
+        out / PAGE,
+        findings,
+        examples,
+        about=describe({**inputs, **extras.inputs}, private),
+        structures={"reference": drawn} | {name: one.structures.get("prediction", {}) for name, one in sets.items()},
+        tolerance_mm=tolerance_mm,
+        title=title,
+        regions=first.regions,
     )
+    return findings
 
 
-def _picture(files: CaseFiles, members: Members, repair: str | None, shown: Mapping[int, str]) -> dict[str, Any]:
-    """A case's overlay. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
-    if files.load:
-        prediction, reference, backdrop = files.load()
-        return {"picture": draw_overlay(prediction, reference, backdrop, shown, members), "fault": False}
-    prediction, reference = files.read()
-    if files.images:
-        try:
-            scan = read_image(files.images[:1])
-            image = Volume(scan.array[0], scan.affine)
-            drawn = on_grid(reference, image, files.reference, files.images[0], repair)
-            predicted = on_grid(prediction, image, files.prediction, files.images[0], repair)
-            return {"picture": draw_overlay(predicted, drawn, image, shown, members), "fault": False}
-        except VoxmixError as error:
-            say(f"warning: drawing a case without its scan. {error}")
-    placed = place(prediction, reference, scan_grid(files.images), (files.prediction, files.reference), repair)
-    picture = draw_overlay(placed.prediction, placed.reference, None, shown, members)
-    return {"picture": picture, "fault": bool(files.images)}
+def warn(notes: Iterable[str], name: str = "") -> None:
+    for note in notes:
+        say(f"WARNING: {name}: {note}" if name else f"WARNING: {note}")
+
+
+def dose_tables(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure], by_set: bool) -> dict[str, Table]:
+    columns = ["case", "organ", *(one.key for one in measures), "outside_percent"]
+    doses = ((row.set, row.case, row.organ, *row.values.values(), row.outside_percent) for row in rows)
+    curves = ((row.set, row.case, row.organ, *point) for row in rows for point in row.curve.round(4).tolist())
+    return {
+        "dose.csv": _by_set(columns, doses, by_set),
+        "dvh.csv": _by_set(["case", "organ", "dose_gy", "volume_percent"], curves, by_set),
+    }
+
+
+def _by_set(columns: Sequence[str], rows: Iterable[Iterable[object]], wanted: bool) -> Table:
+    """A table whose rows start with their set, with or without that column."""
+    return (["set", *columns], rows) if wanted else (columns, (list(row)[1:] for row in rows))
+
+
+def _row(check: Check) -> tuple[object, ...]:
+    passed = {True: "yes", False: "no", None: None}[check.passed]
+    return check.set, check.case, check.organ, check.level.key, check.value, check.level.limit, passed
+
+
+def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
+    cases = [dict.fromkeys(row.case for row in one.scores) for one in sets.values()]
+    shared = dict.fromkeys(case for case in cases[0] if all(case in own for own in cases))
+    if len(sets) > 1 and not shared:
+        raise VoxmixError("no case is in every set, so nothing can be compared. Give the sets the same cases.")
+    scores = {name: [row for row in one.scores if row.case in shared] for name, one in sets.items()}
+    notes = []
+    if partial := sorted({case for own in cases for case in own} - shared.keys()):
+        notes.append(f"{len(partial)} case(s) are not in every set, and are only in cases.csv: {some(partial)}.")
+    doses = extras.measure_doses(sets, list(shared))
+    notes += extras.doses.notes(doses) if extras.doses else []
+    differences = dose_differences(doses)
+    measured = {
+        name: {
+            (row.case, row.organ): {key: getattr(row, key) for key in METRICS}
+            | differences.get(name, {}).get((row.case, row.organ), {})
+            for row in rows
+            if row.scored
+        }
+        for name, rows in scores.items()
+    }
+    checks = []
+    if extras.levels:
+        levels, said = extras.levels.for_organs(dict.fromkeys(row.organ for own in scores.values() for row in own))
+        notes += said
+        checks = [check for name, own in measured.items() for check in check_levels(name, own, levels)]
+    warn(notes)
+    patients = {case: patient for one in sets.values() for case, patient in one.patients.items()}
+    tests = compare_sets(measured, patients) if len(sets) > 1 else []
+    return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown)
+
+
+def _notes(sets: Mapping[str, Scored]) -> list[str]:
+    """The sets' own warnings. One that they all have is given once."""
+    notes = (
+        note if all(note in other.notes for other in sets.values()) else f"{name}: {note}"
+        for name, one in sets.items()
+        for note in one.notes
+    )
+    return list(dict.fromkeys(notes))
+
+
+def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganScore]]) -> list[Example]:
+    """The best, median and worst case by the mean Dice of all sets, with each set drawn on the same slices."""
+    pooled = grouped((row for rows in scores.values() for row in rows), "case")
+    dice = {case: mean_dice(rows) for case, rows in pooled.items() if all(case in one.sources for one in sets.values())}
+    ranked = sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
+    places = {"Best": -1, **({"Median": len(ranked) // 2} if len(ranked) > 2 else {}), "Worst": 0}
+    colours = organ_colours(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
+    examples = []
+    for role, place in (places if len(ranked) > 1 else {"Case": 0} if ranked else {}).items():
+        case = ranked[place]
+        rows = {name: [row for row in own if row.case == case and row.scored] for name, own in scores.items()}
+        views = [one.view(case) for one in sets.values()]
+        shown = [{row.label: colours[row.organ] for row in own} for own in rows.values()]
+        pictures = draw_views(views, shown, next(iter(sets.values())).members)
+        for name, view, picture in zip(sets, views, pictures, strict=True):
+            file = f"{role.lower()}_{plain(name)}.png" if len(sets) > 1 else f"{role.lower()}.png"
+            examples.append(Example(role, case, name, rows[name], picture, file, view.fault))
+    return examples

@@ -16,7 +16,7 @@ from ..data.names import plain
 from ..data.scans import channel_groups, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
-from .output import CaseFiles
+from .scored import CaseFiles
 
 _LABELS = re.compile(r"labels(tr|ts|va|val)?", re.I)
 

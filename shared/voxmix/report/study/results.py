@@ -13,6 +13,7 @@ from ...data.table import write_csv
 from ...metrics.matched import MatchedDifference, matched_difference
 from ...metrics.paired import bootstrap_interval, present_mean
 from ...metrics.table import COLUMNS
+from ...metrics.tubular import SHARED_SLICES
 from .measures import DICE, TUBULAR, Measure, measures_of
 from .outcome import Outcome, Run
 from .words import at_scales
@@ -112,7 +113,7 @@ class Results:
 
     def write(self, path: Path) -> None:
         tubular = [measure.key for measure in TUBULAR if self.outcome.analysis.tubular]
-        rest = [*COLUMNS[3:], *tubular, "label", "patient", "site"]
+        rest = [*(key for key in COLUMNS[3:] if key not in SHARED_SLICES), *tubular, "label", "patient", "site"]
         rows = (
             [
                 arm,

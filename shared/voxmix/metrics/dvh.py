@@ -1,0 +1,140 @@
+"""Dose-volume histograms, and the measures that are read from them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..data.dose import Dose, Shape
+from ..errors import VoxmixError
+
+#: The name under which the reference stands among the sets of contours.
+REFERENCE = "reference"
+#: What the name of a measure starts with when it is a prediction's value minus the reference's.
+DELTA = "delta_"
+_NUMBER = r"(\d{1,6}(?:\.\d{1,6})?|\.\d{1,6})"
+
+
+class Histogram:
+    """The dose in one structure. All but ``volume_cc`` is of the part inside the dose grid, which is ``covered_cc``."""
+
+    def __init__(self, shape: Shape, dose: Dose) -> None:
+        top = max(float(dose.volume.array.max()), 1e-3)
+        self._width = 10.0 ** math.ceil(math.log10(top / 2e5))  # 1 mGy for a plan of 20 to 200 Gy
+        self.curve_step_gy = next(self._width * bins for bins in (50, 100, 200, 500) if top <= self._width * bins * 500)
+        bins = np.zeros(round(top / self._width) + 2)
+        self.volume_cc, self.outside_cc, self.lowest, self.highest, total = 0.0, 0.0, math.inf, 0.0, 0.0
+        for points, cc in shape(dose):
+            values = dose.at(points)
+            values = values[~np.isnan(values)]
+            self.volume_cc += cc * len(points)
+            self.outside_cc += cc * (len(points) - len(values))
+            if values.size:
+                np.add.at(bins, np.rint(values / self._width).astype(int), cc)
+                self.lowest, self.highest = min(self.lowest, values.min()), max(self.highest, values.max())
+                total += cc * values.sum()
+        self._at_least = bins[::-1].cumsum()[::-1]
+        self.covered_cc = float(self._at_least[0])
+        self.mean = total / self.covered_cc if self.covered_cc else math.nan
+
+    def dose_to(self, cc: float) -> float | None:
+        """The least dose in the hottest ``cc``; ``None`` if the structure is smaller than that."""
+        reached = np.count_nonzero(self._at_least >= cc * (1 - 1e-9))
+        return float(np.clip((reached - 1) * self._width, self.lowest, self.highest)) if reached else None
+
+    def volume_at(self, gy: float) -> float:
+        """The volume in cc that gets ``gy`` or more."""
+        return float(self._at_least[min(round(gy / self._width), len(self._at_least) - 1)])
+
+    def curve(self) -> np.ndarray:
+        """Rows of a dose and the percentage of the volume that gets at least that, until none does."""
+        levels = np.arange(int(self.highest / self.curve_step_gy + 1e-3) + 2 if self.covered_cc else 0)
+        doses = levels * self.curve_step_gy
+        return np.column_stack([doses, [100 * self.volume_at(gy) / self.covered_cc for gy in doses]])
+
+
+@dataclass(frozen=True)
+class DoseMeasure:
+    """A column of ``dose.csv``, with the name and the unit that a page gives it."""
+
+    key: str
+    name: str
+    unit: str
+    compute: Callable[[Histogram], float | None] = field(compare=False)
+
+    @property
+    def heading(self) -> str:
+        return f"{self.name}, {self.unit}"
+
+
+VOLUME, DMIN, DMAX, DMEAN = _FIXED = (
+    DoseMeasure("volume_cc", "Volume", "cc", lambda found: found.volume_cc),
+    DoseMeasure("dmin_gy", "Dmin", "Gy", lambda found: float(found.lowest)),
+    DoseMeasure("dmax_gy", "Dmax", "Gy", lambda found: float(found.highest)),
+    DoseMeasure("dmean_gy", "Dmean", "Gy", lambda found: float(found.mean)),
+)
+
+
+def dose_measure(word: str) -> DoseMeasure:
+    """Read a measure as people write it, such as ``D95%``, ``D2cc``, ``V20Gy`` or ``V20Gy_cc``, or by its column."""
+    text = "".join(word.casefold().split())
+    if fixed := next((one for one in _FIXED if text in (one.key, one.name.casefold())), None):
+        return fixed
+    if (match := re.fullmatch(f"d{_NUMBER}(?:cc|ml|cm3)(?:_gy)?", text)) and (cc := float(match[1])):
+        return DoseMeasure(f"d{cc:g}cc_gy", f"D{cc:g}cc", "Gy", lambda found: found.dose_to(cc))
+    if (match := re.fullmatch(f"d{_NUMBER}%?(?:_gy)?", text)) and 0 < (share := float(match[1])) <= 100:
+        return DoseMeasure(
+            f"d{share:g}_gy", f"D{share:g}%", "Gy", lambda own: own.dose_to(own.covered_cc * share / 100)
+        )
+    if match := re.fullmatch(f"v{_NUMBER}gy_?(cc|%|percent)?", text):
+        gy = float(match[1])
+        if match[2] == "cc":
+            return DoseMeasure(f"v{gy:g}gy_cc", f"V{gy:g}Gy", "cc", lambda found: found.volume_at(gy))
+        return DoseMeasure(
+            f"v{gy:g}gy_percent", f"V{gy:g}Gy", "%", lambda own: 100 * own.volume_at(gy) / own.covered_cc
+        )
+    raise VoxmixError(f"'{word}' is not a dose measure. Write it as Dmean, D95%, D0.03cc, V20Gy or V20Gy_cc.")
+
+
+def dose_measures(words: Iterable[str]) -> list[DoseMeasure]:
+    return list(dict.fromkeys(map(dose_measure, words)))
+
+
+#: What every ``dose.csv`` has, and those of them that a page shows if the user names none.
+STANDARD = [*_FIXED, *dose_measures(("D99", "D95", "D5", "D1", "D0.03cc", "D2cc", "V20Gy", "V40Gy", "V60Gy"))]
+SHOWN = dose_measures(("Volume", "Dmean", "Dmin", "Dmax", "D95", "D0.03cc", "V40Gy"))
+
+
+@dataclass(frozen=True, eq=False)
+class OrganDose:
+    """One organ of one case, as one set of contours has it. ``values`` are by column, with ``None`` for a blank."""
+
+    set: str
+    case: str
+    organ: str
+    values: Mapping[str, float | None]
+    outside_percent: float
+    curve: np.ndarray
+
+    @classmethod
+    def of(cls, names: tuple[str, str, str], found: Histogram, measures: Sequence[DoseMeasure]) -> "OrganDose":
+        values = {one.key: one.compute(found) if found.covered_cc or one == VOLUME else None for one in measures}
+        return cls(*names, values, 100 * found.outside_cc / (found.volume_cc or 1), found.curve())
+
+
+#: By set, then by case and organ: each measure minus the reference's, under its ``DELTA`` name.
+Differences = dict[str, dict[tuple[str, str], dict[str, float | None]]]
+
+
+def dose_differences(rows: Sequence[OrganDose]) -> Differences:
+    drawn = {(row.case, row.organ): row.values for row in rows if row.set == REFERENCE}
+    found: Differences = {}
+    for row in rows:
+        if row.set != REFERENCE and (theirs := drawn.get((row.case, row.organ))):
+            found.setdefault(row.set, {})[row.case, row.organ] = {
+                DELTA + key: None if value is None or (other := theirs[key]) is None else value - other
+                for key, value in row.values.items()
+            }
+    return found

@@ -1,0 +1,87 @@
+"""The page of ``voxmix dvh``, and the dose-volume histograms that the page of scores shows too."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from ..console import columns
+from ..metrics.dvh import DELTA, DMEAN, Differences, DoseMeasure, OrganDose
+from ..metrics.summary import figure
+from .about import About
+from .overlay import organ_colours
+from .page import write_page
+
+#: The most plots on a page, and the most organs in one.
+MAX_PLOTS, MAX_CURVES = 30, 10
+#: The area of a plot within its axes, in the units of its SVG.
+WIDTH, HEIGHT = 450, 200
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Some organs of one case. ``ticks`` are doses by their place, and ``lines`` each row's path."""
+
+    case: str
+    ticks: dict[float, float]
+    lines: list[tuple[OrganDose, str]]
+
+    @property
+    def organs(self) -> list[str]:
+        return list(dict.fromkeys(row.organ for row, _ in self.lines))
+
+
+def dose_plots(rows: Sequence[OrganDose], differences: Differences) -> dict[str, Any]:
+    """What the template needs for the histograms. The cases with the largest difference in mean dose come first."""
+    largest: dict[str, float] = {}
+    for (case, _), values in (item for own in differences.values() for item in own.items()):
+        largest[case] = max(largest.get(case, 0), abs(values[DELTA + DMEAN.key] or 0))
+    cases = _by_case([row for row in rows if row.curve.size])
+    groups = []
+    for case in sorted(cases, key=lambda case: -largest.get(case, 0)):
+        organs = list(dict.fromkeys(row.organ for row in cases[case]))
+        for part in np.array_split(organs, math.ceil(len(organs) / MAX_CURVES)):
+            groups.append([row for row in cases[case] if row.organ in part])
+    plots = list(map(_plot, groups[:MAX_PLOTS]))
+    return {"plots": plots, "more": len(groups) - len(plots), "width": WIDTH, "height": HEIGHT}
+
+
+def _by_case(rows: Sequence[OrganDose]) -> dict[str, list[OrganDose]]:
+    cases: dict[str, list[OrganDose]] = {}
+    for row in rows:
+        cases.setdefault(row.case, []).append(row)
+    return cases
+
+
+def _plot(rows: Sequence[OrganDose]) -> Plot:
+    ticks = MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(0, max(row.curve[-1, 0] for row in rows))
+    lines = []
+    for row in rows:
+        points = (row.curve * [WIDTH / ticks[-1], -HEIGHT / 100] + [0, HEIGHT]).round(1)
+        level = np.diff(points[:, 1], prepend=-1, append=-1) == 0
+        lines.append((row, "M" + " ".join(f"{x:g},{y:g}" for x, y in points[~(level[1:] & level[:-1])])))
+    return Plot(rows[0].case, {round(WIDTH * tick / ticks[-1], 1): float(tick) for tick in ticks}, lines)
+
+
+def write_dose_page(
+    path: Path,
+    rows: Sequence[OrganDose],
+    measures: Sequence[DoseMeasure],
+    *,
+    about: About,
+    title: str,
+    notes: list[str],
+) -> None:
+    content: Mapping[str, Any] = {"cases": _by_case(rows), "dose_measures": measures, "dvh": dose_plots(rows, {})}
+    colours = organ_colours(dict.fromkeys(row.organ for row in rows))
+    write_page(path, "dvh.html", title=title, about=about, notes=notes, colours=colours, **content)
+
+
+def dose_table(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure]) -> str:
+    """The rows as aligned text for the terminal."""
+    lines = [[f"{row.case}  {row.organ}", *(figure(row.values[one.key], ".2f") for one in measures)] for row in rows]
+    return columns([["case and organ", *(f"{one.name} {one.unit}" for one in measures)], *lines])

@@ -1,0 +1,111 @@
+"""The dose in one set of structures, with nothing to compare them with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..console import progress, said_once
+from ..data.description import default_names, read_label_description
+from ..data.dose import Shape
+from ..data.io import read_mask
+from ..data.listing import child
+from ..data.regions import own_values
+from ..data.scans import holds_images
+from ..dicom.files import holds_dicom, require_libraries
+from ..errors import VoxmixError
+from ..files import check_writable
+from ..metrics.dvh import DoseMeasure, Histogram, OrganDose
+from ..report.about import describe
+from ..report.dose_page import write_dose_page
+from .extras import Extras
+from .labels import label_values, match_names
+from .out_folder import PAGE, check_output_folder, write_results
+from .output import dose_tables, warn
+from .pairing import labels_by_case, locate_references
+from .scored import mask_shapes, region_members
+
+if TYPE_CHECKING:
+    from ..dicom.contents import LabelFile
+
+
+@dataclass(frozen=True)
+class _Case:
+    """``read`` gives the case's structures by name, and warnings."""
+
+    read: Callable[[], tuple[dict[str, Shape], list[str]]]
+    contours: Sequence["LabelFile"] = ()
+
+
+@said_once()
+def dose_volumes(
+    dose: Path,
+    structures: Path,
+    out: Path,
+    *,
+    images: Path | None = None,
+    labels: Path | None = None,
+    organs: Path | None = None,
+    phase: str | None = None,
+    dose_measures: Sequence[str] = (),
+    title: str = "Dose-volume histograms",
+) -> tuple[list[OrganDose], list[DoseMeasure]]:
+    """Write ``dose.csv``, ``dvh.csv`` and a report for RTSTRUCT or SEG files, or label maps.
+
+    Returns:
+        The rows, and the measures that the report shows.
+    """
+    check_output_folder(out)
+    check_writable(out)
+    if scores := child(out, "cases.csv"):
+        raise VoxmixError(f"{scores}: holds scores, whose report would be replaced. Choose another output folder.")
+    for path in (structures, images):
+        if path and not path.exists():
+            raise VoxmixError(f"{path}: no such file or folder. Check the path.")
+    extras = Extras.read(out, dose, dose_measures)
+    doses = extras.doses
+    assert doses
+    private = set(doses.private)
+    if not holds_images(structures, skip=dose) and holds_dicom(structures):
+        require_libraries()
+        from .structure_sets import StructureSets  # label maps need no DICOM library
+
+        found = StructureSets(structures, images, organs, phase, dose, out)
+        cases = {case: _Case(partial(found.shapes, case), files) for case, files in found.cases.items()}
+        private |= found.export.private
+    elif organs:
+        raise VoxmixError(f"{organs}: matches DICOM structures, and these are label maps. Use --labels.")
+    else:
+        cases = _mask_cases(structures, labels, dose)
+    doses.pair({name: case.contours for name, case in cases.items()})
+    rows, notes = [], []
+    for name, case in progress(cases.items(), "dose"):
+        if grid := doses.read(name):
+            shapes, said = case.read()
+            notes += [f"{name}: {note}" for note in said]
+            rows += [OrganDose.of(("", name, key), Histogram(one, grid), extras.columns) for key, one in shapes.items()]
+    if not rows:
+        raise VoxmixError(" ".join(["there is no structure with a volume. Check STRUCTURES and --organs.", *notes[:2]]))
+    warn(notes := doses.notes(rows) + notes)
+    write_results(out, dose_tables(rows, extras.columns, by_set=False), {})
+    about = describe({"Dose": dose, "Structures": structures, "Organs file": organs}, private)
+    write_dose_page(out / PAGE, rows, extras.shown, about=about, title=title, notes=notes)
+    return rows, extras.shown
+
+
+def _mask_cases(source: Path, labels: Path | None, dose: Path) -> dict[str, _Case]:
+    found = locate_references(source)
+    described = read_label_description(labels) if labels else found.described()
+    masks = {case: path for case, path in labels_by_case(found.masks, skip=dose).items() if not path.samefile(dose)}
+    organs, _ = match_names(list(masks.values()), [], described.mask_names)
+    regions = dict(zip(own_values(described.regions), described.regions, strict=True))
+
+    def read(path: Path) -> tuple[dict[str, Shape], list[str]]:
+        mask = read_mask(path, organs)
+        values = label_values(mask, path, described.mask_names, labels or found.description)
+        names = regions or default_names(values) | mask.names | organs | described.labels
+        shapes = mask_shapes(mask, region_members(described.regions))
+        return {names[value]: one for value, one in shapes.items() if value != described.ignore}, list(mask.notes)
+
+    return {case: _Case(partial(read, path)) for case, path in masks.items()}

@@ -1,0 +1,93 @@
+"""Reading a file of pass levels."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..data.names import plain
+from ..errors import VoxmixError, some, unknown
+from ..files import read_yaml
+from ..metrics.dvh import DELTA, DoseMeasure, dose_measure
+from ..metrics.levels import Level
+from ..metrics.table import METRICS
+
+_EVERY_ORGAN = "all"
+_EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
+#: A volume alone says nothing of how well two contours agree.
+_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml")}
+
+
+class _Pairs(yaml.BaseLoader):
+    """Gives a mapping as a tuple of pairs, so that a key which is there twice is not lost."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return tuple(self.construct_pairs(node, deep))
+
+
+@dataclass(frozen=True)
+class PassLevels:
+    """A file's levels by organ, as it names them, and the dose measures that those need."""
+
+    path: Path
+    by_name: dict[str, dict[str, Level]]
+    dose_measures: list[DoseMeasure]
+
+    @classmethod
+    def read(cls, path: Path) -> "PassLevels":
+        content, levels = read_yaml(path, _Pairs), cls(path, {}, [])
+        if not content or not isinstance(content, tuple):
+            raise VoxmixError(f"{path}: holds no pass levels. {_EXAMPLE}")
+        for organ, entries in content:
+            if not (isinstance(organ, str) and entries and isinstance(entries, tuple)):
+                raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}")
+            if plain(organ) in map(plain, levels.by_name):
+                raise VoxmixError(f"{path}: '{organ}' is given twice. Keep one.")
+            own = levels.by_name[organ] = {}
+            for name, text in entries:
+                try:
+                    level = levels._level(str(name), str(text))
+                except VoxmixError as error:
+                    raise VoxmixError(f"{path}, {organ}: {error}") from None
+                if own.setdefault(level.key, level) is not level:
+                    raise VoxmixError(f"{path}, {organ}: {level.key} is given twice. Keep one.")
+        return levels
+
+    def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
+        """Each organ's levels, its own replacing those under ``all``; and what to say of names that match nothing."""
+        named = {plain(name): own for name, own in self.by_name.items()}
+        found = {one: list((named.get(_EVERY_ORGAN, {}) | named.get(plain(one), {})).values()) for one in organs}
+        notes = []
+        if strange := [name for name in self.by_name if plain(name) not in (_EVERY_ORGAN, *map(plain, organs))]:
+            notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 20)}.")
+        if lacking := [organ for organ, own in found.items() if not own]:
+            notes.append(f"There are no pass levels for {some(lacking)}.")
+        return found, notes
+
+    def _level(self, name: str, text: str) -> Level:
+        if key := _JUDGED.get(plain(name)):
+            metric = METRICS[key]
+            title, unit, at_least, signed = metric.title, metric.unit, metric.kind == "overlap", "error" in key
+        elif plain(name).startswith(plain(DELTA)):
+            self.dose_measures.append(measure := dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- ")))
+            key, title, unit, at_least, signed = DELTA + measure.key, f"Δ{measure.name}", measure.unit, False, True
+        elif not text and name.strip().isdigit():
+            raise VoxmixError(f"a number is cut in two by the comma before '{name}'. Use a decimal point.")
+        else:
+            try:
+                meant = DELTA + dose_measure(name).key
+            except VoxmixError:
+                raise unknown("measure", name, _JUDGED.values()) from None
+            raise VoxmixError(f"a level is for the difference from the reference's {name}. Write it as {meant}.")
+        try:
+            limit = float(text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed))
+        except ValueError:
+            limit = math.nan
+        if not (0 <= limit <= 1 if at_least else 0 <= limit < math.inf):
+            wanted = "from 0 to 1, such as 0.8" if at_least else f"of 0 {unit} or more, such as 2.5"
+            raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.")
+        relation = "≥ " if at_least else "within ±" if signed else "≤ "
+        return Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())

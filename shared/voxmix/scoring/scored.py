@@ -1,0 +1,122 @@
+"""One set of predictions with its scores, and the way back to each case's contours for pictures and dose."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..console import say
+from ..data.dose import Shape, voxel_samples
+from ..data.io import on_grid, read_image, read_mask
+from ..data.regions import Regions, own_values
+from ..data.volume import Volume, union
+from ..errors import VoxmixError
+from ..metrics.case import organ_boxes, without_ignored
+from ..metrics.table import OrganScore
+from ..report.overlay import Members, View
+from .grids import Placed, place, scan_grid
+
+if TYPE_CHECKING:
+    from ..dicom.contents import LabelFile
+
+#: The prediction's organs and the reference's, by label value.
+Shapes = tuple[dict[int, Shape], dict[int, Shape]]
+
+
+@dataclass(frozen=True)
+class CaseFiles:
+    """Where a case's label maps are, and its scan (one file, or one a channel) if there is one.
+
+    Attributes:
+        load: gives the prediction, the reference and any scan on one grid, where the files are not plain label maps.
+        organs: give their values to masks that come with names.
+        ignore: the reference's value for voxels that nobody has annotated.
+        contours, shapes: the case's RTSTRUCT and SEG files, and what then gives both sides' organs.
+    """
+
+    prediction: Path
+    reference: Path
+    images: tuple[Path, ...] = ()
+    load: Callable[[], tuple[Volume, Volume, Volume | None]] | None = None
+    organs: Mapping[int, str] = field(default_factory=dict)
+    ignore: int | None = None
+    contours: Sequence["LabelFile"] = ()
+    shapes: Callable[[], Shapes] | None = None
+
+    def read(self) -> tuple[Volume, Volume]:
+        """The prediction and the reference, each on its own grid."""
+        return read_mask(self.prediction, self.organs), read_mask(self.reference, self.organs)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """
+    Attributes:
+        notes: the warnings for the top of the report.
+        patients: the patient of each case for which that is known.
+        structures: for the ``"prediction"`` and the ``"reference"``, the names of each organ's DICOM structures.
+        private: what identifies the patients of DICOM files, and must stay out of the report.
+    """
+
+    scores: Sequence[OrganScore]
+    sources: Mapping[str, CaseFiles]
+    notes: Sequence[str] = ()
+    repair: str | None = None
+    regions: Regions | None = None
+    patients: Mapping[str, str] = field(default_factory=dict)
+    structures: Mapping[str, Mapping[str, Collection[str]]] = field(default_factory=dict)
+    private: Collection[str] = ()
+
+    @property
+    def members(self) -> Members:
+        return region_members(self.regions)
+
+    def shapes(self, case: str) -> Shapes:
+        files = self.sources[case]
+        if files.shapes:
+            return files.shapes()
+        placed = self._placed(files, *files.read())
+        prediction, reference = without_ignored(placed.prediction, placed.reference, files.ignore)
+        return mask_shapes(prediction, self.members), mask_shapes(reference, self.members)
+
+    def view(self, case: str) -> View:
+        """A case as it is drawn. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
+        files = self.sources[case]
+        if files.load:
+            return View(*files.load())
+        prediction, reference = files.read()
+        if files.images:
+            try:
+                scan = read_image(files.images[:1])
+                image = Volume(scan.array[0], scan.affine)
+                drawn = on_grid(reference, image, files.reference, files.images[0], self.repair)
+                return View(on_grid(prediction, image, files.prediction, files.images[0], self.repair), drawn, image)
+            except VoxmixError as error:
+                say(f"warning: drawing a case without its scan. {error}")
+        placed = self._placed(files, prediction, reference)
+        return View(placed.prediction, placed.reference, None, fault=bool(files.images))
+
+    def _placed(self, files: CaseFiles, prediction: Volume, reference: Volume) -> Placed:
+        return place(prediction, reference, scan_grid(files.images), (files.prediction, files.reference), self.repair)
+
+
+def region_members(regions: Regions | None) -> Members:
+    return dict(zip(own_values(regions), regions.values(), strict=True)) if regions else {}
+
+
+def mask_shapes(mask: Volume, members: Members | None = None) -> dict[int, Shape]:
+    """The organs of a label map or, with ``members``, its regions."""
+    boxes, shapes = organ_boxes(mask.array), {}
+    for label, values in (members or {value: [value] for value in boxes}).items():
+        if own := [boxes[value] for value in values if value in boxes]:
+            box = union(own)
+            shapes[label] = box_shape(np.isin(mask.array[box], list(values), kind="sort"), box, mask)
+    return shapes
+
+
+def box_shape(inside: np.ndarray, box: Sequence[slice], grid: Volume) -> Shape:
+    """The true voxels of a mask that fills the part ``box`` of ``grid``."""
+    return partial(voxel_samples, Volume(inside, grid.window([side.start for side in box], inside.shape).affine))
