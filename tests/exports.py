@@ -109,6 +109,29 @@ class Scan:
         return store(dataset, self.folder / name, uid.ImplicitVRLittleEndian)
 
 
+def write_dose(path, field, origin, shape=(21, 19), offsets=range(0, 42, 2), position="HFS", step=2.5, **attributes):
+    """An RTDOSE of ``field``, a function of LPS points. ``offsets`` run along the normal from ``origin``."""
+    across, down = np.reshape(POSITIONS[position], (2, 3)).astype(float)
+    height, row, column = np.meshgrid(offsets, *map(np.arange, shape[::-1]), indexing="ij")
+    points = np.stack([column * step, row * step * 1.2, height], -1) @ [across, down, np.cross(across, down)] + origin
+    dataset = item(
+        SOPClassUID=uid.RTDoseStorage,
+        SOPInstanceUID=uid.generate_uid(),
+        ImagePositionPatient=decimals(origin),
+        ImageOrientationPatient=decimals([across, down]),
+        PixelSpacing=decimals([step * 1.2, step]),
+        GridFrameOffsetVector=decimals(offsets),
+        DoseUnits="GY",
+        DoseType="PHYSICAL",
+        DoseSummationType="PLAN",
+        DoseGridScaling="0.002",
+    )
+    stored = np.rint(field(points) / 0.002).astype(np.uint16)
+    dataset.set_pixel_data(stored, "MONOCHROME2", 16, generate_instance_uid=False)
+    dataset.update(attributes)
+    return store(dataset, path)
+
+
 def blank(folder, *keywords, filler=""):
     """Empty these attributes at every depth of every file, as an anonymiser does."""
     for path in filter(Path.is_file, folder.rglob("*")):

@@ -49,7 +49,7 @@ def test_a_layout_scores_as_the_clean_one_on_either_side(tmp_path, score, capsys
     table = score(pred, write_layout(data, layout))
     assert "without its scan" not in capsys.readouterr().err
     assert "cube" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
-    monkeypatch.setattr("voxmix.scoring.output.write_score_page", lambda *_, **__: None)
+    monkeypatch.setattr("voxmix.scoring.output._examples", lambda *_: [])
     assert same(table, score(pred, clean))
     truth = blobs(0)[1] == 1
     assert float(table[0]["dice"]) == pytest.approx((truth & np.roll(truth, 2, axis=0)).sum() / truth.sum())
@@ -104,7 +104,7 @@ def stored(random, path, array, affine):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_score_does_not_change_with_cropping_padding_or_axis_order(tmp_path, score, monkeypatch, seed):
-    monkeypatch.setattr("voxmix.scoring.output.write_score_page", lambda *_, **__: None)
+    monkeypatch.setattr("voxmix.scoring.output._examples", lambda *_: [])
     random, with_scans = np.random.default_rng(seed), seed % 2
     axes = Rotation.from_rotvec(random.uniform(-0.3, 0.3, 3)).as_matrix() * random.uniform(0.5, 4, 3)
     affine, shape, masks = nib.affines.from_matvec(axes, random.uniform(-200, 200, 3)), random.integers(14, 22, 3), {}

@@ -30,6 +30,22 @@ def test_added_path_is_the_outline_that_has_to_be_drawn():
     assert score(block((2, 17)), block(), tolerance_mm=0, organ_tolerances={1: 5}).added_path_mm == 0
 
 
+@pytest.mark.parametrize("axes", ["RAS", "IPL", "AIR"])
+def test_another_convention_for_the_ends_shows_as_length_errors_alone(axes):
+    longer, drawn = (Volume(block(slices=slices), AFFINE).oriented(axes) for slices in ((0, 4), (2, 5)))
+    found = score(longer.array, drawn.array, drawn.affine)
+    assert (found.shared_dice, found.shared_hd95_mm, found.cranial_error_mm, found.caudal_error_mm) == (1, 0, -3, 6)
+    assert found.dice == pytest.approx(4 / 7)
+
+
+def test_a_mistake_stays_on_the_shared_slices():
+    found = score(block((2, 17), (0, 8)), block())
+    assert (found.shared_dice, found.shared_hd95_mm) == (0.8, 5)
+    apart, missed = score(block(slices=(6, 8)), block()), score(0 * block(), block())
+    assert (apart.shared_dice, apart.shared_hd95_mm, apart.cranial_error_mm) == (0, missed.hd95_mm, 9)
+    assert (missed.shared_dice, missed.cranial_error_mm, missed.caudal_error_mm) == (0, None, None)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_neither_measure_depends_on_the_axis_order(seed):
     random = np.random.default_rng(seed)

@@ -17,6 +17,8 @@ def test_overlays_are_radiological_and_in_millimetres(axes):
     mask = Volume(array, np.diag([1.0, 2, 3, 1])).oriented(axes)
     panels = overlay_figure(mask, mask, None, {1: "red"}).axes
     assert ["".join(text.get_text() for text in panel.texts[:3]) for panel in panels] == ["RLA", "RLS", "APS"]
+    cuts = [float(panel.texts[3].get_text().split()[3]) for panel in panels]  # z, y and x, in DICOM's LPS
+    assert 18 <= cuts[0] <= 24 and -34 <= cuts[1] <= -28 and -17 <= cuts[2] <= -14
     # (left, top, width, height): the organ lies next to the letters R, A and S.
     for panel, bounds in zip(panels, [(2, 4, 4, 8), (2, 3, 4, 9), (4, 3, 8, 9)], strict=True):
         assert panel.collections[-1].get_paths()[0].get_extents().bounds == pytest.approx(bounds)

@@ -30,7 +30,8 @@ class Dose:
 
     def at(self, points: np.ndarray) -> np.ndarray:
         """The dose at points in RAS millimetres, trilinearly. Over half a voxel past the outer centres it is NaN."""
-        indices = apply_affine(np.linalg.inv(self.volume.affine), points).T
+        to_index = np.linalg.inv(self.volume.affine)
+        indices = to_index[:3, :3] @ points.T + to_index[:3, 3:]
         if (heights := self.heights) is not None:
             ends = 2 * heights[[0, -1]] - heights[[1, -2]]
             indices[2] = np.interp(indices[2], [ends[0], *heights, ends[1]], np.arange(-1, len(heights) + 1))
@@ -53,7 +54,8 @@ Shape = Callable[[Dose], Samples]
 
 def scatter(first: int, count: int) -> np.ndarray:
     """``count`` points of an endless sequence that fills the unit cube evenly."""
-    return (0.5 + np.arange(first, first + count)[:, None] * _STRIDES) % 1
+    points = 0.5 + _STRIDES[:, None] * np.arange(first, first + count)
+    return (points - np.floor(points)).T
 
 
 def voxel_samples(mask: Volume, dose: Dose) -> Samples:

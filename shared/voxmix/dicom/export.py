@@ -55,9 +55,8 @@ def read_files(paths: Iterable[Path], *, phase: str | None = None, dose: Path | 
         kinds = some((f"{count} {kind}" for kind, count in survey.others.most_common()), 10)
         say(f"note: DICOM files that are neither CT, MR or PET slices nor contours are left out: {kinds}.")
     if unused := [path for path in export.doses if not (dose and path.resolve().is_relative_to(dose.resolve()))]:
-        say(
-            f"note: {len(unused)} RT Dose file(s) are not used. 'voxmix dvh' reads them, and so does --dose in scoring."
-        )
+        why = "They lie outside the dose's path." if dose else "'voxmix dvh' reads them, and so does --dose in scoring."
+        say(f"note: {len(unused)} RT Dose file(s) are not used. {why}")
     if phase is not None and not any(series.phases for series in export.series.values()):
         say("warning: --phase changes nothing, since no series holds several phases. Each series is a case.")
     return export

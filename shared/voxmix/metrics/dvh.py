@@ -23,7 +23,7 @@ class Histogram:
     def __init__(self, shape: Shape, dose: Dose) -> None:
         top = max(float(dose.volume.array.max()), 1e-3)
         self._width = 10.0 ** math.ceil(math.log10(top / 2e5))  # 1 mGy for a plan of 20 to 200 Gy
-        self.curve_step_gy = next(self._width * bins for bins in (50, 100, 200, 500) if top <= self._width * bins * 500)
+        self._stride = next(bins for bins in (50, 100, 200, 500) if top <= self._width * bins * 500)  # of the curve
         bins = np.zeros(round(top / self._width) + 2)
         self.volume_cc, self.outside_cc, self.lowest, self.highest, total = 0.0, 0.0, math.inf, 0.0, 0.0
         for points, cc in shape(dose):
@@ -49,10 +49,13 @@ class Histogram:
         return float(self._at_least[min(round(gy / self._width), len(self._at_least) - 1)])
 
     def curve(self) -> np.ndarray:
-        """Rows of a dose and the percentage of the volume that gets at least that, until none does."""
-        levels = np.arange(int(self.highest / self.curve_step_gy + 1e-3) + 2 if self.covered_cc else 0)
-        doses = levels * self.curve_step_gy
-        return np.column_stack([doses, [100 * self.volume_at(gy) / self.covered_cc for gy in doses]])
+        """Rows of a dose and the percentage of the volume that gets at least that. A plateau has only its ends."""
+        if not self.covered_cc:
+            return np.empty((0, 2))
+        levels = np.arange(int(self.highest / self._width + 1) // self._stride + 2) * self._stride
+        shares = 100 * self._at_least.take(levels, mode="clip") / self.covered_cc
+        changes = np.diff(shares, prepend=-1, append=-1) != 0
+        return np.column_stack([levels * self._width, shares])[changes[1:] | changes[:-1]]
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,7 @@ def _plot(rows: Sequence[OrganDose]) -> Plot:
     lines = []
     for row in rows:
         points = (row.curve * [WIDTH / ticks[-1], -HEIGHT / 100] + [0, HEIGHT]).round(1)
-        level = np.diff(points[:, 1], prepend=-1, append=-1) == 0
-        lines.append((row, "M" + " ".join(f"{x:g},{y:g}" for x, y in points[~(level[1:] & level[:-1])])))
+        lines.append((row, "M" + " ".join(f"{x:g},{y:g}" for x, y in points.tolist())))
     return Plot(rows[0].case, {round(WIDTH * tick / ticks[-1], 1): float(tick) for tick in ticks}, lines)
 
 

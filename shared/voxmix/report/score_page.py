@@ -64,11 +64,12 @@ class Findings:
         for baseline, name in dict.fromkeys((test.baseline, test.set) for test in self.tests):
             own = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]
             for winner, loser, verdict in ((name, baseline, "better"), (baseline, name, "worse")):
-                wins = {
-                    key: [one.organ for one in own if (one.metric, one.verdict) == (key, verdict)] for key in TESTED
-                }
-                if parts := [f"{_title(key)} ({_organs(organs)})" for key, organs in wins.items() if organs]:
-                    sentences.append(f"{winner} is better than {loser} in {'; '.join(parts)}.")
+                wins = [test for test in own if test.verdict == verdict]
+                if overall := [_title(test.metric) for test in wins if test.organ == MEAN]:
+                    sentences.append(f"On average over organs, {winner} is better than {loser} in {listed(overall)}.")
+                organs = {key: [one.organ for one in wins if one.metric == key and one.organ != MEAN] for key in TESTED}
+                if parts := [f"in {_title(key)} for {listed(names, 6)}" for key, names in organs.items() if names]:
+                    sentences.append(f"By organ, {winner} is better than {loser} {'; '.join(parts)}.")
             if not any(test.verdict in ("better", "worse") for test in own):
                 sentences.append(f"No difference between {baseline} and {name} was shown. More patients may show one.")
         return sentences
@@ -94,10 +95,6 @@ class Findings:
 
 def _title(key: str) -> str:
     return METRICS[key].name if key in METRICS else "the error in Dmean"
-
-
-def _organs(organs: Sequence[str]) -> str:
-    return listed(("the mean over organs" if organ == MEAN else organ for organ in organs), 6)
 
 
 @dataclass(frozen=True)
@@ -183,9 +180,8 @@ def _pass_counts(checks: Sequence[Check]) -> dict[str, dict[str, dict[str, Count
     """By organ, level and set. An organ with several levels has one more row, for all of them together."""
     found: dict[str, dict[str, dict[str, Counter[bool | None]]]] = {}
     for check in checks:
-        found.setdefault(check.organ, {}).setdefault(check.level.text, {}).setdefault(check.set, Counter())[
-            check.passed
-        ] += 1
+        by_set = found.setdefault(check.organ, {}).setdefault(check.level.text, {})
+        by_set.setdefault(check.set, Counter())[check.passed] += 1
     for (name, _, organ), passed in contour_results(checks).items():
         if len(found[organ]) > 1:
             found[organ].setdefault("All levels", {}).setdefault(name, Counter())[passed] += 1
@@ -201,11 +197,10 @@ def _reference_doses(findings: Findings) -> dict[str, dict[str, float | None]]:
     rows: dict[str, list[OrganDose]] = {}
     for row in (row for row in findings.doses if row.set == REFERENCE):
         rows.setdefault(row.organ, []).append(row)
-    return {
-        organ: {
-            one.key: fmean(found) if (found := [v for row in own if (v := row.values[one.key]) is not None]) else None
-            for one in findings.dose_measures
-        }
-        | {"n": len(own)}
-        for organ, own in rows.items()
-    }
+
+    def mean(own: Sequence[OrganDose], key: str) -> float | None:
+        found = [value for row in own if (value := row.values[key]) is not None]
+        return fmean(found) if found else None
+
+    keys = [one.key for one in findings.dose_measures]
+    return {organ: {"n": len(own), **{key: mean(own, key) for key in keys}} for organ, own in rows.items()}

@@ -166,6 +166,6 @@ class Doses:
             )
             notes.append(
                 f"{len(cut)} structure(s) leave the dose grid, and their doses are of the part inside it: "
-                f"{some(named_cut)}."
+                f"{some(named_cut, 3)}."
             )
         return notes

@@ -30,10 +30,13 @@ class _Pairs(yaml.BaseLoader):
 
 @dataclass(frozen=True)
 class PassLevels:
-    """A file's levels by organ, as it names them, and the dose measures that those need."""
+    """A file's levels by organ, as it names them, and the dose measures that those need.
+
+    A level that is ``None`` waives the one that all organs have.
+    """
 
     path: Path
-    by_name: dict[str, dict[str, Level]]
+    by_name: dict[str, dict[str, Level | None]]
     dose_measures: list[DoseMeasure]
 
     @classmethod
@@ -49,25 +52,27 @@ class PassLevels:
             own = levels.by_name[organ] = {}
             for name, text in entries:
                 try:
-                    level = levels._level(str(name), str(text))
+                    key, level = levels._level(str(name), str(text))
                 except VoxmixError as error:
                     raise VoxmixError(f"{path}, {organ}: {error}") from None
-                if own.setdefault(level.key, level) is not level:
-                    raise VoxmixError(f"{path}, {organ}: {level.key} is given twice. Keep one.")
+                if key in own:
+                    raise VoxmixError(f"{path}, {organ}: {key} is given twice. Keep one.")
+                own[key] = level
         return levels
 
     def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
         """Each organ's levels, its own replacing those under ``all``; and what to say of names that match nothing."""
         named = {plain(name): own for name, own in self.by_name.items()}
-        found = {one: list((named.get(_EVERY_ORGAN, {}) | named.get(plain(one), {})).values()) for one in organs}
+        merged = {organ: named.get(_EVERY_ORGAN, {}) | named.get(plain(organ), {}) for organ in organs}
+        found = {organ: list(filter(None, own.values())) for organ, own in merged.items()}
         notes = []
         if strange := [name for name in self.by_name if plain(name) not in (_EVERY_ORGAN, *map(plain, organs))]:
-            notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 20)}.")
+            notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 10)}.")
         if lacking := [organ for organ, own in found.items() if not own]:
             notes.append(f"There are no pass levels for {some(lacking)}.")
         return found, notes
 
-    def _level(self, name: str, text: str) -> Level:
+    def _level(self, name: str, text: str) -> tuple[str, Level | None]:
         if key := _JUDGED.get(plain(name)):
             metric = METRICS[key]
             title, unit, at_least, signed = metric.title, metric.unit, metric.kind == "overlap", "error" in key
@@ -82,6 +87,8 @@ class PassLevels:
             except VoxmixError:
                 raise unknown("measure", name, _JUDGED.values()) from None
             raise VoxmixError(f"a level is for the difference from the reference's {name}. Write it as {meant}.")
+        if plain(text) in ("none", "null"):
+            return key, None
         try:
             limit = float(text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed))
         except ValueError:
@@ -90,4 +97,4 @@ class PassLevels:
             wanted = "from 0 to 1, such as 0.8" if at_least else f"of 0 {unit} or more, such as 2.5"
             raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.")
         relation = "≥ " if at_least else "within ±" if signed else "≤ "
-        return Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
+        return key, Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
