@@ -58,8 +58,9 @@ class Findings:
     def conclusions(self) -> list[str]:
         """What the paired tests show, in sentences."""
         if self.tests and all(test.verdict == "too few patients" for test in self.tests):
-            count = counted(max(test.n for test in self.tests), "patient")
-            return [f"With {count}, no test can show that one set is better. That takes 6 patients at the very least."]
+            pairs, count = math.comb(len(self.scores), 2), counted(max(test.n for test in self.tests), "patient")
+            needed = math.floor(math.log2(2 * pairs / ALPHA)) + 1
+            return [f"With {count}, no test can show that one set is better. That takes at least {needed} patients."]
         sentences = []
         for baseline, name in dict.fromkeys((test.baseline, test.set) for test in self.tests):
             own = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]

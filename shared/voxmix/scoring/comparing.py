@@ -17,6 +17,10 @@ from .pairing import is_dicom_side, locate_references
 from .scored import Scored
 
 MAX_SETS, MAX_NAME = 12, 40
+_AS_A_MAP = (
+    "A label map is scored against the references as one label map, in which overlaps go to the earlier organ. "
+    "DICOM contours are scored against each whole organ."
+)
 
 
 @said_once()
@@ -55,6 +59,8 @@ def compare_folders(
             sets[name] = measure_folders(path, references, out, extras, tolerance_mm=tolerance_mm, **options)
         except VoxmixError as error:
             raise VoxmixError(f"{name}: {error}") from None
+        if sets[name].structures.get("reference") and not sets[name].structures["prediction"]:
+            sets[name] = replace(sets[name], notes=[*sets[name].notes, _AS_A_MAP])
         warn(sets[name].notes, name)
     _check_alike(sets)
     if masks.is_file() and all(len(one.sources) == 1 for one in sets.values()):

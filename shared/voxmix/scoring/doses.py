@@ -28,13 +28,14 @@ class Doses:
     """The RTDOSE files and dose images at or under ``source``. Building it reads the headers.
 
     Attributes:
+        images: the dose images.
         private: what identifies the patients of its DICOM files.
     """
 
     def __init__(self, source: Path, out: Path) -> None:
         if not source.exists():
             raise VoxmixError(f"{source}: no such file or folder. Check the path of the dose.")
-        self.source, self._images = source, [path for path in walk(source, skip=out) if stem(path)]
+        self.source, self.images = source, [path for path in walk(source, skip=out) if stem(path)]
         self._files: dict[Path, DoseFile] = {}
         self._places: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._chosen: dict[str, Path] = {}
@@ -43,7 +44,7 @@ class Doses:
         self.private: set[str] = set()
         if paths := list(dicom_files(source, skip=out)):
             self._survey(paths, out)
-        if not (self._images or self._files):
+        if not (self.images or self._files):
             raise VoxmixError(
                 "the dose's path holds neither an RTDOSE nor a dose image (NIfTI, NRRD or MHA). Check it."
             )
@@ -73,10 +74,12 @@ class Doses:
             VoxmixError: if no case has one dose that can be used.
         """
         for case, contours in cases.items():
+            if case in self._chosen:  # for another set of contours
+                continue
             places = {(frame, file.patient) for file in contours for frame in file.frames}
             places = places or self._places[case.partition("_phase")[0]]
             self._choose(case, self._candidates(case, places, alone=len(cases) == 1))
-        if not self._chosen.keys() & cases.keys():
+        if not self._chosen:
             raise VoxmixError(
                 next((f"{case}: {reason}" for case, reason in self._refusals.items()), None)
                 or f"no dose belongs to {some(cases, 3)}. An RTDOSE must have the frame of reference and the patient "
@@ -98,7 +101,7 @@ class Doses:
                 for frame, patient in places
             )
 
-        return [*filter(has_name, self._images), *(path for path, file in self._files.items() if belongs(file))]
+        return [*filter(has_name, self.images), *(path for path, file in self._files.items() if belongs(file))]
 
     def _choose(self, case: str, paths: Sequence[Path]) -> None:
         faults = {path: file.fault for path in paths if (file := self._files.get(path)) and file.fault}
@@ -124,8 +127,6 @@ class Doses:
             )
         elif faults:
             self._refusals[case] = next(f"{named(path)} {fault}." for path, fault in faults.items())
-        else:
-            self._note(case, "have no dose, and are NOT in the dose tables")
 
     def _note(self, case: str, finding: str) -> None:
         self._findings[finding][case] = None
@@ -133,6 +134,8 @@ class Doses:
     def read(self, case: str) -> Dose | None:
         """The dose that :meth:`pair` chose."""
         if (path := self._chosen.get(case)) is None:
+            if case not in self._refusals:
+                self._note(case, "have no dose, and are NOT in the dose tables")
             return None
         if path in self._files:
             from ..dicom.rtdose import read_rtdose
@@ -157,8 +160,8 @@ class Doses:
             )
         notes = [f"{case} is NOT in the dose tables: {reason}" for case, reason in self._refusals.items()]
         notes += [f"{len(cases)} case(s) {finding}: {some(cases)}." for finding, cases in self._findings.items()]
-        if unused := len(self._images) + len(self._files) - len(set(self._chosen.values())):
-            notes.append(f"{unused} of the {len(self._images) + len(self._files)} dose file(s) are not used.")
+        if unused := len(self.images) + len(self._files) - len(set(self._chosen.values())):
+            notes.append(f"{unused} of the {len(self.images) + len(self._files)} dose file(s) are not used.")
         if cut := [row for row in rows if row.outside_percent >= _OUTSIDE_PERCENT]:
             named_cut = (
                 f"{row.organ} of {row.case} ({f'{row.set}, ' if row.set else ''}{row.outside_percent:.3g}% outside)"

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 from ..console import progress, said_once
 from ..data.description import default_names, read_label_description
 from ..data.dose import Shape
-from ..data.io import read_mask
-from ..data.listing import child
+from ..data.io import read_mask, stem
+from ..data.listing import walk
 from ..data.regions import own_values
-from ..data.scans import holds_images
 from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..files import check_writable
@@ -56,10 +55,8 @@ def dose_volumes(
     Returns:
         The rows, and the measures that the report shows.
     """
-    check_output_folder(out)
+    check_output_folder(out, dose_alone=True)
     check_writable(out)
-    if scores := child(out, "cases.csv"):
-        raise VoxmixError(f"{scores}: holds scores, whose report would be replaced. Choose another output folder.")
     for path in (structures, images):
         if path and not path.exists():
             raise VoxmixError(f"{path}: no such file or folder. Check the path.")
@@ -67,7 +64,10 @@ def dose_volumes(
     doses = extras.doses
     assert doses
     private = set(doses.private)
-    if not holds_images(structures, skip=dose) and holds_dicom(structures):
+    own = set(map(Path.resolve, doses.images))  # a dose image may lie among the structures
+    if not any(stem(path) and path.resolve() not in own for path in walk(structures, skip=out)):
+        if not holds_dicom(structures):
+            raise VoxmixError(f"{structures}: holds no RTSTRUCT, SEG or label map apart from DOSE. Check both paths.")
         require_libraries()
         from .structure_sets import StructureSets  # label maps need no DICOM library
 

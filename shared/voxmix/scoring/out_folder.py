@@ -55,21 +55,26 @@ def _results(out: Path) -> dict[Path, bool]:
     return {path: _is_ours(path, name) for path, name in named.items()}
 
 
-def check_output_folder(out: Path) -> None:
-    """Refuse a folder in which the scores would replace anything but earlier scores."""
+def check_output_folder(out: Path, *, dose_alone: bool = False) -> None:
+    """Refuse a folder in which the scores would replace anything but earlier scores.
+
+    The results of ``voxmix dvh``, which are ``dose_alone``, likewise replace only their own kind.
+    """
     if blocker := next((path for path in (out / PICTURES, out, *out.parents) if path.is_file()), None):
         raise VoxmixError(f"{blocker}: is a file, so the scores cannot go into it. Name a folder.")
     for path in (path for path, ours in _results(out).items() if not ours):
         kinds = {"summary.csv": "voxmix's summary", PAGE: "voxmix's report"}
         kind = kinds.get(path.name.lower(), "a table" if path.suffix.lower() == ".csv" else "a picture")
         raise VoxmixError(f"{path}: is not {kind} of scores and would be overwritten. Choose another output folder.")
+    if child(out, "cases.csv") if dose_alone else (child(out, "dose.csv") and not child(out, "cases.csv")):
+        raise VoxmixError(f"{out}: holds the results of another command, which would be lost. Choose another folder.")
     if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")) or find_kits(out):
         raise VoxmixError(f"{out}: is a data set, where cases.csv lists the patients. Choose another output folder.")
 
 
 def write_results(out: Path, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> None:
     """Write these files, and remove those of an earlier run that would no longer match them."""
-    check_output_folder(out)
+    check_output_folder(out, dose_alone="cases.csv" not in tables)
     for name, (columns, rows) in tables.items():
         write_csv(out / name, columns, rows)
     for name, picture in pictures.items():
