@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import os
-import re
 import sys
 import tempfile
 from importlib.metadata import version
@@ -19,6 +18,8 @@ from typing import Any
 import nibabel
 import numpy as np
 import torch
+
+from voxmix.nnunet.checkpoint import their_name
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
@@ -116,24 +117,6 @@ def plans_for(work: Path, facts: dict[str, Any], classes: int, axes: str) -> tup
     return rows, architectures
 
 
-def their_name(name: str, residual: bool, stages: int) -> str:
-    """nnU-Net's name for a weight of PlannedUNet."""
-    rules: dict[str, Any] = {
-        r"^decoder\.(\d+)\.up": r"decoder.transpconvs.\1",
-        r"^decoder\.(\d+)\.blocks": r"decoder.stages.\1.convs",
-        r"^heads\.(\d+)": lambda m: f"decoder.seg_layers.{stages - 2 - int(m[1])}",
-    }
-    if residual:
-        rules[r"^encoder\.0\.0"] = "encoder.stem.convs.0"
-        rules[r"^encoder\.(\d+)\.(\d+)"] = lambda m: f"encoder.stages.{m[1]}.blocks.{int(m[2]) - (m[1] == '0')}"
-        rules |= {"first": "conv1", "second": "conv2", "project": "skip.1"}
-    else:
-        rules[r"^encoder\.(\d+)"] = r"encoder.stages.\1.0.convs"
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def outputs_of(architecture: dict[str, Any], arguments: dict[str, Any]) -> list[list[float]]:
     """Some logits of each head of nnU-Net's network, when it has the weights of ours."""
     ours, image = probe(arguments)
@@ -147,7 +130,7 @@ def outputs_of(architecture: dict[str, Any], arguments: dict[str, Any]) -> list[
         "n_conv_per_stage_decoder": arguments["decoder_blocks"],
     }
     theirs = build(architecture | {"arch_kwargs": architecture["arch_kwargs"] | sizes}, 2, 3)
-    weights = {their_name(name, residual, stages): weight for name, weight in ours.state_dict().items()}
+    weights = {their_name(name, residual, ours): weight for name, weight in ours.state_dict().items()}
     with torch.no_grad():
         for name, parameter in theirs.named_parameters():
             parameter.copy_(weights.pop(name))

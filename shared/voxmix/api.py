@@ -17,6 +17,7 @@ from .data.arrays import as_mask, as_scan
 from .data.description import default_names
 from .data.volume import Volume
 from .errors import VoxmixError, some
+from .infer.focus import aim, narrowed
 from .infer.postprocess import sparing
 from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
 from .infer.saving import doubts
@@ -61,7 +62,7 @@ class Model:
 
     def __init__(self, bundle: PathLike, **settings: Any) -> None:
         self.folder = find_trained(Path(bundle))
-        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble"}]:
+        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble", "organs", "locator"}]:
             raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
         self._config = config = open_config(self.folder, "inference", settings)
         with plain_errors():
@@ -74,7 +75,7 @@ class Model:
             config.get("other_members").members  # noqa: B018  # refuses bundles that do not agree
             if self._settings.compile:
                 self.network.compile()
-        self.labels: dict[int, str] = self._plan.labels
+        self.labels: dict[int, str] = narrowed(self._plan, self._settings.organs).labels
 
     def predict(
         self,
@@ -109,6 +110,7 @@ class Model:
         with plain_errors(), torch.no_grad():
             inferer, postprocessing = config.get("inferer"), _without(config.get("postprocessing"), SaveImaged)
             item = _without(config.get("preprocessing"), () if from_files else LoadImageAsScand)(item)
+            aim(inferer, item)
             with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
                 image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
                 item["pred"] = inferer(image, self.network, **sparing(inferer, postprocessing, item))[0]

@@ -13,8 +13,10 @@ from ..data.plan import Plan
 from ..data.resample import apply_matrices, axis_matrices
 from ..errors import VoxmixError
 from ..infer import Search, SlidingWindows
+from ..infer.focus import aim
 from ..infer.leading import Leading, Scores, blocks, on_host, turned
 from ..infer.locating import whole
+from ..infer.logits import mixed
 from ..infer.postprocess import ToScanGridd, sparing
 from ..infer.preprocess import ToPlanGridd, as_tensor
 from ..settings.source import RunConfig
@@ -31,19 +33,19 @@ def add_search(inferer: Any, settings: Settings) -> None:
         inferer.search = Search(settings.config.get("plan"), settings.search, settings.bundle_root / LOCATOR)
 
 
-def member_config(folder: Path, settings: Settings, device: str | torch.device) -> RunConfig:
+def member_config(folder: Path, settings: Settings, device: str | torch.device, **own: Any) -> RunConfig:
     """Another bundle's inference config, set to cover a scan as ``settings`` say."""
     shared: dict[str, Any] = {
         name: settings.values[name] for name in ("search", "mirror", "overlap") if name in settings.values
     }
-    return open_config(folder, "inference", {"device": device, **shared})
+    return open_config(folder, "inference", {"device": device, **shared, **own})
 
 
 class Member:
     """Another bundle's network, plan and inferer, built from its own inference config."""
 
-    def __init__(self, folder: Path, settings: Settings, device: torch.device) -> None:
-        config = member_config(folder, settings, device)
+    def __init__(self, folder: Path, settings: Settings, device: torch.device, **own: Any) -> None:
+        config = member_config(folder, settings, device, **own)
         self.plan, self.inferer, self.network = map(config.get, ("plan", "inferer", "network"))
         self.device, self.amp, self.amp_dtype = torch.device(device), settings.amp, getattr(torch, settings.amp_dtype)
         add_search(self.inferer, config.get("settings"))
@@ -51,10 +53,14 @@ class Member:
 
     @torch.no_grad()
     def __call__(self, data: Mapping[str, Any]) -> Scores:
-        item = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
+        """The probabilities on its own grid, turned to the axes of the item's ``trace``."""
+        same = self.plan.logits and self.plan == data.get("plan") and "image" in data  # as nnU-Net's folds are
+        item = data if same else ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
+        aim(self.inferer, item)
         image, options = item["image"][None].to(self.device), sparing(self.inferer, ToScanGridd(self.plan), item)
         with torch.autocast("cuda", self.amp_dtype, enabled=self.amp and self.device.type == "cuda"):
-            return on_host(self.inferer(image, self.network, **options)[0])
+            scores = on_host(self.inferer(image, self.network, **options)[0])
+        return turned(scores, item["trace"].axes, data["trace"].axes)
 
 
 class AverageEnsembled(MapTransform):
@@ -87,6 +93,11 @@ class AverageEnsembled(MapTransform):
                     f"{folder}: has other organs or channels than {self.settings.bundle_root}. "
                     "An ensemble's bundles must agree in both."
                 )
+            if self.plan.regions and member.plan.painted != self.plan.painted:
+                raise VoxmixError(
+                    f"{folder}: turns regions into labels in another way than {self.settings.bundle_root}. "
+                    "Average nnU-Net's models of regions only with each other."
+                )
         return members
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,13 +105,19 @@ class AverageEnsembled(MapTransform):
             return dict(data)
         mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
         for count, member in enumerate(self.members, start=1):
-            _include(mean, count, turned(member(data), member.plan.axes, self.plan.axes), data["trace"].spacing)
+            painted = self.plan.painted if count <= len(self.folds) else None
+            _include(mean, count, member(data), data["trace"].spacing, painted)
         return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean)}
 
 
-def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float]) -> None:
+def _include(
+    mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None
+) -> None:
     """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another."""
     matrices = axis_matrices(theirs.shape[1:], mean.shape[1:], spacing, order=1)
     for target, source, cut in blocks(matrices, whole(mean.shape[1:])):
         resampled = np.stack([apply_matrices(channel, cut) for channel in theirs[:, *source]])
-        mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)
+        if painted is None:
+            mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)
+        else:  # nnU-Net's folds, which share a grid
+            mean[:, *target] = mixed(mean, count, theirs, target, painted)

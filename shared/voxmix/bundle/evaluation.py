@@ -12,7 +12,7 @@ from ..infer.up_to_date import is_current
 from ..metrics.summary import summary_table
 from ..scoring.output import CaseFiles, check_output_folder, write_scores
 from ..store.folds import listed_folds
-from ..store.record import read_record
+from ..store.record import UNKNOWN_SCANS, read_record
 from .cohort import Cohort, Items
 from .ensemble import AverageEnsembled, add_search
 from .guard import check_config
@@ -79,6 +79,7 @@ class Evaluation:
         if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
             split = ", or the split does not hold them out" * bool(self.settings.splits)
             notes.append(f"{left_out} cases are left out, because the model was trained on those patients{split}.")
+        notes += [UNKNOWN_SCANS] * (not read_record(self.settings.bundle_root).knows_its_scans)
         notes += ignored_notes(map(self.cases.surveyor, cases))
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")

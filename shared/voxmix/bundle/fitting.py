@@ -34,7 +34,7 @@ def choose_plan(
             raise VoxmixError(
                 f"{settings.pretrained}: has seen no labels, so it has no plan to keep. Omit --keep_plan."
             )
-        kept = Plan(**record.plan) if record else stored
+        kept = replace(Plan(**record.plan), logits=False, clean_up=()) if record else stored
         for name in ("spacing", "patch_size"):
             given, own = settings.given.get(name, "auto"), getattr(kept, name)
             if given != "auto" and not np.allclose(given, own, rtol=1e-3):
@@ -74,6 +74,10 @@ def choose_plan(
         normalise=settings.normalise or "standard",
         multiple=multiple,
     )
+    if (record := settings.pretraining) and any(
+        axis not in "SAR" or record.plan.get("nnunet") for axis in record.plan["axes"]
+    ):
+        plan = plan.facing(record.plan["axes"])  # weights that began in nnU-Net know only its axes
     if settings.own_slices:
         if plan.patch_size[0] != 1:
             raise VoxmixError(f"own_slices needs patches of one slice, not of {plan.patch_size}. Set patch_size.")

@@ -19,7 +19,7 @@ from ..settings.networks import NETWORKS, PRETRAINER, SEGMENTERS
 from ..settings.table import MIXING
 from ..store.catalog import WEIGHTS
 from ..store.departures import same_config
-from ..store.record import Record, read_record
+from ..store.record import UNKNOWN_SCANS, Record, read_record
 from ..train.swin_weights import read_swin_encoder
 from ..train.transfer import freeze_encoder, rescale_stem, transfer_weights
 from ..weights import load_tensors
@@ -86,6 +86,8 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         old, config = read_record(source), settings.config.written
         _require_kin(source, lineage_of(old), lineage(variant, config), config["variant"] == PRETRAINER)
         weights, then = load_tensors(source / WEIGHTS), Plan(**old.plan)
+        if not old.knows_its_scans:
+            say(f"note: {source}: {UNKNOWN_SCANS}")
         if old.self_supervised or old.variant in NETWORKS:
             _require_heads(source, old, settings)
         if old.self_supervised:  # the tasks' heads stay behind

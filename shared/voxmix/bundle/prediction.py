@@ -22,6 +22,7 @@ from ..store.fingerprint import fingerprint
 from ..store.record import RECORD, read_record
 from .dicom_scans import DicomScans
 from .ensemble import add_search, member_config
+from .focusing import add_focus
 from .guard import check_config
 from .settings import Settings
 
@@ -45,6 +46,7 @@ def require_usable(settings: Settings, trained: bool) -> None:
         if settings.ablate != then:
             raise VoxmixError(f"{settings.bundle_root}: was trained with ablate {then}. Leave ablate out.")
     add_search(settings.config.get("inferer"), settings)
+    add_focus(settings)
 
 
 def training_facts(bundle: Path) -> dict[str, Any]:

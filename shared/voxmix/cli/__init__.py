@@ -11,6 +11,7 @@ from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
+COMMANDS += ("import-nnunet",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

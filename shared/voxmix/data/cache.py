@@ -59,7 +59,7 @@ class Cache:
 
     def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
         self.plan, self.surveyor = plan, surveyor
-        nonzero = ["nonzero"] * plan.nonzero + ["own slices"] * plan.own_slices
+        nonzero = ["nonzero"] * plan.nonzero + ["own slices"] * plan.own_slices + [str(plan.nnunet)] * bool(plan.nnunet)
         self.folder = folder / digest(
             CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero, *plan.scaling
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from .regions import Regions
 from .scaling import scaling_of
 from .sides import AXES, sided_axes
 from .survey import Survey
+from .volume import axis_indices
 
-_LATER = ("own_slices", "nonzero", "regions", "scaling", "region_order")
+_LATER = ("own_slices", "nonzero", "regions", "scaling", "region_order", "nnunet", "logits", "clean_up")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,11 @@ class Plan:
         own_slices: whether each scan keeps its slices, which suits a 2D network. ``spacing`` then has the usual step.
         scaling: if any channel is scaled in one of nnU-Net's other ways, that way for each channel, or ``""``.
         region_order: if the regions are a data set's own, its ``regions_class_order``.
+        nnunet: if scans are prepared as nnU-Net does, its rules: for each channel whether it is ``masked``, the
+            splines' ``order`` and ``order_z``, and ``separate_z``. With ``transpose``, the axis order of training is
+            unknown, so each scan is taken as it is stored, and ``axes`` are those of an RAS file.
+        logits: whether windows, folds and the way back work on logits, as nnU-Net's do.
+        clean_up: nnU-Net's post-processing: in turn, the label values that together keep only their largest piece.
     """
 
     label_values: Sequence[int]
@@ -51,6 +57,9 @@ class Plan:
     own_slices: bool = False
     scaling: Sequence[str] = ()
     region_order: Sequence[int] = ()
+    nnunet: Mapping[str, Any] = field(default_factory=dict)
+    logits: bool = False
+    clean_up: Sequence[Sequence[int]] = ()
 
     @property
     def labels(self) -> dict[int, str]:
@@ -81,16 +90,29 @@ class Plan:
         ]
 
     @property
+    def painted(self) -> list[int] | None:
+        """If the plan works on ``logits``, the class that each region paints; there are none without regions."""
+        return self.classes(self.region_order) if self.logits else None
+
+    @property
     def mirror_dims(self) -> list[int]:
         """``mirror_axes`` as spatial indices."""
-        return sorted(self.axes.index(AXES[name]) for name in self.mirror_axes)
+        return sorted(axis_indices("".join(AXES[name] for name in self.mirror_axes), self.axes))
 
     def ordered(self, triple: np.ndarray) -> np.ndarray:
         """A triple along S, A and R, in the order of ``axes``."""
-        return triple[["SAR".index(axis) for axis in self.axes]]
+        return triple[axis_indices(self.axes)]
 
     def classes(self, values: Sequence[int]) -> list[int]:
         return [list(self.label_values).index(value) + 1 for value in values]
+
+    def facing(self, axes: str) -> "Plan":
+        """The same plan with the directions of ``axes``, and in their order if the first axis stays first."""
+        order = axis_indices(axes, self.axes)
+        if order[0]:
+            return replace(self, axes="".join(axes[axis] for axis in axis_indices(self.axes, axes)))
+        spacing, patch_size = ([triple[axis] for axis in order] for triple in (self.spacing, self.patch_size))
+        return replace(self, axes=axes, spacing=spacing, patch_size=patch_size)
 
     def to_dict(self) -> dict[str, Any]:
         """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import VoxmixError
 from .io import MAX_VOXELS
+from .like_nnunet import exact_spacing, network_axes, prepared, target_spacing
 from .plan import Plan
 from .resample import apply_matrices, axis_matrices, resample_classes
 from .scaling import scaled
@@ -54,20 +55,21 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"{name}: has {len(scan.array)} channel(s), but the model takes {plan.in_channels} "
             f"({', '.join(plan.channels)}). {remedy}"
         )
-    turned = scan.oriented(plan.axes)
+    axes = network_axes(scan.axes, plan.nnunet["transpose"]) if "transpose" in plan.nnunet else plan.axes
+    turned = scan.oriented(axes)
     box = bounding_box(np.asarray(turned.array.any(axis=0))) or tuple(slice(0, side) for side in turned.shape)
     # Rounded, so that the noise of a float32 header cannot tip a size or a rule one way or the other.
-    spacing = [float(f"{side:.5g}") for side in turned.spacing]
-    trace = Trace(scan.affine, scan.header, scan.axes, plan.axes, turned.shape, spacing, box)
-    shape = [max(1, round(n * own / new)) for n, own, new in zip(trace.box_shape, spacing, plan.spacing, strict=True)]
-    if plan.own_slices and spacing[0] > plan.spacing[0] / 3:  # thinner ones would not look like those of training
-        shape[0] = trace.box_shape[0]
+    spacing = exact_spacing(scan, axes) if plan.nnunet else [float(f"{side:.5g}") for side in turned.spacing]
+    trace = Trace(scan.affine, scan.header, scan.axes, axes, turned.shape, spacing, box)
+    shape = _prepared_shape(trace, plan)
     if math.prod(shape) * plan.in_channels > MAX_VOXELS or max(shape) < 3:
         fault = "too few" if max(shape) < 3 else f"past the limit of {MAX_VOXELS:,}"
         raise VoxmixError(
             f"{name}: its spacing of {spacing} mm makes it {shape} voxels at the model's {list(plan.spacing)} mm, "
             f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
+    if plan.nnunet:
+        return prepared(turned.array[:, *box], spacing, shape, plan, name), trace
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
     channels, scalings = [], plan.scaling or [""] * plan.in_channels
     for channel, window, scaling in zip(turned.array, plan.intensity, scalings, strict=True):
@@ -78,6 +80,17 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
         else:
             channels.append(_normalise(apply_matrices(channel[box], matrices), window))
     return np.stack(channels), trace
+
+
+def _prepared_shape(trace: Trace, plan: Plan) -> list[int]:
+    if plan.nnunet:
+        sides = zip(trace.box_shape, trace.spacing, target_spacing(plan, trace.spacing), strict=True)
+        return [max(1, round(own / new * n)) for n, own, new in sides]
+    sides = zip(trace.box_shape, trace.spacing, plan.spacing, strict=True)
+    shape = [max(1, round(n * own / new)) for n, own, new in sides]
+    if plan.own_slices and trace.spacing[0] > plan.spacing[0] / 3:  # thinner ones would not look like those of training
+        shape[0] = trace.box_shape[0]
+    return shape
 
 
 def prepare_label(

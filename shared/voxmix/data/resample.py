@@ -28,15 +28,17 @@ def axis_matrices(
             across_slices = side == max(spacing) and side > ANISOTROPY_LIMIT * min(spacing) * 1.001
             if smooth and old > 2 * new:
                 weights = ndimage.gaussian_filter1d(weights, (old / new - 1) / 2, axis=0, mode="nearest")
-            where = [(np.arange(new) + 0.5) * old / new - 0.5]
-            columns = [
-                ndimage.map_coordinates(column, where, order=0 if across_slices else order, mode="nearest")
-                for column in weights.T
-            ]
-            weights = np.stack(columns, axis=1)
-            weights[np.abs(weights) < 1e-9] = 0  # the spline's far tail would be slow subnormal numbers
+            weights = spline_matrix(weights, (np.arange(new) + 0.5) * old / new - 0.5, 0 if across_slices else order)
         matrices.append(weights)
     return matrices
+
+
+def spline_matrix(weights: np.ndarray, places: np.ndarray, order: int) -> np.ndarray:
+    """The rows of ``weights``, interpolated at ``places``."""
+    columns = [ndimage.map_coordinates(column, [places], order=order, mode="nearest") for column in weights.T]
+    weights = np.stack(columns, axis=1)
+    weights[np.abs(weights) < 1e-9] = 0  # the spline's far tail would be slow subnormal numbers
+    return weights
 
 
 def apply_matrices(array: np.ndarray, matrices: Sequence[np.ndarray]) -> np.ndarray:

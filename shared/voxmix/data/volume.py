@@ -131,6 +131,12 @@ def _change(source: str, target: str) -> np.ndarray:
     return orientations.ornt_transform(orientations.axcodes2ornt(source), orientations.axcodes2ornt(target))
 
 
+def axis_indices(axes: str, among: str = "SAR") -> list[int]:
+    """Where in ``among`` each of ``axes`` is, whichever way it points."""
+    plain = str.maketrans("LPI", "RAS")
+    return [among.translate(plain).index(axis) for axis in axes.translate(plain)]
+
+
 def reorient(array: np.ndarray, source: str, target: str) -> np.ndarray:
     """A view of ``array`` with its last three axes turned from the directions ``source`` to ``target``."""
     lead = array.ndim - 3

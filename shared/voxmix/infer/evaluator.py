@@ -20,6 +20,7 @@ from ..data.cases import item_images
 from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
 from .background import OneBehind, one_ahead
+from .focus import aim
 from .postprocess import SaveImageAsMaskd, sparing
 from .scoring import MeanCaseDice, for_scans
 from .search import located_by
@@ -134,6 +135,7 @@ class ScanEvaluator(SupervisedEvaluator):
     ) -> tuple[Tensor, None, tuple[()], dict[str, bool]]:
         """The image, no target, and the inferer's further arguments."""
         image = batch[0]["image"].as_subclass(Tensor)[None].to(device, non_blocking=non_blocking)
+        aim(self.inferer, batch[0])
         return image, None, (), sparing(self.inferer, self._postprocessing, batch[0])
 
     @contextmanager

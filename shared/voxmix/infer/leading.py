@@ -19,7 +19,8 @@ BLOCK = 48
 
 def too_large(plan: Plan, shape: Sequence[int]) -> bool:
     """Whether :class:`Leading` should stand for the probabilities of a prepared scan of this spatial shape."""
-    return not plan.regions and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
+    classes = not (plan.regions or plan.region_order)
+    return classes and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
 
 
 @dataclass(frozen=True, eq=False)

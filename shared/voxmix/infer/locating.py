@@ -79,7 +79,7 @@ def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
     return next(iter(located_boxes(locate(locator, image, plan), image.shape[1:], plan)), None)
 
 
-def located_boxes(cells: np.ndarray, shape: Sequence[int], plan: Plan) -> list[Box]:
+def located_boxes(cells: np.ndarray | Sequence[np.ndarray], shape: Sequence[int], plan: Plan) -> list[Box]:
     """Boxes in an image of ``shape`` round all that :func:`locate` is sure of; none if it lacks an organ.
 
     The first holds the organs. A small outlying piece of an organ that is usually one has a box of its own, because
@@ -91,10 +91,10 @@ def located_boxes(cells: np.ndarray, shape: Sequence[int], plan: Plan) -> list[B
         pieces = find_pieces(organ > LIKELY)[0]
         if not (sure := np.unique(pieces[organ > SURE])).size:
             return []
-        boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ, pieces, sure)
+        boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ.astype(np.float32), pieces, sure)
         for piece, mass in zip(sure, masses, strict=True):
             (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
-    sides = list(zip(shape, cells.shape[1:], strict=True))
+    sides = list(zip(shape, cells[0].shape, strict=True))
     return [
         tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
         for box in (union(main), *outlying)

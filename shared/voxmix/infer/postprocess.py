@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ..nets.regions import class_probabilities
 from .background import OneBehind
 from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
 from .locating import SURE
+from .logits import probabilities_from_logits, restore_from_logits
 from .preprocess import as_tensor, as_volume, warned
 from .saving import mask_path, save_mask
 from .search import Search
@@ -74,6 +76,8 @@ def _add_located(sure: np.ndarray, mask: Volume, cells: np.ndarray, trace: Trace
 
 def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
     """Each class's probability (classes, x, y, z) on the scan's grid, the background first. They add up to one."""
+    if plan.logits:
+        return probabilities_from_logits(scores, trace, plan)
     restored = np.zeros((len(scores), *trace.shape), np.float32)
     restored[0] = 1
     matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
@@ -92,7 +96,7 @@ class ToScanGridd(MapTransform):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__("pred")
-        self.plan = plan
+        self.plan = replace(plan, regions={}) if plan.logits else plan  # whose scores are those of classes
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         scores = on_host(data["pred"])
@@ -101,7 +105,10 @@ class ToScanGridd(MapTransform):
             raise VoxmixError(
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
             )
-        mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        if self.plan.logits:
+            mask, sure = restore_from_logits(scores, data["trace"], self.plan)
+        else:
+            mask, sure = _restore(scores, data["trace"], self.plan.label_values)
         if "sure_cells" in data:
             _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
         if cut := data.get("cut_off"):
@@ -134,7 +141,8 @@ class KeepLargestd(MapTransform):
     Args:
         organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
             cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
-            that has a ``sure`` voxel. ``"doubtful"`` cleans every organ in that way.
+            that has a ``sure`` voxel. ``"doubtful"`` cleans every organ in that way. For a model from nnU-Net,
+            ``"auto"`` is the post-processing that came with it.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
@@ -143,9 +151,10 @@ class KeepLargestd(MapTransform):
         self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
         self.names = dict(enumerate(self.groups, start=1)) or {one: plan.labels[one] for one in self.values}
         self.careful = organs in ("auto", "doubtful")
+        self.steps, self.labels = plan.clean_up if organs == "auto" else (), plan.labels
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        if not self.values:
+        if not (self.values or self.steps):
             return dict(data)
         pred = data["pred"].clone()
         mask = as_volume(pred)
@@ -154,10 +163,17 @@ class KeepLargestd(MapTransform):
         # Turned, so that a tie does not depend on the file's axis order.
         turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
         organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
+        focus = data.get("focus")
+        wanted = set(focus.values if focus else self.labels)
+        # Organs that are joined only outside the located boxes would seem apart.
+        for values in (step for step in self.steps if not (focus and focus.located) or wanted.issuperset(step)):
+            lost = _keep_largest(turned, values)
+            removed += [f"{lost[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in lost if one in wanted]
         for number, values in enumerate(self.groups.values(), start=1):
             organs[np.isin(turned, list(values))] = number
-        for value, box in enumerate(ndimage.find_objects(organs), start=1):
-            if box and value in self.names:
+        members = dict(enumerate(self.groups.values(), start=1))
+        for value, box in enumerate(ndimage.find_objects(organs) if self.values else (), start=1):
+            if box and value in self.names and wanted & members.get(value, {value}):
                 pieces, sizes = find_pieces(organs[box] == value)
                 kept = np.zeros(len(sizes), bool)
                 if self.careful:
@@ -172,6 +188,18 @@ class KeepLargestd(MapTransform):
             advice = "To keep everything, set largest_component to False."
             data = warned(data, [f"the clean-up removed {', '.join(removed)}. {advice}"])
         return {**data, "pred": pred}
+
+
+def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:
+    """Clear all but the largest piece of these organs together, and any of its size. Returns the voxels lost."""
+    inside = np.isin(mask, values)
+    if (box := bounding_box(inside)) is None:
+        return {}
+    pieces, sizes = find_pieces(inside[box])
+    stray = inside[box] & (sizes < sizes.max())[pieces]
+    lost = np.unique(mask[box][stray], return_counts=True)
+    mask[box][stray] = 0
+    return dict(zip(*(one.tolist() for one in lost), strict=True))
 
 
 class SaveImageAsMaskd(SaveImaged):

@@ -22,6 +22,11 @@ from .plausibility import scan_warnings
 if TYPE_CHECKING:
     from ..dicom.series import Series
 
+UNKNOWN_AXES = (
+    "the model's axis order is unknown, so the scan is taken as it is stored, {}. If the training scans had another, "
+    "left and right may be swapped. Import the model again with --axes or --training_scans."
+)
+
 
 def as_volume(tensor: MetaTensor) -> Volume:
     return Volume(tensor.as_tensor().cpu().numpy(), tensor.affine.numpy(), tensor.meta.get("nifti_header"))
@@ -108,6 +113,8 @@ class ToPlanGridd(MapTransform):
         scan, name = _as_scan(data["image"]), data.get("paths", ["the scan"])[0]
         if "paths" not in data and np.array_equal(scan.affine, np.eye(4)):
             data = warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
+        if "transpose" in self.plan.nnunet:
+            data = warned(data, [UNKNOWN_AXES.format(scan.axes)])
         image, trace = prepare_image(scan, self.plan, name)
         modality = data["series"].modality if "series" in data else None
         data = warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))

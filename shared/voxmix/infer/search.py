@@ -16,6 +16,7 @@ from ..data.pieces import find_pieces, sizeable
 from ..data.plan import Plan
 from ..data.volume import Box, union
 from ..nets.locator import Locator
+from .focus import Focus
 from .leading import Leading, winners
 from .locating import SURE, body_box, load_locator, locate, located_boxes, whole, with_margin
 from .windows import SlidingWindows, window_starts
@@ -37,6 +38,7 @@ class Search:
         expected: whether the bundle was trained with a locator, so that a missing file deserves a warning.
 
     Attributes:
+        focus: the organs that are wanted of the next scan, if not all, and where a coarse model has seen them.
         regions: the boxes that were predicted in the latest scan, in turn.
         sure_cells: for each organ, the cells of the latest scan in which the locator was sure of it, if one was used.
         cut_off: the organs of which a doubtful piece goes on beyond those boxes.
@@ -49,6 +51,7 @@ class Search:
             raise ValueError(f"expected one of {MODES}, got {mode!r}")
         self.plan, self.mode, self.path, self.expected = plan, mode, path, expected
         self.locator: Locator | None = None
+        self.focus: Focus | None = None
         self.regions: list[Box] = []
         self.sure_cells: np.ndarray | None = None
         self.cut_off: list[str] = []
@@ -70,7 +73,7 @@ class Search:
             self.regions.append(region)
             return windows.cover(image[None, :, *region], network)[0]
 
-        if self.mode == "exhaustive":
+        if self.mode == "exhaustive" and not (self.focus and self.focus.located):
             return predict(whole(shape))
         body = _filled(body_box(image, self.plan), windows, shape)
         parts = self._follow(self._locate(image), predict, windows, shape, windows.passes(_sides(body)))
@@ -93,12 +96,13 @@ class Search:
             wider, found, cut = [], set(), set()
             for region, scores in parts:
                 classes, chances = winners(scores)
+                classes = self.focus.only(classes, self.plan) if self.focus else classes
                 followed, notable = _pieces(classes, chances, [_overlap(core, region) for core in cores], self.plan)
                 wider.append(_widened(region, followed, windows.patch_size, shape))
                 found.update(classes[followed])
                 cut.update(classes[notable & _rim(region, shape)])
             del scores, classes, chances
-            if len(found) < len(self.plan.label_values):
+            if len(found) < len(self.focus.values if self.focus else self.plan.label_values):
                 break
             if wider == [region for region, _ in parts]:
                 self.cut_off = [self.plan.label_names[index - 1] for index in sorted(cut)]
@@ -107,6 +111,8 @@ class Search:
         return []
 
     def _locate(self, image: Tensor) -> list[Box]:
+        if self.focus and self.focus.located:
+            return self.focus.boxes(image.shape[1:], self.plan)
         if self.mode == "body":
             return []
         if self.locator is None and self.path and Path(self.path).is_file():
@@ -117,6 +123,8 @@ class Search:
             return []
         cells = locate(self.locator, image, self.plan)
         self.sure_cells = cells > SURE
+        if self.focus:
+            return self.focus.among(cells, image.shape[1:], self.plan)
         return located_boxes(cells, image.shape[1:], self.plan)
 
 

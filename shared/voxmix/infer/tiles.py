@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..data.volume import Box
 from .leading import Leading
+from .logits import as_probabilities_
 
 Span = tuple[int, int]
 #: Of more than twice this many classes, a voxel keeps this many while it waits for a later row of windows.
@@ -37,8 +38,13 @@ class Tiles:
         self.open: dict[tuple[Span, ...], tuple[Tensor, Tensor | None, int]] = {}  # sums, their classes, windows
         self.result: Leading | None = None
 
-    def add(self, window: Box, dims: Sequence[int], logits: Tensor, weights: Tensor, scores: Callable) -> None:
-        """Add the (1, classes, d, h, w) ``logits`` of a window that was mirrored along ``dims``."""
+    def add(
+        self, window: Box, dims: Sequence[int], logits: Tensor, weights: Tensor, scores: Callable, raw: bool = False
+    ) -> None:
+        """Add the (1, classes, d, h, w) ``logits`` of a window that was mirrored along ``dims``.
+
+        With ``raw``, the ``scores`` are still logits. A class that did not wait then goes on from the least that did.
+        """
         if self.result is None:
             self.result = Leading.background(logits.shape[1], [part.stop - part.start for part in self.inner])
         for tile in itertools.product(*(spans[part.start] for spans, part in zip(self.spans, window, strict=True))):
@@ -51,11 +57,13 @@ class Tiles:
             share = share.flip(dims) if dims else share
             total, classes, added = self.open.pop(tile) if tile in self.open else (torch.zeros_like(share), None, 0)
             if classes is not None:
-                total = torch.zeros_like(share).scatter_(1, classes.long(), total)
+                total = (torch.zeros_like(share) + (total.amin(1, True) if raw else 0)).scatter_(
+                    1, classes.long(), total
+                )
             total.addcmul_(share, weights[box])
             d, h, w = (depths[span] for depths, span in zip(self.depths, tile, strict=True))
             if (added := added + 1) == d * h * w * self.views:
-                self.result[:, *_from(tile, self.inner)] = total[0]
+                self.result[:, *_from(tile, self.inner)] = (as_probabilities_(total) if raw else total)[0]
             elif added % (w * self.views) or total.shape[1] <= 2 * WAITING:
                 self.open[tile] = total, None, added
             else:

@@ -17,6 +17,7 @@ from ..console import progress, say
 from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
+from .logits import as_probabilities_, by_class
 from .tiles import Tiles
 
 
@@ -41,6 +42,7 @@ class SlidingWindows(Inferer):
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
         regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
         window_scale: along each side that is longer than one voxel, a window may be this many patches long.
+        painted: unless it is ``None``, logits are blended, as nnU-Net does. See :attr:`Plan.painted`.
     """
 
     _leading = False
@@ -56,7 +58,9 @@ class SlidingWindows(Inferer):
         search: Any = None,
         regions: Sequence[Sequence[int]] = (),
         window_scale: float = 1,
+        painted: Sequence[int] | None = None,
     ) -> None:
+        self.painted = painted
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
         self.batch_voxels, self.search, self.regions, self.window_scale = batch_voxels, search, regions, window_scale
         self.mirror_along(mirror_dims)
@@ -103,6 +107,8 @@ class SlidingWindows(Inferer):
     def cover(self, image: Tensor, network: Callable[[Tensor], Tensor]) -> Any:
         """The probabilities of all of ``image``."""
         shape, scores = image.shape[2:], partial(class_scores, regions=self.regions)
+        if self.painted is not None:
+            scores = partial(by_class, painted=self.painted, classes=max(map(max, self.regions), default=0) + 1)
         lacking = [max(patch - side, 0) for patch, side in zip(self.patch_size, shape, strict=True)]
         inner = tuple(slice(gap // 2, gap // 2 + side) for gap, side in zip(lacking, shape, strict=True))
         if any(lacking):
@@ -115,12 +121,14 @@ class SlidingWindows(Inferer):
             for at, (box, dims, (wd, wh, ww)) in enumerate(batch):
                 weights = wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
                 if self._leading:
-                    tiles.add(box, dims, views[at], weights, scores)
+                    tiles.add(box, dims, views[at], weights, scores, self.painted is not None)
                     continue
                 if not result.numel():
                     result = views[at].new_zeros(*views[at].shape[:2], *image.shape[2:])
                 result[:, :, *box].addcmul_(views[at].flip(dims), weights)
             del views  # with many classes they are large, and the next pass needs the room
+        if self.painted is not None and not self._leading:
+            as_probabilities_(result, self.painted)
         return [tiles.result] if self._leading else result[:, :, *inner]
 
     def _batches(self, image: Tensor) -> Iterator[list[tuple[Box, list[int], tuple[Tensor, ...]]]]:

@@ -122,5 +122,12 @@ def module_names(value: Any) -> list[str] | bool:
     return [str(part) for part in parts if str(part).lower() != "none"] or False
 
 
+def organ_names(value: Any) -> list[str]:
+    parts = value if isinstance(value, list | tuple) else re.split(r"[,;]", str(value).strip("[]"))
+    if isinstance(value, bool) or not (names := [name for part in parts if (name := str(part).strip(" '\""))]):
+        raise ValueError("the organs' names, with commas between them")
+    return names
+
+
 def bundle_name(value: Any) -> str:
     return str(value).strip().lower().replace("-", "_")

@@ -7,7 +7,20 @@ from typing import Any
 
 from ..data.tasks import read_task
 from ..errors import VoxmixError, unknown
-from .parsing import bundle_name, count, either, flag, limits, module_names, none, path, real, several, word
+from .parsing import (
+    bundle_name,
+    count,
+    either,
+    flag,
+    limits,
+    module_names,
+    none,
+    organ_names,
+    path,
+    real,
+    several,
+    word,
+)
 from .row import Affects, Group, Setting
 from .source import RunConfig
 
@@ -238,6 +251,10 @@ class Table:
                             _OUTPUT, _NOTHING, False)
     phase = Setting(lambda one: real(0)(str(one).rstrip("% ")), "which phase of a 4D DICOM series, such as 50",
                     _OUTPUT, _NOTHING)  # each phase is a case of its own
+    organs = Setting(organ_names, "segment only these organs, as in prostate,urinary_bladder",
+                     _OUTPUT, _MASKS, not_in_study="it scores every organ of its data")
+    locator = Setting(path, "a coarse trained bundle that finds the organs, so that only their boxes are searched",
+                      _OUTPUT, _MASKS, not_in_study="it would be part of the arm. Predict first, and give the masks")
     # fmt: on
 
     @property

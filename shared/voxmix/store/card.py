@@ -4,12 +4,13 @@ import re
 import statistics
 from pathlib import Path
 
+from ..data.plan import Plan
 from ..metrics.summary import SHORT, figure
 from ..metrics.table import HEADLINE
 from ..settings.networks import SEGMENTERS
 from .departures import departed
 from .fingerprint import KEPT
-from .record import Record
+from .record import UNKNOWN_SCANS, Record
 
 CURVE = Path("docs", "learning_curve.png")
 _RECIPE = ("batch_size", "learning_rate", "weight_decay", "warmup", "clip_norm", "foreground_share", "augment", "seed")
@@ -179,3 +180,52 @@ def _set_aside(record: Record) -> str:
     rows = sorted(trial.get("choices", ()), key=lambda row: -row["dice"])
     tried = [f"mirror {row['mirror']}, largest_component {row['largest_component']}: {row['dice']:.3f}" for row in rows]
     return f"{trial.get('cases')} of {whose} training cases, to choose the first of these by Dice. {'; '.join(tried)}"
+
+
+def imported_card(record: Record, mirror: bool) -> str:
+    """The card of a model from nnU-Net."""
+    plan, source = Plan(**record.plan), record.data["imported"]
+    steps = "; ".join(" with ".join(plan.labels[value] for value in step) for step in plan.clean_up)
+    regions = [f"{name} ({', '.join(map(str, values))})" for name, values in plan.regions.items()]
+    table = _table(
+        ("Item", "Value"),
+        *((key.capitalize(), text(value)) for key, value in record.data["credit"].items()),
+        ("Cases in the data set", record.data["cases"] or "unknown"),
+        ("Channels", text(", ".join(plan.channels))),
+        ("Labels", ", ".join(f"{value} {text(name)}" for value, name in plan.labels.items())),
+        *[("Regions", text(", ".join(regions)))] * bool(regions),
+        *((key.capitalize(), text(source[key])) for key in ("trainer", "configuration", "checkpoint", "epochs")),
+        ("Folds", ", ".join(source["folds"])),
+        ("Network", f"nnU-Net's {'residual' if record.variant == 'resenc' else 'plain'} U-Net"),
+        ("Parameters", f"{record.parameters:,}"),
+        ("Patch", f"{_sides(record.plan['patch_size'])} voxels of {_sides(record.plan['spacing'])} mm"),
+        ("Axis order of the training files", source["axes"] or "unknown"),
+        ("Test-time mirroring along", ", ".join(plan.mirror_axes if mirror else ()) or "no axis"),
+        ("Only the largest piece is kept of", text(steps) or "no organ"),
+    )
+    limits = [
+        "- voxmix has not scored it. Use `voxmix evaluate` on cases that it has not seen.",
+        *[f"- {UNKNOWN_SCANS}"] * (not source["scans_known"]),
+        *["- A scan in another axis order than the training files can have left and right swapped."]
+        * (not source["axes"]),
+        *["- It follows TotalSegmentator's conventions, which are untested with its weights."]
+        * source["totalsegmentator"],
+        *(line for line in _LIMITS.splitlines() if "one run" not in line),
+    ]
+    return f"""# Model card
+
+A model that nnU-Net v2 trained on {text(source["dataset"])}, imported into voxmix.
+It is research software, not a medical device.
+
+```
+{_PREDICT}
+```
+
+{table}
+
+The terms of the original model and of its data bind these weights. `LICENSE` covers the code and the configs.
+
+## Limits
+
+{chr(10).join(limits)}
+"""

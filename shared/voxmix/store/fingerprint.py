@@ -14,7 +14,7 @@ from ..files import digest, file_digest
 from ..settings.row import Affects
 from ..settings.source import RunConfig, as_json, needed, part, references
 from ..settings.table import ADDED, ARCHITECTURE, MIXING, SETTINGS, Table, affecting
-from .catalog import WEIGHTS, blank_config
+from .catalog import WEIGHTS, blank_config, find_trained
 from .code import code_hashes
 from .departures import DEPARTURE, departures, same_config, without_observers
 from .legacy import EARLIER_PLAN, as_recorded, earlier_plan
@@ -38,6 +38,9 @@ def fingerprint(settings: Table, what: Affects = Affects.WEIGHTS) -> dict[str, A
     found |= {name: written[name] for name in ("variant", *MIXING) if name in written}
     if source := found.pop("pretrained", None):
         found["the pretrained weights"] = file_digest(source if source.is_file() else source / WEIGHTS)
+    if "locator" in found:
+        coarse = find_trained(found.pop("locator"))
+        found["the locator"] = [file_digest(coarse / name) for name in (WEIGHTS, "configs/inference.json")]
     stop = {*_NOT_BY_TEXT, *settings.names}
     if what is Affects.WEIGHTS:
         parts, besides = needed(written, ["train#trainer", "network", *_ACTIONS], {*stop, "validate"}), _NOT_IN_TRAINING

@@ -59,6 +59,8 @@ def as_first_released(part: Any) -> Any:
     def is_added(key: str, value: Any) -> bool:
         if key == "regions" and part.get("_target_") in _GAINED_REGIONS:
             return bool(value == "$@plan.region_classes")
+        if key == "painted":
+            return bool(value == "$@plan.painted")
         if key == "device":
             return bool(value == "$@device if @settings.augment_on_device else None")
         derived = any(source in json.dumps(value, default=str) for source in ("@settings.", "@architecture["))

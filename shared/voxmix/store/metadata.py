@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import __version__
 from ..data.plan import Plan
-from ..settings.networks import NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
+from ..settings.networks import ISENSEE, NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
 from ..settings.parsing import literal
 from ..settings.variants import Variant
 from .record import Record
@@ -48,13 +48,17 @@ def pretraining_metadata() -> dict[str, Any]:
 def trained_metadata(record: Record) -> dict[str, Any]:
     organs = ", ".join(record.plan["label_names"])
     description = f"The variant {record.variant}, trained on {record.data['cases']} cases to segment {organs}."
+    if source := record.data.get("imported"):
+        description = f"A model that nnU-Net v2 trained on {source['dataset']} to segment {organs}."
     if record.folds:
         description += f" It is an ensemble of {len(record.folds)} folds."
     if record.self_supervised:
         description = (
             f"The encoder of {record.identity['encoder']}, trained on {record.data['cases']} unlabelled scans."
         )
-    return _metadata(record.variant, description, record.plan, record.versions)
+    metadata = _metadata(record.variant, description, record.plan, record.versions)
+    theirs = "The authors of the imported model"
+    return metadata | ({"authors": theirs, "copyright": theirs, "references": [ISENSEE]} if source else {})
 
 
 def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Mapping[str, str]) -> dict[str, Any]:

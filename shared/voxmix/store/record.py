@@ -9,6 +9,10 @@ from ..files import read_json, write_json
 
 RECORD = Path("models", "training.json")
 RECORD_FORMAT = 2
+UNKNOWN_SCANS = (
+    "The model was imported without its training scans, so scores cannot leave them out. See to that yourself, or "
+    "import it with its data set as --training_scans."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,11 @@ class Record:
     def self_supervised(self) -> bool:
         """Whether the weights are an encoder with the heads of the pretext tasks, and cannot segment."""
         return "encoder" in self.identity
+
+    @property
+    def knows_its_scans(self) -> bool:
+        """Whether ``scan_hashes`` is complete. That of a model from nnU-Net need not be."""
+        return self.data.get("imported", {}).get("scans_known", True)
 
     @property
     def folds(self) -> list[dict[str, Any]]:

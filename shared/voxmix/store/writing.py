@@ -45,7 +45,7 @@ from .record import Record
 _LOCAL = ("bundle_root", "device", "parallel_network", *(name for name, row in RUN.items() if row.local))
 #: Handlers that hold this one run's server or starting weights.
 _LOCAL_HANDLERS = ("MLFlowHandler", "CheckpointLoader")
-_COPIED = ("LICENSE", "configs/evaluate.json", "configs/multi_gpu_train.json", "configs/logging.conf")
+COPIED = ("LICENSE", "configs/evaluate.json", "configs/multi_gpu_train.json", "configs/logging.conf")
 
 
 def versions() -> dict[str, str]:
@@ -56,7 +56,7 @@ def versions() -> dict[str, str]:
 def source_bundle(settings: Table, variant: str) -> Path:
     """The bundle whose other files go with the running config, which may itself be a copy kept elsewhere."""
     for folder in (settings.bundle_root, settings.config.folder, shipped().get(variant), PACKAGE.parent):
-        if folder and all((folder / name).is_file() for name in (*_COPIED, "configs/inference.json")):
+        if folder and all((folder / name).is_file() for name in (*COPIED, "configs/inference.json")):
             return folder
     raise VoxmixError(f"{settings.bundle_root}: not a complete bundle. Pass the bundle's folder as --bundle_root.")
 
@@ -68,11 +68,11 @@ def write_bundle(
     source = source_bundle(settings, record.variant)
     inference = _inference_config(read_json(source / "configs/inference.json"), settings, record, bool(locator))
     configs = {"configs/train.json": _train_config(settings, record), "configs/inference.json": inference}
-    _remove_weights(out)
+    remove_weights(out)
     for name, content in configs.items():
         write_text(out / name, config_text(json.loads(json.dumps(content, default=str))))
     write_json(out / "configs/metadata.json", trained_metadata(record))
-    for name in (*_COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
+    for name in (*COPIED, *(str(path.relative_to(source)) for path in source.glob(OWN_CODE))):
         write_text(out / name, read_text(source / name))
     for name, path in (own := own_modules(inference)).items():  # such as a mixer, without which it cannot predict
         write_text(out / name, read_text(path))
@@ -102,7 +102,7 @@ def write_ensemble(out: Path, folds: Sequence[Path], record: Record, chosen: Map
         with atomic(out / name) as temporary:
             shutil.copyfile(folds[0] / name, temporary)
 
-    _remove_weights(out)
+    remove_weights(out)
     for name in shareable_files(folds[0]).keys() - {WEIGHTS.as_posix(), *texts}:
         copy(name)
     for name, text in texts.items():
@@ -113,7 +113,7 @@ def write_ensemble(out: Path, folds: Sequence[Path], record: Record, chosen: Map
     copy(WEIGHTS)
 
 
-def _remove_weights(out: Path) -> None:
+def remove_weights(out: Path) -> None:
     """Those that are being replaced, with their locator and their exports."""
     for name in (WEIGHTS, LOCATOR, "models/model.ts", "models/model.onnx"):
         (out / name).unlink(missing_ok=True)

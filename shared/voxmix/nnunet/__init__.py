@@ -1,0 +1,1 @@
+"""Turning a model that nnU-Net v2 trained into a trained bundle."""
