@@ -40,7 +40,7 @@ REAL: dict[str, dict[str, Any]] = {
         **{"configuration": "3d_lowres", "changes": {"spacing": [5, 5, 5]}},
     },
 }
-_TINY = {"widths": [4, 6], "patch": [8, 16, 16], "steps": 150}
+_TINY = {"widths": [4, 8, 8], "patch": [8, 16, 16], "steps": 120}
 SYNTHETIC: dict[str, dict[str, Any]] = {
     "Dataset011_Plain": {**_TINY, **_NO_MIRROR, "data": "LPS", "folds": [0, 1], "export": "exported.zip"},
     "Dataset012_ResEnc": {

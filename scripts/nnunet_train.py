@@ -39,6 +39,15 @@ def as_before_2_3(configuration: dict[str, Any]) -> None:
     }
 
 
+def save_untrained(run: Any) -> None:
+    vars(sys.modules[type(run).__module__])["infer_dataset_class"] = lambda folder: None  # no cases are prepared
+    run.initialize()
+    run.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+    run.save_checkpoint(f"{run.output_folder}/checkpoint_final.pth")
+    for name, content in (("plans", run.plans_manager.plans), ("dataset", run.dataset_json)):
+        Path(run.output_folder_base, f"{name}.json").write_text(json.dumps(content))
+
+
 def main(
     dataset: int,
     configuration: str = "3d_fullres",
@@ -48,6 +57,7 @@ def main(
     steps: int = 0,
     widths: list[int] | None = None,
     patch: list[int] | None = None,
+    spacing: list[float] | None = None,
     changes: dict[str, Any] | None = None,
     old_plans: bool = False,
     export: str | None = None,
@@ -62,7 +72,7 @@ def main(
     fork = multiprocessing.get_context("fork")  # a spawned worker would take longer to start than to work
     multiprocessing.get_context = lambda method=None: fork  # type: ignore[assignment]
     planning.extract_fingerprints([dataset], num_processes=1, verbose=False)
-    name = planning.plan_experiments([dataset], planner)
+    name = planning.plan_experiments([dataset], planner, overwrite_target_spacing=spacing)
     path = next(Path(os.environ["nnUNet_preprocessed"]).glob(f"Dataset{dataset:03}_*/{name}.json"))  # noqa: SIM112
     plans = json.loads(path.read_text())
     planned = plans["configurations"]["2d" if configuration == "2d" else "3d_fullres"]
@@ -74,12 +84,16 @@ def main(
         plans["configurations"][configuration] = {"inherits_from": "3d_fullres", "data_identifier": "lowres"}
     plans["configurations"][configuration] |= changes or {}
     path.write_text(json.dumps(plans))
-    planning.preprocess([dataset], name, [configuration], [1], verbose=False)
+    if steps:
+        planning.preprocess([dataset], name, [configuration], [1], verbose=False)
     os.environ.update(nnUNet_n_proc_DA="0")  # no workers
     for fold in folds:
         torch.manual_seed(fold)
         run = get_trainer_from_args(str(dataset), configuration, fold, trainer, name, device=torch.device("cpu"))
-        run.num_epochs, run.num_iterations_per_epoch, run.num_val_iterations_per_epoch = min(steps, 2), steps // 2, 1
+        if not steps:
+            save_untrained(run)
+            continue
+        run.num_epochs, run.num_iterations_per_epoch, run.num_val_iterations_per_epoch = 2, steps // 2, 1
         run.oversample_foreground_percent = 0.6
         run.initialize()
         # Its own SGD needs thousands of steps before every organ is predicted.

@@ -11,7 +11,7 @@ from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
-COMMANDS += ("import-nnunet",)
+COMMANDS += ("import-nnunet", "convert")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

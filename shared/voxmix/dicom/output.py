@@ -44,11 +44,14 @@ def write_dicom(
     origin: str | None = None,
     warnings: Sequence[str] = (),
 ) -> None:
-    """Write the label map ``mask`` as ``"rtstruct"`` or ``"seg"``. It lies on the series' grid, in any axis order."""
+    """Write the label map ``mask`` as ``"rtstruct"`` or ``"seg"``. It lies on the series' grid, in any axis order.
+
+    Organs that overlap come as a stack of label maps.
+    """
     mask, first = mask.oriented(series.grid.axes), series.slices[0]
     if not mask.same_grid(series.grid):
         raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
-    drawn = mask.array[:, :, plane_of_each_slice(series.grid)]
+    drawn = mask.array[..., plane_of_each_slice(series.grid)]
     organs, stream = appearances(labels), io.BytesIO()
     with parsing(first.path):
         source = read_header(first.path)

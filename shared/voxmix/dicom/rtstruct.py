@@ -158,7 +158,7 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
             )
         )
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
-        if contours := _contours(mask == value, series):
+        if contours := _contours(mask == value if mask.ndim == 3 else (mask == value).any(axis=0), series):
             drawing.ContourSequence = contours
         dataset.ROIContourSequence.append(drawing)
         dataset.RTROIObservationsSequence.append(

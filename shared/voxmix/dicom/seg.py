@@ -128,7 +128,7 @@ def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance]
     ]
     dataset = hd.seg.Segmentation(
         source_images=sources,
-        pixel_array=numbered[mask.T],
+        pixel_array=numbered[mask.T] if mask.ndim == 3 else np.stack([(mask == one).any(0).T for one in organs], -1),
         segmentation_type="BINARY",
         segment_descriptions=segments,
         series_instance_uid=common.SeriesInstanceUID,

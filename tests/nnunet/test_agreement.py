@@ -1,0 +1,122 @@
+"""Imported models against the masks of nnUNetv2_predict, and their steps against SciPy and plain sums."""
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+import voxmix
+from helpers import ORIENTATIONS, load, make_plan, predict, record, turned
+from voxmix.data.prepare import prepare_image
+from voxmix.data.volume import Volume
+from voxmix.infer import SlidingWindows
+from voxmix.infer.logits import as_probabilities_, by_class, logits_in, mixed, restore_from_logits
+from voxmix.nnunet.importing import import_nnunet
+
+PLAIN, REGIONS, SLICES = "Dataset011_Plain", "Dataset012_ResEnc", "Dataset013_Slices"
+RULES = {"masked": [False], "order": 3, "order_z": 0, "separate_z": None}
+WHOLE = (slice(None),) * 3
+
+
+def least_dice(ours, theirs):
+    assert ours.shape == theirs.shape and {1, 2} <= {*np.unique(theirs)}
+    return min(2 * np.sum((ours == k) & (theirs == k)) / (np.sum(ours == k) + np.sum(theirs == k)) for k in (1, 2))
+
+
+def predicted(model, stored, name, number, axes, **options):
+    images = [turned(nib.load(path), axes) for path in sorted(stored.glob(f"scans/{name}/test{number}_*"))]
+    return model.predict(np.stack([one.get_fdata() for one in images]), images[0].affine, **options)
+
+
+@pytest.mark.parametrize(("name", "axes"), [(PLAIN, "LPS"), (REGIONS, "RIA"), (SLICES, "RAS")])
+def test_masks_are_nnunets_whichever_way_the_scan_is_stored(stored, tmp_path, name, axes):
+    import_nnunet(stored / "exported.zip" if name == PLAIN else stored / "results" / name, tmp_path, axes=axes)
+    model, random = voxmix.load(tmp_path, largest_component=False), np.random.default_rng(len(name))
+    for number, order in enumerate(random.choice(ORIENTATIONS, 3)):
+        theirs = np.asarray(turned(nib.load(stored / "theirs" / name / f"test{number}.nii.gz"), order).dataobj)
+        result = predicted(model, stored, name, number, order, probabilities=True)
+        assert least_dice(result.mask, theirs) >= 0.995
+        np.testing.assert_allclose(result.probabilities.sum(axis=0), 1, atol=1e-5)
+        assert np.mean(result.probabilities.argmax(axis=0) == theirs) > 0.998
+
+
+def test_the_stored_post_processing_is_nnunets(stored, imported, tmp_path, capsys):
+    predict(imported, stored / "scans" / PLAIN, tmp_path)
+    changed = 0
+    for path in stored.glob(f"cleaned/{PLAIN}/*"):
+        removed = load(stored / "theirs" / PLAIN / path.name) != load(path)
+        changed += removed.sum()
+        assert least_dice(ours := load(tmp_path / path.name), load(path)) >= 0.995 and not ours[removed].any()
+    assert changed and "the clean-up removed" in capsys.readouterr().err
+
+
+def test_without_an_axis_order_scans_are_taken_as_stored_with_a_warning(stored, tmp_path, capsys):
+    import_nnunet(stored / "results" / REGIONS, tmp_path)
+    assert "left and right swapped" in capsys.readouterr().err
+    result = predicted(voxmix.load(tmp_path), stored, REGIONS, 1, "RIA")
+    assert least_dice(result.mask, load(stored / "theirs" / REGIONS / "test1.nii.gz")) >= 0.995
+    assert any("axis order is unknown" in one and "RIA" in one for one in result.warnings)
+
+
+def test_mirroring_keeps_the_anatomical_axes_of_training(stored, tmp_path):
+    import_nnunet(stored / "results" / SLICES, tmp_path, axes="LSP")
+    plan = record(tmp_path)["plan"]
+    assert (plan["axes"], plan["mirror_axes"]) == ("PSL", ["left-right", "superior-inferior"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_scan_is_normalised_and_then_zoomed_within_its_range(seed):
+    random, thick, masked = np.random.default_rng(seed), seed % 4, seed % 2 == 0
+    spacing = random.choice([0.75, 1, 1.25, 1.5], 3) * np.where(np.arange(3) == thick, 8, 1)
+    values = random.choice([0, 50, 400], random.integers(5, 12, 3), p=[0.1, 0.7, 0.2]).astype(np.float32)
+    target = [float(one) for one in spacing * random.uniform(0.85, 1.15, 3)]
+    plan = make_plan(axes="RAS", spacing=target, intensity=[{}], nnunet=RULES | {"masked": [masked]})
+    image, _ = prepare_image(Volume(np.pad(values, 2)[None], np.diag([*spacing, 1])), plan)
+
+    inside = ndimage.binary_fill_holes(values != 0) | (not masked)
+    values = (values - values[inside].mean()) / values[inside].std() * inside
+    shape = np.rint(values.shape * spacing / target).astype(int)
+
+    def zoom(array, shape):
+        return ndimage.zoom(array, shape / array.shape, mode="nearest", grid_mode=True).clip(array.min(), array.max())
+
+    if thick < 3:
+        nearest = (np.arange(shape[thick]) + 0.5) * values.shape[thick] // shape[thick]
+        expected = np.stack([zoom(values.take(int(at), thick), np.delete(shape, thick)) for at in nearest], thick)
+    else:
+        expected = zoom(values, shape)
+    np.testing.assert_allclose(image[0], expected, atol=2e-4)
+
+
+def test_regions_are_painted_in_turn_even_where_they_contradict():
+    logits = torch.randn(2, 3, 5, 6, 7, generator=torch.Generator().manual_seed(0)) * 6
+    regions, order = {"whole": [1, 2, 3, 4], "core": [1, 3], "inner": [3]}, [2, 1, 3]
+    labels = {"label_values": [1, 2, 3, 4], "label_names": [*"abcd"], "regions": regions, "region_order": order}
+    plan = make_plan(**labels, axes="RAS", spacing=[2, 2, 2], nnunet=RULES, logits=True)
+    trace = prepare_image(Volume(np.ones((1, 10, 12, 14), np.float32), np.eye(4)), plan)[1]
+    first, second = as_probabilities_(by_class(logits, order, 5), order).numpy()
+    np.testing.assert_allclose(logits_in(first, WHOLE, order)[order], logits[0], atol=1e-4)
+
+    expected = np.zeros(trace.shape, int)
+    for value, one in zip(order, logits.mean(0).numpy(), strict=True):
+        expected[ndimage.zoom(one, 2, order=1, mode="nearest", grid_mode=True) > 0] = value
+    mask = restore_from_logits(mixed(first, 1, second, WHOLE, order), trace, plan)[0]
+    np.testing.assert_array_equal(mask.array, expected)
+
+
+def test_the_leading_classes_give_the_mask_of_all_logits():
+    """Forty organs as slabs, from a network whose logits depend on the window."""
+    plan = make_plan(label_values=[*range(1, 40)], label_names=[*map(str, range(39))], nnunet=RULES, logits=True)
+    ramp = np.indices((1, 33, 30, 28)).sum(axis=0, dtype=np.float32) / 2.3 + 0.1
+    image, trace = prepare_image(Volume(ramp, np.diag([1.2, 1.2, 1.7, 1])), plan)
+
+    def network(window):
+        return -4 * (window + 0.02 * window.mean() - torch.arange(40.0).view(1, -1, 1, 1, 1)).abs()
+
+    windows, image = SlidingWindows([12, 12, 12], painted=[], batch_voxels=1), torch.from_numpy(image)[None]
+    full, leading = windows(image, network)[0].numpy(), windows(image, network, leading=True)[0]
+    pairs = [(full, leading), (mixed(full, 1, full, WHOLE, []), mixed(leading, 1, leading, WHOLE, []))]
+    for pair in pairs:
+        one, other = (restore_from_logits(scores, trace, plan)[0].array for scores in pair)
+        assert len(np.unique(one)) > 35 and np.mean(one == other) > 0.999
