@@ -28,7 +28,7 @@ from voxmix.files import write_json
 STORED = Path(__file__).parents[1] / "tests" / "nnunet" / "stored.tar.xz"
 _RESENC, _NO_MIRROR = {"planner": "nnUNetPlannerResEncM"}, {"trainer": "nnUNetTrainerNoMirroring"}
 _CROPS = {"data": "hippocampus", "widths": [8, 16, 32], "patch": [24, 32, 24], "steps": 80}
-_HEART = {"data": "cardiac_mri", "widths": [8, 16, 32, 32], "steps": 150}
+_HEART = {"data": "cardiac_mri", "widths": [8, 16, 32, 32], "steps": 120}
 #: What is not ``data`` or ``regions`` goes to nnunet_train.py.
 REAL: dict[str, dict[str, Any]] = {
     "Dataset001_Plain": {**_CROPS, "folds": [0, 1]},
@@ -36,7 +36,7 @@ REAL: dict[str, dict[str, Any]] = {
     "Dataset003_Heart2D": {**_HEART, "configuration": "2d", "patch": [96, 96]},
     "Dataset004_Heart3D": {**_HEART, "patch": [8, 64, 64], "changes": {"spacing": [8, 2.4, 2.4]}},
     "Dataset005_CT": {
-        **{"data": "head_neck_ct", "widths": [8, 16, 32], "patch": [32, 32, 40], "steps": 300, **_NO_MIRROR},
+        **{"data": "head_neck_ct", "widths": [8, 16, 32], "patch": [32, 32, 40], "steps": 240, **_NO_MIRROR},
         **{"configuration": "3d_lowres", "changes": {"spacing": [5, 5, 5]}},
     },
 }
@@ -78,11 +78,12 @@ def cases_of(source: str, data: Path | None) -> tuple[list[Case], list[Case], di
         cases = [phantom(seed, source) for seed in range(13)]
         channels = {"LPS": ["CT"], "RIA": ["CT", "T2"], "RAS": ["rescale_to_0_1"]}[source]
         cases = [(Volume(scan.array[: len(channels)], scan.affine), label) for scan, label in cases]
+        if source == "LPS":  # a part of each ball once more, for the post-processing to remove
+            scan, label = cases[-1]
+            cases[-1] = Volume(np.concatenate([scan.array, scan.array[:, :, :14]], axis=2), scan.affine), label
         return cases[:10], cases[10:], {"channel_names": channels, "labels": {1: "right", 2: "left"}}
-    labels, described = (
-        sorted((data / source).glob("labelsTr/[!.]*"))[:56:4],
-        read_description(data / source / "dataset.json"),
-    )
+    labels = sorted((data / source).glob("labelsTr/[!.]*"))[::4][: 12 if source == "cardiac_mri" else 14]
+    described = read_description(data / source / "dataset.json")
     cases = [(read_volume(data / source / "imagesTr" / path.name), read_mask(path)) for path in labels]
     return cases[:10], cases[10:], {"channel_names": described.channels, "labels": described.labels}
 

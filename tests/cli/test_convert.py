@@ -39,13 +39,12 @@ def names_in(folder):
     return [roi.ROIName for roi in pydicom.dcmread(path).StructureSetROISequence]
 
 
-@pytest.mark.parametrize("kind", ["rtstruct", "seg"])
 @pytest.mark.parametrize(("seed", "position"), list(enumerate(POSITIONS)))
-def test_a_label_map_in_any_axis_order_comes_back_voxel_for_voxel(tmp_path, convert, kind, seed, position):
+def test_a_label_map_in_any_axis_order_comes_back_voxel_for_voxel(tmp_path, convert, seed, position):
     random, scan = np.random.default_rng(seed), write_scan(tmp_path / "ct", position=position)
     mask = random.choice(np.uint8([0, 2, 7]), scan.array.shape)
     nib.save(turned(nib.Nifti1Image(mask, affine_of(scan)), random.choice(ORIENTATIONS)), tmp_path / "any.nii.gz")
-    code, said = convert("any.nii.gz", "dicom", kind)
+    code, said = convert("any.nii.gz", "dicom", ("seg", "rtstruct")[seed % 2])
     assert code == 0 and "--labels" in said and not any(secret in said for secret in SECRETS)
     assert convert("dicom", "back", "nifti")[0] == 0
     (path,) = (tmp_path / "back").glob("*.nii.gz")

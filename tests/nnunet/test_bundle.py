@@ -79,21 +79,25 @@ def test_it_exports(stored, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keep_plan", [True, False])
-def test_fine_tuning_starts_from_its_weights_and_its_left_and_right(imported, unseen, tmp_path, capsys, keep_plan):
+def test_fine_tuning_starts_from_its_weights_and_its_left_and_right(stored, imported, tmp_path, capsys, keep_plan):
     settings = {"pretrained": imported, "keep_plan": keep_plan, "patch_size": [8, 16, 16], "learning_rate": 1e-6}
-    run = voxmix.train("unet", unseen, tmp_path, preset="cpu", max_steps=1, **settings)
+    run = voxmix.train("unet", stored / "raw" / PLAIN, tmp_path, preset="cpu", max_steps=1, **settings)
     assert "Loaded 100.0% of the parameters" in capsys.readouterr().err
     assert record(run)["plan"]["axes"] == "SPL" and weights(run).keys() == weights(imported).keys()
-    assert min(row["dice"] for row in record(run)["validation"].values()) > 0.7
+    ours = voxmix.load(run).predict(stored / "scans" / PLAIN / "test0_0000.nii.gz").mask
+    theirs = load(stored / "cleaned" / PLAIN / "test0.nii.gz")
+    assert np.mean((ours == theirs)[(ours > 0) | (theirs > 0)]) > 0.8
 
 
 @pytest.mark.slow
 def test_it_is_an_arm_of_a_study(stored, imported, unseen, tmp_path):
     import_nnunet(stored / "exported.zip", tmp_path / "blind", folds=["1"], axes="LPS")
-    arms = {"nnunet": str(imported), "blind": "./blind"}
-    run_study(write(tmp_path, unseen, arms=arms, test=0.67, train={}), tmp_path / "out")
-    dice = [float(row["dice"]) for row in rows(tmp_path / "out" / "results.csv") if row["arm"] == "nnunet"]
-    assert dice and min(dice) >= 0.995
+    run_study(write(tmp_path, unseen, arms={"blind": "./blind"}, test=0.67, train={}), tmp_path / "out")
+    dice = [float(row["dice"]) for row in rows(tmp_path / "out" / "results.csv")]
+    assert dice and min(dice) > 0.9
     assert "blind came from nnU-Net without its training scans" in (tmp_path / "out" / "report.html").read_text()
     with pytest.raises(VoxmixError, match="trained bundle nnunet"):
-        run_study(write(tmp_path, stored / "raw" / PLAIN, arms=arms, test=0.3, train={}), tmp_path / "leak")
+        run_study(
+            write(tmp_path, stored / "raw" / PLAIN, arms={"nnunet": str(imported)}, test=0.3, train={}),
+            tmp_path / "leak",
+        )

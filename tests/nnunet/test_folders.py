@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import record, same_weights, weights
+from helpers import record, same_weights
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.nnunet.checkpoint import _ALLOWED
@@ -143,7 +143,7 @@ def test_a_wrong_axis_order_is_refused(stored, model, tmp_path, axes, said):
 
 def test_a_reader_that_orients_gives_the_axis_order(stored, model, tmp_path):
     change(model / "plans.json", "image_reader_writer", "NibabelIOWithReorient")
-    assert import_nnunet(model, tmp_path / "bundle", training_scans=stored / "raw").plan["axes"] == "SAR"
+    assert import_nnunet(model, tmp_path / "bundle", training_scans=next(stored.glob("raw/*"))).plan["axes"] == "SAR"
 
 
 def test_totalsegmentators_conventions(model, imported, tmp_path, capsys):
@@ -151,4 +151,4 @@ def test_totalsegmentators_conventions(model, imported, tmp_path, capsys):
     plan = import_nnunet(model, out := tmp_path / "bundle").plan
     assert plan["axes"] == "SAR" and "clean_up" not in plan and "untested" in capsys.readouterr().err
     assert json.loads((out / "configs/inference.json").read_text())["mirror"] is False
-    assert weights(out).keys() and same_weights(out, imported) and not (out / "fold_1").exists()
+    assert same_weights(out, imported) and not (out / "fold_1").exists()

@@ -54,8 +54,7 @@ class Member:
     @torch.no_grad()
     def __call__(self, data: Mapping[str, Any]) -> Scores:
         """The probabilities on its own grid, turned to the axes of the item's ``trace``."""
-        same = self.plan.logits and self.plan == data.get("plan") and "image" in data  # as nnU-Net's folds are
-        item = data if same else ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
+        item = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
         aim(self.inferer, item)
         image, options = item["image"][None].to(self.device), sparing(self.inferer, ToScanGridd(self.plan), item)
         with torch.autocast("cuda", self.amp_dtype, enabled=self.amp and self.device.type == "cuda"):

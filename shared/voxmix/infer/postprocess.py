@@ -16,7 +16,7 @@ from ..data.plan import Plan
 from ..data.prepare import Trace
 from ..data.regions import joined
 from ..data.resample import apply_matrices, axis_matrices
-from ..data.volume import Volume, bounding_box, reorient
+from ..data.volume import Volume, bounding_box, reorient, union
 from ..errors import VoxmixError
 from ..metrics.case import organ_boxes
 from ..nets.regions import class_probabilities
@@ -164,10 +164,11 @@ class KeepLargestd(MapTransform):
         turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
         organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
         focus = data.get("focus")
-        wanted = set(focus.values if focus else self.labels)
+        wanted, boxes = set(focus.values if focus else self.labels), organ_boxes(turned) if self.steps else {}
         # Organs that are joined only outside the located boxes would seem apart.
         for values in (step for step in self.steps if not (focus and focus.located) or wanted.issuperset(step)):
-            lost = _keep_largest(turned, values)
+            own = [boxes[value] for value in values if value in boxes]
+            lost = _keep_largest(turned[union(own)], values) if own else {}
             removed += [f"{lost[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in lost if one in wanted]
         for number, values in enumerate(self.groups.values(), start=1):
             organs[np.isin(turned, list(values))] = number
@@ -192,13 +193,10 @@ class KeepLargestd(MapTransform):
 
 def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:
     """Clear all but the largest piece of these organs together, and any of its size. Returns the voxels lost."""
-    inside = np.isin(mask, values)
-    if (box := bounding_box(inside)) is None:
-        return {}
-    pieces, sizes = find_pieces(inside[box])
-    stray = inside[box] & (sizes < sizes.max())[pieces]
-    lost = np.unique(mask[box][stray], return_counts=True)
-    mask[box][stray] = 0
+    pieces, sizes = find_pieces(inside := np.isin(mask, values))
+    stray = inside & (sizes < sizes.max())[pieces]
+    lost = np.unique(mask[stray], return_counts=True)
+    mask[stray] = 0
     return dict(zip(*(one.tolist() for one in lost), strict=True))
 
 
