@@ -104,7 +104,10 @@ def write_dataset(work: Path, name: str, source: str, regions: Any, data: Path |
             scan = Volume(np.pad(scan.array, margins), scan.affine @ np.diag([1.13, 0.91, 1.07, 1]))
         write_scan(work / "scans" / name, f"test{number}", scan)
     labels = regions or {organ: value for value, organ in described["labels"].items()}
-    description = {"channel_names": dict(enumerate(described["channel_names"])), "labels": {"background": 0, **labels}}
+    description: dict[str, Any] = {
+        "channel_names": dict(enumerate(described["channel_names"])),
+        "labels": {"background": 0, **labels},
+    }
     description |= {"regions_class_order": [1, 2]} if regions else {}
     write_json(raw / "dataset.json", description | {"numTraining": len(training), "file_ending": ".nii.gz"})
 
@@ -116,7 +119,7 @@ def run_nnunet(work: Path, venv: Path, name: str, recipe: dict[str, Any]) -> Non
 
     def run(program: str, *arguments: object) -> None:
         with (work / f"{name}.log").open("a") as log:
-            command = [venv / "bin" / program, *map(str, arguments)]
+            command = list(map(str, [venv / "bin" / program, *arguments]))
             subprocess.run(command, check=True, cwd=work, env=environment, stdout=log, stderr=log)
 
     if not any(work.glob(f"results/{name}/*/fold_0/checkpoint_final.pth")):

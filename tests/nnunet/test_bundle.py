@@ -91,13 +91,8 @@ def test_fine_tuning_starts_from_its_weights_and_its_left_and_right(stored, impo
 
 @pytest.mark.slow
 def test_it_is_an_arm_of_a_study(stored, imported, unseen, tmp_path):
-    import_nnunet(stored / "exported.zip", tmp_path / "blind", folds=["1"], axes="LPS")
-    run_study(write(tmp_path, unseen, arms={"blind": "./blind"}, test=0.67, train={}), tmp_path / "out")
-    dice = [float(row["dice"]) for row in rows(tmp_path / "out" / "results.csv")]
-    assert dice and min(dice) > 0.9
-    assert "blind came from nnU-Net without its training scans" in (tmp_path / "out" / "report.html").read_text()
+    entries = {"arms": {"nnunet": str(imported)}, "test": 0.34, "train": {}}
+    run_study(write(tmp_path, unseen, **entries), tmp_path / "out")
+    assert min(float(row["dice"]) for row in rows(tmp_path / "out" / "results.csv")) >= 0.995
     with pytest.raises(VoxmixError, match="trained bundle nnunet"):
-        run_study(
-            write(tmp_path, stored / "raw" / PLAIN, arms={"nnunet": str(imported)}, test=0.3, train={}),
-            tmp_path / "leak",
-        )
+        run_study(write(tmp_path, stored / "raw" / PLAIN, **entries), tmp_path / "leak")

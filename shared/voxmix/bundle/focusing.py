@@ -59,6 +59,6 @@ class _Focusd(Transform):
             plan, scores = self.coarse.plan, self.coarse({**data, "keep_probabilities": False})
             classes, chances = winners(scores if isinstance(scores, Leading) else torch.from_numpy(scores.copy()))
             # The scores of regions need not be probabilities.
-            chances, values = np.float16(1) if plan.regions else chances.astype(np.float16), named_values(plan)
+            chances, values = np.ones(1, np.float16) if plan.regions else chances.astype(np.float16), named_values(plan)
             located = [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]
         return {**data, "focus": Focus(self.kept.label_values, located, data["trace"].axes)}

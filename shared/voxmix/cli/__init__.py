@@ -10,8 +10,10 @@ from .. import __version__
 from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
-COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
-COMMANDS += ("import-nnunet", "convert")
+COMMANDS = (
+    *("list", "import-dicom", "import-nnunet", "check", "train", "predict", "evaluate", "score", "convert"),
+    *("pack", "study", "doctor", "demo"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

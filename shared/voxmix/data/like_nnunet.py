@@ -60,7 +60,7 @@ def prepared(
     rules = plan.nnunet
     apart = slice_axis(spacing, target_spacing(plan, spacing), rules["separate_z"])
     matrices = matrices_between(cropped.shape[1:], shape, rules["order"], apart, rules["order_z"])
-    inside = _filled(cropped.any(axis=0)) if any(rules["masked"]) else None
+    inside = _filled(np.asarray(cropped.any(axis=0))) if any(rules["masked"]) else None
     channels = []
     for channel, window, scaling, masked in zip(
         cropped, plan.intensity, plan.scaling or [""] * len(cropped), rules["masked"], strict=True

@@ -111,7 +111,7 @@ class Plan:
         order = axis_indices(axes, self.axes)
         if order[0]:
             return replace(self, axes="".join(axes[axis] for axis in axis_indices(self.axes, axes)))
-        spacing, patch_size = ([triple[axis] for axis in order] for triple in (self.spacing, self.patch_size))
+        spacing, patch_size = [self.spacing[at] for at in order], [self.patch_size[at] for at in order]
         return replace(self, axes=axes, spacing=spacing, patch_size=patch_size)
 
     def to_dict(self) -> dict[str, Any]:

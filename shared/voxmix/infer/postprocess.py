@@ -166,10 +166,10 @@ class KeepLargestd(MapTransform):
         focus = data.get("focus")
         wanted, boxes = set(focus.values if focus else self.labels), organ_boxes(turned) if self.steps else {}
         # Organs that are joined only outside the located boxes would seem apart.
-        for values in (step for step in self.steps if not (focus and focus.located) or wanted.issuperset(step)):
-            own = [boxes[value] for value in values if value in boxes]
-            lost = _keep_largest(turned[union(own)], values) if own else {}
-            removed += [f"{lost[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in lost if one in wanted]
+        for step in (one for one in self.steps if not (focus and focus.located) or wanted.issuperset(one)):
+            own = [boxes[value] for value in step if value in boxes]
+            gone = _keep_largest(turned[union(own)], step) if own else {}
+            removed += [f"{gone[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in gone if one in wanted]
         for number, values in enumerate(self.groups.values(), start=1):
             organs[np.isin(turned, list(values))] = number
         members = dict(enumerate(self.groups.values(), start=1))

@@ -98,8 +98,8 @@ def import_nnunet(
         data = {"credit": described.credit, **_training_set(results, folder, axes)}
 
     first = read[0]
-    source = {"dataset": name, "trainer": first.trainer, "configuration": first.configuration, "axes": axes}
-    source |= {"checkpoint": checkpoint, "totalsegmentator": totalsegmentator}
+    source: dict[str, Any] = {"dataset": name, "trainer": first.trainer, "configuration": first.configuration}
+    source |= {"axes": axes, "checkpoint": checkpoint, "totalsegmentator": totalsegmentator}
     source["scans_known"] = len(scans.hashes) >= max(data["cases"], 2)
 
     def record(members: Sequence[int]) -> Record:

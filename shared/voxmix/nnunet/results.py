@@ -112,6 +112,8 @@ def open_results(source: Path) -> Iterator[Results]:
                 members = {PurePosixPath(one.filename.replace("\\", "/")): one for one in archive.infolist()}
 
                 def fetch(name: PurePosixPath) -> Path:
+                    if members[name].flag_bits & 1:
+                        raise zipfile.BadZipFile("it has a password")
                     if members[name].file_size > MAX_UNPACKED_BYTES:
                         raise VoxmixError(f"{source / name}: is past the limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
                     (path := Path(temporary, name)).parent.mkdir(parents=True, exist_ok=True)

@@ -77,7 +77,7 @@ def write_imported(
         write_imported(out / fold_name(number), [records[number]], network, [states[number]], mirror)
         folds[fold_name(number)] = file_digest(out / fold_name(number) / WEIGHTS)
     record, prediction = records[0], _PREDICTION | {"mirror": mirror}
-    inference = _inference_config(record, network) | prediction
+    inference: dict[str, Any] = _inference_config(record, network) | prediction
     inference["other_members"] |= {"folds": folds} if folds else {}
     for name in COPIED:
         write_text(out / name, read_text(shipped()[record.variant] / name))
@@ -97,7 +97,7 @@ def _inference_config(record: Record, network: Mapping[str, Any]) -> dict[str, A
     return config | {"trained": True, "plan": plan_component(record.plan), "network_def": built}
 
 
-def _train_config(record: Record, network: Mapping[str, Any], prediction: Mapping[str, Any]) -> dict[str, Any]:
+def _train_config(record: Record, network: Mapping[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
     """The shipped recipe for this network and these patches. Evaluation builds on it."""
     config = blank_config(record.variant)
     config["validate"]["inferer"]["painted"] = "$@plan.painted"

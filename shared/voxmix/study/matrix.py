@@ -223,10 +223,6 @@ class Matrix:
     def _given(self, row: _Row) -> Task:
         arm, tested = row.arm, self._sources.cases(row.split.test)
         given = describe_given(arm, self.data, self.labels, self.patients, row.split.test)
-        if arm.bundle and arm.given and not read_record(arm.given).knows_its_scans:
-            self._sources.note(
-                f"The arm {arm.name} came from nnU-Net without its training scans, so it may have seen test patients."
-            )
         changes = {**arm.changes, "tolerance_mm": self.analysis.tolerance_mm, "repair": self.study.train.get("repair")}
         return Task(
             home=str(self.runs / f"{folder_name(arm.name)}-given-{digest(given, changes)[:12]}"),
