@@ -12,19 +12,8 @@ from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
 COMMANDS = (
-    "list",
-    "import-dicom",
-    "check",
-    "train",
-    "predict",
-    "evaluate",
-    "score",
-    "compare",
-    "dvh",
-    "pack",
-    "study",
-    "doctor",
-    "demo",
+    *("list", "import-dicom", "import-nnunet", "check", "train", "calibrate", "predict", "evaluate", "score"),
+    *("compare", "dvh", "convert", "pack", "study", "doctor", "demo"),
 )
 
 
