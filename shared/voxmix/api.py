@@ -61,7 +61,7 @@ class Model:
 
     def __init__(self, bundle: PathLike, **settings: Any) -> None:
         self.folder = find_trained(Path(bundle))
-        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble"}]:
+        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble", "runtime", "precision"}]:
             raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
         self._config = config = open_config(self.folder, "inference", settings)
         with plain_errors():

@@ -23,6 +23,7 @@ from ..store.folds import other_folds
 from ..weights import load_weights
 from .launch import open_config
 from .settings import Settings
+from .speed import add_runtime
 
 
 def add_search(inferer: Any, settings: Settings) -> None:
@@ -47,6 +48,7 @@ class Member:
         self.plan, self.inferer, self.network = map(config.get, ("plan", "inferer", "network"))
         self.device, self.amp, self.amp_dtype = torch.device(device), settings.amp, getattr(torch, settings.amp_dtype)
         add_search(self.inferer, config.get("settings"))
+        add_runtime(self.inferer, settings)
         load_weights(self.network.eval(), folder / WEIGHTS)
 
     @torch.no_grad()

@@ -8,6 +8,7 @@ from ..data.survey import ignored_notes
 from ..errors import VoxmixError, some
 from ..files import check_writable, read_json
 from ..infer import MeanCaseDice
+from ..infer.runtime import PLAIN
 from ..infer.up_to_date import is_current
 from ..metrics.summary import summary_table
 from ..scoring.output import CaseFiles, check_output_folder, write_scores
@@ -18,6 +19,7 @@ from .ensemble import AverageEnsembled, add_search
 from .guard import check_config
 from .prediction import require_trained
 from .settings import PREDICTION, Settings
+from .speed import add_runtime, runtime_of
 
 MASKS = "predictions"
 
@@ -56,6 +58,7 @@ class Evaluation:
             )
         self.cases.require_fit(self.cases.dataset_of(items), config.get("plan"))
         add_search(config.get("validate#inferer"), self.settings)
+        add_runtime(config.get("validate#inferer"), self.settings)
         if folds := listed_folds(root):
             average = AverageEnsembled(self.settings, config.get("plan"), config.get("device"), folds)
             average.members  # noqa: B018  # refuses a missing fold before any scan is read
@@ -82,6 +85,8 @@ class Evaluation:
         notes += ignored_notes(map(self.cases.surveyor, cases))
         if self.settings.repair:
             notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
+        if ((runtime := runtime_of(self.settings)).name, runtime.precision) != PLAIN:
+            notes.append(f"Predicted with runtime {runtime.name} and precision {runtime.precision}.")
         others = self.settings.config.get("validate#evaluator").other_metrics
         notes += [f"{name}: {value:.4g}" for name, value in others.items()]
         write_scores(

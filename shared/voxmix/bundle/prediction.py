@@ -24,6 +24,7 @@ from .dicom_scans import DicomScans
 from .ensemble import add_search, member_config
 from .guard import check_config
 from .settings import Settings
+from .speed import add_runtime, runtime_of
 
 
 def require_trained(settings: Settings, trained: bool) -> None:
@@ -44,6 +45,7 @@ def require_usable(settings: Settings, trained: bool) -> None:
         then = read_record(settings.bundle_root).architecture.get("ablate", False)
         if settings.ablate != then:
             raise VoxmixError(f"{settings.bundle_root}: was trained with ablate {then}. Leave ablate out.")
+    add_runtime(settings.config.get("inferer"), settings)
     add_search(settings.config.get("inferer"), settings)
 
 
@@ -153,6 +155,7 @@ class Scans:
         model = digest(
             [fingerprint(one, Affects.PREDICTION) for one in (settings, *others)],
             [file_digest(path) for path in files if path.is_file()],
+            runtime_of(settings).identity(),
         )
         common = {"format": self._format, "training": training_facts(settings.bundle_root)}
         items = []

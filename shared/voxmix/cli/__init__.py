@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
+from ..startup import import_monai
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
 
@@ -47,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
         with tidy_on_sigterm():
+            if arguments.run.__module__.endswith((".predict", ".evaluate")):
+                import_monai()
             return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

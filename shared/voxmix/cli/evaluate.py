@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a trained bundle, by folder or by name")
     parser.add_argument("data", metavar="DATA", type=Path, help="a data set with labels")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the scores and the report")
-    add_overrides(parser, [*PREDICTION, "tolerance_mm", "repair", "overwrite"])
+    add_overrides(parser, [*PREDICTION, "runtime", "precision", "tolerance_mm", "repair", "overwrite"])
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -359,6 +359,8 @@ def evaluate() -> Config:
     return {
         "output_dir": "evaluation",
         "keep_plan": True,
+        "runtime": "torch",
+        "precision": "float32",
         "locator_path": _LOCATOR,
         "evaluation_run": ours("bundle.evaluation.Evaluation", **refs("settings", "cases", "trained")),
         "validate#dataset#data": "$@evaluation_run.unseen",

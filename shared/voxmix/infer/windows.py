@@ -17,6 +17,7 @@ from ..console import progress, say
 from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
+from .runtime import Runtime
 from .tiles import Tiles
 
 
@@ -44,6 +45,8 @@ class SlidingWindows(Inferer):
     """
 
     _leading = False
+    #: What runs the network on a CPU. Prediction replaces it as the settings say.
+    runtime = Runtime()
 
     def __init__(
         self,
@@ -88,7 +91,8 @@ class SlidingWindows(Inferer):
         def run(device: str | torch.device | None) -> Any:
             windows = self.sized_for(image.shape[2:])
             windows.device, windows._leading = device, leading
-            return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
+            with self.runtime.running(network, image, windows.patch_size, windows.passes(image.shape[2:])):
+                return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
 
         image = inputs.as_subclass(Tensor)
         try:

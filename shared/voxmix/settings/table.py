@@ -18,6 +18,7 @@ _AXES = ("left-right", "anterior-posterior", "superior-inferior")
 _STUDY_SETS_IT, _NO_TEST_PATIENT = "the study sets it", "a run sees no test patient while it trains. Remove it"
 _LEVELS, _ODD = word("fixed", "auto"), either(count(1, 1), count(3, 3))
 _STUDY_SPLITS = "the study splits the patients. Use 'test' or 'folds'"
+_SAME_EVERYWHERE = "a study scores with torch in float32, so that all machines agree. Remove it"
 _ENDLESS = 10**7
 
 
@@ -232,6 +233,10 @@ class Table:
 
     ensemble = Setting(either(lambda one: [path(one)], several(path)), "more bundles to average",
                        _OUTPUT, _NOTHING, not_in_study=_STUDY_SETS_IT)  # a mask's stamp covers the members themselves
+    runtime = Setting(word("auto", "torch", "openvino"), "auto, torch or openvino: what runs the network on a CPU",
+                      _OUTPUT, _MASKS, "auto", not_in_study=_SAME_EVERYWHERE)
+    precision = Setting(word("auto", "float32", "bfloat16", "int8"), "auto, float32, bfloat16 or int8, on a CPU",
+                        _OUTPUT, _MASKS, "auto", not_in_study=_SAME_EVERYWHERE)
     format = Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg",
                      _OUTPUT, _NOTHING, "nifti")
     probabilities = Setting(flag, "also save each class's probability, as <case>.probabilities.nii.gz",

@@ -113,6 +113,7 @@ def _test_given(task: Task) -> dict[str, Any]:
         if task.bundle:
             scans = [{"case": item["case"], "image": item["image"]} for item in task.test]
             changes = {name: value for name, value in task.changes.items() if name in PREDICTION}
+            changes |= {"runtime": "torch", "precision": "float32"}  # so that all machines agree
             _run("inference", task.bundle, task, Path(predicted), changes | {"dataset#data": literal(scans)})
         return {
             "scores": score_given(task, Path(predicted)),
