@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import contourpy
 import numpy as np
 
+from ..data.volume import bounding_box
+
 #: The most times that one structure's outlines may cross a row of voxels. A body outline needs about 200,000.
 MAX_CROSSINGS = 10**7
 
@@ -39,15 +41,23 @@ def outlines(plane: np.ndarray) -> list[np.ndarray]:
 
     Each hole is joined to the polygon round it as a keyhole (PS3.3 C.8.8.6.3), so that no polygon is inside another.
     """
-    generator = contourpy.contour_generator(z=np.pad(plane.T, 1).astype(float), line_type="Separate")
-    rings = [np.asarray(line)[:-1] - 1 for line in generator.lines(0.5)]
+    if (box := bounding_box(plane)) is None:
+        return []
+    generator = contourpy.contour_generator(z=np.pad(plane[box].T, 1).astype(float), line_type="Separate")
+    rings = [np.add(line[:-1], (box[0].start - 1, box[1].start - 1)) for line in generator.lines(0.5)]
     # contourpy keeps the inside on the left, so a hole runs the other way round.
-    holes = [(ring[:, 0] * (np.roll(ring[:, 1], -1) - np.roll(ring[:, 1], 1))).sum() < 0 for ring in rings]
+    holes = [ring[:, 0] @ (steps[1:, 1] + steps[:-1, 1]) < 0 for ring in rings for steps in [_steps(ring)]]
     polygons = []
     for points in _keyholed(rings, holes) if any(holes) else rings:
-        before, after = points - np.roll(points, 1, axis=0), np.roll(points, -1, axis=0) - points
+        before, after = (steps := _steps(points))[:-1], steps[1:]
         polygons.append(points[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]])
     return polygons
+
+
+def _steps(ring: np.ndarray) -> np.ndarray:
+    """The step to each point of a closed polygon, and the first again."""
+    closed = np.concatenate([ring[-1:], ring, ring[:1]])
+    return closed[1:] - closed[:-1]
 
 
 def _keyholed(rings: Sequence[np.ndarray], holes: Sequence[bool]) -> list[np.ndarray]:

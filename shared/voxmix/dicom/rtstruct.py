@@ -1,5 +1,6 @@
 """Reading and writing RT Structure Sets. Every point passes through patient coordinates."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from nibabel.affines import apply_affine
 from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import FileMetaDataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
 from pydicom.tag import Tag
 
 from ..data.volume import Volume, bounding_box
@@ -159,7 +162,9 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
         )
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
         if contours := _contours(mask == value, series):
-            drawing.ContourSequence = contours
+            tag = Tag("ContourSequence")
+            drawing[tag] = RawDataElement(tag, None, len(contours), contours, 0, True, True)
+            drawing.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
         dataset.ROIContourSequence.append(drawing)
         dataset.RTROIObservationsSequence.append(
             _item(
@@ -171,25 +176,27 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
     return dataset
 
 
-def _contours(mask: np.ndarray, series: Series) -> list[Dataset]:
+def _contours(mask: np.ndarray, series: Series) -> bytes:
+    """The items of a contour sequence, in implicit VR. pydicom would take a millisecond to build and write each."""
     if (box := bounding_box(mask)) is None:
-        return []
-    contours = []
+        return b""
+    items = []
     for index, image in enumerate(series.slices[box[2]], start=box[2].start):
+        stream = DicomBytesIO()
+        stream.is_implicit_VR = stream.is_little_endian = True
+        write_dataset(stream, _item(ContourImageSequence=[image.reference()], ContourGeometricType="CLOSED_PLANAR"))
         for polygon in outlines(mask[box[0], box[1], index]):
             points = image.position + np.add(polygon, (box[0].start, box[1].start)) @ image.steps
-            contour = _item(
-                ContourImageSequence=[image.reference()],
-                ContourGeometricType="CLOSED_PLANAR",
-                NumberOfContourPoints=len(points),
-            )
             # Nine digits fit a decimal string's 16 characters with a sign, a point and an exponent.
-            data = "\\".join(f"{number:.9g}" for number in points.round(6).ravel().tolist()).encode()
-            data += b" " * (len(data) % 2)
-            contour[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(data), data, 0, True, True)
-            contour.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
-            contours.append(contour)
-    return contours
+            data = "\\".join(f"{number:.9g}" for number in points.round(6).ravel().tolist())
+            own = _element("NumberOfContourPoints", str(len(points)).encode()) + _element("ContourData", data.encode())
+            items.append(_element("Item", stream.getvalue() + own))
+    return b"".join(items)
+
+
+def _element(keyword: str, value: bytes) -> bytes:
+    tag, value = Tag(keyword), value + b" " * (len(value) % 2)
+    return struct.pack("<HHI", tag.group, tag.element, len(value)) + value
 
 
 def _item(**attributes: Any) -> Dataset:

@@ -79,6 +79,7 @@ def scan_warnings(scan: Volume, plan: Plan, training: Mapping[str, Any], modalit
 
 def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str, Any]) -> list[str]:
     """What is unusual about the organs of a 3D label map on the grid of ``scan``."""
+    mask, scan = mask.oriented(plan.axes), scan.oriented(plan.axes)  # the order in which the mask lies in the memory
     boxes, ranges = organ_boxes(mask.array), training.get("volume_range_ml", {})
     warnings, samples = [], []
     for value, name in plan.labels.items():

@@ -45,7 +45,7 @@ def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple
         matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
         rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
         within = tuple(slice(reached[0], reached[-1] + 1) if reached.size else slice(0, 0) for reached in rows)
-        for target, source, cut in blocks(matrices, within, BLOCK if leading else math.inf):
+        for target, source, cut in blocks(matrices, within, BLOCK if leading else 2 * BLOCK):
             if not organs[source].any():
                 continue
             block = scores[:, *source]
@@ -53,7 +53,7 @@ def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple
             # The nearest of a voxel's eight neighbours gives its own class at least this, so no weaker one can win.
             floor = block.max(axis=0).min() / 8 if leading else -math.inf
             for value, channel in zip(label_values, block[1:], strict=True):
-                if channel.max() >= floor:
+                if channel.max() >= floor and (channel > block[0]).any():
                     score = apply_matrices(channel, cut)
                     region[score > strongest] = value
                     strongest = np.maximum(strongest, score)
@@ -158,14 +158,14 @@ class KeepLargestd(MapTransform):
             organs[np.isin(turned, list(values))] = number
         for value, box in enumerate(ndimage.find_objects(organs), start=1):
             if box and value in self.names:
-                pieces, sizes = find_pieces(organs[box] == value)
+                pieces, sizes = find_pieces(inside := organs[box] == value)
                 kept = np.zeros(len(sizes), bool)
                 if self.careful:
-                    kept[pieces[sure[box]]] = True
+                    kept[pieces[inside & sure[box]]] = True
                     kept &= sizeable(sizes, mask.voxel_ml)
                 kept[0] = kept[sizes.argmax()] = True
                 if (lost := sizes[~kept]).size:
-                    turned[box][~kept[pieces]] = 0
+                    turned[box][inside] *= kept[pieces[inside]]
                     count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
                     removed.append(f"{lost.sum() * mask.voxel_ml:.4g} ml of {self.names[value]} ({count})")
         if removed:

@@ -28,7 +28,7 @@ def as_volume(tensor: MetaTensor) -> Volume:
 
 
 def as_tensor(volume: Volume) -> MetaTensor:
-    array = volume.array if min(volume.array.strides) >= 0 else volume.array.copy()
+    array = volume.array if min(volume.array.strides) >= 0 else volume.array.copy(order="K")
     return MetaTensor(torch.from_numpy(array), torch.from_numpy(volume.affine), {"nifti_header": volume.header})
 
 

@@ -41,7 +41,8 @@ class SlidingWindows(Inferer):
         device: where the result is summed; by default with the input, or on the host if it does not fit there.
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
         regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
-        window_scale: along each side that is longer than one voxel, a window may be this many patches long.
+        window_scale: along each side that is longer than one voxel, a window may be this many patches long. Its
+            ``overlap`` stays a share of the patch, which is all the context that training gave the network.
     """
 
     _leading = False
@@ -77,7 +78,7 @@ class SlidingWindows(Inferer):
         sized = copy.copy(self)
         sides = zip(self.patch_size, shape, strict=True)
         sized.patch_size = [1 if one == 1 else min(max(one, side), int(one * self.window_scale)) for one, side in sides]
-        sized.window_scale = 1
+        sized.window_scale, sized.overlap = 1, self.overlap / self.window_scale
         return sized
 
     def __call__(

@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,7 +71,7 @@ def _named(config: object) -> Iterator[str]:
             yield node["_target_"]
         elif isinstance(node, str) and node.startswith("$") and "import" in node:
             with suppress(SyntaxError):  # an expression with references, which cannot be an import
-                yield from _imports(ast.parse(node[1:].strip()), "")
+                yield from _imports(ast.walk(ast.parse(node[1:].strip())), "")
 
 
 def _files(name: str) -> list[tuple[str, Path]]:
@@ -108,18 +108,27 @@ def _source(module: str, path: Path) -> tuple[str, list[str]]:
 @functools.cache
 def _read(module: str, path: Path, *version: int) -> tuple[str, list[str]]:
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(text := path.read_bytes())
     except (SyntaxError, ValueError):  # a compiled module, or one whose import will say what is wrong
         return file_digest(path)[:12], []
-    for node in ast.walk(tree):
+    calls_import = b"import_module" in text or b"__import__" in text
+    for node in (nodes := list(ast.walk(tree) if calls_import else _statements(tree))):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
     package = module if path.stem == "__init__" else module.rpartition(".")[0]
-    return digest(ast.unparse(tree))[:12], list(_imports(tree, package))
+    return digest(ast.unparse(tree))[:12], list(_imports(nodes, package))
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """As ``ast.walk`` without the expressions, which are nine nodes in ten."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _statements(child)
+
+
+def _imports(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
