@@ -2,6 +2,7 @@
 
 speed      one pass of each contestant in turn, round after round, beside a large matrix product
 memory     the peak of a process of its own, with MONAI loaded, that makes one pass
+runtimes   on a CPU, the thesis's transformer and nnU-Net's U-Net in each runtime and precision, beside matrix products
 training   the same for training steps at batch 1 with AdamW's state, with and without checkpointing
 
 It runs on CUDA when there is a GPU. SwinUNETR needs einops.
@@ -22,9 +23,11 @@ import torch
 from monai.networks.nets import DynUNet, SwinUNETR
 from torch import nn
 
-from voxmix.nets import MixerUNet
+from voxmix.infer.runtime import Runtime
+from voxmix.nets import MixerUNet, PlannedUNet
 from voxmix.nets.cost import count_flops
 from voxmix.nets.cuda import tuned
+from voxmix.nets.precision import has_bfloat16
 from voxmix.train.loss import DeepSupervision, DiceCrossEntropy
 
 PATCH, CLASSES, MATRIX = (1, 1, 64, 128, 128), 5, 2048
@@ -41,6 +44,14 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "SwinUNETR-48": partial(SwinUNETR, in_channels=1, out_channels=CLASSES, feature_size=48),
 }
 PARTS = ("speed", "memory", "training")
+UNET = partial(
+    PlannedUNet,
+    in_channels=1,
+    out_channels=CLASSES,
+    strides=[(1, 1, 1), (1, 2, 2), *[(2, 2, 2)] * 4],
+    kernels=[(1, 3, 3), *[(3, 3, 3)] * 5],
+)
+WAYS = ["torch:bfloat16", "openvino:float32", "openvino:bfloat16", "openvino:int8"]
 
 
 def build(name: str, options: argparse.Namespace, **arguments: Any) -> nn.Module:
@@ -99,6 +110,49 @@ def speed(options: argparse.Namespace) -> None:
             )
 
 
+def fastest_products(options: argparse.Namespace) -> dict[str, float]:
+    """GFLOP/s in each precision, by the best of a few tries. Torch's default library is not always its fastest."""
+    left, small = torch.randn(MATRIX, MATRIX), torch.randint(-99, 99, (MATRIX, MATRIX), dtype=torch.int8)
+    linear, blocked, short = nn.functional.linear, left.to_mkldnn(), left.bfloat16()  # type: ignore[attr-defined]
+    work: dict[str, Callable[[], object]] = {
+        "float32, torch's default": lambda: left @ left,
+        "float32, oneDNN": lambda: linear(blocked, blocked),
+        "int8": lambda: torch._int_mm(small, small),
+    } | ({"bfloat16": lambda: linear(short, short)} if has_bfloat16() else {})
+    return {
+        name: 2e-9 * MATRIX**3 / min(timed(one, options)[options.cpu_time] for _ in range(4))
+        for name, one in work.items()
+    }
+
+
+def runtimes(options: argparse.Namespace) -> None:
+    rates, image = fastest_products(options), torch.randn(PATCH)
+    print("Matrix products, GFLOP/s:", "; ".join(f"{name} {rate:.0f}" for name, rate in rates.items()))
+    print(f"Medians of {options.rounds} round(s) of {'CPU' if options.cpu_time else 'wall'} seconds")
+    print(f"{'':32}{'seconds':>9}{'speed-up':>10}{'GFLOP/s':>9}{'of product':>12}")
+
+    def one_pass(network: nn.Module, runtime: Runtime, passes: int = 1) -> None:
+        with torch.no_grad(), runtime.running(network, image, PATCH[2:], 1):
+            for _ in range(passes):
+                network(image)
+
+    for name, make in (("transformer", MixerUNet), ("U-Net", UNET)):
+        network, flops = make().eval(), count_flops(make().to("meta"), PATCH) / 1e9
+        ways = {way: Runtime(*way.split(":")) for way in ("torch:float32", *options.ways)}  # type: ignore[arg-type]
+        for runtime in ways.values():
+            runtime.require(torch.device("cpu"))
+            one_pass(network, runtime, 0)  # which compiles
+        work = {way: partial(one_pass, network, runtime) for way, runtime in ways.items()}
+        rounds = [
+            {way: timed(one, options)[options.cpu_time] for way, one in work.items()} for _ in range(options.rounds)
+        ]
+        for way in ways:
+            own, plain = ([one[key] for one in rounds] for key in (way, "torch:float32"))
+            limit = max(rate for kind, rate in rates.items() if kind.startswith(way.partition(":")[2]))
+            median, ratio = statistics.median(own), median_ratio(plain, own)
+            print(f"{name:13}{way:19}{median:9.2f}{ratio:9.2f}×{flops / median:9.0f}{flops / median / limit:12.0%}")
+
+
 def median_ratio(above: list[float], below: list[float]) -> float:
     """Ratios are taken within a round, because a machine's speed drifts."""
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
@@ -149,7 +203,9 @@ def apart(work: Callable[[], str], options: argparse.Namespace) -> str:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "runtimes"], default=PARTS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="for runtimes")
+    parser.add_argument("--cpu_time", action="store_true", help="for runtimes: CPU seconds, for one thread")
     parser.add_argument(
         "--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS), help="memory and training take the first"
     )
@@ -187,6 +243,8 @@ def main() -> None:
             print(f"{first}, training {'with' if checkpointing else 'without'} checkpointing: {report}", flush=True)
     if "speed" in options.parts:
         speed(options)
+    if "runtimes" in options.parts:
+        runtimes(options)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def evaluate(bundle: Path, data: Path, way: str, cases: int | None, work: Path) 
     workflow = open_workflow("evaluation", bundle, (), folders | settings)
     workflow.parser["validate#dataset#data"] = f"$@evaluation_run.unseen[:{cases}]"
     workflow.initialize()
+    workflow.parser.get_parsed_content("cases").use_cache()
     workflow.parser.get_parsed_content("evaluation_run").require()
     evaluator, started = workflow.parser.get_parsed_content("validate#evaluator"), time.process_time()
     evaluator.run()

@@ -7,10 +7,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 import voxmix
 from helpers import NARROW, blobs, load, make_plan, predict, record, save, train, turned
 from voxmix.data.cases import Case
+from voxmix.data.pieces import find_pieces
 from voxmix.data.survey import Surveyor
 from voxmix.data.volume import Volume
 from voxmix.files import digest
@@ -28,6 +30,15 @@ PIECES = {
     "second": np.s_[2:15, 2:15, 30:43],  # 17.576 ml
     "speck": np.s_[22:, 22:, 22:24],  # 0.064 ml
 }
+
+
+def test_pieces_are_scipy_s_with_its_numbers():
+    random = np.random.default_rng(0)
+    for share in [0, 1, *random.random(200) ** 3]:
+        mask = (random.random(random.integers(1, 12, 3)) < share).transpose(random.permutation(3))
+        pieces, sizes = find_pieces(mask)
+        np.testing.assert_array_equal(pieces, expected := ndimage.label(mask, np.ones((3, 3, 3)))[0])
+        np.testing.assert_array_equal(sizes, np.bincount(expected[mask], minlength=1))
 
 
 def cleaned(chances, organs="auto", axes="RAS", **more):

@@ -30,7 +30,7 @@ class Compiled:
 
     def __init__(self, network: nn.Module, precision: str, cache: Path | None = None) -> None:
         self.network, self.precision, self.cache = network, precision, cache
-        self._requests: dict[tuple[int, ...], Any] = {}
+        self._requests: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
     def __call__(self, windows: Tensor) -> Tensor:
         request = self.prepare(windows.shape[1:])
@@ -43,16 +43,19 @@ class Compiled:
     def prepare(self, shape: Sequence[int]) -> Any:
         """OpenVINO's request for one window of (channels, d, h, w)."""
         key = tuple(shape)
-        request = self._requests.pop(key, None) or self._compile(key).create_infer_request()
-        self._requests = dict([*self._requests.items(), (key, request)][-SHAPES:])
-        return request
+        if (found := self._requests.pop(key, None)) is None:
+            compiled, source = self._compile(key)
+            found = compiled.create_infer_request(), source
+        self._requests = dict([*self._requests.items(), (key, found)][-SHAPES:])
+        return found[0]
 
     def rest(self) -> None:
         """Give back the memory of the layers' results, which the next step or an ensemble's next member needs."""
-        for request in self._requests.values():
+        for request, _ in self._requests.values():
             request.get_compiled_model().release_memory()
 
-    def _compile(self, shape: Sequence[int]) -> Any:
+    def _compile(self, shape: Sequence[int]) -> tuple[Any, Any]:
+        """The compiled model, and what holds its weights."""
         graph, core = Graph(self.network, (1, *shape), self.precision), _core()
         options = {
             "INFERENCE_PRECISION_HINT": "bf16" if self.precision != "float32" and has_bfloat16() else "f32",
@@ -61,19 +64,20 @@ class Compiled:
             "ENABLE_CPU_PINNING": False,  # or several commands would crowd onto the same cores
         }
         if self.cache is None:
-            return core.compile_model(graph.model, "CPU", options)
+            return core.compile_model(graph.model, "CPU", options), graph
         processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
         key = digest(CACHE_FORMAT, graph.key, options, ov.__version__, processor)
         for path in self.cache.glob(f"{key}-*.blob"):
             with suppress(OSError, VoxmixError, RuntimeError):  # another process may remove it at any time
                 if path.stem == f"{key}-{file_digest(path)}":  # OpenVINO would not notice damaged weights
                     os.utime(path)
-                    return core.import_model(path.read_bytes(), "CPU", options)
+                    blob = ov.Tensor(np.memmap(path, mode="c"), shared_memory=True)
+                    return core.import_model(blob, "CPU", options), blob
                 path.unlink()
         compiled = core.compile_model(graph.model, "CPU", options)
         with suppress(OSError, VoxmixError):  # a full or read-only cache only costs time
             _store(compiled.export_model().getbuffer(), self.cache, key)
-        return compiled
+        return compiled, graph
 
 
 @functools.cache

@@ -5,7 +5,6 @@ first, which for a large window takes seconds and more memory than all the rest 
 """
 
 import hashlib
-import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -44,8 +43,12 @@ class Graph:
     def __init__(self, network: nn.Module, shape: Sequence[int], precision: str = "float32") -> None:
         self.precision, self._hash, self._count = precision, hashlib.sha256(repr(list(shape)).encode()), 0
         image = ops.parameter(list(shape), np.float32)
-        with torch.no_grad():
-            logits = type(network).forward(network, Symbol(self, image.output(0), 0))
+        try:
+            with torch.no_grad():
+                logits = type(network).forward(network, Symbol(self, image.output(0), 0))
+            logits = logits if isinstance(logits, Symbol) else logits[0]
+        except (TypeError, AttributeError) as error:  # such as an operator that a symbol lacks
+            raise Unsupported(f"an operation ({str(error).splitlines()[0]})") from error
         self.model = ov.Model([logits.output], [image])
         self.key = f"{self._hash.hexdigest()}{logits.number}"
 
@@ -80,10 +83,9 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        known, kwargs = _FUNCTIONS.get(function.__name__), kwargs or {}
-        if not known or not kwargs.keys() <= inspect.signature(known).parameters.keys():
+        if function.__name__ not in _FUNCTIONS:
             raise Unsupported(function.__name__)
-        return known(*args, **kwargs)
+        return _FUNCTIONS[function.__name__](*args, **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         raise (AttributeError if name.startswith("_") else Unsupported)(name)
@@ -249,6 +251,11 @@ def _instance_norm(
     return _by_channel(_standardised(x, 2, eps), weight, bias)
 
 
+def _group_norm(x: Symbol, num_groups: int, weight: Any, bias: Any, eps: float) -> Symbol:
+    groups = x if num_groups == x.shape[1] else x.reshape(len(x), num_groups, -1)
+    return _by_channel(_standardised(groups, 2, eps).reshape(x.shape), weight, bias)
+
+
 def _batch_norm(
     x: Symbol, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, momentum: Any, eps: float
 ) -> Symbol:
@@ -308,6 +315,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "conv_transpose2d": _conv_transpose,
     "conv_transpose3d": _conv_transpose,
     "gelu": lambda x, approximate="none": x.then("gelu", approximation_mode="erf" if approximate == "none" else "tanh"),
+    "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "leaky_relu": _leaky_relu,

@@ -1,9 +1,8 @@
 """What runs a network on a CPU, and in which precision."""
 
 import importlib.metadata
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,11 @@ PLAIN = ("torch", "float32")
 
 
 def openvino_version() -> str | None:
-    return importlib.metadata.version("openvino") if importlib.util.find_spec("openvino") else None
+    """``None`` unless a release that voxmix works with is installed. It is not imported."""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        if (version := importlib.metadata.version("openvino")) >= "2026":
+            return version
+    return None
 
 
 class Runtime:
@@ -56,7 +59,9 @@ class Runtime:
         if device.type != "cpu" and (self.name == "openvino" or self.precision == "bfloat16"):
             raise VoxmixError("runtime and precision are for a CPU. Pass --device cpu, or use --amp_dtype on a GPU.")
         if self.name == "openvino" and not openvino_version():
-            raise VoxmixError("OpenVINO is not installed. Install 'voxmix[openvino]', or leave the setting out.")
+            raise VoxmixError(
+                "OpenVINO 2026 or later is not installed. Install 'voxmix[openvino]', or leave the setting out."
+            )
         lacking = {"bfloat16": not has_bfloat16(), "int8": not torch.cpu._is_vnni_supported()}
         if lacking.get(self.precision):
             raise VoxmixError(f"this processor has no instructions for {self.precision}. Pass --precision float32.")
@@ -67,7 +72,7 @@ class Runtime:
 
     def choose(self, network: nn.Module, voxels: int) -> tuple[str, str]:
         """For a scan whose passes have this many voxels in all."""
-        unet, mixer = type(network) in UNETS, type(network) is MixerUNet
+        unet, mixer = isinstance(network, UNETS), isinstance(network, MixerUNet)
         pays = (unet or mixer) and count_parameters(network) * voxels >= LEAST_WORK and _is_as_built(network)
         short = self.precision == "bfloat16" or (self.precision == "auto" and pays and has_bfloat16())
         name = self.name
@@ -108,7 +113,8 @@ class Runtime:
         from .compiled import Compiled
         from .graph import Unsupported
 
-        weights = [precision, *((one.data_ptr(), one._version) for one in network.state_dict().values())]
+        tensors = network.state_dict().values()
+        weights = [precision, *((one.data_ptr(), one.is_inference() or one._version) for one in tensors)]
         if weights != self._weights:
             self._compiled, self._weights = Compiled(network, precision, self.cache), weights
         try:
@@ -125,11 +131,11 @@ class Runtime:
 
 def _is_as_built(network: nn.Module) -> bool:
     """Whether it has no layer of the user's own, no hook on a layer, and has not been through ``torch.compile``."""
-    layers = [one for one in network.modules() if one is not network]
     return network._compiled_call_impl is None and all(
         type(one).__module__.startswith(("torch.nn.", "monai.", "voxmix."))
-        and not (one._forward_hooks or one._forward_pre_hooks)
-        for one in layers
+        and "forward" not in vars(one)
+        and (one is network or not (one._forward_hooks or one._forward_pre_hooks))
+        for one in network.modules()
     )
 
 
