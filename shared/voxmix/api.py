@@ -62,7 +62,8 @@ class Model:
 
     def __init__(self, bundle: PathLike, **settings: Any) -> None:
         self.folder = find_trained(Path(bundle))
-        if unusable := [name for name in settings if name in {*RUN, *OUTPUT} - {"ensemble", "organs", "locator"}]:
+        of_runs = {*RUN, *OUTPUT} - {"ensemble", "organs", "locator", "runtime", "precision"}
+        if unusable := [name for name in settings if name in of_runs]:
             raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
         self._config = config = open_config(self.folder, "inference", settings)
         with plain_errors():

@@ -25,6 +25,7 @@ from .ensemble import add_search, member_config
 from .focusing import add_focus
 from .guard import check_config
 from .settings import Settings
+from .speed import add_runtime, runtime_of
 
 
 def require_trained(settings: Settings, trained: bool) -> None:
@@ -45,6 +46,7 @@ def require_usable(settings: Settings, trained: bool) -> None:
         then = read_record(settings.bundle_root).architecture.get("ablate", False)
         if settings.ablate != then:
             raise VoxmixError(f"{settings.bundle_root}: was trained with ablate {then}. Leave ablate out.")
+    add_runtime(settings.config.get("inferer"), settings)
     add_search(settings.config.get("inferer"), settings)
     add_focus(settings)
 
@@ -155,6 +157,7 @@ class Scans:
         model = digest(
             [fingerprint(one, Affects.PREDICTION) for one in (settings, *others)],
             [file_digest(path) for path in files if path.is_file()],
+            runtime_of(settings).identity(),
         )
         common = {"format": self._format, "training": training_facts(settings.bundle_root)}
         items = []

@@ -18,6 +18,7 @@ from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
 from .logits import as_probabilities_, by_class
+from .runtime import Runtime
 from .tiles import Tiles
 
 
@@ -41,11 +42,14 @@ class SlidingWindows(Inferer):
         device: where the result is summed; by default with the input, or on the host if it does not fit there.
         search: a :class:`Search`, which chooses the part of the input to cover; by default all of it.
         regions: if the network predicts overlapping regions, the class numbers of each. See :func:`class_scores`.
-        window_scale: along each side that is longer than one voxel, a window may be this many patches long.
+        window_scale: along each side that is longer than one voxel, a window may be this many patches long. Its
+            ``overlap`` stays a share of the patch, which is all the context that training gave the network.
         painted: unless it is ``None``, logits are blended, as nnU-Net does. See :attr:`Plan.painted`.
     """
 
     _leading = False
+    #: What runs the network on a CPU. Prediction replaces it as the settings say.
+    runtime = Runtime()
 
     def __init__(
         self,
@@ -78,7 +82,7 @@ class SlidingWindows(Inferer):
         sized = copy.copy(self)
         sides = zip(self.patch_size, shape, strict=True)
         sized.patch_size = [1 if one == 1 else min(max(one, side), int(one * self.window_scale)) for one, side in sides]
-        sized.window_scale = 1
+        sized.window_scale, sized.overlap = 1, self.overlap / self.window_scale
         return sized
 
     def __call__(
@@ -92,7 +96,8 @@ class SlidingWindows(Inferer):
         def run(device: str | torch.device | None) -> Any:
             windows = self.sized_for(image.shape[2:])
             windows.device, windows._leading = device, leading
-            return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
+            with self.runtime.running(network, image, windows.patch_size, windows.passes(image.shape[2:])):
+                return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
 
         image = inputs.as_subclass(Tensor)
         try:
