@@ -17,6 +17,9 @@ from .data.arrays import as_mask, as_scan
 from .data.description import default_names
 from .data.volume import Volume
 from .errors import VoxmixError, some
+from .infer.agreement import agreed_in
+from .infer.calibration import review_organs
+from .infer.confidence import OrganReview
 from .infer.postprocess import sparing
 from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
 from .infer.saving import doubts
@@ -42,6 +45,7 @@ class Prediction:
         affine: from indices to RAS millimetres, as nibabel gives it.
         labels: each organ's name by its label value.
         warnings: what is unusual about the scan or the mask, and what the clean-up removed.
+        review: each organ's confidence, volume and slices to look at, as ``review.csv`` has them.
     """
 
     mask: np.ndarray = field(repr=False)
@@ -49,6 +53,12 @@ class Prediction:
     affine: np.ndarray = field(repr=False)
     labels: dict[int, str]
     warnings: list[str]
+    review: list[OrganReview] = field(default_factory=list, repr=False)
+
+    @property
+    def confidence(self) -> dict[int, float | None]:
+        """Each organ's estimated Dice by its label value. Higher means more likely right."""
+        return {organ.label: organ.confidence for organ in self.review}
 
 
 class Model:
@@ -112,11 +122,13 @@ class Model:
             with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
                 image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
                 item["pred"] = inferer(image, self.network, **sparing(inferer, postprocessing, item))[0]
-            item = postprocessing(item | located_by(inferer))
+            item = postprocessing(item | located_by(inferer) | agreed_in(inferer))
         found = as_volume(item["pred"])
         mask = Volume(np.ascontiguousarray(found.array[0]), found.affine)
         warnings = [*item.get("warnings", ()), *doubts(mask, item)]
-        return Prediction(mask.array, item.get("probabilities"), mask.affine, self.labels, warnings)
+        return Prediction(
+            mask.array, item.get("probabilities"), mask.affine, self.labels, warnings, review_organs(mask, item)
+        )
 
 
 def _without(transforms: Compose, kind: Any) -> Compose:

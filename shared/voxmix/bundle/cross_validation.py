@@ -17,6 +17,7 @@ from ..data.survey import ignored_notes
 from ..data.table import write_csv
 from ..errors import VoxmixError
 from ..files import check_writable, digest, file_digest, read_json, write_json
+from ..infer.calibration import pooled_calibration
 from ..infer.plausibility import volume_ranges
 from ..metrics.summary import figure, mean_dice, summarise, summary_table
 from ..metrics.table import OrganScore
@@ -153,6 +154,7 @@ class CrossValidation:
             "tolerance_mm": self.settings.tolerance_mm,
             "metrics": {},
             "set_aside": pooled_trials([record.data.get("set_aside", {}) for record in records]),
+            "calibration": pooled_calibration(record.data.get("calibration", {}) for record in records),
             "spacing_range": [np.min(spacings, axis=0).tolist(), np.max(spacings, axis=0).tolist()],
             "volume_range_ml": volume_ranges(self.cases.surveyor.all(cases)),
             "folds": [_fold_facts(record, own) for record, own in zip(records, by_fold, strict=True)],

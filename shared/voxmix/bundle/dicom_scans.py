@@ -1,5 +1,6 @@
 """The scans of a prediction, where those are DICOM series."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ class DicomScans:
 
     Attributes:
         unread: what is wrong with each file that belongs to no series.
+        skipped: why each case that :meth:`choose` has left out does not match.
     """
 
     def __init__(self, source: Path, skip: Path | None, phase: float | None = None) -> None:
@@ -26,6 +28,7 @@ class DicomScans:
         self.export = read_export(source, skip=skip, phase=None if phase is None else str(phase))
         claimed = {fault for series in self.export.series.values() for fault in series.faults}
         self.unread = [fault for fault in self.export.faults.values() if fault not in claimed]
+        self.skipped: dict[str, str] = {}
 
     @classmethod
     def find(cls, source: Path, skip: Path | None, kind: str, phase: float | None = None) -> "DicomScans | None":
@@ -40,11 +43,19 @@ class DicomScans:
             raise VoxmixError("the output folder holds the scans, so masks would be taken for scans. Choose another.")
         return cls(source, skip, phase)
 
+    def choose(self, **wanted: Sequence[str]) -> None:
+        """Leave out of :attr:`items` the series that do not pass the :class:`SeriesFilter` of ``wanted``."""
+        from ..dicom.choosing import SeriesFilter
+
+        objection = SeriesFilter(**wanted).objection
+        self.skipped = {one.case: why for one in self.export.series.values() if (why := objection(one))}
+
     @property
     def items(self) -> list[dict[str, Any]]:
         return [
             {"case": one.case, "image": [image.path for image in one.images], "paths": [one.case], "series": one}
             for one in self.export.series.values()
+            if one.case not in self.skipped
         ]
 
     def link_codes(self, out: Path, overwrite: bool = False) -> None:

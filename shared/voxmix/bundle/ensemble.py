@@ -13,6 +13,7 @@ from ..data.plan import Plan
 from ..data.resample import apply_matrices, axis_matrices
 from ..errors import VoxmixError
 from ..infer import Search, SlidingWindows
+from ..infer.agreement import Agreement
 from ..infer.leading import Leading, Scores, blocks, on_host, turned
 from ..infer.locating import whole
 from ..infer.postprocess import ToScanGridd, sparing
@@ -23,6 +24,9 @@ from ..store.folds import other_folds
 from ..weights import load_weights
 from .launch import open_config
 from .settings import Settings
+
+#: Agreement is measured among this many members at most, which takes a byte a voxel for each.
+_VOTERS = 8
 
 
 def add_search(inferer: Any, settings: Settings) -> None:
@@ -58,7 +62,10 @@ class Member:
 
 
 class AverageEnsembled(MapTransform):
-    """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``."""
+    """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``.
+
+    The item's ``agreement`` becomes that of the members.
+    """
 
     takes_leading = True
 
@@ -93,14 +100,33 @@ class AverageEnsembled(MapTransform):
         if not self.members:
             return dict(data)
         mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
+        votes = [mean.classes[0].copy() if isinstance(mean, Leading) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
-            _include(mean, count, turned(member(data), member.plan.axes, self.plan.axes), data["trace"].spacing)
-        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean)}
+            own = _include(mean, count, turned(member(data), member.plan.axes, self.plan.axes), data["trace"].spacing)
+            votes = [*votes, own][:_VOTERS]
+        (agreement := Agreement("ensemble")).add(votes, mean.shape[0])
+        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean), "agreement": agreement}
 
 
-def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float]) -> None:
-    """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another."""
+def _likeliest(scores: np.ndarray) -> np.ndarray:
+    """As ``argmax``, which is slow across channels and copies them all."""
+    best, classes = scores[0].copy(), np.zeros(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
+    for number, channel in enumerate(scores[1:], start=1):
+        classes[channel > best] = number
+        np.maximum(best, channel, out=best)
+    return classes
+
+
+def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float]) -> np.ndarray:
+    """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another.
+
+    Returns:
+        That bundle's own classes, on the grid of ``mean``.
+    """
+    classes = np.zeros(mean.shape[1:], np.min_scalar_type(mean.shape[0] - 1))
     matrices = axis_matrices(theirs.shape[1:], mean.shape[1:], spacing, order=1)
     for target, source, cut in blocks(matrices, whole(mean.shape[1:])):
         resampled = np.stack([apply_matrices(channel, cut) for channel in theirs[:, *source]])
         mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)
+        classes[target] = _likeliest(resampled)
+    return classes

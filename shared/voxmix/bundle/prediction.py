@@ -1,11 +1,14 @@
-"""What ``inference.json`` runs around its evaluator: finding the scans that still need a mask."""
+"""What ``inference.json`` runs around its evaluator: finding the scans that still need a mask, and reporting."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .. import ranks
 from ..console import progress, say
+from ..data.cases import item_name
 from ..data.io import read_mask, stem
 from ..data.listing import walk
 from ..data.plan import Plan
@@ -14,15 +17,18 @@ from ..data.stamp import in_the_way
 from ..data.unread import passed_over
 from ..errors import VoxmixError
 from ..files import check_writable, clear_partial, digest, file_digest
+from ..infer import ScanEvaluator
 from ..infer.saving import mask_path, probabilities_path
 from ..infer.up_to_date import is_current, mask_origin, stamped_origin
 from ..settings.row import Affects
 from ..store.catalog import LOCATOR, WEIGHTS, untrained
 from ..store.fingerprint import fingerprint
 from ..store.record import RECORD, read_record
+from ..store.status import overall_state, write_status
 from .dicom_scans import DicomScans
 from .ensemble import add_search, member_config
 from .guard import check_config
+from .review import PAGE, Review
 from .settings import Settings
 
 
@@ -63,6 +69,9 @@ class Scans:
         self.settings, self.plan, self.trained = settings, plan, trained
         self._format = settings.format or "nifti"
         self._unread: list[str] = []
+        self._notes: list[str] = []
+        self._current: dict[str, str] = {}  # the origin of each case whose mask is up to date
+        self._reviewed = False
 
     @property
     def pending(self) -> list[dict[str, Any]]:
@@ -73,35 +82,91 @@ class Scans:
             return _Pending()
 
     def require(self) -> None:
+        if self.settings.status and ranks.rank() == 0:
+            write_status(self.settings.status, "running")
         require_usable(self.settings, self.trained)
         if stem(out := self.settings.output_dir):
             raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
         check_writable(out)
         clear_partial(out)
+        if isinstance(evaluator := self.settings.config.get("evaluator"), ScanEvaluator):
+            evaluator.when_done = self._conclude
         if not isinstance(items := self.settings.config.get("dataset#data"), _Pending):
             if self._format != "nifti":
                 raise VoxmixError(f"the format {self._format} does not go with your own data list. Use --dataset_dir.")
             if not items:
                 raise VoxmixError("the data list is empty. Give at least one scan.")
-            for item in items if self.settings.probabilities else ():
-                item["keep_probabilities"] = True
+            if self._filter:
+                raise VoxmixError(
+                    f"--{next(iter(self._filter))} does not go with your own data list. Use --dataset_dir."
+                )
+            for item in items:
+                item.update(self._common | ({"keep_probabilities": True} if self.settings.probabilities else {}))
             return
         self._require_no_scans_in(out)
 
         if self._dicom:
             self._dicom.link_codes(out, bool(self.settings.overwrite))
             self._unread = self._dicom.unread
+            for case, why in self._dicom.skipped.items():
+                say(f"note: {case} is left out: {why}")
+            if not self._found:
+                say("warning: no series matches, so nothing is segmented.")
         else:
             scans = [path for item in self._found for path in item["image"]]
-            for text in unsegmented(self._source, scans, skip=self._skip):
+            self._notes = unsegmented(self._source, scans, skip=self._skip)
+            for text in self._notes:
                 say(f"warning: {text}")
         if done := len(self._found) - len(self._pending):
             say(f"{done} of {len(self._found)} scans already have an up-to-date mask.")
 
     def report(self) -> None:
-        say(f"The masks are in {self.settings.output_dir}")
+        if not self._reviewed:  # there was nothing to predict, or the evaluator is the user's own
+            self._conclude({})
+        if self._cases:
+            say(f"The masks are in {self.settings.output_dir}")
         if self._unread:
             raise VoxmixError(f"{len(self._unread)} file(s) were not read; the rest are done. {self._unread[0]}")
+
+    def _conclude(self, failures: Mapping[str, str]) -> None:
+        """Write the review of all masks in the folder, and the status of this run's scans."""
+        self._reviewed, out, review = True, self.settings.output_dir, self._review
+        if ranks.rank():
+            return
+        for case, origin in self._current.items():
+            review.keep(case, mask_path(out, case, self._format), origin, self._common["training"].get("calibration"))
+        everything = review.write(failures, [*self._unread, *self._notes]) if self._cases else []
+        if own := [one for one in everything if one.case in self._cases]:
+            say(f"Review {len(own)} case(s), {sum(bool(one.warnings) for one in own)} with warnings: {out / PAGE}")
+        if self.settings.status:
+            skipped = self._dicom.skipped if self._filter and self._dicom else {}
+            cases = [{"case": case, "state": "failed", "reason": why} for case, why in failures.items()]
+            cases += [review.status_of(one) | {"new": one.case not in self._current} for one in own]
+            cases += [{"case": case, "state": "skipped", "reason": why} for case, why in skipped.items()]
+            error = next(iter([*failures.values(), *self._unread]), None)
+            write_status(self.settings.status, overall_state(cases, self._notes, error), cases, self._notes, error)
+
+    @cached_property
+    def _cases(self) -> set[str]:
+        """All that this run was given, whether or not they needed a mask."""
+        items = self.settings.config.get("dataset#data")
+        return {item["case"] for item in self._found} if isinstance(items, _Pending) else set(map(item_name, items))
+
+    @cached_property
+    def _review(self) -> Review:
+        others = len(self.settings.ensemble or ())
+        name = self.settings.bundle_root.resolve().name + f" and {others} more" * bool(others)
+        return Review(self.settings.output_dir, name)
+
+    @cached_property
+    def _common(self) -> dict[str, Any]:
+        return {"training": training_facts(self.settings.bundle_root), "review": self._review}
+
+    @property
+    def _filter(self) -> dict[str, list[str]]:
+        return {
+            name: given for name in ("modality", "description", "body_part") if (given := getattr(self.settings, name))
+        }
 
     def _require_no_scans_in(self, out: Path) -> None:
         """The output folder is not searched, so among the scans it may hold nothing but masks."""
@@ -132,13 +197,20 @@ class Scans:
 
     @cached_property
     def _dicom(self) -> DicomScans | None:
-        return DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
+        found = DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
+        if found:
+            found.choose(**self._filter)
+        return found
 
     @cached_property
     def _found(self) -> list[dict[str, Any]]:
         if self._dicom:
             return self._dicom.items
         found = find_scans(self._source, self.plan.in_channels, skip=self._skip, names=self.plan.channels)
+        if self._filter:
+            raise VoxmixError(
+                f"--{next(iter(self._filter))} chooses among DICOM series, but these scans are not DICOM. Leave it out."
+            )
         out = self.settings.output_dir
         if any(path.parent.resolve() == out.resolve() for paths in found.values() for path in paths):
             raise VoxmixError(f"{out}: holds the scans, which masks of the same name would replace. Choose another.")
@@ -154,7 +226,7 @@ class Scans:
             [fingerprint(one, Affects.PREDICTION) for one in (settings, *others)],
             [file_digest(path) for path in files if path.is_file()],
         )
-        common = {"format": self._format, "training": training_facts(settings.bundle_root)}
+        common = self._common | {"format": self._format}
         items = []
         for scan in progress(found, "looking for earlier masks", unit="scan"):
             item = scan | common | {"keep_probabilities": bool(settings.probabilities)}
@@ -166,6 +238,8 @@ class Scans:
                 continue
             if settings.overwrite or not self._is_done(scan["case"], origin):
                 items.append(item | {"origin": origin})
+            else:
+                self._current[scan["case"]] = origin
         return items
 
     def _is_done(self, case: str, origin: str) -> bool:

@@ -17,6 +17,8 @@ from ..data.split import patient_groups
 from ..data.survey import Survey
 from ..errors import VoxmixError
 from ..infer import KeepLargestd, ScanEvaluator, ScoreCased, SlidingWindows, ToScanGridd
+from ..infer.agreement import agreed_in
+from ..infer.calibration import Sample
 from ..infer.postprocess import sparing
 from ..infer.search import located_by
 from ..metrics.summary import mean_dice
@@ -64,12 +66,17 @@ def _report(dice: Mapping[tuple[Any, Any], float], cases: int, tried: int) -> di
 
 
 class Trial:
-    """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle."""
+    """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle.
+
+    Attributes:
+        samples: on the first rank, what these cases add to the calibration of confidence.
+    """
 
     def __init__(self, settings: Settings, plan: Plan, evaluator: ScanEvaluator) -> None:
         self.settings, self.plan, self.evaluator = settings, plan, evaluator
         self.items: list[Mapping[str, Any]] = []
         self.report: dict[str, Any] = {}
+        self.samples: list[Sample] = []
         can_mirror = any(plan.patch_size[dim] > 1 for dim in plan.mirror_dims)
         # The preset's own comes first, and so wins a tie.
         self.options = {
@@ -84,6 +91,7 @@ class Trial:
 
     def run(self) -> None:
         scores: dict[tuple[Any, Any], list[Any]] = {}
+        samples: dict[tuple[Any, Any], list[Sample]] = {}
         tried = 0
         for item in self.items if ranks.rank() == 0 else ():
             if tried and time.monotonic() > self.evaluator.deadline:
@@ -93,8 +101,9 @@ class Trial:
             except VoxmixError as error:  # it must not cost the user the trained weights
                 say(f"warning: a case that was set aside has no say in the clean-up and the mirroring. {error}")
                 continue
-            for choice, own in found.items():
+            for choice, (own, sampled) in found.items():
                 scores.setdefault(choice, []).extend(own)
+                samples.setdefault(choice, []).extend(sampled)
             tried += 1
         dice, tried = ranks.gather(({choice: mean_dice(own) for choice, own in scores.items()}, tried))[0]
         if not dice:
@@ -102,12 +111,13 @@ class Trial:
         self.report = _report(dice, len(self.items), tried)
         mirror, clean_up = best_choice(self.report).values()
         self._adopt(mirror, clean_up)
+        self.samples = samples.get((mirror, clean_up), [])
         say(
             f"On {tried} case(s) set aside, mirror {mirror} and largest_component {clean_up} did best: "
             f"Dice {dice[mirror, clean_up]:.3f}, against {min(dice.values()):.3f} for the worst choice."
         )
 
-    def _try(self, item: Mapping[str, Any]) -> dict[tuple[Any, Any], list[Any]]:
+    def _try(self, item: Mapping[str, Any]) -> dict[tuple[Any, Any], tuple[list[Any], list[Sample]]]:
         evaluator, plan, found = self.evaluator, self.plan, {}
         scan, restore = evaluator.data_loader.dataset.transform(item), ToScanGridd(plan)
         image = scan["image"].as_subclass(torch.Tensor)[None].to(evaluator.state.device)
@@ -119,10 +129,10 @@ class Trial:
                 torch.autocast("cuda", enabled=evaluator.amp, **evaluator.amp_kwargs),
             ):
                 scores = windows(image, evaluator.network, **sparing(windows, restore, scan))[0]
-            masked = restore({**scan, **located_by(windows), "pred": scores})
+            masked = restore({**scan, **located_by(windows), **agreed_in(windows), "pred": scores})
             for clean_up in self.options["largest_component"]:
-                cleaned = KeepLargestd(plan, clean_up)(masked)
-                found[mirror, clean_up] = ScoreCased(plan)(cleaned)["scores"]
+                scored = ScoreCased(plan)(KeepLargestd(plan, clean_up)(masked))
+                found[mirror, clean_up] = scored["scores"], scored["samples"]
         return found
 
     def _adopt(self, mirror: bool, clean_up: Any) -> None:

@@ -17,6 +17,7 @@ from ..data.plan import Plan
 from ..errors import VoxmixError
 from ..files import atomic
 from ..infer import MeanCaseDice, ScanEvaluator, SlidingWindows
+from ..infer.calibration import fit_calibration
 from ..infer.locating import load_locator, save_locator
 from ..infer.plausibility import usual_faces, volume_ranges
 from ..metrics.summary import mean_dice, summarise
@@ -203,6 +204,7 @@ class TrainingRun(Run):
                 tolerance_mm=self.settings.tolerance_mm,
                 metrics=others,
                 set_aside=self.trial.report,
+                calibration=fit_calibration([*self.trial.samples, *self.metric.samples]),
                 **({"erased": self.erased} if self.erased else {}),
                 **({"ignore_label": True} if any(case.ignore for case in self.dataset.cases) else {}),
                 volume_range_ml=volume_ranges(self.surveys),

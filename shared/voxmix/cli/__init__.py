@@ -11,6 +11,7 @@ from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
+COMMANDS += ("calibrate",)  # type: ignore[assignment]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = sys.argv[1:] if argv is None else argv
         places = getattr(arguments, "folders", 3)
         if extra and words.index(extra[0]) <= places:  # argparse took the setting's value for a folder
-            first = "the bundle and the two folders" if places == 3 else "the file and the folder"
+            first = "the bundle and the two folders" if places == 3 else "the first two arguments"
             arguments.parser.error(f"put {extra[0]} after {first}")
         arguments.overrides = extra
     elif extra:

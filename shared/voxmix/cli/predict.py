@@ -2,18 +2,29 @@
 
 Writes OUT/<case>.nii.gz on each scan's own grid or, for DICOM series, OUT/<case>.rtstruct.dcm
 or OUT/<case>.seg.dcm. A bad scan is reported and the rest are written; running the command
-again does only what is missing.
+again does only what is missing. OUT/review.html and OUT/review.csv list the cases in order of
+doubt, with each organ's confidence, the warnings and the slices to look at.
 
 examples:
   voxmix predict runs/pelvis new_scans masks
   voxmix predict runs/pelvis new_export contours --format rtstruct
+  voxmix predict runs/pelvis inbox contours --modality CT --description '*pelvis*' --status last.json --strict
 """
 
 import argparse
+import tempfile
 from pathlib import Path
+from typing import Any
 
+from ..settings.parsing import flag, literal
 from ..settings.table import INHERITED, OUTPUT
+from ..store.status import read_status, watched
 from .overrides import add_overrides, parse_overrides
+
+#: The exit status that ``--strict`` gives a run without failures, by its state. 1 is a failure, and 2 a wrong command.
+STRICT = {"warnings": 3, "skipped": 4}
+_FILTERS = {"modality": "NAME", "description": "PATTERN", "body_part": "PATTERN"}
+_OWN_FLAGS = ("format", "ensemble", "status", *_FILTERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +37,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ensemble", metavar="BUNDLE", nargs="+", action="extend", type=Path, help="more bundles to average with"
     )
-    add_overrides(
-        parser, [*INHERITED, *(name for name in OUTPUT if name not in ("format", "ensemble")), "compile", "overwrite"]
-    )
+    for name, value in _FILTERS.items():
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, metavar=value, nargs="+", action="extend", help=OUTPUT[name].help)
+    parser.add_argument("--status", metavar="FILE", type=Path, help=OUTPUT["status"].help)
+    strict = "exit with 3 if there are warnings, and with 4 if no series matches; a failure is always 1"
+    parser.add_argument("--strict", nargs="?", const=True, type=flag, metavar="True", help=strict)
+    add_overrides(parser, [*INHERITED, *(name for name in OUTPUT if name not in _OWN_FLAGS), "compile", "overwrite"])
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    if not (arguments.status or arguments.strict):
+        _predict(arguments)
+        return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        with watched(status := arguments.status or Path(scratch, "status.json")):
+            _predict(arguments, status=status)
+        return STRICT.get(read_status(status)["state"], 0) if arguments.strict else 0
+
+
+def _predict(arguments: argparse.Namespace, **own: Any) -> None:
     overrides = parse_overrides(arguments.overrides) | ({"ensemble": arguments.ensemble} if arguments.ensemble else {})
     overrides |= {"format": arguments.format} if arguments.format else {}
+    if arguments.modality:
+        overrides["modality"] = ",".join(arguments.modality)
+    overrides |= {name: literal(given) for name in ("description", "body_part") if (given := getattr(arguments, name))}
     from ..bundle.launch import run_bundle
 
-    run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides)
+    run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides | own)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,23 @@ from torch.utils.data import DataLoader
 
 from .. import ranks
 from ..console import progress, say
-from ..data.cases import item_images
+from ..data.cases import item_images, item_name
 from ..errors import VoxmixError, root_cause, user_error
 from ..weights import load_weights
+from .agreement import agreed_in
 from .background import OneBehind, one_ahead
 from .postprocess import SaveImageAsMaskd, sparing
 from .scoring import MeanCaseDice, for_scans
 from .search import located_by
+
+
+class _Unread(VoxmixError):
+    """The error that reading ``item`` gave."""
+
+    def __init__(self, error: VoxmixError, item: Mapping[str, Any]) -> None:
+        super().__init__(str(error))
+        self.item = item
+
 
 Batch = Sequence[Mapping[str, Any]] | VoxmixError
 
@@ -46,7 +56,7 @@ class ScanLoader:
         try:
             return [self.dataset[index]] if index < len(self.dataset) else []
         except Exception as error:
-            return _as_user_error(error, self.dataset.data[index])
+            return _Unread(_as_user_error(error, item := self.dataset.data[index]), item)
 
 
 class _OutOfTime(Exception):
@@ -61,6 +71,7 @@ class ScanEvaluator(SupervisedEvaluator):
     Attributes:
         deadline: the ``time.monotonic()`` after which the remaining scans are left out.
         case_scores: every case's scores, whichever metrics are given. It stays empty if no transform scores the cases.
+        when_done: called with each failed case's message, once the last mask is written and before any error is raised.
     """
 
     def __init__(self, val_data_loader: ScanLoader, description: str = "predicting", **arguments: Any) -> None:
@@ -79,6 +90,7 @@ class ScanEvaluator(SupervisedEvaluator):
         if self._metrics and not ours:
             self.case_scores.attach(self, "mean_case_dice")
         self.description, self.deadline = description, math.inf
+        self.when_done: Callable[[dict[str, str]], None] = lambda failures: None
         self.add_event_handler(IterationEvents.FORWARD_COMPLETED, _unbatch)
         last = getattr(arguments.get("postprocessing"), "transforms", [None])[-1:]
         # A user's later transform or handler may want the file at once.
@@ -86,16 +98,19 @@ class ScanEvaluator(SupervisedEvaluator):
         self._savers = [one for one in last if unwatched and isinstance(one, SaveImageAsMaskd)]
 
     def run(self, global_epoch: int = 1) -> None:
-        self._failures: list[str] = []
+        self._failures: list[tuple[str, str]] = []
         self.state.epoch_length = len(self.data_loader)
         if not self.state.epoch_length:
             return
         self._bar = progress(None, self.description, total=self.state.epoch_length, unit="scan")
         with self._bar, self.network.register_forward_pre_hook(self._check_time), self._writing_behind():
             super().run(global_epoch)
-        if failures := [message for own in ranks.gather(self._failures) for message in own]:
+        self.when_done(dict(failures := [one for own in ranks.gather(self._failures) for one in own]))
+        if failures:
             total = len(self.data_loader.dataset)
-            raise VoxmixError(f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0]}")
+            raise VoxmixError(
+                f"{len(failures)} of {total} scans failed; the rest are done. The first: {failures[0][1]}"
+            )
 
     @property
     def transforms(self) -> Sequence[Any]:
@@ -149,8 +164,9 @@ class ScanEvaluator(SupervisedEvaluator):
             writer.finish()
 
     def _fail(self, error: BaseException, item: Mapping[str, Any]) -> None:
-        self._failures.append(str(_as_user_error(error, item)))
-        say(f"failed: {self._failures[-1]}")
+        message = str(_as_user_error(error, item))
+        self._failures.append((_case_of(item), message))
+        say(f"failed: {message}")
 
     def _check_time(self, *_: object) -> None:
         if time.monotonic() > self.deadline:
@@ -164,7 +180,7 @@ class ScanEvaluator(SupervisedEvaluator):
         except _OutOfTime:
             self.terminate_epoch()
         except Exception as error:
-            self._fail(error, {} if isinstance(batchdata, VoxmixError) else batchdata[0])
+            self._fail(error, getattr(batchdata, "item", {}) if isinstance(batchdata, VoxmixError) else batchdata[0])
         finally:
             self._bar.update()
         return []
@@ -182,7 +198,15 @@ class CheckpointLoader:
 
 def _unbatch(engine: SupervisedEvaluator) -> None:
     for_metrics = {key: engine.state.batch[0].get(key) for key in ("label", "plan", "ignore_label")}
-    engine.state.output = [{"pred": engine.state.output["pred"][0], **for_metrics, **located_by(engine.inferer)}]
+    found = located_by(engine.inferer) | agreed_in(engine.inferer)
+    engine.state.output = [{"pred": engine.state.output["pred"][0], **for_metrics, **found}]
+
+
+def _case_of(item: Mapping[str, Any]) -> str:
+    """An item of a user's own data list may be too faulty to have a name."""
+    with suppress(VoxmixError, KeyError, TypeError):
+        return str(item.get("case") or item_name(item))
+    return "a scan"
 
 
 def _as_user_error(error: BaseException, item: Mapping[str, Any]) -> VoxmixError:

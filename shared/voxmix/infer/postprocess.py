@@ -20,6 +20,7 @@ from ..errors import VoxmixError
 from ..metrics.case import organ_boxes
 from ..nets.regions import class_probabilities
 from .background import OneBehind
+from .doubt import Doubt
 from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
 from .locating import SURE
 from .preprocess import as_tensor, as_volume, warned
@@ -87,7 +88,7 @@ class ToScanGridd(MapTransform):
 
     It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
     An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid. It warns of the
-    organs in the item's ``cut_off``.
+    organs in the item's ``cut_off``, and keeps the ``doubt`` that their confidence is measured from.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -102,6 +103,7 @@ class ToScanGridd(MapTransform):
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
             )
         mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        data = {**data, "doubt": Doubt.of(scores, self.plan, data["trace"], self.plan.region_classes)}
         if "sure_cells" in data:
             _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
         if cut := data.get("cut_off"):

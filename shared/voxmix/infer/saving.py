@@ -1,4 +1,4 @@
-"""Writing one prediction in the format that its item asks for, together with its warnings."""
+"""Writing one prediction in the format that its item asks for, together with its warnings and its review."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,6 +53,8 @@ def save_mask(folder: Path, mask: Volume, item: Mapping[str, Any]) -> Path:
         write_volume(soft, classes_last, f"{STAMP_FORMAT} {item.get('origin') or '-'}")
     elif stamped_origin(soft) not in (None, item.get("origin")):  # they are those of the mask that is being replaced
         soft.unlink()
+    if "review" in item:
+        item["review"].record(path, mask, item, warnings)
     if kind == "nifti":
         write_volume(path, mask, make_stamp(mask, item.get("origin")))
     else:

@@ -17,13 +17,15 @@ from ..data.volume import Volume
 from ..metrics.case import OrganScore, score_case, without_ignored
 from ..metrics.regions import score_regions
 from ..metrics.summary import mean_dice
+from .calibration import Sample, samples_of
 from .preprocess import as_volume
 
 
 class ScoreCased(Transform):
     """Add the ``scores`` of the mask ``pred`` against ``label``, in mm on the scan's own grid.
 
-    A plan with regions is scored by those. Voxels with the item's ``ignore_label`` are left out.
+    A plan with regions is scored by those. Voxels with the item's ``ignore_label`` are left out. The item also
+    gets the ``samples`` that confidence is calibrated on.
     """
 
     def __init__(self, plan: Plan, tolerance_mm: float = 2.0) -> None:
@@ -31,33 +33,37 @@ class ScoreCased(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         pred, label = (Volume(one.array[0], one.affine) for one in map(as_volume, (data["pred"], data["label"])))
-        pred, label = without_ignored(pred, label, data.get("ignore_label"))
+        whole, (pred, label) = pred, without_ignored(pred, label, data.get("ignore_label"))
         undrawn = parse_not_contoured(data.get("columns", {}).get("not_contoured", ""), self.labels, data["case"])
         options: dict[str, Any] = {"tolerance_mm": self.tolerance_mm, "not_contoured": undrawn}
         if self.regions:
             scores = score_regions(data["case"], pred, label, self.regions, **options)
         else:
             scores = score_case(data["case"], pred, label, self.labels, **options)
-        return {**data, "scores": scores}
+        data = {**data, "scores": scores}
+        return data | {"samples": samples_of(whole, data)}
 
 
 class MeanCaseDice(Metric):
-    """The mean over organs of the mean Dice over cases. Afterwards ``scores`` has every row, from all ranks."""
+    """The mean over organs of the mean Dice over cases. Afterwards ``scores`` and ``samples`` are all ranks'."""
 
     scores: list[OrganScore]
+    samples: list[Sample]
 
     def reset(self) -> None:
-        self.scores = []
+        self.scores, self.samples = [], []
 
     def iteration_completed(self, engine: Engine) -> None:
         self.update(engine.state.output)  # Ignite's own would refuse the empty list of a scan that was left out
 
     def update(self, output: Sequence[Mapping[str, Any]]) -> None:
         self.scores += [score for item in output for score in item.get("scores", ())]
+        self.samples += [sample for item in output for sample in item.get("samples", ())]
 
     def compute(self) -> float:
         rows = [score for own in ranks.gather(self.scores) for score in own]
         self.scores = sorted(rows, key=lambda score: score.case)
+        self.samples = sorted(sample for own in ranks.gather(self.samples) for sample in own)
         return mean_dice(self.scores)
 
 

@@ -17,6 +17,7 @@ from ..console import progress, say
 from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
+from .agreement import Agreement, MirrorVotes
 from .tiles import Tiles
 
 
@@ -60,6 +61,7 @@ class SlidingWindows(Inferer):
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
         self.batch_voxels, self.search, self.regions, self.window_scale = batch_voxels, search, regions, window_scale
         self.mirror_along(mirror_dims)
+        self.agreement = Agreement("mirroring")  # of the latest scan
 
     def mirror_along(self, mirror_dims: Sequence[int]) -> None:
         dims = [dim + 2 for dim in mirror_dims if self.patch_size[dim] > 1]
@@ -90,7 +92,7 @@ class SlidingWindows(Inferer):
             windows.device, windows._leading = device, leading
             return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
 
-        image = inputs.as_subclass(Tensor)
+        image, self.agreement = inputs.as_subclass(Tensor), Agreement("mirroring")
         try:
             return run(self.device)
         except torch.OutOfMemoryError:
@@ -108,11 +110,13 @@ class SlidingWindows(Inferer):
         if any(lacking):
             image = F.pad(image, [pad for gap in lacking[::-1] for pad in (gap // 2, gap - gap // 2)])
         tiles, result = Tiles(self._starts(shape), self.patch_size, inner, len(self.flips)), torch.empty(0)
+        votes = MirrorVotes(self.agreement, self._starts(shape), self.patch_size, inner, len(self.flips))
         for batch in self._batches(image):
             logits = finest(network(torch.cat([image[:, :, *box].flip(dims) for box, dims, _ in batch])))
             views = (logits if self._leading else scores(logits).to(self.device or image.device)).split(len(image))
             del logits
             for at, (box, dims, (wd, wh, ww)) in enumerate(batch):
+                votes.add(box, dims, views[at])
                 weights = wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
                 if self._leading:
                     tiles.add(box, dims, views[at], weights, scores)

@@ -1,7 +1,6 @@
 """A case's reference and predicted contours in three planes. The picture holds no names; the page adds the legend."""
 
 import io
-import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,14 +11,10 @@ from matplotlib.patheffects import withStroke
 
 from ..data.volume import Box, Volume, bounding_box, union
 from ..metrics.case import organ_boxes
+from .colours import display_window, organ_colours  # noqa: F401  # a released name
 
-_COLOURS = (
-    *("#ff6b5e", "#f5c518", "#35c5f0", "#5fd35f", "#d083ff", "#ff9d33", "#ff7fc4", "#2fd6b5"),
-    *("#7d96ff", "#b9d932", "#c9925e", "#a9c7d9", "#e0407b", "#2f9e6e", "#f0b9a0"),
-)
 _DARK_EDGE = withStroke(linewidth=2.3, foreground="black", alpha=0.55)  # keeps a line visible on bone
 _MARGIN_MM = 20.0
-_SOFT_TISSUE_HU = (-160.0, 240.0)
 _WIDTH_INCHES, _MAX_HEIGHT_INCHES = 11.0, 4.6
 
 #: The label values that are drawn as one shape, by the value that has the shape's colour.
@@ -41,19 +36,6 @@ class _Plane:
 
 
 _PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _Plane("sagittal", 1, 0, 2, "APS"))
-
-
-def organ_colours(labels: Iterable[int]) -> dict[int, str]:
-    return dict(zip(labels, itertools.cycle(_COLOURS), strict=False))
-
-
-def display_window(image: np.ndarray, near_organs: np.ndarray) -> tuple[float, float]:
-    """Soft tissue for a CT, known by air near −1000 or below and tissue near 0; else the range near the organs."""
-    sample = image[::2, ::2, ::2]
-    if sample.min() < -800 and np.mean((near_organs > _SOFT_TISSUE_HU[0]) & (near_organs < _SOFT_TISSUE_HU[1])) > 0.2:
-        return _SOFT_TISSUE_HU
-    low, high = np.percentile(near_organs, (0.5, 99.5))
-    return float(low), float(high if high > low else low + 1)
 
 
 def overlay_figure(

@@ -122,5 +122,17 @@ def module_names(value: Any) -> list[str] | bool:
     return [str(part) for part in parts if str(part).lower() != "none"] or False
 
 
+def patterns(value: Any) -> list[str]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not parts or not all(isinstance(part, str | int) and str(part).strip() for part in parts):
+        raise ValueError("a text with * for any characters, such as '*pelvis*', or a list of such texts")
+    return [str(part).replace("::", "#") for part in parts]  # see ``path``
+
+
+def modality(value: Any) -> str:
+    name = word("ct", "mr", "mri", "pt", "pet")(value)
+    return {"mri": "MR", "pt": "PET"}.get(name, name.upper())
+
+
 def bundle_name(value: Any) -> str:
     return str(value).strip().lower().replace("-", "_")

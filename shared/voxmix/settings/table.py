@@ -7,7 +7,8 @@ from typing import Any
 
 from ..data.tasks import read_task
 from ..errors import VoxmixError, unknown
-from .parsing import bundle_name, count, either, flag, limits, module_names, none, path, real, several, word
+from .parsing import bundle_name, count, either, flag, limits, module_names, none, path, patterns, real, several, word
+from .parsing import modality as modality_name
 from .row import Affects, Group, Setting
 from .source import RunConfig
 
@@ -234,6 +235,14 @@ class Table:
                        _OUTPUT, _NOTHING, not_in_study=_STUDY_SETS_IT)  # a mask's stamp covers the members themselves
     format = Setting(word("nifti", "rtstruct", "seg"), "nifti or, for DICOM series, rtstruct or seg",
                      _OUTPUT, _NOTHING, "nifti")
+    modality = Setting(several(modality_name), "segment only the DICOM series of these modalities: CT, MR or PET",
+                       _OUTPUT, _NOTHING)
+    description = Setting(patterns, "segment only the DICOM series whose description matches, such as '*pelvis*'",
+                          _OUTPUT, _NOTHING)
+    body_part = Setting(patterns, "segment only the DICOM series whose BodyPartExamined matches",
+                        _OUTPUT, _NOTHING)
+    status = Setting(path, "a JSON file that tells a script what became of each scan",
+                     _OUTPUT, _NOTHING)
     probabilities = Setting(flag, "also save each class's probability, as <case>.probabilities.nii.gz",
                             _OUTPUT, _NOTHING, False)
     phase = Setting(lambda one: real(0)(str(one).rstrip("% ")), "which phase of a 4D DICOM series, such as 50",

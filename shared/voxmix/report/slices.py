@@ -1,0 +1,100 @@
+"""Pictures of single slices with their predicted contours, in a millisecond or two each.
+
+A picture is the scan's own pixels and the contours' paths, which the browser scales. Importing matplotlib alone would
+take longer than many a prediction.
+"""
+
+import base64
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import contourpy
+import numpy as np
+from PIL import Image
+
+from ..data.volume import Box, Volume, bounding_box, reorient
+from .colours import display_window
+
+_MARGIN_MM = 15.0
+_TINT = np.array([255, 0, 200], np.float32)
+#: By the direction across the slices, the axes that give (slice, down, across) as a radiologist views them.
+_VIEWS = {"S": "SPL", "I": "IPL", "A": "AIL", "P": "PIL", "R": "RIP", "L": "LIP"}
+_SIDES = {"PL": "RLA", "IL": "RLS", "IP": "APS"}
+
+
+class SlicePictures:
+    """Draws slices along the ``axis`` of a 3D ``mask`` and its ``scan``.
+
+    Args:
+        shapes: the label values of each contour, by its label.
+        doubt: gives a box's doubt from 0 to a half. Both are in the orientation ``doubt_axes``.
+    """
+
+    def __init__(
+        self,
+        scan: Volume,
+        mask: Volume,
+        axis: int,
+        shapes: Mapping[int, Sequence[int]],
+        doubt: Callable[[Box], np.ndarray] | None = None,
+        doubt_axes: str = "",
+    ) -> None:
+        own = mask.axes
+        self.axes, self.shapes, self.doubt, self.doubt_axes = _VIEWS[own[axis]], shapes, doubt, doubt_axes
+        self.grey, self.mask = (reorient(one.array, own, self.axes) for one in (scan, mask))
+        self.spacing = np.array(mask.oriented(self.axes).spacing[1:])
+
+    def draw(self, index: int, label: int | None) -> dict[str, Any]:
+        """The slice round one organ; or all of it, if the organ is not there."""
+        plane = self.mask[index]
+        box = bounding_box(np.isin(plane, self.shapes[label] if label else (), kind="sort"))
+        rows, columns = self._square(box) if box else (slice(0, side) for side in plane.shape)
+        plane, grey = plane[rows, columns], self.grey[index, rows, columns]
+        low, high = display_window(self.grey[index, None], grey)
+        pixels = ((grey - low) * np.float32(255 / (high - low))).clip(0, 255)[..., None].repeat(3, axis=2)
+        if self.doubt:
+            tint = self._doubt((slice(index, index + 1), rows, columns))[0, ..., None]
+            pixels += 1.2 * tint * (_TINT - pixels)
+        stream = io.BytesIO()
+        Image.fromarray(pixels.astype(np.uint8)).save(stream, "png", compress_level=1)
+        present = set(np.unique(plane).tolist())
+        return {
+            "png": base64.b64encode(stream.getvalue()).decode(),
+            "pixels": list(plane.shape[::-1]),
+            "mm": np.multiply(plane.shape, self.spacing)[::-1].round(2).tolist(),
+            "sides": _SIDES[self.axes[1:]],
+            "contours": [
+                [one, _path(np.isin(plane, values, kind="sort"))]
+                for one, values in sorted(self.shapes.items(), key=lambda pair: pair[0] == label)
+                if present.intersection(values)
+            ],
+        }
+
+    def _square(self, box: Box) -> Box:
+        side_mm = (
+            max((part.stop - part.start) * mm for part, mm in zip(box, self.spacing, strict=True)) + 2 * _MARGIN_MM
+        )
+        parts = []
+        for part, mm, length in zip(box, self.spacing, self.mask.shape[1:], strict=True):
+            size = min(round(side_mm / mm), length)
+            start = min(max((part.start + part.stop - size) // 2, 0), length - size)
+            parts.append(slice(start, start + size))
+        return tuple(parts)
+
+    def _doubt(self, box: Box) -> np.ndarray:
+        assert self.doubt
+        theirs = []
+        for direction in self.doubt_axes:
+            axis = next(
+                at for at, own in enumerate(self.axes) if "RASLPI".index(own) % 3 == "RASLPI".index(direction) % 3
+            )
+            part, length = box[axis], self.mask.shape[axis]
+            theirs.append(part if direction in self.axes else slice(length - part.stop, length - part.start))
+        return reorient(self.doubt(tuple(theirs)), self.doubt_axes, self.axes)
+
+
+def _path(inside: np.ndarray) -> str:
+    """An SVG path in half pixels, of which the outlines' corners are whole numbers."""
+    lines: Any = contourpy.contour_generator(z=np.pad(inside, 1)).lines(0.5)
+    return "".join(f"M{' '.join(map(str, np.rint(2 * line[:-1] - 1).astype(int).ravel().tolist()))}Z" for line in lines)
