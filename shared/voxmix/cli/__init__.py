@@ -10,8 +10,9 @@ from .. import __version__
 from ..errors import root_cause, user_error
 from ..files import tidy_on_sigterm
 
+COMMANDS: tuple[str, ...]
 COMMANDS = ("list", "import-dicom", "check", "train", "predict", "evaluate", "score", "pack", "study", "doctor", "demo")
-COMMANDS += ("calibrate",)  # type: ignore[assignment]
+COMMANDS += ("calibrate",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
