@@ -1,5 +1,6 @@
 """An array with its place in the patient, and the geometry that needs no interpolation."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ class Volume:
     @property
     def axes(self) -> str:
         """The direction in which each index grows, such as ``"LPS"``."""
-        return "".join(orientations.aff2axcodes(self.affine))
+        return _axes(np.asarray(self.affine, float).tobytes())
 
     @property
     def voxel_ml(self) -> float:
@@ -127,6 +128,13 @@ class Volume:
         return indices @ self.affine[:3, :3].T + self.affine[:3, 3]
 
 
+@functools.lru_cache(maxsize=64)
+def _axes(affine: bytes) -> str:
+    """nibabel takes a decomposition for this, and one small scan asks dozens of times."""
+    return "".join(orientations.aff2axcodes(np.frombuffer(affine).reshape(4, 4)))
+
+
+@functools.cache
 def _change(source: str, target: str) -> np.ndarray:
     return orientations.ornt_transform(orientations.axcodes2ornt(source), orientations.axcodes2ornt(target))
 
