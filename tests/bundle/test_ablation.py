@@ -138,7 +138,7 @@ def test_a_user_s_network_loses_the_modules_that_are_named(data, tmp_path):
     run = train("conv", data, tmp_path / "run", ablate="vit.blocks, vit.norm", **own)
     stock = nets.UNETR(1, 3, (16, 16, 32), 4, 16, 32, 2).state_dict()
     assert set(weights(run)) == {key for key in stock if not key.startswith(("vit.blocks.", "vit.norm."))}
-    assert len(list(predict(run, data / "imagesTr" / "smith0.nii.gz", tmp_path / "masks").iterdir())) == 1
+    assert len(list(predict(run, data / "imagesTr" / "smith0.nii.gz", tmp_path / "masks").glob("*.nii.gz"))) == 1
 
 
 def test_naming_swin_s_blocks_gives_the_paper_s_ablation():

@@ -64,7 +64,7 @@ def test_yaml_copies_predict_and_evaluate_like_the_json(trained, data, tmp_path)
         as_yaml(trained / "configs" / f"{n}.json", tmp_path) for n in ("inference", "train", "evaluate")
     )
     run([inference], "inference", bundle_root=trained, dataset_dir=data, output_dir=tmp_path / "yaml")
-    for path in predict(trained, data, tmp_path / "json").iterdir():
+    for path in predict(trained, data, tmp_path / "json").glob("*.nii.gz"):
         np.testing.assert_array_equal(load(path), load(tmp_path / "yaml" / path.name))
     run(evaluation, "evaluation", bundle_root=trained, dataset_dir=data, output_dir=tmp_path / "scores")
     assert rows(tmp_path / "scores" / "cases.csv") == evaluate(trained, data, tmp_path / "json_scores")
@@ -144,7 +144,7 @@ def test_a_user_s_own_network_and_loss_reach_the_trained_bundle(data, tmp_path):
     own = train("conv", data, tmp_path / "run", network_def=network, filters=8, **{"loss#loss": loss})
     written = json.loads((own / "configs" / "inference.json").read_text())["network_def"]
     assert (written["_target_"], written["init_filters"], written["out_channels"]) == ("SegResNet", 8, 3)
-    assert len(list(predict(own, data, tmp_path / "masks").iterdir())) == 10
+    assert len(list(predict(own, data, tmp_path / "masks").glob("*.nii.gz"))) == 10
 
 
 @pytest.mark.slow

@@ -165,7 +165,7 @@ def test_the_zip_has_every_fold_and_no_name(ensemble, halves, tmp_path):
         archive.extractall(tmp_path)
     assert not [word for word in ("smith", str(halves.parent)) if word.encode() in everything]
     assert main(["predict", str(tmp_path / "both"), str(halves), str(tmp_path / "theirs")]) == 0
-    for path in predict(ensemble, halves, tmp_path / "ours").iterdir():
+    for path in predict(ensemble, halves, tmp_path / "ours").glob("*.nii.gz"):
         np.testing.assert_array_equal(load(tmp_path / "theirs" / path.name), load(path))
     shutil.copy(ensemble / "models" / "model.pt", tmp_path / "both" / "fold_1" / "models")
     with pytest.raises(VoxmixError, match="is not the fold that this ensemble was made of"):

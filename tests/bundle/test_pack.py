@@ -120,7 +120,7 @@ def test_a_downloaded_bundle_predicts_without_voxmix(trained, data, tmp_path, do
     bare_monai(
         "run", "inference", config_file=config, bundle_root=root, dataset_dir=data, output_dir=tmp_path / "theirs"
     )
-    for path in predict(trained, data, tmp_path / "ours").iterdir():
+    for path in predict(trained, data, tmp_path / "ours").glob("*.nii.gz"):
         np.testing.assert_array_equal(load(tmp_path / "theirs" / path.name), load(path))
 
 
@@ -139,7 +139,7 @@ def test_a_downloaded_untrained_bundle_trains_and_predicts_without_voxmix(data, 
     shutil.rmtree(root)
     bare_monai("run", config_file=run / "configs" / "inference.json", dataset_dir=data, output_dir=tmp_path / "out")
     assert same_weights(run, train("conv", data, tmp_path / "ours"))
-    assert len(list((tmp_path / "out").iterdir())) == 10
+    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 10
 
 
 @pytest.mark.slow

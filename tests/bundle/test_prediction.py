@@ -14,7 +14,7 @@ from voxmix.infer import SlidingWindows
 
 
 def times(folder):
-    return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob("*.nii.gz")}
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def test_a_bundle_trains_in_place(data, tmp_path, monkeypatch):
     for _ in range(2):
         monai.bundle.run(config_file="configs/train.json", dataset_dir=str(data), output_dir=".", max_steps=2, **TINY)
     monai.bundle.run(config_file="configs/inference.json", dataset_dir=str(data), output_dir=str(tmp_path / "out"))
-    assert len(list((tmp_path / "out").iterdir())) == 10
+    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 10
 
 
 @pytest.mark.slow

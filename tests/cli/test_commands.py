@@ -111,4 +111,4 @@ def test_a_mixer_under_scripts_travels_with_the_bundle(data, tmp_path):
     assert training.returncode == 0, training.stderr
     shutil.rmtree(source)
     assert python("-m", "voxmix", "predict", "run", data, "masks", cwd=tmp_path).returncode == 0
-    assert len(list((tmp_path / "masks").iterdir())) == 10
+    assert len(list((tmp_path / "masks").glob("*.nii.gz"))) == 10

@@ -13,10 +13,13 @@ import contourpy
 import numpy as np
 from PIL import Image
 
-from ..data.volume import Box, Volume, bounding_box, reorient
+from ..data.volume import Box, Volume, reorient, union
+from ..metrics.case import organ_boxes
 from .colours import display_window
 
 _MARGIN_MM = 15.0
+#: A picture of more pixels is stored as a JPEG, which would show its blocks in a small one.
+_LOSSLESS_PIXELS = 96**2
 _TINT = np.array([255, 0, 200], np.float32)
 #: By the direction across the slices, the axes that give (slice, down, across) as a radiologist views them.
 _VIEWS = {"S": "SPL", "I": "IPL", "A": "AIL", "P": "PIL", "R": "RIP", "L": "LIP"}
@@ -44,23 +47,24 @@ class SlicePictures:
         self.axes, self.shapes, self.doubt, self.doubt_axes = _VIEWS[own[axis]], shapes, doubt, doubt_axes
         self.grey, self.mask = (reorient(one.array, own, self.axes) for one in (scan, mask))
         self.spacing = np.array(mask.oriented(self.axes).spacing[1:])
+        self.boxes = organ_boxes(self.mask)
 
     def draw(self, index: int, label: int | None) -> dict[str, Any]:
-        """The slice round one organ; or all of it, if the organ is not there."""
+        """The slice round one organ; or all of it, if no ``label`` is given."""
         plane = self.mask[index]
-        box = bounding_box(np.isin(plane, self.shapes[label] if label else (), kind="sort"))
-        rows, columns = self._square(box) if box else (slice(0, side) for side in plane.shape)
+        boxes = [self.boxes[value][1:] for value in (self.shapes[label] if label else ()) if value in self.boxes]
+        rows, columns = self._square(union(boxes)) if boxes else (slice(0, side) for side in plane.shape)
         plane, grey = plane[rows, columns], self.grey[index, rows, columns]
         low, high = display_window(self.grey[index, None], grey)
         pixels = ((grey - low) * np.float32(255 / (high - low))).clip(0, 255)[..., None].repeat(3, axis=2)
         if self.doubt:
             tint = self._doubt((slice(index, index + 1), rows, columns))[0, ..., None]
-            pixels += 1.2 * tint * (_TINT - pixels)
-        stream = io.BytesIO()
-        Image.fromarray(pixels.astype(np.uint8)).save(stream, "png", compress_level=1)
+            pixels += 0.8 * tint * (_TINT - pixels)
+        stream, kind = io.BytesIO(), "png" if plane.size <= _LOSSLESS_PIXELS else "jpeg"
+        Image.fromarray(pixels.astype(np.uint8)).save(stream, kind, compress_level=1, quality=90, subsampling=0)
         present = set(np.unique(plane).tolist())
         return {
-            "png": base64.b64encode(stream.getvalue()).decode(),
+            "image": f"{kind};base64,{base64.b64encode(stream.getvalue()).decode()}",
             "pixels": list(plane.shape[::-1]),
             "mm": np.multiply(plane.shape, self.spacing)[::-1].round(2).tolist(),
             "sides": _SIDES[self.axes[1:]],
