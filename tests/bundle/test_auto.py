@@ -66,6 +66,7 @@ def test_thick_slices_are_learnt_one_at_a_time_and_the_bundle_keeps_the_choices(
     assert stored["plan"]["patch_size"][0] == 1 and stored["plan"]["own_slices"]
     assert {kernel[0] for kernel in stored["architecture"]["kernels"]} == {1}
     assert (stored["data"]["cases"], stored["data"]["set_aside"]["cases"], len(cut)) == (8, 2, 6)
+    assert stored["data"]["calibration"]["cases"] == 2 + stored["data"]["validated"]
     best = max(stored["data"]["set_aside"]["choices"], key=lambda row: row["dice"])
     inference = json.loads((run / "configs" / "inference.json").read_text())
     assert [inference[name] for name in ("mirror", "largest_component")] == [best["mirror"], best["largest_component"]]

@@ -134,6 +134,8 @@ def test_each_case_is_scored_by_the_fold_that_held_it_out(ensemble, halves):
     assert f"cross-validated mean Dice is {statistics.fmean(expected.values()):.3f}" in card
     assert f"| 1 | 2 | 2 | {(by_fold['1', 'ball'] + by_fold['1', 'cube']) / 2:.3f} |" in card
     assert written(ensemble) == HALVES
+    own = [record(ensemble / f"fold_{number}")["data"]["calibration"]["cases"] for number in range(2)]
+    assert record(ensemble)["data"]["calibration"]["cases"] == sum(own) > max(own)
 
 
 def test_the_ensemble_predicts_and_evaluates_as_the_mean_of_its_folds(ensemble, halves, tmp_path):

@@ -62,6 +62,12 @@ def test_an_ensemble_s_agreement_is_the_dice_between_its_members(trained, tmp_pa
     assert (both[0].basis, one.review[0].basis) == ("ensemble", "probabilities")
 
 
+def test_a_folder_with_a_review_can_be_scored(trained, tmp_path, capsys):
+    new = make_dataset(tmp_path / "new", 4, first_seed=20)
+    assert main(["score", str(predict(trained, new, tmp_path / "out")), str(new), str(tmp_path / "scores")]) == 0
+    assert len(rows(tmp_path / "scores" / "cases.csv")) == 8 and "not read" not in capsys.readouterr().err
+
+
 def test_a_bundle_without_calibration_says_so_and_can_be_given_one(trained, data, tmp_path):
     bundle, facts = shutil.copytree(trained, tmp_path / "bundle"), record(trained)
     learnt = facts["data"].pop("calibration")

@@ -52,7 +52,9 @@ class Review:
 
     def write(self, failures: Mapping[str, str], notes: Sequence[str]) -> list[CaseReview]:
         """Write the table and the page of every mask that is still there, and return those in order of doubt."""
-        (records := self.out / RECORDS).mkdir(parents=True, exist_ok=True)
+        if not ((records := self.out / RECORDS).is_dir() or failures):  # the masks are saved by a user's own transform
+            return []
+        records.mkdir(parents=True, exist_ok=True)
         with FileLock(records / ".lock"):  # several runs may feed one folder
             clear_partial(records)
             found = filter(None, map(self._read, records.glob("*.json")))

@@ -35,7 +35,7 @@ def overall_state(cases: Sequence[Mapping[str, Any]], notes: Sequence[str], erro
     states = {case["state"] for case in cases}
     if error or "failed" in states:
         return "failed"
-    return "skipped" if states <= {"skipped"} else "warnings" if notes or "warnings" in states else "ok"
+    return "skipped" if states == {"skipped"} else "warnings" if notes or "warnings" in states else "ok"
 
 
 @contextmanager
