@@ -14,6 +14,7 @@ from ..data.resample import apply_matrices, axis_matrices
 from ..errors import VoxmixError
 from ..infer import Search, SlidingWindows
 from ..infer.focus import aim
+from ..infer.agreement import Agreement
 from ..infer.leading import Leading, Scores, blocks, on_host, turned
 from ..infer.locating import whole
 from ..infer.logits import mixed
@@ -26,6 +27,9 @@ from ..weights import load_weights
 from .launch import open_config
 from .settings import Settings
 from .speed import add_runtime
+
+#: Agreement is measured among this many members at most, which takes a byte a voxel for each.
+_VOTERS = 8
 
 
 def add_search(inferer: Any, settings: Settings) -> None:
@@ -65,7 +69,10 @@ class Member:
 
 
 class AverageEnsembled(MapTransform):
-    """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``."""
+    """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``.
+
+    The item's ``agreement`` becomes that of the members.
+    """
 
     takes_leading = True
 
@@ -105,16 +112,31 @@ class AverageEnsembled(MapTransform):
         if not self.members:
             return dict(data)
         mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
+        votes = [mean.classes[0].copy() if isinstance(mean, Leading) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
             painted = self.plan.painted if count <= len(self.folds) else None
-            _include(mean, count, member(data), data["trace"].spacing, painted)
-        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean)}
+            own = _include(mean, count, member(data), data["trace"].spacing, painted)
+            votes = [*votes, own][:_VOTERS]
+        (agreement := Agreement("ensemble")).add(votes, mean.shape[0])
+        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean), "agreement": agreement}
 
 
-def _include(
-    mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None
-) -> None:
-    """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another."""
+def _likeliest(scores: np.ndarray) -> np.ndarray:
+    """As ``argmax``, which is slow across channels and copies them all."""
+    best, classes = scores[0].copy(), np.zeros(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
+    for number, channel in enumerate(scores[1:], start=1):
+        classes[channel > best] = number
+        np.maximum(best, channel, out=best)
+    return classes
+
+
+def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None) -> np.ndarray:
+    """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another.
+
+    Returns:
+        That bundle's own classes, on the grid of ``mean``.
+    """
+    classes = np.zeros(mean.shape[1:], np.min_scalar_type(mean.shape[0] - 1))
     matrices = axis_matrices(theirs.shape[1:], mean.shape[1:], spacing, order=1)
     for target, source, cut in blocks(matrices, whole(mean.shape[1:])):
         resampled = np.stack([apply_matrices(channel, cut) for channel in theirs[:, *source]])
@@ -122,3 +144,5 @@ def _include(
             mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)
         else:  # nnU-Net's folds, which share a grid
             mean[:, *target] = mixed(mean, count, theirs, target, painted)
+        classes[target] = _likeliest(resampled)
+    return classes

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = sys.argv[1:] if argv is None else argv
         places = getattr(arguments, "folders", 3)
         if extra and words.index(extra[0]) <= places:  # argparse took the setting's value for a folder
-            first = "the bundle and the two folders" if places == 3 else "the file and the folder"
+            first = "the bundle and the two folders" if places == 3 else "the first two arguments"
             arguments.parser.error(f"put {extra[0]} after {first}")
         arguments.overrides = extra
     elif extra:

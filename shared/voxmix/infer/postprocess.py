@@ -21,6 +21,7 @@ from ..errors import VoxmixError
 from ..metrics.case import organ_boxes
 from ..nets.regions import class_probabilities
 from .background import OneBehind
+from .doubt import Doubt
 from .leading import BLOCK, Leading, Scores, blocks, on_host, too_large
 from .locating import SURE
 from .logits import probabilities_from_logits, restore_from_logits
@@ -91,7 +92,7 @@ class ToScanGridd(MapTransform):
 
     It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
     An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid. It warns of the
-    organs in the item's ``cut_off``.
+    organs in the item's ``cut_off``, and keeps the ``doubt`` that their confidence is measured from.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -109,6 +110,7 @@ class ToScanGridd(MapTransform):
             mask, sure = restore_from_logits(scores, data["trace"], self.plan)
         else:
             mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        data = {**data, "doubt": Doubt.of(scores, self.plan, data["trace"], self.plan.region_classes)}
         if "sure_cells" in data:
             _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
         if cut := data.get("cut_off"):
