@@ -17,10 +17,10 @@ from .data.arrays import as_mask, as_scan
 from .data.description import default_names
 from .data.volume import Volume
 from .errors import VoxmixError, some
-from .infer.focus import aim, narrowed
 from .infer.agreement import agreed_in
 from .infer.calibration import review_organs
 from .infer.confidence import OrganReview
+from .infer.focus import aim, narrowed
 from .infer.postprocess import sparing
 from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
 from .infer.saving import doubts

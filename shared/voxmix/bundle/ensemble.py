@@ -13,8 +13,8 @@ from ..data.plan import Plan
 from ..data.resample import apply_matrices, axis_matrices
 from ..errors import VoxmixError
 from ..infer import Search, SlidingWindows
-from ..infer.focus import aim
 from ..infer.agreement import Agreement
+from ..infer.focus import aim
 from ..infer.leading import Leading, Scores, blocks, on_host, turned
 from ..infer.locating import whole
 from ..infer.logits import mixed
@@ -130,7 +130,9 @@ def _likeliest(scores: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _include(mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None) -> np.ndarray:
+def _include(
+    mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None
+) -> np.ndarray:
     """Make ``mean``, which is of ``count`` bundles, that of one more, whose grid may be another.
 
     Returns:

@@ -17,9 +17,9 @@ from ..console import progress, say
 from ..data.volume import Box
 from ..nets.outputs import finest
 from ..nets.regions import class_scores
+from .agreement import Agreement, MirrorVotes
 from .logits import as_probabilities_, by_class
 from .runtime import Runtime
-from .agreement import Agreement, MirrorVotes
 from .tiles import Tiles
 
 

@@ -1,6 +1,7 @@
 """A case's reference and predicted contours in three planes. The picture holds no names; the page adds the legend."""
 
 import io
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
