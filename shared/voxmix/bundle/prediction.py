@@ -144,7 +144,9 @@ class Scans:
             say(f"Review {len(own)} case(s), {sum(bool(one.warnings) for one in own)} with warnings: {out / PAGE}")
         if self.settings.status:
             skipped = self._dicom.skipped if self._filter and self._dicom else {}
-            cases = [{"case": case, "state": "failed", "reason": why} for case, why in failures.items()]
+            cases: list[dict[str, object]] = [
+                {"case": case, "state": "failed", "reason": why} for case, why in failures.items()
+            ]
             cases += [review.status_of(one) | {"new": one.case not in self._current} for one in own]
             cases += [{"case": case, "state": "skipped", "reason": why} for case, why in skipped.items()]
             error = next(iter([*failures.values(), *self._unread]), None)

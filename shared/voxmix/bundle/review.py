@@ -98,7 +98,8 @@ class Review:
         """``None`` for a record that is missing, damaged or of another format."""
         with suppress(VoxmixError, TypeError, KeyError):
             if isinstance(stored := read_json(path), dict) and stored.pop("format") == REVIEW_FORMAT:
-                return CaseReview(**stored | {"organs": [OrganReview(**organ) for organ in stored["organs"]]})
+                organs = [OrganReview(**organ) for organ in stored.pop("organs")]
+                return CaseReview(**stored, organs=organs)
         return None
 
 

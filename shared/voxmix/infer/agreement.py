@@ -66,7 +66,7 @@ class MirrorVotes:
         for dim in dims:
             core[dim - 2] = slice(scores.shape[dim] - core[dim - 2].stop, scores.shape[dim] - core[dim - 2].start)
         classes = scores[:1, :, *core].max(1, keepdim=True).indices.short()
-        self.waiting.setdefault(corner, []).append(classes.flip(dims))
+        self.waiting.setdefault(corner, []).append(classes.flip(list(dims)))
         if len(self.waiting[corner]) == self.views:
             self.agreement.add(list(torch.cat(self.waiting.pop(corner)).cpu().numpy()), count)
 

@@ -55,7 +55,8 @@ def fit_calibration(samples: Sequence[Sample]) -> dict[str, Any]:
 
 def pooled_calibration(folds: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One calibration from those of a cross-validation's folds."""
-    folds, logs = [one for one in folds if _factors(one)], defaultdict(list)
+    folds = [one for one in folds if _factors(one)]
+    logs: defaultdict[str, list[float]] = defaultdict(list)
     for fold in folds:
         for label, own in fold["organs"].items():
             logs[label] += [math.log(own["factor"])] * own["cases"]

@@ -67,7 +67,7 @@ class Graph:
         array = value.detach().contiguous().numpy() if isinstance(value, Tensor) else np.array(value, order="C")
         array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
         self._hash.update(f"{array.dtype} {array.shape}".encode())
-        self._hash.update(array.reshape(-1))
+        self._hash.update(array.reshape(-1).view(np.uint8).data)
         return ov.op.Constant(array, shared_memory=array.ndim > 0).output(0)
 
 

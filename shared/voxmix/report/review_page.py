@@ -58,7 +58,7 @@ def write_review_table(path: Path, cases: Sequence[CaseReview]) -> None:
 
     rows = []
     for case in cases:
-        for organ in case.by_doubt or [None]:
+        for organ in [*case.by_doubt] or (None,):
             cells: dict[str, Any] = vars(case) | {"warnings": " ".join(case.warnings)}
             if organ:
                 cells |= vars(organ) | {"slices": "; ".join(map(str, organ.slices))}
