@@ -161,7 +161,7 @@ def _validation(record: Record) -> str:
     headings = {key: metric.heading for key, metric in HEADLINE.items()}
     headings["surface_dice"] += f" at {record.data['tolerance_mm']:g} mm"
     table = _table(
-        ("Organ", "Cases", *headings.values(), "Missed", "Invented"),
+        ("Organ", "Cases", *headings.values(), "Missed", "False positive"),
         *(
             (text(organ), *(figure(row[key], form) for key, form in SHORT.items()))
             for organ, row in record.validation.items()
