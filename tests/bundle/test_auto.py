@@ -123,6 +123,19 @@ def test_a_step_is_in_bfloat16_only_where_the_processor_has_it(present, monkeypa
     torch.testing.assert_close(found, network(patch), atol=0.05 * present, rtol=0)
 
 
+@pytest.mark.parametrize(("depth", "lower"), [(1, False), (2, False), (3, True), (6, True)])
+def test_a_step_has_the_right_gradients_however_thin_the_patch(depth, lower, monkeypatch):
+    monkeypatch.setattr("voxmix.train.inferer.has_bfloat16", lambda: True)
+    torch.manual_seed(0)
+    layer, norm = torch.nn.Conv3d(16, 16, 3, padding=1), torch.nn.BatchNorm3d(16)
+    network, patch, weights = torch.nn.Sequential(layer, norm), *torch.randn(2, 2, 16, depth, 8, 8)
+    found = StepInferer(cpu_bfloat16=True)(patch, network)
+    assert torch.equal(found, found.bfloat16().float()) == lower
+    assert norm.training and norm.num_batches_tracked == 1
+    ours, plain = (torch.autograd.grad(logits, layer.weight, weights)[0] for logits in (found, network(patch)))
+    assert (ours - plain).norm() < 0.02 * plain.norm()
+
+
 def test_a_gpu_s_memory_without_a_time_limit_gives_nnu_net_s_recipe(data, tmp_path, capsys):
     printed = dry_run("unet", data, tmp_path / "run", capsys, memory_gb=8)
     for choice in ("layout planned", "width 32", "muon False", "momentum 0.99", "batch_dice False", "250,000 steps"):

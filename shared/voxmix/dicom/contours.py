@@ -44,7 +44,8 @@ def outlines(plane: np.ndarray) -> list[np.ndarray]:
     if (box := bounding_box(plane)) is None:
         return []
     generator = contourpy.contour_generator(z=np.pad(plane[box].T, 1).astype(float), line_type="Separate")
-    rings = [np.asarray(line)[:-1] + (box[0].start - 1, box[1].start - 1) for line in generator.lines(0.5)]
+    corner = box[0].start - 1, box[1].start - 1
+    rings = [np.add(np.asarray(line)[:-1], corner) for line in generator.lines(0.5)]
     # contourpy keeps the inside on the left, so a hole runs the other way round.
     holes = [ring[:, 0] @ (steps[1:, 1] + steps[:-1, 1]) < 0 for ring in rings for steps in [_steps(ring)]]
     polygons = []
