@@ -17,6 +17,7 @@ from voxmix.bundle.launch import open_config
 from voxmix.console import columns
 from voxmix.nets.memory import step_memory
 from voxmix.store.catalog import find_bundle
+from voxmix.train import StepInferer
 
 BUNDLES = ("conv", "transformer", "pool_max", "unet", "swin_unetr", "transunet")
 #: The preset and the patch. A batch is two patches.
@@ -27,21 +28,22 @@ def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(name: str, preset: str, patch: list[int], device: torch.device) -> list[str]:
+def measure(name: str, preset: str, patch: list[int], device: torch.device, bfloat16: bool) -> list[str]:
     slices = patch[0] if open_config(find_bundle(name), "inference", {}).get("plan").patch_size[0] == 1 else 1
     shape, on_gpu = (2 * slices, 1, patch[0] // slices, *patch[1:]), device.type == "cuda"
     settings = {"preset": preset, "patch_size": list(shape[2:]), "device": device}
     config = open_config(find_bundle(name), "training", settings)
     network, optimizer, loss = map(config.get, ("network", "optimizer", "loss"))
     started = time.process_time()
-    estimate = step_memory(network, shape, device.type, optimizer_states=1 + isinstance(optimizer, torch.optim.AdamW))
+    states, inferer = 1 + isinstance(optimizer, torch.optim.AdamW), StepInferer(bfloat16)
+    estimate = step_memory(network, shape, device.type, optimizer_states=states, cpu_bfloat16=inferer.cpu_bfloat16)
     seconds = time.process_time() - started
 
     def step() -> None:
         optimizer.zero_grad()
         image, label = torch.randn(shape, device=device), torch.zeros(shape, dtype=torch.uint8, device=device)
         with torch.autocast("cuda", enabled=on_gpu):
-            outputs = network(image)
+            outputs = inferer(image, network)
             value = loss(outputs, label)
         value.backward()
         optimizer.step()
@@ -67,7 +69,9 @@ def measure(name: str, preset: str, patch: list[int], device: torch.device) -> l
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", nargs="*", default=BUNDLES)
+    parser.add_argument("--cpu_bfloat16", action="store_true", help="as the training setting of that name")
+    arguments = parser.parse_args()
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor's pages go back to Linux at once
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    rows = [measure(name, *size, device) for name in parser.parse_args().bundles for size in SIZES]
+    rows = [measure(name, *size, device, arguments.cpu_bfloat16) for name in arguments.bundles for size in SIZES]
     print(columns([["bundle", "preset", "batch", "estimate MiB", "real MiB", "error", "CPU s to estimate"], *rows]))

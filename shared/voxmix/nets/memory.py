@@ -18,7 +18,8 @@ from .kernels.dispatch import meta_as_cpu
 from .outputs import Outputs, heads
 
 aten = torch.ops.aten
-#: What CUDA's autocast computes in 16 bits, and what in 32. It leaves meta tensors alone, so the casts are made here.
+#: What CUDA's autocast computes in 16 bits, and what in 32; the CPU's does only the first. It leaves meta tensors
+#: alone, so the casts are made here.
 _SHORT = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "prelu"}
 _SHORT |= {f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)}
 _SHORT |= {"scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -51,7 +52,8 @@ def step_memory(
         RuntimeError: if the network refuses the shape, or if its steps depend on the values that pass through it.
     """
     on_cpu = device_type == "cpu"
-    with _Ledger(on_cpu) as ledger, torch.enable_grad(), meta_as_cpu() if on_cpu else nullcontext():
+    own_kernels = on_cpu and not cpu_bfloat16
+    with _Ledger(on_cpu) as ledger, torch.enable_grad(), meta_as_cpu() if own_kernels else nullcontext():
         network = _without_values(network).train()
         states = optimizer_states * sum(weight.nbytes for weight in network.parameters() if weight.requires_grad)
         with torch.device("meta"), _AsOnDevice(on_cpu, cpu_bfloat16 if on_cpu else amp):
@@ -89,7 +91,7 @@ class _AsOnDevice(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self.amp and (name in _SHORT or name in _LONG):
+        if self.amp and (name in _SHORT or (name in _LONG and not self.on_cpu)):
             dtype = torch.float16 if name in _SHORT else torch.float32
             args, kwargs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
         if name == "scaled_dot_product_attention" and (fused := self._attend(*args, **kwargs)) is not None:
