@@ -213,7 +213,7 @@ def test_the_ensemble_takes_the_clean_up_and_mirroring_that_did_best_over_all_fo
     def scores(trial, item):
         dice = [0.5, 0.6, 0.4] if trial.settings.fold == 0 else [0.5, 0.1, 0.9]
         return {
-            choice: [one]
+            choice: ([one], [])
             for choice, one in zip([(True, "auto"), (True, False), (False, "doubtful")], dice, strict=True)
         }
 

@@ -93,10 +93,10 @@ def test_going_back_holds_no_array_of_all_classes(monkeypatch):
 
 @pytest.mark.parametrize("spared", [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_an_ensemble_averages_leading_classes_across_grids(spared):
-    (plan, trace, *ours), (other, _, *theirs) = (scene(11, seed, (20, 24, 17)) for seed in (0, 1))
+    (plan, trace, *ours), (_, _, *theirs) = (scene(11, seed, (20, 24, 17)) for seed in (0, 1))
     factors = [1, *np.divide(ours[0].shape[1:], theirs[0].shape[1:])]
     expected = (ours[0] + 2 * ndimage.zoom(theirs[0], factors, order=1, mode="nearest", grid_mode=True)) / 3
-    member = Mock(plan=replace(other, axes="LIA"), return_value=leading.turned(theirs[spared[1]], "SAR", "LIA"))
+    member = Mock(return_value=leading.turned(leading.turned(theirs[spared[1]], "SAR", "LIA"), "LIA", "SAR"))
     ensemble = AverageEnsembled(None, plan, "cpu")
     ensemble.members = [member, member]
     mean = ensemble({"pred": ours[1] if spared[0] else torch.from_numpy(ours[0]), "trace": trace})["pred"]

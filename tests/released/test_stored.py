@@ -76,7 +76,7 @@ def test_a_split_in_the_data_set_changes_no_stored_run(old, capsys):
     models = {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")}
     assert main(["study", str(old / "study.yaml"), str(old / "study")]) == 0
     assert {path: path.stat().st_mtime_ns for path in old.glob("study/**/model.pt")} == models
-    assert "splits_final.json is not used" in (old / "study" / "report.html").read_text()
+    assert "does not use splits_final.json" in (old / "study" / "report.html").read_text()
 
 
 @pytest.mark.slow

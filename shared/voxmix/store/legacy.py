@@ -52,7 +52,9 @@ def as_recorded(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, 
 def as_first_released(part: Any) -> Any:
     """Without the references to later settings that the template has gained. A user's own argument stays."""
     if isinstance(part, list):
-        return list(map(as_first_released, part))
+        return [as_first_released(one) for one in part if _entry(one, "_disabled_") != "$not @settings.shading"]
+    if _entry(part, "cpu_bfloat16") == "$@settings.cpu_bfloat16" and part.get("_target_") == "voxmix.train.StepInferer":
+        return {"_target_": "SimpleInferer"}
     if not isinstance(part, Mapping):
         return _RESPELT.get(part, part) if isinstance(part, str) else part
 
@@ -67,6 +69,10 @@ def as_first_released(part: Any) -> Any:
         return key in {*ADDED, "amp_kwargs"} and (derived or value == f"@{key}")
 
     return {key: as_first_released(value) for key, value in part.items() if not is_added(key, value)}
+
+
+def _entry(part: Any, key: str) -> Any:
+    return part.get(key) if isinstance(part, Mapping) else None
 
 
 def with_requires(part: Any, everywhere: bool = False) -> Any:
