@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ from .settings import Settings
 
 #: Fewer patients would decide by chance, and more would be missed in training.
 _FEWEST, _MOST = 2, 8
+#: Keeping one piece per organ could remove a second tumour. It is tried only if each organ's largest piece holds this
+#: share of it, on average over the training cases, and it must gain this much Dice over the cautious choices.
+_WHOLE, _CLEAR_GAIN = 0.99, 0.001
 
 
 def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: float) -> set[str]:
@@ -43,6 +47,14 @@ def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: 
     return aside if taken >= _FEWEST else set()
 
 
+def are_whole(surveys: Sequence[Survey]) -> bool:
+    """Whether the training labels would lose next to nothing if each organ kept only its largest piece."""
+    shares = defaultdict(list)
+    for organ in (organ for one in surveys for organ in one.organs):
+        shares[organ.value].append(organ.largest_piece)
+    return not any(one.ignored for one in surveys) and all(np.mean(own) >= _WHOLE for own in shares.values())
+
+
 def pooled_trials(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Several folds' reports of a :class:`Trial` as one, of the choices that all of them tried."""
     if not (reports := [one for one in reports if one]):
@@ -56,7 +68,11 @@ def pooled_trials(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def best_choice(report: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that did best, if any were tried. The first wins a tie."""
-    best: Mapping[str, Any] = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
+
+    def merit(row: Mapping[str, Any]) -> float:
+        return float(np.nan_to_num(row["dice"])) - _CLEAR_GAIN * (row["largest_component"] is True)
+
+    best: Mapping[str, Any] = max(report.get("choices", ()), key=merit, default={})
     return {name: value for name, value in best.items() if name != "dice"}
 
 
@@ -68,11 +84,13 @@ def _report(dice: Mapping[tuple[Any, Any], float], cases: int, tried: int) -> di
 class Trial:
     """Tries the settings that the user left open on ``items``, and gives the best to the evaluator and the bundle.
 
+    With ``whole`` organs, keeping only their largest pieces is among the choices.
+
     Attributes:
         samples: on the first rank, what these cases add to the calibration of confidence.
     """
 
-    def __init__(self, settings: Settings, plan: Plan, evaluator: ScanEvaluator) -> None:
+    def __init__(self, settings: Settings, plan: Plan, evaluator: ScanEvaluator, whole: bool = False) -> None:
         self.settings, self.plan, self.evaluator = settings, plan, evaluator
         self.items: list[Mapping[str, Any]] = []
         self.report: dict[str, Any] = {}
@@ -81,7 +99,7 @@ class Trial:
         # The preset's own comes first, and so wins a tie.
         self.options = {
             "mirror": [settings.mirror, not settings.mirror][: 1 + can_mirror],
-            "largest_component": list(dict.fromkeys([settings.largest_component, "doubtful", False])),
+            "largest_component": list(dict.fromkeys([settings.largest_component, "doubtful", False, *[True] * whole])),
         }
         self.options |= {name: [settings.given[name]] for name in self.options.keys() & settings.given.keys()}
 

@@ -38,7 +38,7 @@ from .dry_run import describe_run
 from .guard import check_config, find_target
 from .rehearsal import rehearse
 from .resumable import Run
-from .set_aside import Trial, cases_to_set_aside
+from .set_aside import Trial, are_whole, cases_to_set_aside
 from .settings import Settings
 from .validation import Validation
 
@@ -129,7 +129,8 @@ class TrainingRun(Run):
             rehearse(self.trainer, self.evaluator, self.network, self.plan)
         if self.schedule.stock and self.settings.given.get("warmup"):
             say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
-        self.trial, patches = Trial(self.settings, self.plan, self.evaluator), self.trainer.data_loader.dataset
+        self.trial = Trial(self.settings, self.plan, self.evaluator, are_whole(self.surveys))
+        patches = self.trainer.data_loader.dataset
         if self.settings.set_aside and self.trial.is_open:
             aside = cases_to_set_aside(self.dataset.cases, self.surveys, self.settings.set_aside)
             self.trial.items = patches.set_aside(aside)
