@@ -14,6 +14,7 @@ from helpers import blobs, python, record, same_weights, save, train, weights
 from voxmix.errors import VoxmixError
 from voxmix.store import run_folder as folder
 from voxmix.train import PatchMonitor, history
+from voxmix.train.failures import plain_failures
 
 LAST = Path("checkpoints", "last.pt")
 
@@ -157,6 +158,15 @@ def test_a_dead_worker_is_a_clear_error(data, tmp_path, at_step):
     with pytest.raises(VoxmixError, match="a loader worker died"):
         train("conv", data, tmp_path, max_steps=50, checkpoint_minutes=0, num_workers=1)
     assert torch.load(tmp_path / LAST, weights_only=True)["step"] >= 2
+
+
+def test_a_worker_that_breaks_its_connection_before_it_dies_is_the_same_error(tmp_path, monkeypatch):
+    def signalled(_):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    monkeypatch.setattr("time.sleep", signalled)
+    with pytest.raises(VoxmixError, match="a loader worker died"), plain_failures(tmp_path):
+        raise ConnectionResetError
 
 
 def test_ctrl_c_saves_first(data, tmp_path, at_step):

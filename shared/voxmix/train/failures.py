@@ -2,6 +2,7 @@
 
 import errno
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,22 @@ from ..errors import VoxmixError, out_of_memory
 
 
 @contextmanager
+def _late_signal() -> Iterator[None]:
+    """A dying worker breaks its connection first. Torch raises the error that names the cause once it has gone."""
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        time.sleep(2)
+        raise
+
+
+@contextmanager
 def plain_failures(out: Path) -> Iterator[None]:
     """Say in one line that the disk is full, the memory is full or a loader worker has died."""
     again = "The last checkpoint is intact, and the same command goes on from it."
     try:
-        yield
+        with _late_signal():
+            yield
     except torch.OutOfMemoryError as error:
         raise VoxmixError("the GPU ran out of memory. Lower --batch_size or --patch_size.") from error
     except OSError as error:
