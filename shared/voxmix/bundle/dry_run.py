@@ -46,7 +46,7 @@ def describe_run(
     for name in ("spacing", "patch_size", "batch_size", "learning_rate"):
         reasons.setdefault(name, "fitted to the organs" if settings.values[name] == "auto" else "the preset's")
     values["mirror_axes"] = list(plan.mirror_axes)
-    reasons["mirror_axes"] = "; ".join(sided_axes(plan.labels, surveys).values()) or "no label has a side"
+    reasons["mirror_axes"] = "; ".join(sided_axes(plan.labels, surveys).values()) or "no label names a direction"
     if settings.set_aside:
         reasons["set_aside"] = "after training, mirror and largest_component are tried on this share of the patients"
 

@@ -45,7 +45,7 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
         findings += _labels(read, labels, dataset.description.ignore)
         findings += [*_channels(read, dataset), *_spacings(read), *_duplicates(read)]
         for axis, reason in sided_axes(labels, [survey for _, survey in read]).items():
-            findings.append(Finding("", "note", f"scans will not be mirrored {axis}, because {reason}."))
+            findings.append(Finding("", "note", f"training does not mirror scans {axis}, because {reason}."))
         if regions := dataset.description.regions:
             members = some((f"{name} ({'+'.join(map(str, values))})" for name, values in regions.items()), 20)
             findings.append(Finding("", "note", f"these regions will be learnt and scored: {members}."))

@@ -30,7 +30,7 @@ def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str
         for name in labels.values():
             words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
             if any(re.fullmatch(pattern, word) for word in words):
-                found[axis] = f"'{name}' has a side"
+                found[axis] = f"the label '{name}' names a direction"
                 break
     if "left-right" not in found and (pair := _lateral_pair(labels, surveys)):
         found["left-right"] = f"'{labels[pair[0]]}' and '{labels[pair[1]]}' lie side by side like a left and a right"

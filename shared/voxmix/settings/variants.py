@@ -104,7 +104,7 @@ _ROWS = (
         "conv",
         "a 3×3×3 convolution in place of attention and MLP",
         "It won significantly on large training sets and gained more from pretraining. Although it is a quarter "
-        "narrower, it has 11.5% more live parameters than the Transformer; "
+        "narrower, it has 11.5% more parameters than the Transformer; "
         "`conv_matched` removes that advantage.",
         mixer="conv",
         position="none",
@@ -122,7 +122,7 @@ _ROWS = (
     ),
     Variant(
         "conv_matched",
-        "convolution, with as many live parameters as transformer",
+        "convolution, with as many parameters as transformer",
         "The thesis did not run it. It matched its two main models by counts that include layers which never train.",
         mixer="conv",
         position="none",

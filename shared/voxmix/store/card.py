@@ -201,7 +201,7 @@ def imported_card(record: Record, mirror: bool) -> str:
         ("Patch", f"{_sides(record.plan['patch_size'])} voxels of {_sides(record.plan['spacing'])} mm"),
         ("Axis order of the training files", source["axes"] or "unknown"),
         ("Test-time mirroring along", ", ".join(plan.mirror_axes if mirror else ()) or "no axis"),
-        ("Only the largest piece is kept of", text(steps) or "no organ"),
+        ("Organs cut to their largest piece", text(steps) or "none"),
     )
     limits = [
         "- voxmix has not scored it. Use `voxmix evaluate` on cases that it has not seen.",

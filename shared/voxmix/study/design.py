@@ -39,7 +39,8 @@ def outlook(matrix: Matrix) -> list[str]:
     least = (special.stdtrit(pairs - 1, 1 - level / 2) + special.stdtrit(pairs - 1, POWER)) / pairs**0.5
     reach = (
         f"{'up to ' * bool(analysis.looks)}{pairs} runs of each arm, a verdict needs a difference of about "
-        f"{least:,.1f} times the SD of the difference between two paired runs."
+        f"{least:,.1f} times the SD of the difference between two paired runs. "
+        f"If that SD is 0.005 Dice, this is {least * 0.005:.2g}; the spread between patients adds to it."
     )
     if least > _HOPELESS:
         return [*found, f"warning: with {reach} Add seeds or folds, or name fewer 'primary' comparisons."]

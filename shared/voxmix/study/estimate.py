@@ -60,7 +60,7 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     at_once = min(len(devices), len(missing))
     size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
     baseline = trials.get(matrix.analysis.baseline, next(iter(trials.values()))).parameters
-    rows = [["arm", "parameters", "gap", "s per step", "s per test case", "peak MiB"]]
+    rows = [["arm", "parameters", "against the baseline", "s per step", "s per test case", "peak MiB"]]
     for arm, one in trials.items():
         figures = [f"{one.step_seconds:.2f}", f"{one.case_seconds:.1f}", f"{one.memory_mib:,.0f}"]
         rows.append([arm, f"{one.parameters:,}", f"{one.parameters / baseline - 1:+.1%}", *figures])
@@ -79,9 +79,9 @@ def _matrix(matrix: Matrix) -> str:
     sizes = [sorted({cell.patients for cell in matrix.cells if cell.scale == scale} - {0}) or [0] for scale in scales]
     rows = [["scale", *scales], ["patients", *("–".join(map(str, sorted({one[0], one[-1]}))) for one in sizes)]]
     rows += [[arm, *(f"{done[arm, at]}/{runs[arm, at]}" if runs[arm, at] else "-" for at in scales)] for arm in arms]
-    folds = f" and {len(matrix.patients.splits)} folds" * (len(matrix.patients.splits) > 1)
+    folds = f"; {len(matrix.patients.splits)} folds" * (len(matrix.patients.splits) > 1)
     seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in matrix.cells))
-    return f"Runs done, of those for seeds {seeds}{folds}:\n{columns(rows)}"
+    return f"Runs done / planned (seeds {seeds}{folds}):\n{columns(rows)}"
 
 
 def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:

@@ -21,7 +21,7 @@ from voxmix.report.study.choice import choose_model
 from voxmix.report.study.compare import compare_arms, seeds_wanted
 from voxmix.report.study.drawing import arm_looks
 from voxmix.report.study.fairness import fairness_table, unfair_pairs
-from voxmix.report.study.flags import FALLING, FAR, flagged
+from voxmix.report.study.flags import BRIEF, FALLING, FAR, flagged
 from voxmix.report.study.outcome import Analysis, Cost, Outcome, Run, Subject
 from voxmix.report.study.results import Results
 from voxmix.report.study.write import write_study
@@ -168,6 +168,12 @@ def test_odd_runs_are_flagged_and_still_count():
     assert [(run.arm, run.seed, flag) for run, flag in flagged(results)] == [("a", 1, FALLING), ("b", 3, FAR)]
     assert compare_arms(results)[0].found.difference == pytest.approx(-0.025, abs=0.002)
     assert "b (seed 3)" in findings.caveats(results, [])[-1]
+
+
+def test_runs_too_short_to_show_convergence_do_not_pass_as_converged():
+    results = Results(altered(study({"a": 0.8, "b": 0.8}), lambda run: True, history=[{"step": 10, "loss": 1.0}]))
+    assert [flag for _, flag in flagged(results)] == [BRIEF] * 6
+    assert "6 runs cannot be checked for convergence" in " ".join(findings.caveats(results, []))
 
 
 def test_the_cheapest_among_equals_is_chosen():

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from .compare import Comparison, headline
-from .flags import FALLING, FAR, flagged
+from .flags import BRIEF, FALLING, FAR, flagged
 from .results import LEARNT_DICE, MEAN, Results
 from .words import counted, listed
 
@@ -40,6 +40,11 @@ def _flags(results: Results) -> list[str]:
     if falling := Counter(run.arm for run, flag in flags if flag == FALLING):
         where = listed(f"{counted(count, 'run')} of {arm}" for arm, count in falling.items())
         sentences.append(f"The loss was still falling at the end of {where}. Longer training may change the verdicts.")
+    if brief := sum(flag == BRIEF for _, flag in flags):
+        sentences.append(
+            f"With under five epochs, {counted(brief, 'run')} cannot be checked for convergence. "
+            "Longer training may change the verdicts."
+        )
     if far := [run for run, flag in flags if flag == FAR]:
         names = (
             f"{' '.join(filter(None, [run.arm, results.where([run.scale])]))} "

@@ -89,7 +89,7 @@ def sensitivity(results: Results, comparisons: Sequence[Comparison]) -> list[str
     elif least >= 1:
         sentences.append("With so few seeds for that much noise, the study is unlikely to detect any difference.")
     else:
-        sentences.append(f"The minimum detectable difference (80% power) has a median of {DICE.text(least)}.")
+        sentences.append(f"The minimum detectable difference (80% power) is typically {DICE.text(least)} Dice.")
     return [" ".join(sentences)]
 
 

@@ -10,6 +10,7 @@ from .outcome import Run
 from .results import Results
 
 FALLING, FAR = "loss still falling", "far from the arm's other runs"
+BRIEF = "too short to show convergence"
 #: A loss has not levelled off if its last fifth brings more than this share of its whole fall.
 _LATE_FALL = 0.03
 #: A run is far off beyond so many robust SDs, and this much Dice.
@@ -27,12 +28,16 @@ def case_dice(run: Run) -> dict[str, float]:
 
 def flagged(results: Results) -> list[tuple[Run, str]]:
     falling = [(run, FALLING) for run in results.outcome.runs if _still_falling(run)]
-    return falling + [(run, FAR) for scale in results.scales for run in _far_off(results, scale)]
+    brief = [(run, BRIEF) for run in results.outcome.runs if run.scores and 0 < len(_losses(run)) < 5]
+    return falling + brief + [(run, FAR) for scale in results.scales for run in _far_off(results, scale)]
+
+
+def _losses(run: Run) -> np.ndarray:
+    return np.array([entry["loss"] for entry in run.history if entry.get("loss") is not None])
 
 
 def _still_falling(run: Run) -> bool:
-    losses = np.array([entry["loss"] for entry in run.history if entry.get("loss") is not None])
-    if len(losses) < 5:
+    if len(losses := _losses(run)) < 5:
         return False
     *_, before, last = np.array_split(losses, 5)
     noise = np.diff(np.r_[before, last]).std() / len(last) ** 0.5
