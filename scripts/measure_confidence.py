@@ -124,8 +124,8 @@ def draw(tables: dict[str, dict[str, np.ndarray]], path: Path) -> None:
         scatter.set(xlabel="Confidence")
     panels[0, 0].set(ylabel="Risk: 1 − mean Dice of those", ylim=(0, None))
     panels[1, 0].set(ylabel="True Dice")
-    for panel in panels[:, 0]:
-        panel.legend(frameon=False, loc="upper left")
+    for panel, place in zip(panels[:, 0], ("lower right", "upper left"), strict=True):
+        panel.legend(frameon=False, loc=place, fontsize="small", borderaxespad=0)
     figure.savefig(path, dpi=110)
 
 
