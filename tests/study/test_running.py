@@ -15,7 +15,7 @@ from helpers import BUNDLES, blobs, make_dataset, record, rows, train
 from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.files import read_json
+from voxmix.files import read_json, write_json
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
 from voxmix.study.slurm import read_options
@@ -116,6 +116,28 @@ def test_a_killed_study_resumes_to_the_same_results_and_then_runs_only_what_is_n
     assert done == {("conv", 0), ("conv", 1)}
     rescored = Matrix(read_study(larger, seeds=[0], train={"overlap": 0.5}), calm / "runs").cells[1].task
     assert (rescored.trained, rescored.done) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_study_goes_on_elsewhere_from_its_json_files_alone(sites, tmp_path):
+    file, whole, bare = write(tmp_path, sites, seeds=[0, 1]), tmp_path / "whole", tmp_path / "bare"
+    run_study(file, whole)
+    for path in whole.glob("runs/*seed0*/**/*.json"):
+        if path.name in ("fingerprint.json", "progress.json", "training.json", "result.json"):
+            (copy := bare / path.relative_to(whole)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+    run_study(file, bare, dataset=shutil.copytree(sites, tmp_path / "moved"))
+    assert (bare / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
+    assert ["seed1" in str(path) for path in bare.glob("runs/*/model/models/model.pt")] == [True]
+
+    [result] = bare.glob("runs/*seed0*/*/result.json")
+    write_json(result, read_json(result) | {"scoring": "by other code"})
+    with pytest.raises(VoxmixError, match=r"1 run\(s\) have no weights left to test again"):
+        run_study(file, bare)
+    assert result.is_file()
+    run_study(file, bare, retrain=True)
+    assert len(list(bare.glob("runs/*/model/models/model.pt"))) == 2
+    assert (bare / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
 
 
 @pytest.mark.slow

@@ -10,10 +10,9 @@ from ..console import say
 from ..errors import VoxmixError, some
 from ..files import digest
 from ..settings.table import RECIPE
-from ..store.catalog import WEIGHTS
 from ..store.code import is_ours
 from ..store.fingerprint import CODE, changed, in_code, in_request
-from ..store.record import read_record
+from ..store.record import RECORD, read_record
 from ..store.run_folder import CHECKPOINTS
 from ..train.checkpoint import LAST
 from .keys import run_name
@@ -101,7 +100,7 @@ class EarlierRuns:
     def _stored(self, home: Path) -> dict[str, Any]:
         """The run's own record of its code comes first, in case that was edited while the study ran."""
         stored = read_stored(home / _FILE)
-        if stored and (home / "model" / WEIGHTS).is_file() and not stored.get("kept_for"):
+        if stored and (home / "model" / RECORD).is_file() and not stored.get("kept_for"):
             stored["fingerprint"][CODE] = read_record(home / "model").identity.get(CODE, stored["fingerprint"][CODE])
         return stored
 
@@ -111,10 +110,10 @@ def folder_name(title: str) -> str:
 
 
 def _has_work(home: Path) -> bool:
-    return any((home / "model" / name).is_file() for name in (WEIGHTS, Path(CHECKPOINTS, LAST)))
+    return any((home / "model" / name).is_file() for name in (RECORD, Path(CHECKPOINTS, LAST)))
 
 
 def _as_far_as_recorded(home: Path, now: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprint of a run from before fingerprints: its recipe's values, and otherwise today's."""
-    recorded = read_record(home / "model").identity if (home / "model" / WEIGHTS).is_file() else {}
+    recorded = read_record(home / "model").identity if (home / "model" / RECORD).is_file() else {}
     return {**now, **{name: recorded[name] for name in RECIPE.keys() & recorded.keys()}}

@@ -120,6 +120,11 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
     if stale and report_only:
         note = "Some runs were tested before a change in the code or settings of prediction."
         matrix.notes += [note] * (note not in matrix.notes)
+    elif (bare := sum(not task.trained for task in stale)) and not matrix.earlier.retrain:
+        raise VoxmixError(
+            f"{matrix.runs}: prediction or scoring has changed, but {bare} run(s) have no weights left to test again. "
+            "Pass --report_only to keep their scores, or --retrain."
+        )
     elif stale:
         say(f"note: prediction or scoring has changed, so {len(stale)} trained run(s) are tested again.")
         for task in stale:

@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import VoxmixError
 from ..files import read_json, write_json
 from ..store.catalog import WEIGHTS
+from ..store.record import RECORD
 
 RUN_FORMAT = 1
 
@@ -89,7 +90,8 @@ class Task:
 
     @property
     def done(self) -> bool:
-        return self.trained and self.result.is_file()
+        """A tested run stays done when its weights are deleted. A pretraining's weights are all that it is for."""
+        return self.result.is_file() and (self.trained or (bool(self.test) and (self.model / RECORD).is_file()))
 
     @property
     def steps_done(self) -> int:
