@@ -69,6 +69,35 @@ def test_the_variance_is_that_of_new_runs_on_new_patients(folds):
     assert np.var([one.difference for one in looks]) == pytest.approx(expected, rel=0.1)
 
 
+def test_folds_that_differ_with_every_seed_count_once_each():
+    arm, baseline = (in_folds(side, 5) for side in arms(0, seeds=15))
+    arm += np.tile([0.03, 0.01, -0.02, 0.02, 0.01], 3)[:, None]
+    found = matched_difference(arm, baseline, (3, 3), folds=list("01234") * 3)
+    by_fold = np.nanmean(arm - baseline, axis=1).reshape(3, 5).mean(axis=0)
+    assert found.p_joint == pytest.approx(stats.ttest_1samp(by_fold, 0).pvalue)
+    assert verdict(found)[0] == "inconclusive"
+    assert found.to_settle(0.05, 0.01) is None
+    assert matched_difference(arm, baseline, (3, 3)).p_joint < 0.05  # fifteen replicates would seem to settle it
+
+
+def test_two_folds_count_once_each_only_if_they_differ():
+    noise = np.array([0.001, 0.001, -0.001, -0.001, 0, 0])[:, None] + np.zeros(20)
+    for gap, freedom in ((0, 5), (0.01, 1)):
+        rows = in_folds(noise + np.tile([gap, 0], 3)[:, None], 2)
+        assert Look.over_folds(rows, list("ab") * 3).runs.freedom == freedom
+
+
+def test_an_early_equivalence_falls_to_later_runs_that_contradict_it():
+    arm, baseline = arms(0, seeds=6, run_sd=0.0001)
+    assert verdict(matched_difference(arm[:3], baseline[:3], (3, 3), (3, 4, 5, 6)))[0] == "equivalent"
+    arm[3] -= 0.3
+    assert verdict(matched_difference(arm, baseline, (6, 6), (3, 4, 5, 6)))[0] == "inconclusive"
+
+
+def test_two_patients_show_no_equivalence():
+    assert verdict(matched_difference(*arms(0, patients=2, run_sd=0), (4, 4))) == ("inconclusive", "too few patients")
+
+
 def test_masks_that_were_not_trained_here():
     arm, baseline = arms(0.05, seed_sd=0)
     against_runs = matched_difference(arm[:1], baseline, (0, 4))

@@ -18,6 +18,8 @@ from voxmix.study.design import outlook
 from voxmix.study.running import run_study
 from voxmix.study.train_and_test import work
 
+SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.01}
+
 
 def names(items):
     return sorted(int(item["case"].removeprefix("smith")) for item in items)
@@ -120,6 +122,20 @@ def test_the_rate_is_chosen_on_training_patients(sites, tmp_path):
         [fold] = json.loads(path.read_text())
         assert len(fold["val"]) == 1 and sorted(fold["train"] + fold["val"]) == [f"smith{n}" for n in range(5)]
     assert len(trials) == 2
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"train": SMALL | {"optimizer#lr": 0.01}}, "the optimiser of conv has a rate of its own"),
+        ({"arms": {"sgd": {"bundle": "conv", "optimizer": SGD}}}, "the optimiser of sgd has a rate of its own"),
+        ({"arms": {"fast": {"bundle": "conv", "learning_rate": 0.1}}}, "fast sets its own rate"),
+        ({"pretraining": {"B": {"tune": {"learning_rate": 0.1}}}}, "the pretraining B sets a rate under 'tune'"),
+    ],
+)
+def test_a_search_that_would_not_reach_the_optimiser_is_refused(sites, tmp_path, entries, message):
+    with pytest.raises(VoxmixError, match=message):
+        plan(tmp_path, sites, learning_rates=[0.001, 0.01], **entries)
 
 
 @pytest.mark.slow

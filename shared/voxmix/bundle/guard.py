@@ -74,7 +74,7 @@ def check_config(kind: str, settings: Table | None = None, expected: Collection[
 
 def _check_use(settings: Table, config: Config, shipped: Config, expected: Collection[str]) -> None:
     """A setting may have lost its place in the config: to an override, or because the bundle is older."""
-    lost = _settings_in_use(shipped) - _settings_in_use(config) - {"search", "ablate"}  # code reads these two as well
+    lost = settings_in_use(shipped) - settings_in_use(config) - {"search", "ablate"}  # code reads these two as well
     unused = [name for name, value in settings.given.items() if name in lost and value != ADDED.get(name)]
     stored = settings.config.folder / "configs" / ("train.json" if "train" in config else "inference.json")
     if older := [name for name in unused if name in ADDED and stored.is_file() and name not in read_json(stored)]:
@@ -83,7 +83,7 @@ def _check_use(settings: Table, config: Config, shipped: Config, expected: Colle
         say(f"warning: {some(unused)} will have no effect, because an override has replaced the part that reads it.")
 
 
-def _settings_in_use(config: Config) -> set[str]:
+def settings_in_use(config: Config) -> set[str]:
     parts = needed(config, ["run"], stop=["settings"])
     texts = " ".join(filter(is_dynamic, walk(parts))).replace("@settings.epochs", "@max_epochs")
     return set(re.findall(r"@(?:settings\.|architecture\[')?(\w+)", texts))

@@ -22,7 +22,7 @@ def _flag(word: str) -> bool:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundles", metavar="BUNDLE", nargs="*", help="names or folders (default: all that ship)")
-    parser.add_argument("--patch_size", metavar="D,H,W", help="one patch for all, in voxels, the slice axis first")
+    parser.add_argument("--patch_size", metavar="D,H,W", help="one patch for all, in voxels")
     parser.add_argument("--time", action="store_true", help="measure the median seconds of a pass, with random weights")
     parser.add_argument("--device", help="where to measure: cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     parser.add_argument(

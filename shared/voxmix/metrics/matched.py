@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from .sequential import last_level, over_looks
 _NO_NOISE = Error(0.0, math.inf)
 _MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
 _MOST_SEEDS = 100
+#: Fewer patients say nothing of how a difference varies between patients, so they show no equivalence.
+_FEWEST_PATIENTS = 3
+#: A t test over fewer folds than this has next to no power.
+ENOUGH_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,31 @@ class Look:
     Attributes:
         runs: from how the pairs of runs differ.
         patients: what is added because some patients favour one arm in every pair, which more runs do not shrink.
+        between_folds: the part of the runs' variance that lies between folds, which more seeds do not shrink.
     """
 
     difference: float
     runs: Error
     patients: Error
+    between_folds: float = 0.0
+
+    @classmethod
+    def over_folds(cls, differences: np.ndarray, folds: Sequence[str]) -> "Look":
+        """``folds`` names each row's. A fold's training patients may favour one arm with every seed.
+
+        So each fold counts once, by its mean. Too few for that do so only if they differ more than seeds explain.
+        """
+        look, scored = cls.of(differences), np.isfinite(differences).any(axis=1)
+        groups = [differences[scored & np.equal(folds, name)] for name in dict.fromkeys(folds)]
+        if not 1 < len(groups := [rows for rows in groups if len(rows)]) < scored.sum():
+            return look
+        coarse = cls.of(np.array([np.ma.masked_invalid(rows).mean(axis=0).filled(np.nan) for rows in groups]))
+        agree = coarse.runs.variance + coarse.patients.variance <= look.runs.variance + look.patients.variance
+        if agree and len(groups) < ENOUGH_FOLDS:
+            return look
+        squares = sum(np.nanmean(rows, axis=1).var() * len(rows) for rows in groups)
+        within = squares / (scored.sum() - len(groups)) / scored.sum()
+        return replace(coarse, between_folds=float(max(coarse.runs.variance - within, 0)))
 
     @classmethod
     def of(cls, differences: np.ndarray) -> "Look":
@@ -85,8 +109,12 @@ class MatchedDifference(Difference):
         return self._over_looks([one.tail(lean * one.difference) for one in self.looks])
 
     def p_equivalent(self, margin: float) -> float:
-        tails = [one.tail(margin - abs(one.difference)) for one in self.looks]
-        return self._over_looks(tails) / 2 if min(tails, default=1) < 0.5 else min(tails, default=1)
+        """All pairs must bear it out too, since an arm may gain seeds for another comparison after this was decided."""
+        if self.n < _FEWEST_PATIENTS:
+            return math.nan
+        *tails, now = (one.tail(margin - abs(one.difference)) for one in (*self.looks, self.now))
+        early = self._over_looks(tails) / 2 if min(tails, default=1) < 0.5 else min(tails, default=1)
+        return float(np.maximum(early, now))
 
     def detectable(self, alpha: float) -> float:
         if 2.0 ** (1 - self.n) > alpha:
@@ -101,15 +129,17 @@ class MatchedDifference(Difference):
         seeds, runs, lasting = max(self.seeds), self.now.runs, self.now.patients
         if not self.replicated or self.n < 2:
             return None
+        fixed = self.now.between_folds
+        by_fold = fixed or self.pairs >= ENOUGH_FOLDS * seeds > 0
         chance = max(self.patient_error.variance - lasting.variance, 0)
         counts = range(seeds, max(seeds, _MOST_SEEDS) + 1) if self.pairs else [seeds]
         for most, times, count in itertools.product((4 * seeds + 10, math.inf), _MORE_PATIENTS, counts):
             n, more = math.ceil(self.n * times), count / seeds if self.pairs else 1
-            if count > most or (times, more) == (1, 1):
+            if count > most or (times, more) == (1, 1) or n < _FEWEST_PATIENTS:
                 continue
             look = Look(
                 self.difference,
-                Error(runs.variance / more, (runs.freedom + 1) * more - 1),
+                Error(fixed + (runs.variance - fixed) / more, (runs.freedom + 1) * (1 if by_fold else more) - 1),
                 Error(lasting.variance / times, lasting.freedom * times),
             )
             ranks = Error((lasting.variance + chance / more) / times, n - 1)
@@ -123,11 +153,16 @@ class MatchedDifference(Difference):
 
 
 def matched_difference(
-    arm: np.ndarray, baseline: np.ndarray, seeds: tuple[int, int], planned: Sequence[int] = ()
+    arm: np.ndarray,
+    baseline: np.ndarray,
+    seeds: tuple[int, int],
+    planned: Sequence[int] = (),
+    folds: Sequence[str] = (),
 ) -> MatchedDifference | None:
     """Compare (runs, patients), row with row in the order of their seeds. ``None`` if they share no patient.
 
-    An arm with 0 ``seeds`` was not trained here, and its one row stands against each of the other's.
+    An arm with 0 ``seeds`` was not trained here, and its one row stands against each of the other's. ``folds`` names
+    each row's fold, if there are several.
     """
     arm, baseline = np.broadcast_arrays(arm, baseline)
     both = np.isfinite(arm) & np.isfinite(baseline)
@@ -137,9 +172,10 @@ def matched_difference(
     ours, theirs = (np.nanmean(side, axis=0) for side in sides)
     rows, patients = sides[0] - sides[1], ours - theirs
     pairs, difference = int(both.any(axis=1).sum()) if any(seeds) else 0, float(patients.mean())
-    now = Look.of(rows) if pairs else Look(difference, _NO_NOISE, Error.of_mean(patients))
+    now = Look.over_folds(rows, folds) if pairs else Look(difference, _NO_NOISE, Error.of_mean(patients))
     planned = planned if pairs else ()
-    looks = [now if size == len(rows) else Look.of(rows[:size]) for size in planned if size <= len(rows)]
+    looks = [Look.over_folds(rows[:size], folds[:size]) for size in planned if size < len(rows)]
+    looks += [now] * (len(rows) in planned)
     p, lean = signed_rank(patients)
     sign = int(np.sign(difference)) if abs(difference) > ROUNDING else 0
     reach = Error.of_mean(patients).reach(0.975) if pairs == 1 else now.reach(0.975)

@@ -135,9 +135,9 @@ class Table:
                       _RECIPE, _NOTHING, False, since=("0.2", False), local=True, to_encoder=True)
     locator_steps = Setting(count(0, 10**6), "steps for the coarse locator of large scans; 0 for none",
                             _RECIPE, _WEIGHTS, 3000, cpu=500, since=("0.2", 0))
-    spacing = Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm, the slice axis first",
+    spacing = Setting(either(_AUTO, several(_POSITIVE, 3)), "voxel size in mm: superior (or a much coarser axis) first",
                       _RECIPE, _PATCHES, "auto", to_encoder=True)
-    patch_size = Setting(either(_AUTO, several(count(1, 1024), 3)), "in voxels, the slice axis first",
+    patch_size = Setting(either(_AUTO, several(count(1, 1024), 3)), "in voxels, in the order of spacing",
                          _RECIPE, _PATCHES, [64, 128, 128], cpu="auto")
     patch_voxels = Setting(_COUNT, "the most voxels in a patch whose size is 'auto'",
                            _RECIPE, _PATCHES, 64 * 128 * 128, cpu=32 * 48 * 32)

@@ -2,6 +2,7 @@
 
 from scipy import special
 
+from ..metrics.matched import ENOUGH_FOLDS
 from ..metrics.paired import POWER
 from ..metrics.sequential import last_level
 from ..report.study.words import counted
@@ -36,7 +37,8 @@ def outlook(matrix: Matrix) -> list[str]:
     if (pairs := len(matrix.study.seeds) * matrix.pairs_per_seed) < 2:
         return [*found, "warning: one seed without folds can reach no verdict. Write 'seeds: {max: 8}' or 'folds: 5'."]
     level = last_level(level, [count * matrix.pairs_per_seed for count in analysis.looks])
-    least = (special.stdtrit(pairs - 1, 1 - level / 2) + special.stdtrit(pairs - 1, POWER)) / pairs**0.5
+    freedom = (matrix.pairs_per_seed if matrix.pairs_per_seed >= ENOUGH_FOLDS else pairs) - 1
+    least = (special.stdtrit(freedom, 1 - level / 2) + special.stdtrit(freedom, POWER)) / pairs**0.5
     reach = (
         f"{'up to ' * bool(analysis.looks)}{pairs} runs of each arm, a verdict needs a difference of about "
         f"{least:,.1f} times the SD of the difference between two paired runs. "

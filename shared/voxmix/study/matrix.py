@@ -147,6 +147,12 @@ class Matrix:
                     )
                 task = self._run(row, seed, pool - aside, aside, {"learning_rate": rate}, f"-rate{rate:g}")
                 self.search.add(row.place, rate, self._listed(task, row, f"trying the rate {rate:g}"))
+        for row in {row.name: row for row in self._rows if row.place in self.search.tasks}.values():
+            if not self.recipes[next(iter(self.search.tasks[row.place].values())).home].blueprint().takes_rate:
+                raise row.arm.entry.error(
+                    f"the optimiser of {row.arm.name} has a rate of its own, so learning_rates would change nothing. "
+                    "Give it 'lr: $@settings.learning_rate', or leave the search out."
+                )
 
     def _cell(self, row: _Row, seed: int, rate: float | None) -> Cell:
         cases = self._chosen[row.scale, row.split]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..bundle.cohort import Cohort, Items
-from ..bundle.guard import check_config, find_target
+from ..bundle.guard import check_config, find_target, settings_in_use
 from ..bundle.initial_weights import ablated
 from ..bundle.launch import open_workflow
 from ..bundle.settings import Settings
@@ -73,6 +73,10 @@ class Blueprint:
     def batch_size(self) -> int:
         patches = PatchLoader.around(self.get("train#dataloader", "cpu")).dataset  # MONAI's draws a real seed
         return patches.patches_per_step // (self.settings.slices or 1)
+
+    @property
+    def takes_rate(self) -> bool:
+        return "learning_rate" in settings_in_use(self.settings.config.written)
 
     @property
     def plan(self) -> Plan:

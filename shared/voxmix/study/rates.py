@@ -31,7 +31,13 @@ class RateSearch:
         best = self.chosen()
         return [
             RateTrial(
-                arm=arm, scale=scale, fold=fold, rate=rate, dice=task.dice, chosen=best.get((arm, scale, fold)) == rate
+                arm=arm,
+                scale=scale,
+                fold=fold,
+                rate=rate,
+                dice=task.dice,
+                chosen=best.get((arm, scale, fold)) == rate,
+                error=task.error,
             )
             for (arm, scale, fold), tasks in self.tasks.items()
             for rate, task in tasks.items()

@@ -104,7 +104,7 @@ def _called_for(matrix: Matrix, out: Path) -> bool:
     if not matrix.analysis.looks:
         return False
     outcome = replace(collect(matrix, out), analysis=replace(matrix.analysis, metrics=(DICE.key,), tubular=()))
-    return matrix.grow(seeds_wanted(matrix.analysis, list(compare_on(Results(outcome), MEAN, DICE))))
+    return matrix.grow(seeds_wanted(matrix.analysis, list(compare_on(Results(outcome), MEAN, DICE)), outcome.runs))
 
 
 def _outdate_scores(matrix: Matrix, report_only: bool) -> None:

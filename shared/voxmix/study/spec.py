@@ -137,7 +137,7 @@ def read_study(
         entries=entries,
         source=read_text(path) + (f"\n# Run with: {remark}\n" if remark else ""),
         until_decided=bool(seeding and seeding.is_mapping),
-        learning_rates=_rates(entries["learning_rates"], arms) if "learning_rates" in entries else (),
+        learning_rates=_rates(entries["learning_rates"], arms, pretrainings) if "learning_rates" in entries else (),
     )
 
 
@@ -178,13 +178,15 @@ def _seeds(entry: Entry | None, in_file: bool) -> list[int]:
     return seeds
 
 
-def _rates(entry: Entry, arms: Mapping[str, Arm]) -> list[float]:
+def _rates(entry: Entry, arms: Mapping[str, Arm], pretrainings: Sequence[Pretraining]) -> list[float]:
     rates = sorted({item.read("a learning rate", number(0, above=True)) for item in entry.items()})
     if len(rates) < 2:
         raise entry.error("a search needs two or more rates. Set a single one as learning_rate under 'train'.")
     for arm in arms.values():
-        if arm.changes.keys() & {"learning_rate", "optimizer#lr"}:
+        if "learning_rate" in arm.changes:
             raise arm.entry.error(f"{arm.name} sets its own rate, and learning_rates searches for one. Keep one.")
+    if tuned := next((one.name for one in pretrainings if "learning_rate" in one.tune), None):
+        raise entry.error(f"the pretraining {tuned} sets a rate under 'tune', and this searches for one. Keep one.")
     return rates
 
 

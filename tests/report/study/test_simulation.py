@@ -25,6 +25,7 @@ class World:
         shared: the share of that variance which arms with one seed have in common.
         noise: how many times noisier than that each arm is.
         patient_sd: how much an arm's effect varies between patients.
+        fold_sd: how much it varies between folds, alike with every seed.
     """
 
     effects: tuple = (0, 0, 0)
@@ -32,6 +33,7 @@ class World:
     noise: tuple = (1, 1, 1, 1)
     heavy_tails: bool = False
     patient_sd: float = 0.0
+    fold_sd: float = 0.0
     folds: int = 1
     margin: float = 0.01
 
@@ -47,6 +49,8 @@ class World:
             common = rng.normal(0.75, 0.04, PATIENTS) + 0.01 * self.shared**0.5 * draw(runs, 1)
             for arm, effect, times in zip(ARMS, (0, *self.effects), self.noise, strict=True):
                 own = 0.01 * (times**2 - self.shared) ** 0.5 * draw(runs, 1) + 0.005 * draw(runs, PATIENTS)
+                if self.fold_sd:
+                    own += np.tile(self.fold_sd * draw(self.folds, 1), (seeds, 1))
                 found[arm, scale] = np.where(tested, common + effect + own + self.patient_sd * draw(PATIENTS), np.nan)
         return found
 
@@ -60,7 +64,8 @@ def until_decided(world, rng, most):
 
     def sample(place):
         rows = scores[place][: seeds[place] * folds]
-        return Sample(rows, {(at // folds, at): row for at, row in enumerate(rows)})
+        keys = [(at // folds, at) for at in range(len(rows))]
+        return Sample(rows, dict(zip(keys, rows, strict=True)), {key: str(key[1] % folds) for key in keys})
 
     while True:
         samples = {place: sample(place) for place in seeds}
@@ -107,6 +112,7 @@ HARD = {
     "heavy tails": {"heavy_tails": True},
     "effects that vary between patients": {"patient_sd": 0.02},
     "five folds as replicates": {"folds": 5, "patient_sd": 0.02},
+    "effects that vary between five folds": {"folds": 5, "fold_sd": 0.01},
 }
 
 
@@ -119,6 +125,11 @@ def at_the_margin(**world):
 @pytest.mark.parametrize("name", ["no seed effect in common", "one arm three times noisier", "heavy tails"])
 def test_few_studies_have_a_false_winner(name):
     assert simulate(World(**HARD[name]), 300, most=4)["winner"] <= 0.065
+
+
+@pytest.mark.slow
+def test_further_seeds_do_not_turn_a_fold_s_luck_into_a_winner():
+    assert simulate(World(folds=5, fold_sd=0.01), 200, most=3)["winner"] <= 0.065
 
 
 @pytest.mark.slow
@@ -148,7 +159,7 @@ def runs_for_80_percent(rates, start):
 
 if __name__ == "__main__":
     for name, changes in HARD.items():
-        most = 2 if "folds" in changes else 6
+        most = 3 if "folds" in changes else 6
         null, edge = simulate(World(**changes), 1000, most), simulate(at_the_margin(**changes), 1000, most)
         print(name, f"{null['winner']:.1%} {edge['within the margin']:.1%} {null['covered']:.1%}", flush=True)
     for effects, fixed, most in [((0.01,) * 3, 18, 14), ((0.01, 0.02, 0.03), 16, 12), ((0.02,) * 3, 5, 6)]:

@@ -22,7 +22,8 @@ from voxmix.report.study.compare import compare_arms, seeds_wanted
 from voxmix.report.study.drawing import arm_looks
 from voxmix.report.study.fairness import fairness_table, unfair_pairs
 from voxmix.report.study.flags import BRIEF, FALLING, FAR, flagged
-from voxmix.report.study.outcome import Analysis, Cost, Outcome, Run, Subject
+from voxmix.report.study.outcome import Analysis, Cost, Outcome, RateTrial, Run, Subject
+from voxmix.report.study.paper import main_table
 from voxmix.report.study.results import Results
 from voxmix.report.study.write import write_study
 
@@ -194,6 +195,64 @@ def test_the_cheapest_among_equals_is_chosen():
     assert choice({"a": 0.85, "b": 0.8, "c": 0.7}).arm == "a"
     assert "provisional" in " ".join(choice({"a": 0.7, "b": 0.85, "c": 0.8}).reasons)
     assert choice({"a": 0.0, "b": 0.0}) is None
+
+
+def shifted(outcome, by):
+    """Each run's Dice is raised by ``by(run)``."""
+    for run in outcome.runs:
+        for row in (row for row in run.scores if "dice" in row):
+            row["dice"] += by(run)
+    return outcome
+
+
+def test_an_arm_that_stopped_early_gains_nothing_from_its_lucky_seeds():
+    outcome = shifted(study({"a": 0.8, "b": 0.77}, seeds=6, looks=(3, 4, 5, 6)), lambda run: -0.2 * (run.seed > 2))
+    results = Results(replace(outcome, runs=[run for run in outcome.runs if run.arm == "a" or run.seed < 3]))
+    comparisons = compare_arms(results)
+    a, b = results.dice("10").values()
+    assert b.mean - a.mean == pytest.approx(comparisons[0].found.difference)
+    assert [row[1].style for row in main_table(results).rows] == ["best", ""]
+    assert choose_model(results, comparisons).arm == "a"
+    assert "Some arms have more seeds" in " ".join(findings.caveats(results, comparisons))
+
+
+def test_an_arm_that_is_shown_to_be_worse_is_never_chosen():
+    outcome = shifted(study({"a": 0.8, "b": 0.77}, seeds=6), lambda run: -0.2 * (run.seed > 3))
+    results = Results(altered(outcome, lambda run: run.arm == "b" and run.seed > 3, status="failed", scores=()))
+    assert results.dice("10")["b"].mean > results.dice("10")["a"].mean
+    assert choose_model(results, compare_arms(results)).arm == "a"
+
+
+def test_a_failed_seed_is_made_up_for():
+    outcome = study({"a": 0.8, "b": 0.85}, looks=(3, 4, 5))
+    outcome = altered(outcome, lambda run: (run.arm, run.seed) == ("b", 1), status="failed", scores=())
+    wanted = seeds_wanted(outcome.analysis, compare_arms(Results(outcome)), outcome.runs)
+    assert wanted == {("a", "10"): 4, ("b", "10"): 4}
+
+
+@pytest.mark.parametrize(("collapsed", "far"), [("ab", []), ("b", [("b", "2", FAR)])])
+def test_a_fold_that_collapsed_is_named_and_allows_no_equivalence(collapsed, far):
+    outcome = study({"a": 0.8, "b": 0.8}, seeds=1, folds="01234")
+    outcome = shifted(outcome, lambda run: -0.72 * (run.fold == "2" and run.arm in collapsed))
+    results = Results(replace(outcome, runs=[replace(run, run_seed=int(run.fold)) for run in outcome.runs]))
+    comparisons = compare_arms(results)
+    assert (comparisons[0].judged.verdict, comparisons[0].judged.reason) == ("inconclusive", "a run did not learn")
+    assert findings.caveats(results, comparisons)[0].startswith("Did not learn")
+    assert [(run.arm, run.fold, flag) for run, flag in flagged(results)] == far
+
+
+def test_a_lead_that_rests_on_exploratory_comparisons_says_so():
+    pairs = [("b", "a"), ("c", "a"), ("c", "b")]
+    outcome = study({"a": 0.8, "b": 0.8, "c": 0.85}, seeds=4, pairs=pairs, primary=[("b", "a", "10")])
+    assert "exploratory" in standing(outcome)
+    choice = choose_model(results := Results(outcome), compare_arms(results))
+    assert (choice.arm, choice.provisional) == ("c", True)
+
+
+def test_a_rate_that_lost_by_failing_is_named():
+    trial = RateTrial(arm="a", scale="10", fold="", rate=0.1, dice=None, chosen=False, error="the job was cancelled.")
+    [caveat] = findings.caveats(Results(replace(study({"a": 0.8}), trials=[trial])), [])
+    assert "0.1 for a" in caveat and "cancelled" in caveat
 
 
 def test_the_files_for_a_paper(written):

@@ -56,7 +56,8 @@ def write_ablation(path: Path, results: Results, comparisons: Sequence[Compariso
         for measure in measures:
             cells += [*_means(results, row, measure), None][:2]
             if each := row.compared.get(measure.key):
-                cells += [each.found.difference, *each.found.interval, each.judged.verdict, each.judged.reason]
+                interval = measure.possible(each.found.interval)
+                cells += [each.found.difference, *interval, each.judged.verdict, each.judged.reason]
             else:
                 cells += [None] * 5
         cells += tolerance.values()

@@ -27,6 +27,11 @@ def caveats(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
             f"{counted(single, 'comparison')} of mean Dice rest{'s' * (single == 1)} on one seed. That allows no "
             "verdict, and the intervals then leave out the variation between seeds."
         )
+    if results.further:
+        sentences.append(
+            "Some arms have more seeds than others. A comparison uses all seeds of its pair, but an arm's own scores "
+            "use only the seeds that all arms at its scale have."
+        )
     if given := list(dict.fromkeys(run.arm for run in runs if run.given)):
         sentences.append(
             f"Not trained by this study: {listed(given)}. The training noise there is unknown, and so is any leakage "
@@ -56,13 +61,14 @@ def _flags(results: Results) -> list[str]:
 
 
 def _rates(results: Results) -> list[str]:
-    rates = [one.rate for one in results.outcome.trials]
-    at_edge = [one.arm for one in results.outcome.trials if one.chosen and one.rate in (min(rates), max(rates))]
-    if not at_edge:
-        return []
-    return [
-        f"The lowest or highest learning rate won for {listed(dict.fromkeys(at_edge))}. A better one may lie beyond."
-    ]
+    trials, sentences = results.outcome.trials, []
+    rates = [one.rate for one in trials]
+    if at_edge := dict.fromkeys(one.arm for one in trials if one.chosen and one.rate in (min(rates), max(rates))):
+        sentences.append(f"The lowest or highest learning rate won for {listed(at_edge)}. A better one may lie beyond.")
+    if failed := [one for one in trials if one.error]:
+        which = listed(dict.fromkeys(f"{one.rate:g} for {one.arm}" for one in failed), 4)
+        sentences.append(f"Rates that lost because their run failed: {which}. The first error: {failed[0].error}")
+    return sentences
 
 
 def _unlearnt(results: Results) -> list[str]:
@@ -79,7 +85,7 @@ def _unlearnt(results: Results) -> list[str]:
         "Organs not learnt": [f"{organ} by {listed(dict.fromkeys(names), 4)}" for organ, names in organs.items()],
     }
     return [
-        f"{finding} (Dice under {LEARNT_DICE} with at least one seed): {'; '.join(where)}. "
+        f"{finding} (Dice under {LEARNT_DICE} in at least one run): {'; '.join(where)}. "
         "Equal scores there are no evidence of equivalence."
         for finding, where in places.items()
         if where

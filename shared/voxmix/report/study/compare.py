@@ -9,7 +9,7 @@ from ...data.table import write_csv
 from ...metrics.matched import MatchedDifference
 from ...metrics.verdict import Judgement, judge
 from .measures import DICE, Measure
-from .outcome import Analysis
+from .outcome import Analysis, Run
 from .results import LEARNT_DICE, MEAN, Results
 
 _COLUMNS = (
@@ -80,9 +80,10 @@ def write_comparisons(path: Path, results: Results, comparisons: Sequence[Compar
     rows = []
     for each in comparisons:
         found, judged = each.found, each.judged
+        interval, over_seeds = map(each.measure.possible, (found.interval, found.seed_interval))
         row = (
             *(each.arm, each.baseline, each.scale, each.organ, each.measure.key, found.n, found.difference),
-            *(*found.interval, found.p, judged.p_holm, *found.means, *found.seeds, *found.seed_interval),
+            *(*interval, found.p, judged.p_holm, *found.means, *found.seeds, *over_seeds),
             *(found.p_seeds, judged.p_seeds_holm, each.measure.margin(results.outcome.analysis), judged.p_equivalent),
             *(judged.p_equivalent_holm, found.noise_floor, judged.detectable, judged.reason, judged.verdict),
             *(found.pairs, found.p_joint, judged.p_joint_holm, "yes" if each.primary else "no"),
@@ -109,15 +110,21 @@ def judge_family(analysis: Analysis, measure: Measure, family: Mapping[Key, Matc
     return judged
 
 
-def seeds_wanted(analysis: Analysis, comparisons: Sequence[Comparison]) -> dict[tuple[str, str], int]:
-    """How many seeds each arm needs at each scale, for the next look at the primary comparisons that are open."""
+def seeds_wanted(
+    analysis: Analysis, comparisons: Sequence[Comparison], runs: Sequence[Run] = ()
+) -> dict[tuple[str, str], int]:
+    """How many seeds each arm needs at each scale, for the next look at the primary comparisons that are open.
+
+    A seed with which one of the pair's ``runs`` failed is made up for by another.
+    """
     wanted: dict[tuple[str, str], int] = {}
     for each in headline(comparisons):
         open_ = each.judged.verdict == "inconclusive" and each.judged.reason != "neither arm learnt"
         later = [count for count in analysis.looks if count > max(each.found.seeds) > 0]
         if open_ and later and each.primary:
-            for arm in (each.arm, each.baseline):
-                wanted[arm, each.scale] = max(wanted.get((arm, each.scale), 0), later[0])
+            places = [(arm, each.scale) for arm in (each.arm, each.baseline)]
+            failed = {run.seed for run in runs if run.status == "failed" and (run.arm, run.scale) in places}
+            wanted |= {place: max(wanted.get(place, 0), later[0] + len(failed)) for place in places}
     return wanted
 
 

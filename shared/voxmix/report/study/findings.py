@@ -60,6 +60,8 @@ def open_questions(results: Results, comparisons: Sequence[Comparison]) -> list[
         elif more := to_settle(results, comparisons, each):
             parts = zip(more, ("more seed", "more test patient"), strict=True)
             need = "about " + " and ".join(counted(count, noun) for count, noun in parts if count)
+        elif each.found.now.between_folds:
+            need = "more folds, since the difference varies between them"
         else:
             need = "over 100 seeds, or ten times the test patients"
         pair = " ".join(filter(None, [f"{each.arm} against {each.baseline}", results.where([each.scale])]))
@@ -102,12 +104,24 @@ def against(arm: str, scale: str, comparisons: Sequence[Comparison]) -> Mapping[
     }
 
 
+def leader(results: Results, scale: str, comparisons: Sequence[Comparison]) -> str:
+    """The arm with the highest mean Dice, of those that were not shown to be worse than another."""
+    dice = results.dice(scale)
+    return max(dice, key=lambda arm: ("worse" not in against(arm, scale, comparisons).values(), dice[arm].mean))
+
+
+def is_exploratory(arm: str, scale: str, comparisons: Sequence[Comparison]) -> bool:
+    """Whether a verdict on ``arm`` comes from a comparison that was not named as primary."""
+    own = (each for each in headline(comparisons) if each.scale == scale and arm in (each.arm, each.baseline))
+    return any(each.judged.verdict != "inconclusive" and not each.primary for each in own)
+
+
 def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -> str:
     dice = {arm: sample.mean for arm, sample in results.dice(scale).items()}
     if not dice:
         return "no arm has scores yet"
-    top = max(dice, key=dice.__getitem__)
-    score = f"mean Dice {DICE.text(dice[top])}"
+    top = leader(results, scale, comparisons)
+    score = f"mean Dice {DICE.text(dice[top])}" + ", exploratory" * is_exploratory(top, scale, comparisons)
     if dice[top] < LEARNT_DICE:
         return "no arm has learnt, so nothing can be concluded"
     if len(dice) == 1:
@@ -119,7 +133,8 @@ def _standing(results: Results, scale: str, comparisons: Sequence[Comparison]) -
     if set(rivals) == {"better"}:
         return f"{top} is the best arm ({score}): better than {listed(rivals['better'])}"
     if "better" not in rivals or "worse" in rivals:
-        return f"no arm is shown to be best (mean Dice {DICE.text(min(dice.values()))} to {DICE.text(dice[top])})"
+        low, high = (DICE.text(end(dice.values())) for end in (min, max))
+        return f"no arm is shown to be best (mean Dice {low} to {high})"
     phrases = {"equivalent": "equivalent to", "inconclusive": "not separated from", "untested": "not tested against"}
     limits = [f"{phrase} {listed(rivals[kind], 4)}" for kind, phrase in phrases.items() if kind in rivals]
     beaten = listed(rivals["better"], 4)

@@ -51,10 +51,14 @@ def _far_off(results: Results, scale: str) -> Iterator[Run]:
         return
     left = np.array([statistics.fmean(case_dice(run).values()) for run in runs])
     arms, folds = np.array([run.arm for run in runs]), np.array([run.fold for run in runs])
+    in_arm = np.abs(left - [np.median(left[arms == arm]) for arm in arms])
     for groups in (arms, folds, arms):
         for name in set(groups):
             left[groups == name] -= np.median(left[groups == name])
     spread = 1.4826 * np.median(np.abs(left[left != 0])) if left.any() else 0
-    for run, distance in zip(runs, np.abs(left), strict=True):
-        if distance > max(_FAR_SDS * spread, _FAR_DICE) and min((arms == run.arm).sum(), (folds == run.fold).sum()) > 2:
+    for run, distance, own in zip(runs, np.abs(left), in_arm, strict=True):
+        # A fold's only two runs lie equally far from their mean, so the odd one is that farther from its arm.
+        beside = in_arm[folds == run.fold]
+        odd = len(beside) > 2 or (len(beside) == 2 and own == beside.max())
+        if odd and distance > max(_FAR_SDS * spread, _FAR_DICE) and (arms == run.arm).sum() > 2:
             yield run

@@ -34,10 +34,13 @@ class Measure:
         form = f"{sign}z.{2 if self.distance else 3}f"
         return figure(value if math.isfinite(value) else None, form).replace("-", "−")
 
-    def ends(self, interval: Sequence[float]) -> list[str]:
-        """Of a difference's interval, which for a fraction cannot reach past ±1."""
+    def possible(self, interval: Sequence[float]) -> list[float]:
+        """The ends of a difference's interval, which for a fraction cannot reach past ±1."""
         most = math.inf if self.distance else 1
-        return [self.text(math.copysign(min(abs(end), most), end), "+") for end in interval]
+        return [math.copysign(min(abs(end), most), end) for end in interval]
+
+    def ends(self, interval: Sequence[float]) -> list[str]:
+        return [self.text(end, "+") for end in self.possible(interval)]
 
 
 WHOLE = tuple(Measure(key, METRICS[key].name) for key in MARGINS)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ... import __version__
+from ...metrics.matched import ENOUGH_FOLDS
 from .measures import DICE
 from .results import Results
 from .words import counted, listed
@@ -22,8 +23,8 @@ def _training(results: Results) -> list[str]:
         seeds = [len({run.seed for run in some}) for some in results.counted.values() if not some[0].given]
         sentences.append(
             f"Networks were trained on {sizes} patients for {_span([run.steps for run in runs])} steps, with "
-            f"{_span(seeds)} seed{'s' * (max(seeds) > 1)} each. Arms with the same seed and patch size saw the same "
-            "patches in the same order, and the last weights were scored."
+            f"{_span(seeds)} seed{'s' * (max(seeds) > 1)} each. Arms with the same seed, spacing and patch size saw "
+            "the same patches in the same order, and the last weights were scored."
         )
         if all(run.settings.get("weights_seed") == 0 for run in runs):
             sentences.append("Layers that arms share started from the same weights.")
@@ -47,14 +48,19 @@ def _tests(results: Results) -> list[str]:
     analysis = results.outcome.analysis
     if not analysis.pairs:
         return []
-    folds = any(run.run_seed not in (None, run.seed) for run in results.outcome.runs)
+    runs = results.outcome.runs
+    folds, by_fold = {run.fold for run in runs}, any(run.run_seed not in (None, run.seed) for run in runs)
     family = (
         f"the {counted(len(analysis.primary), 'primary comparison')}" if analysis.primary else "all pairs and scales"
     )
+    trained = not all(run.given for run in runs)
+    over = "runs, with the variance between patients added," if trained else "patients"
     return [
-        f"Runs were paired by seed{' and fold' * folds}. An arm was called better or worse if both a Wilcoxon "
-        "signed-rank test over patients and a paired t test over runs, with the variance between patients added, "
-        f"were significant at {analysis.alpha:g}.",
+        f"Runs were paired by seed{' and fold' * by_fold}." * trained,
+        f"{'Each' if len(folds) >= ENOUGH_FOLDS else 'If folds differed more than seeds, each'} fold counted once, "
+        "by its mean over seeds." * (by_fold and len({run.seed for run in runs}) > 1),
+        "An arm was called better or worse if both a Wilcoxon signed-rank test over patients and a paired t test over "
+        f"{over} were significant at {analysis.alpha:g}.",
         f"It was called equivalent if two one-sided t tests put the difference in Dice within "
         f"±{DICE.margin(analysis):g}.",
         f"Each test was Holm-corrected over {family}{'; the others are exploratory' * bool(analysis.primary)}.",

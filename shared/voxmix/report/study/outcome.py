@@ -99,6 +99,7 @@ class RateTrial:
     rate: float
     dice: float | None
     chosen: bool
+    error: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

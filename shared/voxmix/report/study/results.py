@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from .outcome import Outcome, Run
 from .words import at_scales
 
 MEAN = "mean"
-#: A seed whose mean Dice is below this has not learnt the organ.
+#: A run whose mean Dice is below this has not learnt the organ.
 LEARNT_DICE = 0.1
 
 
@@ -29,9 +29,16 @@ class Sample:
     Attributes:
         runs: each replicate's row, by the study's seed and the run's own. Folds that were trained with one seed may
             share its luck, so they are one replicate. An arm that was not trained here has none.
+        folds: the fold of each replicate.
     """
 
-    def __init__(self, values: np.ndarray, runs: Mapping[tuple[int, int], np.ndarray] | None = None) -> None:
+    def __init__(
+        self,
+        values: np.ndarray,
+        runs: Mapping[tuple[int, int], np.ndarray] | None = None,
+        folds: Mapping[tuple[int, int], str] | None = None,
+    ) -> None:
+        self.folds = folds or {}
         self.runs = {(at, at): row for at, row in enumerate(values)} if runs is None else runs
         self.values, self.patients, self.seed_means = values, present_mean(values, 0), present_mean(values, 1)
         self.n, self.mean = len(self.patients), float(self.patients.mean())
@@ -59,7 +66,8 @@ class Sample:
         )
         seeds = len({seed for seed, _ in shared})
         planned = [count * len(shared) // seeds for count in looks] if seeds else []
-        return matched_difference(ours, theirs, (seeds * bool(self.runs), seeds * bool(other.runs)), planned)
+        folds = [(self if self.runs else other).folds.get(at, "") for at in shared]
+        return matched_difference(ours, theirs, (seeds * bool(self.runs), seeds * bool(other.runs)), planned, folds)
 
 
 class Results:
@@ -69,6 +77,8 @@ class Results:
         counted: their runs, by arm and scale.
         lacking: how many seeds do not count yet, by arm and scale.
         samples: by arm, scale, organ and metric; only those with a score.
+        further: where seeds are added until decided, those that some arm at the scale lacks, by arm and scale. They
+            count in comparisons, but not in the arm's own scores, which a seed's luck would lift above the others'.
         faults: how often an organ was ``missed`` or ``invented``, by arm, scale, organ and that status.
     """
 
@@ -88,8 +98,10 @@ class Results:
         self._patients = {patient: at for at, patient in enumerate(dict.fromkeys(map(_patient, rows)))}
         self.samples: dict[tuple[str, str, str, str], Sample] = {}
         self.faults: Counter[tuple[str, str, str, str]] = Counter()
+        self.further = self._further_seeds() if outcome.analysis.looks else {}
         for (arm, scale), runs in self.counted.items():
-            self.samples |= {(arm, scale, organ, key): sample for organ, key, sample in self._samples(runs)}
+            found = self._samples(runs, self.further.get((arm, scale), ()))
+            self.samples |= {(arm, scale, organ, key): sample for organ, key, sample in found}
             for row in (row for run in runs for row in run.scores if row.get("status") in ("missed", "invented")):
                 self.faults.update((arm, scale, organ, row["status"]) for organ in (organ_name(row["organ"]), MEAN))
 
@@ -104,8 +116,11 @@ class Results:
         return {arm: sample for arm in self.arms if (sample := self.samples.get((arm, scale, organ, DICE.key)))}
 
     def unlearnt_seeds(self, arm: str, scale: str, organ: str) -> int:
-        sample = self.samples.get((arm, scale, organ, DICE.key))
-        return int((sample.seed_means < LEARNT_DICE).sum()) if sample else 0
+        """The seeds with a run that has not learnt, in any fold."""
+        if not (sample := self.samples.get((arm, scale, organ, DICE.key))):
+            return 0
+        runs = sample.runs or {(0, 0): sample.patients}
+        return len({seed for (seed, _), row in runs.items() if (present_mean(row[None], 1) < LEARNT_DICE).any()})
 
     def fullest_scale(self) -> str:
         """The last of the scales at which most arms have scores."""
@@ -140,10 +155,20 @@ class Results:
         counts = [run.patients for run in self.outcome.runs if run.scale == scale and not run.given]
         return round(sum(counts) / len(counts)) if counts else 0
 
-    def _samples(self, runs: Sequence[Run]) -> Iterator[tuple[str, str, Sample]]:
+    def _further_seeds(self) -> dict[tuple[str, str], set[int]]:
+        seeds = {place: {run.seed for run in runs} for place, runs in self.counted.items() if not runs[0].given}
+        found = {}
+        for (arm, scale), own in seeds.items():
+            if (shared := own.intersection(*(some for (_, at), some in seeds.items() if at == scale))) and shared < own:
+                found[arm, scale] = own - shared
+        return found
+
+    def _samples(self, runs: Sequence[Run], further: Collection[int]) -> Iterator[tuple[str, str, Sample]]:
         """Average over a case's organs for the mean, and then over a patient's cases and folds."""
         replicates = {key: at for at, key in enumerate(dict.fromkeys(map(_replicate, runs)))}
-        of_seed = np.array([[seed == own for own, _ in replicates] for seed in dict.fromkeys(r.seed for r in runs)])
+        seeds, folds = list(dict.fromkeys(run.seed for run in runs)), {_replicate(run): run.fold for run in runs}
+        of_seed = np.array([[seed == own for own, _ in replicates] for seed in seeds])
+        shared = [seed not in further for seed in seeds]
         cases = defaultdict(list)
         for run in runs:
             for row in run.scores:
@@ -167,7 +192,8 @@ class Results:
                     with np.errstate(invalid="ignore"):
                         by_run, by_seed = (np.divide(*one) for one in (totals[organ], of_seed @ totals[organ]))
                     own = {} if runs[0].given else dict(zip(replicates, by_run, strict=True))
-                    yield organ, measure.key, Sample(by_seed, own)
+                    values = by_seed[shared] if np.isfinite(by_seed[shared]).any() else by_seed
+                    yield organ, measure.key, Sample(values, own, folds)
 
 
 def _replicate(run: Run) -> tuple[int, int]:

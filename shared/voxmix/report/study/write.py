@@ -102,7 +102,8 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
     )
     said = [sentence for group in sentences.values() for sentence in group]
     if choice and choice.command and comparisons:
-        said.append(f"The evidence favours {choice.arm}. To share it: {choice.command}")
+        lead = "The provisional choice is" if choice.provisional else "The evidence favours"
+        said.append(f"{lead} {choice.arm}. To share it: {choice.command}")
     return list(map(printable, said))
 
 
