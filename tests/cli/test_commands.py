@@ -1,4 +1,5 @@
 import shutil
+from itertools import product
 
 import pytest
 
@@ -62,7 +63,9 @@ def test_the_demo_runs_to_its_report(tmp_path):
     assert main(["demo", str(tmp_path), "--cases", "3", "--max_steps", "2"]) == 0
     assert {row["case"] for row in rows(tmp_path / "scores" / "cases.csv")} == {"C_001", "C_002", "C_003"}
     assert all("synthetic" in (tmp_path / part / "report.html").read_text() for part in ("scores", "study"))
-    assert [run["status"] for run in rows(tmp_path / "study" / "runs.csv")] == ["done"] * 8
+    runs = rows(tmp_path / "study" / "runs.csv")
+    assert {run["status"] for run in runs} == {"done"}
+    assert {(run["arm"], run["seed"]) for run in runs} >= {*product(("conv", "pool_max"), "012")}
 
 
 @pytest.mark.parametrize(

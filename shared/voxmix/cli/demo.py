@@ -1,7 +1,7 @@
 """Run the whole job on synthetic pelvic CTs, in about five minutes.
 
 Generates three clinics, trains a model on A and B, and scores its predictions on the unseen clinic C. Then it runs a
-small study of attention against convolution, and writes that study's report.
+small study of pooling against convolution, and writes that study's report.
 """
 
 import argparse
@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     write_phantoms(out / "clinics", dict.fromkeys("ABC", cases))
     say(f"2/5  Training {arguments.bundle} on clinics A and B")
     length = {"max_steps": arguments.max_steps} if arguments.max_steps else {"max_minutes": arguments.max_minutes}
-    settings = {"preset": "auto", "cache_dir": out / "cache", **length}
+    # Each organ is one piece, and there are too few patients for auto to set some aside and find that out.
+    settings = {"preset": "auto", "largest_component": True, "cache_dir": out / "cache", **length}
     run_bundle("training", bundle, out / "clinics_AB", out / "model", **settings)
     say("3/5  Predicting on clinic C, which the model has not seen")
     run_bundle("inference", out / "model", out / "clinic_C", out / "masks")
@@ -45,6 +46,6 @@ def run(arguments: argparse.Namespace) -> None:
         out / "masks", out / "clinic_C", out / "scores", title="Demo on synthetic phantoms, clinic C"
     )
     print(f"{summary_table(scores)}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")
-    say("5/5  A small study: two arms at two scales with two seeds")
+    say("5/5  A small study: two arms, with seeds until the comparison is decided")
     train = {"cache_dir": out / "cache"} | ({"max_steps": arguments.max_steps} if arguments.max_steps else {})
     run_study(shipped_studies()["demo"], out / "study", dataset=out / "clinics", train=train, jobs=min(cores(), 4))
