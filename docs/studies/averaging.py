@@ -12,8 +12,11 @@ class AverageWeights:
         self.steps = steps
 
     def attach(self, engine: SupervisedTrainer) -> None:
-        self.mean = AveragedModel(engine.network, use_buffers=True)
+        engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def _start(self, engine: SupervisedTrainer) -> None:
+        self.mean = AveragedModel(engine.network, use_buffers=True)
 
     def _after_step(self, engine: SupervisedTrainer) -> None:
         if engine.state.iteration > 0.75 * self.steps:

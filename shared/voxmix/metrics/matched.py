@@ -44,7 +44,8 @@ class Look:
         groups = [differences[scored & np.equal(folds, name)] for name in dict.fromkeys(folds)]
         if not 1 < len(groups := [rows for rows in groups if len(rows)]) < scored.sum():
             return look
-        coarse = cls.of(np.array([np.ma.masked_invalid(rows).mean(axis=0).filled(np.nan) for rows in groups]))
+        with np.errstate(invalid="ignore"):
+            coarse = cls.of(np.array([np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0) for rows in groups]))
         agree = coarse.runs.variance + coarse.patients.variance <= look.runs.variance + look.patients.variance
         if agree and len(groups) < ENOUGH_FOLDS:
             return look
