@@ -59,7 +59,8 @@ class Look:
         present = np.isfinite(differences)
         rows, columns = present.any(axis=1), present.any(axis=0)
         if (pairs := int(rows.sum())) < 2:
-            return cls(float(np.nanmean(differences)) if pairs else math.nan, *[Error(math.nan, math.nan)] * 2)
+            unknown = Error(math.nan, math.nan)
+            return cls(float(np.nanmean(differences)) if pairs else math.nan, unknown, unknown)
         present = present[rows][:, columns]
         values, sizes, repeats = np.where(present, differences[rows][:, columns], 0), present.sum(1), present.sum(0)
         difference, means = float((values.sum(0) / repeats).mean()), values.sum(1) / sizes
