@@ -20,7 +20,16 @@ arms:
   - utnet
   - {bundle: utnet, ablate: true}
 baseline: unet
-seeds: [0, 1]
+primary:
+  - [unetr, unetr ablated]
+  - [swin_unetr_small, swin_unetr_small ablated]
+  - [transbts, transbts ablated]
+  - [cotr, cotr ablated]
+  - [nnformer, nnformer ablated]
+  - [transunet, transunet ablated]
+  - [transfuse, transfuse ablated]
+  - [utnet, utnet ablated]
+seeds: {max: 5}
 metrics: [dice, surface_dice]
 train:
   preset: cpu
