@@ -4,7 +4,10 @@ test: 0.15
 scales: [5, 20]
 arms: [swin_unetr, transformer]
 baseline: transformer
-seeds: [0, 1, 2]
+primary:
+  - [swin_unetr, swin_unetr from unlabelled]
+  - [transformer, transformer from unlabelled]
+seeds: {max: 5}
 pretraining:
   unlabelled:
     method: self-supervised
