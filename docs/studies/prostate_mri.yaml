@@ -8,7 +8,10 @@ pretraining:
   two sites:
     data: RUNMC+UCL
     train: {max_steps: 400}
-seeds: [0, 1, 2]
+primary:
+  - [transformer, transformer from two sites]
+  - [conv_matched, conv_matched from two sites]
+seeds: {max: 8}
 metrics: [dice]
 train:
   preset: cpu
