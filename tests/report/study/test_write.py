@@ -197,6 +197,15 @@ def test_the_cheapest_among_equals_is_chosen():
     assert choice({"a": 0.0, "b": 0.0}) is None
 
 
+@pytest.mark.parametrize(("lead", "chosen"), [(0.003, "b"), (0.05, "a")])
+def test_pretraining_is_chosen_only_if_it_gains_something(lead, chosen):
+    outcome = study({"a": 0.8 + lead, "b": 0.8}, seeds=5)
+    outcome = altered(outcome, lambda run: run.arm == "a", pretraining="site B", cost=outcome.runs[-1].cost)
+    choice = choose_model(results := Results(outcome), compare_arms(results))
+    assert choice.arm == chosen
+    assert ("needs no pretraining" in " ".join(choice.reasons)) == (chosen == "b")
+
+
 def shifted(outcome, by):
     """Each run's Dice is raised by ``by(run)``."""
     for run in outcome.runs:
@@ -258,6 +267,7 @@ def test_a_rate_that_lost_by_failing_is_named():
 def test_the_files_for_a_paper(written):
     out = written[0]
     assert [row["Arm"] for row in read(out / "tables/main.csv")] == [*"abcab"]
+    assert all(row["Parameters"].isdigit() for row in read(out / "tables/main.csv"))
     bold = [line for line in (out / "tables/main.tex").read_text().splitlines() if r"\textbf" in line]
     assert [(line.split(" & ")[1], line.count(r"\textbf")) for line in bold] == [("b", 2)] * 2
     assert {path.stem for path in out.glob("figures/*.pdf")} == {path.stem for path in out.glob("figures/*.svg")}

@@ -42,7 +42,8 @@ def choose_model(results: Results, comparisons: Sequence[Comparison]) -> Choice 
     firsts = [results.counted[arm, scale][0] for arm in equals]
     alike = len({str([run.settings.get(name) for name in ("spacing", "patch_size")]) for run in firsts}) == 1
     field = "flops" if alike and all(cost(results.counted[arm, scale], "flops") for arm in equals) else "parameters"
-    arm = min(equals, key=lambda arm: cost(results.counted[arm, scale], field) or math.inf)
+    pretrained = {run.arm for run in firsts if run.pretraining}
+    arm = min(equals, key=lambda arm: (cost(results.counted[arm, scale], field) or math.inf, arm in pretrained))
 
     score = " ".join(filter(None, [f"mean Dice ({DICE.text(dice[top])})", results.where([scale])]))
     among = " among the arms that were not shown to be worse than another" * (dice[top] < max(dice.values()))
@@ -51,7 +52,8 @@ def choose_model(results: Results, comparisons: Sequence[Comparison]) -> Choice 
         margin, unit = DICE.margin(results.outcome.analysis), "FLOPs per patch" if field == "flops" else "parameters"
         reasons.append(f"Shown to be within {margin:g} of it: {listed(equals[1:])}.")
         if cost(results.counted[arm, scale], field):
-            reasons.append(f"Of these, {arm} has the fewest {unit}.")
+            spared = " and needs no pretraining" if pretrained and arm not in pretrained else ""
+            reasons.append(f"Of these, {arm} has the fewest {unit}{spared}.")
     if beaten := [other for other, verdict in verdicts.items() if verdict == "better"]:
         reasons.append(f"{top} is better than {listed(beaten)}.")
     if rest := [other for other in dice if other not in (*equals, *beaten)]:

@@ -43,7 +43,7 @@ def main_table(results: Results) -> Table:
                 ]
             )
         sizes = [cost(results.counted[arm, scale], "parameters") for arm in arms]
-        columns.append([Cell(f"{size:,.0f}", value=size) if size else Cell("−") for size in sizes])
+        columns.append([Cell(f"{size:,.0f}", value=round(size)) if size else Cell("−") for size in sizes])
         rows += map(list, zip(*columns, strict=True))
     names = [*["Training set"] * several, "Arm"]
     return Table([*names, *(one.heading for one in measures), "Parameters"], rows, len(names))
