@@ -171,6 +171,15 @@ def test_odd_runs_are_flagged_and_still_count():
     assert "b (seed 3)" in findings.caveats(results, [])[-1]
 
 
+@pytest.mark.parametrize(
+    ("arms", "said"), [("ab", "2 runs of a and 2 runs of b"), ("abcdefghij", "20 runs, in 10 of the 11 arms")]
+)
+def test_every_run_whose_loss_still_falls_is_counted(arms, said):
+    falling = [{"step": n, "loss": math.exp(-n / 30)} for n in range(20)]
+    outcome = altered(study(dict.fromkeys(arms + "z", 0.8), seeds=2), lambda run: run.arm != "z", history=falling)
+    assert f"at the end of {said}." in " ".join(findings.caveats(Results(outcome), []))
+
+
 def test_runs_too_short_to_show_convergence_do_not_pass_as_converged():
     results = Results(altered(study({"a": 0.8, "b": 0.8}), lambda run: True, history=[{"step": 10, "loss": 1.0}]))
     assert [flag for _, flag in flagged(results)] == [BRIEF] * 6
