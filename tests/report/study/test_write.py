@@ -172,7 +172,8 @@ def test_odd_runs_are_flagged_and_still_count():
 
 
 @pytest.mark.parametrize(
-    ("arms", "said"), [("ab", "2 runs of a and 2 runs of b"), ("abcdefghij", "20 runs, in 10 of the 11 arms")]
+    ("arms", "said"),
+    [("ab", "4 runs, in 2 arms: a and b"), ("abcdefghij", "20 runs, in 10 arms: a, b, c, d, e, f, g, h and 2 more")],
 )
 def test_every_run_whose_loss_still_falls_is_counted(arms, said):
     falling = [{"step": n, "loss": math.exp(-n / 30)} for n in range(20)]

@@ -43,9 +43,7 @@ def caveats(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
 def _flags(results: Results) -> list[str]:
     flags, sentences = flagged(results), []
     if falling := Counter(run.arm for run, flag in flags if flag == FALLING):
-        where = listed(f"{counted(count, 'run')} of {arm}" for arm, count in falling.items())
-        if len(falling) > 4:
-            where = f"{falling.total()} runs, in {len(falling)} of the {len(results.arms)} arms"
+        where = f"{counted(falling.total(), 'run')}, in {counted(len(falling), 'arm')}: {listed(falling)}"
         sentences.append(f"The loss was still falling at the end of {where}. Longer training may change the verdicts.")
     if brief := sum(flag == BRIEF for _, flag in flags):
         sentences.append(
