@@ -13,7 +13,7 @@ from pathlib import Path
 
 from contest import alternate
 
-from voxmix.data.phantoms import write_phantoms
+from voxmix.dataset.phantoms import write_phantoms
 
 #: The bundle and the preset that ``voxmix demo`` trains for two minutes, at commit 31aed02 and now.
 DEMOS = {"old": ("conv", "cpu"), "new": ("unet", "auto")}

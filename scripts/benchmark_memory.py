@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from voxmix.data.io import write_volume
-from voxmix.data.phantoms import make_phantom
+from voxmix.dataset.phantoms import make_phantom
+from voxmix.image.io import write_volume
 
 COUNTS = (2, 10)
 # The thesis's patches and augmentation, through a network so narrow that the data take the memory.

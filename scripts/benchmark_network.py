@@ -23,12 +23,11 @@ import torch
 from monai.networks.nets import DynUNet, SwinUNETR
 from torch import nn
 
-from voxmix.infer.runtime import Runtime
+from voxmix.inference.runtime import Runtime
 from voxmix.nets import MixerUNet, PlannedUNet
 from voxmix.nets.cost import count_flops
-from voxmix.nets.cuda import tuned
-from voxmix.nets.precision import has_bfloat16
-from voxmix.train.loss import DeepSupervision, DiceCrossEntropy
+from voxmix.nets.hardware import has_bfloat16, tuned
+from voxmix.training.losses import DeepSupervision, DiceCrossEntropy
 
 PATCH, CLASSES, MATRIX = (1, 1, 64, 128, 128), 5, 2048
 PRODUCT = "matrix product"

@@ -27,10 +27,10 @@ from pathlib import Path
 
 import numpy as np
 
-from voxmix.data.io import read_mask, write_volume
-from voxmix.data.volume import Volume, bounding_box
 from voxmix.dicom.export import read_export
-from voxmix.files import read_json, write_json
+from voxmix.image.io import read_mask, write_volume
+from voxmix.image.volume import Volume, bounding_box
+from voxmix.util.files import read_json, write_json
 
 CT_SPACING = 1.5
 _ORGANS = {

@@ -21,13 +21,14 @@ from contest import alternate
 from torch import Tensor, nn
 
 from voxmix.bundle.launch import open_workflow
-from voxmix.data.io import read_image, read_mask, write_volume
-from voxmix.data.plan import Plan
-from voxmix.data.volume import Volume
-from voxmix.generate import template
+from voxmix.image.io import read_image, read_mask, write_volume
+from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
-from voxmix.metrics.summary import mean_dice
-from voxmix.report.overlay import draw_overlay, organ_colours
+from voxmix.metrics.table import mean_dice
+from voxmix.report.overlay import draw_overlay
+from voxmix.report.slices import organ_colours
+from voxmix.transforms.plan import Plan
+from voxmix.zoo import template
 
 SHAPE, ORGANS, STEP_HU = (288, 288, 432), 104, 10
 PLAN = Plan(
@@ -96,7 +97,7 @@ def main(folder: Path) -> None:
 
     write_scan(scan := folder / "half.nii", [side // 2 for side in SHAPE], 1.4)
     ours = predict(scan, folder / "out").array
-    with mock.patch("voxmix.infer.leading.MAX_BYTES", math.inf):
+    with mock.patch("voxmix.image.top_k.MAX_BYTES", math.inf):
         full = predict(scan, folder / "full").array
     print(f"half the sides: {np.count_nonzero(ours != full):,} of {full.size:,} voxels differ from the full sum's mask")
 

@@ -16,9 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from voxmix.bundle.launch import open_workflow
-from voxmix.console import columns
-from voxmix.metrics.summary import mean_dice
-from voxmix.metrics.table import OrganScore
+from voxmix.metrics.table import OrganScore, mean_dice
+from voxmix.util.console import columns
 
 BOUND = 0.002
 WAYS = ["openvino:bfloat16", "torch:bfloat16", "openvino:int8"]

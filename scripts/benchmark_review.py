@@ -45,7 +45,7 @@ def main(bundle: str, scans: str, *settings: str) -> None:
     for name in ("bundle.ensemble", "bundle.guard", "data.table"):
         importlib.import_module(f"voxmix.{name}")
     start = time.process_time()
-    importlib.import_module("voxmix.bundle.review")
+    importlib.import_module("voxmix.review.records")
     imports = time.process_time() - start
     for part, places in PARTS.items():
         inside: list[str] = []
@@ -55,7 +55,7 @@ def main(bundle: str, scans: str, *settings: str) -> None:
             setattr(owner, function, timed(part, getattr(owner, function), inside))
 
     from voxmix.cli import main as command
-    from voxmix.infer import ScanEvaluator
+    from voxmix.inference.evaluator import ScanEvaluator
 
     run, during = ScanEvaluator.run, []
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from voxmix.data.io import read_image, write_volume
-from voxmix.data.volume import Volume
+from voxmix.image.io import read_image, write_volume
+from voxmix.image.volume import Volume
 
 
 def measure(bundle: str, scans: Path, settings: list[str]) -> tuple[float, float]:

@@ -20,14 +20,15 @@ from monai.bundle import ConfigParser
 from torch import Tensor
 from torch.nn import functional as F
 
+from voxmix.bundle.catalog import LOCATOR, WEIGHTS
 from voxmix.bundle.launch import open_workflow
-from voxmix.data.io import read_mask
-from voxmix.generate import template
-from voxmix.infer import Search, SlidingWindows
+from voxmix.image.io import read_mask
+from voxmix.inference.search import Search
+from voxmix.inference.windows import SlidingWindows
 from voxmix.metrics.case import score_case
-from voxmix.metrics.summary import mean_dice
-from voxmix.store.catalog import LOCATOR, WEIGHTS
-from voxmix.weights import load_weights
+from voxmix.metrics.table import mean_dice
+from voxmix.util.weights import load_weights
+from voxmix.zoo import template
 
 PATCH, SPACING = [64, 128, 128], [3.0, 1.0, 1.0]
 

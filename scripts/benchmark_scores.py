@@ -11,9 +11,9 @@ import torch
 from contest import alternate
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 
-from voxmix.data.description import default_names
-from voxmix.data.io import read_mask
-from voxmix.data.volume import Volume
+from voxmix.dataset.description import default_names
+from voxmix.image.io import read_mask
+from voxmix.image.volume import Volume
 from voxmix.metrics.case import organ_boxes, score_case
 
 TOLERANCE_MM = 2.0

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from voxmix.bundle.cohort import Cohort
 from voxmix.bundle.launch import open_workflow
 from voxmix.bundle.settings import Settings
-from voxmix.console import columns
-from voxmix.data.cases import Case
-from voxmix.data.io import write_volume
-from voxmix.data.survey import read_case
-from voxmix.data.volume import Volume, bounding_box
-from voxmix.files import read_json, write_json
-from voxmix.infer.search import MODES
-from voxmix.metrics.summary import mean_dice
+from voxmix.dataset.cases import Case
+from voxmix.dataset.survey import read_case
+from voxmix.image.io import write_volume
+from voxmix.image.volume import Volume, bounding_box
+from voxmix.inference.search import MODES
+from voxmix.metrics.table import mean_dice
+from voxmix.planning.cohort import Cohort
 from voxmix.store.record import read_record
+from voxmix.util.console import columns
+from voxmix.util.files import read_json, write_json
 
 KINDS = ("whole", "off-centre", "cut-off")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
+from voxmix.bundle.catalog import find_bundle
 from voxmix.bundle.launch import open_config
-from voxmix.console import columns
 from voxmix.nets.memory import step_memory
-from voxmix.store.catalog import find_bundle
-from voxmix.train import StepInferer
+from voxmix.training.step import StepInferer
+from voxmix.util.console import columns
 
 BUNDLES = ("conv", "transformer", "pool_max", "unet", "swin_unetr", "transunet")
 #: The preset and the patch. A batch is two patches.

@@ -4,9 +4,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from voxmix.bundle.catalog import find_bundle
 from voxmix.bundle.launch import open_config
-from voxmix.data.phantoms import write_phantoms
-from voxmix.store.catalog import find_bundle
+from voxmix.dataset.phantoms import write_phantoms
 
 BATCHES = 15
 WAYS: dict[str, dict[str, object]] = {

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from voxmix.files import read_json
-from voxmix.store.catalog import shipped
+from voxmix.bundle.catalog import shipped
 from voxmix.store.pack import pack
+from voxmix.util.files import read_json
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

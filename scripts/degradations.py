@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
-from voxmix.data.volume import Volume
+from voxmix.image.volume import Volume
 
 Random = np.random.Generator
 

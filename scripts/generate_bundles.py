@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from voxmix.files import write_text
-from voxmix.generate.bundles import shipped_files
+from voxmix.util.files import write_text
+from voxmix.zoo.bundles import shipped_files
 
 ROOT = Path(__file__).parents[1]
 

@@ -21,16 +21,16 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
 import voxmix
+from voxmix.bundle.catalog import find_trained
 from voxmix.bundle.launch import open_config
-from voxmix.console import columns, progress
-from voxmix.data.cases import Case
-from voxmix.data.io import read_image
-from voxmix.data.volume import Volume
-from voxmix.files import read_json, write_json
-from voxmix.infer.calibration import Sample, calibrated, fit_calibration
-from voxmix.infer.confidence import OrganReview
-from voxmix.store.catalog import find_trained
+from voxmix.dataset.cases import Case
+from voxmix.image.io import read_image
+from voxmix.image.volume import Volume
+from voxmix.review.calibration import Sample, calibrated, fit_calibration
+from voxmix.review.confidence import OrganReview
 from voxmix.store.record import read_record
+from voxmix.util.console import columns, progress
+from voxmix.util.files import read_json, write_json
 
 Row = dict[str, Any]
 #: A miss is an organ below this Dice with a confidence above the next.

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 
 from voxmix.cli import main as voxmix
-from voxmix.data.description import read_description
-from voxmix.data.io import read_mask, read_volume, write_volume
-from voxmix.data.volume import Volume
-from voxmix.files import write_json
+from voxmix.dataset.description import read_description
+from voxmix.image.io import read_mask, read_volume, write_volume
+from voxmix.image.volume import Volume
+from voxmix.util.files import write_json
 
 STORED = Path(__file__).parents[1] / "tests" / "nnunet" / "stored.tar.xz"
 _RESENC, _NO_MIRROR = {"planner": "nnUNetPlannerResEncM"}, {"trainer": "nnUNetTrainerNoMirroring"}

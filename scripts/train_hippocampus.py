@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from voxmix.bundle.launch import run_bundle
-from voxmix.files import read_json, read_text, write_json, write_text
 from voxmix.store.pack import shareable_files
+from voxmix.util.files import read_json, read_text, write_json, write_text
 
 BUNDLE = Path(__file__).parents[1] / "bundles" / "hippocampus"
 TERMS = """

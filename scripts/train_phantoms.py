@@ -7,10 +7,10 @@ import argparse
 from pathlib import Path
 
 from voxmix.bundle.launch import run_bundle
-from voxmix.console import progress
-from voxmix.data.io import write_volume
-from voxmix.data.phantoms import LABELS, make_phantom
-from voxmix.files import write_json
+from voxmix.dataset.phantoms import LABELS, make_phantom
+from voxmix.image.io import write_volume
+from voxmix.util.console import progress
+from voxmix.util.files import write_json
 
 
 def write_set(folder: Path, clinics: str, seeds: range, side: int) -> None:

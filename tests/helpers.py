@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from voxmix.bundle.launch import run_bundle
-from voxmix.data.plan import Plan
 from voxmix.errors import VoxmixError
-from voxmix.train import checkpoint
+from voxmix.training import checkpoint
+from voxmix.transforms.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 BUNDLES = ROOT / "bundles"

@@ -3,21 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import moved  # noqa: F401
-
 if TYPE_CHECKING:
-    from .api import Model, Prediction, load, score
+    from .api import Model, Prediction, load, score, train
 
 __all__ = ["Model", "Prediction", "load", "score", "train"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
+#: Raise this with every change that gives other weights, masks or scores. It stops runs from being resumed or reused,
+#: and outdates masks and cached cases. The golden run in ``tests/released`` fails until it has been raised.
+NUMERICS = 1
 
 
 def __getattr__(name: str) -> Any:
     """The interface is imported on first use, because torch and MONAI take seconds."""
     if name not in __all__:
         raise AttributeError(f"module 'voxmix' has no attribute '{name}'")
-    return (
-        importlib.import_module(".train", __name__)
-        if name == "train"
-        else getattr(importlib.import_module(".api", __name__), name)
-    )
+    return getattr(importlib.import_module(".api", __name__), name)

@@ -11,27 +11,26 @@ import torch
 from monai.transforms import Compose, SaveImaged
 from numpy.typing import ArrayLike
 
+from .bundle.catalog import WEIGHTS, find_trained
 from .bundle.launch import open_config, plain_errors, run_bundle
-from .bundle.prediction import require_usable, training_facts
-from .data.arrays import as_mask, as_scan
-from .data.description import default_names
-from .data.volume import Volume
+from .bundle.readers import literal
+from .bundle.table import OUTPUT, PATHS, RUN
+from .dataset.description import default_names
 from .errors import VoxmixError, some
-from .infer.agreement import agreed_in
-from .infer.calibration import review_organs
-from .infer.confidence import OrganReview
-from .infer.focus import aim, narrowed
-from .infer.postprocess import sparing
-from .infer.preprocess import LoadImageAsScand, as_tensor, as_volume
-from .infer.saving import doubts
-from .infer.search import located_by
+from .image.volume import Volume, as_mask, as_scan
+from .inference.focus import aim, narrowed
+from .inference.folder import require_usable, training_facts
+from .inference.postprocess import sparing
+from .inference.preprocess import LoadImageAsScand, as_tensor, as_volume
+from .inference.saving import doubts
+from .inference.search import located_by
 from .metrics.case import score_case
 from .metrics.table import OrganScore
-from .settings.parsing import literal
-from .settings.table import OUTPUT, PATHS, RUN
-from .store.catalog import WEIGHTS, find_trained
+from .review.agreement import agreed_in
+from .review.calibration import review_organs
+from .review.confidence import OrganReview
 from .store.record import read_record
-from .weights import load_weights
+from .util.weights import load_weights
 
 PathLike = str | os.PathLike[str]
 

@@ -9,15 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .console import progress, say
-from .data.description import default_names, read_label_description
-from .data.io import MAX_ORGANS, mask_files, on_grid, read_grid, read_mask, stem, write_volume
-from .data.listing import child
-from .data.names import plain
-from .data.numbering import number_organs
-from .data.scans import holds_images
-from .data.segments import Part, paint
-from .data.volume import Volume
+from .dataset.description import default_names, read_label_description
+from .dataset.numbering import number_organs
+from .dataset.scans import holds_images
 from .dicom.export import Export, LabelFile, read_files
 from .dicom.files import dicom_files
 from .dicom.identifiers import identifiers_beside, link_results, refuse_reused_uids
@@ -27,11 +21,16 @@ from .dicom.output import write_dicom
 from .dicom.series import Series
 from .dicom.structures import Region, label_map
 from .errors import VoxmixError, some
-from .files import check_writable, read_json, write_json
+from .image.io import MAX_ORGANS, mask_files, on_grid, read_grid, read_mask, stem, write_volume
+from .image.segments import Part, paint
+from .image.volume import Volume
 from .metrics.case import organ_boxes
 from .scoring.labels import label_values
 from .scoring.pairing import labels_by_case, locate_references
 from .store.record import RECORD, read_record
+from .util.console import progress, say
+from .util.files import check_writable, child, read_json, write_json
+from .util.names import plain
 
 #: One case's organs by label value, which may overlap; their names; and what there is to say of them.
 Drawn = tuple[dict[int, Region], Mapping[int, str], list[str]]

@@ -9,18 +9,18 @@ from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.set_aside import Trial, are_whole, best_choice, cases_to_set_aside
-from voxmix.data.augment import RandShadingd
-from voxmix.data.cases import find_cases
-from voxmix.data.patches import PatchDataset
-from voxmix.data.sampling import SamplePatchd
-from voxmix.data.survey import Surveyor
-from voxmix.data.volume import Volume
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.infer import SlidingWindows
-from voxmix.settings.networks import SEGMENTERS
-from voxmix.train import DiceCrossEntropy, StepInferer
-from voxmix.train.short_plan import plan_short_run, thinnest_organ, turned_share
+from voxmix.image.volume import Volume
+from voxmix.inference.windows import SlidingWindows
+from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_share
+from voxmix.training.losses import DiceCrossEntropy
+from voxmix.training.step import StepInferer
+from voxmix.training.tune_postprocessing import Trial, are_whole, best_choice, cases_to_set_aside
+from voxmix.transforms.augment import RandShadingd, SamplePatchd
+from voxmix.transforms.patches import PatchDataset
+from voxmix.zoo.networks import SEGMENTERS
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
 
@@ -114,7 +114,7 @@ def test_shading_is_a_smooth_gain_above_the_darkest_value():
 
 @pytest.mark.parametrize("present", [True, False])
 def test_a_step_is_in_bfloat16_only_where_the_processor_has_it(present, monkeypatch):
-    monkeypatch.setattr("voxmix.train.inferer.has_bfloat16", lambda: present)
+    monkeypatch.setattr("voxmix.training.step.has_bfloat16", lambda: present)
     torch.manual_seed(0)
     network, patch = torch.nn.Conv3d(1, 2, 3), torch.randn(1, 1, 8, 8, 8)
     found = StepInferer(cpu_bfloat16=True)(patch, network)
@@ -125,7 +125,7 @@ def test_a_step_is_in_bfloat16_only_where_the_processor_has_it(present, monkeypa
 
 @pytest.mark.parametrize(("depth", "lower"), [(1, False), (2, False), (3, True), (6, True)])
 def test_a_step_has_the_right_gradients_however_thin_the_patch(depth, lower, monkeypatch):
-    monkeypatch.setattr("voxmix.train.inferer.has_bfloat16", lambda: True)
+    monkeypatch.setattr("voxmix.training.step.has_bfloat16", lambda: True)
     torch.manual_seed(0)
     layer, norm = torch.nn.Conv3d(16, 16, 3, padding=1), torch.nn.BatchNorm3d(16)
     network, patch, weights = torch.nn.Sequential(layer, norm), *torch.randn(2, 2, 16, depth, 8, 8)

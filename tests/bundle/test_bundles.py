@@ -6,15 +6,15 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow, verify_metadata, verify_net_in_out
 
 from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
-from voxmix.bundle.fitting import fit_architecture
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.listing import bundle_cost
 from voxmix.bundle.settings import Settings
 from voxmix.errors import VoxmixError
-from voxmix.generate.bundles import shipped_files
 from voxmix.nets import MixerUNet
 from voxmix.nets.cost import count_parameters
-from voxmix.settings.variants import VARIANTS
+from voxmix.planning.fitting import fit_architecture
+from voxmix.zoo.bundles import shipped_files
+from voxmix.zoo.listing import bundle_cost
+from voxmix.zoo.variants import VARIANTS
 
 # Live parameters, and the reference's GFLOP, which include about one for layers that are not built here.
 PUBLISHED = {

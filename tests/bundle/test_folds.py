@@ -25,10 +25,11 @@ from helpers import (
     stopped_at_first_checkpoint,
     train,
 )
-from voxmix.bundle import cross_validation, set_aside
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.train import Budget
+from voxmix.training import cross_validation
+from voxmix.training import tune_postprocessing as set_aside
+from voxmix.training.schedule import Budget
 
 pytestmark = pytest.mark.slow
 SPLITS = "splits_final.json"

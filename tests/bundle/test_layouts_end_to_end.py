@@ -11,7 +11,7 @@ from helpers import blobs, evaluate, load, predict, same_weights, save, train
 from layouts import LAYOUTS, save_itk, write_layout
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.files import PARTIAL
+from voxmix.util.files import PARTIAL
 
 pytestmark = pytest.mark.slow
 

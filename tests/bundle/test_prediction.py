@@ -8,9 +8,9 @@ from monai.bundle import ConfigWorkflow, run
 
 from helpers import blobs, load, make_dataset, predict, save, train
 from voxmix.cli import main
-from voxmix.data.scans import find_scans
+from voxmix.dataset.scans import find_scans
 from voxmix.errors import VoxmixError, user_error
-from voxmix.infer import SlidingWindows
+from voxmix.inference.windows import SlidingWindows
 
 
 def times(folder):

@@ -12,11 +12,11 @@ import torch
 from helpers import blobs, load, make_plan, predict, record, same_weights, save, train, weights
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
-from voxmix.data.prepare import prepare_image
-from voxmix.data.unread import PROBABILITIES
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
-from voxmix.infer.postprocess import restore_mask
+from voxmix.image.io import PROBABILITIES
+from voxmix.image.volume import Volume
+from voxmix.inference.postprocess import restore_mask
+from voxmix.transforms.prepare import prepare_image
 
 NARROW = {"embed_width": 4, "width": 4, "stages": 2, "depth": 1}
 

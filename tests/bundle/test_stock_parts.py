@@ -25,7 +25,7 @@ from helpers import (
 )
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.train.loss import PartialLabels, for_any_batch
+from voxmix.training.losses import PartialLabels, for_any_batch
 
 STEP = {"_target_": "torch.optim.lr_scheduler.StepLR", "optimizer": "@optimizer", "step_size": 1, "gamma": 0.5}
 FOCAL = {"_target_": "DiceFocalLoss", "to_onehot_y": True, "softmax": True}

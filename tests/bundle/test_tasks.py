@@ -10,13 +10,12 @@ from helpers import evaluate, load, make_plan, predict, record, rows, save
 from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.bundle.settings import Settings
 from voxmix.cli import main
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
-from voxmix.nets.regions import class_scores
-from voxmix.settings.networks import NETWORKS
-from voxmix.train import RegionDiceCrossEntropy
-from voxmix.train.loss import PartialLabels
+from voxmix.image.volume import Volume
+from voxmix.nets.outputs import class_scores
+from voxmix.training.losses import PartialLabels, RegionDiceCrossEntropy
+from voxmix.transforms.prepare import prepare_image
+from voxmix.zoo.networks import NETWORKS
 
 # The paper's appendix: channels, organs, spacing (slice axis first) and the CT window. None is left to the plan.
 PAPER = {

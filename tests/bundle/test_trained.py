@@ -12,7 +12,7 @@ from layouts import write_layout
 from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.infer import SlidingWindows
+from voxmix.inference.windows import SlidingWindows
 
 
 def dice(one, other):

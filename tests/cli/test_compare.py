@@ -8,7 +8,7 @@ from scipy import stats
 from exports import SECRETS, write_scan
 from helpers import rows, save
 from voxmix.cli import main
-from voxmix.metrics.between_sets import compare_sets
+from voxmix.stats.between_sets import compare_sets
 
 
 def bars(shift=0):

@@ -6,8 +6,8 @@ import pytest
 from exports import SECRETS, write_dose, write_scan, zipped
 from helpers import rows, save
 from voxmix.cli import main
-from voxmix.data.volume import Volume
 from voxmix.dicom.output import write_dicom
+from voxmix.image.volume import Volume
 
 
 def plan(scan, name="RD.dcm", gy=30, start=-8, **attributes):
@@ -22,7 +22,7 @@ def plan(scan, name="RD.dcm", gy=30, start=-8, **attributes):
 def scan(tmp_path, monkeypatch):
     """A rectum from 1 to 11 mm along the dose's gradient, and a vendor's that is 4 mm further up it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("voxmix.data.dose.FEWEST_SAMPLES", 20_000)
+    monkeypatch.setattr("voxmix.image.dose.FEWEST_SAMPLES", 20_000)
     scan = write_scan(tmp_path / "export" / "Müller", spacing=(2, 2, 3))
     scan.draw({"Rectum": scan.box((1, 6), (1, 6), (1, 4)), "Rectum_AI": scan.box((3, 8), (1, 6), (1, 4))})
     return scan

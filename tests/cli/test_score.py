@@ -9,8 +9,8 @@ from monai.metrics import compute_surface_dice
 from scipy import ndimage
 
 from voxmix.cli import main
-from voxmix.data.io import write_volume
-from voxmix.data.volume import Volume
+from voxmix.image.io import write_volume
+from voxmix.image.volume import Volume
 
 
 def organs(*values):

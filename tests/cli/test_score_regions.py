@@ -6,9 +6,10 @@ from matplotlib.contour import ContourSet
 
 from helpers import rows
 from voxmix.cli import main
-from voxmix.data.io import write_volume
-from voxmix.data.volume import Volume
-from voxmix.report import folders, overlay
+from voxmix.image.io import write_volume
+from voxmix.image.volume import Volume
+from voxmix.report import overlay
+from voxmix.scoring import folders
 
 DECATHLON = {"0": "background", "1": "edema", "2": "non-enhancing tumor", "3": "enhancing tumour"}
 

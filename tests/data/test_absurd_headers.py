@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from voxmix.data.io import read_volume, write_volume
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
+from voxmix.image.io import read_volume, write_volume
+from voxmix.image.volume import Volume
 
 
 def header(suffix, side):

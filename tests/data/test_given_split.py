@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from voxmix.data.cases import Case
-from voxmix.data.given_split import read_splits
+from voxmix.dataset.cases import Case
+from voxmix.dataset.split import read_splits
 from voxmix.errors import VoxmixError
 
 PATIENTS = {"Ann_1": "ann", "Ann_2": "ann", "bob": "bob", "copy": "eve", "7": "kim"}

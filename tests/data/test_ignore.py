@@ -11,16 +11,21 @@ from torch.nn import functional as F
 
 from helpers import NARROW, blobs, evaluate, load, predict, record, rows, save, train
 from voxmix.cli import main
-from voxmix.data.cache import Cache
-from voxmix.data.cases import find_cases
-from voxmix.data.check import check_dataset
-from voxmix.data.description import read_description
-from voxmix.data.plan import make_plan
-from voxmix.data.prepare import IGNORED
-from voxmix.data.survey import Surveyor
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.check import check_dataset
+from voxmix.dataset.description import read_description
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.train import DeepSupervision, DiceCrossEntropy, RegionDiceCrossEntropy, prepare_batch
-from voxmix.train.loss import for_any_batch
+from voxmix.training.losses import (
+    DeepSupervision,
+    DiceCrossEntropy,
+    RegionDiceCrossEntropy,
+    for_any_batch,
+    prepare_batch,
+)
+from voxmix.transforms.cache import Cache
+from voxmix.transforms.plan import make_plan
+from voxmix.transforms.prepare import IGNORED
 
 LABELS = {"background": 0, "ball": 1, "cube": 2, "ignore": 3}
 

@@ -7,9 +7,9 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from helpers import ORIENTATIONS, blobs, save, turned
-from voxmix.data.io import read_image, read_mask, read_volume, write_volume
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
+from voxmix.image.io import read_image, read_mask, read_volume, write_volume
+from voxmix.image.volume import Volume
 
 
 def oblique(random):

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from helpers import blobs, save
-from voxmix.data.cases import find_cases, item_name
-from voxmix.data.check import check_dataset
-from voxmix.data.scans import find_scans
-from voxmix.data.survey import Surveyor
+from voxmix.dataset.cases import find_cases, item_name
+from voxmix.dataset.check import check_dataset
+from voxmix.dataset.scans import find_scans
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.scoring.pairing import locate_references, pair_cases
 

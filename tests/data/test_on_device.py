@@ -7,10 +7,10 @@ from monai.transforms import Compose, RandGaussianNoised, RandRotate90d, RandSca
 
 from helpers import BUNDLES, TINY, blobs, make_dataset
 from voxmix.bundle.launch import open_config
-from voxmix.data import augment, on_device
-from voxmix.data.patches import PatchLoader
-from voxmix.data.prepare import IGNORED
-from voxmix.data.sampling import SamplePatchd
+from voxmix.transforms import augment, on_device
+from voxmix.transforms.augment import SamplePatchd
+from voxmix.transforms.patches import PatchLoader
+from voxmix.transforms.prepare import IGNORED
 
 
 def loader(bundle, data, **settings):

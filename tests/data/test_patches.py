@@ -6,12 +6,12 @@ import torch
 from monai.bundle import ConfigWorkflow
 
 from helpers import BUNDLES, TINY, blobs, make_dataset, make_plan, save
-from voxmix.data import augment
-from voxmix.data.cache import Cache, Entry
-from voxmix.data.cases import find_cases
-from voxmix.data.patches import PatchLoader
-from voxmix.data.sampling import SamplePatchd
-from voxmix.data.survey import Surveyor
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.survey import Surveyor
+from voxmix.transforms import augment
+from voxmix.transforms.augment import SamplePatchd
+from voxmix.transforms.cache import Cache, Entry
+from voxmix.transforms.patches import PatchLoader
 
 
 def patches(root, **settings):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from voxmix.data.io import read_image, read_mask
-from voxmix.data.phantoms import CLINICS, LABELS, make_phantom, write_phantoms
-from voxmix.data.table import read_case_table
-from voxmix.data.volume import bounding_box
+from voxmix.dataset.phantoms import CLINICS, LABELS, make_phantom, write_phantoms
 from voxmix.errors import VoxmixError
+from voxmix.image.io import read_image, read_mask
+from voxmix.image.volume import bounding_box
+from voxmix.util.csv_files import read_case_table
 
 PROSTATE, BLADDER, RECTUM, VESICLES = LABELS
 SEEDS = range(4)

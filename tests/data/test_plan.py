@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 from helpers import blobs, load, make_dataset, record, save, train
-from voxmix.data.cases import find_cases
-from voxmix.data.plan import make_plan, target_spacing
-from voxmix.data.sides import sided_axes
-from voxmix.data.split import assign_folds
-from voxmix.data.survey import Surveyor
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.split import assign_folds
+from voxmix.dataset.survey import Surveyor, sided_axes
+from voxmix.transforms.plan import make_plan, target_spacing
 
 
 def surveyed(root):

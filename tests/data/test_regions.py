@@ -12,14 +12,14 @@ from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, 
 from layouts import save_segments
 from voxmix.bundle.settings import Settings
 from voxmix.cli import main
-from voxmix.data.cases import Case, find_cases
-from voxmix.data.description import read_description
-from voxmix.data.volume import Volume
+from voxmix.dataset.cases import Case, find_cases
+from voxmix.dataset.description import read_description
 from voxmix.errors import VoxmixError
-from voxmix.infer import KeepLargestd
-from voxmix.infer.preprocess import as_tensor
-from voxmix.nets.regions import class_probabilities, class_scores
-from voxmix.settings.networks import SEGMENTERS
+from voxmix.image.volume import Volume
+from voxmix.inference.postprocess import KeepLargestd
+from voxmix.inference.preprocess import as_tensor
+from voxmix.nets.outputs import class_probabilities, class_scores
+from voxmix.zoo.networks import SEGMENTERS
 
 KITS = {"kidney": [1, 2, 3], "masses": [2, 3], "tumor": 2}, [1, 3, 2]
 APART = {"kidney #1": [1, 4], "liver": [2, 7], "cyst": 4, "$tumor": [7]}, [1, 2, 4, 7]

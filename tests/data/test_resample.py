@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from voxmix.data.resample import apply_matrices, axis_matrices, resample_classes
+from voxmix.image.resample import apply_matrices, axis_matrices, resample_classes
 
 
 def zoom(array, shape, order):

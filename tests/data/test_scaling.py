@@ -8,14 +8,14 @@ from monai.transforms import NormalizeIntensity, ScaleIntensity, ScaleIntensityR
 
 import voxmix
 from helpers import blobs, load, make_dataset, make_plan, predict, record, save, train
-from voxmix.data import plan as planning
-from voxmix.data.cache import Cache
-from voxmix.data.cases import find_cases
-from voxmix.data.check import check_dataset
-from voxmix.data.prepare import prepare_image
-from voxmix.data.survey import Surveyor
-from voxmix.data.volume import Volume
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.check import check_dataset
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
+from voxmix.image.volume import Volume
+from voxmix.transforms import plan as planning
+from voxmix.transforms.cache import Cache
+from voxmix.transforms.prepare import prepare_image
 
 WAYS = {
     "NONORM": lambda image: image,

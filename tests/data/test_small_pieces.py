@@ -9,10 +9,10 @@ import pytest
 from scipy import ndimage
 
 from helpers import record, save, train
-from voxmix.data.cache import Cache
-from voxmix.data.cases import find_cases
-from voxmix.data.plan import make_plan
-from voxmix.data.survey import Surveyor
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.survey import Surveyor
+from voxmix.transforms.cache import Cache
+from voxmix.transforms.plan import make_plan
 
 
 def write_nodes(root, shape):

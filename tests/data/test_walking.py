@@ -10,17 +10,15 @@ import numpy as np
 import pytest
 
 from helpers import blobs, make_dataset, make_plan, python, save
-from voxmix import console
 from voxmix.cli import main
-from voxmix.data.cache import Cache
-from voxmix.data.cases import find_cases
-from voxmix.data.check import check_dataset
-from voxmix.data.listing import walk
-from voxmix.data.scans import find_scans
-from voxmix.data.survey import Surveyor
-from voxmix.data.unread import is_dicom_zip, passed_over
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.check import check_dataset
+from voxmix.dataset.scans import find_scans, is_dicom_zip, passed_over
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.files import PARTIAL, clear_partial
+from voxmix.transforms.cache import Cache
+from voxmix.util import console
+from voxmix.util.files import PARTIAL, clear_partial, walk
 
 DICOM = bytes(128) + b"DICM" + bytes(20)
 
@@ -127,7 +125,7 @@ def test_a_read_only_cache_is_no_fault_of_the_data(root, tmp_path, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_writer_leaves_no_partial_file_for_long(tmp_path, number):
     program = (
-        "import os, pathlib, sys\nfrom voxmix.files import atomic, tidy_on_sigterm\n"
+        "import os, pathlib, sys\nfrom voxmix.util.files import atomic, tidy_on_sigterm\n"
         "with tidy_on_sigterm(), atomic(pathlib.Path(sys.argv[1])) as path:\n"
         "    path.write_text('half')\n    os.kill(os.getpid(), int(sys.argv[2]))"
     )

@@ -7,12 +7,12 @@ import pytest
 
 from exports import POSITIONS, write_dose, write_scan
 from helpers import ORIENTATIONS
-from voxmix.data.dose import Dose, voxel_samples
-from voxmix.data.volume import Volume
 from voxmix.dicom.rtdose import read_rtdose
 from voxmix.dicom.rtstruct import read_rtstruct
 from voxmix.dicom.slabs import contour_shape
 from voxmix.errors import VoxmixError
+from voxmix.image.dose import Dose, voxel_samples
+from voxmix.image.volume import Volume
 from voxmix.metrics.dvh import Histogram, dose_measure
 from voxmix.scoring.scored import mask_shapes
 

@@ -13,7 +13,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 
 from exports import POSITIONS, SECRETS, blank, enhance, item, itk_series, store, write_phases, write_scan, zipped
-from voxmix.dicom import archive
+from voxmix.dicom import files as archive
 from voxmix.dicom.export import read_export
 from voxmix.errors import VoxmixError
 

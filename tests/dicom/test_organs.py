@@ -1,7 +1,6 @@
 import pytest
 
-from voxmix.dicom.organs import Organ, draft_organs, organs_text, read_organs
-from voxmix.dicom.standard import appearances
+from voxmix.dicom.organs import Organ, appearances, draft_organs, organs_text, read_organs
 from voxmix.errors import VoxmixError
 
 

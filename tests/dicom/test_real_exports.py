@@ -9,9 +9,9 @@ import SimpleITK as sitk
 
 from helpers import load
 from voxmix.cli import main
-from voxmix.data.io import read_mask
 from voxmix.dicom.export import read_export
 from voxmix.dicom.output import write_dicom
+from voxmix.image.io import read_mask
 
 
 def dice(one, other):

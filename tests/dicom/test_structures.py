@@ -8,13 +8,13 @@ import pytest
 from matplotlib.path import Path as Polygon
 
 from exports import POSITIONS, decimals, enhance, itk_series, plastimatch_mask, write_scan
-from voxmix.data.volume import Volume
 from voxmix.dicom.export import read_export
 from voxmix.dicom.matching import match_organs, place_organs
 from voxmix.dicom.organs import Organ
 from voxmix.dicom.output import is_current_dicom, write_dicom
 from voxmix.dicom.structures import label_map
 from voxmix.errors import VoxmixError
+from voxmix.image.volume import Volume
 
 TILTED = {"position": (1, 0, 0, 0, np.cos(0.3), -np.sin(0.3)), "travel": [0, 0, 1]}
 GEOMETRIES = [*({"position": position} for position in POSITIONS), TILTED, {"heights": [0, 3, 6.1, 9.1, 12.1]}]

@@ -16,10 +16,10 @@ from unittest.mock import patch
 import pretend
 import torch
 
-import voxmix.bundle.training  # noqa: F401  # the stand-in is installed after the imports
+import voxmix.training.run  # noqa: F401  # the stand-in is installed after the imports
 from voxmix.cli import main
 from voxmix.errors import Stopped
-from voxmix.train import checkpoint
+from voxmix.training import checkpoint
 
 
 class Memory:

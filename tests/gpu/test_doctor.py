@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from helpers import NARROW, TINY, flags, make_dataset
-from voxmix.bundle import doctor
 from voxmix.cli import main
+from voxmix.training import doctor
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 

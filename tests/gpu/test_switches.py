@@ -9,12 +9,12 @@ from ignite.engine import Engine
 from monai.engines import IterationEvents
 from torch.backends import cuda, cudnn
 
-from voxmix.data.patches import PatchLoader
 from voxmix.nets.cost import time_forward
 from voxmix.nets.memory import step_memory
 from voxmix.nets.published.parts import InstanceNorm
-from voxmix.study import train_and_test
+from voxmix.study import worker as train_and_test
 from voxmix.study.task import read_stored
+from voxmix.transforms.patches import PatchLoader
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

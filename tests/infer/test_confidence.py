@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from helpers import ORIENTATIONS, make_plan, turned
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume
-from voxmix.infer import KeepLargestd, SlidingWindows, ToScanGridd
-from voxmix.infer.agreement import Agreement, agreed_in
-from voxmix.infer.calibration import Sample, calibrated, fit_calibration, pooled_calibration
-from voxmix.infer.confidence import OrganReview, measure_organs
-from voxmix.infer.doubt import Doubt
-from voxmix.infer.leading import Leading
-from voxmix.infer.preprocess import as_volume
-from voxmix.nets.regions import class_scores
+from voxmix.image.top_k import Leading
+from voxmix.image.volume import Volume
+from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
+from voxmix.inference.preprocess import as_volume
+from voxmix.inference.windows import SlidingWindows
+from voxmix.nets.outputs import class_scores
+from voxmix.review.agreement import Agreement, agreed_in
+from voxmix.review.calibration import Sample, calibrated, fit_calibration, pooled_calibration
+from voxmix.review.confidence import Doubt, OrganReview, measure_organs
+from voxmix.transforms.prepare import prepare_image
 
 #: Indices grow towards S, A and R, as on the plan's grid.
 AFFINE = np.array([[0, 0, 1.5, -9], [0, 1.5, 0, 4], [5, 0, 0, -20], [0, 0, 0, 1]])

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from helpers import ORIENTATIONS, blobs, make_plan, turned
-from voxmix.data.survey import Organ
-from voxmix.data.volume import Volume
-from voxmix.infer.plausibility import mask_warnings, scan_warnings, usual_faces
+from voxmix.dataset.survey import Organ
+from voxmix.image.volume import Volume
+from voxmix.review.plausibility import mask_warnings, scan_warnings, usual_faces
 
 IMAGE, LABEL = blobs(0)
 AFFINE = np.diag([1.5, 1.5, 2, 1])

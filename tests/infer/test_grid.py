@@ -5,11 +5,11 @@ import torch
 from scipy import ndimage
 
 from helpers import ORIENTATIONS, make_plan, turned
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume
-from voxmix.infer import KeepLargestd, LoadImageAsScand, SaveImageAsMaskd, SlidingWindows, ToPlanGridd, ToScanGridd
-from voxmix.infer.postprocess import restore_mask
-from voxmix.infer.preprocess import as_tensor
+from voxmix.image.volume import Volume
+from voxmix.inference.postprocess import KeepLargestd, SaveImageAsMaskd, ToScanGridd, restore_mask
+from voxmix.inference.preprocess import LoadImageAsScand, ToPlanGridd, as_tensor
+from voxmix.inference.windows import SlidingWindows
+from voxmix.transforms.prepare import prepare_image
 
 
 def through_a_threshold(path, plan, out):

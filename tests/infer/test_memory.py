@@ -12,12 +12,13 @@ from scipy import ndimage
 
 import voxmix
 from helpers import NARROW, evaluate, load, make_plan, predict, save, train
-from voxmix.bundle.ensemble import AverageEnsembled
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume
-from voxmix.infer import Search, SlidingWindows, ToScanGridd, leading
-from voxmix.infer.postprocess import restore_mask, sparing
-from voxmix.infer.tiles import Tiles
+from voxmix.image import top_k as leading
+from voxmix.image.volume import Volume
+from voxmix.inference.ensemble import AverageEnsembled
+from voxmix.inference.postprocess import ToScanGridd, restore_mask, sparing
+from voxmix.inference.search import Search
+from voxmix.inference.windows import SlidingWindows, Tiles
+from voxmix.transforms.prepare import prepare_image
 
 
 def many(organs, **changes):
@@ -73,7 +74,7 @@ def scene(organs, seed, shape):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_going_back_in_blocks_gives_the_mask_of_going_back_at_once(seed, monkeypatch):
-    monkeypatch.setattr("voxmix.infer.postprocess.BLOCK", 7)
+    monkeypatch.setattr("voxmix.inference.postprocess.BLOCK", 7)
     plan, trace, full, kept = scene(11, seed, (20, 24, 17))
     found, at_once, of_all = (restore_mask(one, trace, plan.label_values).array for one in (kept, kept[:, :], full))
     assert len(np.unique(found)) > 6
@@ -82,7 +83,7 @@ def test_going_back_in_blocks_gives_the_mask_of_going_back_at_once(seed, monkeyp
 
 
 def test_going_back_holds_no_array_of_all_classes(monkeypatch):
-    monkeypatch.setattr("voxmix.infer.postprocess.BLOCK", 9)
+    monkeypatch.setattr("voxmix.inference.postprocess.BLOCK", 9)
     plan, trace, full, kept = scene(60, 0, (24, 24, 24))
     tracemalloc.start()
     ToScanGridd(plan)({"pred": kept, "trace": trace})

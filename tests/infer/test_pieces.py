@@ -11,15 +11,15 @@ from scipy import ndimage
 
 import voxmix
 from helpers import NARROW, blobs, load, make_plan, predict, record, save, train, turned
-from voxmix.data.cases import Case
-from voxmix.data.pieces import find_pieces
-from voxmix.data.survey import Surveyor
-from voxmix.data.volume import Volume
-from voxmix.files import digest
-from voxmix.infer import KeepLargestd, ToPlanGridd, ToScanGridd
-from voxmix.infer.preprocess import as_tensor
+from voxmix.dataset.cases import Case
+from voxmix.dataset.survey import Surveyor
+from voxmix.image.pieces import find_pieces
+from voxmix.image.volume import Volume
+from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
+from voxmix.inference.preprocess import ToPlanGridd, as_tensor
 from voxmix.store.fingerprint import in_request
 from voxmix.store.legacy import earlier_plan
+from voxmix.util.files import digest
 
 #: As 0.3 planned a tumour with a small satellite.
 PLAN = make_plan(label_names=["tumour", "nodes"], spacing=[2, 2, 2], axes="RAS", single_piece=[1])

@@ -1,5 +1,5 @@
 from helpers import blobs, save
-from voxmix.infer.preprocess import LoadImageAsScand
+from voxmix.inference.preprocess import LoadImageAsScand
 
 
 def test_a_data_list_s_note_called_series_is_not_taken_for_dicom(tmp_path):

@@ -11,12 +11,13 @@ from torch import nn
 import voxmix
 from helpers import ROOT, evaluate, load, predict, python
 from voxmix.errors import VoxmixError
-from voxmix.infer import SlidingWindows, runtime
-from voxmix.infer.runtime import Runtime
+from voxmix.inference import runtime
+from voxmix.inference.runtime import Runtime
+from voxmix.inference.windows import SlidingWindows
 from voxmix.nets import BaselineUNet, MixerUNet, PlannedUNet
-from voxmix.nets.compact import CompactUNet
-from voxmix.nets.precision import has_bfloat16
+from voxmix.nets.hardware import has_bfloat16
 from voxmix.nets.published import MedNeXt, SegResNet
+from voxmix.nets.unets.compact import CompactUNet
 
 openvino = pytest.mark.skipif(not runtime.openvino_version(), reason="needs the extra openvino")
 bfloat16 = pytest.mark.skipif(not has_bfloat16(), reason="needs a processor with bfloat16")
@@ -89,7 +90,7 @@ def test_lower_precision_rounds_and_no_more(name, precision, bound, image):
 
 @openvino
 def test_the_cache_is_used_and_never_gives_another_model(image, tmp_path, monkeypatch):
-    from voxmix.infer import compiled
+    from voxmix.inference import openvino_model as compiled
 
     def check(network, scans=image):
         found = through(Runtime("openvino", "float32", tmp_path), network, scans)

@@ -8,14 +8,15 @@ import torch
 from torch.nn import functional as F
 
 from helpers import make_plan
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume, bounding_box
 from voxmix.errors import VoxmixError
-from voxmix.infer import Search, SlidingWindows, ToScanGridd
-from voxmix.infer.background import OneBehind, one_ahead
-from voxmix.infer.locating import load_locator, organs_box, save_locator
-from voxmix.infer.search import located_by
+from voxmix.image.volume import Volume, bounding_box
+from voxmix.inference.locating import load_locator, organs_box, save_locator
+from voxmix.inference.postprocess import ToScanGridd
+from voxmix.inference.saving import OneBehind, one_ahead
+from voxmix.inference.search import Search, located_by
+from voxmix.inference.windows import SlidingWindows
 from voxmix.nets.locator import Locator
+from voxmix.transforms.prepare import prepare_image
 
 PLAN = make_plan(spacing=[2, 2, 2], patch_size=[12, 12, 12])
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from voxmix.infer import SlidingWindows
-from voxmix.infer.windows import window_starts
+from voxmix.inference.windows import SlidingWindows, window_starts
 
 
 def test_the_thesis_s_average_scan_takes_1960_passes():

@@ -9,10 +9,10 @@ from monai import metrics
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
+from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
-from voxmix.metrics.summary import MEASURES, mean_dice, summarise, summary_table
+from voxmix.metrics.table import MEASURES, mean_dice, summarise, summary_table
 
 
 def volume(array, spacing=(1, 1, 1)):

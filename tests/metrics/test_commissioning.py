@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from helpers import ORIENTATIONS, turned
-from voxmix.data.volume import Volume
+from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
 
 AFFINE = np.diag([1.0, 2, 3, 1])

@@ -5,9 +5,8 @@ import pytest
 from scipy import stats
 from statsmodels.stats.weightstats import ttost_paired
 
-from voxmix.metrics.matched import Look, matched_difference
-from voxmix.metrics.sequential import last_level, over_looks
-from voxmix.metrics.verdict import judge
+from voxmix.stats.matched import Look, last_level, matched_difference, over_looks
+from voxmix.stats.paired import judge
 
 
 def arms(effect, seeds=4, patients=20, run_sd=0.002, seed_sd=0.04):

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.weightstats import ttost_ind
 
-from voxmix.metrics.paired import paired_difference, signed_rank
-from voxmix.metrics.verdict import judge
+from voxmix.stats.paired import judge, paired_difference, signed_rank
 
 
 def arms(effect, seeds=(4, 4), patients=20, run_sd=0.002):

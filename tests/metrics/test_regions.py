@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from voxmix.data.volume import Volume
-from voxmix.metrics.regions import score_regions
+from voxmix.image.volume import Volume
+from voxmix.metrics.case import score_regions
 
 REGIONS = {"whole": [1, 2, 3], "core": [2, 3], "enhancing": [2]}
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from voxmix.data.volume import Volume
-from voxmix.metrics.tubular import score_shared_slices
+from voxmix.image.volume import Volume
+from voxmix.metrics.case import score_shared_slices
 
 AFFINE = np.diag([1.0, 1.5, 3.0, 1.0])
 

@@ -3,11 +3,12 @@ import torch
 from torch.nn import functional as F
 
 from voxmix.nets import MIXERS, MixerUNet, Site
-from voxmix.nets.attention import WindowAttention
-from voxmix.nets.kernels import attention, convolution, pieces, winograd
-from voxmix.nets.kernels.convolution_training import convolve_for_training
-from voxmix.nets.kernels.pooling import maximum_slabs, mean_slabs
+from voxmix.nets.kernels import attention, convolution, pieces
+from voxmix.nets.kernels import convolution as winograd
+from voxmix.nets.kernels.convolution import convolve_for_training
+from voxmix.nets.kernels.pieces import maximum_slabs, mean_slabs
 from voxmix.nets.layers import Conv, Expand
+from voxmix.nets.mixer.attention import WindowAttention
 
 SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 2}
 

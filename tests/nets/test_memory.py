@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from voxmix.nets import BaselineUNet, MixerUNet
 from voxmix.nets.memory import step_memory
-from voxmix.train import DeepSupervision, DiceCrossEntropy
+from voxmix.training.losses import DeepSupervision, DiceCrossEntropy
 
 SHAPE = (2, 1, 16, 32, 32)
 SMALL = {"embed_width": 32, "width": 32, "heads": 2, "stages": 2, "depth": 1}

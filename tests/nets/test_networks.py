@@ -6,9 +6,9 @@ from monai.networks.nets import DynUNet
 
 from voxmix.errors import VoxmixError
 from voxmix.nets import MIXERS, BaselineUNet, MixerUNet, Site
-from voxmix.nets.attention import WindowAttention, relative_index
 from voxmix.nets.layers import DropPath, Expand
-from voxmix.nets.position import ReferenceSinusoid, SinusoidPosition
+from voxmix.nets.mixer.attention import WindowAttention, relative_index
+from voxmix.nets.mixer.blocks import ReferenceSinusoid, SinusoidPosition
 
 SMALL = {"embed_width": 8, "width": 8, "heads": 2}
 

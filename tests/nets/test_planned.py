@@ -3,8 +3,8 @@ import torch
 
 from voxmix.errors import VoxmixError
 from voxmix.nets import PlannedUNet
-from voxmix.nets.topology import topology
-from voxmix.train.transfer import freeze_encoder
+from voxmix.nets.unets.topology import topology
+from voxmix.training.transfer import freeze_encoder
 
 STRIDES, KERNELS = topology([3, 1, 1], [16, 32, 32])
 both = pytest.mark.parametrize("residual", [False, True])

@@ -9,11 +9,11 @@ from monai.networks import nets
 from helpers import blobs
 from voxmix.nets import published
 from voxmix.nets.cost import count_parameters
-from voxmix.nets.published.deformable import DeformableAttention
+from voxmix.nets.published.cotr import DeformableAttention
 from voxmix.nets.published.parts import InstanceNorm
-from voxmix.settings.networks import NETWORKS
-from voxmix.train import DeepSupervision, DiceCrossEntropy
-from voxmix.train.prior import lean_to_background
+from voxmix.training.initial_weights import lean_to_background
+from voxmix.training.losses import DeepSupervision, DiceCrossEntropy
+from voxmix.zoo.networks import NETWORKS
 
 TINY = {
     "unetr": {"width": 4, "embed_width": 16, "heads": 2, "patch_size": (16, 16, 16)},

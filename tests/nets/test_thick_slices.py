@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from voxmix.errors import VoxmixError
 from voxmix.nets import MixerUNet, Site, unet
-from voxmix.nets.attention import WindowAttention
+from voxmix.nets.mixer.attention import WindowAttention
 
 FLAT = {"strides": [[1, 1, 1], [1, 2, 2], [1, 2, 2]], "kernels": [[1, 3, 3]] * 3}
 MIXED = {"strides": [[1, 1, 1], [1, 2, 2], [2, 2, 2]], "kernels": [[1, 3, 3], [3, 3, 3], [3, 3, 3]]}

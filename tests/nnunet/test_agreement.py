@@ -8,11 +8,11 @@ from scipy import ndimage
 
 import voxmix
 from helpers import ORIENTATIONS, load, make_plan, predict, record, turned
-from voxmix.data.prepare import prepare_image
-from voxmix.data.volume import Volume
-from voxmix.infer import SlidingWindows
-from voxmix.infer.logits import as_probabilities_, by_class, logits_in, mixed, restore_from_logits
+from voxmix.image.volume import Volume
+from voxmix.inference.logits import as_probabilities_, by_class, logits_in, mixed, restore_from_logits
+from voxmix.inference.windows import SlidingWindows
 from voxmix.nnunet.importing import import_nnunet
+from voxmix.transforms.prepare import prepare_image
 
 PLAIN, REGIONS, SLICES = "Dataset011_Plain", "Dataset012_ResEnc", "Dataset013_Slices"
 RULES = {"masked": [False], "order": 3, "order_z": 0, "separate_z": None}

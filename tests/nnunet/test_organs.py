@@ -11,8 +11,9 @@ from exports import write_scan
 from helpers import load, make_plan, predict, turned
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.infer import Search, SlidingWindows
-from voxmix.infer.focus import Focus, narrowed
+from voxmix.inference.focus import Focus, narrowed
+from voxmix.inference.search import Search
+from voxmix.inference.windows import SlidingWindows
 from voxmix.nnunet.importing import import_nnunet
 
 PLAIN = "Dataset011_Plain"

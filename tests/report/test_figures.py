@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from voxmix.data.volume import Volume
-from voxmix.report.curve import draw_learning_curve
-from voxmix.report.overlay import display_window, overlay_figure
-from voxmix.report.spread import distance_scale, fraction_scale
+from voxmix.image.volume import Volume
+from voxmix.report.curves import draw_learning_curve
+from voxmix.report.overlay import overlay_figure
+from voxmix.report.score_page import distance_scale, fraction_scale
+from voxmix.report.slices import display_window
 
 
 @pytest.mark.parametrize("axes", ["RAS", "LPS", "IAL"])

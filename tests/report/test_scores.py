@@ -4,11 +4,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from voxmix.data.io import write_volume
-from voxmix.data.volume import Volume
 from voxmix.errors import VoxmixError
+from voxmix.image.io import write_volume
+from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
-from voxmix.scoring.output import CaseFiles, check_output_folder, write_scores
+from voxmix.scoring.output import check_output_folder, write_scores
+from voxmix.scoring.scored import CaseFiles
 
 
 class Page(HTMLParser):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from helpers import ORIENTATIONS, turned
-from voxmix.data.volume import Volume
+from voxmix.image.volume import Volume
 from voxmix.report.slices import SlicePictures
 
 

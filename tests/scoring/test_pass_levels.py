@@ -3,8 +3,7 @@ import pytest
 
 from voxmix.errors import VoxmixError
 from voxmix.metrics.dvh import STANDARD, dose_measure
-from voxmix.metrics.levels import check_levels, contour_results
-from voxmix.scoring.pass_levels import PassLevels
+from voxmix.metrics.pass_levels import PassLevels, check_levels, contour_results
 
 
 def read(tmp_path, text):

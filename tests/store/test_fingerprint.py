@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from helpers import BUNDLES, NARROW, predict, record, rows, same_weights, stopped_at_first_checkpoint, train
+from voxmix.bundle import catalog
 from voxmix.errors import VoxmixError
-from voxmix.store import catalog, code
+from voxmix.store import own_code as code
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
 from voxmix.study.spec import read_study

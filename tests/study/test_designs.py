@@ -13,10 +13,9 @@ from studies import SMALL, plan, write
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.study import slurm
-from voxmix.study.design import outlook
-from voxmix.study.running import run_study
-from voxmix.study.train_and_test import work
+from voxmix.study import runners as slurm
+from voxmix.study.running import outlook, run_study
+from voxmix.study.worker import work
 
 SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.01}
 
@@ -90,7 +89,7 @@ def test_only_open_comparisons_get_more_seeds_on_slurm_too(sites, tmp_path, caps
 
     monkeypatch.setattr(slurm.Slurm, "_submit", submit)
     monkeypatch.setattr(slurm, "_queue", set)
-    monkeypatch.setattr(slurm, "POLL_SECONDS", 0)
+    monkeypatch.setattr(slurm, "SLURM_POLL_SECONDS", 0)
     monkeypatch.setattr(slurm.shutil, "which", str)
     arms = {
         "conv": None,

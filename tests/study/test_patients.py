@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from voxmix.data.cases import Case
-from voxmix.data.split import assign_folds
+from voxmix.dataset.cases import Case
+from voxmix.dataset.split import assign_folds
 from voxmix.errors import VoxmixError
 from voxmix.study.entries import Entry
 from voxmix.study.patients import Patients

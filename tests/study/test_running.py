@@ -15,11 +15,11 @@ from helpers import BUNDLES, blobs, make_dataset, record, rows, train
 from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.files import read_json, write_json
 from voxmix.study.matrix import Matrix
+from voxmix.study.runners import read_options
 from voxmix.study.running import run_study
-from voxmix.study.slurm import read_options
 from voxmix.study.spec import read_study
+from voxmix.util.files import read_json, write_json
 
 OWN = """
 import hashlib, os

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import voxmix.bundle.training  # noqa: F401
+import voxmix.training.run  # noqa: F401
 from helpers import train
 
 data, out, steps = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])

@@ -9,7 +9,7 @@ from monai.bundle import ConfigWorkflow
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from helpers import BUNDLES, TINY
-from voxmix import ranks
+from voxmix.util import ranks
 
 BUNDLE_SETTINGS = {"transformer": {}, "swin_unetr_pretrain": {"encoder": "transformer", "skips": False}}
 

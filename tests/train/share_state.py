@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from voxmix import ranks
+from voxmix.util import ranks
 
 
 def checkpoint():

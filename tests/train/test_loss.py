@@ -2,8 +2,7 @@ import pytest
 import torch
 from monai.losses import DiceCELoss
 
-from voxmix.train import DeepSupervision, DiceCrossEntropy
-from voxmix.train.loss import PartialLabels
+from voxmix.training.losses import DeepSupervision, DiceCrossEntropy, PartialLabels
 
 
 @pytest.fixture

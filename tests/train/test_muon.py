@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from voxmix.train.muon import Muon, orthogonalised
+from voxmix.training.step import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(16, 144), (48, 12)])

@@ -9,12 +9,12 @@ import torch
 
 from helpers import blobs, save
 from nnunet_probe import PROBES, probe
-from voxmix.data.cases import Case, find_cases
-from voxmix.data.plan import make_plan
-from voxmix.data.survey import Survey, Surveyor
+from voxmix.dataset.cases import Case, find_cases
+from voxmix.dataset.survey import Survey, Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.nets import PlannedUNet
-from voxmix.train.nnunet_plan import plan_like_nnunet
+from voxmix.planning.nnunet_plan import plan_like_nnunet
+from voxmix.transforms.plan import make_plan
 
 PARITY = json.loads(Path(__file__).with_name("nnunet_parity.json").read_text())
 MADE_UP = [name for name in PARITY if "scans" in PARITY[name]]

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from voxmix.bundle.encoders import ENCODERS, build_encoder
-from voxmix.data.views import CropInsided, CutOutd, TwoTurnedViewsd
 from voxmix.nets.pretext import Answers, PretextNetwork
-from voxmix.train.pretext import PretextLoss, Truth, contrastive_loss
+from voxmix.planning.encoders import ENCODERS, build_encoder
+from voxmix.training.pretext import CropInsided, CutOutd, PretextLoss, Truth, TwoTurnedViewsd, contrastive_loss
 
 
 def test_each_loss_has_its_closed_form():

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import BUNDLES, TINY, flags, python, record, train
 from voxmix.errors import VoxmixError
-from voxmix.train import schedule
+from voxmix.training import schedule
 
 
 def workflow(name, **settings):

@@ -12,9 +12,10 @@ from ignite.engine import Events
 
 from helpers import blobs, python, record, same_weights, save, train, weights
 from voxmix.errors import VoxmixError
-from voxmix.store import run_folder as folder
-from voxmix.train import PatchMonitor, history
-from voxmix.train.failures import plain_failures
+from voxmix.training import history
+from voxmix.training import run_folder as folder
+from voxmix.training.checkpoint import plain_failures
+from voxmix.training.history import PatchMonitor
 
 LAST = Path("checkpoints", "last.pt")
 

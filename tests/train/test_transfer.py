@@ -4,7 +4,7 @@ import torch
 from helpers import evaluate, make_dataset, make_plan, record, train, weights
 from voxmix.errors import VoxmixError
 from voxmix.nets import BaselineUNet, MixerUNet
-from voxmix.train.transfer import transfer_weights
+from voxmix.training.transfer import transfer_weights
 
 SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 3, "token_size": (2, 2, 2), "patch_size": (32, 32, 32)}
 

@@ -11,13 +11,13 @@ import torch
 from monai.bundle import ComponentLocator, ConfigComponent
 
 from .. import __version__
-from ..console import say
 from ..errors import VoxmixError, shorten_tracebacks, some, unknown
-from ..files import read_json
-from ..settings.source import CONFIG_FORMAT, Config, RunConfig, current, is_dynamic, needed, references, walk
-from ..settings.table import ADDED, ARCHITECTURE, SPECIAL, Table
-from ..store.catalog import PACKAGE, blank_config
 from ..store.departures import TRACKING_IDS
+from ..util.console import say
+from ..util.files import read_json
+from .catalog import PACKAGE, blank_config
+from .config import CONFIG_FORMAT, Config, RunConfig, current, is_dynamic, needed, references, walk
+from .table import ADDED, ARCHITECTURE, SPECIAL, Table
 
 _FROM_MONAI = ("imports", "finalize", *TRACKING_IDS)
 

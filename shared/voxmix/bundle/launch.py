@@ -12,10 +12,10 @@ from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
 from ..errors import VoxmixError, out_of_memory, root_cause, some, unknown, user_error
-from ..files import read_json, read_yaml
-from ..settings.source import RunConfig
-from ..settings.table import SETTINGS
-from ..store.catalog import find_bundle
+from ..util.files import read_json, read_yaml
+from .catalog import find_bundle
+from .config import RunConfig
+from .table import SETTINGS
 
 _CONFIGS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}
 

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..data.tasks import TASKS
+from ..dataset.tasks import TASKS
 from ..errors import VoxmixError, unknown
-from ..settings.parsing import path
-from ..settings.row import Setting
-from ..settings.source import RunConfig, as_json, from_preset, is_dynamic, part, references, walk
-from ..settings.table import (
+from ..store.record import Record, read_record
+from .catalog import WEIGHTS, find_trained
+from .config import RunConfig, as_json, from_preset, is_dynamic, part, references, walk
+from .readers import path
+from .table import (
     ADDED,
     ARCHITECTURE,
     INHERITED,
@@ -20,11 +21,10 @@ from ..settings.table import (
     SETTINGS,
     SINCE_0_2,
     SPECIAL,
+    Setting,
     Table,
     read_settings,
 )
-from ..store.catalog import WEIGHTS, find_trained
-from ..store.record import Record, read_record
 
 __all__ = ["ADDED", "ARCHITECTURE", "INHERITED", "PREDICTION", "PRESET", "RECIPE", "RUN", "SETTINGS", "SINCE_0_2"]
 __all__ += ["SPECIAL", "Setting", "Settings"]
@@ -100,7 +100,7 @@ class Settings(Table):
 
     def _fit_to_data(self) -> None:
         """The config's cases and device need the settings, so they get them as they are until now."""
-        from .auto import choose  # it needs the cohort, which needs this class
+        from ..planning.auto import choose
 
         self._publish(self.names, settings=self)
         if not (choices := choose(self)):

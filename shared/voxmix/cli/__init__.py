@@ -7,10 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..console import invoked
 from ..errors import root_cause, user_error
-from ..files import tidy_on_sigterm
-from ..startup import import_monai
+from ..util.console import invoked
+from ..util.files import tidy_on_sigterm
 
 COMMANDS = (
     *("list", "import-dicom", "import-nnunet", "check", "train", "calibrate", "predict", "evaluate", "score"),
@@ -52,8 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
         with tidy_on_sigterm(), invoked(sys.argv[1:] if argv is None else argv):
-            if arguments.run.__module__.endswith((".predict", ".evaluate")):
-                import_monai()
             return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

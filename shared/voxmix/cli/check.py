@@ -26,11 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..data.cases import find_cases
-    from ..data.check import check_dataset
-    from ..data.findings import describe
-    from ..data.given_split import check_splits
-    from ..data.survey import Surveyor
+    from ..dataset.cases import describe, find_cases
+    from ..dataset.check import check_dataset
+    from ..dataset.split import check_splits
+    from ..dataset.survey import Surveyor
 
     dataset = find_cases(arguments.data)
     findings = check_dataset(dataset, surveyor := Surveyor(arguments.repair))

@@ -12,7 +12,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from ..settings.parsing import flag
+from ..bundle.readers import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,15 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..bundle.catalog import find_bundle
     from ..bundle.launch import run_bundle
-    from ..console import say
-    from ..data.phantoms import write_phantoms
-    from ..metrics.summary import summary_table
-    from ..ranks import cores
+    from ..dataset.phantoms import write_phantoms
+    from ..metrics.table import summary_table
     from ..scoring.folders import score_folders
-    from ..store.catalog import find_bundle
     from ..study.running import run_study
     from ..study.spec import shipped_studies
+    from ..util.console import say
+    from ..util.ranks import cores
 
     out, bundle, cases = arguments.out, find_bundle(arguments.bundle), arguments.cases
     say("1/5  Generating synthetic pelvic CTs of three clinics")

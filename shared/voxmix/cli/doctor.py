@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = parse_overrides(arguments.overrides)
-    from ..bundle.doctor import examine
+    from ..training.doctor import examine
 
     grades = []
     for grade, text in examine(arguments.bundle, arguments.data, arguments.device, arguments.seconds, settings):

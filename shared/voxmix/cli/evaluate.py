@@ -9,8 +9,8 @@ example:
 import argparse
 from pathlib import Path
 
-from ..settings.parsing import literal
-from ..settings.table import PREDICTION
+from ..bundle.readers import literal
+from ..bundle.table import PREDICTION
 from .overrides import add_overrides, parse_overrides
 from .scoring_flags import add_extras
 

@@ -13,8 +13,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..console import say
 from ..errors import VoxmixError
+from ..util.console import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _list(arguments: argparse.Namespace) -> list[str]:
     from ..dicom.importing import take_inventory
     from ..dicom.ledger import DRAFT
-    from ..dicom.standard import standard_organ
+    from ..dicom.organs import standard_organ
 
     draft = arguments.data / DRAFT
     existed = draft.exists()

@@ -12,8 +12,8 @@ examples:
 import argparse
 from pathlib import Path
 
+from ..bundle.readers import flag
 from ..errors import some
-from ..settings.parsing import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

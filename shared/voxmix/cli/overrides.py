@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..bundle.readers import literal
+from ..bundle.table import PATHS, SETTINGS
 from ..errors import VoxmixError
-from ..settings.parsing import literal
-from ..settings.table import PATHS, SETTINGS
 
 
 def add_overrides(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..settings.parsing import flag
+from ..bundle.readers import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..store.catalog import find_bundle
+    from ..bundle.catalog import find_bundle
     from ..store.pack import pack
 
     checksum = pack(find_bundle(arguments.bundle), arguments.archive, overwrite=bool(arguments.overwrite))

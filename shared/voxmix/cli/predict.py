@@ -16,9 +16,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..settings.parsing import flag, literal
-from ..settings.table import INHERITED, OUTPUT
-from ..store.status import read_status, watched
+from ..bundle.readers import flag, literal
+from ..bundle.table import INHERITED, OUTPUT
+from ..inference.status import read_status, watched
 from .overrides import add_overrides, parse_overrides
 
 #: The exit status that ``--strict`` gives a run without failures, by its state. 1 is a failure, and 2 a wrong command.

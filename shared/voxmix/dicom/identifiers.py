@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..console import say
-from ..data.table import write_csv
 from ..errors import VoxmixError
+from ..util.console import say
+from ..util.csv_files import write_csv
 from .export import IDENTIFIERS, Export
 from .files import case_name, file_code
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..console import progress, say
-from ..data.io import geometry_warnings, read_mask, write_volume
-from ..data.volume import Volume
 from ..errors import VoxmixError, some
-from ..files import check_writable, clear_partial, digest, file_digest, write_json, write_text
+from ..image.io import geometry_warnings, read_mask, write_volume
+from ..image.volume import Volume
+from ..util.console import progress, say
+from ..util.files import check_writable, clear_partial, digest, file_digest, write_json, write_text
 from .export import Export, LabelFile, read_export
 from .files import named
 from .identifiers import identifiers_beside, refuse_reused_uids, write_identifiers

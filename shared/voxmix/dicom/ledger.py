@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..console import say
-from ..data.cases import UNFINISHED
-from ..data.description import plain
-from ..data.table import read_case_table, write_csv
+from ..dataset.cases import UNFINISHED
 from ..errors import VoxmixError, some
-from ..files import check_writable, read_json, write_json, write_text
+from ..util.console import say
+from ..util.csv_files import read_case_table, write_csv
+from ..util.files import check_writable, read_json, write_json, write_text
+from ..util.names import plain
 from .organs import Organ
 
 DRAFT, LEDGER = "organs.yaml", "import.json"

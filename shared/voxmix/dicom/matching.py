@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..data.volume import Volume
 from ..errors import VoxmixError, some
+from ..image.volume import Volume
 from .export import LabelFile
 from .files import named
 from .organs import Organ

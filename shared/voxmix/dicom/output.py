@@ -11,17 +11,16 @@ from pydicom import Dataset, uid
 from pydicom.charset import python_encoding
 
 from .. import __version__
-from ..data.stamp import STAMP_FORMAT, in_the_way
-from ..data.volume import Volume
 from ..errors import VoxmixError
-from ..files import atomic
+from ..image.stamp import STAMP_FORMAT, in_the_way
+from ..image.volume import Volume
+from ..util.files import atomic
 from .files import named
+from .organs import appearances
 from .reading import parsing, read_header, text
 from .rtstruct import build_rtstruct
 from .seg import build_seg
-from .series import Series
-from .standard import appearances
-from .steps import plane_of_each_slice
+from .series import Series, plane_of_each_slice
 
 _BUILDERS = {"rtstruct": build_rtstruct, "seg": build_seg}
 _ALWAYS_COPIED = (

@@ -16,10 +16,9 @@ from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.pixels import get_decoder
 
-from ..data.io import MAX_VOXELS
 from ..errors import VoxmixError
-from .archive import MAX_FILE_BYTES
-from .files import named
+from ..image.formats import MAX_VOXELS
+from .files import MAX_FILE_BYTES, named
 
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _SYNTAX_BY_ENCODING = {

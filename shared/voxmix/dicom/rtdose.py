@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.dose import Dose
-from ..data.volume import Volume
 from ..errors import VoxmixError
+from ..image.dose import Dose
+from ..image.volume import Volume
 from .files import named
 from .images import Slice
 from .reading import damaged, given_uid, numbers, parsing, pixels, read_header, read_whole, text

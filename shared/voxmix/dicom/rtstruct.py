@@ -15,15 +15,13 @@ from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 from pydicom.tag import Tag
 
-from ..data.volume import Volume, bounding_box
 from ..errors import VoxmixError
-from .contours import inside_runs, outlines
+from ..image.volume import Volume, bounding_box
+from .contours import inside_runs, outlines, united_runs
 from .files import named
-from .nesting import united_runs
+from .organs import Appearance
 from .reading import damaged, nested, parsing, read_whole, text
-from .series import LPS_TO_RAS, Series
-from .standard import Appearance
-from .steps import in_slices, slice_heights
+from .series import LPS_TO_RAS, Series, in_slices, slice_heights
 from .structures import OFF_SLICE, Reference, Region, Structure, fit_slices, on_planes, references
 
 _CONTOUR_DATA = Tag("ContourData")

@@ -10,14 +10,13 @@ from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
 
 from .. import __version__
-from ..data.volume import Volume, bounding_box
 from ..errors import VoxmixError
+from ..image.volume import Volume, bounding_box
 from .files import named
 from .images import Slice, frame_header
+from .organs import Appearance
 from .reading import check_size, nested, numbers, parsing, pixels, read_header, read_whole, text
-from .series import LPS_TO_RAS, Series
-from .standard import Appearance
-from .steps import in_slices, slice_heights
+from .series import LPS_TO_RAS, Series, in_slices, slice_heights
 from .structures import OFF_SLICE, Reference, Region, Structure, fit_slices, on_planes, references
 
 _BLANKED = (

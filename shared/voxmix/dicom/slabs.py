@@ -7,14 +7,12 @@ from functools import partial
 import numpy as np
 from nibabel.affines import apply_affine
 
-from ..data.dose import MOST_SAMPLES, Dose, Samples, Shape, scatter
-from ..data.volume import Volume
 from ..errors import VoxmixError
-from .contours import inside_runs
+from ..image.dose import MOST_SAMPLES, Dose, Samples, Shape, scatter
+from ..image.volume import Volume
+from .contours import inside_runs, united_runs
 from .files import named
-from .nesting import united_runs
-from .series import LPS_TO_RAS
-from .steps import runs_of, slice_heights
+from .series import LPS_TO_RAS, runs_of, slice_heights
 from .structures import OFF_SLICE, Structure
 
 #: In mm: contours this close lie in one plane, and a hole may reach this far past its wall.

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from ..data.volume import Box, Volume
+from ..image.volume import Box, Volume
 from .reading import text
-from .steps import UnevenGrid, slice_of_each_plane
+from .series import UnevenGrid, slice_of_each_plane
 
 #: How far off a slice a contour or a frame may lie, and how far apart two on one slice, as shares of the step.
 OFF_SLICE, WITHIN_SLICE = 0.35, 0.1

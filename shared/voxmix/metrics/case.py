@@ -1,4 +1,4 @@
-"""The scores of one case, organ by organ, in millimetres on the scan's own grid."""
+"""The scores of one case, by organ or by region, in millimetres on the scan's own grid."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from ..data.volume import Box, Volume, bounding_box, union
+from ..dataset.description import Regions, own_values
 from ..errors import VoxmixError
-from .measures import Pair
+from ..image.volume import Box, Volume, bounding_box, union
+from .measures import Pair, shared_dice, shared_hd95
 from .table import METRICS, OrganScore, Status
 
 
@@ -84,3 +85,65 @@ def score_case(
 def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
     worst = {} if both else {"overlap": 0.0, "distance": pair.diagonal_mm}
     return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}
+
+
+def score_regions(
+    case: str,
+    prediction: Volume,
+    reference: Volume,
+    regions: Regions,
+    *,
+    tolerance_mm: float = 2.0,
+    not_contoured: Collection[int] = (),
+    organ_tolerances: Mapping[int, float] | None = None,
+    diagonal_mm: float | None = None,
+) -> list[OrganScore]:
+    """Score each of ``regions`` as one organ, on two 3D label maps that share a grid.
+
+    A region's entry of ``own_values`` is its ``label``, and its key in ``organ_tolerances``. A region counts as not
+    contoured if any of its label values is in ``not_contoured``.
+    """
+    scores = []
+    for label, (name, members) in zip(own_values(regions), regions.items(), strict=True):
+        predicted, drawn = (
+            Volume(np.isin(side.array, members).view(np.uint8), side.affine) for side in (prediction, reference)
+        )
+        [score] = score_case(
+            case,
+            predicted,
+            drawn,
+            {1: name},
+            tolerance_mm=(organ_tolerances or {}).get(label, tolerance_mm),
+            not_contoured=[1] if any(value in not_contoured for value in members) else [],
+            diagonal_mm=diagonal_mm,
+        )
+        scores.append(replace(score, label=label))
+    return scores
+
+
+#: Each score's name, and the metric whose unit and margin it shares.
+SHARED_SLICES = {
+    "shared_dice": ("Dice on shared slices", "dice"),
+    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
+    "length_error_mm": ("length error", "hd95_mm"),
+}
+
+
+def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> dict[str, float | None]:
+    """Score ``label`` on the axial slices in which both label maps have it. The maps are 3D and share a grid.
+
+    Returns:
+        ``shared_dice`` and ``shared_hd95_mm`` on those slices, or 0 and the scan's diagonal if there is none; and
+        ``length_error_mm``, the thickness of all slices in which only one map has it, so that a surplus at one end
+        does not cancel a lack at the other. All are ``None`` if neither map has the label.
+    """
+    prediction, reference = prediction.oriented("SAR"), reference.oriented("SAR")
+    if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
+        raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
+    predicted, drawn = prediction.array == label, reference.array == label
+    if (box := bounding_box(predicted | drawn)) is None:
+        return dict.fromkeys(SHARED_SLICES)
+    diagonal = float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
+    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal)
+    length = int(np.logical_xor(*pair.slices).sum()) * reference.spacing[0]
+    return {"shared_dice": shared_dice(pair), "shared_hd95_mm": shared_hd95(pair), "length_error_mm": length}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..data.dose import Dose, Shape
 from ..errors import VoxmixError
+from ..image.dose import Dose, Shape
 
 #: The name under which the reference stands among the sets of contours.
 REFERENCE = "reference"

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..data.volume import Volume, reorient
+from ..image.volume import Volume, reorient
 from . import surface
 
 

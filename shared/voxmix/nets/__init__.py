@@ -1,12 +1,12 @@
 """The networks. Nothing here knows of files."""
 
 from .ablation import remove_modules
-from .baseline import BaselineUNet
-from .layouts import unet
-from .mixer_unet import MixerUNet
-from .mixers import MIXERS, Site
-from .planned import PlannedUNet
-from .reference import import_reference_weights
+from .layers import Site
+from .mixer.mixers import MIXERS
+from .mixer.network import MixerUNet
+from .mixer.reference import import_reference_weights
+from .unets import unet
+from .unets.nnunet import BaselineUNet, PlannedUNet
 
 __all__ = [
     "MIXERS",

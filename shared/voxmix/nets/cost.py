@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from .cuda import tuned
+from .hardware import tuned
 
 
 def count_parameters(network: nn.Module) -> int:

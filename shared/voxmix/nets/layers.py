@@ -1,19 +1,48 @@
-"""Small layers on channels-last tokens, (batch, depth, height, width, channels).
+"""What the networks share: small layers on channels-last tokens, (batch, depth, height, width, channels).
 
 Layer norm and linear maps want the channels last, and the convolution kernels read that layout without a copy.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .kernels.convolution import convolved_slabs, output_shape
-from .kernels.convolution_training import convolve_for_training
-from .kernels.dispatch import eager_cpu
-from .kernels.pieces import join
-from .kernels.winograd import is_same_size
+from ..errors import VoxmixError
+from .kernels.convolution import convolve_for_training, convolved_slabs, is_same_size, output_shape
+from .kernels.pieces import eager_cpu, join
+
+
+def as_switch(name: str, value: bool | str) -> bool:
+    """MONAI's command line hands "false" over as text, which Python would take for true."""
+    if str(value).lower() not in ("true", "false"):
+        raise VoxmixError(f"{name} is '{value}'. Write True or False.")
+    return str(value).lower() == "true"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One block's settings. Every mixer is built from this alone and uses what concerns it.
+
+    Attributes:
+        channels: the width of the tokens.
+        heads: the number of attention heads.
+        window: the side of an attention window, already shrunk to the stage's grid.
+        shifted: whether this is one of the alternate blocks whose windows are shifted.
+        relative_bias: whether position is encoded by a relative bias.
+        norm: whether layer norms are built.
+        flat: whether the slices are too thick to be neighbours here, so that each is mixed by itself.
+    """
+
+    channels: int
+    heads: int = 1
+    window: int = 4
+    shifted: bool = False
+    relative_bias: bool = False
+    norm: bool = True
+    flat: bool = False
 
 
 def norm_layer(channels: int, enabled: bool) -> nn.Module:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .kernels.dispatch import meta_as_cpu
+from .kernels.pieces import meta_as_cpu
 from .outputs import Outputs, heads
 
 aten = torch.ops.aten

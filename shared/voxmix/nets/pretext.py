@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .layers import as_switch
 from .published.parts import InstanceNorm, resized
-from .switch import as_switch
 
 TURNS = 4
 

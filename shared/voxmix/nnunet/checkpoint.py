@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..errors import VoxmixError, some
-from ..nets.planned import PlannedUNet
-from ..weights import load_tensors
+from ..nets.unets.nnunet import PlannedUNet
+from ..util.weights import load_tensors
 
 #: Its log holds NumPy's numbers, under the module names of NumPy 1 or 2.
 _SCALAR = np.float64(0).__reduce__()[0]

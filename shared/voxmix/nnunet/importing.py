@@ -9,27 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..console import progress, say
-from ..data.description import read_description
-from ..data.io import stem
-from ..data.plan import Plan
-from ..data.volume import axis_indices
+from ..dataset.description import read_description
 from ..errors import VoxmixError
+from ..image.io import stem
+from ..image.volume import axis_indices
 from ..nets.cost import count_parameters
-from ..nets.planned import PlannedUNet
-from ..store.imported import check_target, imported_record, write_imported
+from ..nets.unets.nnunet import PlannedUNet
 from ..store.record import Record
+from ..transforms.plan import Plan
+from ..util.console import progress, say
+from .bundle import check_target, imported_record, write_imported
 from .checkpoint import read_checkpoint
-from .plans import (
-    clean_up_steps,
-    configuration_of,
-    network_arguments,
-    plan_of,
-    reader_axes,
-    require_paintable,
-)
-from .results import Results, open_results
-from .training_scans import TrainingScans, read_axes, read_training_scans
+from .plans import clean_up_steps, configuration_of, network_arguments, plan_of, reader_axes, require_paintable
+from .results import Results, TrainingScans, open_results, read_axes, read_training_scans
 
 FINAL = "checkpoint_final.pth"
 

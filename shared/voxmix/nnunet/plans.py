@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.description import Description
-from ..data.like_nnunet import network_axes
-from ..data.plan import Plan
-from ..data.sides import AXES
-from ..data.volume import axis_indices
+from ..dataset.description import Description
+from ..dataset.survey import AXES
 from ..errors import VoxmixError, some
+from ..image.volume import axis_indices
+from ..transforms.plan import Plan
+from ..transforms.prepare import network_axes
 
 Json = Mapping[str, Any]
 

@@ -1,19 +1,23 @@
-"""Finding one model among nnU-Net's results, in a folder or a zip: its plans, its folds and what lies beside them."""
+"""Finding one model among nnU-Net's results, and what the scans that it trained on tell."""
 
 import re
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..console import say
+from ..dataset.scans import find_scans
 from ..errors import VoxmixError, some
-from ..files import read_json
+from ..image.io import read_image
+from ..image.volume import axis_indices
+from ..util.console import progress, say
+from ..util.files import child, read_json
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 #: How deep a file of interest may lie: results/data set/model/fold/validation/summary.json, in one more folder.
@@ -131,3 +135,35 @@ def open_results(source: Path) -> Iterator[Results]:
 def _visible(names: Collection[PurePosixPath]) -> set[PurePosixPath]:
     """Without what macOS adds, and without a path that leads out of the folder."""
     return {name for name in names if not any(re.match(r"[./]|__MACOSX|.:", part) for part in name.parts)}
+
+
+@dataclass(frozen=True)
+class TrainingScans:
+    """The usual ``axes`` of the files, and each case's content hash."""
+
+    axes: str | None = None
+    hashes: dict[str, str] = field(default_factory=dict)
+
+
+def read_axes(given: str) -> str:
+    axes = given.strip().upper().rstrip("+")
+    if not {*axes} <= {*"RLAPSI"} or sorted(axis_indices(axes)) != [0, 1, 2]:
+        raise VoxmixError(
+            f"--axes is '{given}'. It must be the direction in which each of a file's three indices grows, as "
+            "nibabel.aff2axcodes gives it: LPS or RAS, for example."
+        )
+    return axes
+
+
+def read_training_scans(source: Path, channels: int) -> TrainingScans:
+    """``source`` is one scan, a folder of them or a data set."""
+    orders, hashes = Counter[str](), {}
+    found = find_scans(child(source, "imagesTr", "images") or source, channels)
+    for case, paths in progress(found.items(), "reading the training scans"):
+        scan = read_image(paths)
+        orders[scan.axes] += 1
+        hashes[case] = scan.content_hash()
+    if len(orders) > 1:
+        counts = some(f"{count} are {axes}" for axes, count in orders.most_common())
+        say(f"warning: the training scans differ in axis order: {counts}. The model may confuse left and right.")
+    return TrainingScans(orders.most_common(1)[0][0], hashes)

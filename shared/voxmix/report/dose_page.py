@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ..console import columns
 from ..metrics.dvh import DELTA, DMEAN, Differences, DoseMeasure, OrganDose
-from ..metrics.summary import figure
-from .about import About
-from .overlay import organ_colours
-from .page import write_page
+from ..metrics.table import figure
+from ..util.console import columns
+from .page import About, write_page
+from .slices import organ_colours
 
 #: The most plots on a page, and the most organs in one.
 MAX_PLOTS, MAX_CURVES = 30, 10

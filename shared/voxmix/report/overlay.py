@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
-from ..data.io import union_grid
-from ..data.volume import Box, Volume, bounding_box, union
+from ..image.io import union_grid
+from ..image.volume import Box, Volume, bounding_box, union
 from ..metrics.case import organ_boxes
-from .colours import display_window, organ_colours  # noqa: F401  # a released name
+from .slices import display_window
 
 _DARK_EDGE = withStroke(linewidth=2.3, foreground="black", alpha=0.55)  # keeps a line visible on bone
 _MARGIN_MM = 20.0

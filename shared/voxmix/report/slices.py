@@ -1,4 +1,4 @@
-"""Pictures of single slices with their predicted contours, in a millisecond or two each.
+"""The colours of organs, and quick pictures of single slices with their predicted contours.
 
 A picture is the scan's own pixels and the contours' paths, which the browser scales. Importing matplotlib alone would
 take longer than many a prediction.
@@ -6,16 +6,38 @@ take longer than many a prediction.
 
 import base64
 import io
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import contourpy
 import numpy as np
 from PIL import Image
 
-from ..data.volume import Box, Volume, reorient, union
+from ..image.volume import Box, Volume, reorient, union
 from ..metrics.case import organ_boxes
-from .colours import display_window
+
+T = TypeVar("T")
+
+_COLOURS = (
+    *("#ff6b5e", "#f5c518", "#35c5f0", "#5fd35f", "#d083ff", "#ff9d33", "#ff7fc4", "#2fd6b5"),
+    *("#7d96ff", "#b9d932", "#c9925e", "#a9c7d9", "#e0407b", "#2f9e6e", "#f0b9a0"),
+)
+_SOFT_TISSUE_HU = (-160.0, 240.0)
+
+
+def organ_colours(labels: Iterable[T]) -> dict[T, str]:
+    return dict(zip(labels, itertools.cycle(_COLOURS), strict=False))
+
+
+def display_window(image: np.ndarray, near_organs: np.ndarray) -> tuple[float, float]:
+    """Soft tissue for a CT, known by air near −1000 or below and tissue near 0; else the range near the organs."""
+    sample = image[::2, ::2, ::2]
+    if sample.min() < -800 and np.mean((near_organs > _SOFT_TISSUE_HU[0]) & (near_organs < _SOFT_TISSUE_HU[1])) > 0.2:
+        return _SOFT_TISSUE_HU
+    low, high = np.percentile(near_organs, (0.5, 99.5))
+    return float(low), float(high if high > low else low + 1)
+
 
 _MARGIN_MM = 15.0
 #: A picture of more pixels is stored as a JPEG, which would show its blocks in a small one.

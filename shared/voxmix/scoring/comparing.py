@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..console import said_once
-from ..data.names import plain
 from ..errors import VoxmixError, some, unknown
 from ..metrics.dvh import REFERENCE
 from ..report.score_page import Findings
+from ..util.console import said_once
+from ..util.names import plain
 from .extras import Extras
 from .folders import check_request, measure_folders
 from .output import report_sets, warn

@@ -8,14 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..console import progress, say
-from ..data.description import plain
-from ..data.dose import Shape
-from ..data.io import geometry_warnings, on_grid, read_image, read_mask
-from ..data.listing import entries
-from ..data.scans import holds_images
-from ..data.unread import is_dicom
-from ..data.volume import Volume
+from ..dataset.scans import holds_images, is_dicom
 from ..dicom.export import Export, LabelFile, read_files
 from ..dicom.files import dicom_files, named, report_unread
 from ..dicom.identifiers import link_results
@@ -24,7 +17,14 @@ from ..dicom.organs import Organ, draft_organs, read_organs
 from ..dicom.series import Series
 from ..dicom.structures import Region, Structure, label_map
 from ..errors import VoxmixError, some, unknown
-from ..metrics.case import OrganScore, score_case, without_ignored
+from ..image.dose import Shape
+from ..image.io import geometry_warnings, on_grid, read_image, read_mask
+from ..image.volume import Volume
+from ..metrics.case import score_case, without_ignored
+from ..metrics.table import OrganScore
+from ..util.console import progress, say
+from ..util.files import entries
+from ..util.names import plain
 from .extras import Extras
 from .labels import case_column, label_values, not_contoured, tolerances_by_value
 from .output import PREDICTION, report_sets, warn

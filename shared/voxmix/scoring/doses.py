@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..data.dose import Dose, read_dose_image
-from ..data.io import stem
-from ..data.listing import walk
 from ..dicom.files import dicom_files, named, require_libraries
 from ..errors import VoxmixError, some
+from ..image.dose import Dose, read_dose_image
+from ..image.io import stem
 from ..metrics.dvh import OrganDose
+from ..util.files import walk
 
 if TYPE_CHECKING:
-    from ..dicom.contents import LabelFile
+    from ..dicom.export import LabelFile
     from ..dicom.rtdose import DoseFile
 
 #: No course of treatment reaches this in a whole voxel, except next to a brachytherapy source.
@@ -51,7 +51,7 @@ class Doses:
 
     def _survey(self, paths: Sequence[Path], out: Path) -> None:
         require_libraries()
-        from ..dicom.export import read_files  # a dose image needs no DICOM library
+        from ..dicom.export import read_files
         from ..dicom.identifiers import link_results
         from ..dicom.rtdose import DoseFile
 

@@ -6,27 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..console import progress, said_once
-from ..data.description import default_names, read_label_description
-from ..data.dose import Shape
-from ..data.io import read_mask, stem
-from ..data.listing import walk
-from ..data.regions import own_values
+from ..dataset.description import default_names, own_values, read_label_description
 from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError
-from ..files import check_writable
+from ..image.dose import Shape
+from ..image.io import read_mask, stem
 from ..metrics.dvh import DoseMeasure, Histogram, OrganDose
-from ..report.about import describe
 from ..report.dose_page import write_dose_page
+from ..report.page import describe
+from ..util.console import progress, said_once
+from ..util.files import check_writable, walk
 from .extras import Extras
 from .labels import label_values, match_names
-from .out_folder import PAGE, check_output_folder, write_results
-from .output import dose_tables, warn
+from .output import PAGE, check_output_folder, dose_tables, warn, write_results
 from .pairing import labels_by_case, locate_references
 from .scored import mask_shapes, region_members
 
 if TYPE_CHECKING:
-    from ..dicom.contents import LabelFile
+    from ..dicom.export import LabelFile
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def dose_volumes(
         if not holds_dicom(structures):
             raise VoxmixError(f"{structures}: holds no RTSTRUCT, SEG or label map apart from DOSE. Check both paths.")
         require_libraries()
-        from .structure_sets import StructureSets  # label maps need no DICOM library
+        from .structure_sets import StructureSets
 
         found = StructureSets(structures, images, organs, phase, dose, out)
         cases = {case: _Case(partial(found.shapes, case), files) for case, files in found.cases.items()}

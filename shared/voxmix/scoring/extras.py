@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..console import progress
 from ..errors import VoxmixError
 from ..metrics.dvh import DMEAN, REFERENCE, SHOWN, STANDARD, VOLUME, DoseMeasure, Histogram, OrganDose, dose_measures
+from ..metrics.pass_levels import PassLevels
+from ..util.console import progress
 from .doses import Doses
-from .pass_levels import PassLevels
 from .scored import CaseFiles, Scored
 
 

@@ -6,22 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..console import progress, said_once, say
-from ..data.description import default_names, read_label_description
-from ..data.io import stem
-from ..data.listing import walk
-from ..data.numbering import mixed_values
-from ..data.regions import Regions, own_values
-from ..data.unread import passed_over
-from ..data.volume import SHEAR_LIMIT_DEGREES
+from ..dataset.description import Regions, default_names, own_values, read_label_description
+from ..dataset.numbering import mixed_values
+from ..dataset.scans import passed_over
 from ..dicom.files import require_libraries
 from ..errors import VoxmixError, some
-from ..files import check_writable
-from ..metrics.case import OrganScore, check_tolerance, score_case, without_ignored
-from ..metrics.regions import score_regions
+from ..image.io import stem
+from ..image.volume import SHEAR_LIMIT_DEGREES
+from ..metrics.case import check_tolerance, score_case, score_regions, without_ignored
+from ..metrics.table import OrganScore
 from ..report.score_page import Findings
+from ..util.console import progress, said_once, say
+from ..util.files import check_writable, walk
 from .extras import Extras
-from .grids import Placed, place, scan_grid
 from .labels import (
     case_column,
     label_values,
@@ -33,7 +30,7 @@ from .labels import (
 )
 from .output import PREDICTION, check_output_folder, report_sets, warn
 from .pairing import holds_scans, is_dicom_side, labels_by_case, locate_references, pair_cases
-from .scored import Scored
+from .scored import Placed, Scored, place, scan_grid
 
 
 def score_folders(
@@ -130,7 +127,7 @@ def measure_folders(
                 "lack. Give label maps on both sides, or leave --task out."
             )
         require_libraries()
-        from .contours import Comparison  # label maps need no DICOM library
+        from .contours import Comparison
 
         sides = (predictions, found, images or found.images, out, names, organs, prediction_organs)
         return Comparison(*sides, repair, phase, ignore, extras).measure(tolerance_mm, organ_tolerances or {})

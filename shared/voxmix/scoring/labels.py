@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.cases import parse_not_contoured, take_row
-from ..data.description import default_names, numbering_clash, plain
-from ..data.numbering import number_organs
-from ..data.regions import task_regions
-from ..data.table import read_case_table
-from ..data.tasks import REGIONS, read_task
-from ..data.volume import Volume
+from ..dataset.cases import parse_not_contoured, take_row
+from ..dataset.description import default_names, numbering_clash, task_regions
+from ..dataset.numbering import number_organs
+from ..dataset.tasks import REGIONS, read_task
 from ..errors import VoxmixError, some, unknown
+from ..image.volume import Volume
 from ..metrics.case import check_tolerance, organ_boxes
-from .out_folder import is_score_table
+from ..util.csv_files import read_case_table
+from ..util.names import plain
+from .output import is_score_table
 from .scored import CaseFiles
 
 

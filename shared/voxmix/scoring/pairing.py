@@ -6,16 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.case_folders import find_case_folders
-from ..data.cases import file_key, require_finished
-from ..data.description import Description, read_description
-from ..data.io import stem
-from ..data.kits import Kits, case_of, find_kits
-from ..data.listing import child, entries
-from ..data.names import plain
-from ..data.scans import channel_groups, holds_images, list_files
+from ..dataset.case_folders import Kits, case_of, find_case_folders, find_kits
+from ..dataset.cases import file_key, require_finished
+from ..dataset.description import Description, read_description
+from ..dataset.scans import channel_groups, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
+from ..image.io import stem
+from ..util.files import child, entries
+from ..util.names import plain
 from .scored import CaseFiles
 
 _LABELS = re.compile(r"labels(tr|ts|va|val)?", re.I)

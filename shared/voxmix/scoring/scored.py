@@ -1,6 +1,7 @@
-"""One set of predictions with its scores, and the way back to each case's contours for pictures and dose."""
+"""One set of predictions with its scores, and each case's prediction and reference on one grid."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -8,19 +9,67 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..console import say
-from ..data.dose import Shape, voxel_samples
-from ..data.io import on_grid, read_image, read_mask
-from ..data.regions import Regions, own_values
-from ..data.volume import Volume, union
+from ..dataset.description import Regions, own_values
 from ..errors import VoxmixError
+from ..image.dose import Shape, voxel_samples
+from ..image.io import on_grid, read_grid, read_image, read_mask, union_grid
+from ..image.volume import Volume, bounding_box, union
 from ..metrics.case import organ_boxes, without_ignored
 from ..metrics.table import OrganScore
 from ..report.overlay import Members, View
-from .grids import Placed, place, scan_grid
+from ..util.console import say
+
+
+@dataclass(frozen=True)
+class Placed:
+    """
+    Attributes:
+        diagonal_mm: that of the scan or, without one on this grid, of the box round both files.
+        repaired: whether the prediction needed the repair.
+        staggered: whether each file reaches past the other, with no scan to show that both are parts of it.
+    """
+
+    prediction: Volume
+    reference: Volume
+    diagonal_mm: float
+    repaired: bool
+    staggered: bool
+
+
+def scan_grid(images: Sequence[Path]) -> Volume | None:
+    """The grid of a case's scan. The scores do not need it, so a damaged scan is left for its picture to report."""
+    with suppress(VoxmixError):
+        return read_grid(images[0]) if images else None
+    return None
+
+
+def place(
+    prediction: Volume, reference: Volume, scan: Volume | None, paths: tuple[Path, Path], repair: str | None
+) -> Placed:
+    """Extend the reference's grid over both. Either may be cropped or padded; anything more needs the ``repair``."""
+    scan = scan if scan and reference.is_box_of(scan) else None
+    sides = (prediction, reference)
+    # Two boxes of one size in different places are a wrong header, unless something shows that both were cropped.
+    anchored = bool(scan and prediction.is_box_of(scan))
+    free = prediction.is_box_of(reference) or (
+        prediction.offset_in(reference) is not None and (anchored or all(map(_is_tight, sides)))
+    )
+    grid = reference
+    if free or repair == "resample":
+        grid = union_grid(reference, [prediction], paths[0])
+    staggered = free and not anchored and all(sorted(side.shape) != sorted(grid.shape) for side in sides)
+    predicted = prediction.boxed(grid) if free else on_grid(prediction, grid, *paths, repair)
+    whole = scan or (grid if free else reference)
+    diagonal = float(np.linalg.norm(np.multiply(whole.shape, whole.spacing)))
+    return Placed(predicted, reference.boxed(grid), diagonal, not free, staggered)
+
+
+def _is_tight(mask: Volume) -> bool:
+    return bounding_box(mask.array) in (None, tuple(slice(0, side) for side in mask.shape))
+
 
 if TYPE_CHECKING:
-    from ..dicom.contents import LabelFile
+    from ..dicom.export import LabelFile
 
 #: The prediction's organs and the reference's, by label value.
 Shapes = tuple[dict[int, Shape], dict[int, Shape]]

@@ -4,12 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..data.dose import Shape
-from ..data.listing import entries
-from ..data.unread import is_dicom
-from ..data.volume import Volume
-from ..dicom.contents import LabelFile
-from ..dicom.export import read_files
+from ..dataset.scans import is_dicom
+from ..dicom.export import LabelFile, read_files
 from ..dicom.files import case_name, dicom_files, file_code, named, report_unread
 from ..dicom.identifiers import link_results
 from ..dicom.matching import match_organs, structures_on
@@ -17,6 +13,9 @@ from ..dicom.organs import read_organs
 from ..dicom.slabs import contour_shape
 from ..dicom.structures import Structure
 from ..errors import VoxmixError, some
+from ..image.dose import Shape
+from ..image.volume import Volume
+from ..util.files import entries
 from .scored import box_shape
 
 

@@ -4,10 +4,9 @@ import re
 import statistics
 from pathlib import Path
 
-from ..data.plan import Plan
-from ..metrics.summary import SHORT, figure
-from ..metrics.table import HEADLINE
-from ..settings.networks import SEGMENTERS
+from ..metrics.table import HEADLINE, SHORT, figure
+from ..transforms.plan import Plan
+from ..zoo.networks import SEGMENTERS
 from .departures import departed
 from .fingerprint import KEPT
 from .record import UNKNOWN_SCANS, Record

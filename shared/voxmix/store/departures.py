@@ -6,10 +6,10 @@ from typing import Any
 
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS
 
-from ..files import digest
-from ..settings.source import Config, part
-from ..settings.table import MIXING, Table
-from .catalog import blank_config
+from ..bundle.catalog import blank_config
+from ..bundle.config import Config, part
+from ..bundle.table import MIXING, Table
+from ..util.files import digest
 from .legacy import as_first_released, with_requires
 
 DEPARTURE = "the config's "

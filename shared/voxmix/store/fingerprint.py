@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.cases import Case
-from ..data.plan import Plan
-from ..data.survey import Survey
+from ..bundle.catalog import WEIGHTS, blank_config, find_trained
+from ..bundle.config import RunConfig, as_json, needed, part, references
+from ..bundle.table import ADDED, ARCHITECTURE, MIXING, SETTINGS, Affects, Table, affecting
+from ..dataset.cases import Case
+from ..dataset.survey import Survey
 from ..errors import some
-from ..files import digest, file_digest
-from ..settings.row import Affects
-from ..settings.source import RunConfig, as_json, needed, part, references
-from ..settings.table import ADDED, ARCHITECTURE, MIXING, SETTINGS, Table, affecting
-from .catalog import WEIGHTS, blank_config, find_trained
-from .code import code_hashes
+from ..transforms.plan import Plan
+from ..util.files import digest, file_digest
 from .departures import DEPARTURE, departures, same_config, without_observers
 from .legacy import EARLIER_PLAN, as_recorded, earlier_plan
+from .own_code import code_hashes
 
 __all__ = ["blank_config", "differences", "fingerprint", "run_identity", "same_config"]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..data.plan import Plan
-from ..data.survey import Survey
-from ..files import digest
-from ..settings.source import from_preset, needs_package, or_muon
-from ..settings.table import ADDED, SETTINGS, SINCE_0_2
+from ..bundle.config import from_preset, needs_package, or_muon
+from ..bundle.table import ADDED, SETTINGS, SINCE_0_2
+from ..dataset.survey import Survey
+from ..transforms.plan import Plan
+from ..util.files import digest
 
 _PLAN, EARLIER_PLAN = "the plan", "the plan of 0.3"
 #: What those releases left out of a run's identity, or had in it only from 0.2 on.
@@ -24,7 +24,7 @@ _RESPELT = {
     "voxmix.nets.unet": "voxmix.nets.BaselineUNet",
     **{or_muon(name): f"torch.optim.{name}" for name in ("SGD", "AdamW")},
 }
-_GAINED_REGIONS = ("voxmix.train.DiceCrossEntropy", "voxmix.infer.SlidingWindows")
+_GAINED_REGIONS = ("voxmix.training.losses.DiceCrossEntropy", "voxmix.inference.windows.SlidingWindows")
 
 
 def earlier_plan(plan: Plan, surveys: Sequence[Survey]) -> dict[str, str]:
@@ -53,7 +53,10 @@ def as_first_released(part: Any) -> Any:
     """Without the references to later settings that the template has gained. A user's own argument stays."""
     if isinstance(part, list):
         return [as_first_released(one) for one in part if _entry(one, "_disabled_") != "$not @settings.shading"]
-    if _entry(part, "cpu_bfloat16") == "$@settings.cpu_bfloat16" and part.get("_target_") == "voxmix.train.StepInferer":
+    if (
+        _entry(part, "cpu_bfloat16") == "$@settings.cpu_bfloat16"
+        and part.get("_target_") == "voxmix.training.step.StepInferer"
+    ):
         return {"_target_": "SimpleInferer"}
     if not isinstance(part, Mapping):
         return _RESPELT.get(part, part) if isinstance(part, str) else part

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import __version__
-from ..data.plan import Plan
-from ..settings.networks import ISENSEE, NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
-from ..settings.parsing import literal
-from ..settings.variants import Variant
+from ..bundle.readers import literal
+from ..transforms.plan import Plan
+from ..zoo.networks import ISENSEE, NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
+from ..zoo.variants import Variant
 from .record import Record
 
 SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..console import say
+from ..bundle.catalog import CONFIGS, PACKAGE, WEIGHTS
+from ..bundle.config import is_dynamic, walk
 from ..errors import VoxmixError, some
-from ..files import atomic, file_digest, read_json, write_text
-from ..settings.source import is_dynamic, walk
-from .catalog import CONFIGS, PACKAGE, WEIGHTS
-from .folds import other_folds
-from .record import RECORD, read_record
+from ..util.console import say
+from ..util.files import atomic, file_digest, read_json, write_text
+from .record import RECORD, other_folds, read_record
 
 OWN_CODE = "scripts/**/*.py"
 #: Only these are packed. Logs, checkpoints, masks and exports may hold names or local paths.

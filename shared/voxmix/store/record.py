@@ -1,11 +1,18 @@
-"""``models/training.json``: what a trained bundle remembers of its training. It names no case and no path."""
+"""``models/training.json``: what a trained bundle remembers of its training. It names no case and no path.
 
+It is its first fold's bundle with the record of all folds. Its ``inference.json`` names the other folds, which are
+bundles inside it, each with the hash of its weights.
+"""
+
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..bundle.catalog import WEIGHTS
+from ..bundle.config import part
 from ..errors import VoxmixError
-from ..files import read_json, write_json
+from ..util.files import file_digest, read_json, write_json
 
 RECORD = Path("models", "training.json")
 RECORD_FORMAT = 2
@@ -75,3 +82,25 @@ def read_record(bundle: Path) -> Record:
         return Record(**content)
     except TypeError as error:
         raise VoxmixError(f"{path}: is incomplete or altered. Copy or download the bundle again.") from error
+
+
+def fold_name(number: int) -> str:
+    return f"fold_{number}"
+
+
+def listed_folds(bundle: Path) -> dict[str, str]:
+    return part(read_json(bundle / "configs" / "inference.json"), "other_members#folds") or {}
+
+
+def other_folds(bundle: Path, listed: Mapping[str, str] | None = None) -> list[Path]:
+    """The folds that a bundle averages with its own weights. Any other bundle has none."""
+    listed = listed_folds(bundle) if listed is None else listed
+    if list(listed) != [fold_name(number + 1) for number in range(len(listed))]:
+        raise VoxmixError(f"{bundle}: the list of folds in its inference.json is altered. Restore the file.")
+    for name, weights in listed.items():
+        if not (path := bundle / name / WEIGHTS).is_file() or file_digest(path) != weights:
+            raise VoxmixError(
+                f"{path}: is missing, or is not the fold that this ensemble was made of. "
+                "Restore it, or run the same training command again."
+            )
+    return [bundle / name for name in listed]

@@ -13,16 +13,10 @@ import torch
 from torch import nn
 
 from .. import __version__
-from ..errors import VoxmixError
-from ..files import atomic, file_digest, read_json, read_text, write_json, write_text
-from ..infer.locating import save_locator
-from ..nets.locator import Locator
-from ..report.curve import draw_learning_curve
-from ..report.pretext import draw_pretext_curves
-from ..settings.layout import config_text
-from ..settings.parsing import literal
-from ..settings.source import (
+from ..bundle.catalog import LOCATOR, PACKAGE, WEIGHTS, blank_config, shipped
+from ..bundle.config import (
     RunConfig,
+    config_text,
     from_preset,
     is_dynamic,
     needed,
@@ -32,12 +26,17 @@ from ..settings.source import (
     references,
     without_modules,
 )
-from ..settings.table import ARCHITECTURE, INHERITED, RUN, SETTINGS, Table
-from ..weights import save_tensors
+from ..bundle.readers import literal
+from ..bundle.table import ARCHITECTURE, INHERITED, RUN, SETTINGS, Table
+from ..errors import VoxmixError
+from ..inference.locating import save_locator
+from ..nets.locator import Locator
+from ..report.curves import draw_learning_curve, draw_pretext_curves
+from ..util.files import atomic, file_digest, read_json, read_text, write_json, write_text
+from ..util.weights import save_tensors
 from .card import CURVE, model_card
-from .catalog import LOCATOR, PACKAGE, WEIGHTS, blank_config, shipped
-from .code import own_modules
 from .metadata import trained_metadata
+from .own_code import own_modules
 from .pack import OWN_CODE, package_files, shareable_files
 from .record import Record
 
@@ -157,7 +156,7 @@ def _inference_config(config: dict[str, Any], settings: Table, record: Record, l
     ablate = literal(record.architecture.get("ablate", False))
     if isinstance(ablate, list):
         config["network_def"] = without_modules(config["network_def"], ablate)
-    if part(config, "inferer#search#_target_") == "voxmix.infer.Search":
+    if part(config, "inferer#search#_target_") == "voxmix.inference.search.Search":
         config["inferer"]["search"]["expected"] = located
     return _with_referenced(config | dict.fromkeys(config.keys() & {"ablate"}, ablate), ran)
 

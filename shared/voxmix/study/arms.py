@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..bundle.catalog import WEIGHTS, find_bundle, shipped, train_config
+from ..bundle.readers import flag, word
+from ..bundle.table import MIXING, PREDICTION, SETTINGS
 from ..errors import VoxmixError
-from ..settings.networks import PRETRAINER
-from ..settings.parsing import flag, word
-from ..settings.table import MIXING, PREDICTION, SETTINGS
-from ..store.catalog import WEIGHTS, find_bundle, shipped, train_config
+from ..zoo.networks import PRETRAINER
 from .entries import Entry
 
 #: Settings that a study does not take, and why.

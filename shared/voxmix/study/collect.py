@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.evaluation import MASKS
-from ..data.survey import ignored_notes
-from ..report.study.outcome import Cost, Outcome, Run, Subject
-from ..settings.table import MIXING
+from ..bundle.table import MIXING
+from ..dataset.survey import ignored_notes
+from ..inference.evaluation import MASKS
 from ..store.departures import DEPARTURE, departed
 from ..store.fingerprint import KEPT
 from ..store.record import Record, read_record
+from .analysis.outcome import Cost, Outcome, Run, Subject
 from .matrix import Cell, Matrix
 from .task import read_stored
 

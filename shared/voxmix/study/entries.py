@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
+from ..bundle.readers import Reader
 from ..errors import VoxmixError, some
-from ..files import read_text
-from ..settings.parsing import Reader
+from ..util.files import read_text
 
 MAX_CHARACTERS, MAX_VALUES = 100_000, 20_000
 

@@ -9,12 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..console import columns, progress
-from ..data.cache import Cache
-from ..data.prepare import prepare_image, prepare_label
-from ..settings.source import plan_component
-from .local import run_locally
-from .matrix import Matrix, Recipe
+from ..bundle.config import plan_component
+from ..transforms.cache import Cache
+from ..transforms.prepare import prepare_image, prepare_label
+from ..util.console import columns, progress
+from .matrix import Matrix
+from .recipes import Recipe
+from .runners import run_locally
 from .task import Task, read_stored
 
 TRIAL_STEPS, TRIAL_CASES = 12, 2

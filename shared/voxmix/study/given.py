@@ -7,25 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle.cohort import Cohort
-from ..bundle.evaluation import MASKS
-from ..data.cases import Case, item_organs
-from ..data.description import default_names, read_label_description
-from ..data.io import read_mask, write_volume
-from ..data.listing import child, walk
-from ..data.names import plain
-from ..data.plan import Plan
-from ..data.volume import Volume
+from ..bundle.catalog import WEIGHTS
+from ..dataset.cases import Case, item_organs
+from ..dataset.description import default_names, read_label_description
 from ..errors import VoxmixError, some
-from ..files import digest, file_digest
-from ..infer.saving import mask_path
+from ..image.io import read_mask, write_volume
+from ..image.volume import Volume
+from ..inference.evaluation import MASKS
+from ..inference.saving import mask_path
 from ..metrics.case import score_case, without_ignored
-from ..scoring.grids import place, scan_grid
+from ..planning.cohort import Cohort
 from ..scoring.labels import label_values
 from ..scoring.pairing import labels_by_case
-from ..store.catalog import WEIGHTS
-from ..store.code import code_hashes
+from ..scoring.scored import place, scan_grid
+from ..store.own_code import code_hashes
 from ..store.record import read_record
+from ..transforms.plan import Plan
+from ..util.files import child, digest, file_digest, walk
+from ..util.names import plain
 from .arms import Arm
 from .patients import Cases, Patients
 from .task import Task

@@ -8,22 +8,62 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..console import progress
-from ..data.cases import Case
+from ..bundle.catalog import WEIGHTS, train_config
+from ..dataset.cases import Case
 from ..errors import VoxmixError
-from ..files import digest, file_digest
-from ..store.catalog import WEIGHTS, train_config
 from ..store.record import read_record
+from ..util.console import progress
+from ..util.files import digest, file_digest
+from .analysis.outcome import RateTrial
 from .arms import Arm
 from .given import describe_given, scoring_code
-from .keys import fold_seed, test_name
 from .patients import Cases, Split
-from .rates import SET_ASIDE, RateSearch
 from .recipes import Recipe, Recipes
-from .reuse import EarlierRuns, folder_name
+from .reuse import EarlierRuns, fold_seed, folder_name, test_name
 from .sources import Source, Sources
 from .spec import Pretraining, Study
 from .task import Task
+
+#: The share of a scale's patients on which the rates are scored.
+SET_ASIDE = 0.2
+#: An arm, a scale and a fold.
+Place = tuple[str, str, str]
+
+
+class RateSearch:
+    """Every place tries the same rates, for the study's own length of training."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[Place, dict[float, Task]] = {}
+
+    def add(self, place: Place, rate: float, task: Task) -> None:
+        self.tasks.setdefault(place, {})[rate] = task
+
+    def chosen(self) -> dict[Place, float]:
+        """The best rate wherever all have been tried. A run that failed, as one at too high a rate may, has lost."""
+        found = {}
+        for place, tasks in self.tasks.items():
+            scores = {rate: dice for rate, task in tasks.items() if (dice := task.dice) is not None}
+            if scores and all(task.done or task.error for task in tasks.values()):
+                found[place] = max(scores, key=scores.__getitem__)
+        return found
+
+    def trials(self) -> list[RateTrial]:
+        best = self.chosen()
+        return [
+            RateTrial(
+                arm=arm,
+                scale=scale,
+                fold=fold,
+                rate=rate,
+                dice=task.dice,
+                chosen=best.get((arm, scale, fold)) == rate,
+                error=task.error,
+            )
+            for (arm, scale, fold), tasks in self.tasks.items()
+            for rate, task in tasks.items()
+        ]
+
 
 __all__ = ["MAX_RUNS", "Cell", "Matrix", "Recipe", "Source"]
 

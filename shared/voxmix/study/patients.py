@@ -8,12 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.cases import Case
-from ..data.given_split import read_splits
-from ..data.split import Fold, patient_groups
-from ..data.survey import Surveyor
+from ..bundle.readers import number
+from ..dataset.cases import Case
+from ..dataset.split import Fold, patient_groups, read_splits
+from ..dataset.survey import Surveyor
 from ..errors import some
-from ..settings.parsing import number
 from .entries import Entry
 
 #: Cases, by name.

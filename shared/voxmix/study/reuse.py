@@ -1,23 +1,79 @@
-"""Which earlier run stands for the one that a study asks for, going by the fingerprint that each folder holds."""
+"""The names of the runs' folders, and which earlier run stands for the one that a study asks for."""
 
 import re
+import sys
+import sysconfig
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..console import say
+from ..bundle.catalog import shipped, train_config
+from ..bundle.config import part, walk
+from ..bundle.table import RECIPE, SETTINGS, Affects, affecting
+from ..dataset.cases import Case
 from ..errors import VoxmixError, some
-from ..files import digest
-from ..settings.table import RECIPE
-from ..store.code import is_ours
+from ..planning.cohort import Cohort
 from ..store.fingerprint import CODE, changed, in_code, in_request
+from ..store.own_code import is_ours
+from ..store.pack import OWN_CODE
 from ..store.record import RECORD, read_record
-from ..store.run_folder import CHECKPOINTS
-from ..train.checkpoint import LAST
-from .keys import run_name
+from ..training.checkpoint import LAST
+from ..training.run_folder import CHECKPOINTS
+from ..util.console import say
+from ..util.files import digest, file_digest
 from .recipes import Recipe
-from .task import read_stored, write_stored
+from .task import RUN_FORMAT, read_stored, write_stored
+
+_OF_THE_TEST = {name for name, row in SETTINGS.items() if row.affects is Affects.PREDICTION}
+#: These change neither weights nor scores. They count only where an arm sets them, to measure what they cost.
+_FREE = set(affecting(Affects.NOTHING))
+
+
+def run_name(recipe: Recipe, seed: int, weights: str = "", own_files: bool = True) -> str:
+    """``weights`` identifies the pretraining, if there is one. With ``own_files``, it is the name that 0.3 gave."""
+    changes, description = recipe.changes, recipe.data.require().description
+    name = recipe.arm.bundle if recipe.arm.bundle in shipped() else ""
+    free = (_FREE - recipe.arm.changes.keys()) | _OF_THE_TEST
+    deciding = {name: value for name, value in changes.items() if name not in free}
+    if changes.get("search") in ("fast", "located"):  # only then is a locator trained
+        deciding["locator"] = True
+    data = [_fingerprint(recipe.data, case) for case in recipe.cases], description.labels, description.channels
+    files = _own_files(recipe) if own_files else [] if name else [Path(recipe.arm.bundle, "configs", "train.json")]
+    key = digest(RUN_FORMAT, name, deciding, list(map(file_digest, files)), data, seed, weights)
+    return f"{name or 'own'}-{len(recipe.cases)}cases-seed{seed}-{key[:12]}"
+
+
+def fold_seed(seed: int, fold: int) -> int:
+    """Each fold draws its own weights and patches, so that a seed's luck is not counted once for every fold."""
+    return int(digest(seed, fold)[:8], 16) if fold else seed
+
+
+def test_name(recipe: Recipe, cases: Sequence[Case], tubular: Sequence[str]) -> str:
+    scoring = {name: value for name, value in recipe.changes.items() if name in _OF_THE_TEST}
+    return f"test-{digest([(case.name, _fingerprint(recipe.data, case)) for case in cases], scoring, tubular)[:12]}"
+
+
+def _fingerprint(data: Cohort, case: Case) -> list[Any]:
+    survey = data.surveyor(case)
+    geometry = [round(side, 3) for side in survey.spacing]
+    return [survey.scan_hash, survey.label_hash, geometry, case.columns.get("not_contoured", "")]
+
+
+def _own_files(recipe: Recipe) -> list[Path]:
+    """The user's own bundle, and each module or whole package that a ``_target_`` names, unless it is a library."""
+    folder, files, config = Path(recipe.arm.bundle), [], {}
+    if recipe.arm.bundle not in shipped():
+        files, config = [folder / "configs" / "train.json", *sorted(folder.glob(OWN_CODE))], train_config(folder)
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    tops = {str(part(node, "_target_")).partition(".")[0] for node in walk([recipe.changes, config])}
+    for module in filter(None, map(sys.modules.get, sorted(tops - {"voxmix", "monai", "torch", "ignite"}))):
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or libraries[0]]
+        for place in map(Path, places):
+            if not any(map(place.is_relative_to, libraries)):
+                files += sorted(place.rglob("*.py")) if place.is_dir() else [place]
+    return files
+
 
 _FILE = "fingerprint.json"
 _UNRECORDED = "were trained by voxmix 0.3 or earlier, which kept no hash of the code. Settings and data are the same"

@@ -7,19 +7,63 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from scipy import special
 
-from ..console import progress, say
 from ..errors import VoxmixError
-from ..files import check_writable
-from ..report.study.compare import compare_on, seeds_wanted
-from ..report.study.measures import DICE
-from ..report.study.results import MEAN, Results
+from ..report.page import counted
+from ..stats.matched import ENOUGH_FOLDS, last_level
+from ..stats.paired import POWER
+from ..util.console import progress, say
+from ..util.files import check_writable
+from .analysis.compare import compare_on, seeds_wanted
+from .analysis.outcome import DICE
+from .analysis.results import MEAN, Results
 from .collect import collect
-from .design import outlook
-from .local import Workers, find_devices
 from .matrix import Matrix
+from .runners import Workers, find_devices
 from .spec import read_study
 from .task import Task, read_stored, write_stored
+
+#: A study that needs more SDs than this will hardly find a component's effect.
+_HOPELESS = 8
+
+
+def outlook(matrix: Matrix) -> list[str]:
+    """Sentences on the verdicts that the design allows, with a warning where some are out of reach."""
+    analysis, arms = matrix.analysis, matrix.study.arms
+    places = {(cell.arm, cell.scale) for cell in matrix.cells}
+    family = [
+        (arm, other)
+        for arm, other in analysis.pairs
+        for scale in matrix.study.scales
+        if {(arm, scale), (other, scale)} <= places and analysis.is_primary(arm, other, scale)
+    ]
+    if not family:
+        return []
+    level, found = analysis.alpha / len(family), []
+    patients = matrix.patients.count(case for split in matrix.patients.splits for case in split.test)
+    if 2.0 ** (1 - patients) > level:
+        fewest = next(count for count in range(1, 99) if 2.0 ** (1 - count) <= level)
+        found.append(
+            f"warning: with {counted(patients, 'test patient')}, no arm can be shown to be better or worse. "
+            f"A study of {counted(len(family), 'comparison')} needs {fewest}. Test on more patients, or use folds."
+        )
+    if all(arm in arms and arms[arm].given for pair in family for arm in pair):
+        return found
+    if (pairs := len(matrix.study.seeds) * matrix.pairs_per_seed) < 2:
+        return [*found, "warning: one seed without folds can reach no verdict. Write 'seeds: {max: 8}' or 'folds: 5'."]
+    level = last_level(level, [count * matrix.pairs_per_seed for count in analysis.looks])
+    freedom = (matrix.pairs_per_seed if matrix.pairs_per_seed >= ENOUGH_FOLDS else pairs) - 1
+    least = (special.stdtrit(freedom, 1 - level / 2) + special.stdtrit(freedom, POWER)) / pairs**0.5
+    reach = (
+        f"{'up to ' * bool(analysis.looks)}{pairs} runs of each arm, a verdict needs a difference of about "
+        f"{least:,.1f} times the SD of the difference between two paired runs. "
+        f"If that SD is 0.005 Dice, this is {least * 0.005:.2g}; the spread between patients adds to it."
+    )
+    if least > _HOPELESS:
+        return [*found, f"warning: with {reach} Add seeds or folds, or name fewer 'primary' comparisons."]
+    return found or [f"With {reach}"]
+
 
 MARK = ".voxmix-study.json"
 _WRITTEN = ("results.csv", "comparisons.csv", "runs.csv", "report.html", "methods.txt", "tables", "figures")
@@ -51,7 +95,7 @@ def run_study(
     runs = runs or out / "runs"
     _check_folder(out, runs)
     if slurm:
-        from .slurm import Slurm
+        from .runners import Slurm
 
         cluster = Slurm(study.entries.get("slurm"), runs / "slurm")
     matrix = Matrix(study, runs, keep_old, retrain)
@@ -179,7 +223,7 @@ def _ending(task: Task) -> str:
 
 
 def _report(matrix: Matrix, out: Path) -> None:
-    from ..report.study.write import write_study
+    from .report.write import write_study
 
     say("Writing the report")
     print("\n".join([*write_study(out, collect(matrix, out)), f"Report: {out / 'report.html'}"]))

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.cohort import Cohort
+from ..bundle.catalog import find_trained
 from ..bundle.settings import Settings
-from ..bundle.unlabelled import UnlabelledCohort, without_label
-from ..data.cases import Case
-from ..data.check import label_names
-from ..data.given_split import describe_file, split_files
-from ..data.scans import child
+from ..dataset.cases import Case
+from ..dataset.check import label_names
+from ..dataset.split import describe_file, split_files
 from ..errors import some
-from ..store.catalog import find_trained
+from ..planning.cohort import Cohort
+from ..planning.unlabelled import UnlabelledCohort, without_label
 from ..store.record import read_record
+from ..util.files import child
 from .entries import Entry
 from .patients import Cases, Patients, Split
 from .spec import Pretraining, Study
@@ -95,8 +95,7 @@ class Sources:
         """A DICOM series' patient is found in the table that the import left beside the study's data set."""
         linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.cases(test)))
         if unlabelled.export:
-            from ..dicom.identifiers import related_cases
-            from ..dicom.importing import identifiers_beside
+            from ..dicom.identifiers import identifiers_beside, related_cases
 
             if linked := (table := identifiers_beside(self.study.dataset)).is_file():
                 known = self.patients.cases

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..bundle.readers import flag, number, word
 from ..errors import VoxmixError, some
-from ..files import read_text
 from ..metrics.table import MARGINS, METRICS
-from ..report.study.outcome import Analysis
-from ..settings.parsing import flag, number, word
+from ..util.files import read_text
+from .analysis.outcome import Analysis
 from .arms import Arm, read_arms, read_changes
 from .entries import Entry, read_entries
 

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..bundle.catalog import WEIGHTS
 from ..errors import VoxmixError
-from ..files import read_json, write_json
-from ..store.catalog import WEIGHTS
 from ..store.record import RECORD
+from ..util.files import read_json, write_json
 
 RUN_FORMAT = 1
 

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from voxmix.metrics.paired import paired_difference
-from voxmix.metrics.verdict import judge
-from voxmix.report.study.compare import Comparison, judge_family, seeds_wanted
-from voxmix.report.study.measures import DICE
-from voxmix.report.study.outcome import Analysis
-from voxmix.report.study.results import MEAN, Sample
+from voxmix.stats.paired import judge, paired_difference
+from voxmix.study.analysis.compare import Comparison, judge_family, seeds_wanted
+from voxmix.study.analysis.outcome import DICE, Analysis
+from voxmix.study.analysis.results import MEAN, Sample
 
 ARMS, SCALES, PATIENTS = "abcd", "123", 30
 KEYS = [(arm, "a", scale) for arm in ARMS[1:] for scale in SCALES]

@@ -12,20 +12,19 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from voxmix.data.io import write_volume
-from voxmix.data.phantoms import make_phantom
-from voxmix.data.volume import Volume
-from voxmix.report.study import findings
-from voxmix.report.study.ablation import ablation_table
-from voxmix.report.study.choice import choose_model
-from voxmix.report.study.compare import compare_arms, seeds_wanted
-from voxmix.report.study.drawing import arm_looks
-from voxmix.report.study.fairness import fairness_table, unfair_pairs
-from voxmix.report.study.flags import BRIEF, FALLING, FAR, flagged
-from voxmix.report.study.outcome import Analysis, Cost, Outcome, RateTrial, Run, Subject
-from voxmix.report.study.paper import main_table
-from voxmix.report.study.results import Results
-from voxmix.report.study.write import write_study
+from voxmix.dataset.phantoms import make_phantom
+from voxmix.image.io import write_volume
+from voxmix.image.volume import Volume
+from voxmix.study.analysis.compare import BRIEF, FALLING, FAR, compare_arms, flagged, seeds_wanted
+from voxmix.study.analysis.outcome import Analysis, Cost, Outcome, RateTrial, Run, Subject
+from voxmix.study.analysis.results import Results
+from voxmix.study.report import findings
+from voxmix.study.report.ablation import ablation_table
+from voxmix.study.report.drawing import arm_looks
+from voxmix.study.report.fairness import fairness_table, unfair_pairs
+from voxmix.study.report.figures import main_table
+from voxmix.study.report.findings import choose_model
+from voxmix.study.report.write import write_study
 
 HOSTILE = "_<script>$\\x{$&%#/../\x1b日"
 
@@ -356,7 +355,7 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
 
 @pytest.mark.slow
 def test_the_report_needs_no_torch():
-    code = "import sys, voxmix.report.study.write; sys.exit('torch' in sys.modules)"
+    code = "import sys, voxmix.study.report.write; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -10,11 +10,10 @@ load no ImageNet weights. Of the eight, only Swin UNETR has checkpointing. Each 
 from .convolutional import MedNeXt, ResEnc, SegResNet
 from .cotr import CoTr
 from .nnformer import NNFormer
-from .swin_unetr import SwinUNETR
 from .transbts import TransBTS
 from .transfuse import TransFuse
 from .transunet import TransUNet
-from .unetr import UNETR
+from .unetr import UNETR, SwinUNETR
 from .utnet import UTNet
 
 __all__ = [

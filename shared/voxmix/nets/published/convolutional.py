@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..planned import PlannedUNet, stage_blocks
-from ..switch import as_switch
-from .frame import Network3D, by_slice
+from ..layers import as_switch
+from ..unets.nnunet import PlannedUNet, stage_blocks
+from .parts import Network3D, by_slice
 
 #: By the blocks of the deepest stage: each stage's blocks, and their expansion. 2, 4 and 8 are MedNeXt S, M and L.
 _MEDNEXT = {

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attention import WindowAttention, attend, from_windows, to_windows
-from ..blocks import Block, DecoderStage, EncoderStage, embedding
-from ..layers import Conv, Expand, pad_to_multiple
-from ..site import Site
-from ..switch import as_switch
-from .frame import Network3D
+from ..layers import Conv, Expand, Site, as_switch, pad_to_multiple
+from ..mixer.attention import WindowAttention, attend, from_windows, to_windows
+from ..mixer.blocks import Block, DecoderStage, EncoderStage, embedding
+from .parts import Network3D
 
 
 class _SkipAttention(WindowAttention):

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..switch import as_switch
-from .frame import Network3D
-from .parts import Position, Residual, ViT, conv_norm
+from ..layers import as_switch
+from .parts import Network3D, Position, Residual, ViT, conv_norm
 
 
 def _block(width: int) -> Residual:

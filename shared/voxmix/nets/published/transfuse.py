@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..switch import as_switch
-from .frame import Network2D
-from .parts import Position, Residual, ViT, conv_norm, doubled, norm_conv, resized
+from ..layers import as_switch
+from .parts import Network2D, Position, Residual, ViT, conv_norm, doubled, norm_conv, resized
 
 
 def _block(before: int, after: int, stride: int = 1) -> Residual:

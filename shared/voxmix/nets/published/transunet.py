@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..switch import as_switch
-from .frame import Network2D
-from .parts import InstanceNorm, Position, Residual, ViT, conv_norm, doubled
+from ..layers import as_switch
+from .parts import InstanceNorm, Network2D, Position, Residual, ViT, conv_norm, doubled
 
 
 class _StandardisedConv(nn.Conv2d):

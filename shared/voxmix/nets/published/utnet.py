@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..switch import as_switch
-from .frame import Network2D
-from .parts import Residual, check_heads, doubled, norm_conv, resized
+from ..layers import as_switch
+from .parts import Network2D, Residual, check_heads, doubled, norm_conv, resized
 
 _KEYS = 8
 

@@ -1,1 +1,0 @@
-"""Finding, reading, checking, planning, caching and sampling cases."""

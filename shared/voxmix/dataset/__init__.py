@@ -1,0 +1,1 @@
+"""Finding, describing, checking and splitting cases, and making synthetic ones."""

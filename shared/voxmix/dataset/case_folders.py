@@ -1,0 +1,296 @@
+"""Layouts with a folder for each case: TotalSegmentator's, BraTS's and KiTS's."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..errors import VoxmixError, some
+from ..image.io import stem
+from ..util.files import child, entries
+from ..util.names import are_other_sequences, channel_key, plain
+from .description import Description, read_description
+
+_LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
+_LABEL_FOLDERS = ("segmentations", "masks", "labels")
+_REST = re.compile(r"[-_. ]+(.+)")
+_NO_CASE = re.compile(r"(images|labels)(..)?|segmentations|masks", re.I)
+
+
+@dataclass(frozen=True)
+class CaseFolder:
+    """``scans`` go by what their names add to the folder's, such as ``t1ce``. ``label`` is a file or a folder."""
+
+    path: Path
+    scans: Mapping[str, Path]
+    label: Path | None
+
+    @property
+    def name(self) -> str:
+        return self.path.absolute().name
+
+    def has(self, channels: Sequence[str]) -> bool:
+        """Whether each of ``channels`` has a file of its own here."""
+        keys = set(map(channel_key, channels))
+        return 0 < len(keys) == len(channels) and keys <= set(map(channel_key, self.scans))
+
+    def images(self, channels: Sequence[str]) -> tuple[Path, ...]:
+        """The files in the order of ``channels``. A lone file is the whole scan, unless its name says otherwise."""
+        by_key = {channel_key(role): path for role, path in self.scans.items()}
+        keys = list(map(channel_key, channels))
+        if self.has(channels):
+            return tuple(by_key[key] for key in keys)
+        if len(by_key) == 1 and not any(key in by_key or are_other_sequences(key, *by_key) for key in keys):
+            return tuple(by_key.values())
+        raise VoxmixError(
+            f"{self.path}: has {some(path.name for path in self.scans.values()) or 'no scan'}, but the channels are "
+            f"{some(channels, 10) or 'not named'}. Give one file a channel, named after the channel."
+        )
+
+
+def read_case_folder(folder: Path) -> CaseFolder:
+    """Raises: VoxmixError: if two files would be the same channel, or both the label."""
+    found: dict[str, tuple[str, Path]] = {}
+    for path in entries(folder):
+        if name := stem(path):
+            role = _role(folder, name)
+            is_label = role.lower() in _LABEL_FILES or path.name.lower().endswith(".seg.nrrd")
+            key = "/" if is_label else channel_key(role)
+            if (other := found.setdefault(key, (role, path))[1]) != path:
+                what = "label" if is_label else role
+                raise VoxmixError(f"{other} and {path} would both be the case's {what}. Move one away.")
+    masks = child(folder, *_LABEL_FOLDERS)
+    label = found.pop("/")[1] if "/" in found else masks if masks and any(map(stem, entries(masks))) else None
+    return CaseFolder(folder, dict(found[key] for key in sorted(found)), label)
+
+
+def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path | None = None) -> list[CaseFolder]:
+    """The case folders in ``source``, or ``source`` as the only one; none if it is another layout.
+
+    A label beside a scan shows the layout. So do files named after several ``channels``, and a file name that
+    folders share, such as ``ct.nii.gz``. Cases may be grouped in folders, as BraTS's ``HGG`` and ``LGG``.
+    """
+    inside = _subfolders(source, skip)
+    if _is_case(source, channels) and not any(_is_case(one, channels) for one in inside):
+        return [read_case_folder(source)]
+    inside = [one for at in inside for one in ([at] if _stems(at) or _has_label(at) else _subfolders(at, skip))]
+    shared = Counter(name.casefold() for one in inside for name in _stems(one))
+    keys = set(map(channel_key, channels))
+    cases = [
+        one
+        for one in inside
+        if _is_case(one, channels)
+        or _has_label(one)
+        or (len(names := _stems(one)) == 1 and shared[names[0].casefold()] > 1)
+        or any(shared[name.casefold()] > 1 and channel_key(name) in keys for name in names)
+    ]
+    # A case that lacks its label has files named as the others' are. Any other folder just holds scans.
+    roles = {role for one in cases for role in _roles(one)}
+    sure = set(cases)
+    cases = [one for one in inside if one in sure or roles.intersection(_roles(one))]
+    seen: dict[str, Path] = {}
+    for one in cases:
+        if (other := seen.setdefault(one.name.casefold(), one)) != one:
+            raise VoxmixError(f"{other} and {one} would both be the case '{one.name}'. Rename or remove one.")
+    return [read_case_folder(one) for one in sorted(cases, key=lambda one: one.name)]
+
+
+def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
+    """The channels that at least half of the cases have a file for; none if a case is one file of no telling name."""
+    counts = Counter(channel_key(role) for case in cases for role in case.scans)
+    spelling = {channel_key(role): role for case in reversed(cases) for role in case.scans}
+    keys = sorted(key for key, count in counts.items() if 2 * count >= len(cases))
+    if all(len(case.scans) <= 1 for case in cases) and list(counts) != ["ct"]:
+        return ()
+    return tuple("CT" if key == "ct" else spelling[key] for key in keys)
+
+
+def _subfolders(folder: Path, skip: Path | None) -> list[Path]:
+    found = (one for one in entries(folder) if one.is_dir() and not _NO_CASE.fullmatch(one.name))
+    return [one for one in found if not (skip and one.resolve() == skip.resolve())]
+
+
+def _stems(folder: Path) -> list[str]:
+    return [name for name in map(stem, entries(folder)) if name]
+
+
+def _role(folder: Path, name: str) -> str:
+    """What a file's name adds to its folder's."""
+    own = folder.absolute().name.casefold()
+    return (name.casefold().startswith(own) and (rest := _REST.fullmatch(name, len(own))) and rest[1]) or name
+
+
+def _roles(folder: Path) -> list[str]:
+    return [_role(folder, name).lower() for name in _stems(folder)]
+
+
+def _has_label(folder: Path) -> bool:
+    """A label that is named after no case, or one from 3D Slicer beside a single scan."""
+    roles, masks = _roles(folder), child(folder, *_LABEL_FOLDERS)
+    drawn = sum(path.name.lower().endswith(".seg.nrrd") for path in entries(folder))
+    in_folder = bool(masks and _roles(masks) and (len(roles) == 1 or masks.name.lower() == _LABEL_FOLDERS[0]))
+    return in_folder or any(role in _LABEL_FILES for role in roles) or (drawn, len(roles)) == (1, 2)
+
+
+def _is_case(folder: Path, channels: Sequence[str]) -> bool:
+    """Whether a folder is one case beyond doubt, and no folder of several scans."""
+    roles = _roles(folder)
+    if len(channels) > 1 and len(set(map(channel_key, channels)) & set(map(channel_key, roles))) > 1:
+        return True
+    masks = child(folder, _LABEL_FOLDERS[0])
+    named = any(name.lower() != "seg" and _role(folder, name).lower() == "seg" for name in _stems(folder))
+    return named or bool(len(roles) == 1 and masks and _roles(masks))
+
+
+_CASE = re.compile(r"case_(\d+)", re.I)
+_SCAN = ("imaging",)
+_LABEL = ("segmentation", "aggregated_maj_seg")
+#: Where the repositories of the three years keep their cases.
+_PLACES = ((), ("data",), ("dataset",), ("kits21", "data"))
+_ORGANS = {1: "kidney", 2: "tumour"}
+_SINCE_2021 = ("instances", "segmentations", "aggregated_maj_seg")
+_LAST_LABELLED_2019 = 209
+
+
+@dataclass(frozen=True)
+class Kits:
+    """Cases in the KiTS layout, by their folders' names.
+
+    Attributes:
+        folder: the one that holds the case folders.
+        unlabelled: the case folders without a label.
+        described, table: the ``dataset.json`` and ``cases.csv``, if any.
+    """
+
+    folder: Path
+    scans: Mapping[str, Path]
+    labels: Mapping[str, Path]
+    unlabelled: Sequence[str]
+    described: Path | None
+    table: Path | None
+
+    def description(self) -> Description:
+        """What ``dataset.json`` says, with KiTS's organs and channel where it is silent."""
+        own = read_description(self.described) if self.described else Description()
+        labels = own.labels or _ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
+        return replace(own, labels=labels, channels=own.channels or ("CT",))
+
+    def lacking_scans(self) -> dict[str, str]:
+        """What to say of each label that has no scan, by case."""
+        return {
+            case: f"{path} has no imaging.nii.gz beside it. Download the images, which KiTS gives out separately."
+            for case, path in self.labels.items()
+            if case not in self.scans
+        }
+
+    def annotations(self) -> list[Path]:
+        """The single raters' and lesions' masks that KiTS ships beside each label, which is made from them."""
+        inside = (entry for case in self.labels for entry in entries(self.folder / case))
+        return [path for path in inside if _name(path) in _SINCE_2021 or _name(path).startswith("aggregated_")]
+
+    def require_scans(self) -> None:
+        if not self.scans:
+            raise VoxmixError(
+                f"{self.folder}: has KiTS labels but no imaging.nii.gz. "
+                "Download the images, which KiTS gives out separately."
+            )
+
+    def require_labels(self) -> None:
+        if not self.labels:
+            raise VoxmixError(
+                f"{self.folder}: has no label for {some(self.scans, 3)}. "
+                "Put a segmentation.nii.gz or aggregated_MAJ_seg.nii.gz beside each scan."
+            )
+
+
+def case_of(path: Path) -> str | None:
+    """The case of a file that is named as a KiTS scan or label, and lies in a folder such as ``case_00000``."""
+    folder = _absolute(path).parent.name
+    return folder if _name(path) in _SCAN + _LABEL and _CASE.fullmatch(folder) else None
+
+
+def find_kits(source: Path) -> Kits | None:
+    """The cases of a repository, of a folder of case folders, or of one case folder; ``None`` for other layouts.
+
+    Raises:
+        VoxmixError: if two files or two folders differ only in their letter case or format.
+    """
+    if _is_kits_case(own := _absolute(source)):
+        return _read(own.parent, [own], own.parent)
+    for place in _PLACES:
+        folder = _descend(source, place)
+        if folder and any(map(_is_kits_case, found := entries(folder))):
+            return _read(folder, found, source)
+        if not place and any(map(stem, entries(source))):  # a folder of scans or masks, and no repository
+            break
+    return None
+
+
+def _read(folder: Path, found: Sequence[Path], source: Path) -> Kits:
+    scans, labels, names = {}, {}, []
+    seen: dict[str, Path] = {}
+    for entry in found:
+        scan, label = _file(entry, _SCAN), _file(entry, _LABEL)
+        if not (scan or label or (_CASE.fullmatch(entry.name) and entry.is_dir())):
+            continue
+        if (other := seen.setdefault(entry.name.casefold(), entry)) != entry:
+            raise VoxmixError(f"{other} and {entry} would both be the case '{entry.name}'. Rename or remove one.")
+        names.append(entry.name)
+        if scan:
+            scans[entry.name] = scan
+        if label:
+            labels[entry.name] = label
+    described, table = (_descend(source, [name]) or _descend(folder, [name]) for name in ("dataset.json", "cases.csv"))
+    return Kits(folder, scans, labels, [name for name in names if name not in labels], described, table)
+
+
+def _is_2019(folder: Path) -> bool:
+    """Whether this is recognisably KiTS19, which has no cysts. A bare subset of its cases looks like one of KiTS23.
+
+    Neither mistake is silent: the data check warns of an organ that no case has, and refuses an undeclared value.
+    """
+    labelled = {}
+    for entry in entries(folder):
+        if match := _CASE.fullmatch(entry.name):
+            names = set(map(_name, entries(entry)))
+            if names.intersection(_SINCE_2021):
+                return False
+            labelled[int(match[1])] = bool(names.intersection(_LABEL))
+    if any(has_label and number > _LAST_LABELLED_2019 for number, has_label in labelled.items()):
+        return False
+    named = any(plain(part).startswith(("kits19", "kits2019")) for part in _absolute(folder).parts[-2:])
+    return named or max(labelled, default=0) >= _LAST_LABELLED_2019
+
+
+def _is_kits_case(folder: Path) -> bool:
+    return bool(_CASE.fullmatch(folder.name)) and any(map(case_of, filter(stem, entries(folder))))
+
+
+def _file(folder: Path, names: Sequence[str]) -> Path | None:
+    """The image file with the first of ``names`` that the folder has."""
+    files = [path for path in entries(folder) if stem(path)]
+    for name in names:
+        found = [path for path in files if _name(path) == name]
+        if len(found) > 1:
+            raise VoxmixError(f"{found[0]} and {found[1]} would both be the case's {name}. Remove one.")
+        if found:
+            return found[0]
+    return None
+
+
+def _absolute(path: Path) -> Path:
+    """Links are not followed, so a linked file or folder keeps the name that the user sees."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _name(path: Path) -> str:
+    return (stem(path) or path.name).casefold()
+
+
+def _descend(folder: Path, names: Sequence[str]) -> Path | None:
+    if not names:
+        return folder
+    found = next((entry for entry in entries(folder) if entry.name.casefold() == names[0]), None)
+    return found and _descend(found, names[1:])

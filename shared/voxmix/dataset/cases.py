@@ -1,0 +1,320 @@
+"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import VoxmixError, some
+from ..image.io import read_mask, stem
+from ..image.volume import Volume
+from ..util.csv_files import doubtful_patients, read_case_table
+from ..util.files import child
+from ..util.names import plain
+from .case_folders import CaseFolder, Kits, case_of, find_case_folders, find_kits, usual_channels
+from .description import Description, read_description
+from .numbering import number_organs
+from .scans import channel_files, channel_groups, contents, holds_images, list_files, passed_over
+
+GRADES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An ``error`` stops training, a ``warning`` may harm the model, and a ``note`` says what voxmix will do.
+
+    ``case`` is empty for a finding about the whole data set.
+    """
+
+    case: str
+    grade: Literal["error", "warning", "note"]
+    message: str
+
+
+def describe(findings: Sequence[Finding], limit: int | None = None) -> str:
+    """One line a finding, the gravest first."""
+    ordered = sorted(findings, key=lambda finding: (GRADES.index(finding.grade), finding.case))
+    lines = [f"{finding.grade:<8}{finding.case or 'data set'}: {finding.message}" for finding in ordered[:limit]]
+    if len(lines) < len(ordered):
+        lines.append(f"... and {len(ordered) - len(lines)} more; 'voxmix check' lists them all.")
+    return "\n".join(lines)
+
+
+#: The file that lies in a data set while an import is writing it.
+UNFINISHED = ".import-unfinished"
+_UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
+_ABSENT = "dataset.json lists it, but it has no label file."
+
+
+@dataclass(frozen=True)
+class Case:
+    """One scan, its label map, and its row of ``cases.csv``.
+
+    ``organs`` are the data set's, if the label names its own: a file from 3D Slicer, or a folder of masks.
+    ``ignore`` is the label value of the voxels that nobody has annotated, if the data set has one.
+    """
+
+    name: str
+    images: tuple[Path, ...]
+    label: Path
+    columns: Mapping[str, str] = field(default_factory=dict)
+    organs: Mapping[int, str] = field(default_factory=dict)
+    ignore: int | None = None
+
+    def read_label(self) -> Volume:
+        """The label map on its own grid, with the data set's values."""
+        return read_mask(self.label, self.organs)
+
+    @property
+    def patient(self) -> str:
+        return (self.columns.get("patient") or self.name).casefold()
+
+    def not_contoured(self, labels: Mapping[int, str]) -> tuple[int, ...]:
+        """The label values of the organs that nobody drew in this case."""
+        return parse_not_contoured(self.columns.get("not_contoured", ""), labels, f"cases.csv, case {self.name}")
+
+    def to_item(self) -> dict[str, Any]:
+        """The case as an entry of a MONAI data list."""
+        images = [str(path) for path in self.images]
+        item: dict[str, Any] = {"case": self.name, "image": images, "label": str(self.label)}
+        item["columns"] = dict(self.columns)
+        item |= {"ignore_label": self.ignore} if self.ignore else {}
+        return item | ({"named_organs": [list(organ) for organ in self.organs.items()]} if self.organs else {})
+
+    @classmethod
+    def from_item(cls, item: Mapping[str, Any]) -> "Case":
+        """Read an entry of a MONAI data list, which needs only ``image`` and, unless it is unlabelled, ``label``."""
+        images, organs, ignore = item_images(item), item_organs(item), item.get("ignore_label")
+        return cls(item_name(item), images, Path(item.get("label", "")), item.get("columns", {}), organs, ignore)
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """The cases of a folder, and what was wrong with its layout."""
+
+    cases: tuple[Case, ...]
+    description: Description = field(default_factory=Description)
+    findings: tuple[Finding, ...] = ()
+
+
+def item_images(item: Mapping[str, Any]) -> tuple[Path, ...]:
+    return tuple(map(Path, item["image"] if isinstance(item["image"], list | tuple) else [item["image"]]))
+
+
+def item_organs(item: Mapping[str, Any]) -> dict[int, str]:
+    return dict(item.get("named_organs", ()))
+
+
+def item_name(item: Mapping[str, Any]) -> str:
+    first = item_images(item)[0]
+    return str(item.get("case") or case_of(first) or stem(first) or first.name)
+
+
+def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tuple[int, ...]:
+    """Label values from organ names or values, separated by ``;``, ``,`` or ``|``."""
+    known = {plain(name): value for value, name in labels.items()}
+    exact = {spelling: value for value, name in labels.items() for spelling in (str(value), f"{value}.0", name)}
+    values = set()
+    for part in filter(None, map(str.strip, [cell] if cell in exact else re.split(r"[;,|]", cell))):
+        value = exact.get(part) or known.get(plain(part))
+        if value is None:
+            raise VoxmixError(
+                f"{where}: '{part}' under not_contoured is no organ. "
+                f"Use {some(labels.values(), 20)}, or leave it blank."
+            )
+        values.add(value)
+    return tuple(sorted(values))
+
+
+def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]) -> dict[str, str] | None:
+    """Remove a case's row from ``table`` and return it. The row may be named after the label or after the scan."""
+    names = [case.casefold(), *(file_key(case_of(path) or path.name) for path in images[:1])]
+    return next((table.pop(name) for name in names if name in table), None)
+
+
+def find_cases(root: Path) -> DataSet:
+    """Pair the scans of ``root`` with their labels. A scan or label without a partner becomes a finding.
+
+    Raises:
+        VoxmixError: if the folder is no data set, or its ``dataset.json`` or ``cases.csv`` cannot be read.
+    """
+    if not root.is_dir():
+        raise VoxmixError(f"{root}: no such folder. Check the path.")
+    require_finished(root)
+    image_folder, label_folder = child(root, "imagesTr", "images"), child(root, "labelsTr", "labels")
+    described, table = child(root, "dataset.json"), child(root, "cases.csv")
+    description = read_description(described) if described else Description()
+    used: list[Path | None]
+    folders = [] if (image_folder and label_folder) or find_kits(root) else find_case_folders(root)
+    if image_folder and label_folder:
+        images = list_files(image_folder)
+        labels = list_files(label_folder, cases={name.casefold() for name in (*images, *channel_groups(images))})
+        dataset, used = _pair(images, labels, description), [*images.values(), *labels.values()]
+        dataset, used = _without_tests(dataset, root, used)
+    elif kits := find_kits(root):
+        dataset, table = _pair_kits(kits), kits.table
+        used = [*kits.scans.values(), *kits.labels.values(), *kits.annotations()]
+    elif any(one.label and one.scans for one in folders):
+        dataset, used = _pair_folders(folders, description)
+    else:
+        raise VoxmixError(
+            f"{root}: no cases found. It holds {contents(root)}. "
+            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case: "
+            "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
+        )
+    unread = [Finding("", "warning", text) for text in passed_over(root, filter(None, used))]
+    dataset = _with_organs(replace(dataset, findings=(*dataset.findings, *unread)))
+    return _with_columns(dataset, table) if table else dataset
+
+
+def require_finished(root: Path) -> None:
+    """Refuse what an interrupted import left, which lacks cases and does not say which organs nobody drew."""
+    if (root / UNFINISHED).exists() or (child(root, "import.json") and not child(root, "cases.csv")):
+        raise VoxmixError(
+            f"{root}: This import did not finish. Run the same 'voxmix import-dicom' command again to complete it."
+        )
+
+
+def file_key(path: str) -> str:
+    """The case that a path in ``dataset.json`` or ``cases.csv`` stands for, in lower case."""
+    name = Path(path.replace("\\", "/"))
+    return (stem(name) or name.name).casefold()
+
+
+def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tuple[DataSet, list[Path | None]]:
+    tests = [folder for name in ("imagesTs", "labelsTs") if (folder := child(root, name)) and holds_images(folder)]
+    notes = [f"the test cases in {some(folder.name for folder in tests)} are not used."] if tests else []
+    held_out = {file_key(label) for _, label in dataset.description.validation}
+    if count := sum(case.name.casefold() in held_out for case in dataset.cases):
+        notes.append(f"the {count} case(s) under 'validation' join the others, since voxmix makes its own folds.")
+    return replace(dataset, findings=(*dataset.findings, *(Finding("", "note", n) for n in notes))), [*used, *tests]
+
+
+def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tuple[DataSet, list[Path | None]]:
+    channels = description.channels or usual_channels([one for one in folders if one.label and one.scans])
+    cases, findings, used = [], [], [one.label for one in folders]
+    for one in folders:
+        try:
+            if one.label:
+                cases.append(Case(one.name, one.images(channels), one.label))
+                used += cases[-1].images
+                continue
+        except VoxmixError as error:
+            findings.append(Finding(one.name, "error", str(error)))
+        used += one.scans.values()
+    if names := [one.name for one in folders if not one.label]:
+        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    if len(channels) > 1 and not description.channels:
+        findings.append(Finding("", "note", f"the channels are {some(channels, 20)}, in this order."))
+    return DataSet(tuple(cases), replace(description, channels=channels), tuple(findings)), used
+
+
+def _with_organs(dataset: DataSet) -> DataSet:
+    """Give the labels that name their own organs one numbering, and each case the value to ignore."""
+    described = dataset.description
+    found = number_organs([case.label for case in dataset.cases], described.mask_names)
+    found.require_names(case.label for case in dataset.cases)
+    findings = list(dataset.findings)
+    findings += [
+        Finding(one.name, "error", found.clashes[one.label]) for one in dataset.cases if one.label in found.clashes
+    ]
+    if found.chosen:
+        findings.append(Finding("", "note", f"{found.describe_chosen()} A dataset.json can choose others."))
+    if unused := found.unused_masks():
+        findings.append(
+            Finding("", "warning", f"dataset.json does not name {some(unused, 20)}, so those masks are not read.")
+        )
+    cases = tuple(
+        replace(case, organs=found.organs if case.label in found.named else {}, ignore=described.ignore)
+        for case in dataset.cases
+    )
+    labels = described.labels or (found.organs if all(case.organs for case in cases) else {})
+    return DataSet(cases, replace(described, labels=labels), tuple(findings))
+
+
+def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
+    groups = {name.casefold(): group for name, group in channel_groups(images).items()}
+    single = {name.casefold(): path for name, path in images.items()}
+    labelled = {name.casefold() for name in labels}
+    listed: dict[str, list[str]] = {}
+    for image, label in description.pairs:
+        listed.setdefault(file_key(label), []).append(file_key(image))
+
+    listed_scans = {key for keys in listed.values() for key in keys}
+    cases, findings, used = [], [], set()
+    for name, path in labels.items():
+        keys = listed.get(name.casefold(), [name.casefold()])
+        if len(keys) == 1 and keys[0] not in labelled and keys[0].removesuffix("0000") + "0001" not in listed_scans:
+            keys = [keys[0].removesuffix("_0000")]  # dataset.json may name a case by its first channel's file
+        if all(key in single for key in keys):
+            files = tuple(single[key] for key in keys)
+        elif keys[0] in groups:
+            files = channel_files(groups[keys[0]])
+        else:
+            findings.append(Finding(name, "error", f"{path} has no scan of the same name. Add it or remove the label."))
+            continue
+        used |= set(files)
+        if listed and name.casefold() not in listed:
+            findings.append(Finding(name, "warning", _UNLISTED))
+        else:
+            cases.append(Case(name, files, path))
+    findings += [
+        Finding(name, "error", f"{path} has no label of the same name. Add it, or move the scan to imagesTs/.")
+        for name, path in images.items()
+        if path not in used
+    ]
+    # Validation cases in folders of their own are named among the files that are not read.
+    absent = listed.keys() - labelled - {file_key(label) for _, label in description.validation}
+    findings += [Finding(name, "warning", _ABSENT) for name in sorted(absent)]
+    return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
+
+
+def _pair_kits(kits: Kits) -> DataSet:
+    kits.require_scans()
+    kits.require_labels()
+    description, lacking = kits.description(), kits.lacking_scans()
+    # A listed label gives its case by its folder, or by its own name if the list was made for another layout.
+    known, listed = {name.casefold() for name in (*kits.labels, *kits.unlabelled)}, set()
+    for path in (Path(label.replace("\\", "/")) for _, label in description.pairs):
+        listed.add(file_key(path.parent.name if path.parent.name.casefold() in known else case_of(path) or path.name))
+    cases, findings = [], []
+    for name, label in kits.labels.items():
+        if listed and name.casefold() not in listed:
+            findings.append(Finding(name, "warning", _UNLISTED))
+        elif name in lacking:
+            findings.append(Finding(name, "error", lacking[name]))
+        else:
+            cases.append(Case(name, (kits.scans[name],), label))
+    findings += [Finding(name, "warning", _ABSENT) for name in sorted(listed - known)]
+    if names := kits.unlabelled:
+        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    return DataSet(tuple(cases), description, tuple(findings))
+
+
+def _with_columns(dataset: DataSet, path: Path) -> DataSet:
+    table = read_case_table(path)
+    # A case without a row could hide a repeat scan or a missing contour, so it matters if those columns are in use.
+    vital = any(row.get("patient") or row.get("not_contoured") for row in table.values())
+    patients = any(row.get("patient") for row in table.values())
+    cases, findings = [], list(dataset.findings)
+    doubts = doubtful_patients(row.get("patient", "") for row in table.values())
+    findings += [Finding("", "warning", f"{path}: {doubt}") for doubt in doubts]
+    columns = next(iter(table.values()), {})
+    for wanted in sorted({"patient", "not_contoured"} - columns.keys()):
+        for column in columns:
+            if plain(wanted) in plain(column) or difflib.get_close_matches(plain(column), [plain(wanted)], cutoff=0.8):
+                findings.append(
+                    Finding("", "warning", f"{path}: the column '{column}' has no effect. Is it '{wanted}'?")
+                )
+    for case in dataset.cases:
+        row = take_row(table, case.name, case.images)
+        if row is None and vital:
+            findings.append(Finding(case.name, "error", f"{path} has no row for it. Add one, named as its file is."))
+        elif row is not None and patients and not row.get("patient"):
+            findings.append(Finding(case.name, "warning", f"{path} gives no patient, so it counts as its own."))
+        cases.append(replace(case, columns=row or {}))
+    if table and any(table.values()):
+        findings.append(Finding("", "warning", f"{path} has rows that match no labelled case: {some(table)}."))
+    return DataSet(tuple(cases), dataset.description, tuple(findings))

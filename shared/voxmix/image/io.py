@@ -1,0 +1,301 @@
+"""Reading scans and label maps, putting one on the grid of another, and writing NIfTI."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError
+from scipy import ndimage
+
+from ..errors import VoxmixError, some, unknown
+from ..util.files import atomic, walk
+from ..util.names import plain
+from .formats import MAX_VOXELS, NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
+from .segments import Part, merge_layers, no_organ, paint, renumber, values_by_name
+from .volume import SHEAR_LIMIT_DEGREES, Volume, bounding_box
+
+SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd", ".hdr")
+MAX_LABEL_VALUE = 2**16 - 1
+MAX_ORGANS = 254
+#: The ending of the class probabilities that prediction saves beside a mask.
+PROBABILITIES = ".probabilities.nii.gz"
+REPAIRS = ("copy_header", "resample")
+
+_GEOMETRY_FIELDS = (
+    *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+READ_FAULTS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, ImageFileError, HeaderDataError)
+
+
+def stem(path: Path) -> str | None:
+    """A scan's file name without its suffix; ``None`` for hidden files, saved probabilities and other kinds."""
+    if path.name.endswith(PROBABILITIES):
+        return None
+    suffix = next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
+    return None if suffix is None or path.name.startswith(".") else path.name[: -len(suffix)]
+
+
+def mask_files(folder: Path) -> dict[str, Path]:
+    """The masks of a folder that holds one for each organ, by the organ's name."""
+    found: dict[str, tuple[str, Path]] = {}
+    for path in walk(folder):
+        if (name := stem(path)) and (other := found.setdefault(plain(name), (name, path))[1]) != path:
+            raise VoxmixError(f"{other} and {path} would both be the organ '{name}'. Remove one.")
+    return dict(found.values())
+
+
+def source_files(path: Path) -> list[Path]:
+    """All that is read for ``path``: the file and its data files, or a folder's masks."""
+    if path.is_dir():
+        return [file for mask in mask_files(path).values() for file in source_files(mask)]
+    with _reading(path):
+        return [path, *(data_files(path) if path.exists() else ())]
+
+
+def reading_marks(paths: Sequence[Path]) -> list[str]:
+    """What a key needs beside the files' bytes, so that it matches nothing made from the sform that is set aside."""
+    try:
+        return ["voxel size"] * any(stem(path) and has_two_spacings(path) for path in paths)
+    except READ_FAULTS:  # reading the voxels will report it
+        return []
+
+
+def read_grid(path: Path) -> Volume:
+    """As :func:`read_volume`, but from the header alone, with every voxel 0."""
+    return _read(path, voxels=False)
+
+
+def read_volume(path: Path) -> Volume:
+    """Read one file as (channels, x, y, z), in its stored data type and axis order.
+
+    Raises:
+        VoxmixError: if the file is missing, damaged, not 3D, larger than ``MAX_VOXELS`` or without a usable affine.
+    """
+    return _read(path, voxels=True)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise VoxmixError(f"{error.filename or path}: cannot be read ({error.strerror}). Check its rights.") from error
+    except READ_FAULTS as error:
+        raise VoxmixError(f"{path}: truncated, damaged or not an image. Copy or export it again.") from error
+
+
+def _read(path: Path, voxels: bool) -> Volume:
+    if not path.is_file():
+        raise VoxmixError(f"{path}: no such file. Check the path.")
+    if not path.name.lower().endswith(SUFFIXES):
+        raise VoxmixError(f"{path}: not a supported format. Convert it to one of {', '.join(SUFFIXES)}.")
+    with _reading(path):
+        path.open("rb").close()  # nibabel would call a file that it may not read damaged
+        volume = read_file(path, voxels)
+    if volume.array.dtype.kind not in "biuf":
+        raise VoxmixError(f"{path}: holds colour or complex voxels. Export it with one number a voxel.")
+    if not np.isfinite(volume.affine).all() or np.linalg.matrix_rank(volume.affine[:3, :3]) < 3:
+        raise VoxmixError(f"{path}: its header gives no usable spacing or direction. Export it again.")
+    return volume
+
+
+def read_image(paths: Sequence[Path]) -> Volume:
+    """Read a scan as float32 (channels, x, y, z), from one file or from one file a channel.
+
+    Raises:
+        VoxmixError: also if the channels lie on different grids, a voxel is not finite or the scan is blank.
+    """
+    first = read_volume(paths[0])
+    parts = [first] + [on_grid(read_volume(path), first, path, paths[0]) for path in paths[1:]]
+    array = np.concatenate([part.array for part in parts], dtype=np.float32)
+    low, high = array.min(axis=(1, 2, 3)), array.max(axis=(1, 2, 3))
+    if not np.isfinite([low, high]).all():
+        count = np.count_nonzero(~np.isfinite(array))
+        raise VoxmixError(f"{some(paths)}: {count} voxel(s) are NaN or infinite. Replace them with a real value.")
+    if (low == high).all():
+        raise VoxmixError(f"{some(paths)}: every voxel has the same value ({low[0]:g}). Export the scan again.")
+    notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+    return Volume(array, first.affine, first.header, notes=notes)
+
+
+def read_mask(path: Path, organs: Mapping[int, str] | None = None) -> Volume:
+    """Read a label map as unsigned integers (x, y, z). Whole numbers stored as floats or scaled are accepted.
+
+    3D Slicer's segments, and the masks of a folder with one for each organ, get the values of the ``organs`` of their
+    names. Without those, only a file of one layer can be read, and it keeps its values.
+    """
+    if path.is_dir():
+        return _read_mask_folder(path, organs or {})
+    volume = read_volume(path)
+    if len(volume.array) != 1 and not volume.segments:
+        raise VoxmixError(f"{path}: has {len(volume.array)} channels. Merge them into one map of label values.")
+    volume = replace(volume, array=_label_values(volume.array, path))
+    return (renumber if len(volume.array) == 1 else merge_layers)(volume, path, organs or {})
+
+
+def _read_mask_folder(folder: Path, organs: Mapping[int, str]) -> Volume:
+    known, files = values_by_name(organs), mask_files(folder)
+    wanted = {known[plain(name)]: path for name, path in files.items() if plain(name) in known}
+    if not wanted:
+        raise no_organ(folder, list(files), organs)
+    grids = {path: read_grid(path) for path in wanted.values()}
+    widest = max(grids, key=lambda path: math.prod(grids[path].shape))
+    for path, own in grids.items():
+        if own.offset_in(grids[widest]) is None:
+            raise VoxmixError(f"{path}: not on the grid of {widest}. Export all of a case's masks on its scan's grid.")
+    grid, parts = union_grid(grids[widest], list(grids.values()), folder), []
+    for value, path in wanted.items():
+        mask = read_mask(path).boxed(grid).array
+        parts.append(part := Part.of(value, mask > 0))
+        if part.box and len(values := np.unique(mask[part.box][part.inside])) > 1:
+            raise VoxmixError(f"{path}: has the values {some(values)}. A mask of one organ has one value beside 0.")
+    notes = dict.fromkeys(note for own in grids.values() for note in own.notes)
+    return paint(parts, replace(grid, notes=list(notes)), organs)
+
+
+def _label_values(array: np.ndarray, path: Path) -> np.ndarray:
+    low, high = array.min(), array.max()
+    if not (low > -0.5 and high <= MAX_LABEL_VALUE):
+        raise VoxmixError(
+            f"{path}: values run from {low:g} to {high:g}, so it looks like a scan and not a label map. "
+            f"Labels are whole numbers from 0 to {MAX_LABEL_VALUE}; check that the files are not swapped."
+        )
+    if array.dtype.kind == "f":
+        whole = np.rint(array)
+        values, counts = np.unique(array[np.abs(array - whole) > 1e-3 + value_step(path) / 2], return_counts=True)
+        if values.size:
+            found = some(f"{value:g} ({count} voxels)" for value, count in zip(values[:999], counts, strict=False))
+            raise VoxmixError(
+                f"{path}: has label values that are not whole: {found}. Resample labels by nearest neighbour."
+            )
+        array = whole
+    array = array.astype(np.uint8 if high < 255.5 else np.uint16, copy=False)
+    if high > MAX_ORGANS and (distinct := np.unique(array[array > 0]).size) > MAX_ORGANS:
+        raise VoxmixError(
+            f"{path}: has {distinct} different values, so it looks like a scan and not a label map "
+            f"(the limit is {MAX_ORGANS}). Check that the files are not swapped."
+        )
+    return array
+
+
+def union_grid(grid: Volume, others: Sequence[Volume], path: Path) -> Volume:
+    """``grid``, extended until it holds all of ``others``. ``path`` is for the error message."""
+    ends = np.concatenate([_edges_in(grid, other) for other in (grid, *others)])
+    low, high = np.ceil(ends.min(axis=0) + 0.01), np.floor(ends.max(axis=0) - 0.01)
+    if math.prod(high - low + 1) > MAX_VOXELS:
+        raise VoxmixError(
+            f"{path}: lies so far off that one grid round all is past the limit of {MAX_VOXELS:,} voxels. "
+            "Check that the files belong together."
+        )
+    return grid if tuple(high - low + 1) == grid.shape else grid.window(low, high - low + 1)
+
+
+def _edges_in(grid: Volume, volume: Volume) -> np.ndarray:
+    """The outer corners of ``volume``, as indices of ``grid``."""
+    corners = list(itertools.product(*[(-0.5, side - 0.5) for side in volume.shape]))
+    return nib.affines.apply_affine(np.linalg.inv(grid.affine) @ volume.affine, corners)
+
+
+def _outside_ml(mask: Volume, grid: Volume) -> float:
+    """The volume of the organs' voxels that lie wholly outside ``grid``."""
+    to_grid = np.linalg.inv(grid.affine) @ mask.affine
+    centre = (np.array(grid.shape) - 1) / 2
+    reach = centre + 0.49 + np.abs(to_grid[:3, :3]).sum(axis=1) / 2
+    if not (box := bounding_box(mask.array)) or (np.abs(_edges_in(grid, mask) - centre) < reach).all():
+        return 0.0
+    count = 0
+    for index in range(box[0].start, box[0].stop):
+        voxels = np.argwhere(mask.array[index : index + 1]) + np.array([index, 0, 0])
+        count += int((np.abs(nib.affines.apply_affine(to_grid, voxels) - centre) > reach).any(axis=1).sum())
+    return count * mask.voxel_ml
+
+
+def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: str | None = None) -> Volume:
+    """Put ``volume`` on ``grid``. Another axis order is free, and so is a label map that is cropped or padded.
+
+    Anything more needs a named ``repair``: ``copy_header`` pairs the voxels by index; ``resample`` pairs them by
+    position, taking the nearest. The paths are for the error message.
+
+    Raises:
+        VoxmixError: also if a part of an organ would be cut off.
+    """
+    if repair is not None and repair not in REPAIRS:
+        raise unknown("repair", repair, REPAIRS)
+    turned = volume.oriented(grid.axes)
+    if turned.same_grid(grid):
+        array = turned.array
+    elif repair == "copy_header" and volume.shape == grid.shape:
+        array = volume.array
+    elif (is_box := volume.array.ndim == 3 and volume.is_box_of(grid)) or repair == "resample":
+        if lost := _outside_ml(volume, grid):
+            raise VoxmixError(
+                f"{path}: {lost:.3g} ml of its organs lie outside {grid_path}, and would be cut off. "
+                "Check that the two files belong together; if they do, crop the label map to the scan."
+            )
+        if is_box:
+            return volume.boxed(grid)
+        array = ndimage.affine_transform(
+            volume.array,
+            np.linalg.inv(volume.affine) @ grid.affine,
+            output_shape=grid.shape,
+            order=0,
+            mode="grid-constant",
+        )
+        if volume.array.any() and not array.any():
+            raise VoxmixError(f"{path}: lies wholly outside {grid_path}. Check that the two files belong together.")
+    else:
+        sizes = f", and {_size(turned)} voxels against {_size(grid)}" if turned.shape != grid.shape else ""
+        remedy = (
+            "If only its header is wrong, pass --repair copy_header (equal sizes only); "
+            "if it was drawn on another grid, pass --repair resample."
+            if volume.array.ndim == 3
+            else "Register and resample the channels to one grid."
+        )
+        offset = turned.corner_offset_mm(grid)
+        raise VoxmixError(
+            f"{path}: not on the grid of {grid_path}: corners up to {offset:.2f} mm apart{sizes}. {remedy}"
+        )
+    return replace(volume, array=array, affine=grid.affine, header=grid.header)
+
+
+def geometry_warnings(volume: Volume) -> list[str]:
+    """Doubts about a header that do not keep the scan from being used."""
+    warnings = list(volume.notes)
+    if volume.shear_degrees > SHEAR_LIMIT_DEGREES:
+        warnings.append(
+            f"its axes are sheared by {volume.shear_degrees:.1f}°, as from a tilted gantry, so distances in mm are "
+            "approximate. Resample it to a rectangular grid."
+        )
+    if (header := volume.header) is not None:
+        if not (header["sform_code"] or header["qform_code"]):
+            warnings.append(NO_ORIENTATION)
+        elif header["qform_code"] and "".join(nib.aff2axcodes(header.get_qform())) != volume.axes:
+            warnings.append("its sform and qform differ in orientation. The sform is used; check that it is right.")
+    return warnings
+
+
+def write_volume(path: Path, volume: Volume, description: str = "") -> None:
+    """Write a 3D NIfTI file atomically. Of a source header only the geometry is kept, never its free text."""
+    kind = nib.Nifti2Image if isinstance(volume.header, nib.Nifti2Header) else nib.Nifti1Image
+    if volume.header is None:
+        image = kind(volume.array, volume.affine)
+        image.header.set_xyzt_units("mm")
+    else:
+        image = kind(volume.array, None)
+        for name in _GEOMETRY_FIELDS:
+            image.header[name] = volume.header[name]
+    image.header["descrip"] = description
+    with atomic(path) as temporary:
+        nib.save(image, temporary)
+
+
+def _size(volume: Volume) -> str:
+    return "×".join(map(str, volume.shape))

@@ -1,0 +1,101 @@
+"""Probabilities of many classes in a large scan, kept as each voxel's few likeliest, and worked on block by block."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..transforms.plan import Plan
+from .volume import Box, reorient
+
+#: How many classes a voxel keeps, once the probabilities of all would take more than ``MAX_BYTES``.
+KEPT, MAX_BYTES = 4, 2**30
+BLOCK = 48
+
+
+def too_large(plan: Plan, shape: Sequence[int]) -> bool:
+    """Whether :class:`Leading` should stand for the probabilities of a prepared scan of this spatial shape."""
+    classes = not (plan.regions or plan.region_order)
+    return classes and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Leading:
+    """Stands for an array of (classes, d, h, w) probabilities, of which ``[:, d, h, w]`` reads and writes a box.
+
+    The classes that a voxel does not keep share what is left of 1 evenly.
+
+    Attributes:
+        classes, chances: (``KEPT``, d, h, w), the likeliest first.
+    """
+
+    count: int
+    classes: np.ndarray
+    chances: np.ndarray
+
+    @classmethod
+    def background(cls, count: int, shape: Sequence[int]) -> "Leading":
+        chances = np.zeros((KEPT, *shape), np.float32)  # NumPy's zeros take no memory until they are written
+        chances[0] = 1
+        return cls(count, np.zeros(chances.shape, np.min_scalar_type(count - 1)), chances)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.count, *self.classes.shape[1:])
+
+    def __getitem__(self, index: Box) -> np.ndarray:
+        classes, chances = self.classes[index], self.chances[index]
+        full = np.empty((self.count, *classes.shape[1:]), np.float32)
+        full[:] = ((1 - chances.sum(axis=0)) / (self.count - KEPT)).clip(0, chances[-1])
+        for rank in reversed(range(KEPT)):  # unwritten voxels name the background at every rank
+            np.put_along_axis(full, classes[rank, None], chances[rank, None], axis=0)
+        return full
+
+    def __setitem__(self, index: Box, given: "np.ndarray | Tensor | Leading") -> None:
+        if isinstance(given, Leading):
+            self.chances[index], self.classes[index] = given.chances, given.classes
+        else:
+            self.chances[index], self.classes[index] = (
+                one.cpu().numpy() for one in torch.as_tensor(given).topk(KEPT, dim=0)
+            )
+
+
+Scores = np.ndarray | Leading
+
+
+def on_host(scores: Tensor | Leading) -> Scores:
+    return scores if isinstance(scores, Leading) else np.asarray(scores.detach().cpu())
+
+
+def winners(scores: Tensor | Leading) -> tuple[np.ndarray, np.ndarray]:
+    """Each voxel's likeliest class, and its probability."""
+    if isinstance(scores, Leading):
+        return scores.classes[0], scores.chances[0]
+    chances, classes = scores.detach().max(0)
+    return classes.cpu().numpy(), chances.cpu().numpy()
+
+
+def turned(scores: Scores, source: str, target: str) -> Scores:
+    if isinstance(scores, Leading):
+        return Leading(scores.count, *(reorient(one, source, target) for one in (scores.classes, scores.chances)))
+    return reorient(scores, source, target)
+
+
+def blocks(matrices: Sequence[np.ndarray], within: Box, side: float = BLOCK) -> Iterator[tuple[Box, Box, list]]:
+    """Split a resampling to the box ``within``: each target box, the source box that it needs, and their matrices.
+
+    Neither box is much longer than ``side``.
+    """
+    axes = []
+    for matrix, part in zip(matrices, within, strict=True):
+        step = max(int(min(side, side * matrix.shape[0] / matrix.shape[1], len(matrix))), 1)
+        targets = [slice(start, min(start + step, part.stop)) for start in range(part.start, part.stop, step)]
+        used = [np.flatnonzero(matrix[target].any(axis=0)) for target in targets]
+        axes.append([(target, slice(at[0], at[-1] + 1)) for target, at in zip(targets, used, strict=True)])
+    for pairs in itertools.product(*axes):
+        target, source = zip(*pairs, strict=True)
+        yield target, source, [matrix[pair] for matrix, pair in zip(matrices, pairs, strict=True)]

@@ -1,0 +1,89 @@
+"""Predicting only some of a model's organs, and searching only where a coarse model has seen them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from monai.transforms import MapTransform
+
+from ..errors import unknown
+from ..image.volume import Box, reorient
+from ..transforms.plan import Plan
+from ..util.names import plain
+from .locating import located_boxes
+
+
+def named_values(plan: Plan) -> dict[str, list[int]]:
+    """The label values of each organ and region, by its plain name."""
+    organs = {plain(name): [value] for value, name in plan.labels.items()}
+    return organs | {plain(name): list(values) for name, values in plan.regions.items()}
+
+
+def narrowed(plan: Plan, organs: Sequence[str] | None) -> Plan:
+    """``plan`` with only the labels of ``organs``, which are names in any letter case or label values."""
+    if not organs:
+        return plan
+    known = {str(value): [value] for value in plan.label_values} | named_values(plan)
+    for name in organs:
+        if plain(name) not in known:
+            raise unknown("organ", name, dict.fromkeys([*plan.regions, *plan.label_names]))
+    return _with_values(plan, sorted({value for name in organs for value in known[plain(name)]}))
+
+
+def _with_values(plan: Plan, values: Sequence[int]) -> Plan:
+    regions = {name: own for name, own in plan.regions.items() if {*own} <= {*values}}
+    return replace(plan, label_values=values, label_names=[plan.labels[one] for one in values], regions=regions)
+
+
+@dataclass(frozen=True, eq=False)
+class Focus:
+    """What is wanted of one scan.
+
+    Attributes:
+        values: the label values to keep.
+        located: from a coarse model, for each of those a map of its probability, on any grid over the cropped scan.
+        axes: those of the maps.
+    """
+
+    values: Sequence[int]
+    located: Sequence[np.ndarray] = ()
+    axes: str = ""
+
+    def turned(self, axes: str) -> "Focus":
+        return Focus(self.values, [reorient(one, self.axes, axes) for one in self.located], axes)
+
+    def only(self, classes: np.ndarray, plan: Plan) -> np.ndarray:
+        """A map of class numbers without the unwanted ones."""
+        return classes * np.isin(classes, plan.classes(self.values))
+
+    def boxes(self, shape: Sequence[int], plan: Plan) -> list[Box]:
+        """Where the coarse model is sure of the organs, in a prepared image of ``shape``."""
+        return located_boxes(self.located, shape, _with_values(plan, self.values))
+
+    def among(self, cells: np.ndarray, shape: Sequence[int], plan: Plan) -> list[Box]:
+        """The same, by the ``cells`` that the model's own locator gives for all organs."""
+        return replace(self, located=[cells[index - 1] for index in plan.classes(self.values)]).boxes(shape, plan)
+
+
+def aim(inferer: Any, item: Mapping[str, Any]) -> None:
+    """Tell the search of ``inferer`` what is wanted of the prepared scan ``item``."""
+    if hasattr(search := getattr(inferer, "search", None), "focus"):
+        search.focus = item["focus"].turned(item["trace"].axes) if "focus" in item else None  # type: ignore[union-attr]
+
+
+class OnlyOrgansd(MapTransform):
+    """Clear all organs but those of ``kept`` from the mask ``pred``, and from what is written and warned of."""
+
+    def __init__(self, plan: Plan, kept: Plan) -> None:
+        super().__init__("pred")
+        self.kept, self.classes = kept, plan.classes(kept.label_values)
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        pred = data["pred"].clone()
+        array = pred.as_tensor().numpy()
+        array *= np.isin(array, self.kept.label_values)
+        if "probabilities" in data:
+            own = data["probabilities"][self.classes]
+            data = {**data, "probabilities": np.concatenate([(1 - own.sum(axis=0, keepdims=True)).clip(0), own])}
+        return {**data, "pred": pred, "plan": self.kept}

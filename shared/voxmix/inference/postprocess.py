@@ -1,0 +1,223 @@
+"""Dictionary transforms from class probabilities to a mask file."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.transforms import MapTransform, SaveImaged
+from scipy import ndimage
+
+from ..dataset.description import joined
+from ..errors import VoxmixError
+from ..image.pieces import find_pieces, sizeable
+from ..image.resample import apply_matrices, axis_matrices
+from ..image.top_k import BLOCK, Leading, Scores, blocks, on_host, too_large
+from ..image.volume import Volume, bounding_box, reorient, union
+from ..metrics.case import organ_boxes
+from ..nets.outputs import class_probabilities
+from ..review.confidence import Doubt
+from ..transforms.plan import Plan
+from ..transforms.prepare import Trace
+from .locating import SURE
+from .logits import probabilities_from_logits, restore_from_logits
+from .preprocess import as_tensor, as_volume, warned
+from .saving import OneBehind, mask_path, save_mask
+from .search import Search
+from .windows import SlidingWindows
+
+
+def restore_mask(probabilities: Scores, trace: Trace, label_values: Sequence[int]) -> Volume:
+    """Resample probabilities linearly to the scan's grid and take the arg-max, one class at a time."""
+    return _restore(probabilities, trace, label_values)[0]
+
+
+def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple[Volume, np.ndarray]:
+    """The mask, and where the network is sure of its organs.
+
+    Only the box round the organs is resampled: where the background wins at every neighbour, it wins between them.
+    """
+    mask, sure = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16), np.zeros(trace.shape, bool)
+    leading = isinstance(scores, Leading)
+    organs = scores.classes[0] > 0 if isinstance(scores, Leading) else scores[1:].max(axis=0) > scores[0]
+    if box := bounding_box(organs):
+        matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
+        rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
+        within = tuple(slice(reached[0], reached[-1] + 1) if reached.size else slice(0, 0) for reached in rows)
+        for target, source, cut in blocks(matrices, within, BLOCK if leading else 2 * BLOCK):
+            if not organs[source].any():
+                continue
+            block = scores[:, *source]
+            region, strongest = mask[trace.box][target], apply_matrices(block[0], cut)
+            # The nearest of a voxel's eight neighbours gives its own class at least this, so no weaker one can win.
+            floor = block.max(axis=0).min() / 8 if leading else -math.inf
+            for value, channel in zip(label_values, block[1:], strict=True):
+                if channel.max() >= floor and (channel > block[0]).any():
+                    score = apply_matrices(channel, cut)
+                    region[score > strongest] = value
+                    strongest = np.maximum(strongest, score)
+            sure[trace.box][target] = strongest > SURE
+    mask, sure = (reorient(one, trace.axes, trace.scan_axes) for one in (mask, sure))
+    return Volume(mask, trace.affine, trace.header), sure
+
+
+def _add_located(sure: np.ndarray, mask: Volume, cells: np.ndarray, trace: Trace, plan: Plan) -> None:
+    """Mark in ``sure`` each voxel of ``mask`` that lies in one of its own organ's ``cells``."""
+    values, marks = (reorient(one, trace.scan_axes, trace.axes)[trace.box] for one in (mask.array, sure))
+    for value, box in organ_boxes(values).items():
+        own = cells[plan.classes([value])[0] - 1]
+        sides = zip(box, own.shape, values.shape, strict=True)
+        at = np.ix_(*((2 * np.arange(part.start, part.stop) + 1) * count // (2 * side) for part, count, side in sides))
+        marks[box] |= own[at] & (values[box] == value)
+
+
+def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
+    """Each class's probability (classes, x, y, z) on the scan's grid, the background first. They add up to one."""
+    if plan.logits:
+        return probabilities_from_logits(scores, trace, plan)
+    restored = np.zeros((len(scores), *trace.shape), np.float32)
+    restored[0] = 1
+    matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
+    for channel, own in zip(restored, class_probabilities(scores, plan.region_classes), strict=True):
+        channel[trace.box] = apply_matrices(own, matrices).clip(0, 1)
+    return reorient(restored, trace.axes, trace.scan_axes)
+
+
+class ToScanGridd(MapTransform):
+    """Turn the probabilities in ``pred`` into label values (1, x, y, z) with exactly the scan's shape and affine.
+
+    It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
+    An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid. It warns of the
+    organs in the item's ``cut_off``, and keeps the ``doubt`` that their confidence is measured from.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__("pred")
+        self.plan = replace(plan, regions={}) if plan.logits else plan  # whose scores are those of classes
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        scores = on_host(data["pred"])
+        if not np.isfinite((scores.chances if isinstance(scores, Leading) else scores).sum()):
+            name = data.get("paths", ["the scan"])[0]
+            raise VoxmixError(
+                f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."
+            )
+        if self.plan.logits:
+            mask, sure = restore_from_logits(scores, data["trace"], self.plan)
+        else:
+            mask, sure = _restore(scores, data["trace"], self.plan.label_values)
+        data = {**data, "doubt": Doubt.of(scores, self.plan, data["trace"], self.plan.region_classes)}
+        if "sure_cells" in data:
+            _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
+        if cut := data.get("cut_off"):
+            advice = "To look beyond it, set search to body."
+            data = warned(data, [f"a stray piece of {', '.join(cut)} reaches the edge of the searched box. {advice}"])
+        if not self.plan.regions:  # whose scores are not probabilities
+            data = {**data, "sure": sure}
+        if data.get("keep_probabilities"):
+            data = {**data, "probabilities": restore_probabilities(scores[:, :], data["trace"], self.plan)}
+        return {**data, "pred": as_tensor(Volume(mask.array[None], mask.affine, mask.header))}
+
+
+def sparing(inferer: Any, postprocessing: Any, item: Mapping[str, Any]) -> dict[str, bool]:
+    """The keywords with which ``inferer`` keeps only the leading classes, if that is needed and nobody wants the rest.
+
+    A user's own inferer or search works on a tensor of all probabilities. So does a transform before
+    :class:`ToScanGridd`, unless its ``takes_leading`` is true.
+    """
+    transforms = getattr(postprocessing, "transforms", [postprocessing])
+    taker = next((one for one in transforms if not getattr(one, "takes_leading", False)), None)
+    ours = type(inferer) is SlidingWindows and (inferer.search is None or type(inferer.search) is Search)
+    if ours and type(taker) is ToScanGridd and not item.get("keep_probabilities"):
+        return {"leading": True} if too_large(taker.plan, item["image"].shape[1:]) else {}
+    return {}
+
+
+class KeepLargestd(MapTransform):
+    """Remove pieces of organs from the mask ``pred``, and warn of the volume removed.
+
+    Args:
+        organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
+            cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
+            that has a ``sure`` voxel. ``"doubtful"`` cleans every organ in that way. For a model from nnU-Net,
+            ``"auto"`` is the post-processing that came with it.
+    """
+
+    def __init__(self, plan: Plan, organs: bool | str) -> None:
+        super().__init__("pred")
+        self.values = plan.single_piece if organs == "auto" else plan.label_values if organs else ()
+        self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
+        self.names = dict(enumerate(self.groups, start=1)) or {one: plan.labels[one] for one in self.values}
+        self.careful = organs in ("auto", "doubtful")
+        self.steps, self.labels = plan.clean_up if organs == "auto" else (), plan.labels
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if not (self.values or self.steps):
+            return dict(data)
+        pred = data["pred"].clone()
+        mask = as_volume(pred)
+        # Without ``sure``, or after a user's transform has changed the grid, no piece is known to be doubtful.
+        sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
+        # Turned, so that a tie does not depend on the file's axis order.
+        turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
+        organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
+        focus = data.get("focus")
+        wanted, boxes = set(focus.values if focus else self.labels), organ_boxes(turned) if self.steps else {}
+        # Organs that are joined only outside the located boxes would seem apart.
+        for step in (one for one in self.steps if not (focus and focus.located) or wanted.issuperset(one)):
+            own = [boxes[value] for value in step if value in boxes]
+            gone = _keep_largest(turned[union(own)], step) if own else {}
+            removed += [f"{gone[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in gone if one in wanted]
+        for number, values in enumerate(self.groups.values(), start=1):
+            organs[np.isin(turned, list(values))] = number
+        members = dict(enumerate(self.groups.values(), start=1))
+        for value, box in enumerate(ndimage.find_objects(organs) if self.values else (), start=1):
+            if box and value in self.names and wanted & members.get(value, {value}):
+                pieces, sizes = find_pieces(inside := organs[box] == value)
+                kept = np.zeros(len(sizes), bool)
+                if self.careful:
+                    kept[pieces[inside & sure[box]]] = True
+                    kept &= sizeable(sizes, mask.voxel_ml)
+                kept[0] = kept[sizes.argmax()] = True
+                if (lost := sizes[~kept]).size:
+                    turned[box][inside] *= kept[pieces[inside]]
+                    count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
+                    removed.append(f"{lost.sum() * mask.voxel_ml:.4g} ml of {self.names[value]} ({count})")
+        if removed:
+            advice = "To keep everything, set largest_component to False."
+            data = warned(data, [f"the clean-up removed {', '.join(removed)}. {advice}"])
+        return {**data, "pred": pred}
+
+
+def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:
+    """Clear all but the largest piece of these organs together, and any of its size. Returns the voxels lost."""
+    pieces, sizes = find_pieces(inside := np.isin(mask, values))
+    stray = inside & (sizes < sizes.max())[pieces]
+    lost = np.unique(mask[stray], return_counts=True)
+    mask[stray] = 0
+    return dict(zip(*(one.tolist() for one in lost), strict=True))
+
+
+class SaveImageAsMaskd(SaveImaged):
+    """Write ``pred`` into ``output_dir``, with its warnings, in the item's ``format`` or else as ``<case>.nii.gz``.
+
+    MONAI Deploy leaves it out by its name, and MONAI Label by its base class, of which it uses nothing else.
+    """
+
+    def __init__(self, output_dir: str | Path) -> None:
+        MapTransform.__init__(self, "pred")
+        self.output_dir = Path(output_dir)
+        self.writer: OneBehind | None = None
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        mask = as_volume(data["pred"])
+        item = {key: value for key, value in data.items() if key != "image"}
+        save = partial(save_mask, self.output_dir, Volume(mask.array[0], mask.affine, mask.header), item)
+        if self.writer:
+            self.writer.start(save, item)
+        else:
+            save()
+        return {**data, "pred_path": mask_path(self.output_dir, data["case"], data.get("format", "nifti"))}

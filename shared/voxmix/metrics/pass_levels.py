@@ -1,0 +1,149 @@
+"""Pass levels: what an organ's contour has to reach, and the file that says so."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import VoxmixError, some, unknown
+from ..util.files import read_yaml
+from ..util.names import plain
+from .dvh import DELTA, DoseMeasure, dose_measure
+from .table import METRICS
+
+#: By case and organ, the measures of one set of contours. A blank is ``None`` or left out.
+Measured = Mapping[tuple[str, str], Mapping[str, float | None]]
+
+
+@dataclass(frozen=True)
+class Level:
+    """A limit for the measure in the column ``key``: its least value if ``at_least``, or else its greatest size."""
+
+    key: str
+    limit: float
+    at_least: bool
+    text: str
+
+    def is_met(self, value: float) -> bool:
+        rounding = 1e-6 * self.limit  # headers hold float32, so one slice of "3 mm" can be a hair more than 3
+        return value >= self.limit - rounding if self.at_least else abs(value) <= self.limit + rounding
+
+
+@dataclass(frozen=True)
+class Check:
+    """One contour against one level. ``passed`` is ``None`` where there is no value to judge, as without a dose."""
+
+    set: str
+    case: str
+    organ: str
+    level: Level
+    value: float | None
+    passed: bool | None
+
+
+def check_levels(name: str, measured: Measured, levels: Mapping[str, Sequence[Level]]) -> list[Check]:
+    """Judge the set ``name`` by each organ's ``levels``. A missed or false-positive organ fails them all."""
+    checks = []
+    for (case, organ), values in measured.items():
+        both = bool(values["reference_ml"] and values["prediction_ml"])
+        for level in levels.get(organ, ()):
+            value = values.get(level.key)
+            passed = both and (None if value is None else level.is_met(value))
+            checks.append(Check(name, case, organ, level, value, passed))
+    return checks
+
+
+def contour_results(checks: Sequence[Check]) -> dict[tuple[str, str, str], bool | None]:
+    """By set, case and organ: ``False`` if a level is failed, ``True`` if all are met, and otherwise ``None``."""
+    found: dict[tuple[str, str, str], set[bool | None]] = {}
+    for check in checks:
+        found.setdefault((check.set, check.case, check.organ), set()).add(check.passed)
+    return {key: False if False in own else None if None in own else True for key, own in found.items()}
+
+
+_EVERY_ORGAN = "all"
+_EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
+#: A volume alone says nothing of how well two contours agree.
+_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml")}
+
+
+class _Pairs(yaml.BaseLoader):
+    """Gives a mapping as a tuple of pairs, so that a key which is there twice is not lost."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return tuple(self.construct_pairs(node, deep))
+
+
+@dataclass(frozen=True)
+class PassLevels:
+    """A file's levels by organ, as it names them, and the dose measures that those need.
+
+    A level that is ``None`` waives the one that all organs have.
+    """
+
+    path: Path
+    by_name: dict[str, dict[str, Level | None]]
+    dose_measures: list[DoseMeasure]
+
+    @classmethod
+    def read(cls, path: Path) -> "PassLevels":
+        content, levels = read_yaml(path, _Pairs), cls(path, {}, [])
+        if not content or not isinstance(content, tuple):
+            raise VoxmixError(f"{path}: holds no pass levels. {_EXAMPLE}")
+        for organ, entries in content:
+            if not (isinstance(organ, str) and entries and isinstance(entries, tuple)):
+                raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}")
+            if plain(organ) in map(plain, levels.by_name):
+                raise VoxmixError(f"{path}: '{organ}' is given twice. Keep one.")
+            own = levels.by_name[organ] = {}
+            for name, text in entries:
+                try:
+                    key, level = levels._level(str(name), str(text))
+                except VoxmixError as error:
+                    raise VoxmixError(f"{path}, {organ}: {error}") from None
+                if key in own:
+                    raise VoxmixError(f"{path}, {organ}: {key} is given twice. Keep one.")
+                own[key] = level
+        return levels
+
+    def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
+        """Each organ's levels, its own replacing those under ``all``; and what to say of names that match nothing."""
+        named = {plain(name): own for name, own in self.by_name.items()}
+        merged = {organ: named.get(_EVERY_ORGAN, {}) | named.get(plain(organ), {}) for organ in organs}
+        found = {organ: list(filter(None, own.values())) for organ, own in merged.items()}
+        notes = []
+        if strange := [name for name in self.by_name if plain(name) not in (_EVERY_ORGAN, *map(plain, organs))]:
+            notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 10)}.")
+        if lacking := [organ for organ, own in found.items() if not own]:
+            notes.append(f"There are no pass levels for {some(lacking)}.")
+        return found, notes
+
+    def _level(self, name: str, text: str) -> tuple[str, Level | None]:
+        if key := _JUDGED.get(plain(name)):
+            metric = METRICS[key]
+            title, unit, at_least, signed = metric.title, metric.unit, metric.kind == "overlap", "error" in key
+        elif plain(name).startswith(plain(DELTA)):
+            self.dose_measures.append(measure := dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- ")))
+            key, title, unit, at_least, signed = DELTA + measure.key, f"Δ{measure.name}", measure.unit, False, True
+        elif not text and name.strip().isdigit():
+            raise VoxmixError(f"a number is cut in two by the comma before '{name}'. Use a decimal point.")
+        else:
+            try:
+                meant = DELTA + dose_measure(name).key
+            except VoxmixError:
+                raise unknown("measure", name, _JUDGED.values()) from None
+            raise VoxmixError(f"a level is for the difference from the reference's {name}. Write it as {meant}.")
+        if plain(text) in ("none", "null"):
+            return key, None
+        try:
+            limit = float(text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed))
+        except ValueError:
+            limit = math.nan
+        if not (0 <= limit <= 1 if at_least else 0 <= limit < math.inf):
+            wanted = "from 0 to 1, such as 0.8" if at_least else f"of 0 {unit} or more, such as 2.5"
+            raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.")
+        relation = "≥ " if at_least else "within ±" if signed else "≤ "
+        return key, Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())

@@ -1,0 +1,60 @@
+"""What the processor can compute in, and CUDA's process-wide switches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.backends import cuda, cudnn
+from torch.overrides import TorchFunctionMode
+
+
+@contextmanager
+def tuned(tf32: bool) -> Iterator[None]:
+    """Let cuDNN find its fastest convolutions for a fixed patch, unless determinism has been asked for.
+
+    By default torch gives TF32 to convolutions but not to matrix products, which would favour a convolutional network
+    in any timing. Here both get it, or neither.
+    """
+    before = cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32
+    cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32 = not cudnn.deterministic, tf32, tf32
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32 = before
+
+
+def has_bfloat16() -> bool:
+    """Whether it has instructions for bfloat16. Without them that type is emulated, and slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+class _KernelSizes(TorchFunctionMode):
+    """Notes whether a convolution's kernel is larger than its input along some axis."""
+
+    overhang = False
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.conv2d, torch.conv3d):
+            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+            sides = zip(given["input"].shape[2:], given["weight"].shape[2:], strict=True)
+            self.overhang |= any(side < kernel for side, kernel in sides)
+        return function(*args, **kwargs or {})
+
+
+def trains_in_bfloat16(network: nn.Module, patch: Tensor) -> bool:
+    """Whether the gradients for such patches can be trusted in bfloat16 on a CPU. The network is left as it was.
+
+    Where a kernel is larger than its input, oneDNN (torch 2.13) reads past its buffers for the weights' gradient. That
+    gives wrong values, NaN or a crash. The forward pass is not affected.
+    """
+    network = network.module if isinstance(network, nn.parallel.DistributedDataParallel) else network
+    modes = {layer: layer.training for layer in network.modules()}
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16), _KernelSizes() as seen:
+            network.eval().forward(patch)  # calling the network itself would compile it for this pass
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+    return not seen.overhang

@@ -1,0 +1,1 @@
+"""The thesis's network, whose token mixer is an argument."""

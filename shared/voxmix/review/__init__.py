@@ -1,0 +1,1 @@
+"""Judging a mask without a reference: confidence, agreement and plausibility."""

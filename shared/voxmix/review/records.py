@@ -1,0 +1,200 @@
+"""The review of a folder of masks: each case's record, ``review.csv`` and ``review.html``."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..errors import VoxmixError
+from ..image.volume import Volume
+from ..report.page import write_page
+from ..report.slices import SlicePictures, organ_colours
+from ..util.console import say
+from ..util.csv_files import write_csv
+from ..util.files import atomic, clear_partial, file_digest, read_json, write_json
+from .calibration import calibrated, review_organs
+from .confidence import OrganReview, slice_axis, structures
+
+COLUMNS = (
+    *("case", "label", "organ", "confidence", "volume_ml", "slices", "positions_mm", "warnings", "calibrated"),
+    *("basis", "expected_dice", "agreement", "file", "model", "predicted"),
+)
+#: The page shows this many cases in full, and this many organs of each, so that it stays small enough to open.
+FULL_CASES, FULL_ORGANS = 200, 12
+
+
+@dataclass(frozen=True)
+class CaseReview:
+    """One written mask.
+
+    Attributes:
+        origin: as in the mask's stamp.
+        predicted: the local date and time.
+        pictures: those of :class:`SlicePictures`, each with its ``caption``.
+    """
+
+    case: str
+    file: str
+    origin: str | None
+    model: str
+    predicted: str
+    warnings: list[str]
+    organs: list[OrganReview] = field(default_factory=list)
+    pictures: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def by_doubt(self) -> list[OrganReview]:
+        return sorted(self.organs, key=lambda organ: organ.confidence or 0)
+
+    @property
+    def confidence(self) -> float | None:
+        """That of its worst organ."""
+        return self.by_doubt[0].confidence if self.organs else None
+
+
+def in_order_of_doubt(cases: Sequence[CaseReview]) -> list[CaseReview]:
+    """By the worst organ, then by the next worst. Cases of which nothing is known come first."""
+    return sorted(cases, key=lambda case: ([organ.confidence or 0 for organ in case.by_doubt], case.case))
+
+
+def write_review_table(path: Path, cases: Sequence[CaseReview]) -> None:
+    def rounded(value: float | None) -> float | None:
+        return None if value is None else round(value, 4)
+
+    rows = []
+    for case in cases:
+        for organ in [*case.by_doubt] or (None,):
+            cells: dict[str, Any] = vars(case) | {"warnings": " ".join(case.warnings)}
+            if organ:
+                cells |= vars(organ) | {"slices": "; ".join(map(str, organ.slices))}
+                cells |= {"positions_mm": "; ".join(organ.positions)}
+                cells |= {
+                    name: rounded(cells[name]) for name in ("confidence", "volume_ml", "expected_dice", "agreement")
+                }
+            rows.append(map(cells.get, COLUMNS))
+    write_csv(path, COLUMNS, rows)
+
+
+def write_review_page(
+    path: Path, cases: Sequence[CaseReview], failures: Mapping[str, str], notes: Sequence[str]
+) -> None:
+    write_page(
+        path,
+        "review.html",
+        title="Contours to review",
+        cases=[(case, organ_colours(organ.label for organ in case.organs)) for case in cases],
+        failures=failures,
+        notes=notes,
+        models=sorted({case.model for case in cases}),
+        dates=sorted({case.predicted[:10] for case in cases}),
+        warned=sum(bool(case.warnings) for case in cases),
+        uncalibrated=any(organ.confidence and not organ.calibrated for case in cases for organ in case.organs),
+        full_cases=FULL_CASES,
+        full_organs=FULL_ORGANS,
+    )
+
+
+REVIEW_FORMAT = 1
+RECORDS, TABLE, PAGE = "review", "review.csv", "review.html"
+_PICTURES = 3
+_UNRECORDED = "its review was lost, so its confidence and warnings are unknown. Predict it with --overwrite True."
+
+
+@dataclass(frozen=True)
+class Review:
+    """That of the masks in ``out``. ``model`` is the name under which new ones are recorded."""
+
+    out: Path
+    model: str
+
+    def record(self, path: Path, mask: Volume, item: Mapping[str, Any], warnings: Sequence[str]) -> None:
+        """Note the 3D ``mask`` of ``item``, which is about to be written to ``path``."""
+        organs, now = review_organs(mask, item), f"{datetime.now():%Y-%m-%d %H:%M:%S}"
+        pictures = _pictures(mask, item, organs) if organs and mask.same_grid(item["scan"]) else []
+        self._write(
+            CaseReview(item["case"], path.name, item.get("origin"), self.model, now, [*warnings], organs, pictures)
+        )
+
+    def keep(self, case: str, path: Path, origin: str, calibration: Mapping[str, Any] | None) -> None:
+        """Bring the record of a mask that is up to date in line with the bundle's present calibration."""
+        if (old := self._read(self._path(case))) and old.origin == origin:
+            new = replace(old, file=path.name, organs=[calibrated(organ, calibration) for organ in old.organs])
+        else:
+            written = f"{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d %H:%M:%S}"
+            new = CaseReview(case, path.name, origin, self.model, written, [_UNRECORDED])
+        if new != old:
+            self._write(new)
+
+    def write(self, failures: Mapping[str, str], notes: Sequence[str]) -> list[CaseReview]:
+        """Write the table and the page of every mask that is still there, and return those in order of doubt."""
+        if not ((records := self.out / RECORDS).is_dir() or failures):  # the masks are saved by a user's own transform
+            return []
+        records.mkdir(parents=True, exist_ok=True)
+        with FileLock(records / ".lock"):  # several runs may feed one folder
+            clear_partial(records)
+            found = filter(None, map(self._read, records.glob("*.json")))
+            cases = in_order_of_doubt(
+                [one for one in found if one.case not in failures and (self.out / one.file).is_file()]
+            )
+            self._replace(TABLE, lambda path: write_review_table(path, cases))
+            self._replace(PAGE, lambda path: write_review_page(path, cases, failures, notes))
+        return cases
+
+    def status_of(self, case: CaseReview) -> dict[str, Any]:
+        """Its entry in the status file."""
+        return {
+            "case": case.case,
+            "state": "warnings" if case.warnings else "ok",
+            "file": str((self.out / case.file).absolute()),
+            "confidence": case.confidence and round(case.confidence, 4),
+            "warnings": case.warnings,
+        }
+
+    def _replace(self, name: str, write: Callable[[Path], None]) -> None:
+        """A file that has been edited, or is not ours, moves aside: it must neither be lost nor stop a run."""
+        path, mark = self.out / name, self.out / RECORDS / f".{name}.sha256"
+        with atomic(path) as temporary:
+            write(temporary)
+            if path.exists() and not (path.is_file() and mark.is_file() and read_json(mark) == file_digest(path)):
+                names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
+                aside = path.rename(next(one for one in names if not one.exists()))
+                say(f"note: {path} is not as voxmix wrote it, so it is now {aside.name}.")
+            write_json(mark, file_digest(temporary))
+
+    def _path(self, case: str) -> Path:
+        return self.out / RECORDS / f"{case}.json"
+
+    def _write(self, case: CaseReview) -> None:
+        write_json(
+            self._path(case.case), {"format": REVIEW_FORMAT, **vars(case), "organs": list(map(asdict, case.organs))}
+        )
+
+    def _read(self, path: Path) -> CaseReview | None:
+        """``None`` for a record that is missing, damaged or of another format."""
+        with suppress(VoxmixError, TypeError, KeyError):
+            if isinstance(stored := read_json(path), dict) and stored.pop("format") == REVIEW_FORMAT:
+                organs = [OrganReview(**organ) for organ in stored.pop("organs")]
+                return CaseReview(**stored, organs=organs)
+        return None
+
+
+def _pictures(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) -> list[dict[str, Any]]:
+    """The worst slice of each of the least confident organs, then their next worst. Without any, the middle slice."""
+    scan, axis, doubt = item["scan"], slice_axis(mask, item), item.get("doubt")
+    shapes = {label: values for label, (_, values) in structures(item["plan"]).items()}
+    pictures = SlicePictures(
+        Volume(scan.array[0], scan.affine), mask, axis, shapes, doubt and doubt.on_scan, item["trace"].axes
+    )
+    chosen: dict[int, dict[str, Any]] = {}
+    places = [(rank, organ) for organ in organs for rank in range(len(organ.slices))]
+    for rank, organ in sorted(places, key=lambda place: (place[0], place[1].confidence)):
+        if len(chosen) < _PICTURES and (number := organ.slices[rank]) not in chosen:
+            caption = f"{organ.organ}, slice {number} ({organ.positions[rank]} mm)"
+            chosen[number] = pictures.draw(number - 1, organ.label) | {"caption": caption}
+    middle = mask.shape[axis] // 2
+    return [*chosen.values()] or [pictures.draw(middle, None) | {"caption": f"The middle slice, {middle + 1}"}]

@@ -1,0 +1,77 @@
+"""Paired tests between sets of contours of the same patients."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from ..metrics.dvh import DELTA, DMEAN
+from ..metrics.pass_levels import Measured
+from ..metrics.table import HEADLINE, METRICS
+from .paired import holm, paired_difference
+
+ALPHA = 0.05
+MEAN = "mean"
+#: The measures that are tested, with their headings. The dose's error is tested by its size.
+TESTED = {key: METRICS[key].heading for key in (*HEADLINE, "shared_dice")}
+TESTED[DELTA + DMEAN.key] = "Absolute error in Dmean, Gy"
+
+
+@dataclass(frozen=True)
+class SetDifference:
+    """A set minus its baseline, over ``n`` patients. The fields are the columns of ``comparisons.csv``.
+
+    Attributes:
+        verdict: ``better``, ``worse``, ``not shown``, or ``too few patients`` if no result could have been significant.
+    """
+
+    set: str
+    baseline: str
+    organ: str
+    metric: str
+    n: int
+    difference: float
+    ci_low: float
+    ci_high: float
+    p: float
+    p_holm: float
+    verdict: str
+
+
+def compare_sets(sets: Mapping[str, Measured], patients: Mapping[str, str]) -> list[SetDifference]:
+    """Test each set against each earlier one. A case that ``patients`` lacks is a patient of its own.
+
+    Holm's correction covers all pairs and organs of one measure. The means over organs are a family of their own.
+    """
+    organs = list(dict.fromkeys(organ for measured in sets.values() for _, organ in measured))
+    families = [{MEAN: organs}] * (len(organs) > 1) + [{organ: [organ] for organ in organs}]
+    found = []
+    for metric, family in itertools.product(TESTED, families):
+        tests = []
+        for (title, members), (baseline, name) in itertools.product(family.items(), itertools.combinations(sets, 2)):
+            ours, theirs = _by_patient(sets[name], sets[baseline], members, metric, patients)
+            if one := paired_difference(ours[None], theirs[None]):
+                better = (one.sign > 0) == (metric in METRICS and METRICS[metric].kind == "overlap")
+                lean = "not shown" if not one.sign else "better" if better else "worse"
+                row = (name, baseline, title, metric, one.n, one.difference, *one.interval, one.p, one.p, lean)
+                tests.append(SetDifference(*row))
+        for test, corrected in zip(tests, holm([test.p for test in tests]), strict=True):
+            hopeless = 2.0 ** (1 - test.n) * len(tests) >= ALPHA
+            verdict = test.verdict if corrected < ALPHA else "too few patients" if hopeless else "not shown"
+            found.append(replace(test, p_holm=corrected, verdict=verdict))
+    return found
+
+
+def _by_patient(
+    ours: Measured, theirs: Measured, organs: Sequence[str], metric: str, patients: Mapping[str, str]
+) -> np.ndarray:
+    """Both sets' means for each patient, over those of the patient's contours for which both have a value."""
+    pairs = defaultdict(list)
+    for case, organ in (key for key in ours if key[1] in organs and key in theirs):
+        one, other = ours[case, organ].get(metric), theirs[case, organ].get(metric)
+        if one is not None and other is not None:
+            pairs[patients.get(case, case).casefold()].append((abs(one), abs(other)))
+    return np.array([[fmean(pair[side] for pair in own) for own in pairs.values()] for side in (0, 1)])

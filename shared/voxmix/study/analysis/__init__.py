@@ -1,0 +1,1 @@
+"""From a study's scores to its comparisons and verdicts."""

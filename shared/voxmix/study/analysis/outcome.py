@@ -1,0 +1,197 @@
+"""What a study's runs have left, and the metrics that it can compare."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ...errors import unknown
+from ...metrics.case import SHARED_SLICES
+from ...metrics.table import HEADLINE, MARGINS, METRICS, figure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """How arms are compared.
+
+    Attributes:
+        pairs: each comparison, as (arm, baseline). One applies at the scales at which both have runs.
+        ablations: those of ``pairs`` that are (ablated arm, whole arm) of one network.
+        metrics: the columns of ``results.csv`` that are compared, Dice first.
+        margins: for each metric, the largest difference that still counts as equivalent.
+        tubular: the organs that are also scored on the slices that both contours share.
+        primary: the (arm, baseline, scale) that were named as the study's questions. Without any, all are.
+        looks: if seeds are added until the questions are decided, the numbers of seeds after which it tests.
+    """
+
+    baseline: str
+    pairs: Sequence[tuple[str, str]]
+    metrics: Sequence[str] = tuple(HEADLINE)
+    margins: Mapping[str, float] = field(default_factory=MARGINS.copy)
+    alpha: float = 0.05
+    tolerance_mm: float = 2.0
+    tubular: Sequence[str] = ()
+    ablations: Sequence[tuple[str, str]] = ()
+    primary: Sequence[tuple[str, str, str]] = ()
+    looks: Sequence[int] = ()
+
+    def is_primary(self, arm: str, baseline: str, scale: str) -> bool:
+        return not self.primary or (arm, baseline, scale) in self.primary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """A network's trainable parameters and its FLOPs on one patch; for training, seconds a step and peak MiB."""
+
+    parameters: int
+    flops: int | None
+    step_seconds: float
+    memory_mib: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One arm at one scale, seed and fold.
+
+    Attributes:
+        arm: such as ``conv``, or ``conv from B`` when it starts from the pretraining B.
+        origin, pretraining: those two parts of the name; the latter is empty from scratch.
+        fold: empty in a study without folds.
+        patients: how many it trains on.
+        settings: what makes this run what it is, by name: the variant, every setting's value, and overrides.
+        scores: its rows of ``results.csv``, from ``case`` onwards: the fields of ``OrganScore``, then ``patient``
+            and ``site``, and in a study with tubular organs ``shared_dice``, ``shared_hd95_mm`` and
+            ``length_error_mm``. A blank is ``None``.
+        history: the learning curve, as entries with ``step`` and ``loss``.
+        masks: the folder with each test case's ``<case>.nii.gz``.
+        bundle: the trained bundle's folder, as the user should see it.
+        run_seed: the seed that it was trained with, if each fold has its own.
+        given: whether its masks are the user's, or those of a model that was not trained here.
+    """
+
+    arm: str
+    origin: str
+    pretraining: str = ""
+    scale: str
+    seed: int
+    fold: str = ""
+    patients: int
+    status: Literal["done", "failed", "pending"]
+    error: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    cost: Cost | None = None
+    steps: int = 0
+    minutes: float = 0.0
+    hardware: str = ""
+    scores: Sequence[Mapping[str, Any]] = ()
+    history: Sequence[Mapping[str, float]] = ()
+    masks: Path | None = None
+    bundle: str = ""
+    run_seed: int | None = None
+    given: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateTrial:
+    """One learning rate's mean Dice on patients set aside from training; ``None`` if its run is not done."""
+
+    arm: str
+    scale: str
+    fold: str
+    rate: float
+    dice: float | None
+    chosen: bool
+    error: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """One case of the data set, with each contoured organ's volume in ml. Without sites, ``site`` is empty."""
+
+    case: str
+    site: str
+    tested: bool
+    images: tuple[Path, ...]
+    label: Path
+    volumes: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """A study as far as it has come. ``runs`` is the whole matrix, and gives the order of arms and scales.
+
+    Attributes:
+        test: who was tested on, as a phrase such as "the 12 patients of the unseen site HK".
+        labels: each organ's name by label value.
+        notes: what a reader must know first, such as that the data are synthetic.
+        source: the text of the study file.
+        repair: how labels on another grid than their scan were repaired, if at all.
+        trials: the search of the learning rate, if there is one.
+        folder: the study's folder, as a command names it.
+    """
+
+    title: str
+    test: str
+    labels: Mapping[int, str]
+    analysis: Analysis
+    runs: Sequence[Run]
+    subjects: Sequence[Subject]
+    notes: Sequence[str] = ()
+    credit: str = ""
+    source: str = ""
+    repair: str | None = None
+    trials: Sequence[RateTrial] = ()
+    folder: str = "."
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A column of ``results.csv``. Distances are in mm and better when lower; the others are fractions."""
+
+    key: str
+    name: str
+    margin_of: str = ""
+
+    @property
+    def distance(self) -> bool:
+        return METRICS[self.margin_of or self.key].kind == "distance"
+
+    @property
+    def heading(self) -> str:
+        return self.name[0].upper() + self.name[1:] + (", mm" if self.distance else "")
+
+    def margin(self, analysis: Analysis) -> float:
+        return analysis.margins.get(self.key, analysis.margins.get(self.margin_of, math.nan))
+
+    def text(self, value: float, sign: str = "") -> str:
+        form = f"{sign}z.{2 if self.distance else 3}f"
+        return figure(value if math.isfinite(value) else None, form).replace("-", "−")
+
+    def possible(self, interval: Sequence[float]) -> list[float]:
+        """The ends of a difference's interval, which for a fraction cannot reach past ±1."""
+        most = math.inf if self.distance else 1
+        return [math.copysign(min(abs(end), most), end) for end in interval]
+
+    def ends(self, interval: Sequence[float]) -> list[str]:
+        return [self.text(end, "+") for end in self.possible(interval)]
+
+
+WHOLE = tuple(Measure(key, METRICS[key].name) for key in MARGINS)
+TUBULAR = tuple(Measure(key, *row) for key, row in SHARED_SLICES.items())
+DICE, SURFACE_DICE = WHOLE[0], WHOLE[2]
+
+
+def trusts_spacing(analysis: Analysis) -> bool:
+    """Whether millimetres and millilitres may be shown. A study on Dice alone may have a placeholder for a spacing."""
+    return any(key != DICE.key for key in analysis.metrics)
+
+
+def measures_of(analysis: Analysis) -> list[Measure]:
+    """Dice, the study's other metrics, and those of its tubular organs."""
+    known = {measure.key: measure for measure in WHOLE}
+    for key in analysis.metrics:
+        if key not in known:
+            raise unknown("metric", key, known)
+    tubular = [measure for measure in TUBULAR if trusts_spacing(analysis) or not measure.distance]
+    return [known[key] for key in dict.fromkeys([DICE.key, *analysis.metrics])] + (tubular if analysis.tubular else [])

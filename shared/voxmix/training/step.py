@@ -1,0 +1,133 @@
+"""The parts of a training step: the forward pass, clipping the gradients, and the optimiser.
+
+torch's own takes neither convolutions nor the parameters that are left to AdamW, and is slow on a CPU without bfloat16.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from monai.engines import IterationEvents, SupervisedTrainer
+from monai.inferers import SimpleInferer
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
+
+from ..errors import VoxmixError, some
+from ..nets.hardware import has_bfloat16, trains_in_bfloat16
+from ..util import ranks
+
+#: A weight with fewer inputs or outputs than this, such as the first convolution's, is no matrix worth the name.
+_FEWEST_CHANNELS = 8
+#: The root mean square of a usual AdamW update.
+_SIZE = 0.2
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """``matrix`` with its singular values brought near 1, by five Newton-Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.AdamW):
+    """Each weight matrix moves along its orthogonalised momentum, and so equally far in all its directions.
+
+    The other parameters follow AdamW. It takes the arguments of AdamW or of SGD, so that it can stand in for either.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], momentum: float = 0.9, nesterov: bool = True, fused: bool = False, **adamw: Any
+    ) -> None:
+        # Not fused, or under mixed precision it would be left to this class to skip a step that overflows.
+        defaults: dict[str, Any] = {"betas": (momentum, 0.99), "eps": 1e-7, "foreach": True}
+        super().__init__(params, **defaults | adamw)
+        self.nesterov = nesterov
+
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        taken = []
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None and weight.ndim > 1 and min(weight.shape[:2]) >= _FEWEST_CHANNELS:
+                    self._move(weight, weight.grad, group)
+                    taken.append((weight, weight.grad))
+                    weight.grad = None
+        super().step()
+        for weight, gradient in taken:
+            weight.grad = gradient
+        return loss
+
+    @torch.no_grad()
+    def _move(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state, beta = self.state[weight], group["betas"][0]
+        if not state:
+            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))  # AdamW's loader wants a step
+        mean = state["exp_avg"].lerp_(gradient, 1 - beta)
+        direction = orthogonalised((gradient.lerp(mean, beta) if self.nesterov else mean).flatten(1))
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.add_(direction.reshape(weight.shape), alpha=-group["lr"] * _SIZE * max(direction.shape) ** 0.5)
+
+
+class ClipGradients:
+    """Clip the gradients' global L2 norm, and stop the run if it or the loss is not finite.
+
+    Under mixed precision the scaler skips such a step. There the run stops at ``patience`` overflowing gradients in a
+    row, or at the third non-finite loss in a thousand steps.
+    """
+
+    def __init__(self, max_norm: float, patience: int = 25) -> None:
+        self.max_norm, self.patience = max_norm, patience
+        self._bad_losses: dict[int, list[str]] = {}
+        self._bad_norms: dict[int, list[str]] = {}
+
+    def attach(self, engine: SupervisedTrainer) -> None:
+        engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self)
+
+    def __call__(self, engine: SupervisedTrainer) -> None:
+        step_in_epoch = (engine.state.iteration - 1) % engine.state.epoch_length + 1
+        if step_in_epoch % engine.accumulation_steps and step_in_epoch != engine.state.epoch_length:
+            return
+        if engine.scaler is not None:
+            engine.scaler.unscale_(engine.optimizer)
+        norm = clip_grad_norm_(engine.network.parameters(), self.max_norm)
+        bad_loss, bad_norm = ranks.largest(not engine.state.output["loss"].isfinite(), not norm.isfinite())
+        step, amp = engine.state.iteration, engine.scaler is not None
+        batch = {step: engine.state.batch["case"]}
+        self._bad_norms = self._bad_norms | batch if bad_norm else {}
+        if bad_loss:
+            self._bad_losses = {old: cases for old, cases in self._bad_losses.items() if old > step - 1000} | batch
+        if len(self._bad_losses) >= (3 if amp else 1) or len(self._bad_norms) >= (self.patience if amp else 1):
+            suspects = self._bad_losses if bad_loss else self._bad_norms
+            cases = sorted({case for own in ranks.gather(suspects) for names in own.values() for case in names})
+            raise VoxmixError(
+                f"the loss or its gradient is not finite at step {engine.state.iteration}, on the cases "
+                f"{some(cases, 8)}. No weights were saved from it. Look at those cases, or lower --learning_rate."
+            )
+
+
+class StepInferer(SimpleInferer):
+    """With ``cpu_bfloat16``, a processor that has that type runs the layers in it. The weights stay in float32."""
+
+    def __init__(self, cpu_bfloat16: bool = False) -> None:
+        super().__init__()
+        self.cpu_bfloat16 = cpu_bfloat16 and has_bfloat16()
+        self._safe: dict[torch.Size, bool] = {}
+
+    def _in_bfloat16(self, inputs: Tensor, network: nn.Module) -> bool:
+        if not (self.cpu_bfloat16 and inputs.is_cpu):
+            return False
+        if inputs.shape not in self._safe:
+            self._safe[inputs.shape] = trains_in_bfloat16(network, inputs[:1])
+        return self._safe[inputs.shape]
+
+    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_bfloat16(inputs, network):
+            return network(inputs, *args, **kwargs)
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = network(inputs, *args, **kwargs)
+        return outputs.float() if isinstance(outputs, Tensor) else [head.float() for head in outputs]

@@ -1,0 +1,149 @@
+"""Prepared cases on disk, keyed on content and settings, and read a patch at a time."""
+
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from ..dataset.cases import Case
+from ..dataset.survey import Surveyor
+from ..errors import VoxmixError, some
+from ..image.pieces import surviving
+from ..util.console import progress, say
+from ..util.files import atomic, digest
+from .plan import Plan
+from .prepare import IGNORED, label_classes, prepare_image, prepare_label
+
+CACHE_FORMAT = 1
+POSITIONS_PER_CLASS = 2000
+_PARTS = ("image", "label", "positions")
+
+
+def default_cache_dir() -> Path:
+    """``$VOXMIX_CACHE``, or ``~/.cache/voxmix``. The cache holds patient data, so it stays out of bundles."""
+    return Path(os.environ.get("VOXMIX_CACHE") or Path.home() / ".cache" / "voxmix")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The files of one prepared case."""
+
+    stem: Path
+
+    def path(self, part: str) -> Path:
+        return self.stem.with_suffix(f".{part}.npy")
+
+    def complete(self) -> bool:
+        return all(self.path(part).is_file() for part in _PARTS)
+
+    def open(self) -> dict[str, np.ndarray]:
+        """Map the arrays into memory; only the pages that are touched get read.
+
+        ``image`` is float16 (channels, d, h, w) and ``label`` holds class numbers (d, h, w), or ``IGNORED``.
+        ``positions`` has rows of (class, d, h, w) for a sample of each organ's voxels.
+        """
+        try:
+            return {part: np.load(self.path(part), mmap_mode="r") for part in _PARTS}
+        except (OSError, ValueError, EOFError) as error:
+            raise VoxmixError(f"{self.stem.parent}: the cache is damaged. Delete that folder and run again.") from error
+
+
+class Cache:
+    """Where each case's prepared arrays are. A changed file or plan gives a new entry, so none is ever stale."""
+
+    def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
+        self.plan, self.surveyor = plan, surveyor
+        nonzero = ["nonzero"] * plan.nonzero + ["own slices"] * plan.own_slices + [str(plan.nnunet)] * bool(plan.nnunet)
+        self.folder = folder / digest(
+            CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero, *plan.scaling
+        )
+
+    def entry(self, case: Case) -> Entry:
+        return Entry(self.folder / self.surveyor(case).files_hash)
+
+    def size(self, case: Case) -> float:
+        """The most bytes that the case's arrays take."""
+        survey = self.surveyor(case)
+        voxels = math.prod(np.multiply(survey.shape, survey.spacing) / self.plan.spacing)
+        return voxels * (2 * self.plan.in_channels + 1)
+
+    def fill(self, cases: Sequence[Case]) -> None:
+        """Prepare the cases that are missing, one at a time. Several processes may share the work."""
+        missing = [case for case in cases if not self.entry(case).complete()]
+        if not missing:
+            return
+        size = sum(map(self.size, missing))
+        free = shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free
+        if size > free:
+            raise VoxmixError(
+                f"{self.folder.parent}: the cache needs {size / 1e9:.1f} GB and {free / 1e9:.1f} GB are free. "
+                "Free some space or pass --cache_dir."
+            )
+        say(f"Preparing {len(missing)} cases ({size / 1e6:,.0f} MB) in {self.folder.parent}")
+        start = len(missing) * int(os.environ.get("LOCAL_RANK", 0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        for case in progress(missing[start:] + missing[:start], "preparing"):
+            if not self.entry(case).complete():
+                self._write(case)
+
+    def losses(self, cases: Sequence[Case]) -> str:
+        """A sentence on the pieces of organs that the plan's voxels erase from the prepared cases, if there are any."""
+        by_case, plan = [self._pieces(case) for case in cases], self.plan
+        pieces, lost = np.concatenate(by_case), []
+        for index, name in enumerate(plan.label_names, start=1):
+            own = pieces[pieces[:, 0] == index]
+            if (ml := own[own[:, 2] == 0, 1]).size:
+                lost.append(f"{len(ml)} of {len(own)} pieces of {name} ({ml.sum():.3g} ml)")
+        if not lost:
+            return ""
+        hit = [self.surveyor(case).spacing for case, own in zip(cases, by_case, strict=True) if not own[:, 2].all()]
+        finer = np.minimum(plan.spacing, plan.ordered(np.min(hit, axis=0)))
+        return (
+            f"Voxels of {'×'.join(f'{side:.3g}' for side in plan.spacing)} mm erase {some(lost, 20)} from the training "
+            f"labels. A finer --spacing keeps them, such as {','.join(f'{side:.3g}' for side in finer)}."
+        )
+
+    def _pieces(self, case: Case) -> np.ndarray:
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(self.entry(case).path("pieces"))
+        pieces = self._prepare(case)["pieces"]  # an earlier release wrote this entry
+        with suppress(VoxmixError):
+            self._save(case, "pieces", pieces)
+        return pieces
+
+    def _prepare(self, case: Case) -> dict[str, np.ndarray]:
+        self.surveyor.tick()
+        scan, mask = self.surveyor.read(case)
+        image, trace = prepare_image(scan, self.plan, case.images[0])
+        label = prepare_label(mask, self.plan, trace, image.shape[1:], case.ignore)
+        pieces = surviving(label_classes(mask, self.plan, trace), label, len(self.plan.label_values), mask.voxel_ml)
+        return {"pieces": pieces, "image": image.astype(np.float16), "label": label, "positions": _positions(label)}
+
+    def _write(self, case: Case) -> None:
+        for part, array in self._prepare(case).items():
+            self._save(case, part, array)
+
+    def _save(self, case: Case, part: str, array: np.ndarray) -> None:
+        try:
+            with atomic(self.entry(case).path(part)) as temporary:
+                np.save(temporary, np.ascontiguousarray(array))
+        except VoxmixError as error:
+            cause = getattr(error.__cause__, "strerror", None) or error.__cause__
+            raise VoxmixError(
+                f"{self.folder.parent}: the cache cannot be written ({cause}). Pass another folder as --cache_dir."
+            ) from None
+
+
+def _positions(label: np.ndarray) -> np.ndarray:
+    rows = [np.zeros((0, 4), np.int32)]
+    for index, box in enumerate(ndimage.find_objects(label), start=1):
+        if box and index != IGNORED:
+            voxels = np.argwhere(label[box] == index) + [part.start for part in box]
+            chosen = np.random.default_rng(index).permutation(len(voxels))[:POSITIONS_PER_CLASS]
+            rows.append(np.insert(voxels[chosen], 0, index, axis=1).astype(np.int32))
+    return np.concatenate(rows)

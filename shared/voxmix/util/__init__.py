@@ -1,0 +1,1 @@
+"""Files, messages, names and ranks. Nothing here knows of images or networks."""
