@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from voxmix.bundle.launch import open_workflow
-from voxmix.bundle.settings import Settings
+from voxmix.bundle.record import read_record
+from voxmix.config.settings import Settings
 from voxmix.dataset.cases import Case
 from voxmix.dataset.survey import read_case
 from voxmix.image.io import write_volume
@@ -19,7 +20,6 @@ from voxmix.image.volume import Volume, bounding_box
 from voxmix.inference.search import MODES
 from voxmix.metrics.table import mean_dice
 from voxmix.planning.cohort import Cohort
-from voxmix.store.record import read_record
 from voxmix.util.console import columns
 from voxmix.util.files import read_json, write_json
 

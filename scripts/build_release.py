@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from voxmix.bundle.catalog import shipped
-from voxmix.store.pack import pack
+from voxmix.bundle.pack import pack
 from voxmix.util.files import read_json
 
 if __name__ == "__main__":

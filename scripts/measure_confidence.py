@@ -23,12 +23,12 @@ from scipy.stats import spearmanr
 import voxmix
 from voxmix.bundle.catalog import find_trained
 from voxmix.bundle.launch import open_config
+from voxmix.bundle.record import read_record
 from voxmix.dataset.cases import Case
 from voxmix.image.io import read_image
 from voxmix.image.volume import Volume
 from voxmix.review.calibration import Sample, calibrated, fit_calibration
 from voxmix.review.confidence import OrganReview
-from voxmix.store.record import read_record
 from voxmix.util.console import columns, progress
 from voxmix.util.files import read_json, write_json
 

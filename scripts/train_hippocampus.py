@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from voxmix.bundle.launch import run_bundle
-from voxmix.store.pack import shareable_files
+from voxmix.bundle.pack import shareable_files
 from voxmix.util.files import read_json, read_text, write_json, write_text
 
 BUNDLE = Path(__file__).parents[1] / "bundles" / "hippocampus"

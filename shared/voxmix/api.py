@@ -7,30 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from monai.transforms import Compose, SaveImaged
 from numpy.typing import ArrayLike
 
-from .bundle.catalog import WEIGHTS, find_trained
+from .bundle.catalog import find_trained
 from .bundle.launch import open_config, plain_errors, run_bundle
-from .bundle.readers import literal
-from .bundle.table import OUTPUT, PATHS, RUN
+from .config.settings import OUTPUT, PATHS, RUN
+from .config.tree import literal
 from .dataset.description import default_names
 from .errors import VoxmixError, some
 from .image.volume import Volume, as_mask, as_scan
-from .inference.focus import aim, narrowed
-from .inference.folder import require_usable, training_facts
-from .inference.postprocess import sparing
-from .inference.preprocess import LoadImageAsScand, as_tensor, as_volume
-from .inference.saving import doubts
-from .inference.search import located_by
+from .inference.focus import narrowed
+from .inference.predictor import check_prediction, load_predictor, training_facts
+from .inference.preprocess import as_tensor, as_volume
+from .inference.saving import mask_doubts
 from .metrics.case import score_case
 from .metrics.table import OrganScore
-from .review.agreement import agreed_in
 from .review.calibration import review_organs
 from .review.confidence import OrganReview
-from .store.record import read_record
-from .util.weights import load_weights
 
 PathLike = str | os.PathLike[str]
 
@@ -74,18 +67,12 @@ class Model:
         of_runs = {*RUN, *OUTPUT} - {"ensemble", "organs", "locator", "runtime", "precision"}
         if unusable := [name for name in settings if name in of_runs]:
             raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
-        self._config = config = open_config(self.folder, "inference", settings)
+        workflow = open_config(self.folder, "inference", settings).start()
         with plain_errors():
-            self._settings, self._plan = config.get("settings"), config.get("plan")
-            require_usable(self._settings, config.get("trained"))
-            if read_record(self.folder).self_supervised:
-                config.get("run")  # which says how to get a model that segments
-            self.network, self._device = config.get("network").eval(), torch.device(config.get("device"))
-            load_weights(self.network, self.folder / WEIGHTS)
-            config.get("other_members").members  # noqa: B018  # refuses bundles that do not agree
-            if self._settings.compile:
-                self.network.compile()
-        self.labels: dict[int, str] = narrowed(self._plan, self._settings.organs).labels
+            check_prediction(workflow)
+            self._predictor, self._plan = load_predictor(workflow), workflow.get("plan")
+        self.network = self._predictor.network
+        self.labels: dict[int, str] = narrowed(self._plan, workflow.get("settings").organs).labels
 
     def predict(
         self,
@@ -107,34 +94,22 @@ class Model:
             >>> image = nibabel.load("ct.nii.gz")
             >>> voxmix.load("runs/pelvis").predict(image.get_fdata(), image.affine).mask
         """
-        config, settings = self._config, self._settings
         paths = scan if isinstance(scan, list | tuple) else [scan]
-        if from_files := all(isinstance(path, str | os.PathLike) for path in paths):
+        if all(isinstance(path, str | os.PathLike) for path in paths):
             if affine is not None:
                 raise VoxmixError("a file has its own affine. Give the path alone.")
             item: dict[str, Any] = {"image": [Path(path).expanduser() for path in paths]}  # type: ignore[arg-type]
         else:
             item = {"image": as_tensor(as_scan(scan, affine, self._plan.in_channels)), "paths": ["the array"]}
-        item |= {"training": training_facts(self.folder), "keep_probabilities": probabilities}
-        amp = settings.amp and self._device.type == "cuda"
-        with plain_errors(), torch.no_grad():
-            inferer, postprocessing = config.get("inferer"), _without(config.get("postprocessing"), SaveImaged)
-            item = _without(config.get("preprocessing"), () if from_files else LoadImageAsScand)(item)
-            aim(inferer, item)
-            with torch.autocast("cuda", getattr(torch, settings.amp_dtype), enabled=amp):
-                image = item["image"].as_subclass(torch.Tensor)[None].to(self._device)
-                item["pred"] = inferer(image, self.network, **sparing(inferer, postprocessing, item))[0]
-            item = postprocessing(item | located_by(inferer) | agreed_in(inferer))
-        found = as_volume(item["pred"])
-        mask = Volume(np.ascontiguousarray(found.array[0]), found.affine)
-        warnings = [*item.get("warnings", ()), *doubts(mask, item)]
-        return Prediction(
-            mask.array, item.get("probabilities"), mask.affine, self.labels, warnings, review_organs(mask, item)
-        )
-
-
-def _without(transforms: Compose, kind: Any) -> Compose:
-    return Compose([one for one in transforms.transforms if not isinstance(one, kind)])
+        with plain_errors():
+            done = self._predictor(
+                item | {"training": training_facts(self.folder), "keep_probabilities": probabilities}
+            )
+        predicted = as_volume(done["pred"])
+        mask = Volume(np.ascontiguousarray(predicted.array[0]), predicted.affine)
+        warnings = [*done.get("warnings", ()), *mask_doubts(mask, done)]
+        review = review_organs(mask, done)
+        return Prediction(mask.array, done.get("probabilities"), mask.affine, self.labels, warnings, review)
 
 
 def load(bundle: PathLike, **settings: Any) -> Model:
@@ -165,7 +140,7 @@ def score(
     if ours.shape != theirs.shape:
         raise VoxmixError(f"the prediction is {ours.shape} and the reference {theirs.shape}. Give both on one grid.")
     if labels is None:
-        labels = default_names([int(one) for one in np.union1d(ours.array, theirs.array) if one])
+        labels = default_names([int(value) for value in np.union1d(ours.array, theirs.array) if value])
     return score_case("", ours, theirs, labels, tolerance_mm=tolerance_mm)
 
 
@@ -175,6 +150,7 @@ def train(bundle: PathLike, data: PathLike, out: PathLike, **settings: Any) -> P
     Example:
         >>> voxmix.load(voxmix.train("conv", "data/pelvis", "runs/pelvis", preset="cpu", max_minutes=10))
     """
-    given = {name: literal(one) if name in PATHS and isinstance(one, str) else one for name, one in settings.items()}
-    run_bundle("training", Path(bundle), Path(data).expanduser(), folder := Path(out).expanduser(), **given)
+    folder = Path(out).expanduser()
+    paths = {name: literal(value) for name, value in settings.items() if name in PATHS and isinstance(value, str)}
+    run_bundle("training", Path(bundle), Path(data).expanduser(), folder, **settings | paths)
     return folder

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .bundle.record import RECORD, read_record
 from .dataset.description import default_names, read_label_description
 from .dataset.numbering import number_organs
 from .dataset.scans import holds_images
@@ -27,7 +28,6 @@ from .image.volume import Volume
 from .metrics.case import organ_boxes
 from .scoring.labels import label_values
 from .scoring.pairing import labels_by_case, locate_references
-from .store.record import RECORD, read_record
 from .util.console import progress, say
 from .util.files import check_writable, child, read_json, write_json
 from .util.names import plain

@@ -20,13 +20,13 @@ from helpers import (
     weights,
 )
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.settings import Settings
+from voxmix.bundle.pack import pack
 from voxmix.cli import main
+from voxmix.config.settings import Settings
 from voxmix.errors import VoxmixError
 from voxmix.nets import remove_modules
 from voxmix.nets.ablation import transformer_modules
 from voxmix.nets.cost import count_parameters
-from voxmix.store.pack import pack
 
 # Millions of parameters in Roy et al.'s Table 2, whole and ablated.
 PAPER = {

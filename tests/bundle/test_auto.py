@@ -15,9 +15,10 @@ from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.windows import SlidingWindows
 from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_share
+from voxmix.study.estimate import Trial
 from voxmix.training.losses import DiceCrossEntropy
 from voxmix.training.step import StepInferer
-from voxmix.training.tune_postprocessing import Trial, are_whole, best_choice, cases_to_set_aside
+from voxmix.training.tune_postprocessing import are_whole, best_choice, cases_to_set_aside
 from voxmix.transforms.augment import RandShadingd, SamplePatchd
 from voxmix.transforms.patches import PatchDataset
 from voxmix.zoo.networks import SEGMENTERS

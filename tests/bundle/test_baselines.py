@@ -6,8 +6,8 @@ import torch
 
 from helpers import BUNDLES, ROOT, load, make_dataset, predict, record, save, weights
 from voxmix.bundle.launch import run_bundle
+from voxmix.bundle.listing import bundle_cost
 from voxmix.cli import main
-from voxmix.zoo.listing import bundle_cost
 
 each = pytest.mark.parametrize("name", ["resenc", "mednext", "segresnet"])
 

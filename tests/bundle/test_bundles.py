@@ -7,13 +7,13 @@ from monai.bundle import ConfigParser, ConfigWorkflow, verify_metadata, verify_n
 
 from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
 from voxmix.bundle.launch import run_bundle
-from voxmix.bundle.settings import Settings
+from voxmix.bundle.listing import bundle_cost
+from voxmix.config.settings import Settings
 from voxmix.errors import VoxmixError
 from voxmix.nets import MixerUNet
 from voxmix.nets.cost import count_parameters
-from voxmix.planning.fitting import fit_architecture
+from voxmix.planning.architecture import fit_architecture
 from voxmix.zoo.bundles import shipped_files
-from voxmix.zoo.listing import bundle_cost
 from voxmix.zoo.variants import VARIANTS
 
 # Live parameters, and the reference's GFLOP, which include about one for layers that are not built here.

@@ -21,7 +21,7 @@ from helpers import (
     save,
     train,
 )
-from voxmix.bundle.settings import Settings
+from voxmix.config.settings import Settings
 from voxmix.errors import user_error
 
 TRAIN = BUNDLES / "conv" / "configs" / "train.json"

@@ -18,9 +18,9 @@ from packaging.requirements import Requirement
 
 from helpers import BUNDLES, NARROW, ROOT, TINY, flags, load, make_dataset, predict, python, same_weights, train
 from voxmix import __version__
+from voxmix.bundle.pack import pack
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.store.pack import pack
 
 
 @pytest.mark.slow

@@ -20,8 +20,8 @@ from helpers import (
     weights,
 )
 from voxmix.bundle.launch import open_workflow, run_bundle
+from voxmix.bundle.pack import pack
 from voxmix.errors import VoxmixError, user_error
-from voxmix.store.pack import pack
 
 SMALL = {"preset": "cpu", "batch_size": 2, "monitor_batches": 1, "steps_per_epoch": 2, "max_steps": 3}
 

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from helpers import evaluate, load, make_plan, predict, record, rows, save
 from voxmix.bundle.launch import open_workflow, run_bundle
-from voxmix.bundle.settings import Settings
 from voxmix.cli import main
+from voxmix.config.settings import Settings
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.nets.outputs import class_scores

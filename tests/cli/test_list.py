@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+from voxmix.bundle import listing
 from voxmix.bundle.catalog import shipped
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.zoo import listing
 
 
 class Small(nn.Module):

@@ -12,9 +12,9 @@ import pytest
 
 from exports import write_scan
 from helpers import blobs, load, make_dataset, predict, python, record, same_weights, save, train, turned
+from voxmix.bundle.pack import pack
 from voxmix.inference.locating import save_locator
 from voxmix.nets.locator import Locator
-from voxmix.store.pack import pack
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.slow

@@ -16,6 +16,7 @@ from voxmix.dataset.check import check_dataset
 from voxmix.dataset.description import read_description
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
+from voxmix.planning.preprocessing import make_plan
 from voxmix.training.losses import (
     DeepSupervision,
     DiceCrossEntropy,
@@ -24,7 +25,6 @@ from voxmix.training.losses import (
     prepare_batch,
 )
 from voxmix.transforms.cache import Cache
-from voxmix.transforms.plan import make_plan
 from voxmix.transforms.prepare import IGNORED
 
 LABELS = {"background": 0, "ball": 1, "cube": 2, "ignore": 3}

@@ -8,7 +8,8 @@ from helpers import blobs, load, make_dataset, record, save, train
 from voxmix.dataset.cases import find_cases
 from voxmix.dataset.split import assign_folds
 from voxmix.dataset.survey import Surveyor, sided_axes
-from voxmix.transforms.plan import make_plan, target_spacing
+from voxmix.planning.preprocessing import make_plan
+from voxmix.transforms.plan import target_spacing
 
 
 def surveyed(root):

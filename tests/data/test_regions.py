@@ -10,8 +10,8 @@ from monai.bundle import ConfigParser
 import voxmix
 from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
 from layouts import save_segments
-from voxmix.bundle.settings import Settings
 from voxmix.cli import main
+from voxmix.config.settings import Settings
 from voxmix.dataset.cases import Case, find_cases
 from voxmix.dataset.description import read_description
 from voxmix.errors import VoxmixError

@@ -11,8 +11,8 @@ from scipy import ndimage
 from helpers import record, save, train
 from voxmix.dataset.cases import find_cases
 from voxmix.dataset.survey import Surveyor
+from voxmix.planning.preprocessing import make_plan
 from voxmix.transforms.cache import Cache
-from voxmix.transforms.plan import make_plan
 
 
 def write_nodes(root, shape):

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from voxmix.store.legacy import earlier_plan
 
 import voxmix
 from helpers import NARROW, blobs, load, make_plan, predict, record, save, train, turned
+from voxmix.bundle.fingerprint import in_request
 from voxmix.dataset.cases import Case
 from voxmix.dataset.survey import Surveyor
 from voxmix.image.pieces import find_pieces
 from voxmix.image.volume import Volume
 from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
 from voxmix.inference.preprocess import ToPlanGridd, as_tensor
-from voxmix.store.fingerprint import in_request
-from voxmix.store.legacy import earlier_plan
 from voxmix.util.files import digest
 
 #: As 0.3 planned a tumour with a small satellite.

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from helpers import record, same_weights
-from voxmix.bundle.config import part
 from voxmix.cli import main
+from voxmix.config.tree import part
 from voxmix.errors import VoxmixError
 from voxmix.nnunet.checkpoint import _ALLOWED
 from voxmix.nnunet.importing import import_nnunet

@@ -33,8 +33,8 @@ def test_a_module_keeps_its_names_and_their_arguments_in_order(path):
 
 
 def test_an_old_path_is_the_same_module_as_the_new_one():
-    from voxmix.bundle import folder
-    from voxmix.store import run_folder
+    from voxmix.inference import folder
+    from voxmix.training import run_folder
 
     assert folder is run_folder
 

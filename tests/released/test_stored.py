@@ -12,10 +12,10 @@ import torch
 
 import voxmix
 from helpers import NARROW, evaluate, load, make_dataset, predict, record, rows, train, weights
+from voxmix.bundle.card import model_card
+from voxmix.bundle.record import read_record
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.store.card import model_card
-from voxmix.store.record import read_record
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import yaml
 
 from helpers import BUNDLES, NARROW, predict, record, rows, same_weights, stopped_at_first_checkpoint, train
 from voxmix.bundle import catalog
+from voxmix.bundle import own_code as code
 from voxmix.errors import VoxmixError
-from voxmix.store import own_code as code
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
 from voxmix.study.spec import read_study

@@ -31,4 +31,4 @@ def one_step(bundle, data, out, own):
 
 if __name__ == "__main__":
     torch.save(gradients(*sys.argv[1:]), Path(sys.argv[2], f"rank{os.environ['RANK']}.pt"))
-    ranks.leave()
+    ranks.leave_ranks()

@@ -21,7 +21,7 @@ def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-ranks.join()
+ranks.join_ranks()
 assert ranks.from_first(None) is None
 state = checkpoint() if ranks.rank() == 0 else None
 before = peak()
@@ -30,4 +30,4 @@ Path(sys.argv[1], f"growth{ranks.rank()}").write_text(str((peak() - before) / (2
 expected = checkpoint()
 assert state.pop("plain") == expected.pop("plain") and state["network"]._metadata == expected["network"]._metadata
 torch.testing.assert_close(state, expected, rtol=0, atol=0)
-ranks.leave()
+ranks.leave_ranks()

@@ -14,7 +14,7 @@ from voxmix.dataset.survey import Survey, Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.nets import PlannedUNet
 from voxmix.planning.nnunet_plan import plan_like_nnunet
-from voxmix.transforms.plan import make_plan
+from voxmix.planning.preprocessing import make_plan
 
 PARITY = json.loads(Path(__file__).with_name("nnunet_parity.json").read_text())
 MADE_UP = [name for name in PARITY if "scans" in PARITY[name]]

@@ -1,1 +1,1 @@
-"""What the bundles' configs call, and launching those configs from Python."""
+"""Bundles on disk: finding, opening, running, writing and packing them, and telling two runs apart."""

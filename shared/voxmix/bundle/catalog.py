@@ -1,15 +1,18 @@
 """Finding bundles by name or folder."""
 
 from pathlib import Path
-from typing import Any
 
+from ..config.tree import Tree
 from ..errors import VoxmixError, unknown
+from ..migrate.configs import is_old, migrate_config
 from ..util.files import read_json
 
 WEIGHTS = Path("models", "model.pt")
 LOCATOR = Path("models", "locator.pt")
 #: It is there while the folds of an ensemble are being trained.
 FOLDS_DONE = Path("checkpoints", "folds.json")
+#: Where ``voxmix upgrade`` leaves the configs that it has replaced.
+OLD_CONFIGS = Path("configs", "before_upgrade")
 CONFIGS = tuple(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train"))
 PACKAGE = Path(__file__).parents[1]
 
@@ -38,17 +41,25 @@ def find_bundle(name: str | Path) -> Path:
     raise unknown("bundle", name, shipped())
 
 
-def train_config(name: str | Path) -> dict[str, Any]:
-    return read_json(find_bundle(name) / "configs" / "train.json")
+def read_config(bundle: Path, stem: str) -> Tree:
+    """One of a bundle's configs, in today's format whichever release wrote it."""
+    tree = read_json(bundle / "configs" / f"{stem}.json")
+    return migrate_config(stem, tree, read_json(bundle / "configs" / "train.json")) if is_old(tree) else tree
 
 
-def blank_config(variant: str, kind: str = "train") -> dict[str, Any]:
-    """The config that a variant ships with. A user's own is measured against ``transformer``.
+def first_config(bundle: Path, stem: str) -> Path:
+    """A config's file; but the old one, if the upgrade that replaced it is all that has changed.
 
-    A packed bundle's copy of this package comes with no bundle but that one.
+    A study names its folders by this file's hash, and an upgrade must not rename them.
     """
-    bundles = shipped()
-    return read_json(bundles.get(variant, bundles.get("transformer", PACKAGE.parent)) / "configs" / f"{kind}.json")
+    now, old = bundle / "configs" / f"{stem}.json", bundle / OLD_CONFIGS / f"{stem}.json"
+    if old.is_file() and migrate_config(stem, read_json(old), read_json(old.with_stem("train"))) == read_json(now):
+        return old
+    return now
+
+
+def train_config(name: str | Path) -> Tree:
+    return read_config(find_bundle(name), "train")
 
 
 def find_trained(name: str | Path) -> Path:

@@ -11,13 +11,15 @@ from typing import Any
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
+from ..config.settings import SETTINGS, is_null
+from ..config.tree import copied
+from ..config.workflow import Config, Workflow
 from ..errors import VoxmixError, out_of_memory, root_cause, some, unknown, user_error
+from ..migrate.configs import respelt
 from ..util.files import read_json, read_yaml
-from .catalog import find_bundle
-from .config import RunConfig
-from .table import SETTINGS
+from .catalog import find_bundle, read_config
 
-_CONFIGS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}
+_STEMS = {"training": ["train"], "inference": ["inference"], "evaluation": ["train", "evaluate"]}
 
 
 def run_bundle(
@@ -36,40 +38,59 @@ def run_bundle(
     Raises:
         VoxmixError: for bad settings or data, without MONAI's wrapping.
     """
-    folders = {"dataset_dir": dataset_dir, "output_dir": output_dir}
-    workflow = open_workflow(kind, bundle, overlays, overrides | folders)
+    config = open_config(bundle, kind, overrides | {"dataset_dir": dataset_dir, "output_dir": output_dir}, overlays)
     with plain_errors([*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]):
-        workflow.initialize()
-        workflow.run()
-        workflow.finalize()
+        runner = _monai_workflow(config)
+        runner.initialize()
+        Workflow(runner.parser, config)  # the config's parts now get this one
+        runner.run()
+        runner.finalize()
+
+
+def open_config(
+    bundle: str | Path, kind: str, overrides: Mapping[str, Any] | None = None, overlays: Sequence[Path] = ()
+) -> Config:
+    """The config of a bundle's ``training``, ``inference`` or ``evaluation``. A null leaves a setting as it is."""
+    root = find_bundle(bundle).absolute()
+    overrides = dict(overrides or {})
+    tracking = overrides.pop("tracking", None)
+    changes = [(key, node, f"{overlay}: ") for overlay in overlays for key, node in _read_overlay(overlay).items()]
+    changes += [(key, node, "") for key, node in overrides.items()]
+    parser = ConfigParser({})
+    for stem in _STEMS[kind]:
+        for key, node in read_config(root, stem).items():
+            merge_kv(parser, key, node)
+    changes = [
+        change for change in changes if not (change[0] in SETTINGS and change[0] in parser and is_null(change[1]))
+    ]
+    for key, node, source in changes:
+        try:
+            merge_kv(parser, key, respelt(node))
+        except (KeyError, IndexError, ValueError) as error:
+            raise VoxmixError(f"{source}the config has no place for '{key}'. Check each part of that id.") from error
+    parser["bundle_root"] = root
+    if tracking is not None:
+        _track(parser, tracking)
+    _find_own_code(root)
+    with plain_errors([key for key, *_ in changes]):
+        parser.resolve_macro_and_relative_ids()
+    return Config.of(parser, root, frozenset(key for key, *_ in changes))
 
 
 def open_workflow(
-    kind: str, bundle: str | Path, overlays: Sequence[Path], overrides: Mapping[str, Any]
-) -> ConfigWorkflow:
-    """The workflow that :func:`run_bundle` runs, not yet initialised."""
-    root, overrides = find_bundle(bundle), dict(overrides)
-    files, tracking = _files(root, kind), overrides.pop("tracking", None)
-    workflow = ConfigWorkflow(files, workflow_type="infer" if kind == "inference" else "train")
-    for overlay in overlays:
-        for key, value in _read_overlay(overlay).items():
-            _override(workflow.parser, key, value, f"{overlay}: ")
-    for key, value in {**overrides, "bundle_root": root.absolute()}.items():
-        _override(workflow.parser, key, value, "")
-    if tracking is not None:
-        _track(workflow.parser, tracking)
-    _find_own_code(root)
-    return workflow
+    bundle: str | Path, kind: str, overrides: Mapping[str, Any], overlays: Sequence[Path] = ()
+) -> Workflow:
+    """The workflow of :func:`open_config`, with the process's logging set up as the bundle says."""
+    config = open_config(bundle, kind, overrides, overlays)
+    _monai_workflow(config)
+    return config.start()
 
 
-def open_config(root: Path, kind: str, overrides: Mapping[str, Any]) -> RunConfig:
-    """A bundle's config alone, to build parts of. Unlike a workflow, it leaves the process's logging as it is."""
-    parser = ConfigParser()
-    parser.read_config(_files(root, kind))
-    for key, value in {**overrides, "bundle_root": root.absolute()}.items():
-        _override(parser, key, value, "")
-    _find_own_code(root)
-    return RunConfig(parser, root.absolute())
+def _monai_workflow(config: Config) -> ConfigWorkflow:
+    """MONAI's runner, which also applies the bundle's ``logging.conf``. It holds ``config``, not the stored file."""
+    runner = ConfigWorkflow(str(config.folder / "configs" / "train.json"))
+    runner.parser.set({"_meta_": runner.parser["_meta_"], **copied(config.tree)})
+    return runner
 
 
 @contextmanager
@@ -78,8 +99,8 @@ def plain_errors(changes: Sequence[str] = ()) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := user_error(error):
-            raise found from found.__cause__
+        if known := user_error(error):
+            raise known from known.__cause__
         if out_of_memory(error):
             raise VoxmixError("the network does not fit in the memory. Lower its width or --patch_size.") from error
         if not changes:
@@ -89,10 +110,6 @@ def plain_errors(changes: Sequence[str] = ()) -> Iterator[None]:
             f"the config failed with {type(cause).__name__}: {cause}\nCheck {some(changes)}. "
             "'python -m monai.bundle run' shows the whole traceback."
         ) from error
-
-
-def _files(root: Path, kind: str) -> list[str]:
-    return [str(root / "configs" / f"{name}.json") for name in _CONFIGS[kind]]
 
 
 def _find_own_code(root: Path) -> None:
@@ -119,10 +136,3 @@ def _read_overlay(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise VoxmixError(f"{path}: holds no settings. Write one 'name: value' a line.")
     return {str(key): value for key, value in content.items()}
-
-
-def _override(parser: ConfigParser, key: str, value: Any, source: str) -> None:
-    try:
-        merge_kv(parser, key, value)
-    except (KeyError, IndexError, ValueError) as error:
-        raise VoxmixError(f"{source}the config has no place for '{key}'. Check each part of that id.") from error

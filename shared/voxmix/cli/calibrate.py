@@ -10,7 +10,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.table import PREDICTION
+from ..config.settings import PREDICTION
 from .overrides import add_overrides, parse_overrides
 
 
@@ -23,6 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
-    from ..inference.calibrating import calibrate
+    from ..inference.evaluation import calibrate
 
     calibrate(arguments.bundle, arguments.data, arguments.config, **overrides)

@@ -12,7 +12,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from ..bundle.readers import flag
+from ..config.readers import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.readers import literal
-from ..bundle.table import PREDICTION
+from ..config.settings import PREDICTION
+from ..config.tree import literal
 from .overrides import add_overrides, parse_overrides
 from .scoring_flags import add_extras
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
     for name in ("dose", "dose_measures", "pass_levels"):
         if given := getattr(arguments, name):
-            overrides[f"evaluation_run#{name}"] = literal(str(given) if isinstance(given, Path) else given)
+            overrides[name] = literal(str(given) if isinstance(given, Path) else given)
     from ..bundle.launch import run_bundle
 
     run_bundle("evaluation", arguments.bundle, arguments.data, arguments.out, arguments.config, **overrides)

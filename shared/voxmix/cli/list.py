@@ -12,7 +12,7 @@ import argparse
 
 
 def _flag(word: str) -> bool:
-    from ..bundle.readers import flag
+    from ..config.readers import flag
 
     try:
         return flag(word)
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..zoo.listing import describe_bundles
+    from ..bundle.listing import describe_bundles
 
     print(
         describe_bundles(

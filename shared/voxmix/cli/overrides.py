@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..bundle.readers import literal
-from ..bundle.table import PATHS, SETTINGS
+from ..config.settings import PATHS, SETTINGS
+from ..config.tree import literal
 from ..errors import VoxmixError
 
 

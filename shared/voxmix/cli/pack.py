@@ -10,7 +10,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.readers import flag
+from ..config.readers import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..bundle.catalog import find_bundle
-    from ..store.pack import pack
+    from ..bundle.pack import pack
 
     checksum = pack(find_bundle(arguments.bundle), arguments.archive, overwrite=bool(arguments.overwrite))
     print(f"{checksum}  {arguments.archive}")

@@ -16,8 +16,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..bundle.readers import flag, literal
-from ..bundle.table import INHERITED, OUTPUT
+from ..config.readers import flag
+from ..config.settings import INHERITED, OUTPUT
+from ..config.tree import literal
 from ..inference.status import read_status, watched
 from .overrides import add_overrides, parse_overrides
 

@@ -10,7 +10,7 @@ example:
 import argparse
 from pathlib import Path
 
-from ..bundle.table import PRESET, RUN
+from ..config.settings import PRESET, RUN
 from .overrides import add_overrides, parse_overrides
 
 

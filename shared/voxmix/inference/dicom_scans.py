@@ -48,14 +48,19 @@ class DicomScans:
         from ..dicom.export import SeriesFilter
 
         objection = SeriesFilter(**wanted).objection
-        self.skipped = {one.case: why for one in self.export.series.values() if (why := objection(one))}
+        self.skipped = {series.case: why for series in self.export.series.values() if (why := objection(series))}
 
     @property
     def items(self) -> list[dict[str, Any]]:
         return [
-            {"case": one.case, "image": [image.path for image in one.images], "paths": [one.case], "series": one}
-            for one in self.export.series.values()
-            if one.case not in self.skipped
+            {
+                "case": series.case,
+                "image": [image.path for image in series.images],
+                "paths": [series.case],
+                "series": series,
+            }
+            for series in self.export.series.values()
+            if series.case not in self.skipped
         ]
 
     def link_codes(self, out: Path, overwrite: bool = False) -> None:
@@ -65,4 +70,4 @@ class DicomScans:
             refuse_reused_uids(identifiers_beside(out), self.export)
         link_results(out, self.export)
         if not self.export.series:
-            raise VoxmixError(" ".join(["the scans hold no CT, MR or PET series. Export one.", *self.unread[:1]]))
+            raise VoxmixError(" ".join(["the scans hold no CT, MR or PET series. Export series.", *self.unread[:1]]))

@@ -1,4 +1,4 @@
-"""Averaging several trained bundles, each on its own plan's grid."""
+"""The transforms that call on other trained bundles: the members of an ensemble, and a coarse model as a locator."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -7,66 +7,98 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import MapTransform
+from monai.transforms import MapTransform, Transform
 
-from ..bundle.catalog import LOCATOR, WEIGHTS, find_trained
-from ..bundle.config import RunConfig
+from ..bundle.catalog import find_trained
 from ..bundle.launch import open_config
-from ..bundle.settings import Settings
-from ..errors import VoxmixError
+from ..bundle.record import other_folds
+from ..config.settings import INHERITED, Settings
+from ..config.workflow import Config
+from ..errors import VoxmixError, some
 from ..image.resample import apply_matrices, axis_matrices
-from ..image.top_k import Leading, Scores, blocks, on_host, turned
+from ..image.top_k import Leading, Scores, blocks, on_host, turned, winners
 from ..review.agreement import Agreement
-from ..store.record import other_folds
 from ..transforms.plan import Plan
-from ..util.weights import load_weights
-from .focus import aim
+from ..util.names import channel_key, plain
+from .focus import Focus, named_values, narrowed
 from .locating import whole
 from .logits import mixed
-from .postprocess import ToScanGridd, sparing
-from .preprocess import ToPlanGridd, as_tensor
-from .search import Search
-from .speed import add_runtime
-from .windows import SlidingWindows
+from .predictor import Predictor, load_predictor
+from .preprocess import as_tensor
+from .windows import FOCUS, with_findings
 
 #: Agreement is measured among this many members at most, which takes a byte a voxel for each.
 _VOTERS = 8
 
 
-def add_search(inferer: Any, settings: Settings) -> None:
-    """Give the inferer of a bundle from before ``search`` the one that is asked for."""
-    if isinstance(inferer, SlidingWindows) and inferer.search is None and "search" in settings.given:
-        inferer.search = Search(settings.config.get("plan"), settings.search, settings.bundle_root / LOCATOR)
+def member_folders(settings: Settings, folds: Mapping[str, str]) -> list[Path]:
+    """The bundles that are averaged with the running one: its other ``folds``, and those of ``ensemble``."""
+    added = [[folder, *other_folds(folder)] for folder in map(find_trained, settings.ensemble or ())]
+    return [*other_folds(settings.bundle_root, folds), *(member for members in added for member in members)]
 
 
-def member_config(folder: Path, settings: Settings, device: str | torch.device, **own: Any) -> RunConfig:
-    """Another bundle's inference config, set to cover a scan as ``settings`` say."""
-    shared: dict[str, Any] = {
-        name: settings.values[name] for name in ("search", "mirror", "overlap") if name in settings.values
-    }
-    return open_config(folder, "inference", {"device": device, **shared, **own})
+def member_config(folder: Path, settings: Settings, device: str | torch.device, **changes: Any) -> Config:
+    """Another bundle's inference config, with every setting of prediction that the running one has.
+
+    The exception is a ``window_scale`` that the user has not given, since it depends on the network.
+    """
+    shared = {name: getattr(settings, name) for name in (*INHERITED, "runtime", "precision")}
+    is_fold = folder.parent.resolve() == settings.bundle_root.resolve()
+    if not (is_fold or "window_scale" in settings.given):
+        del shared["window_scale"]
+    return open_config(folder, "inference", {"device": device, "compile": settings.compile, **shared, **changes})
 
 
-class Member:
-    """Another bundle's network, plan and inferer, built from its own inference config."""
+def _probabilities(member: Predictor, data: Mapping[str, Any]) -> Scores:
+    """What ``member`` gives for the item's scan, on its own grid but in the axes of the item's ``trace``."""
+    item = member.infer(member.prepare({**data, "image": as_tensor(data["scan"])}))
+    return turned(on_host(item["pred"]), item["trace"].axes, data["trace"].axes)
 
-    def __init__(self, folder: Path, settings: Settings, device: torch.device, **own: Any) -> None:
-        config = member_config(folder, settings, device, **own)
-        self.plan, self.inferer, self.network = map(config.get, ("plan", "inferer", "network"))
-        self.device, self.amp, self.amp_dtype = torch.device(device), settings.amp, getattr(torch, settings.amp_dtype)
-        add_search(self.inferer, config.get("settings"))
-        add_runtime(self.inferer, settings)
-        load_weights(self.network.eval(), folder / WEIGHTS)
 
-    @torch.no_grad()
-    def __call__(self, data: Mapping[str, Any]) -> Scores:
-        """The probabilities on its own grid, turned to the axes of the item's ``trace``."""
-        item = ToPlanGridd(self.plan)({**data, "image": as_tensor(data["scan"])})
-        aim(self.inferer, item)
-        image, options = item["image"][None].to(self.device), sparing(self.inferer, ToScanGridd(self.plan), item)
-        with torch.autocast("cuda", self.amp_dtype, enabled=self.amp and self.device.type == "cuda"):
-            scores = on_host(self.inferer(image, self.network, **options)[0])
-        return turned(scores, item["trace"].axes, data["trace"].axes)
+class Focusd(Transform):
+    """Tell the search which ``organs`` are wanted, and where the bundle ``locator`` sees them in a prepared item."""
+
+    def __init__(self, settings: Settings, plan: Plan, device: torch.device) -> None:
+        self.settings, self.device, self.kept = settings, device, narrowed(plan, settings.organs)
+
+    @cached_property
+    def coarse(self) -> tuple[Predictor, Plan] | None:
+        if not self.settings.locator:
+            return None
+        name, fine = self.settings.locator, self.kept
+        workflow = member_config(find_trained(name), self.settings, self.device, mirror=False).start()
+        plan: Plan = workflow.get("plan")
+        if lacking := [organ for organ in fine.label_names if plain(organ) not in named_values(plan)]:
+            raise VoxmixError(
+                f"{name}: has no organ called {some(lacking)}, so it cannot locate that. Name those that both models "
+                "have with --organs, or choose another --locator."
+            )
+        if len({tuple(channel_key(channel) == "ct" for channel in model.channels) for model in (plan, fine)}) > 1:
+            raise VoxmixError(
+                f"{name}: takes {some(plan.channels)}, not {some(fine.channels)}. Choose another locator."
+            )
+        return load_predictor(workflow, with_others=False), plan
+
+    def load_bundles(self) -> None:
+        self.coarse  # noqa: B018
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        item = dict(data)
+        if self.settings.organs or self.settings.locator:
+            item["focus"] = Focus(self.kept.label_values, self._located(data), data["trace"].axes)
+        if "focus" in item:  # an ensemble's member takes that of the first
+            item["image"].meta[FOCUS] = item["focus"].turned(item["trace"].axes)
+        return item
+
+    def _located(self, data: Mapping[str, Any]) -> list[np.ndarray]:
+        if not self.coarse:
+            return []
+        predictor, plan = self.coarse
+        scores = _probabilities(predictor, {**data, "keep_probabilities": False})
+        classes, chances = winners(scores if isinstance(scores, Leading) else torch.from_numpy(scores.copy()))
+        # The scores of regions need not be probabilities.
+        chances, values = np.ones(1, np.float16) if plan.regions else chances.astype(np.float16), named_values(plan)
+        return [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]
 
 
 class AverageEnsembled(MapTransform):
@@ -75,50 +107,45 @@ class AverageEnsembled(MapTransform):
     The item's ``agreement`` becomes that of the members.
     """
 
-    takes_leading = True
+    takes_top_k = True
 
-    def __init__(
-        self, settings: Settings, plan: Plan, device: torch.device, folds: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, plan: Plan, device: torch.device, folds: Mapping[str, str]) -> None:
         super().__init__("pred")
-        self.settings, self.plan, self.device, self.folds = settings, plan, device, folds or {}
+        self.settings, self.plan, self.device, self.folds = settings, plan, device, folds
 
     @cached_property
-    def folders(self) -> list[Path]:
-        given = [
-            one for folder in map(find_trained, self.settings.ensemble or ()) for one in (folder, *other_folds(folder))
-        ]
-        return [*other_folds(self.settings.bundle_root, self.folds), *given]
-
-    @cached_property
-    def members(self) -> list[Member]:
-        members = []
-        for folder in self.folders:
-            members.append(member := Member(folder, self.settings, self.device))
-            if any(
-                getattr(member.plan, name) != getattr(self.plan, name) for name in ("labels", "channels", "regions")
-            ):
+    def members(self) -> list[Predictor]:
+        members, first = [], self.settings.bundle_root
+        for folder in member_folders(self.settings, self.folds):
+            workflow = member_config(folder, self.settings, self.device).start()
+            plan: Plan = workflow.get("plan")
+            if (plan.labels, plan.channels, plan.regions) != (self.plan.labels, self.plan.channels, self.plan.regions):
                 raise VoxmixError(
-                    f"{folder}: has other organs or channels than {self.settings.bundle_root}. "
-                    "An ensemble's bundles must agree in both."
+                    f"{folder}: has other organs or channels than {first}. An ensemble's bundles must agree in both."
                 )
-            if self.plan.regions and member.plan.painted != self.plan.painted:
+            if self.plan.regions and plan.painted != self.plan.painted:
                 raise VoxmixError(
-                    f"{folder}: turns regions into labels in another way than {self.settings.bundle_root}. "
+                    f"{folder}: turns regions into labels in another way than {first}. "
                     "Average nnU-Net's models of regions only with each other."
                 )
+            members.append(load_predictor(workflow, with_others=False))
         return members
+
+    def load_bundles(self) -> None:
+        self.members  # noqa: B018
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.members:
             return dict(data)
+        data = with_findings(data)
         mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
         votes = [mean.classes[0].copy() if isinstance(mean, Leading) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
             painted = self.plan.painted if count <= len(self.folds) else None
-            own = _include(mean, count, member(data), data["trace"].spacing, painted)
-            votes = [*votes, own][:_VOTERS]
-        (agreement := Agreement("ensemble")).add(votes, mean.shape[0])
+            vote = _include(mean, count, _probabilities(member, data), data["trace"].spacing, painted)
+            votes = [*votes, vote][:_VOTERS]
+        agreement = Agreement("ensemble")
+        agreement.add(votes, mean.shape[0])
         return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean), "agreement": agreement}
 
 

@@ -1,134 +1,156 @@
-"""What ``evaluate.json`` runs around its evaluator: choosing the unseen cases, and writing the report."""
+"""What ``evaluate.json`` runs: predicting the cases that a bundle has not seen, to report or to calibrate on them."""
 
+import tempfile
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from ..bundle.guard import check_config
-from ..bundle.readers import path
-from ..bundle.settings import Settings
-from ..bundle.table import PREDICTION
+from ..bundle.catalog import find_trained, read_config
+from ..bundle.launch import open_workflow, plain_errors
+from ..bundle.record import RECORD, UNKNOWN_SCANS, listed_folds, read_record
+from ..config.checks import check_config
+from ..config.readers import path
+from ..config.settings import PREDICTION
+from ..config.workflow import Workflow
 from ..dataset.cases import Case
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError, some
 from ..image.stamp import is_current
-from ..planning.cohort import Cohort, Items
+from ..planning.cohort import Cohort
+from ..planning.recipe import Recipe, bind_recipe, open_cases, resolve
+from ..planning.request import read_request
+from ..review.calibration import fit_calibration
+from ..review.confidence import structures
 from ..scoring.extras import Extras
 from ..scoring.output import check_output_folder, write_scores
 from ..scoring.scored import CaseFiles
-from ..store.record import UNKNOWN_SCANS, listed_folds, read_record
-from ..util.console import say
-from ..util.files import check_writable, read_json
-from .ensemble import AverageEnsembled, add_search
-from .folder import require_trained
+from ..util.console import columns, say
+from ..util.files import check_writable, read_json, write_json
+from .evaluator import ScanEvaluator
+from .predictor import require_our_windows, require_trained
 from .runtime import PLAIN
-from .scoring import MeanCaseDice
-from .speed import add_runtime, runtime_of
 
 MASKS = "predictions"
 
 
-class Evaluation:
-    """Scores a trained bundle on the patients of a data set that it was not trained on.
+def evaluate(workflow: Workflow) -> None:
+    """Score a trained bundle on the patients of a data set that it was not trained on, and write the report."""
+    recipe, cases = prepare_evaluation(workflow)
+    settings, out = recipe.settings, recipe.settings.output_dir
+    dose, measures, levels = map(workflow.get, ("dose", "dose_measures", "pass_levels"))
+    extras = Extras.read(out, dose and path(dose), measures, levels and path(levels))
+    files = {
+        case.name: CaseFiles(_mask(out, case), case.label, case.images, organs=case.organs, ignore=case.ignore)
+        for case in cases
+    }
+    extras.pair(files)
+    evaluator: ScanEvaluator = workflow.get("validate#evaluator")
+    evaluator.run()
+    notes = [*_notes(recipe, cases), *(f"{name}: {value:.4g}" for name, value in evaluator.other_metrics.items())]
+    summary = write_scores(
+        out,
+        evaluator.case_scores.scores,
+        files,
+        tolerance_mm=settings.tolerance_mm,
+        title=f"Evaluation of {settings.bundle_root.resolve().name}",
+        notes=notes,
+        repair=settings.repair,
+        regions=recipe.plan.regions,
+        inputs={"Bundle": settings.bundle_root, "Data set": settings.dataset_dir},
+        extras=extras,
+    )
+    say("\n".join([summary.text(), *notes, f"Report: {out / 'report.html'}"]))
 
-    ``dose``, ``dose_measures`` and ``pass_levels`` are as in ``voxmix score``.
-    """
 
-    def __init__(
-        self,
-        settings: Settings,
-        cases: Cohort,
-        trained: bool,
-        dose: str | None = None,
-        dose_measures: Sequence[str] = (),
-        pass_levels: str | None = None,
-    ) -> None:
-        self.settings, self.cases, self.trained = settings, cases, trained
-        self.masks: Path = settings.output_dir / MASKS
-        self._asked = path(dose) if dose else None, dose_measures, path(pass_levels) if pass_levels else None
+def score_cases(workflow: Workflow, cohort: Cohort | None = None) -> ScanEvaluator:
+    """Predict and score as :func:`evaluate` does, but write only the masks. ``cohort`` spares checking the data."""
+    prepare_evaluation(workflow, cohort)
+    evaluator: ScanEvaluator = workflow.get("validate#evaluator")
+    evaluator.run()
+    return evaluator
 
-    @cached_property
-    def _extras(self) -> Extras:
-        return Extras.read(self.settings.output_dir, *self._asked)
 
-    def _sources(self, items: Items) -> dict[str, CaseFiles]:
-        return {
-            case.name: CaseFiles(
-                self.masks / f"{case.name}.nii.gz", case.label, case.images, organs=case.organs, ignore=case.ignore
-            )
-            for case in map(Case.from_item, items)
-        }
+def open_evaluation(workflow: Workflow, cohort: Cohort | None = None) -> Recipe:
+    """The recipe of the trained bundle that ``workflow`` evaluates."""
+    request = read_request(workflow.config)
+    check_config(workflow.config, "evaluation")
+    require_trained(workflow.config)
+    check_writable(request.settings.output_dir)
+    cohort = cohort or open_cases(request)
+    cohort.use_cache()
+    return bind_recipe(workflow, resolve(request, cohort))
 
-    @property
-    def unseen(self) -> Items:
-        """The data list. For an untrained bundle, whose weights a federated server supplies, the held-out fold."""
-        if not self.trained or self.settings.dataset_dir is None:
-            return self.cases.held_out
-        unseen = self.cases.unseen(set(read_record(self.settings.bundle_root).scan_hashes))
-        held_out = {item["case"] for item in (self.cases.held_out if self.settings.splits else unseen)}
-        return [item for item in unseen if item["case"] in held_out]
 
-    def require(self) -> None:
-        check_config("evaluation", self.settings)
-        require_trained(self.settings, self.trained)
-        check_output_folder(self.settings.output_dir)
-        check_writable(self.settings.output_dir)
-        self._compare_settings()
-        self.cases.use_cache()
-        config, root = self.settings.config, self.settings.bundle_root
-        if not (items := config.get("validate#dataset#data")):
-            self.cases.require()
-            where = "that --splits holds out" if self.settings.splits else "here"
-            card = ", or see the cross-validated scores in its model card" * bool(read_record(root).folds)
-            raise VoxmixError(
-                f"{self.settings.dataset_dir}: the model was trained on every patient {where}, which biases scores. "
-                f"Evaluate on other cases{card}."
-            )
-        self._extras.pair(self._sources(items))
-        self.cases.require_fit(self.cases.dataset_of(items), config.get("plan"))
-        add_search(config.get("validate#inferer"), self.settings)
-        add_runtime(config.get("validate#inferer"), self.settings)
-        if folds := listed_folds(root):
-            average = AverageEnsembled(self.settings, config.get("plan"), config.get("device"), folds)
-            average.members  # noqa: B018  # refuses a missing fold before any scan is read
-            steps = config.get("validate#postprocessing")
-            steps.transforms = (average, *steps.transforms)
-        for case in map(Case.from_item, () if self.settings.overwrite else items):
-            is_current(self.masks / f"{case.name}.nii.gz", None)
-
-    def _compare_settings(self) -> None:
-        root, settings = self.settings.bundle_root, self.settings
-        if settings.fold != (fold := read_record(root).identity["fold"]):
-            raise VoxmixError(
-                f"{root}: held out fold {fold}, so it cannot be scored on fold {settings.fold}. Omit --fold."
-            )
-        stored = read_json(root / "configs" / "inference.json")
-        if other := [name for name in PREDICTION if stored.get(name) != settings.values.get(name)]:
-            say(f"note: this evaluation differs from prediction by inference.json in {some(other)}.")
-
-    def report(self, items: Items, metric: MeanCaseDice) -> None:
-        cases, notes = list(map(Case.from_item, items)), []
-        if self.settings.dataset_dir and (left_out := len(self.cases.require().cases) - len(cases)) > 0:
-            split = ", or the split does not hold them out" * bool(self.settings.splits)
-            notes.append(f"{left_out} cases are left out, because the model was trained on those patients{split}.")
-        notes += [UNKNOWN_SCANS] * (not read_record(self.settings.bundle_root).knows_its_scans)
-        notes += ignored_notes(map(self.cases.surveyor, cases))
-        if self.settings.repair:
-            notes.append(f"Any label on another grid than its scan was repaired by {self.settings.repair}.")
-        if ((runtime := runtime_of(self.settings)).name, runtime.precision) != PLAIN:
-            notes.append(f"Predicted with runtime {runtime.name} and precision {runtime.precision}.")
-        others = self.settings.config.get("validate#evaluator").other_metrics
-        notes += [f"{name}: {value:.4g}" for name, value in others.items()]
-        found = write_scores(
-            self.settings.output_dir,
-            metric.scores,
-            self._sources(items),
-            tolerance_mm=self.settings.tolerance_mm,
-            title=f"Evaluation of {self.settings.bundle_root.resolve().name}",
-            notes=notes,
-            repair=self.settings.repair,
-            regions=self.settings.config.get("plan").regions,
-            inputs={"Bundle": self.settings.bundle_root, "Data set": self.settings.dataset_dir},
-            extras=self._extras,
+def prepare_evaluation(workflow: Workflow, cohort: Cohort | None = None) -> tuple[Recipe, list[Case]]:
+    """The recipe and the cases to score, once nothing is left to refuse."""
+    recipe = open_evaluation(workflow, cohort)
+    settings, root, record = recipe.settings, recipe.settings.bundle_root, read_record(recipe.settings.bundle_root)
+    check_output_folder(settings.output_dir)
+    if settings.fold != (fold := record.identity["fold"]):
+        raise VoxmixError(f"{root}: held out fold {fold}, so it cannot be scored on fold {settings.fold}. Omit --fold.")
+    stored = read_config(root, "inference")
+    if other := [name for name in PREDICTION if stored.get(name) != settings.values.get(name)]:
+        say(f"note: this evaluation differs from prediction by inference.json in {some(other)}.")
+    items = workflow.get("validate#dataset#data")
+    if not items:
+        recipe.cases.require()
+        where = "that --splits holds out" if settings.splits else "here"
+        card = ", or see the cross-validated scores in its model card" * bool(record.folds)
+        raise VoxmixError(
+            f"{settings.dataset_dir}: the model was trained on every patient {where}, which biases scores. "
+            f"Evaluate on other cases{card}."
         )
-        say("\n".join([found.text(), *notes, f"Report: {self.settings.output_dir / 'report.html'}"]))
+    recipe.cases.require_fit(recipe.cases.dataset_of(items), recipe.plan)
+    require_our_windows(settings, workflow.config.tree["validate"]["inferer"])
+    workflow.provide({"folds": listed_folds(root)})  # not in the config, since a federated server sends one network
+    workflow.get("validate#predictor").load_others()
+    cases = list(map(Case.from_item, items))
+    for case in () if settings.overwrite else cases:
+        is_current(_mask(settings.output_dir, case), None)  # refuses to replace an edited or foreign mask
+    return recipe, cases
+
+
+def _mask(out: Path, case: Case) -> Path:
+    return out / MASKS / f"{case.name}.nii.gz"
+
+
+def _notes(recipe: Recipe, cases: Sequence[Case]) -> list[str]:
+    settings, notes = recipe.settings, []
+    if settings.dataset_dir and (left_out := len(recipe.cases.require().cases) - len(cases)) > 0:
+        split = ", or the split does not hold them out" * bool(settings.splits)
+        notes.append(f"{left_out} cases are left out, because the model was trained on those patients{split}.")
+    if not read_record(settings.bundle_root).knows_its_scans:
+        notes.append(UNKNOWN_SCANS)
+    notes += ignored_notes(map(recipe.cases.surveyor, cases))
+    if settings.repair:
+        notes.append(f"Any label on another grid than its scan was repaired by {settings.repair}.")
+    if (settings.runtime, settings.precision) != PLAIN:
+        notes.append(f"Predicted with runtime {settings.runtime} and precision {settings.precision}.")
+    return notes
+
+
+def calibrate(bundle: str | Path, data: Path, /, overlays: Sequence[Path] = (), **overrides: Any) -> dict[str, Any]:
+    """Evaluate ``bundle`` on the patients of ``data`` that it has not seen, and store the calibration in its record."""
+    root = find_trained(bundle)
+    record = read_record(root)
+    if record.self_supervised:
+        raise VoxmixError(f"{root}: is an encoder, which segments nothing. Fine-tune it first.")
+    check_writable((root / RECORD).parent)
+    if not record.scan_hashes:
+        say("warning: the bundle's training scans are unknown. If any is among these, confidence will be too high.")
+    with tempfile.TemporaryDirectory() as masks, plain_errors():
+        folders = {"dataset_dir": data, "output_dir": Path(masks)}
+        workflow = open_workflow(root, "evaluation", overrides | folders, overlays)
+        calibration = fit_calibration(score_cases(workflow).case_scores.samples)
+    if not calibration:
+        raise VoxmixError(f"{data}: the model found no organ here. Give scans like those that it was trained on.")
+    stored = read_json(root / RECORD)  # as it is, so that it keeps its format
+    stored["data"]["calibration"] = calibration
+    write_json(root / RECORD, stored)
+    rows = [["organ", "cases", "true / expected errors"]]
+    for label, (name, _) in structures(workflow.get("plan")).items():
+        fit = calibration["organs"].get(str(label))
+        rows.append([name, str(fit["cases"]), f"{fit['factor']:.2f}"] if fit else [name, "0", "-"])
+    say(columns(rows))
+    say(f"Calibrated on {calibration['cases']} cases, and stored in {root / RECORD}")
+    return calibration

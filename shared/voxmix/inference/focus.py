@@ -32,8 +32,8 @@ def narrowed(plan: Plan, organs: Sequence[str] | None) -> Plan:
 
 
 def _with_values(plan: Plan, values: Sequence[int]) -> Plan:
-    regions = {name: own for name, own in plan.regions.items() if {*own} <= {*values}}
-    return replace(plan, label_values=values, label_names=[plan.labels[one] for one in values], regions=regions)
+    regions = {name: members for name, members in plan.regions.items() if {*members} <= {*values}}
+    return replace(plan, label_values=values, label_names=[plan.labels[value] for value in values], regions=regions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Focus:
     axes: str = ""
 
     def turned(self, axes: str) -> "Focus":
-        return Focus(self.values, [reorient(one, self.axes, axes) for one in self.located], axes)
+        return Focus(self.values, [reorient(organ, self.axes, axes) for organ in self.located], axes)
 
     def only(self, classes: np.ndarray, plan: Plan) -> np.ndarray:
         """A map of class numbers without the unwanted ones."""
@@ -66,24 +66,21 @@ class Focus:
         return replace(self, located=[cells[index - 1] for index in plan.classes(self.values)]).boxes(shape, plan)
 
 
-def aim(inferer: Any, item: Mapping[str, Any]) -> None:
-    """Tell the search of ``inferer`` what is wanted of the prepared scan ``item``."""
-    if hasattr(search := getattr(inferer, "search", None), "focus"):
-        search.focus = item["focus"].turned(item["trace"].axes) if "focus" in item else None  # type: ignore[union-attr]
-
-
 class OnlyOrgansd(MapTransform):
-    """Clear all organs but those of ``kept`` from the mask ``pred``, and from what is written and warned of."""
+    """Clear all but ``organs`` from the mask ``pred``, and from what is written and warned of. None keeps all."""
 
-    def __init__(self, plan: Plan, kept: Plan) -> None:
+    def __init__(self, plan: Plan, organs: Sequence[str] | None) -> None:
         super().__init__("pred")
-        self.kept, self.classes = kept, plan.classes(kept.label_values)
+        self.organs, self.kept = organs, narrowed(plan, organs)
+        self.classes = plan.classes(self.kept.label_values)
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.organs:
+            return dict(data)
         pred = data["pred"].clone()
         array = pred.as_tensor().numpy()
         array *= np.isin(array, self.kept.label_values)
         if "probabilities" in data:
-            own = data["probabilities"][self.classes]
-            data = {**data, "probabilities": np.concatenate([(1 - own.sum(axis=0, keepdims=True)).clip(0), own])}
+            kept = data["probabilities"][self.classes]
+            data = {**data, "probabilities": np.concatenate([(1 - kept.sum(axis=0, keepdims=True)).clip(0), kept])}
         return {**data, "pred": pred, "plan": self.kept}

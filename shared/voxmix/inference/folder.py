@@ -1,114 +1,91 @@
-"""What ``inference.json`` runs around its evaluator: finding the scans that still need a mask, and reporting."""
+"""What ``inference.json`` runs: finding the scans that still need a mask, predicting them, and reporting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import LOCATOR, WEIGHTS, untrained
-from ..bundle.guard import check_config
-from ..bundle.settings import Settings
-from ..bundle.table import Affects
+from ..bundle.catalog import LOCATOR, WEIGHTS
+from ..bundle.fingerprint import fingerprint
+from ..config.settings import Affects, Settings
+from ..config.tree import part
+from ..config.workflow import Config, Workflow
 from ..dataset.cases import item_name
 from ..dataset.scans import find_scans, passed_over, unsegmented
 from ..errors import VoxmixError
 from ..image.io import read_mask, stem
 from ..image.stamp import in_the_way, is_current, mask_origin, stamped_origin
 from ..review.records import PAGE, Review
-from ..store.fingerprint import fingerprint
-from ..store.record import RECORD, read_record
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import progress, say
 from ..util.files import check_writable, clear_partial, digest, file_digest, walk
 from .dicom_scans import DicomScans
-from .ensemble import add_search, member_config
-from .evaluator import ScanEvaluator
-from .focusing import add_focus
+from .ensemble import member_config, member_folders
+from .evaluator import ScansFailed
+from .predictor import check_prediction, training_facts
+from .runtime import Runtime
 from .saving import mask_path, probabilities_path
-from .speed import add_runtime, runtime_of
 from .status import overall_state, write_status
 
 
-def require_trained(settings: Settings, trained: bool) -> None:
-    if not trained:
-        raise untrained(settings.bundle_root)
-    if not (settings.bundle_root / WEIGHTS).is_file():
-        raise VoxmixError(f"{settings.bundle_root / WEIGHTS}: no such file. Pass the bundle's folder as --bundle_root.")
-    own = settings.config.folder
-    if own != Path() and (own / RECORD).is_file() and read_record(own) != read_record(settings.bundle_root):
-        raise VoxmixError(f"{settings.bundle_root}: is another run than the config in {own}. Use its own configs.")
-
-
-def require_usable(settings: Settings, trained: bool) -> None:
-    """Refuse an inference config that cannot predict as it is asked to."""
-    check_config("inference", settings)
-    require_trained(settings, trained)
-    if "ablate" in settings.values and (settings.bundle_root / RECORD).is_file():
-        then = read_record(settings.bundle_root).architecture.get("ablate", False)
-        if settings.ablate != then:
-            raise VoxmixError(f"{settings.bundle_root}: was trained with ablate {then}. Leave ablate out.")
-    add_runtime(settings.config.get("inferer"), settings)
-    add_search(settings.config.get("inferer"), settings)
-    add_focus(settings)
-
-
-def training_facts(bundle: Path) -> dict[str, Any]:
-    """What a scan and its mask are held against, to warn of the unusual."""
-    return read_record(bundle).data if (bundle / RECORD).is_file() else {}
-
-
-class _Pending(list[dict[str, Any]]):
-    """The data list that :class:`Scans` made, as against a user's own."""
+def predict(workflow: Workflow) -> None:
+    """Write a mask for each scan that has no up-to-date one, then the review and the status."""
+    settings: Settings = workflow.get("settings")
+    if settings.status and ranks.rank() == 0:
+        write_status(settings.status, "running")
+    check_prediction(workflow)
+    if stem(out := settings.output_dir):
+        raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
+    check_writable(out)
+    clear_partial(out)
+    scans: Scans = workflow.get("scans")
+    if part(workflow.config.tree, "dataset#data") == "$@scans.pending":
+        cases = scans.find()
+    else:
+        cases = scans.take(workflow.get("dataset").data)
+    workflow.get("predictor").load_others()
+    try:
+        workflow.get("evaluator").run()
+    except ScansFailed as error:
+        scans.conclude(cases, error.failures)
+        raise
+    scans.conclude(cases, {})
+    if cases:
+        say(f"The masks are in {out}")
+    if scans.unread:
+        raise VoxmixError(f"{len(scans.unread)} file(s) were not read; the rest are done. {scans.unread[0]}")
 
 
 class Scans:
-    """The scans to segment. Building this reads nothing; a run calls :meth:`require` first."""
+    """The scans to segment. Building this reads nothing.
 
-    def __init__(self, settings: Settings, plan: Plan, trained: bool) -> None:
-        self.settings, self.plan, self.trained = settings, plan, trained
-        self._format = settings.format or "nifti"
-        self._unread: list[str] = []
+    Attributes:
+        unread: what is wrong with each DICOM file that belongs to no series.
+    """
+
+    def __init__(self, settings: Settings, plan: Plan, config: Config) -> None:
+        self.settings, self.plan, self.config, self._format = settings, plan, config, settings.format
+        self.unread: list[str] = []
         self._notes: list[str] = []
         self._current: dict[str, str] = {}  # the origin of each case whose mask is up to date
-        self._reviewed = False
 
     @property
     def pending(self) -> list[dict[str, Any]]:
         """The data list: every scan without an up-to-date mask, or nothing while the input is faulty."""
         try:
-            return _Pending(self._pending)
+            return self._pending
         except VoxmixError:
-            return _Pending()
+            return []
 
-    def require(self) -> None:
-        if self.settings.status and ranks.rank() == 0:
-            write_status(self.settings.status, "running")
-        require_usable(self.settings, self.trained)
-        if stem(out := self.settings.output_dir):
-            raise VoxmixError(f"{out}: looks like a file's name. Give a folder for the masks.")
-        check_writable(out)
-        clear_partial(out)
-        if isinstance(evaluator := self.settings.config.get("evaluator"), ScanEvaluator):
-            evaluator.when_done = self._conclude
-        if not isinstance(items := self.settings.config.get("dataset#data"), _Pending):
-            if self._format != "nifti":
-                raise VoxmixError(f"the format {self._format} does not go with your own data list. Use --dataset_dir.")
-            if not items:
-                raise VoxmixError("the data list is empty. Give at least one scan.")
-            if self._filter:
-                raise VoxmixError(
-                    f"--{next(iter(self._filter))} does not go with your own data list. Use --dataset_dir."
-                )
-            for item in items:
-                item.update(self._common | ({"keep_probabilities": True} if self.settings.probabilities else {}))
-            return
+    def find(self) -> set[str]:
+        """Refuse faulty input, and say what is left out. Returns all cases, whether or not they need a mask."""
+        out = self.settings.output_dir
         self._require_no_scans_in(out)
-
         if self._dicom:
-            self._dicom.link_codes(out, bool(self.settings.overwrite))
-            self._unread = self._dicom.unread
+            self._dicom.link_codes(out, self.settings.overwrite)
+            self.unread = self._dicom.unread
             for case, why in self._dicom.skipped.items():
                 say(f"note: {case} is left out: {why}")
             if not self._found:
@@ -120,40 +97,41 @@ class Scans:
                 say(f"warning: {text}")
         if done := len(self._found) - len(self._pending):
             say(f"{done} of {len(self._found)} scans already have an up-to-date mask.")
+        return {item["case"] for item in self._found}
 
-    def report(self) -> None:
-        if not self._reviewed:  # there was nothing to predict, or the evaluator is the user's own
-            self._conclude({})
-        if self._cases:
-            say(f"The masks are in {self.settings.output_dir}")
-        if self._unread:
-            raise VoxmixError(f"{len(self._unread)} file(s) were not read; the rest are done. {self._unread[0]}")
+    def take(self, items: Sequence[dict[str, Any]]) -> set[str]:
+        """Make a data list of the user's own ready for prediction. Returns its cases."""
+        if self._format != "nifti":
+            raise VoxmixError(f"the format {self._format} does not go with your own data list. Use --dataset_dir.")
+        if not items:
+            raise VoxmixError("the data list is empty. Give at least one scan.")
+        if self._filter:
+            raise VoxmixError(f"--{next(iter(self._filter))} does not go with your own data list. Use --dataset_dir.")
+        for item in items:
+            item.update(self._common | ({"keep_probabilities": True} if self.settings.probabilities else {}))
+        return set(map(item_name, items))
 
-    def _conclude(self, failures: Mapping[str, str]) -> None:
-        """Write the review of all masks in the folder, and the status of this run's scans."""
-        self._reviewed, out, review = True, self.settings.output_dir, self._review
+    def conclude(self, cases: set[str], failures: Mapping[str, str]) -> None:
+        """Write the review of all masks in the folder, and the status of this run's ``cases``."""
+        out, review = self.settings.output_dir, self._review
         if ranks.rank():
             return
         for case, origin in self._current.items():
             review.keep(case, mask_path(out, case, self._format), origin, self._common["training"].get("calibration"))
-        everything = review.write(failures, [*self._unread, *self._notes]) if self._cases else []
-        if own := [one for one in everything if one.case in self._cases]:
-            say(f"Review {len(own)} case(s), {sum(bool(one.warnings) for one in own)} with warnings: {out / PAGE}")
+        everything = review.write(failures, [*self.unread, *self._notes]) if cases else []
+        reviews = [entry for entry in everything if entry.case in cases]
+        if reviews:
+            warned = sum(bool(entry.warnings) for entry in reviews)
+            say(f"Review {len(reviews)} case(s), {warned} with warnings: {out / PAGE}")
         if self.settings.status:
             skipped = self._dicom.skipped if self._filter and self._dicom else {}
-            cases: list[dict[str, object]] = [
+            states: list[dict[str, Any]] = [
                 {"case": case, "state": "failed", "reason": why} for case, why in failures.items()
             ]
-            cases += [review.status_of(one) | {"new": one.case not in self._current} for one in own]
-            cases += [{"case": case, "state": "skipped", "reason": why} for case, why in skipped.items()]
-            error = next(iter([*failures.values(), *self._unread]), None)
-            write_status(self.settings.status, overall_state(cases, self._notes, error), cases, self._notes, error)
-
-    @cached_property
-    def _cases(self) -> set[str]:
-        """All that this run was given, whether or not they needed a mask."""
-        items = self.settings.config.get("dataset#data")
-        return {item["case"] for item in self._found} if isinstance(items, _Pending) else set(map(item_name, items))
+            states += [review.status_of(entry) | {"new": entry.case not in self._current} for entry in reviews]
+            states += [{"case": case, "state": "skipped", "reason": why} for case, why in skipped.items()]
+            error = next(iter([*failures.values(), *self.unread]), None)
+            write_status(self.settings.status, overall_state(states, self._notes, error), states, self._notes, error)
 
     @cached_property
     def _review(self) -> Review:
@@ -219,21 +197,27 @@ class Scans:
             raise VoxmixError(f"{out}: holds the scans, which masks of the same name would replace. Choose another.")
         return [{"case": case, "image": list(paths)} for case, paths in found.items()]
 
+    def _model_key(self) -> str:
+        """A hash of all that decides a mask, apart from the scan."""
+        settings = self.settings
+        members = [
+            member_config(folder, settings, "cpu") for folder in member_folders(settings, self.config.tree["folds"])
+        ]
+        bundles = [(self.config, settings), *((config, config.start().get("settings")) for config in members)]
+        files = [config.bundle_root / name for config, _ in bundles for name in (WEIGHTS, LOCATOR)]
+        return digest(
+            [fingerprint(*bundle, Affects.MASKS) for bundle in bundles],
+            [file_digest(path) for path in files if path.is_file()],
+            Runtime(settings.runtime, settings.precision).identity(),
+        )
+
     @cached_property
     def _pending(self) -> list[dict[str, Any]]:
-        settings, found = self.settings, self._found
-        folders = settings.config.get("other_members").folders
-        others = [member_config(one, settings, "cpu").get("settings") for one in folders]
-        files = [one.bundle_root / name for one in (settings, *others) for name in (WEIGHTS, LOCATOR)]
-        model = digest(
-            [fingerprint(one, Affects.PREDICTION) for one in (settings, *others)],
-            [file_digest(path) for path in files if path.is_file()],
-            runtime_of(settings).identity(),
-        )
+        settings, found, model = self.settings, self._found, self._model_key()
         common = self._common | {"format": self._format}
         items = []
         for scan in progress(found, "looking for earlier masks", unit="scan"):
-            item = scan | common | {"keep_probabilities": bool(settings.probabilities)}
+            item = scan | common | {"keep_probabilities": settings.probabilities}
             try:
                 paths = [image.path for image in scan["series"].slices] if "series" in scan else scan["image"]
                 origin = mask_origin(model, list(dict.fromkeys(paths)))  # frames share a file

@@ -15,45 +15,39 @@ from ..dataset.description import joined
 from ..errors import VoxmixError
 from ..image.pieces import find_pieces, sizeable
 from ..image.resample import apply_matrices, axis_matrices
-from ..image.top_k import BLOCK, Leading, Scores, blocks, on_host, too_large
+from ..image.top_k import BLOCK, Leading, Scores, blocks, on_host
 from ..image.volume import Volume, bounding_box, reorient, union
 from ..metrics.case import organ_boxes
 from ..nets.outputs import class_probabilities
-from ..review.confidence import Doubt
+from ..review.confidence import Uncertainty
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace
 from .locating import SURE
 from .logits import probabilities_from_logits, restore_from_logits
 from .preprocess import as_tensor, as_volume, warned
 from .saving import OneBehind, mask_path, save_mask
-from .search import Search
-from .windows import SlidingWindows
+from .windows import with_findings
 
 
-def restore_mask(probabilities: Scores, trace: Trace, label_values: Sequence[int]) -> Volume:
-    """Resample probabilities linearly to the scan's grid and take the arg-max, one class at a time."""
-    return _restore(probabilities, trace, label_values)[0]
-
-
-def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple[Volume, np.ndarray]:
-    """The mask, and where the network is sure of its organs.
+def restore_mask(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple[Volume, np.ndarray]:
+    """The mask on the scan's grid, from linearly resampled probabilities, and where the network is sure of its organs.
 
     Only the box round the organs is resampled: where the background wins at every neighbour, it wins between them.
     """
     mask, sure = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16), np.zeros(trace.shape, bool)
-    leading = isinstance(scores, Leading)
+    top_k = isinstance(scores, Leading)
     organs = scores.classes[0] > 0 if isinstance(scores, Leading) else scores[1:].max(axis=0) > scores[0]
     if box := bounding_box(organs):
         matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
         rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
         within = tuple(slice(reached[0], reached[-1] + 1) if reached.size else slice(0, 0) for reached in rows)
-        for target, source, cut in blocks(matrices, within, BLOCK if leading else 2 * BLOCK):
+        for target, source, cut in blocks(matrices, within, BLOCK if top_k else 2 * BLOCK):
             if not organs[source].any():
                 continue
             block = scores[:, *source]
             region, strongest = mask[trace.box][target], apply_matrices(block[0], cut)
             # The nearest of a voxel's eight neighbours gives its own class at least this, so no weaker one can win.
-            floor = block.max(axis=0).min() / 8 if leading else -math.inf
+            floor = block.max(axis=0).min() / 8 if top_k else -math.inf
             for value, channel in zip(label_values, block[1:], strict=True):
                 if channel.max() >= floor and (channel > block[0]).any():
                     score = apply_matrices(channel, cut)
@@ -91,7 +85,7 @@ class ToScanGridd(MapTransform):
 
     It adds ``sure``, which marks the voxels that the network is sure of, or the locator by the item's ``sure_cells``.
     An item whose ``keep_probabilities`` is true also gets its ``probabilities`` on that grid. It warns of the
-    organs in the item's ``cut_off``, and keeps the ``doubt`` that their confidence is measured from.
+    organs in the item's ``cut_off``, and keeps the ``uncertainty`` that their confidence is measured from.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -99,7 +93,7 @@ class ToScanGridd(MapTransform):
         self.plan = replace(plan, regions={}) if plan.logits else plan  # whose scores are those of classes
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        scores = on_host(data["pred"])
+        data, scores = with_findings(data), on_host(data["pred"])
         if not np.isfinite((scores.chances if isinstance(scores, Leading) else scores).sum()):
             name = data.get("paths", ["the scan"])[0]
             raise VoxmixError(
@@ -108,8 +102,8 @@ class ToScanGridd(MapTransform):
         if self.plan.logits:
             mask, sure = restore_from_logits(scores, data["trace"], self.plan)
         else:
-            mask, sure = _restore(scores, data["trace"], self.plan.label_values)
-        data = {**data, "doubt": Doubt.of(scores, self.plan, data["trace"], self.plan.region_classes)}
+            mask, sure = restore_mask(scores, data["trace"], self.plan.label_values)
+        data = {**data, "uncertainty": Uncertainty.of(scores, self.plan, data["trace"], self.plan.region_classes)}
         if "sure_cells" in data:
             _add_located(sure, mask, data["sure_cells"], data["trace"], self.plan)
         if cut := data.get("cut_off"):
@@ -120,20 +114,6 @@ class ToScanGridd(MapTransform):
         if data.get("keep_probabilities"):
             data = {**data, "probabilities": restore_probabilities(scores[:, :], data["trace"], self.plan)}
         return {**data, "pred": as_tensor(Volume(mask.array[None], mask.affine, mask.header))}
-
-
-def sparing(inferer: Any, postprocessing: Any, item: Mapping[str, Any]) -> dict[str, bool]:
-    """The keywords with which ``inferer`` keeps only the leading classes, if that is needed and nobody wants the rest.
-
-    A user's own inferer or search works on a tensor of all probabilities. So does a transform before
-    :class:`ToScanGridd`, unless its ``takes_leading`` is true.
-    """
-    transforms = getattr(postprocessing, "transforms", [postprocessing])
-    taker = next((one for one in transforms if not getattr(one, "takes_leading", False)), None)
-    ours = type(inferer) is SlidingWindows and (inferer.search is None or type(inferer.search) is Search)
-    if ours and type(taker) is ToScanGridd and not item.get("keep_probabilities"):
-        return {"leading": True} if too_large(taker.plan, item["image"].shape[1:]) else {}
-    return {}
 
 
 class KeepLargestd(MapTransform):

@@ -40,6 +40,7 @@ def as_tensor(volume: Volume) -> MetaTensor:
 class LoadImageAsScand(MapTransform):
     """Read ``image``, a file a channel or a DICOM series, into a MetaTensor, and keep its ``paths``.
 
+    An image that is a MetaTensor already is left as it is.
     MONAI Deploy leaves out transforms whose name contains "LoadImage", and supplies the MetaTensor itself.
     """
 
@@ -47,6 +48,8 @@ class LoadImageAsScand(MapTransform):
         super().__init__("image")
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(data["image"], MetaTensor):
+            return dict(data)
         paths = item_images(data)
         if not hasattr(data.get("series"), "modality"):  # a user's data list may have a note of that name
             data = {key: value for key, value in data.items() if key != "series"}

@@ -16,6 +16,7 @@ from ..nets.mixer.network import MixerUNet
 from ..nets.outputs import finest
 from ..nets.unets.compact import CompactUNet
 from ..nets.unets.nnunet import BaselineUNet, PlannedUNet
+from ..transforms.cache import default_cache_dir
 from ..util.console import say
 
 #: ``auto`` leaves torch and float32 only for these networks, whose speed and accuracy have been measured,
@@ -39,22 +40,30 @@ class Runtime:
     Args:
         name: ``auto``, ``torch`` or ``openvino``.
         precision: ``auto``, ``float32``, ``bfloat16`` or ``int8``.
-        cache: the folder for compiled models.
+        device: that of the network. What it or the processor cannot do is refused.
+        cache_dir: where compiled models are kept.
 
     Attributes:
         used: the name and the precision that the latest scan got.
     """
 
-    def __init__(self, name: str = "torch", precision: str = "float32", cache: Path | None = None) -> None:
+    def __init__(
+        self,
+        name: str = "torch",
+        precision: str = "float32",
+        device: str | torch.device = "cpu",
+        cache_dir: Path | None = None,
+    ) -> None:
         if name == "torch" and precision == "int8":
             raise VoxmixError("the precision int8 needs OpenVINO. Pass --runtime openvino.")
-        self.name, self.precision, self.cache = "openvino" if precision == "int8" else name, precision, cache
+        self.name, self.precision = "openvino" if precision == "int8" else name, precision
+        self.cache = (cache_dir or default_cache_dir()) / "compiled"
         self.used, self._said, self._unsupported = PLAIN, {PLAIN}, False
         self._compiled: Any = None
         self._weights: list[Any] = []
+        self._require(torch.device(device))
 
-    def require(self, device: torch.device) -> None:
-        """Refuse what this machine cannot do."""
+    def _require(self, device: torch.device) -> None:
         if device.type != "cpu" and (self.name == "openvino" or self.precision == "bfloat16"):
             raise VoxmixError("runtime and precision are for a CPU. Pass --device cpu, or use --amp_dtype on a GPU.")
         if self.name == "openvino" and not openvino_version():
@@ -82,38 +91,33 @@ class Runtime:
         return name, "bfloat16" if short and (unet or name == "openvino") else "float32"
 
     @contextmanager
-    def running(self, network: Any, image: Tensor, window: Sequence[int], passes: int) -> Iterator[None]:
-        """In this block, calls of ``network`` go where :meth:`choose` says. Hooks on it are still called."""
+    def running(self, network: Any, image: Tensor, window: Sequence[int], passes: int) -> Iterator[Callable[..., Any]]:
+        """What to call in place of ``network`` for the windows of layer scan, as :meth:`choose` says."""
         self.used = PLAIN
         predicting = isinstance(network, nn.Module) and not (network.training or torch.is_grad_enabled())
         if (self.name, self.precision) == PLAIN or not (image.is_cpu and predicting):
-            yield
+            yield network
             return
         forward = self._forward(network, (image.shape[1], *window), passes)
         if self.used not in self._said:
             self._said.add(self.used)
             say(f"The network runs in {self.used[0].replace('openvino', 'OpenVINO')} with {self.used[1]}.")
-        own = vars(network).get("forward")
-        network.forward = forward
         try:
-            yield
+            yield forward
         finally:
-            del network.forward
-            if own:
-                network.forward = own
             if self._compiled:
                 self._compiled.rest()
 
     def _forward(self, network: nn.Module, shape: Sequence[int], passes: int) -> Callable[..., Any]:
-        voxels, plain = passes * torch.Size(shape[1:]).numel(), network.forward
+        voxels = passes * torch.Size(shape[1:]).numel()
         self.used = name, precision = self.choose(network, voxels)
         if name == "torch":
-            return plain if precision == "float32" else _in_bfloat16(plain)
+            return network if precision == "float32" else _in_bfloat16(network)
         from .openvino_graph import Unsupported
         from .openvino_model import Compiled
 
         tensors = network.state_dict().values()
-        weights = [precision, *((one.data_ptr(), one.is_inference() or one._version) for one in tensors)]
+        weights = [precision, *((tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors)]
         if weights != self._weights:
             self._compiled, self._weights = Compiled(network, precision, self.cache), weights
         try:
@@ -129,12 +133,12 @@ class Runtime:
 
 
 def _is_as_built(network: nn.Module) -> bool:
-    """Whether it has no layer of the user's own, no hook on a layer, and has not been through ``torch.compile``."""
+    """Whether it has no layer of the user's own, no hook, and has not been through ``torch.compile``."""
     return network._compiled_call_impl is None and all(
-        type(one).__module__.startswith(("torch.nn.", "monai.", "voxmix."))
-        and "forward" not in vars(one)
-        and (one is network or not (one._forward_hooks or one._forward_pre_hooks))
-        for one in network.modules()
+        type(layer).__module__.startswith(("torch.nn.", "monai.", "voxmix."))
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        for layer in network.modules()
     )
 
 

@@ -59,7 +59,7 @@ def probabilities_path(folder: Path, case: str) -> Path:
     return folder / f"{case}{PROBABILITIES}"
 
 
-def doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
+def mask_doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
     """Warnings about a 3D label map. Where the item has a ``label``, scores say more than these do."""
     if not mask.array.any():
         return ["no organ was found. Check that the scan is like the training scans."]
@@ -71,7 +71,7 @@ def doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
 def save_mask(folder: Path, mask: Volume, item: Mapping[str, Any]) -> Path:
     kind = item.get("format", "nifti")
     path = mask_path(folder, item["case"], kind)
-    warnings = doubts(mask, item)
+    warnings = mask_doubts(mask, item)
     for warning in warnings:
         say(f"warning: {path}: {warning}")
     warnings = [*item.get("warnings", ()), *warnings]

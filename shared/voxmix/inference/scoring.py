@@ -60,9 +60,9 @@ class MeanCaseDice(Metric):
         self.samples += [sample for item in output for sample in item.get("samples", ())]
 
     def compute(self) -> float:
-        rows = [score for own in ranks.gather(self.scores) for score in own]
+        rows = [score for of_rank in ranks.gather(self.scores) for score in of_rank]
         self.scores = sorted(rows, key=lambda score: score.case)
-        self.samples = sorted(sample for own in ranks.gather(self.samples) for sample in own)
+        self.samples = sorted(sample for of_rank in ranks.gather(self.samples) for sample in of_rank)
         return mean_dice(self.scores)
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,55 +35,75 @@ class Search:
     Args:
         mode: ``exhaustive`` takes the whole scan, and ``body`` leaves out the air round a CT. ``located`` takes the
             boxes that the locator finds, and ``fast`` does so without mirroring and with little overlap.
-        path: the locator's file. Without one, ``located`` and ``fast`` take the body.
+        locator: the locator or its file. Without one, ``located`` and ``fast`` take the body.
         expected: whether the bundle was trained with a locator, so that a missing file deserves a warning.
-
-    Attributes:
-        focus: the organs that are wanted of the next scan, if not all, and where a coarse model has seen them.
-        regions: the boxes that were predicted in the latest scan, in turn.
-        sure_cells: for each organ, the cells of the latest scan in which the locator was sure of it, if one was used.
-        cut_off: the organs of which a doubtful piece goes on beyond those boxes.
     """
 
     def __init__(
-        self, plan: Plan, mode: str = "located", path: str | Path | None = None, expected: bool = False
+        self, plan: Plan, mode: str = "located", locator: Locator | str | Path | None = None, expected: bool = False
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"expected one of {MODES}, got {mode!r}")
-        self.plan, self.mode, self.path, self.expected = plan, mode, path, expected
-        self.locator: Locator | None = None
-        self.focus: Focus | None = None
-        self.regions: list[Box] = []
-        self.sure_cells: np.ndarray | None = None
-        self.cut_off: list[str] = []
+        self.plan, self.mode, self.expected, self._source = plan, mode, expected, locator
 
-    def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
+    @cached_property
+    def locator(self) -> Locator | None:
+        if self._source is None or isinstance(self._source, Locator):
+            return self._source
+        if Path(self._source).is_file():
+            return load_locator(Path(self._source), self.plan)
+        if self.expected:
+            say(
+                f"warning: {self._source}: no such file, so the whole body is searched. Restore it, or set bundle_root."
+            )
+        return None
+
+    def __call__(
+        self, inputs: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows, focus: Focus | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """The probabilities of a batch of scans, and the findings of the last. ``focus`` narrows what is looked for.
+
+        The findings are the ``searched`` boxes, in turn. Where the locator was used, they also have the cells in
+        which it was sure of each organ, ``sure_cells``, and the organs that are ``cut_off`` by the boxes.
+        """
         if self.mode == "fast":
             windows = copy.copy(windows)
             windows.flips, windows.overlap = [[]], min(windows.overlap, FAST_OVERLAP)
-        results = [self._search(image, network, windows) for image in inputs]
+        results, findings = zip(*(self._search(image, network, windows, focus) for image in inputs), strict=True)
         if isinstance(results[0], Leading):
-            return results
-        return results[0][None] if len(results) == 1 else torch.stack(results)
+            return list(results), findings[-1]
+        return results[0][None] if len(results) == 1 else torch.stack(results), findings[-1]
 
-    def _search(self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows) -> Any:
-        shape = image.shape[1:]
-        self.regions, self.sure_cells, self.cut_off = [], None, []
+    def _search(
+        self, image: Tensor, network: Callable[[Tensor], Tensor], windows: SlidingWindows, focus: Focus | None
+    ) -> tuple[Any, dict[str, Any]]:
+        shape, searched = image.shape[1:], list[Box]()
 
         def predict(region: Box) -> Tensor | Leading:
-            self.regions.append(region)
+            searched.append(region)
             return windows.cover(image[None, :, *region], network)[0]
 
-        if self.mode == "exhaustive" and not (self.focus and self.focus.located):
-            return predict(whole(shape))
+        if self.mode == "exhaustive" and not (focus and focus.located):
+            return predict(whole(shape)), {"searched": searched}
         body = _filled(body_box(image, self.plan), windows, shape)
-        parts = self._follow(self._locate(image), predict, windows, shape, windows.passes(_sides(body)))
-        return _placed(parts or [(body, predict(body))], shape)
+        cores, sure_cells = self._locate(image, focus)
+        parts, cut_off = self._follow(cores, predict, windows, shape, windows.passes(_sides(body)), focus)
+        located = {} if sure_cells is None else {"sure_cells": sure_cells, "cut_off": cut_off}
+        return _placed(parts or [(body, predict(body))], shape), {"searched": searched, **located}
 
     def _follow(
-        self, cores: list[Box], predict: Callable[[Box], Any], windows: SlidingWindows, shape: Sequence[int], limit: int
-    ) -> list[Part]:
-        """Predict round ``cores``, and wider until no organ is cut. Nothing if one is missing, or at ``limit``."""
+        self,
+        cores: list[Box],
+        predict: Callable[[Box], Any],
+        windows: SlidingWindows,
+        shape: Sequence[int],
+        limit: int,
+        focus: Focus | None,
+    ) -> tuple[list[Part], list[str]]:
+        """Predict round ``cores``, and wider until no organ is cut. Nothing if one is missing, or at ``limit``.
+
+        Also returns the organs of which a doubtful piece goes on beyond the boxes.
+        """
         regions = _joined(
             cores, windows, lambda core: _filled(with_margin(core, shape, self.plan.spacing), windows, shape)
         )
@@ -96,44 +117,28 @@ class Search:
             wider, found, cut = [], set(), set()
             for region, scores in parts:
                 classes, chances = winners(scores)
-                classes = self.focus.only(classes, self.plan) if self.focus else classes
+                classes = focus.only(classes, self.plan) if focus else classes
                 followed, notable = _pieces(classes, chances, [_overlap(core, region) for core in cores], self.plan)
                 wider.append(_widened(region, followed, windows.patch_size, shape))
                 found.update(classes[followed])
                 cut.update(classes[notable & _rim(region, shape)])
             del scores, classes, chances
-            if len(found) < len(self.focus.values if self.focus else self.plan.label_values):
+            if len(found) < len(focus.values if focus else self.plan.label_values):
                 break
             if wider == [region for region, _ in parts]:
-                self.cut_off = [self.plan.label_names[index - 1] for index in sorted(cut)]
-                return parts
+                return parts, [self.plan.label_names[index - 1] for index in sorted(cut)]
             regions = _joined(wider, windows, lambda region: region)
-        return []
+        return [], []
 
-    def _locate(self, image: Tensor) -> list[Box]:
-        if self.focus and self.focus.located:
-            return self.focus.boxes(image.shape[1:], self.plan)
-        if self.mode == "body":
-            return []
-        if self.locator is None and self.path and Path(self.path).is_file():
-            self.locator = load_locator(Path(self.path), self.plan)
-        if self.locator is None and self.expected:
-            say(f"warning: {self.path}: no such file, so the whole body is searched. Restore it, or set bundle_root.")
-        if self.locator is None:
-            return []
+    def _locate(self, image: Tensor, focus: Focus | None) -> tuple[list[Box], np.ndarray | None]:
+        """The boxes round the organs, and the cells in which the bundle's own locator is sure, if that was used."""
+        shape = image.shape[1:]
+        if focus and focus.located:
+            return focus.boxes(shape, self.plan), None
+        if self.mode == "body" or self.locator is None:
+            return [], None
         cells = locate(self.locator, image, self.plan)
-        self.sure_cells = cells > SURE
-        if self.focus:
-            return self.focus.among(cells, image.shape[1:], self.plan)
-        return located_boxes(cells, image.shape[1:], self.plan)
-
-
-def located_by(inferer: Any) -> dict[str, Any]:
-    """What an item gains from the locator of ``inferer``, which has just predicted it."""
-    search: Any = getattr(inferer, "search", None)
-    if getattr(search, "sure_cells", None) is None:
-        return {}
-    return {"sure_cells": search.sure_cells, "cut_off": search.cut_off}
+        return focus.among(cells, shape, self.plan) if focus else located_boxes(cells, shape, self.plan), cells > SURE
 
 
 def _sides(box: Box) -> list[int]:
@@ -165,8 +170,8 @@ def _joined(boxes: Sequence[Box], windows: SlidingWindows, region_of: Callable[[
     def cost(*some: Box) -> int:
         return windows.passes(_sides(region_of(union(some))))
 
-    def belong(one: Box, other: Box) -> bool:
-        return all(_sides(_overlap(region_of(one), region_of(other)))) or cost(one, other) <= cost(one) + cost(other)
+    def belong(box: Box, other: Box) -> bool:
+        return all(_sides(_overlap(region_of(box), region_of(other)))) or cost(box, other) <= cost(box) + cost(other)
 
     apart: list[Box] = []
     for box in boxes:

@@ -4,12 +4,13 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.inferers import Inferer
 from torch import Tensor
 from torch.nn import functional as F
@@ -86,6 +87,16 @@ def _from(tile: Sequence[Span], origin: Box) -> Box:
     return tuple(slice(low - part.start, high - part.start) for (low, high), part in zip(tile, origin, strict=True))
 
 
+#: MONAI Deploy and Label pass only tensors from one part to the next. Under these keys of a tensor's metadata, the
+#: prepared image carries its focus to the inferer, and the probabilities carry the inferer's findings on.
+FOCUS, FINDINGS = "voxmix_focus", "voxmix_findings"
+
+
+def with_findings(item: Mapping[str, Any]) -> dict[str, Any]:
+    """The item, with the findings that its ``pred`` carries, if any."""
+    return {**getattr(item["pred"], "meta", {}).get(FINDINGS, {}), **item}
+
+
 def window_starts(size: int, patch: int, overlap: float) -> list[int]:
     """The fewest windows that overlap by at least ``overlap``, spread evenly from one end to the other."""
     slack = max(size - patch, 0)
@@ -109,11 +120,8 @@ class SlidingWindows(Inferer):
         window_scale: along each side that is longer than one voxel, a window may be this many patches long. Its
             ``overlap`` stays a share of the patch, which is all the context that training gave the network.
         painted: unless it is ``None``, logits are blended, as nnU-Net does. See :attr:`Plan.painted`.
+        runtime: what runs the network on a CPU; by default torch in float32.
     """
-
-    _leading = False
-    #: What runs the network on a CPU. Prediction replaces it as the settings say.
-    runtime = Runtime()
 
     def __init__(
         self,
@@ -127,16 +135,15 @@ class SlidingWindows(Inferer):
         regions: Sequence[Sequence[int]] = (),
         window_scale: float = 1,
         painted: Sequence[int] | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
-        self.painted = painted
         self.patch_size, self.overlap, self.sigma, self.device = list(patch_size), overlap, sigma, device
         self.batch_voxels, self.search, self.regions, self.window_scale = batch_voxels, search, regions, window_scale
-        self.mirror_along(mirror_dims)
-        self.agreement = Agreement("mirroring")  # of the latest scan
-
-    def mirror_along(self, mirror_dims: Sequence[int]) -> None:
+        self.painted, self.runtime = painted, runtime or Runtime()
         dims = [dim + 2 for dim in mirror_dims if self.patch_size[dim] > 1]
         self.flips = [list(chosen) for n in range(len(dims) + 1) for chosen in itertools.combinations(dims, n)]
+        # Each scan gets a copy of this object, with its own values of these two.
+        self._top_k, self._agreement = False, Agreement("mirroring")
 
     def passes(self, shape: Sequence[int]) -> int:
         """How many forward passes an input of this spatial shape takes."""
@@ -146,25 +153,35 @@ class SlidingWindows(Inferer):
         """A copy whose ``patch_size`` is the window that an input of this spatial shape gets."""
         sized = copy.copy(self)
         sides = zip(self.patch_size, shape, strict=True)
-        sized.patch_size = [1 if one == 1 else min(max(one, side), int(one * self.window_scale)) for one, side in sides]
+        sized.patch_size = [
+            1 if patch == 1 else min(max(patch, side), int(patch * self.window_scale)) for patch, side in sides
+        ]
         sized.window_scale, sized.overlap = 1, self.overlap / self.window_scale
         return sized
 
-    def __call__(
-        self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, leading: bool = False, **kwargs: Any
-    ) -> Any:
-        """A tensor; or with ``leading``, which is for one scan, a list that holds its :class:`Leading`."""
+    def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        bound = (lambda windows: network(windows, *args, **kwargs)) if args or kwargs else network
+        scores, findings = self.predict(inputs, bound)
+        return MetaTensor(scores, meta={FINDINGS: findings}) if isinstance(inputs, MetaTensor) else scores
 
-        def bound(views: Tensor) -> Tensor:
-            return network(views, *args, **kwargs)
+    def predict(
+        self, inputs: Tensor, network: Callable[..., Tensor], top_k: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
+        """The probabilities, and what the search and the mirrored passes have found, as entries for the scan's item.
 
-        def run(device: str | torch.device | None) -> Any:
+        With ``top_k``, which is for one scan, the probabilities are a list that holds its :class:`TopK`.
+        """
+        image, focus = inputs.as_subclass(Tensor), getattr(inputs, "meta", {}).get(FOCUS)
+
+        def run(device: str | torch.device | None) -> tuple[Any, dict[str, Any]]:
             windows = self.sized_for(image.shape[2:])
-            windows.device, windows._leading = device, leading
-            with self.runtime.running(network, image, windows.patch_size, windows.passes(image.shape[2:])):
-                return self.search(image, bound, windows) if self.search else windows.cover(image, bound)
+            windows.device, windows._top_k, windows._agreement = device, top_k, Agreement("mirroring")
+            with self.runtime.running(network, image, windows.patch_size, windows.passes(image.shape[2:])) as forward:
+                scores, findings = (
+                    self.search(image, forward, windows, focus) if self.search else (windows.cover(image, forward), {})
+                )
+            return scores, findings | ({} if windows._agreement.pairs is None else {"agreement": windows._agreement})
 
-        image, self.agreement = inputs.as_subclass(Tensor), Agreement("mirroring")
         try:
             return run(self.device)
         except torch.OutOfMemoryError:
@@ -184,24 +201,24 @@ class SlidingWindows(Inferer):
         if any(lacking):
             image = F.pad(image, [pad for gap in lacking[::-1] for pad in (gap // 2, gap - gap // 2)])
         tiles, result = Tiles(self._starts(shape), self.patch_size, inner, len(self.flips)), torch.empty(0)
-        votes = MirrorVotes(self.agreement, self._starts(shape), self.patch_size, inner, len(self.flips))
+        votes = MirrorVotes(self._agreement, self._starts(shape), self.patch_size, inner, len(self.flips))
         for batch in self._batches(image):
             logits = finest(network(torch.cat([image[:, :, *box].flip(dims) for box, dims, _ in batch])))
-            views = (logits if self._leading else scores(logits).to(self.device or image.device)).split(len(image))
+            views = (logits if self._top_k else scores(logits).to(self.device or image.device)).split(len(image))
             del logits
             for at, (box, dims, (wd, wh, ww)) in enumerate(batch):
                 votes.add(box, dims, views[at])
                 weights = wd[:, None, None] * wh[:, None] * (ww / len(self.flips))
-                if self._leading:
+                if self._top_k:
                     tiles.add(box, dims, views[at], weights, scores, self.painted is not None)
                     continue
                 if not result.numel():
                     result = views[at].new_zeros(*views[at].shape[:2], *image.shape[2:])
                 result[:, :, *box].addcmul_(views[at].flip(dims), weights)
             del views  # with many classes they are large, and the next pass needs the room
-        if self.painted is not None and not self._leading:
+        if self.painted is not None and not self._top_k:
             as_probabilities_(result, self.painted)
-        return [tiles.result] if self._leading else result[:, :, *inner]
+        return [tiles.result] if self._top_k else result[:, :, *inner]
 
     def _batches(self, image: Tensor) -> Iterator[list[tuple[Box, list[int], tuple[Tensor, ...]]]]:
         """For each pass, the window, its mirroring and its weights along each axis."""
@@ -217,7 +234,7 @@ class SlidingWindows(Inferer):
         size = max((self.batch_voxels or (2**18 if image.is_cpu else 2**22)) // math.prod(self.patch_size), 1)
         count = math.ceil(len(passes) / size)
         for at in progress(range(count), "windows", unit="batch", leave=False):
-            yield passes[at * size : (at + 1) * size] if self._leading else passes[at::count]
+            yield passes[at * size : (at + 1) * size] if self._top_k else passes[at::count]
 
     def _starts(self, shape: Sequence[int]) -> list[list[int]]:
         return [window_starts(side, patch, self.overlap) for side, patch in zip(shape, self.patch_size, strict=True)]

@@ -8,16 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..bundle.catalog import WEIGHTS, blank_config, shipped
-from ..bundle.config import config_text, plan_component
+from ..bundle.card import imported_card
+from ..bundle.catalog import WEIGHTS, read_config, shipped
+from ..bundle.record import Record, fold_name, listed_folds
+from ..bundle.writing import remove_weights, versions, write_configs
+from ..config.settings import SETTINGS
+from ..config.trained import trained_config, trained_inference
+from ..config.tree import Tree
 from ..errors import VoxmixError
 from ..nets.unets.nnunet import stage_blocks
-from ..store.card import imported_card
-from ..store.metadata import trained_metadata
-from ..store.record import Record, fold_name, listed_folds
-from ..store.writing import COPIED, remove_weights, versions
 from ..transforms.plan import Plan
-from ..util.files import check_writable, file_digest, read_text, write_json, write_text
+from ..util.files import check_writable, file_digest, write_text
 from ..util.weights import save_tensors
 
 _PRESET = "thesis"
@@ -74,37 +75,27 @@ def write_imported(
     for number in range(1, len(states)):
         write_imported(out / fold_name(number), [records[number]], network, [states[number]], mirror)
         folds[fold_name(number)] = file_digest(out / fold_name(number) / WEIGHTS)
-    record, prediction = records[0], _PREDICTION | {"mirror": mirror}
-    inference: dict[str, Any] = _inference_config(record, network) | prediction
-    inference["other_members"] |= {"folds": folds} if folds else {}
-    for name in COPIED:
-        write_text(out / name, read_text(shipped()[record.variant] / name))
-    write_text(out / "configs/train.json", config_text(_train_config(record, network, prediction)))
-    write_text(out / "configs/inference.json", config_text(inference))
-    write_json(out / "configs/metadata.json", trained_metadata(record))
+    record, plan, source = records[0], Plan(**records[0].plan), shipped()[records[0].variant]
+    train = _train_config(read_config(source, "train"), record, network, _PREDICTION | {"mirror": mirror})
+    channels = {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
+    built = {"_target_": "voxmix.nets.PlannedUNet", **channels, **network}
+    inference = trained_inference(read_config(source, "inference"), train, built, has_locator=False)
+    write_configs(out, source, train, inference | {"folds": folds}, record)
     write_text(out / "docs/README.md", imported_card(record, mirror))
-    record.write(out)
     save_tensors(out / WEIGHTS, states[0])
 
 
-def _inference_config(record: Record, network: Mapping[str, Any]) -> dict[str, Any]:
-    config, plan = blank_config(record.variant, "inference"), Plan(**record.plan)
-    config["inferer"]["painted"] = "$@plan.painted"
-    channels = {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
-    built = {"_target_": "voxmix.nets.PlannedUNet", "_requires_": "@package", **channels, **network}
-    return config | {"trained": True, "plan": plan_component(record.plan), "network_def": built}
-
-
-def _train_config(record: Record, network: Mapping[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+def _train_config(tree: Tree, record: Record, network: Mapping[str, Any], prediction: Mapping[str, Any]) -> Tree:
     """The shipped recipe for this network and these patches. Evaluation builds on it."""
-    config = blank_config(record.variant)
-    config["validate"]["inferer"]["painted"] = "$@plan.painted"
     encoder, decoder = stage_blocks(len(network["strides"]), network["residual"])
     encoder = [min(count, record.architecture.get("depth", count)) for count in encoder]
     if [encoder, decoder] != [network["blocks"], network["decoder_blocks"]]:  # which no setting can give
-        kept = {name: config["network_def"][name] for name in ("in_channels", "out_channels", "checkpointing")}
-        config["network_def"] = {"_target_": "voxmix.nets.PlannedUNet", **kept, **network}
+        kept = {
+            name: tree["network_def"][name] for name in ("_requires_", "in_channels", "out_channels", "checkpointing")
+        }
+        tree["network_def"] = {"_target_": "voxmix.nets.PlannedUNet", **kept, **network}
     patches = {name: record.plan.get(name, False) for name in ("spacing", "patch_size", "own_slices", "mirror_axes")}
-    config["presets"][_PRESET] |= record.architecture | patches | prediction
-    stored = {"trained": True, "stored_plan": plan_component(record.plan)}
-    return config | stored | {"preset": _PRESET, "fold": record.identity["fold"]}
+    imported = record.architecture | patches | dict(prediction) | {"fold": record.identity["fold"]}
+    tree["presets"][_PRESET] = imported
+    values = {name: value for name, value in tree.items() if name in SETTINGS} | imported
+    return trained_config(tree | {"preset": _PRESET}, values, (), record.plan)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..bundle.record import Record
 from ..dataset.description import read_description
 from ..errors import VoxmixError
 from ..image.io import stem
 from ..image.volume import axis_indices
 from ..nets.cost import count_parameters
 from ..nets.unets.nnunet import PlannedUNet
-from ..store.record import Record
 from ..transforms.plan import Plan
 from ..util.console import progress, say
 from .bundle import check_target, imported_record, write_imported

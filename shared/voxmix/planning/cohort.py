@@ -1,11 +1,13 @@
 """A config's labelled cases: found, checked, and split into training and held-out ones."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..bundle.settings import Settings
+from ..bundle.record import Record
+from ..config.settings import Settings
 from ..dataset.cases import Case, DataSet, describe, find_cases
 from ..dataset.check import check_dataset
 from ..dataset.description import default_names
@@ -40,11 +42,12 @@ class Cohort:
 
     folds, labelled = FOLDS, True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, pretrained: Record | None = None) -> None:
         self.settings = settings
         self.cache_dir = settings.cache_dir or default_cache_dir()
         self.surveyor = Surveyor(settings.repair)
-        self._follows = False
+        self.pretraining_hashes = set(pretrained.scan_hashes if pretrained else ())
+        self._is_copy = False
 
     @property
     def split(self) -> list[Fold]:
@@ -63,10 +66,6 @@ class Cohort:
         """A fold's cases, less the patients that the pretrained weights have seen."""
         return self._items(self._fold(fold).val & {item["case"] for item in self.unseen(self.pretraining_hashes)})
 
-    @cached_property
-    def pretraining_hashes(self) -> set[str]:
-        return set(record.scan_hashes) if (record := self.settings.pretraining) else set()
-
     def use_cache(self) -> None:
         """From here on, what is learnt about the files is kept on disk."""
         self.surveyor.folder = self.cache_dir
@@ -80,9 +79,12 @@ class Cohort:
             raise self._split
         return self._checked
 
-    def follow(self, other: "Cohort") -> None:
-        """Take the data set and the folds of ``other``, which has checked them and said what there is to say."""
-        self._checked, self._split, self._follows = other.require(), other.split, True
+    def for_fold(self, fold: int) -> "Cohort":
+        """The same cases with another fold held out. They are not checked again, and no warning is repeated."""
+        self.require()
+        other = copy.copy(self)
+        other.settings, other._is_copy = self.settings.changed(fold=fold), True
+        return other
 
     def require_fold(self) -> None:
         fold, given = self.settings.fold, self._given
@@ -95,25 +97,23 @@ class Cohort:
 
     def require_split(self) -> None:
         cases, fold, given = self.require().cases, self.settings.fold, self._given
-        for one in range(len(self.split)) if fold == "each" else [fold]:
-            train, val = self._fold(one)
-            if not train or not (val or one == "all"):
+        for number in range(len(self.split)) if fold == "each" else [fold]:
+            train, val = self._fold(number)
+            if not train or not (val or number == "all"):
                 few = f"{self.settings.dataset_dir}: {len(self._groups(self.require()))} patient(s) are too few"
-                cause = (
-                    f"{given}: fold {one} holds out no case"
-                    if given
-                    else f"{few} to hold out fold {one} of {self.folds}"
-                )
+                cause = f"{few} to hold out fold {number} of {self.folds}"
+                cause = f"{given}: fold {number} holds out no case" if given else cause
                 raise VoxmixError(f"{cause}. Add cases, or pass --fold all to train on everything.")
         train, val = self._fold(fold)
         if seen := len(val) - len(self.held_out):
             say(f"note: {seen} held-out case(s) will not be scored, because the pretraining had those patients.")
-        if not self._follows and (unused := [case.name for case in cases if case.name not in train | val]):
+        if not self._is_copy and (unused := [case.name for case in cases if case.name not in train | val]):
             say(f"warning: {given} leaves out {len(unused)} case(s), which will not be used: {some(unused)}.")
 
     def mention_other_splits(self) -> None:
         """Say so if the data set brings folds that this run does not go by."""
-        for path in () if self._follows else split_files(self.settings.dataset_dir, self.require().cases):
+        folder = self.settings.dataset_dir
+        for path in split_files(folder, self.require().cases) if folder and not self._is_copy else ():
             if not (self._given and self._given.samefile(path)):
                 remedy = f"To go by it, pass --splits {path}" if self.labelled else "Self-supervision takes no split."
                 say(f"warning: {describe_file(path)} is NOT used. {remedy}")
@@ -152,8 +152,10 @@ class Cohort:
     def require_fit(self, dataset: DataSet, plan: Plan) -> None:
         """Refuse data whose label values or channels mean something else than they do in a trained bundle's plan."""
         declared, unnamed = dataset.description.labels, plan.labels == default_names(plan.label_values)
-        found = {organ.value for survey in self.surveyor.all(dataset.cases) for organ in survey.organs}
-        clashes = [f"{value} is unknown to the model" for value in sorted(found - declared.keys() - plan.labels.keys())]
+        present = {organ.value for survey in self.surveyor.all(dataset.cases) for organ in survey.organs}
+        clashes = [
+            f"{value} is unknown to the model" for value in sorted(present - declared.keys() - plan.labels.keys())
+        ]
         clashes += [
             f"{value} is '{declared.get(value, 'undeclared')}' here and '{name}' in the model"
             for value, name in plan.labels.items()
@@ -165,7 +167,9 @@ class Cohort:
                 "Give the organs the same values and names in the label files and in dataset.json."
             )
         given, wanted = (list(map(channel_key, names)) for names in (dataset.description.channels, plan.channels))
-        reordered = any(one != own and one in wanted and own in given for one, own in zip(given, wanted, strict=False))
+        reordered = any(
+            here != there and here in wanted and there in given for here, there in zip(given, wanted, strict=False)
+        )
         if reordered or (given and [name == "ct" for name in given] != [name == "ct" for name in wanted]):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: its channels are {some(dataset.description.channels)}, but the model "
@@ -221,7 +225,7 @@ class Cohort:
         """For ``all``, and for a fold that there are too few patients for, nothing is held out."""
         if isinstance(fold, int) and fold < len(self.split):
             return self.split[fold]
-        return Fold(frozenset(name for one in self.split for name in one.train | one.val), frozenset())
+        return Fold(frozenset(name for split in self.split for name in split.train | split.val), frozenset())
 
     def _items(self, names: Collection[str]) -> Items:
         cases = () if isinstance(self._checked, VoxmixError) else self._checked.cases

@@ -11,7 +11,7 @@ from ..dataset.survey import Survey
 from ..errors import VoxmixError
 from ..nets.unets.nnunet import stage_blocks, stage_widths
 from ..nets.unets.topology import Triples, topology, total_stride
-from ..transforms.plan import axis_order, target_spacing
+from .preprocessing import axis_order, target_spacing
 
 #: nnU-Net's measure of memory: how many values the feature maps of one patch may have per GB, at a batch of two.
 _VALUES_PER_GB = {"plain": 560e6 / 8, "ResEnc M": 680e6 / 8, "ResEnc L": 2100e6 / 24}

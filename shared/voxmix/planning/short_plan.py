@@ -10,7 +10,7 @@ from scipy import ndimage
 from ..dataset.survey import Survey
 from ..image.volume import Volume
 from ..nets.unets.topology import topology, total_stride
-from ..transforms.plan import axis_order, coarsen, fit_patch, target_spacing, usual_sizes
+from .preprocessing import axis_order, coarsen, fit_patch, target_spacing, usual_sizes
 
 #: What a step takes in a run of ten minutes on a CPU: patches of one slice, or of several.
 SLICE_PIXELS, SLICE_BATCH = 96 * 96, 8

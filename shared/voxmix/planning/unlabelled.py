@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..bundle.settings import Settings
+from ..bundle.record import Record
+from ..config.settings import Settings
 from ..dataset.cases import Case, DataSet, Finding, take_row
 from ..dataset.description import Description, read_description
 from ..dataset.scans import channel_groups, find_scans, holds_images, unsegmented
@@ -71,8 +72,8 @@ class UnlabelledCohort(Cohort):
     folds, labelled = 20, False
     surveyor: UnlabelledSurveyor
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, pretrained: Record | None = None) -> None:
+        super().__init__(settings, pretrained)
         self.surveyor = UnlabelledSurveyor()
         self.export: Export | None = None
 
@@ -96,7 +97,7 @@ class UnlabelledCohort(Cohort):
         """Write the table of identifiers to the cache, which holds patients' data already and is never shared."""
         from ..dicom.identifiers import TABLE, write_identifiers
 
-        table = self.cache_dir / f"{digest(str(self.settings.dataset_dir.resolve()))[:8]}.{TABLE}"
+        table = self.cache_dir / f"{digest(str(Path(self.settings.dataset_dir or '').resolve()))[:8]}.{TABLE}"
         write_identifiers(table, *filter(None, [self.export]))
         return f"Look up the codes in {table}."
 
@@ -105,30 +106,30 @@ class UnlabelledCohort(Cohort):
         from ..dicom.export import read_export
 
         self.export = export = read_export(folder)
-        found, faults = [], list(export.faults.values())
+        usable, faults = [], list(export.faults.values())
         for series in sorted(export.series.values(), key=lambda series: series.case):
             try:
                 series.check()
-                found.append(series)
+                usable.append(series)
             except VoxmixError as error:
                 faults.append(str(error))
         if faults := list(dict.fromkeys(faults)):  # an archive holds dose screens and scouts too
-            skipped = f"{len(export.series) - len(found)} of {len(export.series)} series are left out"
+            skipped = f"{len(export.series) - len(usable)} of {len(export.series)} series are left out"
             say("\n  ".join([f"warning: {skipped}, for {len(faults)} fault(s). {self._codes()}", *faults[:10]]))
-        if len(kinds := Counter(series.modality for series in found)) != 1:
+        if len(kinds := Counter(series.modality for series in usable)) != 1:
             listed = some(f"{count} {kind}" for kind, count in kinds.items()) or "no usable CT, MR or PET"
             raise VoxmixError(f"the DICOM files hold {listed} series. Give series of one modality.")
-        self.surveyor.series |= {Path(series.case): series for series in found}
-        patients = {series.patient: series.case for series in reversed(found)}
-        cases = [Case(one.case, (Path(one.case),), _NO_LABEL, {"patient": patients[one.patient]}) for one in found]
+        self.surveyor.series |= {Path(series.case): series for series in usable}
+        patients = {series.patient: series.case for series in reversed(usable)}
+        cases = [Case(scan.case, (Path(scan.case),), _NO_LABEL, {"patient": patients[scan.patient]}) for scan in usable]
         return DataSet(tuple(cases), Description(FOREGROUND, tuple(kinds)))
 
 
 def _files(folder: Path) -> DataSet:
     """A data set's ``dataset.json`` and ``cases.csv`` also apply when its folder of images is given."""
-    inside = [found for name in _IMAGE_FOLDERS if (found := child(folder, name)) and holds_images(found)]
+    inside = [path for name in _IMAGE_FOLDERS if (path := child(folder, name)) and holds_images(path)]
     if len(inside) > 1:
-        raise VoxmixError(f"{folder}: has scans in {some(one.name for one in inside)}. Give one of those folders.")
+        raise VoxmixError(f"{folder}: has scans in {some(path.name for path in inside)}. Give one of those folders.")
     root = folder.absolute().parent if folder.name.lower() in _IMAGE_FOLDERS else folder
     described, listed = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -69,9 +68,3 @@ class MirrorVotes:
         self.waiting.setdefault(corner, []).append(classes.flip(list(dims)))
         if len(self.waiting[corner]) == self.views:
             self.agreement.add(list(torch.cat(self.waiting.pop(corner)).cpu().numpy()), count)
-
-
-def agreed_in(inferer: Any) -> dict[str, Agreement]:
-    """What an item gains from the mirrored passes of ``inferer``, which has just predicted it."""
-    agreement = getattr(inferer, "agreement", None)
-    return {"agreement": agreement} if agreement and agreement.pairs is not None else {}

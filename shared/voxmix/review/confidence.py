@@ -15,7 +15,7 @@ from ..nets.outputs import class_probabilities
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace
 
-#: Doubt counts for an organ up to this far beyond the box round its mask.
+#: Uncertainty counts for an organ up to this far beyond the box round its mask.
 MARGIN_MM = 10.0
 #: A share of a half is stored as 255.
 STEPS = 510
@@ -23,7 +23,7 @@ _SLAB = 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Doubt:
+class Uncertainty:
     """Each voxel's two likeliest classes, in the part of the network's grid round the organs.
 
     Attributes:
@@ -39,7 +39,7 @@ class Doubt:
     plan: Plan
 
     @classmethod
-    def of(cls, scores: Scores, plan: Plan, trace: Trace, regions: Sequence[Sequence[int]] = ()) -> "Doubt":
+    def of(cls, scores: Scores, plan: Plan, trace: Trace, regions: Sequence[Sequence[int]] = ()) -> "Uncertainty":
         """``scores`` are probabilities or, given ``regions``, those of :func:`class_scores`."""
         shape = scores.shape[1:]
         places = [
@@ -162,7 +162,7 @@ def slice_axis(mask: Volume, item: Mapping[str, Any]) -> int:
 def measure_organs(mask: Volume, item: Mapping[str, Any]) -> list[OrganReview]:
     """The organs of the finished 3D ``mask`` of an item that has been through :class:`ToScanGridd`, uncalibrated."""
     plan, trace, agreement = item["plan"], item["trace"], item.get("agreement")
-    doubt = item.get("doubt") if mask.same_grid(item["scan"]) else None
+    uncertainty = item.get("uncertainty") if mask.same_grid(item["scan"]) else None
     values = reorient(mask.array, mask.axes, trace.axes)
     boxes, voxel_ml, found = organ_boxes(values), mask.voxel_ml, []
     slices = _Slices(mask, trace.axes, slice_axis(mask, item))
@@ -172,20 +172,20 @@ def measure_organs(mask: Volume, item: Mapping[str, Any]) -> list[OrganReview]:
             box = union(own)
             voxels = sum(int(np.count_nonzero(values[box] == value)) for value in members)
             organ = replace(organ, confidence=None, volume_ml=voxels * voxel_ml)
-            if doubt:
-                near, classes = doubt.near(box, trace), doubt.plan.classes(members)
-                dice, errors = _expected(doubt, near, classes, slices.axis)
-                numbers, positions = slices.worst(errors, doubt.places[slices.axis][near[slices.axis]], box)
+            if uncertainty:
+                near, classes = uncertainty.near(box, trace), uncertainty.plan.classes(members)
+                dice, errors = _expected(uncertainty, near, classes, slices.axis)
+                numbers, positions = slices.worst(errors, uncertainty.places[slices.axis][near[slices.axis]], box)
                 agreed = agreement.dice(classes) if agreement else None
                 organ = replace(organ, expected_dice=dice, agreement=agreed, slices=numbers, positions=positions)
         found.append(replace(organ, confidence=organ.uncalibrated))
     return found
 
 
-def _expected(doubt: Doubt, near: Box, classes: list[int], axis: int) -> tuple[float, np.ndarray]:
+def _expected(uncertainty: Uncertainty, near: Box, classes: list[int], axis: int) -> tuple[float, np.ndarray]:
     """The Dice of an organ if each voxel were wrong as often as the network says, and the wrong voxels by plane."""
-    inside, second = (np.isin(one[near], classes, kind="sort") for one in (doubt.first, doubt.second))
-    wrong = doubt.share[near] * (inside != second)
+    inside, second = (np.isin(one[near], classes, kind="sort") for one in (uncertainty.first, uncertainty.second))
+    wrong = uncertainty.share[near] * (inside != second)
     errors = wrong.sum(axis=tuple({0, 1, 2} - {axis}), dtype=np.int64) / STEPS
     right = np.count_nonzero(inside) - (wrong * inside).sum(dtype=np.int64) / STEPS
     return float(2 * right / (2 * right + errors.sum())) if right else 0.0, errors

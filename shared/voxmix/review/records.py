@@ -185,10 +185,10 @@ class Review:
 
 def _pictures(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) -> list[dict[str, Any]]:
     """The worst slice of each of the least confident organs, then their next worst. Without any, the middle slice."""
-    scan, axis, doubt = item["scan"], slice_axis(mask, item), item.get("doubt")
+    scan, axis, uncertainty = item["scan"], slice_axis(mask, item), item.get("uncertainty")
     shapes = {label: values for label, (_, values) in structures(item["plan"]).items()}
     pictures = SlicePictures(
-        Volume(scan.array[0], scan.affine), mask, axis, shapes, doubt and doubt.on_scan, item["trace"].axes
+        Volume(scan.array[0], scan.affine), mask, axis, shapes, uncertainty and uncertainty.on_scan, item["trace"].axes
     )
     chosen: dict[int, dict[str, Any]] = {}
     places = [(rank, organ) for organ in organs for rank in range(len(organ.slices))]

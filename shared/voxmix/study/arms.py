@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.catalog import WEIGHTS, find_bundle, shipped, train_config
-from ..bundle.readers import flag, word
-from ..bundle.table import MIXING, PREDICTION, SETTINGS
+from ..config.readers import flag, word
+from ..config.settings import MIXING, PREDICTION, SETTINGS
 from ..errors import VoxmixError
 from ..zoo.networks import PRETRAINER
 from .entries import Entry

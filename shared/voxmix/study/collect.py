@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.table import MIXING
+from ..bundle.fingerprint import KEPT, PART, changed_parts
+from ..bundle.record import Record, read_record
+from ..config.settings import MIXING
 from ..dataset.survey import ignored_notes
 from ..inference.evaluation import MASKS
-from ..store.departures import DEPARTURE, departed
-from ..store.fingerprint import KEPT
-from ..store.record import Record, read_record
 from .analysis.outcome import Cost, Outcome, Run, Subject
 from .matrix import Cell, Matrix
 from .task import read_stored
@@ -99,7 +98,7 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     hidden |= {"locator_steps", "network", KEPT}
     # A part of the config that an override changed is shown by that override, and otherwise by its hash.
     overridden = {name.lstrip("+").partition("#")[0] for name in cell.task.changes}
-    shown = {DEPARTURE + name for name in departed(record.identity) if name not in overridden}
+    shown = {PART + name for name in changed_parts(record.identity) if name.partition("#")[0] not in overridden}
     identity = {name: one for name, one in record.identity.items() if name in shown or not name.startswith("the ")}
     changes = dict(cell.task.changes)
     if record.built:

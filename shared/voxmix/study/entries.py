@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ..bundle.readers import Reader
+from ..config.readers import Reader
 from ..errors import VoxmixError, some
 from ..util.files import read_text
 

@@ -9,12 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..bundle.config import plan_component
+from ..config.trained import plan_component
 from ..transforms.cache import Cache
 from ..transforms.prepare import prepare_image, prepare_label
 from ..util.console import columns, progress
 from .matrix import Matrix
-from .recipes import Recipe
+from .recipes import ArmRecipe
 from .runners import run_locally
 from .task import Task, read_stored
 
@@ -104,7 +104,7 @@ def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
         return {arm: _measured(task, matrix.recipes[whole[arm].home]) for arm, task in tasks.items()}
 
 
-def _trial_name(recipe: Recipe) -> str:
+def _trial_name(recipe: ArmRecipe) -> str:
     return recipe.arm.name + ", self-supervised" * (not recipe.data.labelled)
 
 
@@ -117,7 +117,7 @@ def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
     return task
 
 
-def _measured(task: Task, recipe: Recipe) -> Trial:
+def _measured(task: Task, recipe: ArmRecipe) -> Trial:
     steps, result = read_stored(task.progress), read_stored(task.result)
     testing, cases = result.get("scan_seconds", 0), len(task.test) or 1
     return Trial(
@@ -135,7 +135,7 @@ def _bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _preparation(recipes: Iterable[Recipe]) -> tuple[float, float]:
+def _preparation(recipes: Iterable[ArmRecipe]) -> tuple[float, float]:
     """The seconds and bytes of filling the cache, which runs with the same plan share."""
     needed: dict[Path, float] = {}
     for recipe in {id(recipe): recipe for recipe in recipes}.values():

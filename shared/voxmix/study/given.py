@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle.catalog import WEIGHTS
+from ..bundle.catalog import WEIGHTS, first_config
+from ..bundle.record import read_record
 from ..dataset.cases import Case, item_organs
 from ..dataset.description import default_names, read_label_description
 from ..errors import VoxmixError, some
@@ -20,8 +21,6 @@ from ..planning.cohort import Cohort
 from ..scoring.labels import label_values
 from ..scoring.pairing import labels_by_case
 from ..scoring.scored import place, scan_grid
-from ..store.own_code import code_hashes
-from ..store.record import read_record
 from ..transforms.plan import Plan
 from ..util.files import child, digest, file_digest, walk
 from ..util.names import plain
@@ -45,7 +44,7 @@ def describe_given(
                 raise VoxmixError("it does not predict organs one by one. Use another bundle.")
             plan, masks = Plan(**record.plan), dict[str, Path]()
             data.require_fit(data.require(), replace(plan, label_values=[*labels], label_names=[*labels.values()]))
-            names, files = plan.labels, [arm.given / WEIGHTS, arm.given / "configs" / "inference.json"]
+            names, files = plan.labels, [arm.given / WEIGHTS, first_config(arm.given, "inference")]
         else:
             masks = _masks(arm.given, test)
             names = read_label_description(path).labels if (path := child(arm.given, "dataset.json")) else {}
@@ -53,12 +52,6 @@ def describe_given(
         values = _values(names, labels)
     key = digest(list(map(file_digest, files)), values, arm.changes)
     return {"key": key, "labels": [*labels.items()], "values": values, "masks": {c: str(p) for c, p in masks.items()}}
-
-
-def scoring_code(predicts: bool) -> str:
-    """What a task's ``scoring`` is for an arm of this kind."""
-    targets = ["voxmix.metrics.case", "voxmix.scoring.grids", *["voxmix.infer"] * predicts]
-    return digest(code_hashes([{"_target_": name} for name in targets]))
 
 
 def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:

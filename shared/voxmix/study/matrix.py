@@ -8,19 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..bundle.catalog import WEIGHTS, train_config
+from .. import NUMERICS
+from ..bundle.catalog import WEIGHTS
+from ..bundle.record import read_record
 from ..dataset.cases import Case
 from ..errors import VoxmixError
-from ..store.record import read_record
 from ..util.console import progress
 from ..util.files import digest, file_digest
 from .analysis.outcome import RateTrial
 from .arms import Arm
-from .given import describe_given, scoring_code
+from .given import describe_given
 from .patients import Cases, Split
-from .recipes import Recipe, Recipes
-from .reuse import EarlierRuns, fold_seed, folder_name, test_name
-from .sources import Source, Sources
+from .recipes import ArmRecipe, Recipes
+from .reuse import EarlierRuns, fold_seed, folder_name, has_work, test_name
+from .sources import Sources
 from .spec import Pretraining, Study
 from .task import Task
 
@@ -64,8 +65,6 @@ class RateSearch:
             for rate, task in tasks.items()
         ]
 
-
-__all__ = ["MAX_RUNS", "Cell", "Matrix", "Recipe", "Source"]
 
 MAX_RUNS = 10_000
 #: A study that adds seeds first tests on this many pairs of runs.
@@ -126,7 +125,7 @@ class Matrix:
         listed = study.entries["tubular"].items() if "tubular" in study.entries else ()
         self.tubular = list(dict.fromkeys(item.choice("organ", self.labels.values()) for item in listed))
         self.tasks: dict[Path, tuple[str, Task]] = {}
-        self.recipes: dict[str, Recipe] = {}
+        self.recipes: dict[str, ArmRecipe] = {}
         self.earlier, self.search = EarlierRuns(self.runs, keep_old, retrain), RateSearch()
         self._recipes, self._placed = Recipes(study), dict[tuple[Any, ...], Cell]()
         self._lay_out()
@@ -168,7 +167,7 @@ class Matrix:
         self._recipes.refuse_unfair(self.data, sources.cases(self._chosen[next(iter(study.scales)), splits[0]]))
 
     def _folds_share_seeds(self) -> bool:
-        """They do in a study that voxmix 0.3 began."""
+        """Whether voxmix 0.3 began this study. It gave all folds the same seed, so they are not replicates."""
         later = [
             row for row in self._rows if row.split != self.patients.splits[0] and not (row.arm.given or row.pretraining)
         ]
@@ -212,7 +211,7 @@ class Matrix:
         fold = f", fold {row.split.fold}" if row.split.fold else ""
         return self.tasks.setdefault(task.folder, (f"{row.name} at {row.scale}{fold}, {what}", task))[1]
 
-    def _from_scratch(self, row: _Row, cases: Cases) -> Recipe:
+    def _from_scratch(self, row: _Row, cases: Cases) -> ArmRecipe:
         return self._recipes.from_scratch(row.arm, {}, self.data, self._sources.cases(cases))
 
     def _run(self, row: _Row, seed: int, training: Cases, test: Cases, more: Mapping[str, Any], mark: str = "") -> Task:
@@ -242,15 +241,16 @@ class Matrix:
         return replace(task, changes={**task.changes, "pretrained": str(start)}, needs=needs)
 
     def _task(
-        self, recipe: Recipe, more: Mapping[str, Any], seed: int, test: Cases, title: str, weights: str = ""
+        self, recipe: ArmRecipe, more: Mapping[str, Any], seed: int, test: Cases, title: str, weights: str = ""
     ) -> Task:
         recipe = replace(recipe, changes={**recipe.changes, **more}) if more else recipe
         built, tested = self._recipes.built(recipe), self._sources.cases(test)
         home = str(self.earlier.home(recipe, seed, weights, built.training, title))
         self.recipes[home] = recipe
-        by_layer = "weights_seed" in train_config(recipe.arm.bundle) and not self.earlier.is_from_0_3(
-            recipe, seed, weights
-        )
+        if not has_work(Path(home)):  # an earlier release did not refuse them
+            with recipe.arm.blamed():
+                built.refuse_idle()
+        by_layer = not self.earlier.is_from_0_3(recipe, seed, weights)
         return Task(
             home=home,
             bundle=recipe.arm.bundle,
@@ -258,7 +258,8 @@ class Matrix:
             changes={**({"weights_seed": 0} if by_layer else {}), **recipe.changes, "seed": seed},
             steps=built.length[0],
             keep_old=Path(home) in self.earlier.kept,
-            scoring=digest(built.testing) if tested else "",
+            scoring=f"{NUMERICS}:{digest(built.testing)}" if tested else "",
+            prediction=built.prediction,
             training=list(map(_item, recipe.cases)),
             test=list(map(_item, tested)),
             test_key=test_name(recipe, tested, self.tubular) if tested else "pretraining",
@@ -276,10 +277,10 @@ class Matrix:
             dataset=str(self.study.dataset),
             changes=changes,
             steps=0,
-            scoring=scoring_code(bool(arm.bundle)),
+            scoring=f"{NUMERICS}:",
             training=[],
             test=list(map(_item, tested)),
-            test_key=test_name(Recipe(arm, changes, self.data, []), tested, self.tubular),
+            test_key=test_name(ArmRecipe(arm, changes, self.data, []), tested, self.tubular),
             tubular=self.tubular,
             imports=self.imports,
             given=given,

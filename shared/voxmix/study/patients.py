@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..bundle.readers import number
+from ..config.readers import number
 from ..dataset.cases import Case
 from ..dataset.split import Fold, patient_groups, read_splits
 from ..dataset.survey import Surveyor

@@ -1,32 +1,31 @@
 """What each arm trains with: the study's settings and its own, checked for fairness, with its widths solved."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from ..bundle.catalog import train_config
-from ..bundle.config import part, references
-from ..bundle.guard import check_config, find_target, settings_in_use
+from ..bundle.fingerprint import fingerprint
 from ..bundle.launch import open_workflow
-from ..bundle.readers import literal
-from ..bundle.settings import Settings
-from ..bundle.table import ADDED, ARCHITECTURE, MIXING, SETTINGS, Affects
+from ..bundle.record import Record
+from ..config.checks import check_config, find_target, unread_settings
+from ..config.settings import ARCHITECTURE, DEFAULTS, MASKS, MIXING, PREDICTION, SETTINGS, WEIGHTS
+from ..config.tree import checksum, literal, part
 from ..dataset.cases import Case
 from ..errors import VoxmixError, root_cause, some, user_error
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer.network import per_stage
 from ..planning.cohort import Cohort, Items
 from ..planning.encoders import ENCODERS
-from ..store.departures import same_config
-from ..store.fingerprint import fingerprint
-from ..store.record import Record
+from ..planning.recipe import bind_recipe, resolve
+from ..planning.request import read_request
 from ..training.initial_weights import ablated, lineage_of, output_biases
+from ..training.preflight import refuse_idle_settings
 from ..transforms.patches import PatchLoader
-from ..transforms.plan import Plan
 from ..util.files import digest
 from ..zoo.networks import PRETRAINER
 from ..zoo.variants import VARIANTS
@@ -35,6 +34,14 @@ from .spec import Study, with_changes
 
 #: The largest gap in parameters between a matched arm and the baseline.
 MATCH = 0.02
+_SIZES = {"width", "embed_width", "parameter_ratio"}
+#: What comes with pretrained weights.
+_INHERITED = ARCHITECTURE.keys() - {"drop_path"}
+#: What self-supervised pretraining takes from an arm besides its architecture. The rest of its recipe is its own.
+_TO_SELF_SUPERVISION = {"preset", "imports", *MIXING, *(name for name, row in SETTINGS.items() if row.to_encoder)}
+#: A study's value for one of these passes over the bundles that lack it; for the second kind, only the default does.
+_OPTIONAL = {*ARCHITECTURE, *(name for name, row in SETTINGS.items() if row.optional)}
+_OPTIONAL_AT_DEFAULT = {"strides", "kernels", "layout", "ablate", "checkpointing"}
 
 
 def with_channels(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,44 +62,37 @@ class Blueprint:
     def __init__(
         self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items, warn_of: Collection[str] = ()
     ) -> None:
-        own = {"cases": cases, "train#dataset#data": literal(list(data))}
-        self.workflow = open_workflow("training", bundle, (), {**changes, **own})
-        self.workflow.initialize()
-        check_config("training", self.settings, expected=self.settings.given.keys() - {*warn_of})
+        self.workflow = open_workflow(bundle, "training", {**changes, "train#dataset#data": literal(list(data))})
+        self.config = self.workflow.config
+        self.workflow.get("package")
+        request = read_request(self.config)
+        check_config(self.config, "training", may_be_unused=request.given.keys() - {*warn_of})
+        self.recipe = bind_recipe(self.workflow, resolve(request, cases))
+        self.settings, self.plan = self.recipe.settings, self.recipe.plan
 
-    def get(self, name: str, device: str = "meta", **options: Any) -> Any:
+    def get(self, name: str, device: str = "meta") -> Any:
         try:
             with torch.device(device):
-                return self.workflow.parser.get_parsed_content(name, **options)
+                return self.workflow.get(name)
         except Exception as error:
             cause = root_cause(error)
             raise user_error(error) or VoxmixError(f"its {name} fails with {type(cause).__name__}: {cause}") from error
 
     @property
-    def settings(self) -> Settings:
-        return self.get("settings")
-
-    @property
     def steps(self) -> int:
         whole = self.get("train#trainer#max_epochs") * self.get("train#trainer#epoch_length")
-        handlers = part(self.settings.config.written, "train#handlers")
-        limits = [
-            self.get(f"train#handlers#{at}#max_steps") for at, one in enumerate(handlers) if part(one, "max_steps")
-        ]
+        handlers = enumerate(part(self.config.tree, "train#handlers"))
+        limits = [self.get(f"train#handlers#{index}#max_steps") for index, node in handlers if part(node, "max_steps")]
         return min(filter(None, [whole, *limits]))
 
     @property
     def batch_size(self) -> int:
         patches = PatchLoader.around(self.get("train#dataloader", "cpu")).dataset  # MONAI's draws a real seed
-        return patches.patches_per_step // (self.settings.slices or 1)
+        return patches.patches_per_step // self.settings.slices
 
     @property
     def takes_rate(self) -> bool:
-        return "learning_rate" in settings_in_use(self.settings.config.written)
-
-    @property
-    def plan(self) -> Plan:
-        return self.workflow.parser.get_parsed_content("plan")
+        return "learning_rate" not in unread_settings(self.config)
 
     @cached_property
     def parameters(self) -> int:
@@ -122,11 +122,10 @@ class Blueprint:
         """
         if abs(self.parameters / target - 1) <= MATCH:
             return {}
-        component = self.workflow.parser.ref_resolver.get_item("network_def")
-        arguments = component.get_config()
+        arguments = self.workflow.arguments("network_def")
         if "width" not in arguments:
             raise VoxmixError("its network is given no 'width' to solve. Give it one, or set match_parameters: false.")
-        ours = "architecture" in references(self.workflow.parser["network_def#width"])
+        ours = self.config.tree["network_def"]["width"] == "@width" and "width" in self.recipe.architecture
         if ours and "stages" not in arguments:
             raise VoxmixError("a published network's width is not solved for. Set it, and match_parameters: false.")
         single = not ours and isinstance(arguments["width"], int)
@@ -137,7 +136,7 @@ class Blueprint:
 
         def parameters(widths: Sequence[int]) -> int:
             with torch.device("meta"):
-                network = component.instantiate(width=widths[0] if single else list(widths))
+                network = self.workflow.rebuild("network_def", width=widths[0] if single else list(widths))
             return self._count(network)
 
         fitted = ours and self.settings.preset == "auto" and isinstance(arguments["width"], list)
@@ -155,17 +154,8 @@ class Blueprint:
         return {"width": widths} if ours else {"network_def#width": widths[0] if single else widths}
 
 
-_SIZES = {"width", "embed_width", "parameter_ratio"}
-#: What comes with pretrained weights.
-_INHERITED = ARCHITECTURE.keys() - {"drop_path"}
-#: What self-supervised pretraining takes from an arm besides its architecture. The rest of its recipe is its own.
-_TO_SELF_SUPERVISION = {"preset", "imports", *MIXING, *(name for name, row in SETTINGS.items() if row.to_encoder)}
-#: A study's value for one of these passes over the bundles that lack it.
-_OPTIONAL = {*ARCHITECTURE, *ADDED, *(name for name, row in SETTINGS.items() if row.optional)}
-
-
 @dataclass(frozen=True)
-class Recipe:
+class ArmRecipe:
     """An arm on a list of cases: all of a run but the seed."""
 
     arm: Arm
@@ -184,11 +174,15 @@ class Built:
     Attributes:
         length: the steps, the batch size and the preset.
         training, testing: the fingerprints of its weights and of its scores.
+        prediction: the values of the settings of prediction.
+        refuse_idle: raises if a setting of the arm's own has no effect, so that it would be compared with itself.
     """
 
     length: tuple[int, int, str]
     training: dict[str, Any]
     testing: dict[str, Any]
+    prediction: dict[str, Any]
+    refuse_idle: Callable[[], None]
 
 
 class Recipes:
@@ -199,24 +193,24 @@ class Recipes:
         # Where the study's baseline is not trained here, the others are held against the first that is.
         baseline = study.arms[study.analysis.baseline]
         self.baseline = next(iter(self.arms), baseline) if baseline.given else baseline
-        self._solved: dict[str, Recipe] = {}
-        self._own: dict[str, dict[str, Any]] = {}
+        self._solved: dict[str, ArmRecipe] = {}
+        self._encoder_changes: dict[str, dict[str, Any]] = {}
         self._built: dict[str, Built] = {}
 
     def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
         """Refuse an arm whose bundle or overrides bring another length, batch size or preset than the baseline's."""
         for arm in self.arms:
             wanted = self.length(self._plain(self.baseline, {}, data, cases))
-            if (own := self.length(self._plain(arm, {}, data, cases))) != wanted:
+            if (length := self.length(self._plain(arm, {}, data, cases))) != wanted:
                 raise arm.entry.error(
                     "{} would take {} steps of {} patches at the preset {}, and the baseline {} of {} at {}. "
-                    "Give max_steps, batch_size and preset under 'train' alone.".format(arm.name, *own, *wanted)
+                    "Give max_steps, batch_size and preset under 'train' alone.".format(arm.name, *length, *wanted)
                 )
 
-    def length(self, recipe: Recipe) -> tuple[int, int, str]:
+    def length(self, recipe: ArmRecipe) -> tuple[int, int, str]:
         return self.built(recipe).length
 
-    def built(self, recipe: Recipe) -> Built:
+    def built(self, recipe: ArmRecipe) -> Built:
         """The first call also shows that the network can be built."""
         fitted = _is_auto(recipe.arm, recipe.changes)
         key = digest(recipe.arm.bundle, recipe.changes, [case.label for case in recipe.cases if fitted])
@@ -230,10 +224,13 @@ class Recipes:
                         raise VoxmixError(f"its bundle sets {name}, which a study cannot take: {REFUSED[name]}.")
                 blueprint.check()
                 length = blueprint.steps, blueprint.batch_size, settings.preset
-                self._built[key] = Built(length, fingerprint(settings), fingerprint(settings, Affects.PREDICTION))
+                training, testing = (fingerprint(blueprint.config, settings, what) for what in (WEIGHTS, MASKS))
+                prediction = {name: getattr(settings, name) for name in PREDICTION}
+                refuse_idle = partial(refuse_idle_settings, blueprint.recipe, recipe.arm.changes)
+                self._built[key] = Built(length, training, testing, prediction, refuse_idle)
         return self._built[key]
 
-    def from_scratch(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+    def from_scratch(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> ArmRecipe:
         key = digest(arm.name, extra, [case.label for case in cases])
         if key not in self._solved:
             recipe, target = self._plain(arm, extra, data, cases), 0
@@ -251,56 +248,69 @@ class Recipes:
             self._solved[key] = replace(recipe, changes=kept | widths)
         return self._solved[key]
 
-    def self_supervised(self, scratch: Recipe, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+    def self_supervised(
+        self, scratch: ArmRecipe, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]
+    ) -> ArmRecipe:
         """Pretraining of the very encoder that ``scratch`` trains from random weights, on unlabelled ``cases``."""
-        if (key := digest(scratch.arm.name, extra, [case.label for case in scratch.cases], "encoder")) not in self._own:
-            arm, own = scratch.arm, scratch.changes
-            if arm.bundle not in ENCODERS or any(name.lstrip("+").startswith("network") for name in own):
+        if (
+            key := digest(scratch.arm.name, extra, [case.label for case in scratch.cases], "encoder")
+        ) not in self._encoder_changes:
+            arm, arm_changes = scratch.arm, scratch.changes
+            if arm.bundle not in ENCODERS or any(name.lstrip("+").startswith("network") for name in arm_changes):
                 raise arm.entry.error(
                     f"{arm.name} has no encoder that self-supervision can train: only Swin UNETR and the thesis's "
                     "variants do. List the pretraining's 'arms'."
                 )
             taken = train_config(PRETRAINER).keys()
-            extra = {name: one for name, one in extra.items() if name in taken or self.study.train.get(name) != one}
-            changes = {name: value for name, value in own.items() if name in _TO_SELF_SUPERVISION}
+            extra = {
+                name: value for name, value in extra.items() if name in taken or self.study.train.get(name) != value
+            }
+            changes = {name: value for name, value in arm_changes.items() if name in _TO_SELF_SUPERVISION}
             if isinstance(spacing := changes.get("spacing"), list):  # views turn in the slice plane
                 changes["spacing"] = [spacing[0], *[max(spacing[1:])] * 2]
             changes = with_changes(changes, extra)
-            self._own[key] = changes | scratch.blueprint().get("architecture") | {"encoder": arm.bundle}
-        return Recipe(replace(scratch.arm, bundle=PRETRAINER, changes={}), self._own[key], data, cases)
+            planned = scratch.blueprint()
+            if planned.settings.preset == "auto":  # the encoder sees what the network will see, made square
+                (depth, *sides), (step, *pixel) = planned.plan.patch_size, planned.plan.spacing
+                changes = {"patch_size": [depth, *[min(sides)] * 2], "spacing": [step, *[max(pixel)] * 2]} | changes
+            self._encoder_changes[key] = changes | dict(planned.recipe.architecture) | {"encoder": arm.bundle}
+        return ArmRecipe(replace(scratch.arm, bundle=PRETRAINER, changes={}), self._encoder_changes[key], data, cases)
 
     def tuning(
-        self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case], start: Recipe | Record
-    ) -> Recipe:
+        self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case], start: ArmRecipe | Record
+    ) -> ArmRecipe:
         """The recipe that goes on from a pretraining's recipe, or from a trained bundle's record."""
         changes = dict(self._plain(arm, extra, data, cases).changes)
-        if isinstance(start, Recipe):
+        is_encoder = start.arm.bundle == PRETRAINER if isinstance(start, ArmRecipe) else start.self_supervised
+        if is_encoder and _is_auto(arm, changes):  # whose network is that of the run from random weights
+            return self.from_scratch(arm, extra, data, cases)
+        if isinstance(start, ArmRecipe):
             changes |= {name: value for name, value in start.changes.items() if name.startswith("network_def")}
         else:
-            own = {name: value for name, value in arm.changes.items() if name in {*_INHERITED, *MIXING}}
-            own["ablate"] = changes.get("ablate") or False
-            own["variant"] = train_config(arm.bundle)["variant"]
+            asked = {name: value for name, value in arm.changes.items() if name in {*_INHERITED, *MIXING}}
+            asked["ablate"] = changes.get("ablate") or False
+            asked["variant"] = train_config(arm.bundle)["variant"]
             then = start.identity | lineage_of(start) | {"ablate": start.architecture.get("ablate", False)}
-            other = [name for name, value in own.items() if not same_config(value, then.get(name))]
+            other = [name for name, value in asked.items() if checksum(value) != checksum(then.get(name))]
             if other := other + ["match_parameters"] * (arm.match and arm is not self.baseline):
                 raise arm.entry.error(
                     f"{arm.name} differs in {some(other)} from the pretrained {then['variant']}, so it cannot start "
                     "from that. List the pretraining's 'arms'."
                 )
-        return Recipe(arm, {name: value for name, value in changes.items() if name not in _INHERITED}, data, cases)
+        return ArmRecipe(arm, {name: value for name, value in changes.items() if name not in _INHERITED}, data, cases)
 
-    def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> Recipe:
+    def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> ArmRecipe:
         """The study's settings, less those that this arm's bundle has no use for, and then the arm's own."""
-        unused = _OPTIONAL - train_config(arm.bundle).keys()
+        lacking = (_OPTIONAL | _OPTIONAL_AT_DEFAULT) - train_config(arm.bundle).keys()
         common = {
             name: value
             for name, value in with_changes(self.study.train, extra).items()
-            if name not in unused or ADDED.get(name, value) != value
+            if name not in lacking or (name in _OPTIONAL_AT_DEFAULT and value != DEFAULTS[name])
         }
-        if _is_auto(arm, common) and "cpu_bfloat16" not in unused:  # auto would give it to some arms only
+        if _is_auto(arm, common):  # auto would give it to some arms only
             common.setdefault("cpu_bfloat16", False)
         with arm.blamed():
-            return Recipe(arm, with_channels(common | dict(arm.changes)), data, cases)
+            return ArmRecipe(arm, with_channels(common | dict(arm.changes)), data, cases)
 
 
 def _is_auto(arm: Arm, changes: Mapping[str, Any]) -> bool:

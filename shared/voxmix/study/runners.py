@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ..bundle.catalog import PACKAGE
-from ..bundle.readers import number
+from ..config.readers import number
 from ..errors import VoxmixError, some
 from ..util.console import say
 from ..util.ranks import cores

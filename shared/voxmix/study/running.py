@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from scipy import special
 
 from ..errors import VoxmixError
+from ..migrate.runs import migrate_scoring
 from ..report.page import counted
 from ..stats.matched import ENOUGH_FOLDS, last_level
 from ..stats.paired import POWER
@@ -157,7 +158,11 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
     A study that an earlier release finished and that gains no run keeps its scores.
     """
     tasks = [task for _, task in matrix.tasks.values() if task.test]
-    scored = {task.result: read_stored(task.result).get("scoring") for task in tasks if task.done}
+    scored = {
+        task.result: migrate_scoring(read_stored(task.result).get("scoring"), task.scoring)
+        for task in tasks
+        if task.done
+    }
     if len(scored) == len(tasks) and not any(scored.values()):
         return
     stale = [task for task in tasks if scored.get(task.result, task.scoring) != task.scoring]

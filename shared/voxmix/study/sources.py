@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.catalog import find_trained
-from ..bundle.settings import Settings
+from ..bundle.record import read_record
+from ..config.settings import read_settings
 from ..dataset.cases import Case
 from ..dataset.check import label_names
 from ..dataset.split import describe_file, split_files
 from ..errors import some
 from ..planning.cohort import Cohort
 from ..planning.unlabelled import UnlabelledCohort, without_label
-from ..store.record import read_record
 from ..util.files import child
 from .entries import Entry
 from .patients import Cases, Patients, Split
@@ -48,7 +48,7 @@ class Sources:
             if entry and not folder.is_dir():
                 raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
             local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
-            self._cohorts[folder, kind] = kind(Settings(dataset_dir=folder, fold="all", **local))
+            self._cohorts[folder, kind] = kind(read_settings({"dataset_dir": folder, "fold": "all", **local}))
         return self._cohorts[folder, kind]
 
     def cases(self, names: Cases) -> list[Case]:
@@ -64,34 +64,36 @@ class Sources:
             self.note(f"No training case of the scale {scale} has {some(lacking)}.")
         return names
 
-    def pretraining(self, one: Pretraining, split: Split) -> Source:
+    def pretraining(self, pretraining: Pretraining, split: Split) -> Source:
         """A pretraining's trained bundle or its cases, once they are known to be clear of the test patients."""
-        what = f"the pretraining {one.name}"
-        if one.source == "data":
-            names = self.patients.training(one.entry, split, what)
-            for scale in one.scales:
-                if not one.self_supervised and names & self.patients.training(self.study.scales[scale], split, ""):
-                    self.note(f"The pretraining {one.name} and the scale {scale} share patients.")
-            if one.self_supervised:
+        what = f"the pretraining {pretraining.name}"
+        if pretraining.source == "data":
+            names = self.patients.training(pretraining.entry, split, what)
+            for scale in pretraining.scales:
+                if not pretraining.self_supervised and names & self.patients.training(
+                    self.study.scales[scale], split, ""
+                ):
+                    self.note(f"The pretraining {pretraining.name} and the scale {scale} share patients.")
+            if pretraining.self_supervised:
                 scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
                 return self._cohort(scans, None, UnlabelledCohort), list(map(without_label, self.cases(names)))
             return self.data, self.cases(names)
-        path = self.study.folder / Path(one.entry.text()).expanduser()
-        if one.source == "dataset":
-            other = self._cohort(path, one.entry, UnlabelledCohort if one.self_supervised else Cohort)
+        path = self.study.folder / Path(pretraining.entry.text()).expanduser()
+        if pretraining.source == "dataset":
+            other = self._cohort(path, pretraining.entry, UnlabelledCohort if pretraining.self_supervised else Cohort)
             trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
-            self.patients.refuse_leaks(one.entry, what, trained, split.test, foreign=True)
+            self.patients.refuse_leaks(pretraining.entry, what, trained, split.test, foreign=True)
             if isinstance(other, UnlabelledCohort):
-                self._refuse_repeat_scans(one, other, split.test)
+                self._refuse_repeat_scans(pretraining, other, split.test)
             return other, other.require().cases
-        with one.entry.blamed(what):
-            bundle = find_trained(path if path.exists() else one.entry.text()).absolute()
+        with pretraining.entry.blamed(what):
+            bundle = find_trained(path if path.exists() else pretraining.entry.text()).absolute()
         self.patients.refuse_leaks(
-            one.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
+            pretraining.entry, what, [(None, scan) for scan in read_record(bundle).scan_hashes], split.test
         )
         return bundle
 
-    def _refuse_repeat_scans(self, one: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
+    def _refuse_repeat_scans(self, pretraining: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
         """A DICOM series' patient is found in the table that the import left beside the study's data set."""
         linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.cases(test)))
         if unlabelled.export:
@@ -102,9 +104,9 @@ class Sources:
                 related = related_cases(table, unlabelled.export)
                 pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
                 repeats = [(replace(known[case], name=series), "") for series, case in pairs]
-                self.patients.refuse_leaks(one.entry, f"the pretraining {one.name}", repeats, test)
+                self.patients.refuse_leaks(pretraining.entry, f"the pretraining {pretraining.name}", repeats, test)
         if not linked:
             self.note(
-                f"The scans of the pretraining {one.name} hold no copy of a test scan. Nothing says whose they are, "
+                f"The scans of the pretraining {pretraining.name} hold no copy of a test scan. Nothing says whose they are, "
                 "so other scans of the test patients may be among them."
             )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..bundle.readers import flag, number, word
+from ..config.readers import flag, number, word
 from ..errors import VoxmixError, some
 from ..metrics.table import MARGINS, METRICS
 from ..util.files import read_text

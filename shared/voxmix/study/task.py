@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.catalog import WEIGHTS
+from ..bundle.record import RECORD
 from ..errors import VoxmixError
-from ..store.record import RECORD
 from ..util.files import read_json, write_json
 
 RUN_FORMAT = 1
@@ -42,6 +42,7 @@ class Task:
         needs: the ``home`` of the pretraining that must finish first.
         keep_old: whether it may go on from a checkpoint that other code wrote.
         scoring: the hash of the fingerprint under which it is to be tested.
+        prediction: the settings with which it is to be tested.
         given: if it trains nothing, what :func:`given.score_given` needs.
     """
 
@@ -58,6 +59,7 @@ class Task:
     needs: str | None = None
     keep_old: bool = False
     scoring: str = ""
+    prediction: Mapping[str, Any] = field(default_factory=dict)
     given: Mapping[str, Any] = field(default_factory=dict)
 
     @property

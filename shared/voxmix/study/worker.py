@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -26,17 +27,21 @@ from filelock import FileLock
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
-from ..bundle.catalog import WEIGHTS, train_config
+from ..bundle.catalog import WEIGHTS
 from ..bundle.launch import open_workflow
-from ..bundle.readers import literal
-from ..bundle.table import PATHS, PREDICTION
+from ..bundle.listing import bundle_cost
+from ..config.settings import PATHS, PREDICTION
+from ..config.tree import literal
+from ..config.workflow import Workflow
 from ..dataset.cases import item_name, item_organs
 from ..dataset.split import SPLITS, Fold, write_splits
 from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..image.io import on_grid, read_mask
-from ..inference.evaluation import MASKS
+from ..inference.evaluation import MASKS, score_cases
+from ..inference.folder import predict
 from ..metrics.case import SHARED_SLICES, score_shared_slices, without_ignored
-from ..zoo.listing import bundle_cost
+from ..training.run import train
+from ..zoo.networks import PRETRAINER
 from .analysis.outcome import Analysis
 from .given import score_given
 from .task import Task, read_stored, write_stored
@@ -53,9 +58,9 @@ def work(orders: str | Path) -> None:
                 if not task.trained:
                     _train(task)
                 if not task.result.is_file():
-                    found = _test_given(task) if task.given else _test(task) if task.test else {}
-                    _add_tubular(task, found.get("scores", ()))
-                    write_stored(task.result, **found, scoring=task.scoring, seconds=time.monotonic() - started)
+                    result = _test_given(task) if task.given else _test(task) if task.test else {}
+                    _add_tubular(task, result.get("scores", ()))
+                    write_stored(task.result, **result, scoring=task.scoring, seconds=time.monotonic() - started)
         except Exception as error:
             known, cause = user_error(error), root_cause(error)
             if not isinstance(known, Stopped):
@@ -92,26 +97,22 @@ def _peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
-def _run(kind: str, bundle: str | Path, task: Task, out: Path, changes: Mapping[str, Any], *observers: Any) -> Any:
+def _open(kind: str, bundle: str | Path, task: Task, out: Path, changes: Mapping[str, Any]) -> Workflow:
     given = {name: literal(value) if name in PATHS else value for name, value in changes.items()}
-    workflow = open_workflow(kind, bundle, (), {**given, "dataset_dir": Path(task.dataset), "output_dir": out})
-    workflow.initialize()
-    workflow.parser.get_parsed_content("settings").config.observers += observers
-    workflow.run()
-    workflow.finalize()
-    return workflow.parser
+    return open_workflow(bundle, kind, {**given, "dataset_dir": Path(task.dataset), "output_dir": out})
 
 
 def _train(task: Task) -> None:
     if task.needs and not Path(task.changes["pretrained"], WEIGHTS).is_file():
         raise VoxmixError("its pretraining failed.")
     task.result.unlink(missing_ok=True)
-    own = {"fold": "all", "train#dataset#data": literal(task.training), "keep_old": task.keep_old}
-    if task.changes.get("search") in (None, "body", "exhaustive") and "search" in train_config(task.bundle):
-        own |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
-    if "set_aside" in train_config(task.bundle):  # a choice on a few cases would be one more source of noise
-        own["set_aside"] = task.changes.get("set_aside", 0)
-    _run("training", task.bundle, task, task.model, {**task.changes, **own}, _Meter(task))
+    changes = {**task.changes, "fold": "all", "train#dataset#data": literal(task.training), "keep_old": task.keep_old}
+    if task.bundle != PRETRAINER:
+        changes.setdefault("set_aside", 0)  # a choice on a few cases would be one more source of noise
+        if task.changes.get("search") in (None, "body", "exhaustive"):
+            changes |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
+    workflow = _open("training", task.bundle, task, task.model, changes)
+    workflow.run(partial(train, observers=[_Meter(task)], may_be_idle=changes))  # the matrix has checked the arm's own
 
 
 def _test_given(task: Task) -> dict[str, Any]:
@@ -120,7 +121,8 @@ def _test_given(task: Task) -> dict[str, Any]:
             scans = [{"case": item["case"], "image": item["image"]} for item in task.test]
             changes = {name: value for name, value in task.changes.items() if name in PREDICTION}
             changes |= {"runtime": "torch", "precision": "float32"}  # so that all machines agree
-            _run("inference", task.bundle, task, Path(predicted), changes | {"dataset#data": literal(scans)})
+            changes["dataset#data"] = literal(scans)
+            _open("inference", task.bundle, task, Path(predicted), changes).run(predict)
         return {
             "scores": score_given(task, Path(predicted)),
             "flops": _flops(Path(task.bundle)) if task.bundle else None,
@@ -128,21 +130,18 @@ def _test_given(task: Task) -> dict[str, Any]:
 
 
 def _test(task: Task) -> dict[str, Any]:
-    # The trained bundle holds the settings of its first test, which a blank sets back to the preset's.
-    changes = {name: task.changes.get(name) for name in (*PREDICTION, "repair", "cache_dir")}
+    # The trained bundle holds the settings of its first test, so each is given anew.
+    changes = {**task.prediction, **{name: task.changes.get(name) for name in ("repair", "cache_dir")}}
+    changes["search"] = task.changes.get("search") or "exhaustive"  # a locator's luck must not enter unasked
     changes["tolerance_mm"] = task.changes.get("tolerance_mm", Analysis.tolerance_mm)
-    if "search" in train_config(task.model):  # a locator's own luck must not enter a comparison unasked
-        changes["search"] = changes["search"] or "exhaustive"
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
-    changes["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]  # all but a report of its own
-    parser = _run("evaluation", task.model, task, task.folder, changes)
-    write_splits(task.folder / SPLITS, [Fold(*(frozenset(map(item_name, one)) for one in (task.training, task.test)))])
-    rows = [asdict(score) for score in parser.get_parsed_content("validate#evaluator").case_scores.scores]
-    settings = parser.get_parsed_content("settings")
+    evaluator = score_cases(_open("evaluation", task.model, task, task.folder, changes))
+    training, test = (frozenset(map(item_name, items)) for items in (task.training, task.test))
+    write_splits(task.folder / SPLITS, [Fold(training, test)])
     return {
-        "scores": rows,
-        "prediction": {name: settings.values.get(name) for name in PREDICTION},
-        "scan_seconds": parser.get_parsed_content("validate#evaluator").state.times["COMPLETED"],
+        "scores": [asdict(score) for score in evaluator.case_scores.scores],
+        "prediction": {name: changes[name] for name in PREDICTION},
+        "scan_seconds": evaluator.state.times["COMPLETED"],
         "flops": _flops(task.model),
     }
 

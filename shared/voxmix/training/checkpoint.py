@@ -24,14 +24,16 @@ from ..util.weights import load_tensors, save_tensors
 from .history import History
 from .schedule import Schedule, attached, handlers_of
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 LAST, BEST = "last.pt", "best.pt"
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     state = load_tensors(path, "Restore it from a backup, or pass --overwrite True to start again.")
-    if state.get("format") != CHECKPOINT_FORMAT:
-        raise VoxmixError(f"{path}: has the format {state.get('format')}, not {CHECKPOINT_FORMAT}. Upgrade voxmix.")
+    if state.get("format") not in range(1, CHECKPOINT_FORMAT + 1):
+        raise VoxmixError(
+            f"{path}: has the format {state.get('format')}, not 1 to {CHECKPOINT_FORMAT}. Upgrade voxmix."
+        )
     return state
 
 

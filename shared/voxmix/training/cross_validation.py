@@ -1,8 +1,9 @@
 """``--fold each``: training every fold in turn, scoring each on the cases it held out, and joining them."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,24 @@ import numpy as np
 import torch
 
 from ..bundle.catalog import FOLDS_DONE, WEIGHTS
-from ..bundle.config import RunConfig, part
+from ..bundle.fingerprint import fingerprint
 from ..bundle.launch import open_config
-from ..bundle.readers import literal
-from ..bundle.settings import Settings
-from ..bundle.table import Affects
+from ..bundle.record import Record, fold_name, read_record
+from ..bundle.writing import write_ensemble
+from ..config.settings import Affects
+from ..config.trained import DATA_LISTS
+from ..config.tree import literal, part
 from ..dataset.cases import Case
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError
-from ..inference.evaluation import MASKS
+from ..inference.evaluation import MASKS, score_cases
 from ..metrics.table import OrganScore, figure, mean_dice, summarise, summary_table
 from ..planning.cohort import Cohort
+from ..planning.request import Request, read_request
 from ..review.calibration import pooled_calibration
 from ..review.plausibility import volume_ranges
 from ..scoring.output import check_output_folder, write_scores
 from ..scoring.scored import CaseFiles
-from ..store.fingerprint import fingerprint
-from ..store.record import Record, fold_name, read_record
-from ..store.writing import write_ensemble
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import columns, say
@@ -40,14 +41,15 @@ SCORES = "scores"
 
 
 class CrossValidation:
-    """Calling it leaves each fold's run in ``output_dir``, their scores, and the ensemble of them all."""
+    """The folds of one request. ``train`` is what trains a single fold's workflow."""
 
-    def __init__(self, settings: Settings, cases: Cohort) -> None:
-        self.settings, self.cases, self.out = settings, cases, settings.output_dir
+    def __init__(self, request: Request, cases: Cohort, train: Callable[..., None]) -> None:
+        self.config, self.settings, self.cases, self.train = request.config, request.settings, cases, train
+        self.out = request.settings.output_dir
         if not cases.labelled:
             raise VoxmixError("encoders cannot be averaged, so --fold each is not for them. Give a number, or 'all'.")
-        for section, own in (("train", "$@cases.training"), ("validate", "$@cases.held_out")):
-            if part(settings.config.written, f"{section}#dataset#data") != own:
+        for section, usual in DATA_LISTS.items():
+            if part(self.config.tree, f"{section}#dataset#data") != usual:
                 raise VoxmixError(
                     f"--fold each splits the data set, but {section}#dataset#data is a list of your own. "
                     "Give your folds with --splits, or train one fold."
@@ -55,23 +57,26 @@ class CrossValidation:
         check_output_folder(self.out / SCORES)
         check_writable(self.out / SCORES)
         cases.require_split()
+        cases.mention_other_splits()
         self.folders = [self.out / fold_name(number) for number in range(len(cases.split))]
         held_out = [name for fold in cases.split for name in fold.val]
         self.repeated = len(held_out) > len(set(held_out))
 
-    def __call__(self) -> None:
+    def run(self) -> None:
+        """Leave each fold's run in ``output_dir``, their scores, and the ensemble of them all."""
         run_folder.require_no_single_run(self.out, self.settings.overwrite)
         if self.settings.dry_run:
             print(f"{len(self.folders)} folds will be trained, each fitted to its own cases. This is the first.")
             return self._run(0)
         with run_folder.locked(self.out):
-            self._train(first := ranks.rank() == 0)
-            ranks.leave()  # only the first rank has the folds' weights
+            first = ranks.rank() == 0
+            self._train(first)
+            ranks.leave_ranks()  # only the first rank has the folds' weights
             if not first:
                 return
             records = list(map(read_record, self.folders))
             plans = [Plan(**record.plan) for record in records]
-            if any((one.labels, one.channels) != (plans[0].labels, plans[0].channels) for one in plans):
+            if any((plan.labels, plan.channels) != (plans[0].labels, plans[0].channels) for plan in plans):
                 raise VoxmixError(f"{self.out}: its folds differ in organs or channels. Declare both in dataset.json.")
             by_fold = [self._score(number) for number in range(len(self.folders))]
             record = self._record(records, by_fold)
@@ -85,7 +90,7 @@ class CrossValidation:
     def _train(self, first: bool) -> None:
         """A command with ``overwrite`` that is run again after an interruption keeps the folds that it has finished."""
         settings, mark = self.settings, self.out / FOLDS_DONE
-        request = digest(settings.config.written, self.cases.training_key())
+        request = digest(self.config.tree, self.cases.training_key())
         done = ranks.gather(read_json(mark).get(request, 0) if first and mark.is_file() else 0)[0]
         for number in range(len(self.folders)):
             if first:
@@ -99,24 +104,21 @@ class CrossValidation:
 
     def _run(self, number: int, **changes: bool) -> None:
         folders = {"bundle_root": self.settings.bundle_root.absolute(), "output_dir": self.folders[number]}
-        own = {name: literal(str(folder)) for name, folder in folders.items()} | {"fold": number} | changes
-        config = RunConfig(type(self.settings.config.parser)(self.settings.config.written | own))
-        config.get("cases").follow(self.cases)
-        for step in range(len(config.written["run"])):
-            config.get(f"run#{step}")
+        workflow = self.config.override(**folders, fold=number, **changes).start()
+        workflow.run(partial(self.train, cases=self.cases.for_fold(number)))
 
     def _score(self, number: int) -> list[OrganScore]:
         """A fold's scores on all its held-out cases, which its own time limit may have cut short. They are kept."""
         settings, folder, items = self.settings, self.folders[number], self.cases.held_out_of(number)
         if not items:
             return []
-        own = {name: getattr(settings, name) for name in ("dataset_dir", "cache_dir", "repair", "tolerance_mm")}
-        own |= {"output_dir": self._masks(number).parent, "overwrite": settings.overwrite}
-        own |= {"device": settings.config.get("device"), "validate#dataset#data": literal(list(items))}
-        config, cases = open_config(folder, "evaluation", own), list(map(Case.from_item, items))
+        shared = {name: getattr(settings, name) for name in ("dataset_dir", "cache_dir", "repair", "tolerance_mm")}
+        shared |= {"output_dir": self._masks(number).parent, "overwrite": settings.overwrite}
+        shared |= {"device": self.config.value("device"), "validate#dataset#data": literal(list(items))}
+        config, cases = open_config(folder, "evaluation", shared), list(map(Case.from_item, items))
         key = digest(
             file_digest(folder / WEIGHTS),
-            fingerprint(config.get("settings"), Affects.PREDICTION),
+            fingerprint(config, read_request(config).settings, Affects.MASKS),
             [(case.name, case.columns, self.cases.surveyor(case).files_hash) for case in cases],
         )
         kept = self.out / SCORES / f".{fold_name(number)}.json"
@@ -125,11 +127,9 @@ class CrossValidation:
             return [OrganScore(**row) for row in rows]
         say(f"Scoring the {len(cases)} held-out cases of fold {number}")
         kept.unlink(missing_ok=True)
-        config.get("cases").follow(self.cases)
-        config.get("evaluation_run").require()
-        (evaluator := config.get("validate#evaluator")).run()
-        write_json(kept, {key: list(map(asdict, evaluator.case_scores.scores))})
-        return evaluator.case_scores.scores
+        scores = score_cases(config.start(), self.cases.for_fold(number)).case_scores.scores
+        write_json(kept, {key: list(map(asdict, scores))})
+        return scores
 
     def _masks(self, number: int) -> Path:
         return self.out / SCORES / (fold_name(number) if self.repeated else "") / MASKS
@@ -138,7 +138,11 @@ class CrossValidation:
         return f"{case} (fold {number})" if self.repeated else case
 
     def _pooled(self, by_fold: Sequence[Sequence[OrganScore]]) -> list[OrganScore]:
-        rows = [replace(row, case=self._name(row.case, number)) for number, own in enumerate(by_fold) for row in own]
+        rows = [
+            replace(row, case=self._name(row.case, number))
+            for number, fold_scores in enumerate(by_fold)
+            for row in fold_scores
+        ]
         return sorted(rows, key=lambda row: (row.case, row.label))
 
     def _record(self, records: Sequence[Record], by_fold: Sequence[Sequence[OrganScore]]) -> Record:
@@ -156,7 +160,7 @@ class CrossValidation:
             "calibration": pooled_calibration(record.data.get("calibration", {}) for record in records),
             "spacing_range": [np.min(spacings, axis=0).tolist(), np.max(spacings, axis=0).tolist()],
             "volume_range_ml": volume_ranges(self.cases.surveyor.all(cases)),
-            "folds": [_fold_facts(record, own) for record, own in zip(records, by_fold, strict=True)],
+            "folds": [_fold_facts(record, fold_scores) for record, fold_scores in zip(records, by_fold, strict=True)],
         }
         return replace(
             first,
@@ -175,7 +179,9 @@ class CrossValidation:
         notes = [f"Each case is scored by the one of {len(by_fold)} folds that held it out, not by their ensemble."]
         if self.repeated:
             notes = ["The folds' held-out cases overlap. A case counts once for each fold that held it out."]
-        if left_out := len(self.cases.require().cases) - len({row.case for own in by_fold for row in own}):
+        if left_out := len(self.cases.require().cases) - len(
+            {row.case for fold_scores in by_fold for row in fold_scores}
+        ):
             notes.append(f"{left_out} case(s) have no score: no fold held them out, or the pretraining had them.")
         if self.settings.keep == "best":
             notes.append("These patients also chose the weights, which flatters the scores.")
@@ -191,7 +197,7 @@ class CrossValidation:
             regions=plan.regions,
             inputs={"Predictions": "each fold's model, on its held-out cases", "Data set": self.settings.dataset_dir},
         )
-        rows = [(number, *row) for number, own in enumerate(by_fold) for row in summarise(own).items()]
+        rows = [(number, *row) for number, fold_scores in enumerate(by_fold) for row in summarise(fold_scores).items()]
         write_csv(out / "folds.csv", ["fold", "organ", *rows[0][2]], ([*row[:2], *row[2].values()] for row in rows))
         say("\n".join([_fold_table(record), summary_table(scores), *notes, f"Report: {out / 'report.html'}"]))
 
@@ -208,5 +214,5 @@ def _fold_facts(record: Record, scores: Sequence[OrganScore]) -> dict[str, Any]:
 
 def _fold_table(record: Record) -> str:
     folds: Sequence[Mapping[str, Any]] = record.data["folds"]
-    rows = [[str(number), str(one["validated"]), figure(one["dice"], ".3f")] for number, one in enumerate(folds)]
+    rows = [[str(number), str(fold["validated"]), figure(fold["dice"], ".3f")] for number, fold in enumerate(folds)]
     return columns([["fold", "n", "Dice"], *rows])

@@ -18,6 +18,7 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
 from ..bundle.launch import open_workflow, plain_errors
+from ..bundle.listing import describe_hardware, find_device
 from ..dataset.phantoms import write_phantoms
 from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..nets import BaselineUNet, MixerUNet
@@ -25,8 +26,8 @@ from ..nets.hardware import tuned
 from ..nets.outputs import finest
 from ..planning.memory import memory_of
 from ..util.ranks import cores
-from ..zoo.listing import describe_hardware, find_device
 from .losses import DeepSupervision, DiceCrossEntropy
+from .run import build_task, prepare_recipe
 
 Finding = tuple[str, str]
 _MIXING = partial(MixerUNet, out_channels=3, embed_width=16, width=16, heads=2, stages=2, depth=2, drop_path=0)
@@ -74,24 +75,22 @@ def _why_no_gpu() -> Finding:
 
 def _compare(device: torch.device) -> Iterator[Finding]:
     with torch.cuda.device(device):
-        dtypes = [one for one in _TOLERANCE if one != torch.bfloat16 or torch.cuda.is_bf16_supported()]
+        dtypes = [dtype for dtype in _TOLERANCE if dtype != torch.bfloat16 or torch.cuda.is_bf16_supported()]
     errors: dict[torch.dtype, dict[str, float]] = {dtype: {} for dtype in dtypes}
     for name, build in _NETWORKS.items():
         torch.manual_seed(0)
         network, image = build(), torch.randn(2, 1, 16, 32, 32)
         expected = _logits_and_gradient(copy.deepcopy(network), image, torch.float32)
         for dtype in dtypes:
-            found = _logits_and_gradient(network.to(device), image.to(device), dtype)
-            shares = torch.stack(
-                [(one - other).norm() / other.norm() for one, other in zip(found, expected, strict=True)]
-            )
-            errors[dtype][name] = shares.nan_to_num(math.inf).max().item()
-    for dtype, own in errors.items():
-        name = max(own, key=own.__getitem__)
-        text = f"In {str(dtype).removeprefix('torch.')}, logits and gradients differ from the CPU's by {own[name]:.2%}"
+            actual = _logits_and_gradient(network.to(device), image.to(device), dtype)
+            shares = [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(actual, expected, strict=True)]
+            errors[dtype][name] = torch.stack(shares).nan_to_num(math.inf).max().item()
+    for dtype, by_network in errors.items():
+        name = max(by_network, key=by_network.__getitem__)
+        text = f"In {str(dtype).removeprefix('torch.')}, logits and gradients differ from the CPU's by {by_network[name]:.2%}"
         text += f" at most ({name}); {_TOLERANCE[dtype]:.0%} is allowed."
         remedy = "Do not train with this type. Update the driver and torch."
-        yield ("ok", text) if own[name] <= _TOLERANCE[dtype] else ("FAILED", f"{text} {remedy}")
+        yield ("ok", text) if by_network[name] <= _TOLERANCE[dtype] else ("FAILED", f"{text} {remedy}")
 
 
 def _logits_and_gradient(network: nn.Module, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -117,19 +116,19 @@ def _train(
         if data is None:
             write_phantoms(data := Path(folder, "data"), {"A": 3})
             changes |= {"fold": "all", "cache_dir": Path(folder, "cache")}
-        workflow = open_workflow("training", bundle, (), changes | {"dataset_dir": data})
-        workflow.initialize()
-        *_, run = map(workflow.parser.get_parsed_content, ("run#0", "training_run"))
-        step, wait = _time_steps(run.trainer, seconds)
-    batch, workers = run.trainer.data_loader.dataset.patches_per_step, min(run.settings.num_workers, cores())
-    patches = f"{batch} patches of {'×'.join(map(str, run.plan.patch_size))}"
-    yield "ok", f"A step of {bundle} on {patches} takes {step:.3g} s, at the preset {run.settings.preset}."
+        workflow = open_workflow(bundle, "training", changes | {"dataset_dir": data})
+        recipe = prepare_recipe(workflow)
+        task, settings = build_task(workflow, recipe), recipe.settings
+        step, wait = _time_steps(task.trainer, seconds)
+    batch, workers = task.patches.patches_per_step, min(settings.num_workers, cores())
+    patches = f"{batch} patches of {'×'.join(map(str, recipe.plan.patch_size))}"
+    yield "ok", f"A step of {bundle} on {patches} takes {step:.3g} s, at the preset {settings.preset}."
     text = f"{wait:.0%} of that time is spent waiting for the loader, with {workers} worker(s) on {cores()} core(s)."
     remedy = "Give it more cores and --num_workers" + (
-        "." if run.settings.augment_on_device else ", or pass --augment_on_device True."
+        "." if settings.augment_on_device else ", or pass --augment_on_device True."
     )
     yield ("warning", f"{text} {remedy}") if on_gpu and wait > _LONGEST_WAIT else ("ok", text)
-    estimate = memory_of(run.network, run.plan, batch, run.settings, device.type)
+    estimate = memory_of(task.network, recipe.plan, batch, settings, device.type)
     if on_gpu:
         yield _judge_memory(torch.cuda.max_memory_allocated(device) - before, estimate)
     elif estimate:

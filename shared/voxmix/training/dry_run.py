@@ -4,52 +4,28 @@ import itertools
 import math
 import textwrap
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from monai.engines import SupervisedTrainer
 from torch import nn
 
-from ..bundle.settings import Settings
-from ..bundle.table import PRESET
-from ..dataset.survey import Survey, sided_axes
+from ..config.settings import PRESET
+from ..dataset.survey import sided_axes
 from ..nets.cost import count_parameters
 from ..nets.published import MedNeXt, ResEnc, SegResNet
 from ..planning.memory import device_planned_for, memory_of
+from ..planning.recipe import Recipe
 from ..transforms.plan import Plan
 
 #: On a CPU, a larger step is timed on a part of one patch.
 _MOST_TIMED_VOXELS = 300_000
 
 
-def describe_run(
-    settings: Settings,
-    plan: Plan,
-    architecture: Mapping[str, Any],
-    network: nn.Module,
-    trainer: SupervisedTrainer,
-    surveys: list[Survey],
-) -> str:
-    values = settings.values | dict(architecture) | {"spacing": plan.spacing, "patch_size": plan.patch_size}
-    reasons = {name: settings.reasons[name] for name in settings.chosen if name in settings.reasons}
-    if record := settings.pretraining:
-        kept = {*record.architecture, *(("spacing", "patch_size") if settings.keep_plan else ())}
-        reasons |= {name: "the pretrained bundle's" for name in values if name in kept}
-    reasons |= {name: "given" for name in settings.given if name in PRESET}
-    if reasons and "patch_size" in settings.chosen and list(plan.patch_size) != settings.chosen["patch_size"]:
-        reasons["patch_size"] = "the nearest to the planned one that this network takes within the memory"
-    for name, value in architecture.items():
-        fitted = settings.values.get(name) != value
-        reasons.setdefault(name, "to suit the spacing and the patch" if fitted else "the preset's")
-    for name in ("spacing", "patch_size", "batch_size", "learning_rate"):
-        reasons.setdefault(name, "fitted to the organs" if settings.values[name] == "auto" else "the preset's")
-    values["mirror_axes"] = list(plan.mirror_axes)
-    reasons["mirror_axes"] = "; ".join(sided_axes(plan.labels, surveys).values()) or "no label names a direction"
-    if settings.set_aside:
-        reasons["set_aside"] = "after training, mirror and largest_component are tried on this share of the patients"
-
-    lines = [f"Preset {settings.preset}, for {len(surveys)} training cases:"]
+def describe_run(recipe: Recipe, network: nn.Module, trainer: SupervisedTrainer) -> str:
+    settings, plan, reasons = recipe.settings, recipe.plan, _reasons(recipe)
+    values = recipe.values | {"mirror_axes": list(plan.mirror_axes), "parameter_ratio": settings.parameter_ratio}
+    lines = [f"Preset {settings.preset}, for {len(recipe.surveys)} training cases:"]
     for reason in dict.fromkeys(reasons.values()):
         chosen = "; ".join(f"{name} {_shown(values[name])}" for name in reasons if reasons[name] == reason)
         lines += [*textwrap.wrap(chosen, 110, initial_indent="  ", subsequent_indent="  "), f"      {reason}"]
@@ -72,9 +48,30 @@ def describe_run(
     ])  # fmt: skip
 
 
+def _reasons(recipe: Recipe) -> dict[str, str]:
+    """Why each setting that is worth showing has its value."""
+    settings, plan, reasons = recipe.settings, recipe.plan, dict(recipe.reasons)
+    if "patch_size" in reasons and list(plan.patch_size) != settings.patch_size:
+        reasons["patch_size"] = "the nearest to the planned one that this network takes within the memory"
+    if recipe.request.pretrained:
+        kept = {*recipe.request.inherited, *(("spacing", "patch_size") if settings.keep_plan else ())}
+        reasons |= {name: "the pretrained bundle's" for name in recipe.values if name in kept}
+    reasons |= {name: "given" for name in PRESET if name in settings.given}
+    for name, value in recipe.architecture.items():
+        reasons.setdefault(
+            name, "the preset's" if settings.values[name] == value else "to suit the spacing and the patch"
+        )
+    for name in ("spacing", "patch_size", "batch_size", "learning_rate"):
+        reasons.setdefault(name, "fitted to the organs" if settings.values[name] == "auto" else "the preset's")
+    reasons["mirror_axes"] = "; ".join(sided_axes(plan.labels, recipe.surveys).values()) or "no label names a direction"
+    if settings.set_aside:
+        reasons["set_aside"] = "after training, mirror and largest_component are tried on this share of the patients"
+    return reasons
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, list | tuple):
-        nested = any(isinstance(one, list | tuple) for one in value)
+        nested = any(isinstance(entry, list | tuple) for entry in value)
         return (" " if nested else ",").join(map(_shown, value)) or "none"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 

@@ -1,8 +1,4 @@
-"""What a run shows and records as it goes: a progress bar, held-out patches' scores, TensorBoard and MLflow.
-
-``SummaryWriter`` writes from a thread, where a full disk ends in a traceback that no caller can catch, and it puts
-the machine's name in the file's.
-"""
+"""What a run shows and records as it goes: a progress bar, held-out patches' scores, TensorBoard and MLflow."""
 
 import time
 import uuid
@@ -24,12 +20,16 @@ from ..nets.outputs import finest
 from ..transforms.patches import PatchDataset, PatchLoader
 from ..util import ranks
 from ..util.console import progress
-from .losses import Target, annotated, region_target, split_target
+from .losses import Target, annotated, for_any_batch, region_target, split_target
 from .schedule import Schedule, attached, handlers_of
 
 
 class EventFile:
-    """A new event file. TensorBoard hides whatever earlier files hold from ``first_step`` on, as a crash leaves."""
+    """A new event file. TensorBoard hides whatever earlier files hold from ``first_step`` on, as a crash leaves.
+
+    ``SummaryWriter`` writes from a thread, where a full disk ends in a traceback that no caller can catch, and it puts
+    the machine's name in the file's.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,10 +55,9 @@ class PatchMonitor:
         dataset: PatchDataset,
         loss: Callable[[Tensor, Target], Tensor],
         batches: int,
-        regions: Sequence[Sequence[int]] = (),
     ) -> None:
-        self.network, self.dataset, self.loss = network, dataset, loss
-        self.regions = regions or dataset.cache.plan.region_classes
+        self.network, self.dataset, self.loss = network, dataset, for_any_batch(loss)
+        self.regions = dataset.cache.plan.region_classes
         self.batches = batches if len(dataset) else 0
 
     @torch.no_grad()
@@ -72,10 +71,12 @@ class PatchMonitor:
             with torch.autocast("cuda", enabled=engine.amp, **engine.amp_kwargs):
                 outputs = self.network(image)
                 losses.append(self.loss(outputs, target))
-            found, truth, contoured = self._masks(finest(outputs), target)
+            predicted, truth, contoured = self._masks(finest(outputs), target)
             if (known := annotated(target)) is not None:
-                found = found & known
-            counts.append((torch.stack([2 * (found & truth).sum(2), found.sum(2) + truth.sum(2)]) * contoured).sum(1))
+                predicted = predicted & known
+            counts.append(
+                (torch.stack([2 * (predicted & truth).sum(2), predicted.sum(2) + truth.sum(2)]) * contoured).sum(1)
+            )
         overlap, size = ranks.total(torch.stack(counts).sum(0))
         loss = ranks.total(torch.stack(losses).mean()) / ranks.count()
         return {"val_loss": loss.item(), "val_dice": (overlap / size).nanmean().nan_to_num().item()}
@@ -156,7 +157,7 @@ class History:
         if self._bar is None:
             self._bar = progress(None, "training", total=1.0, initial=done, bar_format=_BAR, smoothing=0, miniters=0)
         key, title = self.shown
-        latest = next((f", {title} {one[key]:.3f}" for one in self.entries[::-1] if key in one), "")
+        latest = next((f", {title} {entry[key]:.3f}" for entry in self.entries[::-1] if key in entry), "")
         self._bar.set_postfix_str(f"step {step}, loss {loss:.3f}{latest}", refresh=False)
         self._bar.update(done - self._bar.n)
 
@@ -174,10 +175,10 @@ class History:
 @contextmanager
 def tracked(trainer: Engine, others: Sequence[Engine], history: History, settings: Mapping[str, Any]) -> Iterator[None]:
     """Keep one MLflow run open for the block, and so for the validation that follows the last step."""
-    if not (found := handlers_of(trainer, MLFlowHandler)):
+    if not (on_trainer := handlers_of(trainer, MLFlowHandler)):
         yield
         return
-    first, rest = found[0], [handler for engine in others for handler in handlers_of(engine, MLFlowHandler)]
+    first, rest = on_trainer[0], [handler for engine in others for handler in handlers_of(engine, MLFlowHandler)]
     # Without a name of its own, a handler joins any run of the experiment that has not finished.
     name = first.run_name or f"{settings['variant']}-{uuid.uuid4().hex[:8]}"
     for handler in (first, *rest):
@@ -186,7 +187,7 @@ def tracked(trainer: Engine, others: Sequence[Engine], history: History, setting
         handler.global_epoch_transform = lambda _: trainer.state.iteration
     first.experiment_param = {**settings, **(first.experiment_param or {})}
     given = first.output_transform  # MONAI's default takes the output for a list of samples
-    first.output_transform = lambda output: one[0] if isinstance(one := given(output), tuple) else one
+    first.output_transform = lambda output: loss[0] if isinstance(loss := given(output), tuple) else loss
     if trainer.has_event_handler(first.close, Events.COMPLETED):
         trainer.remove_event_handler(first.close, Events.COMPLETED)
 

@@ -1,7 +1,7 @@
 """From a network as its config has it to one that is ready to train: seeded, ablated and pretrained."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,36 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..bundle.catalog import WEIGHTS
-from ..bundle.settings import Settings
-from ..bundle.table import MIXING
+from ..bundle.record import UNKNOWN_SCANS, Record
+from ..config.settings import DEFAULTS, MIXING, Settings
+from ..config.tree import checksum
 from ..errors import VoxmixError, some
 from ..nets.ablation import remove_modules, transformer_modules
-from ..store.departures import same_config
-from ..store.record import UNKNOWN_SCANS, Record, read_record
+from ..planning.recipe import Recipe
 from ..transforms.plan import Plan
 from ..util.console import say
 from ..util.files import digest
 from ..util.weights import load_tensors
-from ..zoo.networks import NETWORKS, PRETRAINER, SEGMENTERS
+from ..zoo.networks import NETWORKS, SEGMENTERS
 from .transfer import freeze_encoder, read_swin_encoder, rescale_stem, transfer_weights
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
+
+
+def start_network(network: Any, recipe: Recipe, device: str | torch.device) -> nn.Module:
+    """``network`` on its device, ablated if that is asked for, and with the pretrained weights if there are any."""
+    settings, plan, is_pretraining = recipe.settings, recipe.plan, recipe.request.family == "encoder"
+    if not is_pretraining:
+        ablated(network, settings.ablate, plan)
+    if settings.background_logit:
+        lean_to_background(network, plan.out_channels, settings.background_logit, bool(plan.regions))
+    if settings.pretrained:  # in pretraining, the tasks' heads start afresh
+        load_pretrained(network.encoder if is_pretraining else network, settings.pretrained, recipe)
+    elif settings.freeze_encoder:
+        raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
+    if settings.compile:
+        network.compile()  # in place, so the weights keep their names
+    return network.to(device)
 
 
 def output_biases(network: nn.Module, classes: int) -> list[Tensor]:
@@ -32,7 +48,7 @@ def output_biases(network: nn.Module, classes: int) -> list[Tensor]:
     biases: list[Tensor | None]
     if roles := getattr(network, "weight_roles", None):
         heads = roles()["heads"]
-        biases = [one for name, one in network.named_parameters() if name.startswith(heads) and name.endswith("bias")]
+        biases = [bias for name, bias in network.named_parameters() if name.startswith(heads) and name.endswith("bias")]
     else:
         biases = [layer.bias for layer in network.modules() if isinstance(layer, _CONVOLUTIONS)]
     return [bias for bias in biases if bias is not None and bias.shape == (classes,)]
@@ -51,26 +67,24 @@ def lean_to_background(network: nn.Module, classes: int, logit: float, regions: 
                 bias.zero_()[0] = logit
 
 
-def seed_weights(settings: Settings) -> None:
-    """Seed the network that is built next. With ``weights_seed``, build it now, each layer from a stream of its own.
+def build_seeded(settings: Settings, build: Callable[[], nn.Module]) -> nn.Module:
+    """The network from ``seed``. With ``weights_seed``, each layer is drawn from a stream of its own.
 
     A layer's stream follows from its kind, its shape and how many like it came before. So two networks with one seed
     start the layers that they share from the same weights, whatever lies between those.
     """
     torch.manual_seed(settings.seed)
     if settings.weights_seed is None:
-        return
+        return build()
     counts = Counter[str]()
 
     def reseed(layer: nn.Module, name: str, new: Tensor) -> None:
-        kind = digest(type(layer).__name__, name, [one.shape for one in (*layer.parameters(recurse=False), new)])
+        kind = digest(type(layer).__name__, name, [weight.shape for weight in (*layer.parameters(recurse=False), new)])
         counts[kind] += 1
         torch.manual_seed(int(digest(settings.seed, settings.weights_seed, kind, counts[kind])[:15], 16))
 
-    for name in {"plan", "architecture"} & settings.config.written.keys():  # these build networks to count them
-        settings.config.get(name)
     with register_module_parameter_registration_hook(reseed):
-        settings.config.get("network_def")
+        return build()
 
 
 def ablated(network: nn.Module, ablate: bool | list[str] | None, plan: Plan) -> nn.Module:
@@ -97,10 +111,10 @@ def lineage_of(record: Record) -> dict[str, Any]:
     return lineage(record.identity.get("encoder", record.variant), record.identity)
 
 
-def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant: str) -> None:
-    """Load ``settings.pretrained``: a trained bundle, a self-supervised one, or a file with Swin UNETR's encoder."""
-    source: Path = settings.pretrained
-    if source.is_file():
+def load_pretrained(network: nn.Module, source: Path, recipe: Recipe) -> None:
+    """Load a trained bundle, a self-supervised one, or a file with Swin UNETR's encoder."""
+    settings, plan, old = recipe.settings, recipe.plan, recipe.request.pretrained
+    if not old:
         weights = read_swin_encoder(source, network)
         channels = [""] * weights["swinViT.patch_embed.proj.weight"].shape[1]
         then = replace(plan, channels=channels)
@@ -108,15 +122,21 @@ def load_pretrained(network: nn.Module, settings: Settings, plan: Plan, variant:
         if any(plan.intensity) and settings.normalise != "unit":
             say("note: the published encoder knows CT as values from 0 to 1. Pass --normalise unit, or a --task.")
     else:
-        old, config = read_record(source), settings.config.written
-        _require_kin(source, lineage_of(old), lineage(variant, config), config["variant"] == PRETRAINER)
+        tree = recipe.config.tree
+        _require_kin(
+            source, lineage_of(old), lineage(settings.encoder or tree["variant"], tree), bool(settings.encoder)
+        )
         weights, then = load_tensors(source / WEIGHTS), Plan(**old.plan)
         if not old.knows_its_scans:
             say(f"note: {source}: {UNKNOWN_SCANS}")
+        if old.self_supervised and recipe.request.undecided:
+            _require_planned_network(source, old, recipe.architecture)
         if old.self_supervised or old.variant in NETWORKS:
-            _require_heads(source, old, settings)
+            _require_heads(source, old, recipe.architecture)
         if old.self_supervised:  # the tasks' heads stay behind
-            encoder = {key.removeprefix("encoder."): one for key, one in weights.items() if key.startswith("encoder.")}
+            encoder = {
+                key.removeprefix("encoder."): tensor for key, tensor in weights.items() if key.startswith("encoder.")
+            }
             weights = rescale_stem(network, encoder, then, plan)
             _warn_of_other_scans(source, then, plan)
         elif (task := old.identity.get("task")) and not settings.task:
@@ -134,14 +154,29 @@ def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any], 
         remedy = f"Pass --encoder {old}" if pretraining else f"Train {old} from it"
         raise VoxmixError(f"{source}: is the variant {old}, not {now['variant']}. {remedy}.")
     for name in MIXING:
-        if not same_config(then.get(name), now.get(name)):
+        if checksum(then.get(name)) != checksum(now.get(name)):
             raise VoxmixError(f"{source}: was trained with {name} {then.get(name)}. Give this run the same {name}.")
 
 
-def _require_heads(source: Path, old: Record, settings: Settings) -> None:
+def _require_planned_network(source: Path, old: Record, planned: Mapping[str, Any]) -> None:
+    """Under ``auto`` the network is that of a run from random weights, so the encoder must be that network's."""
+    then = {name: DEFAULTS[name] for name in ("layout", "kernels")} | old.architecture
+    shaping = [name for name in planned if name not in ("drop_path", "window", "strides", "token_size")]
+    if other := [name for name in shaping if then.get(name) != planned[name]]:
+        wanted = {name: planned[name] for name in (*other, "strides") if name in planned}
+        flags = " ".join(f"--{name} '{value}'".replace(", ", ",") for name, value in wanted.items())
+        raise VoxmixError(
+            f"{source}: is not the encoder of the network that auto builds for these data. It differs in {some(other)}, "
+            f"so a gain would not be the pretraining's. Pretrain with --preset auto {flags}, or fine-tune with "
+            f"--preset {old.preset if old.preset != 'auto' else 'cpu'}, which takes the encoder's own network."
+        )
+
+
+def _require_heads(source: Path, old: Record, architecture: Mapping[str, Any]) -> None:
     """Without a bias table, another number of heads changes no weight's shape."""
-    if settings.heads not in (None, heads := old.architecture.get("heads")):
-        raise VoxmixError(f"{source}: was trained with heads {heads}, not {settings.heads}. Leave heads out.")
+    then, now = old.architecture.get("heads"), architecture.get("heads")
+    if then != now:
+        raise VoxmixError(f"{source}: was trained with heads {then}, not {now}. Leave heads out.")
 
 
 def _warn_of_other_scans(source: Path, then: Plan, now: Plan) -> None:

@@ -142,7 +142,7 @@ class DeepSupervision(nn.Module):
         logits = heads(outputs)
         weights = [*self.weights, *(self.weights[-1] / 2**extra for extra in range(1, len(logits)))]
         pairs = zip(weights, logits, strict=False)
-        return torch.stack([weight * _apply(self.loss, one, _shrink(target, one)) for weight, one in pairs]).sum(0)
+        return torch.stack([weight * _apply(self.loss, head, _shrink(target, head)) for weight, head in pairs]).sum(0)
 
 
 def for_any_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -190,7 +190,7 @@ def _apply(loss: Callable[..., Tensor], outputs: Any, target: Target) -> Tensor:
 def _fold(logits: Tensor, target: PartialLabels) -> Tensor:
     label, contoured = split_target(_shrink(target, logits), logits)
     if logits.shape[:2] != contoured.shape:
-        raise VoxmixError("this loss cannot leave out what nobody drew of a region. Use RegionDiceCrossEntropy.")
+        raise VoxmixError("this loss cannot leave out what nobody drew of a region. Use DiceCrossEntropy.")
     drawn = contoured[:, 1:, None, None, None]
     background = torch.cat([logits[:, :1], logits[:, 1:].masked_fill(drawn, _NEVER)], 1).logsumexp(1, keepdim=True)
     ignored = label == IGNORED

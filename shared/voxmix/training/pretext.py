@@ -17,9 +17,6 @@ from ..transforms.patches import PatchDataset, PatchLoader
 from ..util import ranks
 from ..util.console import progress
 
-#: What the transforms below leave for a batch.
-VIEW_KEYS = ("image", "original", "turns", "cut")
-
 
 class CropInsided(Randomizable, Transform):
     """Replace ``image`` by a crop round a random voxel of its foreground, moved so as to lie inside the scan.
@@ -84,6 +81,10 @@ class CutOutd(Randomizable, Transform):
                     lacking -= box.size - np.count_nonzero(box)
                     box[...] = True
         return cut
+
+
+#: What the transforms above leave for a batch.
+VIEW_KEYS = ("image", "original", "turns", "cut")
 
 
 class Truth(NamedTuple):
@@ -151,7 +152,7 @@ class PretextMonitor:
     @torch.no_grad()
     def measure(self, device: torch.device, batches: int) -> dict[str, float]:
         self.network.eval()
-        found = defaultdict(list)
+        batch_values = defaultdict(list)
         for _, batch in zip(progress(range(batches), "held-out", leave=False), PatchLoader(self.dataset), strict=False):
             image, truth = prepare_views(batch, device)
             answers, cut = self.network.answers(image), truth.cut.expand_as(image)
@@ -164,8 +165,11 @@ class PretextMonitor:
                 "mean_fill_error": (visible - truth.original)[cut].abs().mean(),
             }
             for name, value in measures.items():
-                found[name].append(value)
-        return {name: ranks.total(torch.stack(values).mean()).item() / ranks.count() for name, values in found.items()}
+                batch_values[name].append(value)
+        return {
+            name: ranks.total(torch.stack(values).mean()).item() / ranks.count()
+            for name, values in batch_values.items()
+        }
 
 
 @torch.no_grad()

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..bundle.catalog import WEIGHTS
+from ..bundle.fingerprint import KEPT, in_code, in_request, run_identity
+from ..bundle.record import RECORD, read_record
 from ..dataset.case_folders import find_kits
 from ..dataset.split import SPLITS
 from ..errors import VoxmixError, some
-from ..store.fingerprint import KEPT, in_code, in_request, while_training
-from ..store.record import RECORD, read_record
+from ..migrate.runs import earlier_plans, migrate_fingerprint
+from ..planning.recipe import Recipe
 from ..util import ranks
 from ..util.files import PARTIAL, check_writable, child
 from .checkpoint import BEST, LAST, read_checkpoint
@@ -58,11 +61,11 @@ def check_target(folder: Path, source: Path, overwrite: bool, keeps_split: bool 
         raise VoxmixError(f"{folder}: is a data set. Give a new folder for the run.")
     is_run = any((folder / name).is_file() for name in (_MARK, RECORD, Path(CHECKPOINTS, LAST)))
     if not (overwrite or is_run or folder.resolve() == source.resolve()):
-        own = ("configs", "models", "LICENSE", "docs/README.md", f"{CHECKPOINTS}/{BEST}", f"{LOGS}/{_EVENTS}")
-        for name in own if keeps_split else (*own, SPLITS):
-            if found := next(folder.glob(name), None):
+        replaced = ("configs", "models", "LICENSE", "docs/README.md", f"{CHECKPOINTS}/{BEST}", f"{LOGS}/{_EVENTS}")
+        for name in replaced if keeps_split else (*replaced, SPLITS):
+            if file := next(folder.glob(name), None):
                 raise VoxmixError(
-                    f"{folder}: has a {found.name} of its own, which training would replace. Choose a new folder."
+                    f"{folder}: has a {file.name} of its own, which training would replace. Choose a new folder."
                 )
 
 
@@ -74,45 +77,59 @@ def require_no_single_run(folder: Path, overwrite: bool) -> None:
         raise VoxmixError(f"{folder}: holds the run of a single fold. Choose another folder, or pass --overwrite True.")
 
 
-def is_finished(folder: Path, identity: Mapping[str, Any], overwrite: bool, keep_old: bool = False) -> bool:
-    """Whether this very run is complete. Another complete run is an error, unless it is to be overwritten."""
-    if overwrite or (folder / CHECKPOINTS / LAST).is_file() or not (folder / WEIGHTS).is_file():
-        return False
-    record = read_record(folder)
-    before = record.identity | ({"keep": record.data["kept"]} if "keep" in identity else {})
-    _require_same(f"{folder}: holds a finished run", before, identity, keep_old, "Choose another folder")
-    return True
+class RunFolder:
+    """The ``output_dir`` of a recipe. Another run in it is an error, unless it is to be overwritten."""
 
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.path, self.overwrite = recipe, recipe.settings.output_dir, recipe.settings.overwrite
+        self._checkpoint = self.path / CHECKPOINTS / LAST
 
-def resumable(
-    folder: Path, identity: Mapping[str, Any], overwrite: bool, keep_old: bool = False
-) -> dict[str, Any] | None:
-    """The checkpoint of this very run. Another run's is an error, unless it is to be overwritten.
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        recipe = self.recipe
+        data = recipe.dataset.cases, recipe.surveys
+        return run_identity(recipe.config, recipe.settings, recipe.architecture, recipe.plan, *data)
 
-    Its identity lists, under ``KEPT``, the changes of code and config that the run has been carried across.
-    """
-    path = folder / CHECKPOINTS / LAST
-    try:
-        if state := read_checkpoint(path) if path.is_file() else None:
-            before, now = while_training(state["identity"]), while_training(identity)
-            remedy = "Repeat its settings, choose another folder"
-            kept = _require_same(f"{folder}: holds an unfinished run", before, now, keep_old, remedy)
-            state["identity"][KEPT] = list(dict.fromkeys([*before.get(KEPT, ()), *kept]))
-    except VoxmixError:
-        if not overwrite:
-            raise
-        state = None
-    if state is None:
-        for stale in (path, folder / CHECKPOINTS / BEST, *(folder / LOGS).glob(_EVENTS)):
-            stale.unlink(missing_ok=True)
-    return state
+    @property
+    def holds_run(self) -> bool:
+        """Whether it holds a run, finished or not, that is not to be overwritten."""
+        return not self.overwrite and (self._checkpoint.is_file() or (self.path / WEIGHTS).is_file())
 
+    def is_finished(self) -> bool:
+        """Whether this very run is complete."""
+        if not self.holds_run or self._checkpoint.is_file():
+            return False
+        record = read_record(self.path)
+        self._compare("a finished run", record.identity | {"keep": record.data["kept"]}, "Choose another folder")
+        return True
 
-def _require_same(
-    what: str, before: Mapping[str, Any], now: Mapping[str, Any], keep_old: bool, remedy: str
-) -> list[str]:
-    asked, code = in_request(before, now), in_code(before, now)
-    if asked or (code and not keep_old):
-        keep = "" if asked else " If that changes no number, --keep_old keeps the run."
-        raise VoxmixError(f"{what} that differs in {some(asked + code, 12)}. {remedy}, or pass --overwrite True.{keep}")
-    return code
+    def resumable(self) -> dict[str, Any] | None:
+        """The checkpoint of this very run.
+
+        Its identity lists, under ``KEPT``, the changes of code and config that the run has been carried across.
+        """
+        try:
+            if state := read_checkpoint(self._checkpoint) if self._checkpoint.is_file() else None:
+                before = state["identity"] | {"keep": self.identity["keep"]}  # which acts only at the end
+                kept = self._compare("an unfinished run", before, "Repeat its settings, choose another folder")
+                state["identity"][KEPT] = list(dict.fromkeys([*before.get(KEPT, ()), *kept]))
+        except VoxmixError:
+            if not self.overwrite:
+                raise
+            state = None
+        if state is None:
+            for stale in (self._checkpoint, self.path / CHECKPOINTS / BEST, *(self.path / LOGS).glob(_EVENTS)):
+                stale.unlink(missing_ok=True)
+        return state
+
+    def _compare(self, what: str, before: Mapping[str, Any], remedy: str) -> list[str]:
+        """Refuse another run. Returns the changes of code and config that ``keep_old`` lets pass."""
+        before = migrate_fingerprint(before, self.identity, earlier_plans(self.recipe.plan, self.recipe.surveys))
+        asked, code = in_request(before, self.identity), in_code(before, self.identity)
+        if asked or (code and not self.recipe.settings.keep_old):
+            keep = "" if asked else " If that changes no number, --keep_old keeps the run."
+            raise VoxmixError(
+                f"{self.path}: holds {what} that differs in {some(asked + code, 12)}. "
+                f"{remedy}, or pass --overwrite True.{keep}"
+            )
+        return code

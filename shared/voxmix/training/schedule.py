@@ -1,8 +1,4 @@
-"""How far a run has come, in steps or in time, and the learning rate that follows from it.
-
-They cannot be top-level ids that the list refers to, because MONAI's checks want each entry of ``train#handlers``
-to be a component.
-"""
+"""How far a run has come, in steps or in time, and the learning rate that follows from it."""
 
 import inspect
 import math
@@ -32,9 +28,13 @@ def handlers_of(engine: Engine, kind: Any) -> list[Any]:
 
 
 def attached(engine: Engine, name: str) -> Any:
+    """One of our handlers. Each leaves itself on the engine's state, where the others find it.
+
+    They cannot be ids that the list refers to, because MONAI's checks want each of ``train#handlers`` to be a component.
+    """
     if not hasattr(engine.state, name):
         raise VoxmixError(
-            f"train#handlers lacks voxmix.train.{name.capitalize()}, or has it too late. "
+            f"train#handlers lacks voxmix.parts.{name.capitalize()}, or has it too late. "
             "Keep the list as it is and add yours with '+train#handlers'."
         )
     return getattr(engine.state, name)
@@ -58,9 +58,9 @@ class Budget:
         self._start = time.monotonic()
         main = sys.modules["__main__"]
         if Budget._first and (getattr(main.__spec__, "name", None) in _COMMANDS or sys.argv[0].endswith("voxmix")):
-            # Importing torch and MONAI came before any of our code, and kept one core busy throughout.
+            # Importing torch and MONAI came before any of our code, and kept handler core busy throughout.
             self._start -= min(time.thread_time(), 30)
-        Budget._first = False  # a later one is a fold's, which has its time to itself
+        Budget._first = False  # a later handler is a fold's, which has its time to itself
 
     def spent(self) -> float:
         return self.spent_before + time.monotonic() - self._start
@@ -82,7 +82,7 @@ class Schedule:
 
     The rate is ``base × (1 − progress) ** power``, or half a ``cosine``, with a linear warm-up over the first
     ``warmup`` of the run. Each step also reseeds torch from its number, so a resumed run draws what an undisturbed
-    one would. Where a stock scheduler or another handler sets the rate, this leaves it alone.
+    handler would. Where a stock scheduler or another handler sets the rate, this leaves it alone.
 
     Attributes:
         progress: the share of the run that is done, the same on all ranks.
@@ -116,16 +116,18 @@ class Schedule:
     @property
     def stock(self) -> list[Any]:
         """MONAI's and Ignite's schedulers on the engines."""
-        return [one for engine in self.engines for one in handlers_of(engine, LrScheduleHandler | ParamScheduler)]
+        return [
+            handler for engine in self.engines for handler in handlers_of(engine, LrScheduleHandler | ParamScheduler)
+        ]
 
     @property
     def sets_rate(self) -> bool:
         return not (self._handed_over or self.stock)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"progress": self.progress, "by_time": self._by_time, "spent": self.budget.spent()}
-        stock = [_plain(getattr(one, "lr_scheduler", one).state_dict()) for one in self.stock]
-        return own | {"handed_over": self._handed_over, "stock": stock}
+        ours = {"progress": self.progress, "by_time": self._by_time, "spent": self.budget.spent()}
+        stock = [_plain(getattr(handler, "lr_scheduler", handler).state_dict()) for handler in self.stock]
+        return ours | {"handed_over": self._handed_over, "stock": stock}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.progress, self._by_time, self.budget.spent_before = state["progress"], state["by_time"], state["spent"]

@@ -1,7 +1,4 @@
-"""The parts of a training step: the forward pass, clipping the gradients, and the optimiser.
-
-torch's own takes neither convolutions nor the parameters that are left to AdamW, and is slow on a CPU without bfloat16.
-"""
+"""The parts of a training step: the forward pass, clipping the gradients, and the optimiser."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,9 +31,11 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Each weight matrix moves along its orthogonalised momentum, and so equally far in all its directions.
+    """Muon (Jordan et al., 2024), at the step size of Liu et al. (arXiv:2502.16982), so that AdamW's rates carry over.
 
-    The other parameters follow AdamW. It takes the arguments of AdamW or of SGD, so that it can stand in for either.
+    Each weight matrix moves along its orthogonalised momentum, and so equally far in all its directions. The other
+    parameters follow AdamW. It takes the arguments of AdamW or of SGD, so that it can stand in for either. torch's own
+    takes neither convolutions nor the parameters that are left to AdamW, and is slow on a CPU without bfloat16.
     """
 
     def __init__(
@@ -73,6 +72,17 @@ class Muon(torch.optim.AdamW):
         weight.add_(direction.reshape(weight.shape), alpha=-group["lr"] * _SIZE * max(direction.shape) ** 0.5)
 
 
+def make_optimizer(kind: str, params: Iterable[Any], muon: bool = False, **arguments: Any) -> torch.optim.Optimizer:
+    """``torch.optim.<kind>`` with these arguments, or :class:`Muon` in its place."""
+    if kind not in ("AdamW", "SGD"):
+        raise VoxmixError(
+            f"optimizer#kind is {kind!r}. Write AdamW or SGD, or give another optimiser its own _target_."
+        )
+    if "betas" in arguments:
+        arguments["betas"] = tuple(arguments["betas"])
+    return (Muon if muon else getattr(torch.optim, kind))(params, **arguments)
+
+
 class ClipGradients:
     """Clip the gradients' global L2 norm, and stop the run if it or the loss is not finite.
 
@@ -103,7 +113,7 @@ class ClipGradients:
             self._bad_losses = {old: cases for old, cases in self._bad_losses.items() if old > step - 1000} | batch
         if len(self._bad_losses) >= (3 if amp else 1) or len(self._bad_norms) >= (self.patience if amp else 1):
             suspects = self._bad_losses if bad_loss else self._bad_norms
-            cases = sorted({case for own in ranks.gather(suspects) for names in own.values() for case in names})
+            cases = sorted({case for of_rank in ranks.gather(suspects) for names in of_rank.values() for case in names})
             raise VoxmixError(
                 f"the loss or its gradient is not finite at step {engine.state.iteration}, on the cases "
                 f"{some(cases, 8)}. No weights were saved from it. Look at those cases, or lower --learning_rate."

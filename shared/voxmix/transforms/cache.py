@@ -4,13 +4,13 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
+from .. import NUMERICS
 from ..dataset.cases import Case
 from ..dataset.survey import Surveyor
 from ..errors import VoxmixError, some
@@ -20,9 +20,9 @@ from ..util.files import atomic, digest
 from .plan import Plan
 from .prepare import IGNORED, label_classes, prepare_image, prepare_label
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 POSITIONS_PER_CLASS = 2000
-_PARTS = ("image", "label", "positions")
+_PARTS = ("image", "label", "positions", "pieces")
 
 
 def default_cache_dir() -> Path:
@@ -46,7 +46,8 @@ class Entry:
         """Map the arrays into memory; only the pages that are touched get read.
 
         ``image`` is float16 (channels, d, h, w) and ``label`` holds class numbers (d, h, w), or ``IGNORED``.
-        ``positions`` has rows of (class, d, h, w) for a sample of each organ's voxels.
+        ``positions`` has rows of (class, d, h, w) for a sample of each organ's voxels, and ``pieces`` says
+        which pieces of the organs have survived the resampling.
         """
         try:
             return {part: np.load(self.path(part), mmap_mode="r") for part in _PARTS}
@@ -59,10 +60,9 @@ class Cache:
 
     def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
         self.plan, self.surveyor = plan, surveyor
-        nonzero = ["nonzero"] * plan.nonzero + ["own slices"] * plan.own_slices + [str(plan.nnunet)] * bool(plan.nnunet)
-        self.folder = folder / digest(
-            CACHE_FORMAT, plan.axes, plan.spacing, plan.intensity, plan.label_values, *nonzero, *plan.scaling
-        )
+        # Not the whole plan, so that runs with other patches share the prepared cases.
+        preparing = ("axes", "spacing", "intensity", "label_values", "nonzero", "own_slices", "nnunet", "scaling")
+        self.folder = folder / digest(CACHE_FORMAT, NUMERICS, [getattr(plan, name) or None for name in preparing])
 
     def entry(self, case: Case) -> Entry:
         return Entry(self.folder / self.surveyor(case).files_hash)
@@ -93,28 +93,20 @@ class Cache:
 
     def losses(self, cases: Sequence[Case]) -> str:
         """A sentence on the pieces of organs that the plan's voxels erase from the prepared cases, if there are any."""
-        by_case, plan = [self._pieces(case) for case in cases], self.plan
+        by_case, plan = [self.entry(case).open()["pieces"] for case in cases], self.plan
         pieces, lost = np.concatenate(by_case), []
         for index, name in enumerate(plan.label_names, start=1):
-            own = pieces[pieces[:, 0] == index]
-            if (ml := own[own[:, 2] == 0, 1]).size:
-                lost.append(f"{len(ml)} of {len(own)} pieces of {name} ({ml.sum():.3g} ml)")
+            of_organ = pieces[pieces[:, 0] == index]
+            if (ml := of_organ[of_organ[:, 2] == 0, 1]).size:
+                lost.append(f"{len(ml)} of {len(of_organ)} pieces of {name} ({ml.sum():.3g} ml)")
         if not lost:
             return ""
-        hit = [self.surveyor(case).spacing for case, own in zip(cases, by_case, strict=True) if not own[:, 2].all()]
+        hit = [self.surveyor(case).spacing for case, rows in zip(cases, by_case, strict=True) if not rows[:, 2].all()]
         finer = np.minimum(plan.spacing, plan.ordered(np.min(hit, axis=0)))
         return (
             f"Voxels of {'×'.join(f'{side:.3g}' for side in plan.spacing)} mm erase {some(lost, 20)} from the training "
             f"labels. A finer --spacing keeps them, such as {','.join(f'{side:.3g}' for side in finer)}."
         )
-
-    def _pieces(self, case: Case) -> np.ndarray:
-        with suppress(OSError, ValueError, EOFError):
-            return np.load(self.entry(case).path("pieces"))
-        pieces = self._prepare(case)["pieces"]  # an earlier release wrote this entry
-        with suppress(VoxmixError):
-            self._save(case, "pieces", pieces)
-        return pieces
 
     def _prepare(self, case: Case) -> dict[str, np.ndarray]:
         self.surveyor.tick()

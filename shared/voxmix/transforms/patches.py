@@ -99,7 +99,7 @@ class PatchDataset(Dataset):
     @property
     def patches_per_step(self) -> int:
         croppers = (getattr(step, "cropper", step) for step in self.steps)
-        return self.batch_size * math.prod(getattr(one, "num_samples", 1) for one in croppers)
+        return self.batch_size * math.prod(getattr(cropper, "num_samples", 1) for cropper in croppers)
 
     def _on_an_organ(self, number: int, random: np.random.RandomState) -> bool:
         share, size = self.foreground_share, self.batch_size
@@ -117,7 +117,9 @@ def _as_monai_expects(case: Mapping[str, np.ndarray], patch_size: Sequence[int])
 
 
 def _collate(samples: Sequence[Any]) -> dict[str, Any]:
-    return default_collate([one for some in samples for one in (some if isinstance(some, list) else [some])])
+    return default_collate(
+        [patch for sample in samples for patch in (sample if isinstance(sample, list) else [sample])]
+    )
 
 
 class _Blocks(Dataset):
@@ -133,7 +135,7 @@ class _Blocks(Dataset):
         for step in self.before:
             item = apply_transform(step, item)
         items = item if isinstance(item, list) else [item]
-        return [(on_device.draw(self.sampler, self.after, one), about) for one in items]
+        return [(on_device.draw(self.sampler, self.after, sample), about) for sample in items]
 
 
 def _collate_blocks(samples: Sequence[Any]) -> dict[str, Any]:

@@ -1,18 +1,17 @@
-"""The plan: how scans become the network's input. It is made from the training cases alone."""
+"""The preprocessing plan: how scans become the network's input."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..dataset.description import Regions, scaling_of
-from ..dataset.survey import AXES, Survey, sided_axes
+from ..dataset.description import Regions
+from ..dataset.survey import AXES
 from ..image.volume import axis_indices
-from ..util.names import plain
 
-_LATER = ("own_slices", "nonzero", "regions", "scaling", "region_order", "nnunet", "logits", "clean_up")
+#: Fields that most plans do not use.
+_OPTIONAL = ("own_slices", "nonzero", "regions", "scaling", "region_order", "nnunet", "logits", "clean_up")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +83,8 @@ class Plan:
     def region_classes(self) -> list[list[int]]:
         """Each region's class numbers. Those of ``region_order`` come first, so that they win a tie."""
         return [
-            self.classes(sorted(own, key=lambda one: one not in self.region_order)) for own in self.regions.values()
+            self.classes(sorted(values, key=lambda value: value not in self.region_order))
+            for values in self.regions.values()
         ]
 
     @property
@@ -113,122 +113,6 @@ class Plan:
         return replace(self, axes=axes, spacing=spacing, patch_size=patch_size)
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the unused fields that voxmix 0.2 lacked, so that its runs are known by the same hashes."""
-        used = {name: value for name, value in asdict(self).items() if value or name not in _LATER}
+        """As configs and records hold it: without the optional fields that it does not use."""
+        used = {name: value for name, value in asdict(self).items() if value or name not in _OPTIONAL}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
-
-
-def make_plan(
-    surveys: Sequence[Survey],
-    labels: Mapping[int, str],
-    channels: Sequence[str] = (),
-    *,
-    spacing: Sequence[float] | None = None,
-    patch_size: Sequence[int] | None = None,
-    patch_voxels: int = 64 * 128 * 128,
-    mirror_axes: Sequence[str] = tuple(AXES),
-    ct_window: Sequence[float] | None = None,
-    normalise: str = "standard",
-    multiple: Sequence[int] | None = None,
-) -> Plan:
-    """Plan for the surveyed cases. ``channels`` are guessed if empty: CT is what contains air.
-
-    Without ``patch_size``, a patch of at most ``patch_voxels`` is fitted to the organs and, unless ``spacing`` is
-    given, the spacing is made coarser until that patch shows enough of them. CT is clipped to ``ct_window``, or else
-    to the range of the organs. ``normalise`` may be ``unit``, which maps that window to 0..1, or ``nonzero``.
-    A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
-    """
-    native, order = target_spacing(surveys), axis_order(surveys)
-    target = native[order] if spacing is None else np.array(spacing, dtype=float)
-    if patch_size is None:
-        size_mm, extent_mm = (one[order] for one in usual_sizes(surveys))
-        if spacing is None:
-            target = coarsen(target, extent_mm, patch_voxels)
-        # A patch larger than the box round the organs costs steps and adds only background.
-        voxels = min(patch_voxels, max(math.prod(extent_mm / target), patch_voxels * 0.4))
-        if multiple and multiple[0] == 1:
-            patch_size = [1, *fit_patch((size_mm / target)[1:], (extent_mm / target)[1:], voxels / 12, multiple[1])]
-        else:
-            fitted = fit_patch(size_mm / target, extent_mm / target, voxels)
-            steps = zip(fitted, multiple or (1, 1, 1), strict=True)
-            patch_size = [max(round(side / step), 1) * step for side, step in steps]
-
-    channels = channel_names(surveys, channels)
-    sided = sided_axes(labels, surveys)
-    windows = [_ct_window(surveys, at, ct_window) if plain(name) == "ct" else {} for at, name in enumerate(channels)]
-    if normalise == "unit":
-        windows = [one and one | {"mean": one["low"], "std": one["high"] - one["low"]} for one in windows]
-    scaling = list(map(scaling_of, channels))
-    return Plan(
-        label_values=list(labels),
-        label_names=list(labels.values()),
-        channels=list(channels),
-        intensity=windows,
-        axes="".join("SAR"[axis] for axis in order),
-        spacing=[float(f"{side:.5g}") for side in target],
-        patch_size=list(patch_size),
-        mirror_axes=[axis for axis in mirror_axes if axis not in sided],
-        single_piece=[value for value in labels if _single_piece(surveys, value)],
-        nonzero=normalise == "nonzero",
-        scaling=scaling if any(scaling) else (),
-    )
-
-
-def channel_names(surveys: Sequence[Survey], declared: Sequence[str]) -> Sequence[str]:
-    return declared or ["CT" if share > 0.5 else "MR" for share in np.mean([one.has_air for one in surveys], axis=0)]
-
-
-def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
-    """nnU-Net's rule: the median, but the 10th percentile along an axis that is much coarser and shorter."""
-    spacings = np.array([one.spacing for one in surveys])
-    spacing, shape = np.median(spacings, axis=0), np.median([one.shape for one in surveys], axis=0)
-    coarse = int(spacing.argmax())
-    if spacing[coarse] > 3 * np.delete(spacing, coarse).max() and 3 * shape[coarse] < np.delete(shape, coarse).min():
-        spacing[coarse] = np.percentile(spacings[:, coarse], 10)
-    return spacing
-
-
-def axis_order(surveys: Sequence[Survey]) -> list[int]:
-    """The plan's axes as indices into S, A and R. An axis that is clearly coarser than S comes first."""
-    native = target_spacing(surveys)
-    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
-    return [first, *(axis for axis in range(3) if axis != first)]
-
-
-def usual_sizes(surveys: Sequence[Survey]) -> tuple[np.ndarray, np.ndarray]:
-    """The median scan, and the median box round all organs, in mm."""
-    size_mm = np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0)
-    return size_mm, np.median([one.extent for one in surveys if one.organs] or [size_mm.tolist()], axis=0)
-
-
-def coarsen(spacing: np.ndarray, extent_mm: np.ndarray, patch_voxels: int) -> np.ndarray:
-    """Raise the finest sides of ``spacing`` until the box round all organs is no more than three patches' worth."""
-    floor = spacing.min()
-    while np.prod(extent_mm / np.maximum(spacing, floor)) > 3 * patch_voxels:
-        floor *= 1.05
-    return np.maximum(spacing, floor)
-
-
-def fit_patch(size: np.ndarray, extent: np.ndarray, patch_voxels: float, step: int = 8) -> list[int]:
-    """From the median scan, shorten whichever side most exceeds the organs until the patch is small enough."""
-    patch = np.maximum(np.ceil(size / step).astype(int) * step, 2 * step)
-    while math.prod(patch.tolist()) > patch_voxels and patch.max() > 2 * step:
-        patch[np.where(patch > 2 * step, patch / np.sqrt(extent), 0).argmax()] -= step
-    return patch.tolist()
-
-
-def _ct_window(surveys: Sequence[Survey], channel: int, given: Sequence[float] | None) -> dict[str, float]:
-    sample = np.concatenate([one.sample[channel] for one in surveys], dtype=np.float64)
-    low, high = given or np.percentile(sample, [0.5, 99.5])
-    if low == high:  # organs of one flat value: clipping to it would blank the scan
-        return {}
-    mean, std = ((low + high) / 2, (high - low) / 4) if given else (sample.mean(), sample.std())
-    statistics = {"low": low, "high": high, "mean": mean, "std": std}
-    return {name: float(f"{value:.6g}") for name, value in statistics.items()}
-
-
-def _single_piece(surveys: Sequence[Survey], value: int) -> bool:
-    if any(one.ignored for one in surveys):  # another piece may lie where nobody looked
-        return False
-    organs = [organ for one in surveys for organ in one.organs if organ.value == value]
-    return bool(organs) and bool(np.mean([one.pieces == 1 and one.largest_piece >= 0.95 for one in organs]) >= 0.95)

@@ -25,7 +25,7 @@ def cores() -> int:
     return max(int(os.environ.get("VOXMIX_CORES", allowed)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
-def join() -> torch.device:
+def join_ranks() -> torch.device:
     """Join the other ranks if ``torchrun`` started this process, and return this rank's device."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -37,7 +37,7 @@ def join() -> torch.device:
     return device
 
 
-def leave() -> None:
+def leave_ranks() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 

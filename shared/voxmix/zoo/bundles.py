@@ -1,13 +1,10 @@
-"""The files of an untrained bundle."""
+"""The files of the untrained bundles."""
 
-from typing import Any
-
-from ..bundle.config import config_text
-from ..store.metadata import pretraining_metadata, untrained_metadata
+from ..config.tree import Tree, config_text
 from . import pretraining_template, template
-from .networks import SEGMENTERS
+from .metadata import metadata
+from .networks import PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, SEGMENTERS, untrained_plan
 from .pages import PRETRAINING_PAGE, page
-from .variants import Variant
 
 # Ignite would log each error before raising it, and MONAI every argument, paths included.
 _LOGGING = """[loggers]
@@ -48,31 +45,23 @@ format=%(levelname)s %(name)s: %(message)s
 """
 
 
-def bundle_files(variant: Variant, licence: str) -> dict[str, str]:
-    """Each file's text, by its path in the bundle."""
-    configs = {
-        "metadata": untrained_metadata(variant),
-        "train": template.train(variant),
-        "inference": template.inference(variant),
-        "evaluate": template.evaluate(),
-        "multi_gpu_train": template.multi_gpu_train(),
-    }
-    return _files(configs, page(variant), licence)
+def shipped_configs(name: str) -> dict[str, Tree]:
+    """The configs of an untrained bundle, by the stems of their files."""
+    if name == PRETRAINER:
+        about = metadata(name, f"A bundle without weights for {PRETRAINER_ABOUT}.", PRETRAINER_PLAN)
+        return {"metadata": about, **pretraining_template.configs()}
+    variant = SEGMENTERS[name]
+    about = metadata(name, f"A 3D segmentation network without weights: {variant.change}.", untrained_plan(variant))
+    return {"metadata": about, **template.configs(variant)}
+
+
+def bundle_files(name: str, licence: str) -> dict[str, str]:
+    """The text of each file of an untrained bundle, by its path in the bundle."""
+    files = {f"configs/{stem}.json": config_text(tree) for stem, tree in shipped_configs(name).items()}
+    readme = PRETRAINING_PAGE if name == PRETRAINER else page(SEGMENTERS[name])
+    return files | {"configs/logging.conf": _LOGGING, "docs/README.md": readme, "LICENSE": licence}
 
 
 def shipped_files(licence: str) -> dict[str, dict[str, str]]:
     """The files of every bundle without weights, by its name."""
-    configs = {
-        "metadata": pretraining_metadata(),
-        "train": pretraining_template.train(),
-        "inference": pretraining_template.inference(),
-        "evaluate": pretraining_template.evaluate(),
-        "multi_gpu_train": template.multi_gpu_train(),
-    }
-    segmenters = {name: bundle_files(variant, licence) for name, variant in SEGMENTERS.items()}
-    return segmenters | {pretraining_template.NAME: _files(configs, PRETRAINING_PAGE, licence)}
-
-
-def _files(configs: dict[str, Any], readme: str, licence: str) -> dict[str, str]:
-    files = {f"configs/{name}.json": config_text(config) for name, config in configs.items()}
-    return files | {"configs/logging.conf": _LOGGING, "docs/README.md": readme, "LICENSE": licence}
+    return {name: bundle_files(name, licence) for name in (*SEGMENTERS, PRETRAINER)}

@@ -1,10 +1,10 @@
 """The table of published networks: the Transformer ablation's eight, Tang et al.'s Swin UNETR and three baselines."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from ..bundle.table import ARCHITECTURE
-from .variants import PRESETS, SHORT_RUN, VARIANTS, Variant
+from ..config.settings import ARCHITECTURE
+from .variants import CPU, THESIS, VARIANTS, Variant
 
 ROY = "S. Roy et al., Transformer Utilization in Medical Image Segmentation Networks, arXiv:2304.04225"
 TANG = (
@@ -19,11 +19,10 @@ MEDNEXT = (
 )
 MYRONENKO = "A. Myronenko, 3D MRI Brain Tumor Segmentation Using Autoencoder Regularization, arXiv:1810.11654"
 
-_KITS = ["kidney", "tumour", "cyst"]
-_BTCV = [
+_BTCV = (
     *("spleen", "right_kidney", "left_kidney", "gallbladder", "oesophagus", "liver", "stomach", "aorta"),
     *("inferior_vena_cava", "portal_and_splenic_veins", "pancreas", "right_adrenal", "left_adrenal"),
-]
+)
 #: Roy et al. train for nnU-Net's length with AdamW. The rate is ours.
 _RECIPE = {"max_epochs": 1000, "batch_size": 2, "learning_rate": 1e-4, "patch_size": [128, 128, 128]}
 _SLICES = {"patch_size": [1, 512, 512], "slices": 6}
@@ -31,7 +30,7 @@ _NARROW_VIT = {"embed_width": 96, "heads": 4, "depth": 4}
 _NARROW_SWIN = {"width": 12, "heads": 1, "window": 4}
 _SWIN = {"heads": 3, "depth": 2, "window": 7, "checkpointing": False}
 #: What ``swin_unetr`` does without a task: the plan's normalisation, and the augmentation for BTCV.
-_NO_TASK = {"normalise": "standard", "flip_prob": 0.1, "rotate_prob": 0.1, "scale_intensity_prob": 0.0}
+_NO_TASK = {"task": None, "normalise": "standard", "flip_prob": 0.1, "rotate_prob": 0.1, "scale_intensity_prob": 0.0}
 _NO_TASK |= {"shift_intensity_prob": 0.5, "affine_prob": 0.0}
 
 
@@ -54,41 +53,40 @@ class Network(Variant):
     mixer: str | None = None
     positional: bool = False
     weights: tuple[float, ...] = (1.0,)
-    organs: list[str] = field(default_factory=_KITS.copy)
+    organs: tuple[str, ...] = ("kidney", "tumour", "cyst")
     source: str = ROY
 
     @property
+    def family(self) -> str:
+        return "published"
+
+    @property
     def presets(self) -> dict[str, dict[str, Any]]:
-        own = {"ablate": False} | self.thesis
-        unused = {*ARCHITECTURE, "checkpointing"}
-        thesis, cpu, short = (
-            {key: one[key] for key in one if key not in unused} for one in (*PRESETS.values(), SHORT_RUN)
-        )
-        # The cpu preset keeps its own recipe, and takes only what it does not have from the full size.
-        cpu = own | cpu | self.cpu
-        return {"thesis": thesis | _RECIPE | own, "cpu": cpu, "auto": cpu | short | {"learning_rate": 2e-3} | self.auto}
+        lacking = {*ARCHITECTURE, "checkpointing"}
+        lacking |= {"beta2"} if self.family == "resenc" else set()  # it has SGD
+        usual = {name: value for name, value in THESIS.items() if name not in lacking}
+        thesis = usual | _RECIPE | {"ablate": False} | self.thesis
+        # The cpu preset keeps its own recipe, and takes only the rest from the full size.
+        return {"thesis": thesis, "cpu": thesis | {name: CPU.get(name, usual[name]) for name in usual} | self.cpu}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline(Network):
-    """A convolutional network with its own published recipe. It is built in 2D for a patch of one slice.
-
-    Attributes:
-        residual: whether it is nnU-Net's ResEnc, which has a planner of its own and takes a patch of any size.
-    """
+    """A convolutional network with its own published recipe. It is built in 2D for a patch of one slice."""
 
     multiple: tuple[int, int, int] = (16, 16, 16)
     removed: str = ""
     weights: tuple[float, ...] = (8 / 15, 4 / 15, 2 / 15, 1 / 15)
-    residual: bool = False
+
+    @property
+    def family(self) -> str:
+        return "resenc" if self.target == "ResEnc" else "baseline"
 
     @property
     def presets(self) -> dict[str, dict[str, Any]]:
-        unused = "beta2" if self.residual else None  # it has SGD
-        return {name: {key: one[key] for key in one if key != unused} for name, one in super().presets.items()}
+        return {name: values | {"normalise": "standard"} for name, values in super().presets.items()}
 
 
-_SHORT = {"learning_rate": SHORT_RUN["learning_rate"], "normalise": "standard"}
 _BY_SPACING = {"stages": "auto", "strides": "auto", "kernels": "auto"}
 _NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99}
 _AUTO3DSEG = {
@@ -194,11 +192,9 @@ _ROWS = (
         "nnU-Net's U-Net with a residual encoder, ResEnc M or L",
         target="ResEnc",
         multiple=(8, 8, 8),
-        residual=True,
         source=ISENSEE,
         thesis={"width": 32, "depth": 6, **_BY_SPACING, **_NNUNET_SGD, "batch_dice": False, "checkpointing": False},
         cpu={"width": 12, "depth": 1, "learning_rate": 5e-2},
-        auto=_SHORT,
     ),
     Baseline(
         "mednext",
@@ -208,7 +204,6 @@ _ROWS = (
         source=MEDNEXT,
         thesis={"width": 32, "depth": 8, "learning_rate": 1e-3, "spacing": [1, 1, 1], "checkpointing": True},
         cpu={"width": 8, "depth": 1, "checkpointing": False},
-        auto=_SHORT,
     ),
     Baseline(
         "segresnet",
@@ -218,7 +213,6 @@ _ROWS = (
         source=MYRONENKO,
         thesis={"width": 32, "depth": 4, **_AUTO3DSEG, "checkpointing": False},
         cpu={"width": 8, "depth": 1},
-        auto=_SHORT,
     ),
 )
 NETWORKS = {network.name: network for network in _ROWS}
@@ -228,26 +222,19 @@ SEGMENTERS: dict[str, Variant] = {**VARIANTS, **NETWORKS}
 #: The bundle that learns without labels.
 PRETRAINER = "swin_unetr_pretrain"
 PRETRAINER_ABOUT = "self-supervised pretraining of swin_unetr's encoder, or of any thesis variant's"
-#: What an untrained bundle's network is built for. The thesis's own spacing and intensities are unpublished.
-UNTRAINED_PLAN: dict[str, Any] = {
-    "label_values": [1, 2, 3, 4],
-    "label_names": ["prostate", "bladder", "rectum", "seminal_vesicles"],
-    "channels": ["CT"],
-    "intensity": [{}],
-    "axes": "SAR",
-    "spacing": [3.0, 1.0, 1.0],
-    "patch_size": [64, 128, 128],
-    "mirror_axes": [],
-    "single_piece": [],
-}
 
 
 def untrained_plan(variant: Variant) -> dict[str, Any]:
-    if not isinstance(variant, Network):
-        return UNTRAINED_PLAN
-    organs = {"label_values": list(range(1, len(variant.organs) + 1)), "label_names": variant.organs}
-    spacing = {"spacing": [1.0, 1.0, 1.0]} if isinstance(variant, Baseline) else {}
-    return UNTRAINED_PLAN | organs | spacing | {"patch_size": variant.presets["thesis"]["patch_size"]}
+    """What an untrained bundle's ``inference.json`` is built for. The thesis's own spacing is unpublished."""
+    return {
+        "label_values": list(range(1, len(variant.organs) + 1)),
+        "label_names": list(variant.organs),
+        "channels": ["CT"],
+        "intensity": [{}],
+        "axes": "SAR",
+        "spacing": [1.0, 1.0, 1.0] if isinstance(variant, Baseline) else [3.0, 1.0, 1.0],
+        "patch_size": variant.presets["thesis"]["patch_size"],
+    }
 
 
 PRETRAINER_PLAN = untrained_plan(NETWORKS["swin_unetr"]) | {"label_values": [1], "label_names": ["foreground"]}

@@ -1,6 +1,6 @@
 """The page of each untrained bundle, with its paper's scores."""
 
-from ..store.metadata import THESIS
+from .metadata import THESIS
 from .networks import TANG, Baseline, Network
 from .variants import Variant
 

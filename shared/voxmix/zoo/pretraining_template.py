@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from ..bundle.config import Config, plan_component
-from ..bundle.table import ARCHITECTURE, MIXING, RUN
-from ..training.pretext import VIEW_KEYS
+from ..config.settings import ARCHITECTURE, MIXING, RUN
+from ..config.trained import DATA_LISTS, plan_component
+from ..config.tree import Tree
 from . import template
 from .networks import NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN
-from .template import compose, from_settings, ours, refs
+from .template import ours, refs, stock
 
-NAME, ABOUT, UNTRAINED_PLAN = PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN
 _TUNED = NETWORKS["swin_unetr"]
-_PLAN = plan_component(UNTRAINED_PLAN)
-
 _PAPER: dict[str, Any] = {
     "encoder": "swin_unetr", "cutout": 0.3, "temperature": 0.5, "skips": False,
     "max_epochs": 180, "steps_per_epoch": 250, "batch_size": 4,
@@ -25,115 +22,75 @@ _CPU = {
     "skips": True, "max_epochs": 15, "steps_per_epoch": 100, "learning_rate": 2e-3, "beta2": 0.95, "warmup": 0.03,
     "patch_size": "auto", "patch_voxels": 32**3, "monitor_batches": 16, "num_workers": 0,
 }  # fmt: skip
-PRESETS = {"thesis": _PAPER, "cpu": _PAPER | _CPU}
+_FOR_LABELS = ("freeze_encoder", "repair", "tolerance_mm", "splits", "memory_gb", "dry_run")
 
 
-def _network(values: Config, **encoder: Any) -> Config:
-    built = ours("planning.encoders.build_encoder", name=values["encoder"], **encoder)
-    return ours("nets.pretext.PretextNetwork", encoder=built, in_channels=encoder["in_channels"], skips=values["skips"])
-
-
-def _views(data: str, transform: str, seed: Any) -> Config:
-    return ours(
-        "transforms.patches.PatchDataset",
-        data=data,
-        cache="@cache",
-        transform=transform,
-        **from_settings("batch_size"),
-        foreground_share=1,
-        seed=seed,
-        keys=list(VIEW_KEYS),
-    )
-
-
-def train() -> Config:
-    base = template.train(_TUNED)
-    for_labels = ("freeze_encoder", "repair", "tolerance_mm", "splits", "memory_gb", "dry_run")
-    run = [name for name in RUN if name not in for_labels]
-    clip, schedule, history, checkpoint, _ = base["train"]["handlers"]
-    prepare = ours("training.pretext.prepare_views", _mode_="callable")
+def configs() -> dict[str, Tree]:
+    architecture = {name: value for name, value in _TUNED.thesis.items() if name in ARCHITECTURE}
+    untrained = {"architecture": architecture, "in_channels": 1, "patch_size": "@plan#patch_size"}
+    network = _network("package", _PAPER["encoder"], _PAPER["skips"], **untrained)
     return {
-        "variant": NAME,
-        **dict.fromkeys(MIXING),
-        "network_def": _network(
-            from_settings("encoder", "skips"),
-            **refs("architecture", *MIXING),
-            in_channels="$@plan.in_channels",
-            patch_size="$@plan.patch_size",
-            **from_settings("checkpointing"),
+        "train": _train(),
+        # It describes the network for MONAI's tools. Running it says how to get a model that segments.
+        "inference": template.inference(_TUNED, plan=plan_component(PRETRAINER_PLAN), network_def=network),
+        "evaluate": template.evaluation_overlay("evaluate_encoder", {}),
+        "multi_gpu_train": template.multi_gpu_train(),
+    }
+
+
+def _network(needs: str, name: str, skips: Any, **encoder: Any) -> Tree:
+    about = "The encoder, with a head for each of the three tasks."
+    built = ours("build_encoder", name=name, **encoder)
+    return ours("PretextNetwork", about, needs, in_channels=encoder["in_channels"], skips=skips, encoder=built)
+
+
+def _views(section: str, seed: Any) -> Tree:
+    source = {"data": DATA_LISTS[section], "cache": "@cache", "transform": f"@{section}#preprocessing"}
+    keys = ["image", "original", "turns", "cut"]
+    return ours("PatchDataset", "", "recipe", **source, **refs("batch_size"), foreground_share=1, seed=seed, keys=keys)
+
+
+def _train() -> Tree:
+    section = template.train_section(_TUNED)
+    clip, schedule, history, checkpoint, _ = section["handlers"]
+    views = [
+        ours("CropInsided", **refs("patch_size")),
+        ours("TwoTurnedViewsd"),
+        ours("CutOutd", share="@cutout", sides=[0.05, 0.25]),
+    ]
+    encoder = {"architecture": "$@recipe.architecture", "in_channels": "$@plan.in_channels"}
+    optimizer = {key: value for key, value in template.optimizer("AdamW").items() if key != "muon"}
+    return template.with_checksums({
+        "_desc_": f"{PRETRAINER}: {PRETRAINER_ABOUT}. What is null is as in the encoder's own bundle.",
+        "variant": PRETRAINER,
+        **dict.fromkeys([*MIXING, *ARCHITECTURE]),
+        "network_def": _network("recipe", "@encoder", "@skips", **encoder, **refs(*MIXING, "patch_size", "checkpointing")),
+        **_PAPER,
+        "preset": "thesis",
+        "presets": {"_desc_": template.ABOUT_PRESETS, "thesis": {}, "cpu": _CPU, "auto": _CPU},
+        **template.run_settings(PRETRAINER, [name for name in RUN if name not in _FOR_LABELS]),
+        "loss": ours(
+            "PretextLoss", "The weighted sum of the tasks' losses.", "recipe",
+            **refs("temperature"), inpainting=1, rotation=1, contrast=1,
         ),
-        "loss": ours("training.pretext.PretextLoss", **from_settings("temperature"), inpainting=1, rotation=1, contrast=1),
-        "optimizer": base["optimizer"],
-        **template.settings_section(NAME, run, [*_PAPER, *ARCHITECTURE], PRESETS),
-        "trained": False,
-        "stored_plan": _PLAN,
-        **{name: base[name] for name in ("device", "initialize", "package")},
-        "budget": base["budget"],
-        "cases": ours("planning.unlabelled.UnlabelledCohort", **refs("settings")),
-        "plan": ours(
-            "training.pretraining.choose_plan",
-            **refs("settings", "cases", "trained"),
-            data="@train#dataset#data",
-            stored="@stored_plan",
-        ),
-        "cache": base["cache"],
-        "architecture": ours("planning.encoders.fit_encoder", **refs("settings", "plan", *MIXING)),
-        "network": ours(
-            "training.pretraining.start_network", network="@network_def", **refs("device", "settings", "plan")
-        ),
-        "parallel_network": "@network",
-        "monitor": ours(
-            "training.pretext.PretextMonitor",
-            **refs("network", "loss"),
-            dataset="@validate#dataset",
-            batches="$@settings.monitor_batches",
-        ),
-        "train": base["train"] | {
-            "preprocessing": compose(
-                ours("training.pretext.CropInsided", patch_size="$@plan.patch_size"),
-                ours("training.pretext.TwoTurnedViewsd"),
-                ours("training.pretext.CutOutd", share="$@settings.cutout", sides=[0.05, 0.25]),
-            ),
-            "dataset": _views("$@cases.training", "@train#preprocessing", "$@settings.seed"),
+        "optimizer": optimizer | {"_desc_": "torch.optim.AdamW with these arguments."},
+        "train": section | {
+            "preprocessing": stock("Compose", "Two turned views of a crop, with holes.", "recipe", transforms=views),
+            "dataset": _views("train", "@seed"),
+            "dataloader": ours("PatchLoader", dataset="@train#dataset", **refs("num_workers")),
+            "inferer": stock("SimpleInferer"),
             "handlers": [
                 clip,
                 {key: value for key, value in schedule.items() if key not in ("power", "per_epoch")} | {"cosine": True},
                 history | {"shown": ["val_rotation_accuracy", "held-out rotation accuracy"]},
                 checkpoint | {"best": "val_inpainting", "lowest": True},
             ],
-            "trainer": base["train"]["trainer"] | {"prepare_batch": prepare},
+            "trainer": section["trainer"] | {"prepare_batch": ours("prepare_views", _mode_="callable")},
         },
-        "validate": {
-            "preprocessing": "@train#preprocessing",
-            "dataset": _views("$@cases.held_out", "@validate#preprocessing", 0),
-        },
-        "training_run": ours(
-            "training.pretraining.PretrainingRun",
-            **refs("settings", "cases", "plan", "architecture", "network"),
-            trainer="@train#trainer",
+        "validate": {"preprocessing": "@train#preprocessing", "dataset": _views("validate", 0)},
+        "monitor": ours(
+            "PretextMonitor", "", "recipe",
+            **refs("network", "loss"), dataset="@validate#dataset", batches="@monitor_batches",
         ),
-        "run": base["run"],
-        "training": "%run",
-    }  # fmt: skip
-
-
-def evaluate() -> Config:
-    return {
-        "output_dir": "evaluation",
-        "keep_plan": True,
-        "evaluation_run": ours("training.pretraining.PretextEvaluation", **refs("settings", "cases", "trained")),
-        "validate#dataset#data": "$@evaluation_run.unseen",
-        "run": ["$@evaluation_run.require(@plan)", "$@evaluation_run(@monitor, @device)"],
-        "evaluation": "%run",
-    }
-
-
-def inference() -> Config:
-    """It describes the network for MONAI's tools. Running it says how to get a model that segments."""
-    architecture = {name: value for name, value in _TUNED.thesis.items() if name in ARCHITECTURE}
-    config = template.inference(_TUNED)
-    return config | {
-        "plan": _PLAN,
-        "network_def": _network(_PAPER, architecture=architecture, in_channels=1, patch_size=_PAPER["patch_size"]),
-        "run": [ours("training.pretraining.refuse_prediction", **refs("settings", "trained"))],
-    }
+        **template.machinery({"family": "encoder", "organs": 1}),
+    })  # fmt: skip

@@ -1,436 +1,397 @@
 """The one template from which every bundle's configs are generated."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..bundle.config import (
-    CONFIG_FORMAT,
-    PLAN,
-    Config,
-    from_preset,
-    needs_package,
-    or_muon,
-    package,
-    plan_component,
-    without_modules,
-)
-from ..bundle.table import ARCHITECTURE, INHERITED, OUTPUT, PRESET, RUN
+from ..config.settings import ARCHITECTURE, DEFAULTS, INHERITED, OUTPUT, PRESET, RUN
+from ..config.trained import DATA_LISTS, DEVICE, differences, package, plan_component
+from ..config.tree import Tree, checksums, main_ids
 from ..nets.unets.topology import topology
-from .networks import UNTRAINED_PLAN, Baseline, Network, untrained_plan
-from .variants import Variant
+from .networks import Baseline, Network, untrained_plan
+from .variants import Variant, short_run
 
-__all__ = ["CONFIG_FORMAT", "PLAN", "UNTRAINED_PLAN", "without_modules"]
-
-_AMP = "$@settings.amp and torch.device(@device).type == 'cuda'"
-_AMP_KWARGS = {"dtype": "$getattr(torch, @settings.amp_dtype)"}
-_REGIONS = {"regions": "$@plan.region_classes"}
-_LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
-_WEIGHTS = "$@settings.bundle_root / 'models' / 'model.pt'"
-
-
-def ours(path: str, /, **arguments: Any) -> Config:
-    """A component of this package. It needs ``package``, unless it refers to an id that does."""
-    first = {"_requires_": "@package"} if needs_package(arguments) else {}
-    return {"_target_": f"voxmix.{path}", **first, **arguments}
+#: Settings that the planner decides even where its short run has the thesis's value.
+_PLANNED = ("max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice")
+_PLANNED += ("warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "window_scale")
+#: Settings in which all of the planner's recipes differ from the thesis's in the same way.
+_NOT_PLANNED = ("patch_voxels", "warp_order")
+_REGIONS = "$@plan.region_classes"
+ABOUT_PRESETS = (
+    "Where each preset differs from the values above. A value that you edit above, or give as a flag, wins over them. "
+    "'auto' is decided from the data."
+)
+_ABOUT_CHECKSUMS = "Of each id as the bundle came with it. voxmix tells your edits by them, so leave them as they are."
 
 
-def refs(*names: str) -> Config:
+def ours(name: str, about: str = "", needs: str = "", /, **arguments: Any) -> Tree:
+    """A component of ``voxmix.parts`` or, with a dot in its ``name``, of ``voxmix``. ``needs`` is built first."""
+    return stock(f"voxmix.{name}" if "." in name else f"voxmix.parts.{name}", about, needs, **arguments)
+
+
+def stock(name: str, about: str = "", needs: str = "", /, **arguments: Any) -> Tree:
+    notes = {"_desc_": about, "_requires_": needs and f"@{needs}"}
+    return {"_target_": name, **{key: text for key, text in notes.items() if text}, **arguments}
+
+
+def refs(*names: str) -> Tree:
     return {name: f"@{name}" for name in names}
 
 
-def from_settings(*names: str) -> Config:
-    return {name: f"$@settings.{name}" for name in names}
+_LOAD, _TO_PLAN = ours("LoadImageAsScand"), ours("ToPlanGridd", **refs("plan"))
+_TO_MASK = [ours("ToScanGridd", **refs("plan")), ours("KeepLargestd", **refs("plan"), organs="@largest_component")]
+_SCORE = ours("ScoreCased", **refs("plan", "tolerance_mm"))
+_ENSEMBLE = ours("AverageEnsembled", **refs("settings", "plan", "device", "folds"))
+_RUNTIME = ours(
+    "Runtime", "", "settings", name="@runtime", **refs("precision", "device"), cache_dir="$@settings.cache_dir"
+)
+_LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
+_LOAD_WEIGHTS = ours("CheckpointLoader", **refs("network"), path="$@settings.bundle_root / 'models' / 'model.pt'")
 
 
-def compose(*transforms: Config | str) -> Config:
-    return {"_target_": "Compose", "transforms": list(transforms)}
+def with_checksums(tree: Tree) -> Tree:
+    listed = checksums(tree, [*main_ids(tree), "network_def#_target_"])
+    return tree | {"checksums": {"_desc_": _ABOUT_CHECKSUMS, **listed}}
 
 
-def _start() -> Config:
+def configs(variant: Variant) -> dict[str, Tree]:
     return {
-        "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
+        "train": train(variant),
+        "inference": inference(variant),
+        "evaluate": evaluate(),
+        "multi_gpu_train": multi_gpu_train(),
+    }
+
+
+def train(variant: Variant) -> Tree:
+    thesis, cpu = variant.presets["thesis"], variant.presets["cpu"]
+    presets = {"thesis": {}, "cpu": differences(cpu, thesis), "auto": _auto_preset(variant)}
+    architecture = [name for name in ARCHITECTURE if name in thesis]
+    shape = {"in_channels": "$@plan.in_channels", "out_channels": "$@plan.out_channels", "patch_size": "@patch_size"}
+    network = _network(variant, "recipe", shape, refs(*variant.mixing, *architecture), "$@ablate is True")
+    planner = {"family": variant.family, "organs": len(variant.organs)}
+    plain_patch = ours("SamplePatchd", **refs("patch_size", "spacing"))
+    return with_checksums({
+        "_desc_": f"{variant.name}: {variant.change}. Edit any value here, or give it as a flag.",
+        "variant": variant.name,
+        **variant.mixing,
+        **{name: thesis[name] for name in architecture},
+        "network_def": network | refs(*{"checkpointing"} & thesis.keys()),
+        **{name: thesis[name] for name in PRESET if name in thesis and name not in architecture},
+        "preset": "auto" if isinstance(variant, Baseline) else "thesis",
+        "presets": {"_desc_": ABOUT_PRESETS, **presets},
+        **run_settings(variant.name, RUN),
+        "loss": _loss(variant),
+        "optimizer": optimizer("AdamW" if "beta2" in thesis else "SGD"),
+        "train": train_section(variant),
+        "validate": _validate_section(),
+        "monitor": ours(
+            "PatchMonitor",
+            "Scores a few held-out patches after each epoch, for the learning curve.",
+            "recipe",
+            **refs("network", "loss"),
+            batches="@monitor_batches",
+            dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
+        ),
+        "trained_locator": None,
+        **machinery(planner | ({"multiple": list(variant.multiple)} if isinstance(variant, Network) else {})),
+    })  # fmt: skip
+
+
+def _auto_preset(variant: Variant) -> Tree:
+    thesis = variant.presets["thesis"]
+    short = differences(short_run(variant.family, variant.presets["cpu"]), thesis)
+    planned = {*short, *_PLANNED} - {*_NOT_PLANNED}
+    planned |= {"normalise"} if "task" not in thesis else set()
+    planned |= {"window"} if variant.mixer else set()
+    return {name: "auto" if name in planned else short[name] for name in thesis if name in {*planned, *short}}
+
+
+def run_settings(name: str, settings: Iterable[str]) -> Tree:
+    return {"bundle_root": ".", **{key: DEFAULTS[key] for key in settings}, "output_dir": f"runs/{name}"}
+
+
+def _start() -> Tree:
+    return {
+        "device": DEVICE,
         "initialize": ["$import os", "$import sys", "$sys.path.insert(0, os.path.abspath(str(@bundle_root)))"],
         "package": package(),
+        "workflow": ours("find_workflow", "", "package"),
     }
 
 
-def settings_section(
-    name: str, run: Iterable[str], preset: Iterable[str], presets: Config, default: str = "thesis"
-) -> Config:
-    """The ids that a user gives on the command line, and the presets behind them."""
+def machinery(planner: Mapping[str, Any]) -> Tree:
+    """The ids at the end of ``train.json``, which few users change."""
+    about_planner = "The kind of network, how many organs it is built for without data, and what its sides divide by."
+    about_recipe = "Applies the preset and decides each 'auto'. From here on, @name gives the value that will run."
+    about_network = "The network on its device, with its starting weights."
     return {
-        "bundle_root": ".",
-        **{key: RUN[key].default for key in run},
-        "output_dir": f"runs/{name}",
-        "preset": default,
-        **{key: from_preset(key) for key in preset},
-        "presets": presets,
-        "settings": ours("bundle.settings.Settings", **refs("bundle_root", "preset", "presets")),
+        "trained": False,
+        "stored_plan": None,
+        "planner": {"_desc_": about_planner, **planner},
+        **_start(),
+        "recipe": ours("bind_recipe", about_recipe, "package", **refs("workflow")),
+        "settings": "$@recipe.settings",
+        "plan": "$@recipe.plan",
+        "cases": "$@recipe.cases",
+        "cache": "$@recipe.cache",
+        "budget": ours("Budget", "", "recipe", **refs("max_minutes")),
+        "network": ours("start_network", about_network, "recipe", **refs("recipe", "device"), network="@network_def"),
+        "parallel_network": "@network",
+        "run": [ours("train", "", "package", **refs("workflow"))],
+        "training": "%run",
     }
 
 
-def _network(variant: Variant, architecture: Config, plan: Config) -> Config:
-    channels = {"in_channels": plan["in_channels"], "out_channels": plan["out_channels"]}
-    patch, ablate = {"patch_size": plan["patch_size"]}, {"ablate": "$@settings.ablate is True"}
+def _network(variant: Variant, needs: str, shape: Tree, architecture: Tree, ablate: Any) -> Tree:
     if isinstance(variant, Network):
-        patch, ablate = patch if variant.positional else {}, ablate if variant.removed else {}
-        return ours(f"nets.published.{variant.target}", **channels, **patch, **architecture, **ablate)
-    if variant.mixer is None:
-        return ours("nets.unet", **channels, **architecture)
-    return ours("nets.MixerUNet", **channels, **patch, **architecture, **ablate)
+        name, positional, ablatable = f"nets.published.{variant.target}", variant.positional, bool(variant.removed)
+    else:
+        name = "nets.MixerUNet" if variant.mixer else "nets.unet"
+        positional = ablatable = bool(variant.mixer)
+    lacking = {"parameter_ratio", "ablate", *["patch_size"] * (not positional)}
+    arguments = {key: value for key, value in (shape | architecture).items() if key not in lacking}
+    about = "The network. It returns logits, or a list of them with the finest first."
+    return ours(name, about, needs, **arguments, **({"ablate": ablate} if ablatable else {}))
 
 
-def _architecture(variant: Variant) -> list[str]:
-    """The settings that go to the network as they are."""
-    own = variant.presets["thesis"].keys() - {"parameter_ratio", "ablate"}
-    return [name for name in ARCHITECTURE if name in own]
-
-
-def _has_tasks(variant: Variant) -> bool:
-    return "normalise" in variant.presets["thesis"]
-
-
-def _losses(variant: Variant) -> Config:
+def _loss(variant: Variant) -> Tree:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
-    weights = list(variant.weights) if isinstance(variant, Network) else weights
-    if not _has_tasks(variant):
-        return {
-            "loss": ours(
-                "training.losses.DeepSupervision",
-                loss=ours("training.losses.DiceCrossEntropy", smooth=1e-5, **_REGIONS),
-                weights=weights,
-            )
-        }
-    return {
-        "class_loss": ours("training.losses.DiceCrossEntropy", smooth=1e-5, **from_settings("batch_dice")),
-        "region_loss": ours(
-            "training.losses.RegionDiceCrossEntropy", **_REGIONS, smooth=1e-5, **from_settings("batch_dice")
-        ),
-        "loss": ours(
-            "training.losses.DeepSupervision", loss="$@region_loss if @plan.regions else @class_loss", weights=weights
-        ),
-    }
+    return ours(
+        "DeepSupervision",
+        "The inner loss on each of the network's heads, by these weights. One of MONAI's can take its place.",
+        "recipe",
+        loss=ours("DiceCrossEntropy", smooth=1e-5, regions=_REGIONS, **refs("batch_dice")),
+        weights=list(variant.weights) if isinstance(variant, Network) else weights,
+    )
 
 
-def _inferer(variant: Variant) -> Config:
-    mirror = "$@plan.mirror_dims if @settings.mirror else []"
-    search = ours("inference.search.Search", plan="@plan", mode="$@settings.search", path="@locator_path")
-    windows = {"patch_size": "$@plan.patch_size", **from_settings("overlap", "window_scale"), "mirror_dims": mirror}
-    return ours("inference.windows.SlidingWindows", **windows, search=search, **_REGIONS)
+def optimizer(kind: str) -> Tree:
+    arguments: Tree = {"momentum": "@momentum", "nesterov": True}
+    if kind == "AdamW":
+        arguments = {"betas": ["@momentum", "@beta2"], "eps": 1e-7, "fused": True}
+    about = f"torch.optim.{kind} with these arguments, or Muon if that setting is on."
+    common = {"params": "$@network.parameters()", "lr": "@learning_rate", **refs("weight_decay")}
+    return ours("make_optimizer", about, "recipe", kind=kind, **refs("muon"), **common, **arguments)
 
 
-def _to_mask() -> list[Config]:
+def _augmentation() -> list[Tree]:
+    def chance(probability: float | str) -> str:
+        return f"${probability} * @augment"
+
     return [
-        ours("inference.postprocess.ToScanGridd", plan="@plan"),
-        ours("inference.postprocess.KeepLargestd", plan="@plan", organs="$@settings.largest_component"),
+        _sample_patch(
+            rotate_prob=chance("@warp_prob"), degrees=30, scale_prob=chance("@warp_prob"), scale="@scale_range"
+        ),
+        stock("RandGaussianNoised", keys="image", prob=chance(0.1), std=0.1),
+        ours("RandBlurd", prob=chance(0.1), limits=[0.5, 1.0]),
+        stock("RandScaleIntensityd", keys="image", prob=chance(0.15), factors=0.25),
+        ours("RandContrastd", prob=chance(0.15), limits=[0.75, 1.25]),
+        ours("RandLowResolutiond", prob=chance(0.125), limits=[0.5, 1.0]),
+        ours("RandGammad", prob=chance(0.1), limits=[0.7, 1.5], negate=True),
+        ours("RandGammad", prob=chance(0.3), limits=[0.7, 1.5]),
+        ours("RandMirrord", dims="$@plan.mirror_dims", prob=0.5),
     ]
 
 
-def _optimizer(variant: Variant) -> Config:
-    common = {"params": "$@network.parameters()", "lr": "$@settings.learning_rate", **from_settings("weight_decay")}
-    if "beta2" not in variant.presets["thesis"]:
-        return {"_target_": or_muon("SGD"), **common, **from_settings("momentum"), "nesterov": True}
-    betas = "$(@settings.momentum, @settings.beta2)"
-    return {"_target_": or_muon("AdamW"), **common, "betas": betas, "eps": 1e-7, "fused": True}
-
-
-def _augmentation() -> Config:
-    def chance(probability: float | str) -> str:
-        return f"${probability} * @settings.augment"
-
-    return compose(
-        ours(
-            "transforms.augment.SamplePatchd",
-            patch_size="$@plan.patch_size",
-            spacing="$@plan.spacing",
-            rotate_prob=chance("@settings.warp_prob"),
-            degrees=30,
-            scale_prob=chance("@settings.warp_prob"),
-            scale="$@settings.scale_range",
-            order="$@settings.warp_order",
-            **from_settings("in_plane", "full_turn"),
-        ),
-        {"_target_": "RandGaussianNoised", "keys": "image", "prob": chance(0.1), "std": 0.1},
-        ours("transforms.augment.RandBlurd", prob=chance(0.1), limits=[0.5, 1.0]),
-        {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance(0.15), "factors": 0.25},
-        ours("transforms.augment.RandContrastd", prob=chance(0.15), limits=[0.75, 1.25]),
-        ours("transforms.augment.RandLowResolutiond", prob=chance(0.125), limits=[0.5, 1.0]),
-        ours("transforms.augment.RandGammad", prob=chance(0.1), limits=[0.7, 1.5], negate=True),
-        ours("transforms.augment.RandGammad", prob=chance(0.3), limits=[0.7, 1.5]),
-        ours("transforms.augment.RandMirrord", dims="$@plan.mirror_dims", prob=0.5),
-        _shading(),
-    )
-
-
-def _shading() -> Config:
-    return ours(
-        "transforms.augment.RandShadingd", _disabled_="$not @settings.shading", prob=0.5, strength="$@settings.shading"
-    )
-
-
-def _task_augmentation() -> Config:
+def _task_augmentation() -> list[Tree]:
     def chance(name: str) -> str:
-        return f"$min(@settings.{name}_prob * @settings.augment, 1)"
+        return f"$min(@{name}_prob * @augment, 1)"
 
-    plan = {"patch_size": "$@plan.patch_size", "spacing": "$@plan.spacing"}
-    return compose(
-        ours(
-            "transforms.augment.SamplePatchd",
-            **plan,
-            rotate_prob=chance("rotate"),
-            order="$@settings.warp_order",
-            **from_settings("in_plane", "full_turn"),
+    return [
+        _sample_patch(rotate_prob=chance("rotate")),
+        stock(
+            "RandAffined",
+            _disabled_="$not @affine_prob",
+            keys=["image", "label"],
+            mode=["bilinear", "nearest"],
+            padding_mode="zeros",
+            prob=chance("affine"),
+            rotate_range=[math.pi, 0, 0],
+            scale_range=[0, 0.3, 0.3],
         ),
-        {
-            "_target_": "RandAffined",
-            "_disabled_": "$not @settings.affine_prob",
-            "keys": ["image", "label"],
-            "mode": ["bilinear", "nearest"],
-            "padding_mode": "zeros",
-            "prob": chance("affine"),
-            "rotate_range": [math.pi, 0, 0],
-            "scale_range": [0, 0.3, 0.3],
-        },
-        {"_target_": "RandScaleIntensityd", "keys": "image", "prob": chance("scale_intensity"), "factors": 0.1},
-        {"_target_": "RandShiftIntensityd", "keys": "image", "prob": chance("shift_intensity"), "offsets": 0.1},
-        ours("transforms.augment.RandMirrord", dims="$@plan.mirror_dims", prob="$@settings.flip_prob"),
-        _shading(),
-    )
+        stock("RandScaleIntensityd", keys="image", prob=chance("scale_intensity"), factors=0.1),
+        stock("RandShiftIntensityd", keys="image", prob=chance("shift_intensity"), offsets=0.1),
+        ours("RandMirrord", dims="$@plan.mirror_dims", prob="@flip_prob"),
+    ]
 
 
-def _patches(variant: Variant, data: str, transform: str | Config, **arguments: Any) -> Config:
-    shared = from_settings("batch_size", "foreground_share")
-    if "slices" in variant.presets["thesis"]:
-        shared["batch_size"] += " * @settings.slices"
-    if _has_tasks(variant):  # a batch of two cannot hold a task's 2:1
-        shared["exact_share"] = "$bool(@settings.task)"
-    return ours(
-        "transforms.patches.PatchDataset", data=data, cache="@cache", transform=transform, **shared, **arguments
-    )
+def _sample_patch(**warp: Any) -> Tree:
+    options = {"order": "@warp_order", **refs("in_plane", "full_turn")}
+    return ours("SamplePatchd", **refs("patch_size", "spacing"), **warp, **options)
 
 
-def _train_section(variant: Variant) -> Config:
-    validation = {
-        "_target_": "ValidationHandler",
-        "_disabled_": "$not @settings.val_interval",
-        "validator": "@validate#evaluator",
-        "interval": "$@settings.val_interval",
-    }
+def _patches(variant: Variant, data: str, transform: str | Tree, **arguments: Any) -> Tree:
+    thesis, sampling = variant.presets["thesis"], refs("batch_size", "foreground_share")
+    if "slices" in thesis:
+        sampling["batch_size"] = "$@batch_size * @slices"
+    if "task" in thesis:  # a batch of two cannot hold a task's 2:1
+        sampling["exact_share"] = "$bool(@task)"
+    return ours("PatchDataset", "", "recipe", data=data, **refs("cache"), **sampling, **arguments, transform=transform)
+
+
+def train_section(variant: Variant) -> Tree:
+    steps = _task_augmentation() if "task" in variant.presets["thesis"] else _augmentation()
+    steps.append(ours("RandShadingd", _disabled_="$not @shading", prob=0.5, strength="@shading"))
+    schedule = {**refs("budget", "max_steps", "warmup", "seed"), "power": 0.9, "per_epoch": "@decay_per_epoch"}
+    validation = {"_disabled_": "$not @val_interval", "validator": "@validate#evaluator", "interval": "@val_interval"}
+    checkpoints = {"folder": "$@settings.output_dir / 'checkpoints'", "minutes": "@checkpoint_minutes"}
+    about = "Cuts a patch from a prepared case and augments it. MONAI's dictionary transforms fit in."
     return {
-        "preprocessing": _task_augmentation() if _has_tasks(variant) else _augmentation(),
-        "dataset": _patches(variant, "$@cases.training", "@train#preprocessing", **from_settings("seed")),
+        "preprocessing": stock("Compose", about, "recipe", transforms=steps),
+        "dataset": _patches(variant, DATA_LISTS["train"], "@train#preprocessing", **refs("seed")),
         "dataloader": ours(
-            "transforms.patches.PatchLoader",
+            "PatchLoader",
             dataset="@train#dataset",
-            **from_settings("num_workers"),
-            device="$@device if @settings.augment_on_device else None",
+            **refs("num_workers"),
+            device="$@device if @augment_on_device else None",
         ),
-        "inferer": ours("training.step.StepInferer", **from_settings("cpu_bfloat16")),
+        "inferer": ours("StepInferer", "", "recipe", **refs("cpu_bfloat16")),
         "handlers": [
-            ours("training.step.ClipGradients", max_norm="$@settings.clip_norm"),
-            ours(
-                "training.schedule.Schedule",
-                budget="@budget",
-                **from_settings("max_steps", "warmup", "seed"),
-                power=0.9,
-                per_epoch="$@settings.decay_per_epoch",
-            ),
-            ours("training.history.History", monitor="@monitor", log_dir="$@settings.output_dir / 'logs'"),
-            ours(
-                "training.checkpoint.Checkpoint",
-                network="@network",
-                folder="$@settings.output_dir / 'checkpoints'",
-                minutes="$@settings.checkpoint_minutes",
-            ),
-            validation,
+            ours("ClipGradients", "", "recipe", max_norm="@clip_norm"),
+            ours("Schedule", **schedule),
+            ours("History", **refs("monitor"), log_dir="$@settings.output_dir / 'logs'"),
+            ours("Checkpoint", **refs("network"), **checkpoints),
+            stock("ValidationHandler", **validation),
         ],
-        "trainer": {
-            "_target_": "SupervisedTrainer",
-            "device": "@device",
-            "max_epochs": "$@settings.epochs",
-            "epoch_length": "$@settings.steps_per_epoch",
-            "train_data_loader": "@train#dataloader",
-            "prepare_batch": ours("training.losses.prepare_batch", _mode_="callable"),
-            "network": "@parallel_network",
-            "optimizer": "@optimizer",
-            "loss_function": "@loss",
-            "inferer": "@train#inferer",
-            "train_handlers": "@train#handlers",
-            "amp": _AMP,
-            "amp_kwargs": _AMP_KWARGS,
-            "non_blocking": True,
-            "optim_set_to_none": True,
-            "decollate": False,
-        },
+        "trainer": stock(
+            "SupervisedTrainer",
+            "MONAI's trainer. The handlers clip the gradients, set the rate, keep the history and save checkpoints.",
+            "recipe",
+            **refs("device"),
+            max_epochs="$@settings.epochs",
+            epoch_length="@steps_per_epoch",
+            train_data_loader="@train#dataloader",
+            network="@parallel_network",
+            optimizer="@optimizer",
+            inferer="@train#inferer",
+            train_handlers="@train#handlers",
+            amp="$@amp and torch.device(@device).type == 'cuda'",
+            non_blocking=True,
+            optim_set_to_none=True,
+            decollate=False,
+            amp_kwargs={"dtype": "$getattr(torch, @amp_dtype)"},
+            prepare_batch=ours("prepare_batch", _mode_="callable"),
+            loss_function=ours("for_any_batch", **refs("loss")),
+        ),
     }
 
 
-def _scoring() -> Config:
-    return ours("inference.scoring.ScoreCased", plan="@plan", **from_settings("tolerance_mm"))
-
-
-def _evaluator(prefix: str, **arguments: Any) -> Config:
-    return ours(
-        "inference.evaluator.ScanEvaluator",
-        device="@device",
-        val_data_loader=f"@{prefix}dataloader",
-        network="@network",
-        inferer=f"@{prefix}inferer",
-        postprocessing=f"@{prefix}postprocessing",
-        val_handlers=f"@{prefix}handlers",
-        amp=_AMP,
-        amp_kwargs=_AMP_KWARGS,
-        **arguments,
-    )
-
-
-def _validate_section(variant: Variant) -> Config:
+def _prediction(prefix: str, needs: str, data: str, before: list[Tree], after: list[Tree], runtime: Any) -> Tree:
+    """The ids that take a scan to its mask. ``before`` and ``after`` are the transforms round the network."""
     return {
-        "preprocessing": compose(
-            ours("inference.preprocess.LoadImageAsScand"),
-            ours("inference.preprocess.LoadLabeld", **from_settings("repair")),
-            ours("inference.preprocess.ToPlanGridd", plan="@plan"),
+        "preprocessing": stock("Compose", "From a scan's files to the plan's grid.", needs, transforms=before),
+        "dataset": stock("Dataset", data=data, transform=f"@{prefix}preprocessing"),
+        "dataloader": ours("ScanLoader", dataset=f"@{prefix}dataset"),
+        "inferer": ours(
+            "SlidingWindows",
+            "Covers the part of the scan that the search chooses with windows, and blends their probabilities.",
+            needs,
+            patch_size="@patch_size" if prefix else "@plan#patch_size",
+            **refs("overlap", "window_scale"),
+            mirror_dims="$@plan.mirror_dims if @mirror else []",
+            regions=_REGIONS,
+            painted="$@plan.painted",
+            search=ours("Search", **refs("plan"), mode="@search", locator="@trained_locator"),
+            runtime=runtime,
         ),
-        "dataset": {"_target_": "Dataset", "data": "$@cases.held_out", "transform": "@validate#preprocessing"},
-        "dataloader": ours("inference.evaluator.ScanLoader", dataset="@validate#dataset"),
-        "inferer": _inferer(variant),
-        "postprocessing": compose(*_to_mask(), _scoring()),
-        "key_metric": {"val_mean_dice": ours("inference.scoring.MeanCaseDice")},
+        "postprocessing": _postprocessing(needs, after),
+        "predictor": ours(
+            "Predictor",
+            "",
+            needs,
+            **refs("network", "device", "amp", "amp_dtype"),
+            **{name: f"@{prefix}{name}" for name in ("preprocessing", "inferer", "postprocessing")},
+        ),
+    }
+
+
+def _postprocessing(needs: str, steps: list[Tree]) -> Tree:
+    return stock("Compose", "From probabilities to a mask on the scan's own grid.", needs, transforms=steps)
+
+
+def _evaluator(prefix: str, **arguments: Any) -> Tree:
+    parts = {"predictor": "predictor", "val_data_loader": "dataloader", "val_handlers": "handlers"}
+    return ours("ScanEvaluator", **{key: f"@{prefix}{name}" for key, name in parts.items()}, **arguments)
+
+
+def _validate_section() -> Tree:
+    before = [_LOAD, ours("LoadLabeld", **refs("repair")), _TO_PLAN]
+    return {
+        "_desc_": "Scores the held-out scans whole. A trained bundle predicts by its inference.json.",
+        **_prediction("validate#", "recipe", DATA_LISTS["validate"], before, [*_TO_MASK, _SCORE], "@validate#runtime"),
+        "runtime": None,
+        "key_metric": {"val_mean_dice": ours("MeanCaseDice", "", "package")},
         "handlers": [],
         "evaluator": _evaluator("validate#", key_val_metric="@validate#key_metric", description="validating"),
     }
 
 
-def train(variant: Variant) -> Config:
-    mixing = refs(*variant.mixing)
-    preset = [name for name in PRESET if name in variant.presets["thesis"] or (name == "task" and _has_tasks(variant))]
-    network = _network(
-        variant,
-        mixing | {name: f"$@architecture['{name}']" for name in _architecture(variant)},
-        {name: f"$@plan.{name}" for name in ("in_channels", "out_channels", "patch_size")},
-    ) | from_settings(*{"checkpointing"} & {*preset})
-    default = "auto" if isinstance(variant, Baseline) else "thesis"
-    plain_patch = ours("transforms.augment.SamplePatchd", patch_size="$@plan.patch_size", spacing="$@plan.spacing")
-    return {
-        "variant": variant.name,
-        **variant.mixing,
-        "network_def": network,
-        **_losses(variant),
-        "optimizer": _optimizer(variant),
-        **settings_section(variant.name, RUN, preset, variant.presets, default),
-        "train": _train_section(variant),
-        "validate": _validate_section(variant),
-        "trained": False,
-        "stored_plan": plan_component(untrained_plan(variant)),
-        **_start(),
-        "budget": ours("training.schedule.Budget", **from_settings("max_minutes")),
-        "cases": ours("planning.cohort.Cohort", **refs("settings")),
-        "plan": ours(
-            "planning.fitting.choose_plan",
-            **refs("settings", "cases", "trained"),
-            data="@train#dataset#data",
-            stored="@stored_plan",
-            **({"multiple": list(variant.multiple)} if isinstance(variant, Network) else {}),
-        ),
-        "cache": ours("transforms.cache.Cache", folder="$@cases.cache_dir", plan="@plan", surveyor="$@cases.surveyor"),
-        "architecture": ours("planning.fitting.fit_architecture", **refs("settings", "plan"), **mixing),
-        "network": ours(
-            "planning.fitting.start_network", network="@network_def", **refs("device", "settings", "plan", "variant")
-        ),
-        "parallel_network": "@network",
-        "locator_path": None,
-        "monitor": ours(
-            "training.history.PatchMonitor",
-            **refs("network", "loss"),
-            dataset=_patches(variant, "@validate#dataset#data", plain_patch, seed=0),
-            batches="$@settings.monitor_batches",
-            **(_REGIONS if _has_tasks(variant) else {}),
-        ),
-        "training_run": ours(
-            "training.run.TrainingRun",
-            **refs("settings", "cases", "plan", "architecture", "network"),
-            trainer="@train#trainer",
-            evaluator="@validate#evaluator",
-        ),
-        "run": [
-            ours("training.run.check_run", **refs("settings", "cases", "budget")),
-            ours("training.initial_weights.seed_weights", **refs("settings")),
-            "$@training_run()",
-        ],
-        "training": "%run",
-    }
+def evaluation_overlay(job: str, tree: Tree) -> Tree:
+    """``evaluate.json``, which is laid over ``train.json``."""
+    run = [ours(job, "", "package", **refs("workflow"))]
+    tree = {"output_dir": "evaluation", "keep_plan": True, "validate#dataset#data": "$@recipe.unseen", **tree}
+    tree |= {"run": run, "evaluation": "%run"}
+    return tree | {"+checksums": checksums(tree, [name for name in tree if "#" not in name])}
 
 
-def evaluate() -> Config:
-    save = ours("inference.postprocess.SaveImageAsMaskd", output_dir="$@evaluation_run.masks")
-    return {
-        "output_dir": "evaluation",
-        "keep_plan": True,
+def evaluate() -> Tree:
+    save = ours("SaveImageAsMaskd", output_dir="$@settings.output_dir / 'predictions'")
+    return evaluation_overlay("evaluate", {
         "runtime": "torch",
         "precision": "float32",
-        "locator_path": _LOCATOR,
-        "evaluation_run": ours("inference.evaluation.Evaluation", **refs("settings", "cases", "trained")),
-        "validate#dataset#data": "$@evaluation_run.unseen",
-        "validate#postprocessing": compose(*_to_mask(), _scoring(), save),
-        "validate#handlers": [ours("inference.evaluator.CheckpointLoader", network="@network", path=_WEIGHTS)],
-        "run": [
-            "$@evaluation_run.require()",
-            "$@validate#evaluator.run()",
-            "$@evaluation_run.report(@validate#dataset#data, @validate#evaluator.case_scores)",
-        ],
-        "evaluation": "%run",
+        "dose": None,
+        "dose_measures": [],
+        "pass_levels": None,
+        "folds": {},
+        "trained_locator": _LOCATOR,
+        "validate#runtime": _RUNTIME,
+        "validate#postprocessing": _postprocessing("recipe", [_ENSEMBLE, *_TO_MASK, _SCORE, save]),
+        "validate#handlers": [_LOAD_WEIGHTS],
+    })  # fmt: skip
+
+
+def multi_gpu_train() -> Tree:
+    return {
+        "device": ours("join_ranks", "", "package"),
+        "parallel_network": ours("distribute", **refs("network")),
+        "finalize": [ours("leave_ranks", "", "package")],
     }
 
 
-def multi_gpu_train() -> Config:
-    return {
-        "device": ours("util.ranks.join"),
-        "parallel_network": ours("util.ranks.distribute", network="@network"),
-        "finalize": [ours("util.ranks.leave")],
-    }
-
-
-def inference(variant: Variant) -> Config:
-    thesis = variant.presets["thesis"]
-    settings = {"dataset_dir": None, "output_dir": "predictions", "overwrite": False}
-    settings |= {name: row.default for name, row in OUTPUT.items()}
-    settings |= {name: thesis[name] for name in (*INHERITED, "compile", "ablate")}
-    stored = untrained_plan(variant)
-    if thesis.get("strides") == "auto":
-        strides, kernels = topology(stored["spacing"], stored["patch_size"])
-        thesis |= {"stages": len(strides), "strides": strides, "kernels": kernels}
-    plan = {"in_channels": 1, "out_channels": len(stored["label_values"]) + 1, **stored}
-    return {
+def inference(variant: Variant, **replaced: Any) -> Tree:
+    thesis, plan = variant.presets["thesis"], untrained_plan(variant)
+    architecture = {name: thesis[name] for name in ARCHITECTURE if name in thesis}
+    if architecture.get("strides") == "auto":
+        strides, kernels = topology(plan["spacing"], plan["patch_size"])
+        architecture |= {"stages": len(strides), "strides": strides, "kernels": kernels}
+    shape = {"in_channels": 1, "out_channels": len(variant.organs) + 1, "patch_size": "@plan#patch_size"}
+    before = [_LOAD, _TO_PLAN, ours("Focusd", **refs("settings", "plan", "device"))]
+    after = [_ENSEMBLE, *_TO_MASK, ours("OnlyOrgansd", **refs("plan", "organs"))]
+    after.append(ours("SaveImageAsMaskd", output_dir="$@settings.output_dir"))
+    prediction = _prediction("", "settings", "$@scans.pending", before, after, _RUNTIME)
+    prediction["predictor"] |= refs("compile")
+    return with_checksums({
         "bundle_root": ".",
-        **settings,
-        "displayable_configs": {"model_filename": ["model.pt"]},  # or MONAI Label would offer the locator as a model
+        "dataset_dir": None,
+        "output_dir": "predictions",
+        "overwrite": False,
+        **{name: thesis[name] for name in (*INHERITED, "compile")},
+        **{name: DEFAULTS[name] for name in OUTPUT},
         "trained": False,
-        "plan": plan_component(stored),
-        "network_def": _network(variant, variant.mixing | {n: thesis[n] for n in _architecture(variant)}, plan),
-        **_start(),
-        "settings": ours("bundle.settings.Settings", **refs("bundle_root")),
+        "plan": plan_component(plan),
+        "network_def": _network(variant, "package", shape, variant.mixing | architecture, False),
         "network": "$@network_def.to(@device)",
-        "locator_path": _LOCATOR,
-        "scans": ours("inference.folder.Scans", **refs("settings", "plan", "trained")),
-        "preprocessing": compose(
-            ours("inference.preprocess.LoadImageAsScand"), ours("inference.preprocess.ToPlanGridd", plan="@plan")
-        ),
-        "dataset": {"_target_": "Dataset", "data": "$@scans.pending", "transform": "@preprocessing"},
-        "dataloader": ours("inference.evaluator.ScanLoader", dataset="@dataset"),
-        "inferer": _inferer(variant),
-        "other_members": ours("inference.ensemble.AverageEnsembled", **refs("settings", "plan", "device")),
-        "postprocessing": compose(
-            "@other_members", *_to_mask(), ours("inference.postprocess.SaveImageAsMaskd", **from_settings("output_dir"))
-        ),
-        "handlers": [ours("inference.evaluator.CheckpointLoader", network="@network", path=_WEIGHTS)],
+        "folds": {},
+        "trained_locator": _LOCATOR,
+        **prediction,
+        "handlers": [_LOAD_WEIGHTS],
         "evaluator": _evaluator(""),
-        "run": [
-            "$@scans.require()",
-            "$@other_members.members",
-            "$@settings.compile and @network.compile()",
-            "$@evaluator.run()",
-            "$@scans.report()",
-        ],
+        "displayable_configs": {"model_filename": ["model.pt"]},  # or MONAI Label would offer the locator as a model
+        **_start(),
+        "settings": ours("bind_settings", "Checks the settings above.", "package", **refs("workflow")),
+        "scans": ours("Scans", **refs("settings", "plan"), config="$@workflow.config"),
+        "run": [ours("predict", "", "package", **refs("workflow"))],
         "inference": "%run",
-    }
+        **replaced,
+    })  # fmt: skip

@@ -1,17 +1,41 @@
 """The table of variants, and the presets. A bundle is one row of this table put through the config template."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bundle.table import ARCHITECTURE, PRESET, SPECIAL
+from ..config.settings import ARCHITECTURE, DEFAULTS, PREDICTION, RECIPE
 
-_ROWS_OF_ALL = {name: row for name, row in PRESET.items() if name not in SPECIAL}
-PRESETS: dict[str, dict[str, Any]] = {
-    "thesis": {name: row.default for name, row in _ROWS_OF_ALL.items()},
-    "cpu": {name: row.default if row.cpu is None else row.cpu for name, row in _ROWS_OF_ALL.items()},
+THESIS = {name: DEFAULTS[name] for name in (*RECIPE, *ARCHITECTURE, *PREDICTION)}
+#: Where the preset ``cpu`` differs.
+CPU: dict[str, Any] = {
+    "max_epochs": 30,
+    "steps_per_epoch": 50,
+    "batch_size": 2,
+    "learning_rate": 3e-3,
+    "beta2": 0.95,
+    "warmup": 0.03,
+    "decay_per_epoch": False,
+    "clip_norm": 1.0,
+    "locator_steps": 500,
+    "patch_size": "auto",
+    "patch_voxels": 32 * 48 * 32,
+    "background_logit": 4.0,
+    "foreground_share": 0.5,
+    "augment": 0.5,
+    "warp_order": 1,
+    "mirror_axes": ["left-right"],
+    "monitor_batches": 4,
+    "num_workers": 0,
+    "embed_width": 32,
+    "width": 32,
+    "heads": 2,
+    "stages": "auto",
+    "token_size": "auto",
+    "drop_path": 0.0,
+    "largest_component": "auto",
 }
-#: What ``auto`` starts from, over the ``cpu`` preset: the recipe for a short run. ``bundle.auto`` fits it to the data.
-SHORT_RUN: dict[str, Any] = {
+_SHORT_RUN: dict[str, Any] = {
     "max_epochs": 40,
     "steps_per_epoch": 100,
     "muon": True,
@@ -25,6 +49,21 @@ SHORT_RUN: dict[str, Any] = {
     "strides": "auto",
     "kernels": "auto",
 }
+#: The kinds of network that the planner tells apart, and where the short run of each differs.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mixer": {},
+    "unet": {"width": 16, "layout": "compact"},
+    "published": {"learning_rate": 2e-3},
+    "baseline": {},
+    "resenc": {},
+}
+
+
+def short_run(family: str, cpu: Mapping[str, Any]) -> dict[str, Any]:
+    """What the planner starts from, for a bundle with these values at the preset ``cpu``."""
+    changes = _SHORT_RUN | FAMILIES[family]
+    return {name: changes.get(name, value) for name, value in cpu.items()}
+
 
 _UNET_ARCHITECTURE = ("width", "stages", "token_size", "strides", "kernels", "layout", "ablate")
 
@@ -37,8 +76,8 @@ class Variant:
         change: what sets it apart from ``transformer``, as a phrase.
         finding: what the thesis found.
         mixer: a name in ``MIXERS``, or ``None`` for the nnU-Net baseline.
-        thesis, cpu: where it departs from that preset.
-        auto: where its short run departs from the usual one, and from its own ``cpu``.
+        thesis, cpu: where it differs from that preset's usual values.
+        organs: what the untrained network is built for.
     """
 
     name: str
@@ -49,7 +88,11 @@ class Variant:
     norm: bool = True
     thesis: dict[str, Any] = field(default_factory=dict)
     cpu: dict[str, Any] = field(default_factory=dict)
-    auto: dict[str, Any] = field(default_factory=dict)
+    organs: tuple[str, ...] = ("prostate", "bladder", "rectum", "seminal_vesicles")
+
+    @property
+    def family(self) -> str:
+        return "mixer" if self.mixer else "unet"
 
     @property
     def mixing(self) -> dict[str, Any]:
@@ -58,10 +101,11 @@ class Variant:
 
     @property
     def presets(self) -> dict[str, dict[str, Any]]:
-        unused = {"layout"} if self.mixer else {"beta2", *ARCHITECTURE} - {*_UNET_ARCHITECTURE}
-        merged = {"thesis": PRESETS["thesis"] | self.thesis, "cpu": PRESETS["cpu"] | self.cpu}
-        merged["auto"] = merged["cpu"] | SHORT_RUN | self.auto
-        return {name: {key: one[key] for key in one if key not in unused} for name, one in merged.items()}
+        """The value of each setting that the bundle has, at the presets ``thesis`` and ``cpu``."""
+        lacking = {"layout"} if self.mixer else {"beta2", *ARCHITECTURE} - {*_UNET_ARCHITECTURE}
+        thesis = {name: value for name, value in (THESIS | self.thesis).items() if name not in lacking}
+        cpu = thesis | THESIS | CPU | self.cpu
+        return {"thesis": thesis, "cpu": {name: cpu[name] for name in thesis}}
 
 
 _POSITION = "The four position encodings lay within a point of each other at every scale."
@@ -146,12 +190,11 @@ _ROWS = (
     ),
     Variant(
         "unet",
-        "nnU-Net's plain U-Net, trained by SGD",
+        "nnU-Net's plain U-Net, or a compact U-Net for short runs",
         "nnU-Net passed the Transformer only with more data. The thesis shows this as a plot, without figures.",
         mixer=None,
-        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99},
-        cpu={"width": 12, "learning_rate": 5e-2, "momentum": 0.9},
-        auto={"width": 16, "layout": "compact", "normalise": "standard"},
+        thesis={"width": 32, "stages": 6, "learning_rate": 1e-2, "momentum": 0.99, "normalise": "standard"},
+        cpu={"width": 12, "learning_rate": 5e-2},
     ),
 )
 VARIANTS = {variant.name: variant for variant in _ROWS}

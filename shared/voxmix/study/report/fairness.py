@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ...bundle.table import Affects, affecting
+from ...config.settings import Affects, affecting
 from ...report.page import at_scales, listed
 from ..analysis.outcome import Outcome, Run
 from .tables import Cell, Table

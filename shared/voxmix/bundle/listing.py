@@ -1,6 +1,5 @@
 """The table of bundles with their parameters, arithmetic and time, from the networks that their own configs build."""
 
-import json
 import platform
 import re
 from collections.abc import Sequence
@@ -8,21 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from monai.bundle import ConfigParser
 from torch import nn
 
-from ..bundle.catalog import WEIGHTS, find_bundle, shipped
-from ..bundle.settings import Settings
+from ..config.settings import read_settings
+from ..config.workflow import Config
 from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..nets.cost import count_flops, count_parameters, time_forward
-from ..store.card import changed_ids
-from ..store.record import read_record
 from ..util.console import progress
-from .networks import PRETRAINER, PRETRAINER_ABOUT, SEGMENTERS
+from ..zoo.networks import PRETRAINER, PRETRAINER_ABOUT, SEGMENTERS
+from .card import changed_ids
+from .catalog import WEIGHTS, find_bundle, read_config, shipped
+from .record import read_record
 
 #: How networks refuse a patch, and how torch refuses an operation or an allocation.
 _FAILURES = (VoxmixError, RuntimeError, ValueError, AssertionError, MemoryError)
-_ABOUT = {name: one.change for name, one in SEGMENTERS.items()} | {PRETRAINER: PRETRAINER_ABOUT}
+_ABOUT = {name: variant.change for name, variant in SEGMENTERS.items()} | {PRETRAINER: PRETRAINER_ABOUT}
 _NUMBERS = ("parameters", "GFLOP", "seconds")
 
 
@@ -34,28 +33,21 @@ class _Network:
     """
 
     def __init__(self, folder: Path, patch_size: Sequence[int] | None = None, ablate: bool = False) -> None:
-        self._config = ConfigParser.load_config_files(folder / "configs" / "inference.json") | {"bundle_root": folder}
-        if ablate:
-            self._config["ablate"] = True
-        plan = ConfigParser(self._config).get_parsed_content("plan")
-        own = list(plan.patch_size)
-        self.patch = list(patch_size or own)
-        window = [1, *self.patch[1:]] if own[0] == 1 else self.patch
+        tree = read_config(folder, "inference") | {"bundle_root": folder}
+        self._config = Config(tree, folder)
+        self.is_ablatable = "ablate" in tree["network_def"]
+        if ablate and self.is_ablatable:
+            tree["network_def"]["ablate"] = True
+        plan = self._config.value("plan")  # imports happen here, outside the context of a device
+        self.patch = list(patch_size or plan.patch_size)
+        window = [1, *self.patch[1:]] if plan.patch_size[0] == 1 else self.patch
         self.shape = (self.patch[0] // window[0], plan.in_channels, *window)
-        # The config repeats the patch as a literal, under whatever name the network has for it.
-        for section in ("plan", "network_def"):
-            if isinstance(node := self._config[section], dict):
-                node |= {key: window for key, value in node.items() if value == own}
-
-    @property
-    def mentions_ablate(self) -> bool:
-        return "ablate" in json.dumps(self._config["network_def"])
+        for node in (tree["plan"], tree["network_def"]):  # another library's network has its own name for the patch
+            node |= {key: window for key, value in node.items() if value == list(plan.patch_size)}
 
     def build(self, device: str) -> nn.Module:
-        parser = ConfigParser(self._config)
-        parser.get_parsed_content("plan")  # imports happen here, outside the device's context
         with torch.device(device):
-            return parser.get_parsed_content("network_def")
+            return self._config.start().get("network_def")
 
     def skeleton(self) -> nn.Module:
         """The network on the meta device, where some cannot be built because they read a tensor's value."""
@@ -95,8 +87,7 @@ def describe_bundles(
         time: adds the seconds of a forward pass on ``device``, by default the GPU if there is one.
         ablate: builds the ablated networks. Without ``names``, the bundles that have none are left out.
     """
-    size = Settings(patch_size=patch_size).patch_size
-    size = None if size == "auto" else size
+    size = read_settings({"patch_size": patch_size or "auto"}).patch_size
     if device is not None and not time:
         raise VoxmixError("--device says where to measure the time. Add --time, or leave it out.")
     timed_on = find_device(device) if time else None
@@ -107,7 +98,7 @@ def describe_bundles(
 
     rows, notes = [], []
     for name, folder in progress(bundles, "timing" if time else "counting", unit="bundle"):
-        network = _Network(folder, size, ablate)
+        network = _Network(folder, None if size == "auto" else size, ablate)
         cells, fault = _measure(network, timed_on)
         weights = "yes" if (folder / WEIGHTS).is_file() else "no"
         patch = "×".join(map(str, network.patch))
@@ -124,22 +115,22 @@ def describe_bundles(
 
 
 def _ablatable(bundles: Sequence[tuple[str, Path]], named: bool) -> list[tuple[str, Path]]:
-    found = []
+    ablatable = []
     for name, folder in bundles:
         if (obstacle := _ablation_obstacle(folder)) is None:
-            found.append((name, folder))
+            ablatable.append((name, folder))
         elif named:
             raise VoxmixError(f"{name}: cannot be ablated: {obstacle}. 'voxmix list --ablate' shows those that can.")
-    if not found:
+    if not ablatable:
         raise VoxmixError("no shipped bundle can be ablated. Name a bundle's folder, or leave --ablate out.")
-    return found
+    return ablatable
 
 
 def _ablation_obstacle(folder: Path) -> str | None:
     if (folder / WEIGHTS).is_file():
         return "it is trained, so its network is fixed"
     network = _Network(folder, ablate=True)
-    if not network.mentions_ablate:
+    if not network.is_ablatable:
         return "its network has no such setting"
     try:
         network.skeleton()

@@ -25,13 +25,13 @@ def number(low: float, high: float = math.inf, *, whole: bool = False, above: bo
 
     def read(value: Any) -> float:
         try:
-            found = math.nan if isinstance(value, bool) else float(value)
+            parsed = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError):
-            found = math.nan
-        inside = math.isfinite(found) and low <= found <= high and not (above and found == low)
-        if not inside or (whole and not found.is_integer()):
+            parsed = math.nan
+        inside = math.isfinite(parsed) and low <= parsed <= high and not (above and parsed == low)
+        if not inside or (whole and not parsed.is_integer()):
             raise ValueError(f"a {'whole ' * whole}number {limits}")
-        return int(found) if whole else found
+        return int(parsed) if whole else parsed
 
     return read
 
@@ -46,11 +46,11 @@ def real(low: float, high: float = math.inf, *, above: bool = False) -> Callable
 
 def word(*choices: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
-        if (found := str(value).strip().lower().replace("_", "-")) not in (
-            plain := [c.replace("_", "-") for c in choices]
-        ):
+        by_spelling = {choice.replace("_", "-"): choice for choice in choices}
+        spelling = str(value).strip().lower().replace("_", "-")
+        if spelling not in by_spelling:
             raise ValueError(" or ".join(f"'{choice}'" for choice in choices))
-        return choices[plain.index(found)]
+        return by_spelling[spelling]
 
     return read
 
@@ -90,17 +90,6 @@ def path(value: Any) -> Path:
         raise ValueError("a path; put ./ before one that looks like a number or a list")
     # MONAI's parser rewrites '#' to '::' in every string.
     return Path(value.replace("::", "#") if isinstance(value, str) else value).expanduser()
-
-
-def literal(value: Any) -> Any:
-    """Protect users' text from MONAI's parser, which would take ``$``, ``@``, ``%`` and ``#`` for its own syntax."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [literal(item) for item in value]
-    if isinstance(value, str) and re.search(r"^[$@%]|#|::", value):
-        return "$" + re.sub(r"[@%#]", lambda sign: f"\\x{ord(sign[0]):02x}", repr(value))
-    return value
 
 
 def none(value: Any) -> list[str]:
@@ -143,3 +132,11 @@ def modality(value: Any) -> str:
 
 def bundle_name(value: Any) -> str:
     return str(value).strip().lower().replace("-", "_")
+
+
+def paths(value: Any) -> list[Path]:
+    return either(lambda single: [path(single)], several(path))(value)
+
+
+def percentage(value: Any) -> float:
+    return real(0)(str(value).rstrip("% "))

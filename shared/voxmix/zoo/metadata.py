@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import __version__
-from ..bundle.readers import literal
+from ..config.tree import literal
 from ..transforms.plan import Plan
-from ..zoo.networks import ISENSEE, NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN, TANG, untrained_plan
-from ..zoo.variants import Variant
-from .record import Record
+from .networks import NETWORKS, PRETRAINER, TANG
 
 SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 THESIS = (
@@ -24,6 +22,7 @@ REQUIRED_PACKAGES = {
     "jinja2": "3.1.6",
     "matplotlib": "3.11.2",
     "nibabel": "5.5.0",
+    "pydantic": "2.14.4",
     "pydicom": "3.0.2",
     "pytorch-ignite": "0.5.5",
     "pyyaml": "6.0.5",
@@ -35,33 +34,9 @@ REQUIRED_PACKAGES = {
 _TESTED = {"monai": "1.6.2", "torch": "2.13.0", "numpy": "2.4.6"}
 
 
-def untrained_metadata(variant: Variant) -> dict[str, Any]:
-    description = f"A 3D segmentation network without weights: {variant.change}."
-    return _metadata(variant.name, description, untrained_plan(variant), _TESTED)
-
-
-def pretraining_metadata() -> dict[str, Any]:
-    description = f"A bundle without weights for {PRETRAINER_ABOUT}."
-    return _metadata(PRETRAINER, description, PRETRAINER_PLAN, _TESTED)
-
-
-def trained_metadata(record: Record) -> dict[str, Any]:
-    organs = ", ".join(record.plan["label_names"])
-    description = f"The variant {record.variant}, trained on {record.data['cases']} cases to segment {organs}."
-    if source := record.data.get("imported"):
-        description = f"A model that nnU-Net v2 trained on {source['dataset']} to segment {organs}."
-    if record.folds:
-        description += f" It is an ensemble of {len(record.folds)} folds."
-    if record.self_supervised:
-        description = (
-            f"The encoder of {record.identity['encoder']}, trained on {record.data['cases']} unlabelled scans."
-        )
-    metadata = _metadata(record.variant, description, record.plan, record.versions)
-    theirs = "The authors of the imported model"
-    return metadata | ({"authors": theirs, "copyright": theirs, "references": [ISENSEE]} if source else {})
-
-
-def _metadata(name: str, description: str, plan: Mapping[str, Any], versions: Mapping[str, str]) -> dict[str, Any]:
+def metadata(
+    name: str, description: str, plan: Mapping[str, Any], versions: Mapping[str, str] = _TESTED
+) -> dict[str, Any]:
     def tensor(kind: str, form: str, channels: list[str]) -> dict[str, Any]:
         return {
             "type": "image",

@@ -3,15 +3,16 @@
 import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import CONFIGS, PACKAGE, WEIGHTS
-from ..bundle.config import is_dynamic, walk
+from ..bundle.catalog import CONFIGS, PACKAGE, WEIGHTS, read_config
+from ..config.tree import config_text, is_dynamic, walk
 from ..errors import VoxmixError, some
 from ..util.console import say
-from ..util.files import atomic, file_digest, read_json, write_text
+from ..util.files import atomic, file_digest, read_json, read_text, write_text
+from ..zoo.metadata import REQUIRED_PACKAGES
 from .record import RECORD, other_folds, read_record
 
 OWN_CODE = "scripts/**/*.py"
@@ -34,8 +35,8 @@ _PRIVATE_URI = re.compile(r"\w:///|\bfile:/|://[^/\s]+@")
 
 def shareable_files(bundle: Path) -> dict[str, Path]:
     """The files of ``bundle`` that are fit to share, by their path inside it."""
-    own = read_record(bundle).data.get("own_code", ()) if (bundle / RECORD).is_file() else ()
-    patterns = (*_CONTENT, *(name for name in own if re.fullmatch(r"\w+(/\w+)*\.py", name)))
+    own_code = read_record(bundle).data.get("own_code", ()) if (bundle / RECORD).is_file() else ()
+    patterns = (*_CONTENT, *(name for name in own_code if re.fullmatch(r"\w+(/\w+)*\.py", name)))
     paths = (path for pattern in patterns for path in bundle.glob(pattern) if not path.name.startswith("."))
     return {path.relative_to(bundle).as_posix(): path for path in paths}
 
@@ -62,15 +63,17 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
         _check(fold)
         files |= {f"{fold.name}/{inside}": path for inside, path in shareable_files(fold).items()}
     metadata = read_json(bundle / "configs" / "metadata.json")
-    pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}
-    requirements = "".join(f"{package}=={version}\n" for package, version in pins.items())
+    metadata["required_packages_version"] = REQUIRED_PACKAGES | metadata["required_packages_version"]
+    # The zip gets this voxmix, so an older bundle's configs go into it in today's format.
+    texts = {name: _config_text(files[name]) for name in files if name.endswith(CONFIGS[1:])}
+    texts["requirements.txt"] = requirements(metadata)
 
     with atomic(archive) as temporary:
         with zipfile.ZipFile(temporary, "w") as target:
-            for inside in sorted([*files, "requirements.txt"]):
+            for inside in sorted({*files, *texts}):
                 entry = zipfile.ZipInfo(f"{name or archive.stem}/{inside}")  # dated 1980, whatever the file's time
                 entry.create_system, entry.external_attr = 3, 0o100644 << 16
-                content = files[inside].read_bytes() if inside in files else requirements.encode()
+                content = texts[inside].encode() if inside in texts else files[inside].read_bytes()
                 target.writestr(entry, content, zipfile.ZIP_STORED if inside.endswith(".pt") else zipfile.ZIP_DEFLATED)
         checksum = file_digest(temporary)
         if archive.exists() and not overwrite and file_digest(archive) != checksum:
@@ -79,12 +82,22 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     return checksum
 
 
+def requirements(metadata: Mapping[str, Any]) -> str:
+    pins = {"monai": metadata["monai_version"], **metadata["required_packages_version"]}
+    return "".join(f"{package}=={version}\n" for package, version in pins.items())
+
+
+def _config_text(path: Path) -> str:
+    tree = read_config(path.parents[1], path.stem)
+    return read_text(path) if tree == read_json(path) else config_text(tree)
+
+
 def _check(bundle: Path) -> None:
     configs = {Path(name).stem: read_json(bundle / name) for name in CONFIGS}
     for name, config in configs.items():
-        if found := next(_local_paths(config), None):
+        if local := next(_local_paths(config), None):
             path = bundle / "configs" / f"{name}.json"
-            raise VoxmixError(f"{path}: holds the local path {found!r}. Remove it, or refer to @bundle_root.")
+            raise VoxmixError(f"{path}: holds the local path {local!r}. Remove it, or refer to @bundle_root.")
         if any(map(_is_private_uri, walk(config))):  # the message must not repeat a password
             path = bundle / "configs" / f"{name}.json"
             raise VoxmixError(f"{path}: holds a tracking URI, or a URL with a path or a password. Remove it.")
@@ -101,7 +114,7 @@ def _check(bundle: Path) -> None:
 
 def _is_private_uri(node: Any) -> bool:
     if isinstance(node, dict):
-        return any(key.endswith("tracking_uri") and one and not is_dynamic(one) for key, one in node.items())
+        return any(key.endswith("tracking_uri") and value and not is_dynamic(value) for key, value in node.items())
     return isinstance(node, str) and bool(_PRIVATE_URI.search(node))
 
 

@@ -1,7 +1,7 @@
-"""``models/training.json``: what a trained bundle remembers of its training. It names no case and no path.
+"""What a trained bundle remembers: ``models/training.json``, which names no case and no path, and its folds.
 
-It is its first fold's bundle with the record of all folds. Its ``inference.json`` names the other folds, which are
-bundles inside it, each with the hash of its weights.
+The ensemble of a cross-validation is its first fold's bundle with the record of all folds. Its ``inference.json`` names
+the other folds, which are bundles inside it, each with the hash of its weights.
 """
 
 from collections.abc import Mapping
@@ -9,13 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import WEIGHTS
-from ..bundle.config import part
 from ..errors import VoxmixError
 from ..util.files import file_digest, read_json, write_json
+from .catalog import WEIGHTS, read_config
 
 RECORD = Path("models", "training.json")
-RECORD_FORMAT = 2
+RECORD_FORMAT = 3
 UNKNOWN_SCANS = (
     "The model was imported without its training scans, so scores cannot leave them out. See to that yourself, or "
     "import it with its data set as --training_scans."
@@ -89,7 +88,7 @@ def fold_name(number: int) -> str:
 
 
 def listed_folds(bundle: Path) -> dict[str, str]:
-    return part(read_json(bundle / "configs" / "inference.json"), "other_members#folds") or {}
+    return read_config(bundle, "inference")["folds"]
 
 
 def other_folds(bundle: Path, listed: Mapping[str, str] | None = None) -> list[Path]:

@@ -7,8 +7,7 @@ from pathlib import Path
 from ..metrics.table import HEADLINE, SHORT, figure
 from ..transforms.plan import Plan
 from ..zoo.networks import SEGMENTERS
-from .departures import departed
-from .fingerprint import KEPT
+from .fingerprint import KEPT, changed_parts
 from .record import UNKNOWN_SCANS, Record
 
 CURVE = Path("docs", "learning_curve.png")
@@ -43,16 +42,28 @@ def _table(*rows: tuple[object, ...]) -> str:
 
 def changed_ids(record: Record) -> list[str]:
     """The ids in which the run's config departed from its variant's, the recipe's settings aside."""
-    own = SEGMENTERS[record.variant].mixing if record.variant in SEGMENTERS else {}
-    return [name for name, value in own.items() if record.identity.get(name) != value] + departed(record.identity)
+    usual = SEGMENTERS[record.variant].mixing if record.variant in SEGMENTERS else {}
+    return [name for name, value in usual.items() if record.identity.get(name) != value] + changed_parts(
+        record.identity
+    )
+
+
+def _what_ran(record: Record) -> str:
+    """The network and the optimiser as they were built, since settings can make a variant another thing."""
+    network = record.built.get("network", "").partition("(")[0]
+    if network == "MixerUNet" and isinstance(mixer := record.identity.get("mixer"), str):
+        network = f"a U with the token mixer {mixer}"
+    elif network == "unet":
+        network = "a compact U-Net" if record.architecture.get("layout") == "compact" else "nnU-Net's plain U-Net"
+    return f"{network}, trained with {record.built['optimiser']}" if network and not record.self_supervised else ""
 
 
 def model_card(record: Record) -> str:
     plan, data, identity = record.plan, record.data, record.identity
     built, ran = record.built, record.identity | record.built
-    change = f" ({SEGMENTERS[record.variant].change})" if record.variant in SEGMENTERS else ""
+    change = f" ({text(about)})" if (about := _what_ran(record)) else ""
     if changed := changed_ids(record):
-        change = f" with its own {text(', '.join(changed))} (see `configs/train.json`)"
+        change += f" with its own {text(', '.join(changed))} (see `configs/train.json`)"
     if ablate := record.architecture.get("ablate"):
         change += ", ablated" + (f" ({text(', '.join(ablate))})" if isinstance(ablate, list) else "")
     regions = [f"{name} ({', '.join(map(str, values))})" for name, values in plan.get("regions", {}).items()]
@@ -70,7 +81,7 @@ def model_card(record: Record) -> str:
         *[("Regions", text(", ".join(regions)))] * bool(regions),
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
-    sizes = [f"{name} {text(one) if name == 'ablate' else one}" for name, one in record.architecture.items() if one]
+    sizes = [f"{name} {text(size) if name == 'ablate' else size}" for name, size in record.architecture.items() if size]
     recipe_table = _table(
         ("Item", "Value"),
         ("Preset", text(record.preset)),
@@ -84,12 +95,12 @@ def model_card(record: Record) -> str:
         ("Length", f"{record.steps:,} steps in {record.minutes:g} minutes on {text(record.hardware)}"),
         *((name.capitalize(), text(built[name])) for name in ("loss", "optimiser") if built),
         *((name.capitalize(), text(", ".join(built[name]))) for name in ("schedule", "transforms") if built),
-        ("Settings", ", ".join(f"{name} {ran[name]:g}" for name in _RECIPE if ran.get(name) is not None)),
+        ("Settings", ", ".join(f"{name} {ran[name]:.10g}" for name in _RECIPE if ran.get(name) is not None)),
         *[("Resumed after a change in", text(", ".join(identity.get(KEPT, ()))))] * (KEPT in identity),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())),
     )
     targets = ", ".join(plan.get("regions") or plan["label_names"])
-    what = f"The voxmix variant `{record.variant}`{change}, trained to segment {text(targets)}."
+    what = f"The voxmix variant `{record.variant}`{change}. It segments {text(targets)}."
     use, validation, limits = _PREDICT, _validation, _LIMITS
     if record.folds:
         what += f"\nIt is an ensemble: it averages the probabilities of {len(record.folds)} folds."
@@ -140,10 +151,10 @@ def _pretext_validation(record: Record) -> str:
 def _cross_validation(record: Record) -> str:
     rows = [
         (
-            *(number, one["cases"], one["validated"], figure(one["dice"], ".3f")),
-            *(_sides(one["patch_size"]), _sides(one["spacing"]), f"{one['parameters']:,}", f"{one['steps']:,}"),
+            *(number, fold["cases"], fold["validated"], figure(fold["dice"], ".3f")),
+            *(_sides(fold["patch_size"]), _sides(fold["spacing"]), f"{fold['parameters']:,}", f"{fold['steps']:,}"),
         )
-        for number, one in enumerate(record.folds)
+        for number, fold in enumerate(record.folds)
     ]
     folds = _table(("Fold", "Trained on", "Scored on", "Mean Dice", "Patch", "Voxel, mm", "Parameters", "Steps"), *rows)
     dice = [row["dice"] for row in record.validation.values() if row["dice"] is not None]

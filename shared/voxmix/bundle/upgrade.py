@@ -1,0 +1,42 @@
+"""``voxmix upgrade``: storing an older bundle's configs in today's format, for those who run it with MONAI directly."""
+
+import shutil
+from pathlib import Path
+
+from ..config.tree import config_text
+from ..migrate.configs import is_old
+from ..util.files import atomic, check_writable, read_json, write_json, write_text
+from ..zoo.metadata import REQUIRED_PACKAGES
+from .catalog import OLD_CONFIGS, find_bundle, read_config
+from .pack import requirements
+from .record import listed_folds
+from .writing import copy_package
+
+#: ``train.json`` comes last, because the others are migrated with its help: an upgrade that is cut off can be run again.
+_STEMS = ("evaluate", "multi_gpu_train", "inference", "train")
+
+
+def upgrade(name: str | Path) -> list[Path]:
+    """Upgrade a bundle and its folds in place. Returns those that were not up to date.
+
+    The old configs stay in ``configs/before_upgrade``. Weights and records are not touched.
+    """
+    bundle = find_bundle(name)
+    upgraded = [folder for fold in listed_folds(bundle) for folder in upgrade(bundle / fold)]
+    if not is_old(read_json(bundle / "configs" / "train.json")):
+        return upgraded
+    check_writable(bundle / "configs")
+    for stem in (*_STEMS, "metadata"):
+        if not (bundle / OLD_CONFIGS / f"{stem}.json").is_file():
+            with atomic(bundle / OLD_CONFIGS / f"{stem}.json") as copy:
+                shutil.copyfile(bundle / "configs" / f"{stem}.json", copy)
+    configs = {stem: read_config(bundle, stem) for stem in _STEMS}
+    metadata = read_json(bundle / "configs" / "metadata.json")
+    metadata["required_packages_version"] = REQUIRED_PACKAGES | metadata["required_packages_version"]
+    write_json(bundle / "configs" / "metadata.json", metadata)
+    if (bundle / "requirements.txt").is_file():  # it was packed, and has a copy of the package
+        write_text(bundle / "requirements.txt", requirements(metadata))
+    copy_package(bundle)
+    for stem, tree in configs.items():
+        write_text(bundle / "configs" / f"{stem}.json", config_text(tree))
+    return [*upgraded, bundle]

@@ -1,0 +1,191 @@
+"""What a run that learns to segment does round its trainer: the locator, the choice of clean-up, and validation."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ignite.engine import Events
+
+from ..bundle.card import CURVE
+from ..bundle.catalog import LOCATOR, WEIGHTS
+from ..config.workflow import Workflow
+from ..dataset.cases import Case
+from ..errors import VoxmixError
+from ..inference.evaluator import ScanEvaluator
+from ..inference.locating import load_locator, save_locator
+from ..inference.predictor import Predictor
+from ..inference.windows import SlidingWindows
+from ..metrics.table import mean_dice, summarise, summary_table
+from ..nets.cost import count_parameters
+from ..nets.locator import Locator
+from ..planning.recipe import Recipe
+from ..report.curves import draw_learning_curve
+from ..review.calibration import fit_calibration
+from ..review.plausibility import usual_faces, volume_ranges
+from ..util import ranks
+from ..util.console import say
+from ..util.files import atomic
+from ..util.weights import load_tensors
+from .locator import MIN_STEPS, train_locator, worth_locating
+from .preflight import check_parts
+from .run_folder import LOGS
+from .task import Result, TrainingTask
+from .tune_postprocessing import best_choice, cases_to_set_aside, choices_to_try, try_choices
+
+#: The most of a time limit that the closing validation may take.
+_VALIDATION_SHARE = 0.06
+#: A forward pass as a share of a training step, and the seconds that reading and scoring a small scan add.
+_FORWARD_SHARE, _SCAN_SECONDS = 0.4, 0.06
+
+
+class Segmentation(TrainingTask):
+    def __init__(self, workflow: Workflow, recipe: Recipe) -> None:
+        super().__init__(workflow, recipe)
+        self.evaluator: ScanEvaluator = workflow.get("validate#evaluator")
+        self.evaluators.append(self.evaluator)
+        self.schedule.engines.append(self.evaluator)
+        self._writing_seconds = 5 + 4e-8 * count_parameters(self.network)
+        self._set_aside: list[Any] = []
+        self._locator: Locator | None = None
+
+    @property
+    def held_out(self) -> int:
+        return len(self.evaluator.data_loader.dataset)
+
+    def prepare(self) -> None:
+        recipe = self.recipe
+        check_parts(recipe, self.trainer, self.evaluator, self.workflow.get("loss"))
+        if self.schedule.stock and recipe.request.given.get("warmup"):
+            say("warning: warmup will have no effect, because your scheduler sets the learning rate.")
+        if recipe.settings.set_aside and isinstance(self.evaluator.inferer, SlidingWindows):
+            names = cases_to_set_aside(recipe.dataset.cases, recipe.surveys, recipe.settings.set_aside)
+            self._set_aside = self.patches.set_aside(names)
+        self.patches.prepare()
+        self._erased = self.patches.cache.losses([Case.from_item(item) for item in self.patches.data])
+        if self._erased:
+            say(f"warning: {self._erased}")
+        self._locator = ranks.gather(self._make_locator() if ranks.rank() == 0 else None)[0]
+        if self._locator:
+            self.evaluator.predictor = self._predictor()
+
+    def _predictor(self, **settings: Any) -> Predictor:
+        """The config's predictor of held-out scans, with the locator and with these settings."""
+        ids = {
+            "network": self.network,
+            "trained_locator": self._locator,
+            "settings": self.recipe.settings.changed(**settings),
+        }
+        return self.recipe.start(**ids, **settings).get("validate#predictor")
+
+    @property
+    def _locator_file(self) -> Path:
+        """A round in MONAI Label keeps the locator that its bundle has."""
+        in_bundle = self.recipe.settings.output_dir / LOCATOR
+        return in_bundle if self.recipe.request.next_round else self.checkpoint.folder / LOCATOR.name
+
+    def _make_locator(self) -> Locator | None:
+        """The locator, which a fresh run trains first, in no more steps than its own and a tenth of its time."""
+        recipe, settings, path = self.recipe, self.recipe.settings, self._locator_file
+        if recipe.request.next_round or self.trainer.state.iteration:
+            return load_locator(path, recipe.plan) if path.is_file() else None
+        path.unlink(missing_ok=True)
+        steps = min(settings.locator_steps, settings.max_steps or settings.epochs * settings.steps_per_epoch)
+        if steps < MIN_STEPS or not worth_locating(recipe.plan, recipe.surveys):
+            return None
+        cases = [Case.from_item(item) for item in self.patches.data]
+        locator = train_locator(
+            [self.patches.cache.entry(case) for case in cases],
+            recipe.plan,
+            recipe.cases.surveyor.all(cases),
+            steps=steps,
+            seed=settings.seed,
+            device=self.trainer.state.device,
+            seconds=self.schedule.budget.seconds / 10,
+        )
+        if locator:
+            save_locator(path, locator)
+        return locator and locator.cpu()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        scans = len(self.evaluator.data_loader) + len(self._set_aside) * len(choices_to_try(self.recipe)["mirror"])
+        steps_per_scan = self._patches_per_scan() * _FORWARD_SHARE * ranks.count() / self.patches.patches_per_step
+        most = _VALIDATION_SHARE * self.schedule.budget.seconds
+
+        def reserve(step_seconds: float) -> float:
+            return self._writing_seconds + min(scans * (_SCAN_SECONDS + steps_per_scan * step_seconds), most)
+
+        def cut_validation_short() -> None:
+            self.evaluator.deadline = 0
+
+        self.schedule.reserve, self.checkpoint.hurry = reserve, cut_validation_short
+        self.evaluator.deadline = self._deadline()
+        with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice):
+            yield
+
+    def _patches_per_scan(self) -> float:
+        """The forward passes of a usual scan, in training patches' worth."""
+        plan, windows = self.recipe.plan, self.evaluator.inferer
+        if not isinstance(windows, SlidingWindows):
+            return 1
+        size_mm = np.median([np.multiply(survey.shape, survey.spacing) for survey in self.recipe.surveys], axis=0)
+        shape = np.rint(plan.ordered(size_mm) / plan.spacing).astype(int)
+        return windows.passes(shape) * np.prod(windows.sized_for(shape).patch_size) / np.prod(plan.patch_size)
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self.schedule.budget.left() - self._writing_seconds
+
+    def _note_dice(self) -> None:
+        if scores := self.evaluator.case_scores.scores:
+            self.history.add("scan_dice", mean_dice(scores))
+            say(f"Step {self.trainer.state.iteration}: Dice {mean_dice(scores):.3f} on whole held-out scans")
+            for name, value in self.evaluator.other_metrics.items():
+                self.history.add(f"scan_{name}", value)
+
+    def draw(self) -> None:
+        draw_learning_curve(self.recipe.settings.output_dir / LOGS / CURVE.name, self.history.entries)
+
+    def finish(self) -> Result:
+        recipe, evaluator, metric = self.recipe, self.evaluator, self.evaluator.case_scores
+        evaluator.deadline = deadline = self._deadline()
+        trial, samples = try_choices(self._set_aside, choices_to_try(recipe), self._predictor, deadline)
+        if chosen := best_choice(trial):
+            evaluator.predictor = self._predictor(**chosen)
+        failure = self._validate()
+        if recipe.request.next_round and ranks.rank() == 0:
+            with atomic(self.checkpoint.folder / "previous.pt") as copy:
+                shutil.copyfile(recipe.settings.output_dir / WEIGHTS, copy)
+        data = {
+            "validated": len({score.case for score in metric.scores}),
+            "tolerance_mm": recipe.settings.tolerance_mm,
+            "metrics": evaluator.other_metrics,
+            "set_aside": trial,
+            "calibration": fit_calibration([*samples, *metric.samples]),
+            **({"erased": self._erased} if self._erased else {}),
+            **({"ignore_label": True} if any(case.ignore for case in recipe.dataset.cases) else {}),
+            "volume_range_ml": volume_ranges(recipe.surveys),
+            "faces_reached": usual_faces(recipe.surveys),
+        }
+        locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
+        return Result(summarise(metric.scores), data, chosen, locator, failure)
+
+    def _validate(self) -> VoxmixError | None:
+        """Score as many held-out scans as the time allows. Returns what went wrong with one, if anything."""
+        metric, failure = self.evaluator.case_scores, None
+        metric.reset()
+        try:
+            self.evaluator.run()
+        except VoxmixError as error:
+            failure = error
+        done = len({score.case for score in metric.scores})
+        if done < self.held_out and not failure:
+            say(f"Time allowed validating {done} of {self.held_out} held-out cases; 'voxmix evaluate' scores them all.")
+        if metric.scores:
+            say(summary_table(metric.scores))
+        for name, value in self.evaluator.other_metrics.items():
+            say(f"{name}: {value:.4g}")
+        return failure
