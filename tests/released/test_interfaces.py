@@ -1,6 +1,5 @@
 """What programs and configs written against 0.3.0 may use. ``interfaces.json`` is that release's own list."""
 
-import argparse
 import functools
 import importlib
 import inspect
@@ -13,6 +12,7 @@ import pytest
 from monai.bundle import ConfigParser
 
 from helpers import BUNDLES
+from voxmix.cli import main
 
 RELEASED = json.loads(Path(__file__).with_name("interfaces.json").read_text())
 
@@ -51,7 +51,8 @@ def test_every_config_keeps_its_ids():
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_command_keeps_its_flags(command):
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"voxmix.cli.{command.replace('-', '_')}").add_arguments(parser)
-    assert set(RELEASED["flags"][command]) <= set(re.findall(r"--[\w-]+", parser.format_help()))
+def test_a_command_keeps_its_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    listed = capsys.readouterr().out.partition("\noptions:\n")[2]  # the description and examples name flags too
+    assert set(RELEASED["flags"][command]) <= set(re.findall(r"--[\w-]+", listed))

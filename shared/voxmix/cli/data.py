@@ -1,0 +1,163 @@
+"""The commands that prepare, check and convert data: ``import-dicom``, ``check`` and ``convert``."""
+
+import argparse
+from pathlib import Path
+
+from ..bundle.readers import flag
+from ..errors import VoxmixError
+from ..util.console import say
+
+
+def import_dicom_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("exports", metavar="EXPORTS", type=Path, help="a folder tree or a zip of DICOM files")
+    parser.add_argument("data", metavar="DATA", type=Path, help="a new folder, or an earlier import to add to")
+    parser.add_argument("--organs", metavar="FILE", type=Path, help="YAML lines such as 'rectum: [Rectum, Retto*]'")
+    parser.add_argument(
+        "--modality", type=str.upper, choices=("CT", "MR", "PET"), help="which to take, if several have contours"
+    )
+    parser.add_argument(
+        "--phase", metavar="P", help="which to take of a series with several, such as 50 for 4D-CT's 50%%"
+    )
+    parser.add_argument("--identifiers", metavar="FILE", type=Path, help="another place for the table of identifiers")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="import every case anew, even if edits or organs are lost"
+    )
+
+
+def run_import_dicom(arguments: argparse.Namespace) -> None:
+    """Turn DICOM series with RTSTRUCT or SEG files into a data set.
+
+    Without --organs, lists the structure names and drafts DATA/organs.yaml. With it, writes a case
+    for each series that has contours. A bad patient is reported and the rest are imported.
+    Cases and files go by codes; DATA.identifiers.csv, beside DATA, links those to the patients.
+
+    examples:
+      voxmix import-dicom exports data
+      voxmix import-dicom exports data --organs data/organs.yaml
+    """
+    from ..dicom.identifiers import identifiers_beside
+
+    problems = _import_cases(arguments) if arguments.organs else _list_structures(arguments)
+    table = arguments.identifiers or identifiers_beside(arguments.data)
+    print(f"{table} links the codes of cases and files to the patients. Keep it private.")
+    if problems:
+        raise VoxmixError(f"{len(problems)} series or file(s) cannot be imported. The first: {problems[0]}")
+
+
+def _list_structures(arguments: argparse.Namespace) -> list[str]:
+    from ..dicom.importing import take_inventory
+    from ..dicom.ledger import DRAFT
+    from ..dicom.organs import standard_organ
+
+    draft = arguments.data / DRAFT
+    existed = draft.exists()
+    inventory = take_inventory(
+        arguments.exports, arguments.data, identifiers=arguments.identifiers, phase=arguments.phase
+    )
+    width = max(map(len, ["structure", *inventory.counts]))
+    print(f"files  {'structure':<{width}}  organ")
+    for name, count in sorted(inventory.counts.items(), key=lambda item: (-item[1], item[0].casefold())):
+        print(f"{count:5}  {name:<{width}}  {standard_organ(name) or ''}".rstrip())
+    done = f"{draft} is left as it was" if existed else f"{len(inventory.draft)} organ(s) are drafted in {draft}"
+    print(f"\n{len(inventory.counts)} structure names. {done}. Check that file, then pass it as --organs.", flush=True)
+    for problem in inventory.problems[1:]:
+        say(f"failed: {problem}")
+    return inventory.problems
+
+
+def _import_cases(arguments: argparse.Namespace) -> list[str]:
+    from ..dicom.importing import import_dicom
+
+    options = {name: getattr(arguments, name) for name in ("modality", "identifiers", "overwrite", "phase")}
+    imported = import_dicom(arguments.exports, arguments.data, arguments.organs, **options)
+    print(f"Imported {len(imported.cases)} case(s) of {imported.patients} patient(s) into {arguments.data}")
+    return imported.problems
+
+
+def check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        type=Path,
+        help="a Decathlon or nnU-Net folder, images/ and labels/, or a folder per case",
+    )
+    parser.add_argument(
+        "--repair",
+        choices=("copy_header", "resample"),
+        help="for a label on another grid than its scan: pair the voxels by index, or by position",
+    )
+
+
+def run_check(arguments: argparse.Namespace) -> int:
+    """Check a data set, and list what is wrong by case.
+
+    An error would stop training, a warning may harm the model, and a note says what voxmix will do.
+    The exit status is 1 if there is an error.
+
+    example:
+      voxmix check data/pelvis
+    """
+    from ..dataset.cases import describe, find_cases
+    from ..dataset.check import check_dataset
+    from ..dataset.split import check_splits
+    from ..dataset.survey import Surveyor
+
+    dataset = find_cases(arguments.data)
+    surveyor = Surveyor(arguments.repair)
+    findings = check_dataset(dataset, surveyor)
+    if not any(finding.grade == "error" for finding in findings):
+        scan_hashes = [survey.scan_hash for survey in surveyor.all(dataset.cases)]
+        findings += check_splits(arguments.data, dataset.cases, scan_hashes)
+    if findings:
+        print(describe(findings))
+    errors, warnings = (sum(finding.grade == grade for finding in findings) for grade in ("error", "warning"))
+    patients = len({case.patient for case in dataset.cases})
+    print(f"{len(dataset.cases)} cases of {patients} patients: {errors} error(s), {warnings} warning(s).")
+    return int(errors > 0)
+
+
+def convert_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("masks", metavar="MASKS", type=Path, help="a label map, RTSTRUCT or SEG, or a folder")
+    parser.add_argument("scans", metavar="SCANS", type=Path, help="the DICOM series that they are drawn on")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the results")
+    parser.add_argument("--format", type=str.lower, choices=["rtstruct", "seg", "nifti"], required=True)
+    parser.add_argument(
+        "--labels",
+        metavar="FILE",
+        type=Path,
+        help="organ names: a dataset.json (default: the one beside MASKS), lines such as '1: prostate', or a bundle",
+    )
+    parser.add_argument("--organs", metavar="FILE", type=Path, help="from DICOM: the organs file, as in import-dicom")
+    parser.add_argument("--phase", metavar="P", help="which phase of a 4D series, as in import-dicom")
+    parser.add_argument(
+        "--repair",
+        choices=("copy_header", "resample"),
+        help="for a label map on another grid than its series: pair the voxels by index, or by position",
+    )
+    for name, text in (
+        ("separate", "to NIfTI: one mask per organ, so that they can overlap"),
+        ("overwrite", "replace earlier results"),
+    ):
+        parser.add_argument(f"--{name}", nargs="?", const=True, default=False, type=flag, metavar="True", help=text)
+
+
+def run_convert(arguments: argparse.Namespace) -> None:
+    """Write any tool's masks as RTSTRUCT or SEG for their DICOM series, or those as NIfTI.
+
+    MASKS are label maps, folders with one mask per organ, or RTSTRUCT and SEG files. A label map goes
+    to the series whose folder, patient ID or code it is named after, or else to the only one on whose
+    grid it lies. Writes OUT/<case>.rtstruct.dcm, OUT/<case>.seg.dcm or OUT/<case>.nii.gz.
+
+    examples:
+      voxmix convert nnunet_predictions exports contours --format rtstruct
+      voxmix convert contours exports masks --format nifti
+    """
+    from ..dicom.files import require_libraries
+
+    require_libraries()
+    from ..convert import convert
+
+    names = ("labels", "organs", "separate", "repair", "phase", "overwrite")
+    options = {name: getattr(arguments, name) for name in names}
+    written = convert(arguments.masks, arguments.scans, arguments.out, arguments.format, **options)
+    print(f"Wrote {len(written)} case(s) into {arguments.out}")

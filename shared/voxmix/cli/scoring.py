@@ -1,0 +1,202 @@
+"""The commands that score contours and measure doses: ``score``, ``compare`` and ``dvh``."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import VoxmixError
+
+_ROWS_PRINTED = 40
+
+
+def score_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "predictions", metavar="PREDICTIONS", type=Path, help="a label map, RTSTRUCT or SEG, or a folder"
+    )
+    parser.add_argument("references", metavar="REFERENCES", type=Path, help="the same, or a data set")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the tables and the report")
+    add_scoring(parser)
+    parser.add_argument(
+        "--prediction_organs", metavar="FILE", type=Path, help="an organs file for the predictions alone"
+    )
+
+
+def run_score(arguments: argparse.Namespace) -> None:
+    """Score predicted label maps or contours against references.
+
+    Writes OUT/cases.csv (one row per case and organ), OUT/summary.csv and OUT/report.html.
+    Files pair by name; two single files pair whatever their names. If REFERENCES is a data set
+    or its labels folder, that data set's organ names, cases.csv and images are used.
+    Either side may be RTSTRUCT or SEG files, which pair by the series that they are drawn on.
+    With --task Task01_BrainTumour the rows are whole tumour, tumour core and enhancing tumour.
+
+    examples:
+      voxmix score predictions data/Task04_Hippocampus scores
+      voxmix score vendor exports scores --organs organs.yaml --organ_tolerance_mm rectum=3
+      voxmix score vendor exports scores --dose exports --pass_levels levels.yaml
+      voxmix score predictions data/Task01_BrainTumour scores --task 1 --organ_tolerance_mm tumour_core=3
+    """
+    from ..scoring.folders import score_and_report
+
+    options = scoring_options(arguments) | {"prediction_organs": arguments.prediction_organs}
+    found = score_and_report(arguments.predictions, arguments.references, arguments.out, **options)
+    print(f"{found.text()}\n\nReport: {arguments.out / 'report.html'}")
+
+
+def _named_path(word: str) -> tuple[str, Path]:
+    name, _, path = word.partition("=")
+    if not (name.strip() and path):
+        raise argparse.ArgumentTypeError(f"'{word}' is not a set's name and a path, such as vendor=contours")
+    return name.strip(), Path(path).expanduser()  # not every shell expands ~ after =
+
+
+def _by_name(pairs: Sequence[tuple[str, Path]]) -> dict[str, Path]:
+    names = [name for name, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise VoxmixError(f"the set '{repeated[0]}' is given twice. Give each set a name of its own.")
+    return dict(pairs)
+
+
+def compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "references", metavar="REFERENCES", type=Path, help="a label map, RTSTRUCT or SEG, a folder, or a data set"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the tables and the report")
+    parser.add_argument(
+        "sets", metavar="NAME=PREDICTIONS", type=_named_path, nargs="+", help="each set's name, and its file or folder"
+    )
+    add_scoring(parser)
+    parser.add_argument(
+        "--prediction_organs",
+        metavar="NAME=FILE",
+        type=_named_path,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="an organs file for each set that has structure names of its own",
+    )
+
+
+def run_compare(arguments: argparse.Namespace) -> None:
+    """Compare several sets of contours with the same references, on one page.
+
+    Each set is scored as 'voxmix score' would, and each pair of sets is tested over patients.
+    Writes OUT/report.html, OUT/cases.csv, OUT/summary.csv and OUT/comparisons.csv.
+    Sets that share one RTSTRUCT have the same path, and are told apart by --prediction_organs.
+
+    examples:
+      voxmix compare data scores ours=masks vendor=vendor_masks --dose doses
+      voxmix compare exports scores dl=exports atlas=exports --organs organs.yaml \\
+          --prediction_organs dl=dl.yaml atlas=atlas.yaml --pass_levels levels.yaml
+    """
+    from ..scoring.comparing import compare_folders
+
+    sets, organs = _by_name(arguments.sets), _by_name(arguments.prediction_organs)
+    found = compare_folders(
+        arguments.references, arguments.out, sets, prediction_organs=organs, **scoring_options(arguments)
+    )
+    print(f"{found.text()}\n\nReport: {arguments.out / 'report.html'}")
+
+
+def dvh_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dose", metavar="DOSE", type=Path, help="an RTDOSE or a dose image in Gy, or a folder of them")
+    parser.add_argument(
+        "structures", metavar="STRUCTURES", type=Path, help="an RTSTRUCT, SEG or label map, a folder, or a data set"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the tables and the report")
+    add_reading(parser)
+    add_dose_measures(parser)
+
+
+def run_dvh(arguments: argparse.Namespace) -> None:
+    """Measure the dose in each structure: volume, Dmean, Dx, Vx and dose-volume histograms.
+
+    Writes OUT/dose.csv (one row per case and structure), OUT/dvh.csv (the curves) and OUT/report.html.
+    An RTDOSE pairs with the contours in its frame of reference. A dose image pairs with the case
+    of its name; two single files pair whatever their names. An RTSTRUCT needs no CT.
+
+    examples:
+      voxmix dvh exports exports doses
+      voxmix dvh dose.nrrd RS.dcm doses --dose_measures D98% V30Gy
+    """
+    from ..report.dose_page import dose_table
+    from ..scoring.dvh import dose_volumes
+
+    rows, measures = dose_volumes(arguments.dose, arguments.structures, arguments.out, **reading_options(arguments))
+    print(dose_table(rows[:_ROWS_PRINTED], measures))
+    if rows[_ROWS_PRINTED:]:
+        print(f"and {len(rows) - _ROWS_PRINTED} more rows in {arguments.out / 'dose.csv'}")
+    print(f"\nReport: {arguments.out / 'report.html'}")
+
+
+def _organ_tolerance(word: str) -> tuple[str, float]:
+    organ, _, tolerance = word.rpartition("=")
+    try:
+        return organ.strip(), float(tolerance.lower().removesuffix("mm") if organ else "")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{word}' is not an organ and a distance, such as rectum=2.5") from None
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--title", metavar="TEXT", help="the title of the report")
+    parser.add_argument("--images", metavar="DIR", type=Path, help="the scans or series that the contours are drawn on")
+    parser.add_argument(
+        "--labels", metavar="FILE", type=Path, help="organ names: a dataset.json, or YAML lines such as '1: prostate'"
+    )
+    parser.add_argument("--organs", metavar="FILE", type=Path, help="for DICOM: the organs file, as in import-dicom")
+    parser.add_argument("--phase", metavar="P", help="for DICOM: which phase of a 4D series, as in import-dicom")
+
+
+def add_dose_measures(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dose_measures",
+        metavar="M",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="more dose measures, such as D98%% D0.1cc V30Gy V30Gy_cc",
+    )
+
+
+def add_extras(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dose", metavar="DIR", type=Path, help="RTDOSE files or dose images in Gy: a folder or a file"
+    )
+    add_dose_measures(parser)
+    parser.add_argument(
+        "--pass_levels", metavar="FILE", type=Path, help="YAML lines such as 'rectum: {dice: 0.8, hd95_mm: 5}'"
+    )
+
+
+def add_scoring(parser: argparse.ArgumentParser) -> None:
+    add_reading(parser)
+    add_extras(parser)
+    parser.add_argument("--task", metavar="NAME", help="score this task's overlapping regions, if it has any")
+    parser.add_argument(
+        "--tolerance_mm", metavar="X", type=float, default=2.0, help="the tolerance of surface Dice (default: 2)"
+    )
+    parser.add_argument(
+        "--organ_tolerance_mm",
+        metavar="ORGAN=X",
+        type=_organ_tolerance,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="other tolerances for some organs, or for the task's regions",
+    )
+    parser.add_argument(
+        "--repair",
+        choices=("copy_header", "resample"),
+        help="for a prediction on another grid than its reference: pair the voxels by index, or by position",
+    )
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ["images", "labels", "organs", "phase", "dose_measures", *["title"] * bool(arguments.title)]
+    return {name: getattr(arguments, name) for name in names}
+
+
+def scoring_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    own = {name: getattr(arguments, name) for name in ("dose", "pass_levels", "task", "tolerance_mm", "repair")}
+    return reading_options(arguments) | own | {"organ_tolerances": dict(arguments.organ_tolerance_mm)}
