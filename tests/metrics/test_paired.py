@@ -3,9 +3,10 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.weightstats import ttost_ind
 
-from voxmix.stats.paired import judge, paired_difference, signed_rank
+from voxmix.stats.paired import holm, judge, paired_difference, signed_rank
 
 
 def arms(effect, seeds=(4, 4), patients=20, run_sd=0.002):
@@ -26,6 +27,17 @@ def test_the_signed_rank_test_is_scipys(count):
     values = np.random.default_rng(count).normal(0.7, 2, count)
     for differences in [values] if count in (1, 13) else [values, np.r_[values[1:].round(), 1]]:  # with ties and zeros
         assert signed_rank(differences)[0] == pytest.approx(stats.wilcoxon(differences).pvalue)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 40])
+def test_holms_correction_is_statsmodels(count):
+    values = (np.random.default_rng(count).random(count) ** 3).round(2)  # with ties and zeros
+    assert holm(values.tolist()) == multipletests(values, method="holm")[1].tolist()
+
+
+def test_a_test_that_could_not_be_made_stays_blank_and_counts_in_the_family():
+    assert holm([0.01, math.nan, 0.02]) == pytest.approx([0.03, math.nan, 0.04], nan_ok=True)
+    assert holm([]) == []
 
 
 def test_the_seeds_test_is_welchs():

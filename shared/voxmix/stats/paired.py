@@ -1,6 +1,5 @@
 """Two arms on the same patients, and the verdicts that a family of such comparisons allows."""
 
-import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -225,13 +224,9 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
 
 def holm(values: Sequence[float]) -> list[float]:
     """Holm's correction. A test that could not be made stays NaN, and still counts in the family's size."""
-    from statsmodels.stats.multitest import multipletests  # takes a second, which a refusal should not wait for
-
-    if len(values) < 2:
-        return list(values)
-    gc.freeze()  # statsmodels collects garbage on every call, which would take most of a report's time
-    try:
-        corrected = multipletests(np.nan_to_num(values, nan=1), method="holm")[1]
-    finally:
-        gc.unfreeze()
+    p = np.nan_to_num(values, nan=1)
+    order = np.argsort(p)
+    remaining = np.arange(len(p), 0, -1)
+    corrected = np.empty(len(p))
+    corrected[order] = np.maximum.accumulate(p[order] * remaining).clip(max=1)
     return np.where(np.isnan(values), np.nan, corrected).tolist()
