@@ -1,12 +1,12 @@
 """Pass levels: what an organ's contour has to reach, and the file that says so."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import Field, Strict, TypeAdapter, ValidationError
 
 from ..errors import VoxmixError, some, unknown
 from ..util.files import read_yaml
@@ -16,6 +16,16 @@ from .table import METRICS
 
 #: By case and organ, the measures of one set of contours. A blank is ``None`` or left out.
 Measured = Mapping[tuple[str, str], Mapping[str, float | None]]
+
+_EVERY_ORGAN = "all"
+_EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
+#: A volume alone says nothing of how well two contours agree.
+_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml")}
+#: The form of the file: organs, each followed by measures and their levels. ``_Pairs`` gives a mapping as a tuple.
+_Entries = Annotated[tuple[tuple[Any, Any], ...], Strict(), Field(min_length=1)]
+_FILE: TypeAdapter[Any] = TypeAdapter(Annotated[tuple[tuple[str, _Entries], ...], Strict(), Field(min_length=1)])
+_FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1)])
+_AMOUNT: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, allow_inf_nan=False)])
 
 
 @dataclass(frozen=True)
@@ -58,16 +68,10 @@ def check_levels(name: str, measured: Measured, levels: Mapping[str, Sequence[Le
 
 def contour_results(checks: Sequence[Check]) -> dict[tuple[str, str, str], bool | None]:
     """By set, case and organ: ``False`` if a level is failed, ``True`` if all are met, and otherwise ``None``."""
-    found: dict[tuple[str, str, str], set[bool | None]] = {}
+    outcomes: dict[tuple[str, str, str], set[bool | None]] = {}
     for check in checks:
-        found.setdefault((check.set, check.case, check.organ), set()).add(check.passed)
-    return {key: False if False in own else None if None in own else True for key, own in found.items()}
-
-
-_EVERY_ORGAN = "all"
-_EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
-#: A volume alone says nothing of how well two contours agree.
-_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml")}
+        outcomes.setdefault((check.set, check.case, check.organ), set()).add(check.passed)
+    return {key: False if False in passed else None if None in passed else True for key, passed in outcomes.items()}
 
 
 class _Pairs(yaml.BaseLoader):
@@ -90,44 +94,48 @@ class PassLevels:
 
     @classmethod
     def read(cls, path: Path) -> "PassLevels":
-        content, levels = read_yaml(path, _Pairs), cls(path, {}, [])
-        if not content or not isinstance(content, tuple):
-            raise VoxmixError(f"{path}: holds no pass levels. {_EXAMPLE}")
-        for organ, entries in content:
-            if not (isinstance(organ, str) and entries and isinstance(entries, tuple)):
-                raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}")
+        content = read_yaml(path, _Pairs)
+        try:
+            organs = _FILE.validate_python(content)
+        except ValidationError as error:
+            place = error.errors()[0]["loc"]
+            if not place:
+                raise VoxmixError(f"{path}: holds no pass levels. {_EXAMPLE}") from None
+            organ, _ = content[place[0]]
+            raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}") from None
+        levels = cls(path, {}, [])
+        for organ, pairs in organs:
             if plain(organ) in map(plain, levels.by_name):
                 raise VoxmixError(f"{path}: '{organ}' is given twice. Keep one.")
-            own = levels.by_name[organ] = {}
-            for name, text in entries:
+            levels.by_name[organ] = {}
+            for name, text in pairs:
                 try:
-                    key, level = levels._level(str(name), str(text))
+                    levels._add(organ, str(name), str(text))
                 except VoxmixError as error:
                     raise VoxmixError(f"{path}, {organ}: {error}") from None
-                if key in own:
-                    raise VoxmixError(f"{path}, {organ}: {key} is given twice. Keep one.")
-                own[key] = level
         return levels
 
     def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
-        """Each organ's levels, its own replacing those under ``all``; and what to say of names that match nothing."""
-        named = {plain(name): own for name, own in self.by_name.items()}
+        """Each organ's levels, its own replacing those under ``all``; and warnings on names that match nothing."""
+        named = {plain(name): levels for name, levels in self.by_name.items()}
         merged = {organ: named.get(_EVERY_ORGAN, {}) | named.get(plain(organ), {}) for organ in organs}
-        found = {organ: list(filter(None, own.values())) for organ, own in merged.items()}
+        by_organ = {organ: list(filter(None, levels.values())) for organ, levels in merged.items()}
         notes = []
         if strange := [name for name in self.by_name if plain(name) not in (_EVERY_ORGAN, *map(plain, organs))]:
             notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 10)}.")
-        if lacking := [organ for organ, own in found.items() if not own]:
+        if lacking := [organ for organ, levels in by_organ.items() if not levels]:
             notes.append(f"There are no pass levels for {some(lacking)}.")
-        return found, notes
+        return by_organ, notes
 
-    def _level(self, name: str, text: str) -> tuple[str, Level | None]:
+    def _add(self, organ: str, name: str, text: str) -> None:
+        """Read the level ``text`` of the measure ``name``."""
         if key := _JUDGED.get(plain(name)):
             metric = METRICS[key]
             title, unit, at_least, signed = metric.title, metric.unit, metric.kind == "overlap", "error" in key
         elif plain(name).startswith(plain(DELTA)):
-            self.dose_measures.append(measure := dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- ")))
-            key, title, unit, at_least, signed = DELTA + measure.key, f"Δ{measure.name}", measure.unit, False, True
+            dose = dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- "))
+            self.dose_measures.append(dose)
+            key, title, unit, at_least, signed = DELTA + dose.key, f"Δ{dose.name}", dose.unit, False, True
         elif not text and name.strip().isdigit():
             raise VoxmixError(f"a number is cut in two by the comma before '{name}'. Use a decimal point.")
         else:
@@ -136,14 +144,16 @@ class PassLevels:
             except VoxmixError:
                 raise unknown("measure", name, _JUDGED.values()) from None
             raise VoxmixError(f"a level is for the difference from the reference's {name}. Write it as {meant}.")
+        if key in self.by_name[organ]:
+            raise VoxmixError(f"{key} is given twice. Keep one.")
         if plain(text) in ("none", "null"):
-            return key, None
+            self.by_name[organ][key] = None
+            return
+        number = text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed)
         try:
-            limit = float(text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed))
+            limit = (_FRACTION if at_least else _AMOUNT).validate_python(float(number))
         except ValueError:
-            limit = math.nan
-        if not (0 <= limit <= 1 if at_least else 0 <= limit < math.inf):
             wanted = "from 0 to 1, such as 0.8" if at_least else f"of 0 {unit} or more, such as 2.5"
-            raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.")
+            raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.") from None
         relation = "≥ " if at_least else "within ±" if signed else "≤ "
-        return key, Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
+        self.by_name[organ][key] = Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
