@@ -113,24 +113,19 @@ def _declared(labels: Path | None, masks: Path | None) -> dict[int, str]:
         plan = read_record(labels).plan
         return dict(zip(plan["label_values"], plan["label_names"], strict=True))
     if masks and not labels:
-        labels = (
-            child(masks if masks.is_dir() else masks.parent, "dataset.json") or locate_references(masks).description
-        )
+        folder = masks if masks.is_dir() else masks.parent
+        labels = child(folder, "dataset.json") or locate_references(masks).description
     return read_label_description(labels).labels if labels else {}
 
 
 def _structure_sets(export: Export, paths: set[Path], chosen: Sequence[Organ], failures: list[str]) -> Readers:
     """Without ``chosen`` organs, every structure is one, with the same value in all cases."""
-    files = [one for one in export.labels if paths & {one.path, *export.copies.get(one.path, ())}]
-    failures += [fault for path, fault in export.faults.items() if path in paths and not export.identifiers[path][0]]
+    files = export.labels_among(paths)
+    failures += export.faults_among(paths)
     if not (files or failures):
         raise VoxmixError("the masks are DICOM, but none is an RTSTRUCT or a SEG. Give the structure sets.")
-    by_series = defaultdict(list)
-    for file in files:
-        try:
-            by_series[export.series_of(file)].append(file)
-        except VoxmixError as error:
-            failures.append(str(error))
+    by_series, problems = export.by_series(files)
+    failures += problems
     spelt = {name.casefold(): name for file in files for name in file.names}.values()
     numbers = [re.fullmatch(r"label_([1-9]\d{0,3})", name) for name in spelt]
     values = [int(one[1]) for one in numbers if one] if all(numbers) else range(1, len(spelt) + 1)
@@ -140,11 +135,15 @@ def _structure_sets(export: Export, paths: set[Path], chosen: Sequence[Organ], f
 
     def read(series: Series, own: Sequence[LabelFile]) -> Drawn:
         structures, notes = structures_on(series, own)
-        matches = match_organs(structures, organs) if chosen else {
-            organ: [one for one in structures if one.name.casefold() == name.casefold()]
-            for organ, name in zip(organs, spelt, strict=True)
-        }  # fmt: skip
-        if left := [one.name for one in structures if not any(one in found for found in matches.values())]:
+        if chosen:
+            matches = match_organs(structures, organs)
+        else:
+            matches = {
+                organ: [structure for structure in structures if structure.name.casefold() == name.casefold()]
+                for organ, name in zip(organs, spelt, strict=True)
+            }
+        matched = set().union(*matches.values())
+        if left := [structure.name for structure in structures if structure not in matched]:
             notes.append(f"not among the organs, and left out: {some(left, 20)}.")
         regions, said = place_organs(matches, series.grid, series.slices[0].frame)
         return regions, {organ.value: organ.name for organ in organs}, notes + said
@@ -163,7 +162,9 @@ def _label_maps(
         named_so = [series for series, own in names.items() if case.casefold() in own]
         try:
             fitting = named_so if len(named_so) == 1 else _on_whose_grid(path, named_so or [*names])
-            if len(fitting := fitting or ([*names] if len(names) == len(found) == 1 else [])) != 1:
+            if not fitting and len(names) == len(found) == 1:
+                fitting = [*names]
+            if len(fitting) != 1:
                 raise VoxmixError(
                     f"{path}: lies on the grid of {len(fitting) or 'no'} series. "
                     "Name it after its series' folder, its patient's ID, or its code in the table of identifiers."
@@ -172,7 +173,8 @@ def _label_maps(
             failures.append(str(error))
             continue
         by_series[fitting[0]].append(path)
-        unnamed |= set() if named_so else {path}
+        if not named_so:
+            unnamed.add(path)
 
     def read(series: Series, paths: Sequence[Path]) -> Drawn:
         if len(paths) > 1 and not (unnamed >= {*paths} and len({one.parent for one in paths if one.is_file()}) == 1):
@@ -195,15 +197,15 @@ def _names_of(series: Series, export: Export) -> set[str]:
 
 
 def _on_whose_grid(path: Path, candidates: Sequence[Series]) -> list[Series]:
-    own, grids = read_grid(next(iter(mask_files(path).values()), path) if path.is_dir() else path), {}
-    own = Volume(own.array[0], own.affine)
+    header = read_grid(next(iter(mask_files(path).values()), path) if path.is_dir() else path)
+    mask, grids = Volume(header.array[0], header.affine), {}
     for series in candidates:
         with suppress(VoxmixError):
             grids[series] = series.grid
     if len(candidates) == 1 and not grids:  # converting says what is wrong with it
         return list(candidates)
-    whole = [series for series, grid in grids.items() if own.oriented(grid.axes).same_grid(grid)]
-    return whole or [series for series, grid in grids.items() if own.is_box_of(grid)]
+    whole = [series for series, grid in grids.items() if mask.oriented(grid.axes).same_grid(grid)]
+    return whole or [series for series, grid in grids.items() if mask.is_box_of(grid)]
 
 
 def _read_label_map(path: Path, grid: Volume, declared: Mapping[int, str], repair: str | None) -> Drawn:
@@ -239,18 +241,14 @@ def _layers(regions: Mapping[int, Region], grid: Volume) -> Volume:
     for value, region in regions.items():
         free = next((layer for layer in layers if not layer[region.box][region.mask].any()), None)
         if free is None:
-            layers.append(free := np.zeros(grid.shape, np.min_scalar_type(max(regions)), order="F"))
+            free = np.zeros(grid.shape, np.min_scalar_type(max(regions)), order="F")
+            layers.append(free)
         free[region.box][region.mask] = value
     return Volume(layers[0] if len(layers) == 1 else np.stack(layers), grid.affine)
 
 
 def _write_nifti(
-    target: Path,
-    regions: Mapping[int, Region],
-    names: Mapping[int, str],
-    grid: Volume,
-    separate: bool,
-    in_order: bool,
+    target: Path, regions: Mapping[int, Region], names: Mapping[int, str], grid: Volume, separate: bool, in_order: bool
 ) -> list[str]:
     """In a label map the smaller organ keeps shared voxels or, ``in_order``, the earlier. Returns what was lost."""
     if separate:
@@ -267,9 +265,8 @@ def _write_nifti(
         mask = label_map(regions, grid)
         notes = overlap_notes(regions, mask, [Organ(value, name) for value, name in names.items()])
     else:
-        mask = paint(
-            [Part(value, one.box, one.mask) for value, one in regions.items()], Volume(grid.array, grid.affine), names
-        )
+        parts = [Part(value, region.box, region.mask) for value, region in regions.items()]
+        mask = paint(parts, Volume(grid.array, grid.affine), names)
         notes = [f"{note} --separate keeps each whole." for note in mask.notes]
     if not beside.exists():
         write_json(beside, description)

@@ -52,7 +52,7 @@ def test_every_command_finds_the_same_cases(tmp_path, place, files):
         references = locate_references(given)
         pairs, left = pair_cases(out, references.masks, references.images)
         assert [(case, each.images, each.reference) for case, each in pairs.items()] == expected[1:]
-        assert (left, references.organ_names()) == (unpredicted, WITH_CYST)
+        assert (left, references.described().labels) == (unpredicted, WITH_CYST)
 
 
 def test_kits19_passes_the_check_without_a_cyst_or_its_test_cases(tmp_path):
@@ -88,7 +88,7 @@ def test_the_description_and_the_table_apply(tmp_path):
     (tmp_path / "data/cases.csv").write_text("case,site\nimaging,A\nCASE_00001,B\n")
     dataset = find_cases(tmp_path)
     assert {case.name: case.columns for case in dataset.cases} == {"case_00000": {}, "case_00001": {"site": "B"}}
-    assert dataset.description.labels == locate_references(tmp_path).organ_names() == {1: "Niere"}
+    assert dataset.description.labels == locate_references(tmp_path).described().labels == {1: "Niere"}
     assert found(dataset) == [("case_00002", "warning"), ("", "warning")]
 
 

@@ -2,10 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import VoxmixError
+
+if TYPE_CHECKING:
+    from ..scoring.extras import Options
 
 _ROWS_PRINTED = 40
 
@@ -16,7 +20,7 @@ def score_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("references", metavar="REFERENCES", type=Path, help="the same, or a data set")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the tables and the report")
-    add_scoring(parser)
+    _add_scoring(parser)
     parser.add_argument(
         "--prediction_organs", metavar="FILE", type=Path, help="an organs file for the predictions alone"
     )
@@ -39,23 +43,9 @@ def run_score(arguments: argparse.Namespace) -> None:
     """
     from ..scoring.folders import score_and_report
 
-    options = scoring_options(arguments) | {"prediction_organs": arguments.prediction_organs}
-    found = score_and_report(arguments.predictions, arguments.references, arguments.out, **options)
-    print(f"{found.text()}\n\nReport: {arguments.out / 'report.html'}")
-
-
-def _named_path(word: str) -> tuple[str, Path]:
-    name, _, path = word.partition("=")
-    if not (name.strip() and path):
-        raise argparse.ArgumentTypeError(f"'{word}' is not a set's name and a path, such as vendor=contours")
-    return name.strip(), Path(path).expanduser()  # not every shell expands ~ after =
-
-
-def _by_name(pairs: Sequence[tuple[str, Path]]) -> dict[str, Path]:
-    names = [name for name, _ in pairs]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise VoxmixError(f"the set '{repeated[0]}' is given twice. Give each set a name of its own.")
-    return dict(pairs)
+    options = _options(arguments, organ_tolerances=dict(arguments.organ_tolerance_mm))
+    findings = score_and_report(arguments.predictions, arguments.references, arguments.out, options)
+    print(f"{findings.text()}\n\nReport: {arguments.out / 'report.html'}")
 
 
 def compare_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +56,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sets", metavar="NAME=PREDICTIONS", type=_named_path, nargs="+", help="each set's name, and its file or folder"
     )
-    add_scoring(parser)
+    _add_scoring(parser)
     parser.add_argument(
         "--prediction_organs",
         metavar="NAME=FILE",
@@ -90,13 +80,12 @@ def run_compare(arguments: argparse.Namespace) -> None:
       voxmix compare exports scores dl=exports atlas=exports --organs organs.yaml \\
           --prediction_organs dl=dl.yaml atlas=atlas.yaml --pass_levels levels.yaml
     """
-    from ..scoring.comparing import compare_folders
+    from ..scoring.folders import compare_folders
 
     sets, organs = _by_name(arguments.sets), _by_name(arguments.prediction_organs)
-    found = compare_folders(
-        arguments.references, arguments.out, sets, prediction_organs=organs, **scoring_options(arguments)
-    )
-    print(f"{found.text()}\n\nReport: {arguments.out / 'report.html'}")
+    options = _options(arguments, organ_tolerances=dict(arguments.organ_tolerance_mm), prediction_organs=None)
+    findings = compare_folders(arguments.references, arguments.out, sets, organs, options)
+    print(f"{findings.text()}\n\nReport: {arguments.out / 'report.html'}")
 
 
 def dvh_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,8 +94,8 @@ def dvh_arguments(parser: argparse.ArgumentParser) -> None:
         "structures", metavar="STRUCTURES", type=Path, help="an RTSTRUCT, SEG or label map, a folder, or a data set"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the tables and the report")
-    add_reading(parser)
-    add_dose_measures(parser)
+    _add_reading(parser)
+    _add_dose_measures(parser)
 
 
 def run_dvh(arguments: argparse.Namespace) -> None:
@@ -123,11 +112,25 @@ def run_dvh(arguments: argparse.Namespace) -> None:
     from ..report.dose_page import dose_table
     from ..scoring.dvh import dose_volumes
 
-    rows, measures = dose_volumes(arguments.dose, arguments.structures, arguments.out, **reading_options(arguments))
+    rows, measures = dose_volumes(arguments.structures, arguments.out, _options(arguments))
     print(dose_table(rows[:_ROWS_PRINTED], measures))
     if rows[_ROWS_PRINTED:]:
         print(f"and {len(rows) - _ROWS_PRINTED} more rows in {arguments.out / 'dose.csv'}")
     print(f"\nReport: {arguments.out / 'report.html'}")
+
+
+def _named_path(word: str) -> tuple[str, Path]:
+    name, _, path = word.partition("=")
+    if not (name.strip() and path):
+        raise argparse.ArgumentTypeError(f"'{word}' is not a set's name and a path, such as vendor=contours")
+    return name.strip(), Path(path).expanduser()  # not every shell expands ~ after =
+
+
+def _by_name(pairs: Sequence[tuple[str, Path]]) -> dict[str, Path]:
+    names = [name for name, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise VoxmixError(f"the set '{repeated[0]}' is given twice. Give each set a name of its own.")
+    return dict(pairs)
 
 
 def _organ_tolerance(word: str) -> tuple[str, float]:
@@ -138,7 +141,7 @@ def _organ_tolerance(word: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"'{word}' is not an organ and a distance, such as rectum=2.5") from None
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
+def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--title", metavar="TEXT", help="the title of the report")
     parser.add_argument("--images", metavar="DIR", type=Path, help="the scans or series that the contours are drawn on")
     parser.add_argument(
@@ -148,7 +151,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--phase", metavar="P", help="for DICOM: which phase of a 4D series, as in import-dicom")
 
 
-def add_dose_measures(parser: argparse.ArgumentParser) -> None:
+def _add_dose_measures(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dose_measures",
         metavar="M",
@@ -163,14 +166,14 @@ def add_extras(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dose", metavar="DIR", type=Path, help="RTDOSE files or dose images in Gy: a folder or a file"
     )
-    add_dose_measures(parser)
+    _add_dose_measures(parser)
     parser.add_argument(
         "--pass_levels", metavar="FILE", type=Path, help="YAML lines such as 'rectum: {dice: 0.8, hd95_mm: 5}'"
     )
 
 
-def add_scoring(parser: argparse.ArgumentParser) -> None:
-    add_reading(parser)
+def _add_scoring(parser: argparse.ArgumentParser) -> None:
+    _add_reading(parser)
     add_extras(parser)
     parser.add_argument("--task", metavar="NAME", help="score this task's overlapping regions, if it has any")
     parser.add_argument(
@@ -192,11 +195,8 @@ def add_scoring(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ["images", "labels", "organs", "phase", "dose_measures", *["title"] * bool(arguments.title)]
-    return {name: getattr(arguments, name) for name in names}
+def _options(arguments: argparse.Namespace, **changes: Any) -> "Options":
+    from ..scoring.extras import Options
 
-
-def scoring_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    own = {name: getattr(arguments, name) for name in ("dose", "pass_levels", "task", "tolerance_mm", "repair")}
-    return reading_options(arguments) | own | {"organ_tolerances": dict(arguments.organ_tolerance_mm)}
+    given = {option.name: getattr(arguments, option.name) for option in fields(Options) if option.name in arguments}
+    return Options(**given | changes)

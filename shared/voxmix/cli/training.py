@@ -127,8 +127,8 @@ def run_demo(arguments: argparse.Namespace) -> None:
     from ..bundle.catalog import find_bundle
     from ..bundle.launch import run_bundle
     from ..dataset.phantoms import write_phantoms
-    from ..metrics.table import summary_table
-    from ..scoring.folders import score_folders
+    from ..scoring.extras import Options
+    from ..scoring.folders import score_and_report
     from ..study.running import run_study
     from ..study.spec import shipped_studies
     from ..util.console import say
@@ -147,10 +147,9 @@ def run_demo(arguments: argparse.Namespace) -> None:
     say("3/5  Predicting on clinic C, which the model has not seen")
     run_bundle("inference", out / "model", out / "clinic_C", out / "masks")
     say("4/5  Scoring")
-    scores = score_folders(
-        out / "masks", out / "clinic_C", out / "scores", title="Demo on synthetic phantoms, clinic C"
-    )
-    print(f"{summary_table(scores)}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")
+    options = Options(title="Demo on synthetic phantoms, clinic C")
+    findings = score_and_report(out / "masks", out / "clinic_C", out / "scores", options)
+    print(f"{findings.text()}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")
     say("5/5  A small study: two arms, with seeds until the comparison is decided")
     train = {"cache_dir": out / "cache"} | ({"max_steps": arguments.max_steps} if arguments.max_steps else {})
     run_study(shipped_studies()["demo"], out / "study", dataset=out / "clinics", train=train, jobs=min(cores(), 4))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -67,6 +67,24 @@ class Export:
         """The patients' IDs, and the parts of their names."""
         patients = {cells[1:3] for cells in self.identifiers.values()}
         return {word for own, name in patients for word in (own, *re.findall(r"[^\s^=,]{2,}", name))}
+
+    def labels_among(self, paths: set[Path]) -> list[LabelFile]:
+        """The RTSTRUCT and SEG files that are among ``paths``, or of which a copy is."""
+        return [file for file in self.labels if paths & {file.path, *self.copies.get(file.path, ())}]
+
+    def faults_among(self, paths: Collection[Path]) -> list[str]:
+        """The faults of those ``paths`` that may be contours or doses. A slice's series reports its fault."""
+        return [fault for path, fault in self.faults.items() if path in paths and not self.identifiers[path][0]]
+
+    def by_series(self, files: Iterable[LabelFile]) -> tuple[dict[Series, list[LabelFile]], list[str]]:
+        """The files that are drawn on each series, and why the others have no series."""
+        drawn, problems = defaultdict(list), []
+        for file in files:
+            try:
+                drawn[self.series_of(file)].append(file)
+            except VoxmixError as error:
+                problems.append(str(error))
+        return dict(drawn), problems
 
     def series_of(self, file: LabelFile) -> Series:
         """The series that ``file`` refers to. Failing that, the one in its frame of reference, or beside it."""

@@ -1,6 +1,6 @@
 """From a planning system's export to a data set in the Decathlon layout."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,14 +156,10 @@ def _with_earlier_names(patients: Mapping[str, str], entries: Mapping[str, Any])
 
 
 def _pair(export: Export) -> tuple[dict[Series, list[LabelFile]], list[str]]:
-    drawn, problems = defaultdict(list), []
-    for file in export.labels:
-        try:
-            drawn[export.series_of(file)].append(file)
-        except VoxmixError as error:
-            problems.append(str(error))
+    """The label files by series, and the problems that no series will report itself."""
+    drawn, problems = export.by_series(export.labels)
     claimed = {fault for series in drawn for fault in series.faults[:1]}
-    return dict(drawn), [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
+    return drawn, [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
 
 
 def _import_case(

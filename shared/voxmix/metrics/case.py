@@ -13,10 +13,22 @@ from ..image.volume import Box, Volume, bounding_box, union
 from .measures import Pair, shared_dice, shared_hd95
 from .table import METRICS, OrganScore, Status
 
+#: The scores of :func:`score_shared_slices`: each one's name, and the metric whose unit and margin it shares.
+SHARED_SLICES = {
+    "shared_dice": ("Dice on shared slices", "dice"),
+    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
+    "length_error_mm": ("length error", "hd95_mm"),
+}
+
 
 def check_tolerance(tolerance_mm: float) -> None:
     if not 0 <= tolerance_mm < math.inf:
         raise VoxmixError(f"tolerance_mm is {tolerance_mm}. Give a finite distance of 0 mm or more, such as 2.")
+
+
+def diagonal(grid: Volume) -> float:
+    """The length of a grid's diagonal in mm, which stands for the distance to an organ that is not there."""
+    return float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
 
 
 def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
@@ -60,7 +72,7 @@ def score_case(
         check_tolerance(tolerance)
     if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
-    diagonal_mm = diagonal_mm or float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
+    diagonal_mm = diagonal_mm or diagonal(reference)
     found = organ_boxes(prediction.array), organ_boxes(reference.array)
     scores = []
     for value, organ in labels.items():
@@ -121,14 +133,6 @@ def score_regions(
     return scores
 
 
-#: Each score's name, and the metric whose unit and margin it shares.
-SHARED_SLICES = {
-    "shared_dice": ("Dice on shared slices", "dice"),
-    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
-    "length_error_mm": ("length error", "hd95_mm"),
-}
-
-
 def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> dict[str, float | None]:
     """Score ``label`` on the axial slices in which both label maps have it. The maps are 3D and share a grid.
 
@@ -143,7 +147,6 @@ def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> di
     predicted, drawn = prediction.array == label, reference.array == label
     if (box := bounding_box(predicted | drawn)) is None:
         return dict.fromkeys(SHARED_SLICES)
-    diagonal = float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
-    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal)
+    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal(reference))
     length = int(np.logical_xor(*pair.slices).sum()) * reference.spacing[0]
     return {"shared_dice": shared_dice(pair), "shared_hd95_mm": shared_hd95(pair), "length_error_mm": length}

@@ -42,25 +42,21 @@ class Doses:
         self._findings: dict[str, dict[str, None]] = defaultdict(dict)
         self._refusals: dict[str, str] = {}
         self.private: set[str] = set()
-        if paths := list(dicom_files(source, skip=out)):
+        if paths := set(dicom_files(source, skip=out)):
             self._survey(paths, out)
         if not (self.images or self._files):
             raise VoxmixError(
                 "the dose's path holds neither an RTDOSE nor a dose image (NIfTI, NRRD or MHA). Check it."
             )
 
-    def _survey(self, paths: Sequence[Path], out: Path) -> None:
+    def _survey(self, paths: set[Path], out: Path) -> None:
         require_libraries()
-        from ..dicom.export import read_files
-        from ..dicom.identifiers import link_results
+        from ..dicom.identifiers import read_inputs
         from ..dicom.rtdose import DoseFile
 
-        export = read_files(paths, dose=self.source)
-        link_results(out, export)
-        for path, fault in export.faults.items():
-            if not export.identifiers[path][0]:  # it is no slice of a series, so it may be a dose
-                raise VoxmixError(fault)
-        self._files, self.private = {path: DoseFile.read(path) for path in export.doses}, export.private
+        export = read_inputs(paths, (), out, dose=self.source)
+        self._files = {path: DoseFile.read(path) for path in export.doses}
+        self.private = export.private
         # An imported data set knows its cases by code alone. The series or contours beside a dose give their frames.
         frames = {one.images[0].path: {one.images[0].frame} for one in export.series.values() if one.images}
         for path, own in (frames | {file.path: file.frames for file in export.labels}).items():

@@ -1,4 +1,4 @@
-"""The dose in one set of structures, with nothing to compare them with."""
+"""``voxmix dvh``: the dose in one set of structures, which are compared with no others."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..dataset.description import default_names, own_values, read_label_description
+from ..dataset.description import default_names, own_values
 from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.dose import Shape
@@ -16,7 +16,7 @@ from ..report.dose_page import write_dose_page
 from ..report.page import describe
 from ..util.console import progress, said_once
 from ..util.files import check_writable, walk
-from .extras import Extras
+from .extras import Extras, Options
 from .labels import label_values, match_names
 from .output import PAGE, check_output_folder, dose_tables, warn, write_results
 from .pairing import labels_by_case, locate_references
@@ -35,18 +35,7 @@ class _Case:
 
 
 @said_once()
-def dose_volumes(
-    dose: Path,
-    structures: Path,
-    out: Path,
-    *,
-    images: Path | None = None,
-    labels: Path | None = None,
-    organs: Path | None = None,
-    phase: str | None = None,
-    dose_measures: Sequence[str] = (),
-    title: str = "Dose-volume histograms",
-) -> tuple[list[OrganDose], list[DoseMeasure]]:
+def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[OrganDose], list[DoseMeasure]]:
     """Write ``dose.csv``, ``dvh.csv`` and a report for RTSTRUCT or SEG files, or label maps.
 
     Returns:
@@ -54,53 +43,57 @@ def dose_volumes(
     """
     check_output_folder(out, dose_alone=True)
     check_writable(out)
-    for path in (structures, images):
+    for path in (structures, options.images):
         if path and not path.exists():
             raise VoxmixError(f"{path}: no such file or folder. Check the path.")
-    extras = Extras.read(out, dose, dose_measures)
+    extras = Extras.read(out, options.dose, options.dose_measures)
     doses = extras.doses
     assert doses
     private = set(doses.private)
-    own = set(map(Path.resolve, doses.images))  # a dose image may lie among the structures
-    if not any(stem(path) and path.resolve() not in own for path in walk(structures, skip=out)):
+    dose_images = set(map(Path.resolve, doses.images))  # a dose image may lie among the structures
+    if not any(stem(path) and path.resolve() not in dose_images for path in walk(structures, skip=out)):
         if not holds_dicom(structures):
             raise VoxmixError(f"{structures}: holds no RTSTRUCT, SEG or label map apart from DOSE. Check both paths.")
         require_libraries()
-        from .structure_sets import StructureSets
+        from .contours import StructureSets
 
-        found = StructureSets(structures, images, organs, phase, dose, out)
-        cases = {case: _Case(partial(found.shapes, case), files) for case, files in found.cases.items()}
-        private |= found.export.private
-    elif organs:
-        raise VoxmixError(f"{organs}: matches DICOM structures, and these are label maps. Use --labels.")
+        sets = StructureSets(structures, out, options)
+        cases = {case: _Case(partial(sets.shapes, case), files) for case, files in sets.cases.items()}
+        private |= sets.export.private
+    elif options.organs:
+        raise VoxmixError(f"{options.organs}: matches DICOM structures, and these are label maps. Use --labels.")
     else:
-        cases = _mask_cases(structures, labels, dose)
+        cases = _mask_cases(structures, options.labels, doses.source)
     doses.pair({name: case.contours for name, case in cases.items()})
     rows, notes = [], []
     for name, case in progress(cases.items(), "dose"):
         if grid := doses.read(name):
             shapes, said = case.read()
             notes += [f"{name}: {note}" for note in said]
-            rows += [OrganDose.of(("", name, key), Histogram(one, grid), extras.columns) for key, one in shapes.items()]
+            for organ, shape in shapes.items():
+                rows.append(OrganDose.of(("", name, organ), Histogram(shape, grid), extras.columns))
     if not rows:
         raise VoxmixError(" ".join(["there is no structure with a volume. Check STRUCTURES and --organs.", *notes[:2]]))
-    warn(notes := doses.notes(rows) + notes)
+    notes = doses.notes(rows) + notes
+    warn(notes)
     write_results(out, dose_tables(rows, extras.columns, by_set=False), {})
-    about = describe({"Dose": dose, "Structures": structures, "Organs file": organs}, private)
-    write_dose_page(out / PAGE, rows, extras.shown, about=about, title=title, notes=notes)
+    about = describe({"Dose": options.dose, "Structures": structures, "Organs file": options.organs}, private)
+    write_dose_page(
+        out / PAGE, rows, extras.shown, about=about, title=options.title or "Dose-volume histograms", notes=notes
+    )
     return rows, extras.shown
 
 
 def _mask_cases(source: Path, labels: Path | None, dose: Path) -> dict[str, _Case]:
-    found = locate_references(source)
-    described = read_label_description(labels) if labels else found.described()
-    masks = {case: path for case, path in labels_by_case(found.masks, skip=dose).items() if not path.samefile(dose)}
+    located = locate_references(source)
+    described = located.described(labels)
+    masks = {case: path for case, path in labels_by_case(located.masks, skip=dose).items() if not path.samefile(dose)}
     organs, _ = match_names(list(masks.values()), [], described.mask_names)
     regions = dict(zip(own_values(described.regions), described.regions, strict=True))
 
     def read(path: Path) -> tuple[dict[str, Shape], list[str]]:
         mask = read_mask(path, organs)
-        values = label_values(mask, path, described.mask_names, labels or found.description)
+        values = label_values(mask, path, described.mask_names, labels or located.description)
         names = regions or default_names(values) | mask.names | organs | described.labels
         shapes = mask_shapes(mask, region_members(described.regions))
         return {names[value]: one for value, one in shapes.items() if value != described.ignore}, list(mask.notes)

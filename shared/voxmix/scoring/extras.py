@@ -1,7 +1,7 @@
-"""What scoring adds on request: the dose in each set of contours, and pass levels."""
+"""The options of scoring, and what it adds on request: the dose in each set of contours, and pass levels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import VoxmixError
@@ -10,6 +10,31 @@ from ..metrics.pass_levels import PassLevels
 from ..util.console import progress
 from .doses import Doses
 from .scored import CaseFiles, Scored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of ``voxmix score``, ``compare`` and ``dvh``.
+
+    Attributes:
+        organs, prediction_organs: the organs files that match the names in RTSTRUCT and SEG files.
+        organ_tolerances: replace ``tolerance_mm`` for the organs or regions that they name.
+        task: a task that has overlapping regions is scored by those. Any other changes nothing.
+    """
+
+    title: str | None = None
+    images: Path | None = None
+    labels: Path | None = None
+    organs: Path | None = None
+    prediction_organs: Path | None = None
+    phase: str | None = None
+    task: str | None = None
+    repair: str | None = None
+    tolerance_mm: float = 2.0
+    organ_tolerances: Mapping[str, float] = field(default_factory=dict)
+    dose: Path | None = None
+    dose_measures: Sequence[str] = ()
+    pass_levels: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +76,12 @@ class Extras:
 
     def measure_doses(self, sets: Mapping[str, Scored], cases: Sequence[str]) -> list[OrganDose]:
         """The dose in each organ that is scored, as the reference and each set have it. Each dose is read once."""
+        if not self.doses:
+            return []
         rows: dict[tuple[str, str, str], OrganDose] = {}
-        for case in progress(cases, "dose") if self.doses else ():
-            if not (self.doses and (dose := self.doses.read(case))):
+        for case in progress(cases, "dose"):
+            dose = self.doses.read(case)
+            if not dose:
                 continue
             for name, scored in sets.items():
                 predicted, drawn = scored.shapes(case)

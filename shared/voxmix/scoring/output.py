@@ -25,6 +25,8 @@ from .extras import Extras
 from .scored import CaseFiles, Scored
 
 PAGE, PICTURES = "report.html", "pictures"
+#: The name of the set where there is only one.
+PREDICTION = "prediction"
 #: How each table starts, after the column ``set`` if it has one.
 _TABLES = {
     "cases.csv": ",".join(COLUMNS[:6]),
@@ -94,11 +96,6 @@ def write_results(out: Path, tables: Mapping[str, Table], pictures: Mapping[str,
     for path in _results(out):
         if path.name.lower() not in (*tables, *pictures, PAGE):
             path.unlink()
-
-
-__all__ = ["COLUMNS", "CaseFiles", "check_output_folder", "is_score_table", "report_sets", "write_scores"]
-#: The name of the set where there is only one.
-PREDICTION = "prediction"
 
 
 def write_scores(

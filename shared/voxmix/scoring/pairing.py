@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..dataset.case_folders import Kits, case_of, find_case_folders, find_kits
 from ..dataset.cases import file_key, require_finished
-from ..dataset.description import Description, read_description
+from ..dataset.description import Description, read_description, read_label_description
 from ..dataset.scans import channel_groups, holds_images, list_files
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
@@ -30,11 +30,10 @@ class References:
     table: Path | None = None
     kits: Kits | None = None
 
-    def organ_names(self) -> dict[int, str]:
-        """The names that the data set gives its label values, if any."""
-        return self.described().labels
-
-    def described(self) -> Description:
+    def described(self, labels: Path | None = None) -> Description:
+        """What the data set says of its labels, unless the user gives a ``labels`` file."""
+        if labels:
+            return read_label_description(labels)
         if self.kits:
             return self.kits.description()
         return read_description(self.description) if self.description else Description()
@@ -104,6 +103,14 @@ def pair_cases(
     return files, [case for case in drawn if case not in paired]
 
 
+def unpredicted_notes(unpredicted: Sequence[str], paired: int) -> list[str]:
+    """The warning on references that have no prediction, if there are any."""
+    if not unpredicted:
+        return []
+    count = f"{len(unpredicted)} of {paired + len(unpredicted)}"
+    return [f"{count} references have no prediction and are NOT in these scores: {some(unpredicted)}."]
+
+
 def _both_sides(predictions: Path, references: Path, organs: Collection[str]) -> tuple[Mapping[str, Path], ...]:
     """Each side's names tell which of the other's subfolders are cases."""
     drawn = labels_by_case(references, skip=predictions)
@@ -116,9 +123,8 @@ def _both_sides(predictions: Path, references: Path, organs: Collection[str]) ->
         if source.is_dir() and any(plain(name) in own and path.parent == source for name, path in found.items()):
             sides.append(({source.absolute().name: source}, True))
         else:
-            sides.append(
-                (dict(found), source.is_file() or any(one.path == source for one in find_case_folders(source)))
-            )
+            single = source.is_file() or any(folder.path == source for folder in find_case_folders(source))
+            sides.append((dict(found), single))
     (predicted, one_prediction), (drawn, one_reference) = sides
     if one_prediction and one_reference:
         predicted = dict(zip(drawn, predicted.values(), strict=True))
@@ -128,10 +134,6 @@ def _both_sides(predictions: Path, references: Path, organs: Collection[str]) ->
 def is_dicom_side(source: Path, other: Path) -> bool:
     """Whether one side is DICOM: it has such files and no label map. The ``other`` side may lie within it."""
     return not holds_images(source, skip=other) and holds_dicom(source, skip=other)
-
-
-def holds_scans(folder: Path | None) -> bool:
-    return folder is not None and holds_images(folder)
 
 
 def labels_by_case(source: Path, *, skip: Path | None = None, cases: Collection[str] = ()) -> dict[str, Path]:
@@ -164,8 +166,7 @@ def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
         return {case.casefold(): (path,) for case, path in kits.scans.items()}
     folders = find_case_folders(source)
     files = list_files(source, taken={one.name: one.path for one in folders})
-    channels = {
-        name.casefold(): tuple(map(group.__getitem__, sorted(group))) for name, group in channel_groups(files).items()
-    }
+    groups = channel_groups(files)
+    channels = {name.casefold(): tuple(group[channel] for channel in sorted(group)) for name, group in groups.items()}
     single = {name.casefold(): (path,) for name, path in files.items()}
     return channels | single | {one.name.casefold(): tuple(one.scans.values()) for one in folders}

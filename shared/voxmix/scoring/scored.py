@@ -14,17 +14,24 @@ from ..errors import VoxmixError
 from ..image.dose import Shape, voxel_samples
 from ..image.io import on_grid, read_grid, read_image, read_mask, union_grid
 from ..image.volume import Volume, bounding_box, union
-from ..metrics.case import organ_boxes, without_ignored
+from ..metrics.case import diagonal, organ_boxes, without_ignored
 from ..metrics.table import OrganScore
 from ..report.overlay import Members, View
 from ..util.console import say
 
+if TYPE_CHECKING:
+    from ..dicom.export import LabelFile
+
+#: The prediction's organs and the reference's, by label value.
+Shapes = tuple[dict[int, Shape], dict[int, Shape]]
+
 
 @dataclass(frozen=True)
 class Placed:
-    """
+    """A prediction and its reference on one grid.
+
     Attributes:
-        diagonal_mm: that of the scan or, without one on this grid, of the box round both files.
+        diagonal_mm: the scan's diagonal or, without a scan on this grid, that of the box round both files.
         repaired: whether the prediction needed the repair.
         staggered: whether each file reaches past the other, with no scan to show that both are parts of it.
     """
@@ -60,19 +67,11 @@ def place(
     staggered = free and not anchored and all(sorted(side.shape) != sorted(grid.shape) for side in sides)
     predicted = prediction.boxed(grid) if free else on_grid(prediction, grid, *paths, repair)
     whole = scan or (grid if free else reference)
-    diagonal = float(np.linalg.norm(np.multiply(whole.shape, whole.spacing)))
-    return Placed(predicted, reference.boxed(grid), diagonal, not free, staggered)
+    return Placed(predicted, reference.boxed(grid), diagonal(whole), not free, staggered)
 
 
 def _is_tight(mask: Volume) -> bool:
     return bounding_box(mask.array) in (None, tuple(slice(0, side) for side in mask.shape))
-
-
-if TYPE_CHECKING:
-    from ..dicom.export import LabelFile
-
-#: The prediction's organs and the reference's, by label value.
-Shapes = tuple[dict[int, Shape], dict[int, Shape]]
 
 
 @dataclass(frozen=True)
@@ -81,9 +80,10 @@ class CaseFiles:
 
     Attributes:
         load: gives the prediction, the reference and any scan on one grid, where the files are not plain label maps.
-        organs: give their values to masks that come with names.
+        organs: the label values for masks that come with names.
         ignore: the reference's value for voxels that nobody has annotated.
-        contours, shapes: the case's RTSTRUCT and SEG files, and what then gives both sides' organs.
+        contours: the case's RTSTRUCT and SEG files.
+        shapes: gives both sides' organs for measuring a dose, where there are such files.
     """
 
     prediction: Path
@@ -99,10 +99,14 @@ class CaseFiles:
         """The prediction and the reference, each on its own grid."""
         return read_mask(self.prediction, self.organs), read_mask(self.reference, self.organs)
 
+    def place(self, prediction: Volume, reference: Volume, repair: str | None) -> Placed:
+        return place(prediction, reference, scan_grid(self.images), (self.prediction, self.reference), repair)
+
 
 @dataclass(frozen=True)
 class Scored:
-    """
+    """One set of predictions, with its scores and the files of each case.
+
     Attributes:
         notes: the warnings for the top of the report.
         patients: the patient of each case for which that is known.
@@ -127,7 +131,7 @@ class Scored:
         files = self.sources[case]
         if files.shapes:
             return files.shapes()
-        placed = self._placed(files, *files.read())
+        placed = files.place(*files.read(), self.repair)
         prediction, reference = without_ignored(placed.prediction, placed.reference, files.ignore)
         return mask_shapes(prediction, self.members), mask_shapes(reference, self.members)
 
@@ -145,11 +149,8 @@ class Scored:
                 return View(on_grid(prediction, image, files.prediction, files.images[0], self.repair), drawn, image)
             except VoxmixError as error:
                 say(f"warning: drawing a case without its scan. {error}")
-        placed = self._placed(files, prediction, reference)
+        placed = files.place(prediction, reference, self.repair)
         return View(placed.prediction, placed.reference, None, fault=bool(files.images))
-
-    def _placed(self, files: CaseFiles, prediction: Volume, reference: Volume) -> Placed:
-        return place(prediction, reference, scan_grid(files.images), (files.prediction, files.reference), self.repair)
 
 
 def region_members(regions: Regions | None) -> Members:
