@@ -25,7 +25,7 @@ from voxmix.image.io import read_image, read_mask, write_volume
 from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
 from voxmix.metrics.table import mean_dice
-from voxmix.report.overlay import draw_overlay
+from voxmix.report.overlay import as_png, overlay_figure
 from voxmix.report.slices import organ_colours
 from voxmix.transforms.plan import Plan
 from voxmix.zoo import template
@@ -91,7 +91,7 @@ def main(folder: Path) -> None:
     image, moved = Volume(read_image([scan]).array[0], label.affine), Volume(np.roll(mask.array, 2, 0), label.affine)
     contestants = {
         "scoring": lambda: score_case("whole", moved, label, PLAN.labels),
-        "picture": lambda: draw_overlay(moved, label, image, organ_colours(PLAN.labels)),
+        "picture": lambda: as_png(overlay_figure(moved, label, image, organ_colours(PLAN.labels))),
     }
     alternate(contestants, rounds=3)
 

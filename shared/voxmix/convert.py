@@ -32,7 +32,7 @@ from .util.console import progress, say
 from .util.files import check_writable, child, read_json, write_json
 from .util.names import plain
 
-#: One case's organs by label value, which may overlap; their names; and what there is to say of them.
+#: One case's organs by label value, which may overlap; their names; and warnings.
 Drawn = tuple[dict[int, Region], Mapping[int, str], list[str]]
 Readers = dict[Series, Callable[[], Drawn]]
 

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
-from voxmix.metrics.table import MEASURES, mean_dice, summarise, summary_table
+from voxmix.metrics.table import METRICS, mean_dice, summarise, summary_table
 
 
 def volume(array, spacing=(1, 1, 1)):
@@ -117,7 +117,7 @@ def test_both_forms_of_hd95_are_given():
 def test_an_organ_nobody_drew_is_not_scored():
     found = score(cube(8, 16), cube(0, 0), not_contoured=[1])
     assert found.status == "not_contoured"
-    assert {getattr(found, measure) for measure in MEASURES} == {None}
+    assert {getattr(found, measure) for measure in METRICS} == {None}
     assert summarise([found])["organ"]["dice"] is None
     assert math.isnan(mean_dice([found]))
 

@@ -9,6 +9,8 @@ from ..image.volume import bounding_box
 
 #: The most times that one structure's outlines may cross a row of voxels. A body outline needs about 200,000.
 MAX_CROSSINGS = 10**7
+#: A hole may touch its wall, and rounding may then carry it this many voxels beyond.
+TOUCH = 0.05
 
 
 def inside_runs(polygons: Sequence[np.ndarray], planes: Sequence[int]) -> np.ndarray:
@@ -50,7 +52,8 @@ def outlines(plane: np.ndarray) -> list[np.ndarray]:
     holes = [ring[:, 0] @ (steps[1:, 1] + steps[:-1, 1]) < 0 for ring in rings for steps in [_steps(ring)]]
     polygons = []
     for points in _keyholed(rings, holes) if any(holes) else rings:
-        before, after = (steps := _steps(points))[:-1], steps[1:]
+        steps = _steps(points)
+        before, after = steps[:-1], steps[1:]
         polygons.append(points[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]])
     return polygons
 
@@ -88,10 +91,6 @@ def _keyholed(rings: Sequence[np.ndarray], holes: Sequence[bool]) -> list[np.nda
                 path.append(following[path[-1]])
             polygons.append(points[[source[index] for index in path]])
     return polygons
-
-
-#: A hole may touch its wall, and rounding may then carry it this many voxels beyond.
-TOUCH = 0.05
 
 
 def united_runs(polygons: Sequence[np.ndarray], planes: Sequence[int], touch: float = TOUCH) -> tuple[np.ndarray, int]:

@@ -23,6 +23,25 @@ from .seg import read_seg
 from .series import Series
 from .structures import Structure
 
+_IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
+_MULTI_FRAME = {
+    **dict.fromkeys((uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage), "CT"),
+    **dict.fromkeys((uid.EnhancedMRImageStorage, uid.LegacyConvertedEnhancedMRImageStorage), "MR"),
+    **dict.fromkeys((uid.EnhancedPETImageStorage, uid.LegacyConvertedEnhancedPETImageStorage), "PET"),
+}
+_SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")
+IDENTIFIERS = ("PatientID", "PatientName", "StudyDate", "SeriesDescription", "SeriesInstanceUID")
+_KEYWORDS = (
+    *("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "ImageType", "Manufacturer"),
+    *("Rows", "Columns", "PixelSpacing", "ImagePositionPatient", "ImageOrientationPatient", *IDENTIFIERS),
+    *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
+    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
+    *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
+)
+#: What the files of one series in one folder share, where they have no series UID.
+_OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
+_TAGS = [Tag(keyword) for keyword in _KEYWORDS]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelFile:
@@ -128,7 +147,7 @@ class Export:
             for one in possible
             if nearness[one] == best and all(_shared_folders(other, one) <= best for other in self.labels)
         ]
-        if file.frames and not any(one.unnamed for one in near):  # a frame's several series tell nothing by their place
+        if file.frames and not any(one.unnamed for one in near):  # the folders cannot choose among one frame's series
             return possible
         return near
 
@@ -136,26 +155,6 @@ class Export:
 def _shared_folders(file: LabelFile, series: Series) -> int:
     pairs = zip(file.path.parent.parts, series.images[0].path.parent.parts, strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-_IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
-_MULTI_FRAME = {
-    **dict.fromkeys((uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage), "CT"),
-    **dict.fromkeys((uid.EnhancedMRImageStorage, uid.LegacyConvertedEnhancedMRImageStorage), "MR"),
-    **dict.fromkeys((uid.EnhancedPETImageStorage, uid.LegacyConvertedEnhancedPETImageStorage), "PET"),
-}
-_SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")
-IDENTIFIERS = ("PatientID", "PatientName", "StudyDate", "SeriesDescription", "SeriesInstanceUID")
-_KEYWORDS = (
-    *("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "ImageType", "Manufacturer"),
-    *("Rows", "Columns", "PixelSpacing", "ImagePositionPatient", "ImageOrientationPatient", *IDENTIFIERS),
-    *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
-    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
-    *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
-)
-#: What the files of one series in one folder share, where they have no series UID.
-_OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
-_TAGS = [Tag(keyword) for keyword in _KEYWORDS]
 
 
 def read_export(source: Path, *, skip: Path | None = None, phase: str | None = None) -> Export:
@@ -188,7 +187,7 @@ class _Survey:
         self.export, self.phase = Export(), phase
         self.others: Counter[str] = Counter()
         self._seen: dict[str, list[Path]] = defaultdict(list)
-        self._found: dict[object, Series] = {}
+        self._by_key: dict[object, Series] = {}
         self._files: dict[Series, list[Path]] = defaultdict(list)
 
     def add(self, path: Path) -> None:
@@ -205,7 +204,7 @@ class _Survey:
             self.export.faults[path] = str(error)
 
     def _is_copy(self, path: Path, header: Dataset) -> bool:
-        """Without UIDs, two patients may well have an empty slice in common."""
+        """Whether an earlier file has the same UID and bytes. Without UIDs, two patients' empty slices may be equal."""
         instance = given_uid(header, "SOPInstanceUID") or given_uid(header.file_meta, "MediaStorageSOPInstanceUID")
         if not instance or ("Rows" in header and not given_uid(header, "SeriesInstanceUID")):
             return False
@@ -243,7 +242,7 @@ class _Survey:
         own = given_uid(header, "SeriesInstanceUID")
         key = own or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
         patient = text(header, "PatientID") or text(header, "PatientName") or given_uid(header, "StudyInstanceUID")
-        series = self._found.setdefault(key, Series(own, modality, patient, phase=self.phase, unnamed=not own))
+        series = self._by_key.setdefault(key, Series(own, modality, patient, phase=self.phase, unnamed=not own))
         if patient != series.patient and not series.faults:
             series.faults.append(
                 f"{named(self._files[series][0])} and {named(path)}: have one series UID but are of two patients. "
@@ -253,7 +252,7 @@ class _Survey:
         return series
 
     def _content_uid(self, series: Series) -> str:
-        """The same wherever the files lie and whatever they are called, and another for any other scan."""
+        """A UID for a series that has none. It depends on the files' bytes, and not on their names or places."""
         hashes = set()
         for path in self._files[series]:
             with suppress(VoxmixError):  # reading the series reports it
@@ -336,9 +335,8 @@ class SeriesFilter:
                 for keyword, name in tests.items():
                     value, patterns = _key(text(header, keyword)), getattr(self, name)
                     if patterns and not any(fnmatchcase(value, _key(one).replace("[", "[[]")) for one in patterns):
-                        return (
-                            f"its {keyword} {'does not match' if value else 'is empty, so it cannot match'} --{name}."
-                        )
+                        verdict = "does not match" if value else "is empty, so it cannot match"
+                        return f"its {keyword} {verdict} --{name}."
         return ""
 
 

@@ -23,6 +23,8 @@ MAX_MEMBERS = 500_000
 #: A zip may unpack to this many times its own size, or to ``MAX_FILE_BYTES`` if that is more. CT shrinks about 3 times.
 MAX_RATIO = 100
 _FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
+#: File names that say nothing of a patient, such as ``IM0012.dcm``.
+_HARMLESS = re.compile(r"(ct|mr|pt|pet|i|im|img|image|slice|scout|rs|rtss|rtstruct|seg)?[-_.]?0*\d{0,3}(\.dcm)?", re.I)
 
 
 class ZipFault(OSError):
@@ -137,10 +139,6 @@ def _check(files: list[zipfile.ZipInfo], size: int) -> None:
         raise ZipFault(f"is a zip {fault}. Unpack it, or remove it.")
 
 
-#: File names that say nothing of a patient, such as ``IM0012.dcm``.
-_HARMLESS = re.compile(r"(ct|mr|pt|pet|i|im|img|image|slice|scout|rs|rtss|rtstruct|seg)?[-_.]?0*\d{0,3}(\.dcm)?", re.I)
-
-
 def dicom_files(source: Path, *, skip: Path | None = None) -> Iterator[Path]:
     """The DICOM files at or under ``source``, also within zips. A zip that cannot be read comes as itself."""
     for path in walk(source, skip=skip):
@@ -154,7 +152,7 @@ def dicom_files(source: Path, *, skip: Path | None = None) -> Iterator[Path]:
 
 
 def holds_dicom(source: Path, *, skip: Path | None = None) -> bool:
-    """A zip that cannot be read counts where there is no other scan, so that its fault is reported."""
+    """Whether there is a DICOM file. Without any scan, an unreadable zip counts too, so that it gets reported."""
     found = False
     for path in dicom_files(source, skip=skip):
         if not is_zip(path):

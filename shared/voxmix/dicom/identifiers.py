@@ -52,7 +52,7 @@ def read_inputs(
 
 
 def refuse_reused_uids(table: Path, export: Export) -> None:
-    """An anonymiser may give every series one UID. A second patient's results would then replace the first's."""
+    """Refuse a series whose UID the ``table`` has for another patient. An anonymiser may give every series one UID."""
     patients = defaultdict(set)
     for row in _earlier_rows(table) if table.exists() else ():
         patients[row[1], row[7]].add(_key(row[3]))
@@ -93,7 +93,7 @@ def _key(identifier: str) -> str:
 
 
 def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[str, str]:
-    """A patient is named after their first series. A hash of the patient's ID could be undone by trying them all."""
+    """Each case's patient, named after their first series: a hash of the ID could be undone by trying every ID."""
     by_case = {row[1]: row[2] for row in rows if row[2]}
     by_patient = {_key(row[3] or row[4]): row[2] for row in rows if row[2]}
     for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):

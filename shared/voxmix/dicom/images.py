@@ -29,6 +29,7 @@ PHASE_KEYWORDS = {
     "FrameAcquisitionNumber": "",
 }
 _PERCENTAGE = re.compile(r"(?<![\d.,])(\d{1,3}(?:[.,]\d+)?) ?%")
+_OF_A_FRAME = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "FrameType", *PHASE_KEYWORDS)
 
 
 def phase_marks(header: Dataset) -> tuple[float | None, ...]:
@@ -70,9 +71,6 @@ def is_phase(name: str, wanted: object) -> bool:
         return False
 
 
-_OF_A_FRAME = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "FrameType", *PHASE_KEYWORDS)
-
-
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Slice:
     """One image's place. ``steps`` holds the LPS step in mm to the next column, and that to the next row.
@@ -81,7 +79,7 @@ class Slice:
         frame: the UID of its frame of reference, or blank.
         frame_number: its place in a multi-frame file, from 1.
         number: its instance number, if it is a file of its own.
-        marks: what may tell its phase.
+        marks: its value for each of ``PHASE_KEYWORDS``.
     """
 
     path: Path
@@ -134,10 +132,8 @@ def frame_header(header: Dataset, number: int) -> Dataset:
     flat = Dataset()
     flat.file_meta = header.file_meta
     flat.update({element.tag: element for element in header if "FunctionalGroups" not in element.keyword})
-    for groups in (
-        *header.get("SharedFunctionalGroupsSequence", ()),
-        header.PerFrameFunctionalGroupsSequence[number - 1],
-    ):
+    shared = header.get("SharedFunctionalGroupsSequence", ())
+    for groups in (*shared, header.PerFrameFunctionalGroupsSequence[number - 1]):
         for group in (one.value[0] for one in groups if one.VR == "SQ" and one.value and not one.is_private):
             for keyword in (*_OF_A_FRAME, "SliceThickness"):
                 if keyword in group:
@@ -170,11 +166,8 @@ class PixelReader:
             else:
                 dataset = self._opened(image.path)
                 with decoding(dataset, image.path):
-                    plane = dataset.get_frame(
-                        image.frame_number,
-                        apply_real_world_transform=False,
-                        apply_presentation_lut=False,
-                    ).astype(np.float32)
+                    options = {"apply_real_world_transform": False, "apply_presentation_lut": False}
+                    plane = dataset.get_frame(image.frame_number, **options).astype(np.float32)
         if not np.isfinite(plane).all():
             raise damaged(image.path)
         return plane

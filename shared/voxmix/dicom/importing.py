@@ -213,7 +213,7 @@ def _import_case(
     write_volume(scan_path, scan)
     write_volume(label_path, label)
     entry = {"origin": origin, "sources": sources, "label": file_digest(label_path), "not_contoured": undrawn}
-    if earlier and not edited:  # what the table was last given, which shows whether the user has changed it
+    if earlier and not edited:  # what voxmix last wrote in cases.csv, to tell later if the user has changed it
         entry["was_listed"] = earlier["not_contoured"] if earlier.get("listed") else earlier.get("was_listed", [])
     return entry
 

@@ -49,7 +49,7 @@ def place_organs(
     """The region of each organ that is drawn, by label value, and notes. An empty structure counts as not drawn.
 
     A structure that several files hold with the same name and voxels, as after a replan, counts once.
-    ``chosen`` is given the structure that each region is of.
+    ``chosen`` is filled with each region's structure, by label value.
 
     Raises:
         VoxmixError: if two structures are one organ or the reverse, or a structure is in another ``frame``.

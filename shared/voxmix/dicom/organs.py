@@ -15,6 +15,8 @@ from ..errors import VoxmixError
 from ..util.files import read_yaml
 from ..util.names import plain
 
+MAX_NAMES = 1000
+
 
 @dataclass(frozen=True)
 class Appearance:
@@ -100,9 +102,6 @@ def appearances(labels: Mapping[int, str]) -> dict[int, Appearance]:
         taken = any(other.name.casefold() == look.name.casefold() for other in found.values())
         found[value] = replace(look, name=f"{look.name}_{value}") if taken else look
     return found
-
-
-MAX_NAMES = 1000
 
 
 @dataclass(frozen=True)

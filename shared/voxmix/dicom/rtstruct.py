@@ -38,21 +38,16 @@ def read_rtstruct(path: Path) -> list[Structure]:
             raise VoxmixError(f"{named(path)}: gives two structures the same number. Export it again.")
         for item in dataset.ROIContourSequence:
             items.get(int(item.ReferencedROINumber), []).append(item)
-        return [
-            Structure(
-                name := text(roi, "ROIName"),
-                path,
-                text(roi, "ReferencedFrameOfReferenceUID"),
-                partial(_place, path, name, items[int(roi.ROINumber)]),
-                partial(_images, path, dataset, items[int(roi.ROINumber)]),
-                partial(_closed, path, items[int(roi.ROINumber)]),
-            )
-            for roi in dataset.StructureSetROISequence
-        ]
+        structures = []
+        for roi, drawings in zip(dataset.StructureSetROISequence, items.values(), strict=True):
+            name, frame = text(roi, "ROIName"), text(roi, "ReferencedFrameOfReferenceUID")
+            place, images = partial(_place, path, name, drawings), partial(_images, path, dataset, drawings)
+            structures.append(Structure(name, path, frame, place, images, partial(_closed, path, drawings)))
+        return structures
 
 
 def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Reference]:
-    """Those of the structure's own contours, or else those of the whole file."""
+    """The images that a structure's contours refer to, or else those that the whole file refers to."""
     with parsing(path):
         own = nested(items, "ContourSequence", "ContourImageSequence")
         levels = ("RTReferencedStudySequence", "RTReferencedSeriesSequence", "ContourImageSequence")
@@ -61,7 +56,7 @@ def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Refer
 
 def _closed(path: Path, items: Sequence[Dataset]) -> tuple[list[np.ndarray], bool]:
     with parsing(path):
-        contours = [contour for item in items for contour in item.get("ContourSequence") or ()]
+        contours = nested(items, "ContourSequence")
         kinds = [text(one, "ContourGeometricType").upper() for one in contours]
         closed = [_points(one, path) for one, kind in zip(contours, kinds, strict=True) if kind in _CLOSED]
     return [points for points in closed if len(points) > 2], _XOR in kinds
@@ -155,25 +150,18 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
     )
     dataset.update(common)
     for number, (value, organ) in enumerate(organs.items(), start=1):
-        dataset.StructureSetROISequence.append(
-            _item(
-                ROINumber=number,
-                ReferencedFrameOfReferenceUID=frame,
-                ROIName=organ.name,
-                ROIGenerationAlgorithm="AUTOMATIC",
-            )
-        )
+        roi = _item(ROINumber=number, ROIName=organ.name, ReferencedFrameOfReferenceUID=frame)
+        roi.ROIGenerationAlgorithm = "AUTOMATIC"
+        dataset.StructureSetROISequence.append(roi)
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
         if contours := _contours(mask == value if mask.ndim == 3 else (mask == value).any(axis=0), series):
             tag = Tag("ContourSequence")
             drawing[tag] = RawDataElement(tag, None, len(contours), contours, 0, True, True)
             drawing.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
         dataset.ROIContourSequence.append(drawing)
-        dataset.RTROIObservationsSequence.append(
-            _item(
-                ObservationNumber=number, ReferencedROINumber=number, RTROIInterpretedType=organ.kind, ROIInterpreter=""
-            )
-        )
+        observation = _item(ObservationNumber=number, ReferencedROINumber=number, ROIInterpreter="")
+        observation.RTROIInterpretedType = organ.kind
+        dataset.RTROIObservationsSequence.append(observation)
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # the explicit one limits a contour to 64 KiB
     return dataset

@@ -13,6 +13,11 @@ from .files import case_name, named
 from .images import PixelReader, Slice, find_phases, is_phase
 from .reading import check_size
 
+#: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+#: Up to this many images of another orientation are taken for scouts.
+MAX_SCOUTS = 3
+
 
 @dataclass(frozen=True, eq=False)
 class UnevenGrid(Volume):
@@ -97,12 +102,6 @@ def unexplained_step(steps: np.ndarray, numbers: Sequence[int | None]) -> int | 
 
     odd = [index for index in range(len(runs)) if not (lasts(index) or joins(index))]
     return sum(map(len, runs[: max(odd, key=means.__getitem__)])) if odd else None
-
-
-#: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-#: Up to this many images of another orientation are taken for scouts.
-MAX_SCOUTS = 3
 
 
 @dataclass(eq=False, repr=False)
@@ -281,7 +280,8 @@ def _usual(steps: np.ndarray) -> float:
 
 
 def _is_even(heights: np.ndarray) -> bool:
-    usual = _usual(steps := np.diff(heights))
+    steps = np.diff(heights)
+    usual = _usual(steps)
     offsets = heights - np.linspace(heights[0], heights[-1], len(heights))
     return bool(steps.max() <= 1.5 * usual and np.abs(offsets).max() <= min(max(0.2, 0.1 * usual), 0.3 * usual))
 

@@ -24,7 +24,7 @@ _ASKEW = np.array([0.8506508, 0.5257311, 0.1234567])
 def contour_shape(
     structure: Structure, grid: Volume | None, others: Sequence[Structure] = ()
 ) -> tuple[Shape | None, list[str]]:
-    """A structure of an RTSTRUCT as a shape, or ``None`` if it encloses nothing; and what there is to say of it.
+    """A structure of an RTSTRUCT as a shape, or ``None`` if it encloses nothing; and warnings.
 
     A slab reaches halfway to the next slice of ``grid``, also at the structure's ends. Without a grid that the contours
     lie on, their own spacing gives the slices or, if they are few, that of the ``others`` in the file.

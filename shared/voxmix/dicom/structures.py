@@ -34,7 +34,7 @@ class Structure:
 
     Attributes:
         frame: the UID of its frame of reference, or blank.
-        place: gives its region on a grid, or ``None`` if it has no voxel, and what else there is to say.
+        place: gives its region on a grid, or ``None`` if it has no voxel, and warnings.
         images: gives the images that it says it is drawn on.
         contours: in an RTSTRUCT, gives its closed contours in LPS millimetres, and whether every overlap cancels.
     """

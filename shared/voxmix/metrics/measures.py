@@ -1,13 +1,21 @@
-"""What can be measured on one organ's two masks. A function's docstring is its definition in the reports."""
+"""What can be measured on one organ's two masks. A measure's docstring is its definition in the reports.
+
+Space beyond the edge of a mask's array counts as background.
+"""
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from ..image.volume import Volume, reorient
-from . import surface
+
+Spacing = tuple[float, ...]
+
+#: Headers hold float32, so two steps of "1 mm" can come to a hair more than a tolerance of 2 mm.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -20,17 +28,22 @@ class Pair:
     tolerance_mm: float
     diagonal_mm: float = math.nan
 
+    @property
+    def limit_mm(self) -> float:
+        """The least distance that is beyond the tolerance."""
+        return (self.tolerance_mm + _ROUNDING) * (1 + _ROUNDING)
+
     @cached_property
     def counts(self) -> tuple[int, int]:
         return int(np.count_nonzero(self.predicted)), int(np.count_nonzero(self.drawn))
 
     @cached_property
     def distances(self) -> tuple[np.ndarray, ...]:
-        """In mm, from each surface voxel of one mask to the other's surface, for both directions."""
-        return tuple(surface.surface_distances(self.predicted, self.drawn, self.grid.spacing))
+        """In mm, from each surface voxel of one mask to the other's surface, both ways. Neither may be empty."""
+        return _nearest(_surface_voxels(self.predicted), _surface_voxels(self.drawn), self.grid.spacing)
 
     @cached_property
-    def axial(self) -> tuple[np.ndarray, np.ndarray, surface.Spacing]:
+    def axial(self) -> tuple[np.ndarray, np.ndarray, Spacing]:
         """Both masks and the spacing, with the slices nearest to axial first, from caudal to cranial."""
         axes = self.grid.axes
         across = next(axis for axis, direction in enumerate(axes) if direction in "SI")
@@ -59,7 +72,11 @@ def hd95(pair: Pair) -> float:
 
 def surface_dice(pair: Pair) -> float:
     """The share of both surfaces, by area, that lies within the tolerance of the other."""
-    return surface.surface_dice(pair.predicted, pair.drawn, pair.grid.spacing, pair.tolerance_mm)
+    codes = _corner_codes(pair.predicted), _corner_codes(pair.drawn)  # as Nikolov et al. (2018) do
+    predicted, drawn = ((code != 0) & (code != 255) for code in codes)
+    areas = _area_by_code(pair.grid.spacing)[np.concatenate([codes[0][predicted], codes[1][drawn]])]
+    near = np.isfinite(np.concatenate(_nearest(predicted, drawn, pair.grid.spacing, pair.limit_mm)))
+    return float(areas[near].sum() / areas.sum())
 
 
 def pooled_hd95(pair: Pair) -> float:
@@ -94,22 +111,33 @@ def relative_volume_error(pair: Pair) -> float | None:
 def added_path(pair: Pair) -> float:
     """APL: the length of contour that would have to be redrawn. In each axial slice, it is the part of the reference's
     outline that lies beyond the tolerance of the predicted outline. For a missed organ it is the whole length."""
-    return surface.added_path(*pair.axial, pair.tolerance_mm)
+    prediction, reference, (_, down, across) = pair.axial  # the measure is that of Vaassen et al. (2020)
+    codes = _corner_codes(reference, by_slice=True), _corner_codes(prediction, by_slice=True)
+    drawn, predicted = ((code != 0) & (code != 15) for code in codes)
+    corner = np.hypot(down, across) / 2
+    by_code = np.full(16, corner)  # marching squares: the outline cuts one corner, two, or runs straight
+    by_code[[3, 12]], by_code[[5, 10]], by_code[[6, 9]] = across, down, 2 * corner
+    apart = (2 * pair.limit_mm + 1, down, across)  # so that no other slice is within reach
+    far = np.isinf(_one_way(_Points(drawn, apart), _Points(predicted, apart), pair.limit_mm))
+    return float(by_code[codes[0][drawn][far]].sum())
 
 
 def shared_dice(pair: Pair) -> float:
     """Dice on the axial slices that both contours have. It is 0 if they share none."""
-    if not (shared := np.logical_and(*pair.slices)).any():
+    shared = np.logical_and(*pair.slices)
+    if not shared.any():
         return 0.0
     return dice(Pair(pair.axial[0][shared], pair.axial[1][shared], pair.grid, pair.tolerance_mm))
 
 
 def shared_hd95(pair: Pair) -> float:
     """HD95 between the side walls on those slices. It is the scan's diagonal if they share none."""
-    if not (shared := np.logical_and(*pair.slices)).any():
+    shared = np.logical_and(*pair.slices)
+    if not shared.any():
         return pair.diagonal_mm
     predicted, drawn, spacing = pair.axial
-    return max(float(np.percentile(way, 95)) for way in surface.wall_distances(predicted, drawn, shared, spacing))
+    distances = _nearest(_walls(predicted, shared), _walls(drawn, shared), spacing)
+    return max(float(np.percentile(one_way, 95)) for one_way in distances)
 
 
 def cranial_error(pair: Pair) -> float | None:
@@ -136,3 +164,58 @@ def _centroid(mask: np.ndarray) -> np.ndarray:
     face = mask.view(np.uint8).sum(axis=0, dtype=np.uint32)
     profiles = ([np.count_nonzero(plane) for plane in mask], face.sum(axis=1), face.sum(axis=0))
     return np.array([np.average(np.arange(len(profile)), weights=profile) for profile in profiles])
+
+
+def _surface_voxels(mask: np.ndarray) -> np.ndarray:
+    """The voxels that share a face with the background."""
+    padded = np.pad(mask, 1)
+    inner = padded[:-2, 1:-1, 1:-1] & padded[2:, 1:-1, 1:-1]
+    inner &= padded[1:-1, :-2, 1:-1] & padded[1:-1, 2:, 1:-1]
+    inner &= padded[1:-1, 1:-1, :-2] & padded[1:-1, 1:-1, 2:]
+    return mask & ~inner
+
+
+def _walls(mask: np.ndarray, slices: np.ndarray) -> np.ndarray:
+    """The surface voxels within the true ``slices``. Other slices count as full, so that a cut makes no face."""
+    within = slices[:, None, None]
+    filled = np.pad(mask | ~within, ((1, 1), (0, 0), (0, 0)), constant_values=True)
+    return _surface_voxels(filled)[1:-1] & within
+
+
+def _corner_codes(mask: np.ndarray, *, by_slice: bool = False) -> np.ndarray:
+    """For each voxel corner, a bit for each of the eight voxels that meet there, or of a slice's four, as in MONAI."""
+    code = np.pad(mask, 1).view(np.uint8)
+    code = code if by_slice else code[:-1] * 16 + code[1:]
+    code = code[:, :-1] * 4 + code[:, 1:]
+    return code[:, :, :-1] * 2 + code[:, :, 1:]
+
+
+@lru_cache(maxsize=64)
+def _area_by_code(spacing: Spacing) -> np.ndarray:
+    """The area in mm² of the marching-cubes patch at a corner, by its code."""
+    from monai.metrics.utils import get_code_to_measure_table  # takes seconds, which a refusal should not wait for
+
+    return np.asarray(get_code_to_measure_table(spacing)[0].tolist())
+
+
+def _nearest(
+    first: np.ndarray, second: np.ndarray, spacing: Spacing, limit: float = np.inf
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distances from each true element to the other array's nearest, both ways; infinite from ``limit`` up."""
+    points = _Points(first, spacing), _Points(second, spacing)
+    return _one_way(points[0], points[1], limit), _one_way(points[1], points[0], limit)
+
+
+class _Points:
+    """The true elements of an array, by flat index and in mm."""
+
+    def __init__(self, mask: np.ndarray, spacing: Spacing) -> None:
+        self.mask, self.indices = mask, np.flatnonzero(mask)
+        self.mm = np.column_stack(np.unravel_index(self.indices, mask.shape)) * spacing
+
+
+def _one_way(sources: _Points, targets: _Points, limit: float) -> np.ndarray:
+    distances, apart = np.zeros(len(sources.mm)), ~targets.mask.ravel()[sources.indices]
+    tree = KDTree(targets.mm, leafsize=32, balanced_tree=False, compact_nodes=False)
+    distances[apart] = tree.query(sources.mm[apart], distance_upper_bound=limit)[0]
+    return distances

@@ -5,12 +5,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ..util.console import columns
 from . import measures
 
 Status = Literal["ok", "missed", "invented", "absent", "not_contoured"]
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -86,19 +87,16 @@ COLUMNS = tuple(column.name for column in fields(OrganScore))
 METRICS: dict[str, Metric] = {one.name: one.metadata["metric"] for one in fields(OrganScore) if one.metadata}
 HEADLINE = {key: metric for key, metric in METRICS.items() if metric.headline}
 MARGINS = {key: metric.margin for key, metric in METRICS.items() if metric.margin}
-
-
 COUNTS = ("missed", "invented", "absent", "not_contoured")
-MEASURES = tuple(METRICS)
 #: The entries of a summary that short tables show, with their formats.
 SHORT = {"n": "d", **{key: metric.form for key, metric in HEADLINE.items()}, "missed": "d", "invented": "d"}
 
 
-def grouped(scores: Iterable[OrganScore], field: str) -> dict[str, list[OrganScore]]:
-    """The scores by ``"organ"`` or by ``"case"``, in order of first appearance."""
+def grouped(rows: Iterable[Row], field: str) -> dict[str, list[Row]]:
+    """Scores or doses by ``"organ"`` or by ``"case"``, in order of first appearance."""
     groups = defaultdict(list)
-    for score in scores:
-        groups[getattr(score, field)].append(score)
+    for row in rows:
+        groups[getattr(row, field)].append(row)
     return dict(groups)
 
 
@@ -108,7 +106,7 @@ def values(scores: Iterable[OrganScore], measure: str) -> list[float]:
 
 
 def summarise(scores: Sequence[OrganScore]) -> dict[str, dict[str, float | int | None]]:
-    """For each organ: ``n`` scored cases, the ``COUNTS``, and the mean, ``_sd`` and ``_median`` of the ``MEASURES``.
+    """For each organ: ``n`` scored cases, the ``COUNTS``, and the mean, ``_sd`` and ``_median`` of the ``METRICS``.
 
     The result is fit for JSON and names no case. What cannot be computed is ``None``.
     """
@@ -117,7 +115,7 @@ def summarise(scores: Sequence[OrganScore]) -> dict[str, dict[str, float | int |
         statuses: Counter[str] = Counter(row.status for row in rows)
         entry: dict[str, float | int | None] = {"n": sum(row.scored for row in rows)}
         entry |= {status: statuses[status] for status in COUNTS}
-        for measure in MEASURES:
+        for measure in METRICS:
             found = values(rows, measure)
             entry[measure] = statistics.fmean(found) if found else None
             entry[f"{measure}_sd"] = statistics.stdev(found) if len(found) > 1 else None
@@ -143,9 +141,8 @@ def figure(value: float | None, form: str) -> str:
 
 def summary_table(scores: Sequence[OrganScore]) -> str:
     """The main means as aligned text for the terminal."""
-    rows = [
-        ["organ", "n", *(f"{one.name} {one.unit}".strip() for one in HEADLINE.values()), "missed", "false positive"]
-    ]
+    headings = [f"{metric.name} {metric.unit}".strip() for metric in HEADLINE.values()]
+    rows = [["organ", "n", *headings, "missed", "false positive"]]
     for organ, entry in summarise(scores).items():
         name = "".join(character if character.isprintable() else " " for character in organ)
         rows.append([name, *(figure(entry[key], form) for key, form in SHORT.items())])

@@ -1,7 +1,7 @@
 """The page of ``voxmix dvh``, and the dose-volume histograms that the page of scores shows too."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from ..metrics.dvh import DELTA, DMEAN, Differences, DoseMeasure, OrganDose
-from ..metrics.table import figure
+from ..metrics.table import figure, grouped
 from ..util.console import columns
 from .page import About, write_page
 from .slices import organ_colours
@@ -39,7 +39,7 @@ def dose_plots(rows: Sequence[OrganDose], differences: Differences) -> dict[str,
     largest: dict[str, float] = {}
     for (case, _), values in (item for own in differences.values() for item in own.items()):
         largest[case] = max(largest.get(case, 0), abs(values[DELTA + DMEAN.key] or 0))
-    cases = _by_case([row for row in rows if row.curve.size])
+    cases = grouped((row for row in rows if row.curve.size), "case")
     groups = []
     for case in sorted(cases, key=lambda case: -largest.get(case, 0)):
         organs = list(dict.fromkeys(row.organ for row in cases[case]))
@@ -47,13 +47,6 @@ def dose_plots(rows: Sequence[OrganDose], differences: Differences) -> dict[str,
             groups.append([row for row in cases[case] if row.organ in part])
     plots = list(map(_plot, groups[:MAX_PLOTS]))
     return {"plots": plots, "more": len(groups) - len(plots), "width": WIDTH, "height": HEIGHT}
-
-
-def _by_case(rows: Sequence[OrganDose]) -> dict[str, list[OrganDose]]:
-    cases: dict[str, list[OrganDose]] = {}
-    for row in rows:
-        cases.setdefault(row.case, []).append(row)
-    return cases
 
 
 def _plot(rows: Sequence[OrganDose]) -> Plot:
@@ -66,15 +59,9 @@ def _plot(rows: Sequence[OrganDose]) -> Plot:
 
 
 def write_dose_page(
-    path: Path,
-    rows: Sequence[OrganDose],
-    measures: Sequence[DoseMeasure],
-    *,
-    about: About,
-    title: str,
-    notes: list[str],
+    path: Path, rows: Sequence[OrganDose], measures: Sequence[DoseMeasure], about: About, title: str, notes: list[str]
 ) -> None:
-    content: Mapping[str, Any] = {"cases": _by_case(rows), "dose_measures": measures, "dvh": dose_plots(rows, {})}
+    content = {"cases": grouped(rows, "case"), "dose_measures": measures, "dvh": dose_plots(rows, {})}
     colours = organ_colours(dict.fromkeys(row.organ for row in rows))
     write_page(path, "dvh.html", title=title, about=about, notes=notes, colours=colours, **content)
 

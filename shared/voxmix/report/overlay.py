@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +53,53 @@ class _Plane:
 _PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _Plane("sagittal", 1, 0, 2, "APS"))
 
 
+class SharedSlices:
+    """Slices on which to draw several predictions, by default an axial and a sagittal one.
+
+    They are chosen to show the organs of the reference, and of the predictions in ``together``.
+
+    Attributes:
+        aspects: each slice's height over its width.
+        size_mm: the size of the box that is shown.
+        position: where the slices meet, in DICOM's patient coordinates.
+    """
+
+    def __init__(
+        self,
+        reference: Volume,
+        image: Volume | None,
+        colours: Mapping[int, str],
+        members: Members | None = None,
+        together: Sequence[Volume] = (),
+        planes: Sequence[_Plane] = _PLANES[::2],
+    ) -> None:
+        reference, together = reference.oriented("ILP"), [mask.oriented("ILP") for mask in together]
+        self._planes, self._colours, self._spacing = planes, colours, reference.spacing
+        self._shapes = {label: list((members or {}).get(label, [label])) for label in colours}
+        self._box = box = _zoom([*together, reference], self._shapes)
+        self._drawn = drawn = reference.array[box]
+        self._grey = image.oriented("ILP").array[box] if image else np.zeros(drawn.shape, np.uint8)
+        self._window = display_window(image.array, self._grey) if image else (0.0, 1.0)
+        self._cuts = _telling_slices([mask.array[box] for mask in together] or [drawn], drawn, self._shapes)
+        voxel = [(side.start or 0) + cut for side, cut in zip(box, self._cuts, strict=True)]
+        self.position = reference.affine[:3] @ [*voxel, 1] * [-1, -1, 1]
+        self.size_mm = np.multiply(drawn.shape, self._spacing)
+        self.aspects = [float(self.size_mm[plane.down] / self.size_mm[plane.across]) for plane in planes]
+
+    def draw(self, panels: Sequence[Axes], prediction: Volume) -> None:
+        """Draw a prediction on the reference's grid into a panel for each slice."""
+        arrays = self._grey, prediction.oriented("ILP").array[self._box], self._drawn
+        for panel, plane in zip(panels, self._planes, strict=True):
+            grey, predicted, drawn = (plane.section(array, self._cuts) for array in arrays)
+            across, down = self.size_mm[plane.across], self.size_mm[plane.down]
+            low, high = self._window
+            panel.imshow(grey, "gray", vmin=low, vmax=high, extent=(0, across, down, 0), interpolation="bilinear")
+            steps = self._spacing[plane.down], self._spacing[plane.across]
+            _contours(panel, predicted, drawn, steps, self._colours, self._shapes)
+            panel.set(xlim=(0, across), ylim=(down, 0))
+            panel.set_axis_off()
+
+
 def overlay_figure(
     prediction: Volume,
     reference: Volume,
@@ -67,48 +114,23 @@ def overlay_figure(
     stands for a region, and a region inside another has a dashed line. ``together`` are all the predictions that
     are to be drawn on the same slices.
     """
-    shapes = _shapes(colours, members)
-    prediction, reference = prediction.oriented("ILP"), reference.oriented("ILP")
-    spacing = reference.spacing
-    together = [one.oriented("ILP") for one in together] or [prediction]
-    box = _zoom([*together, reference], shapes)
-    predicted, drawn = prediction.array[box], reference.array[box]
-    if image is None:
-        grey, window = np.zeros(drawn.shape, np.uint8), (0.0, 1.0)
-    else:
-        grey = image.oriented("ILP").array[box]
-        window = display_window(image.array, grey)
-
-    size = np.multiply(drawn.shape, spacing)
+    slices = SharedSlices(reference, image, colours, members, together or [prediction], _PLANES)
+    size = slices.size_mm
     widths, height = [size[plane.across] for plane in _PLANES], max(size[0], size[2])
     inches = min(_MAX_HEIGHT_INCHES, _WIDTH_INCHES * height / sum(widths))
     figure = Figure(figsize=(_WIDTH_INCHES, inches + 0.7), facecolor="black")
     figure.subplots_adjust(0.02, 0.45 / (inches + 0.7), 0.98, 1 - 0.25 / (inches + 0.7), wspace=0.14)
-    cuts = _telling_slices([one.array[box] for one in together], drawn, shapes)
-    place = reference.affine[:3] @ [*(side.start + at for side, at in zip(box, cuts, strict=True)), 1] * [-1, -1, 1]
-    for panel, plane in zip(figure.subplots(1, 3, width_ratios=widths), _PLANES, strict=True):
-        cut = [plane.section(array, cuts) for array in (grey, predicted, drawn)]
-        across, down = size[plane.across], size[plane.down]
-        panel.imshow(
-            cut[0], cmap="gray", vmin=window[0], vmax=window[1], extent=(0, across, down, 0), interpolation="bilinear"
-        )
-        _contours(panel, cut[1], cut[2], (spacing[plane.down], spacing[plane.across]), colours, shapes)
-        panel.set(xlim=(0, across), ylim=((down + height) / 2, (down - height) / 2))
-        _annotate(panel, plane, across, place)
+    panels = figure.subplots(1, 3, width_ratios=widths)
+    slices.draw(panels, prediction)
+    for panel, plane in zip(panels, _PLANES, strict=True):
+        down = size[plane.down]
+        panel.set_ylim((down + height) / 2, (down - height) / 2)
+        _annotate(panel, plane, size[plane.across], slices.position)
     return figure
 
 
-def draw_overlay(
-    prediction: Volume,
-    reference: Volume,
-    image: Volume | None,
-    colours: Mapping[int, str],
-    members: Members | None = None,
-    together: Sequence[Volume] = (),
-) -> bytes:
-    """:func:`overlay_figure` as a PNG."""
+def as_png(figure: Figure) -> bytes:
     stream = io.BytesIO()
-    figure = overlay_figure(prediction, reference, image, colours, members, together)
     figure.savefig(stream, format="png", dpi=140, metadata={"Software": "voxmix"})
     return stream.getvalue()
 
@@ -118,51 +140,15 @@ def draw_views(views: Sequence[View], colours: Sequence[Mapping[int, str]], memb
     base = next((view for view in views if view.image), views[0])
     if any(view.reference.offset_in(base.reference) is None for view in views):  # one was repaired onto another grid
         return [
-            draw_overlay(one.prediction, one.reference, one.image, own, members)
-            for one, own in zip(views, colours, strict=True)
+            as_png(overlay_figure(view.prediction, view.reference, view.image, shown, members))
+            for view, shown in zip(views, colours, strict=True)
         ]
     grid = base.image or union_grid(base.reference, [view.reference for view in views], Path("a prediction"))
     together = [view.prediction.boxed(grid) for view in views]
     return [
-        draw_overlay(prediction, view.reference.boxed(grid), base.image, own, members, together)
-        for prediction, view, own in zip(together, views, colours, strict=True)
+        as_png(overlay_figure(prediction, view.reference.boxed(grid), base.image, shown, members, together))
+        for prediction, view, shown in zip(together, views, colours, strict=True)
     ]
-
-
-class SharedSlices:
-    """An axial and a sagittal slice on which to draw several predictions. The reference alone chooses them.
-
-    Attributes:
-        aspects: each slice's height over its width.
-    """
-
-    def __init__(self, reference: Volume, image: Volume, colours: Mapping[int, str]) -> None:
-        reference = reference.oriented("ILP")
-        self._planes, self._colours, self._spacing = _PLANES[::2], colours, reference.spacing
-        self._shapes = _shapes(colours)
-        self._box = _zoom([reference], self._shapes)
-        self._drawn, self._grey = reference.array[self._box], image.oriented("ILP").array[self._box]
-        self._window = display_window(image.array, self._grey)
-        self._cuts = _telling_slices([self._drawn], self._drawn, self._shapes)
-        self._size = np.multiply(self._drawn.shape, self._spacing)
-        self.aspects = [float(self._size[plane.down] / self._size[plane.across]) for plane in self._planes]
-
-    def draw(self, panels: Sequence[Axes], prediction: Volume) -> None:
-        """Draw a prediction on the reference's grid into two panels."""
-        arrays = self._grey, prediction.oriented("ILP").array[self._box], self._drawn
-        for panel, plane in zip(panels, self._planes, strict=True):
-            grey, predicted, drawn = (plane.section(array, self._cuts) for array in arrays)
-            across, down = self._size[plane.across], self._size[plane.down]
-            low, high = self._window
-            panel.imshow(grey, "gray", vmin=low, vmax=high, extent=(0, across, down, 0), interpolation="bilinear")
-            steps = self._spacing[plane.down], self._spacing[plane.across]
-            _contours(panel, predicted, drawn, steps, self._colours, self._shapes)
-            panel.set(xlim=(0, across), ylim=(down, 0))
-            panel.set_axis_off()
-
-
-def _shapes(labels: Iterable[int], members: Members | None = None) -> dict[int, list[int]]:
-    return {label: list((members or {}).get(label, [label])) for label in labels}
 
 
 def _zoom(masks: Sequence[Volume], shapes: Mapping[int, list[int]]) -> Box:
@@ -181,9 +167,9 @@ def _telling_slices(predictions: Sequence[np.ndarray], drawn: np.ndarray, shapes
     """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
     merits = [np.zeros(side) for side in drawn.shape]
     sides, drawn_boxes = [(one, organ_boxes(one)) for one in predictions], organ_boxes(drawn)
-    for (predicted, own_boxes), values in itertools.product(sides, shapes.values()):
-        found = own_boxes, drawn_boxes
-        if not (boxes := [side[value] for side in found for value in values if value in side]):
+    for (predicted, predicted_boxes), values in itertools.product(sides, shapes.values()):
+        boxes = [side[value] for side in (predicted_boxes, drawn_boxes) for value in values if value in side]
+        if not boxes:
             continue
         box = union(boxes)
         ours, theirs = _union(predicted[box], values), _union(drawn[box], values)
@@ -229,11 +215,9 @@ def _cut_out(mask: np.ndarray, steps: tuple[float, float]) -> tuple[np.ndarray, 
     return x, y, np.pad(mask[box], 1)
 
 
-def _annotate(panel: Axes, plane: _Plane, width_mm: float, place: np.ndarray) -> None:
-    """``place`` is where the three planes meet, in DICOM's patient coordinates."""
-    panel.set_axis_off()
+def _annotate(panel: Axes, plane: _Plane, width_mm: float, position: np.ndarray) -> None:
     axis = (2, 0, 1)[plane.cut]
-    texts = (*plane.sides, f"{plane.name}, {'xyz'[axis]} = {place[axis]:z.1f} mm\n{width_mm:.0f} mm wide")
+    texts = (*plane.sides, f"{plane.name}, {'xyz'[axis]} = {position[axis]:z.1f} mm\n{width_mm:.0f} mm wide")
     places = (((0, 0.5), (-7, 0)), ((1, 0.5), (7, 0)), ((0.5, 1), (0, 8)), ((0.5, 0), (0, -16)))
     for text, (anchor, offset) in zip(texts, places, strict=True):
         panel.annotate(text, anchor, offset, "axes fraction", "offset points", color="0.8", ha="center", va="center")

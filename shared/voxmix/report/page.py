@@ -19,6 +19,8 @@ from ..util.console import command_line
 from ..util.files import write_text
 from ..util.names import plain
 
+_UID = re.compile(r"\d+(\.\d+){4}")
+
 
 def printable(text: str, limit: int | None = None) -> str:
     """Text without control characters. Past ``limit`` it loses its middle, since names tend to differ at the ends."""
@@ -50,9 +52,6 @@ def sentence(*parts: str) -> str:
     """The parts with commas between them, a capital and a full stop."""
     text = ", ".join(parts)
     return f"{text[:1].upper()}{text[1:]}."
-
-
-_UID = re.compile(r"\d+(\.\d+){4}")
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ from .page import About, counted, listed, write_page
 from .slices import organ_colours
 
 _DISTANCE_TICKS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
+#: The measures that tell where an organ ends, which the page shows in a table of their own.
+_ENDS = ("shared_dice", "shared_hd95_mm", "cranial_error_mm", "caudal_error_mm")
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,6 @@ def strip(values: Sequence[float], scale: Scale) -> Strip:
     # Steps of the golden ratio scatter the points evenly, and the same way every time.
     points = [(scale.place(value), (0.5 + 0.618034 * index) % 1) for index, value in enumerate(values)]
     return Strip([scale.place(value) for value in np.percentile(values, (0, 25, 50, 75, 100))], points)
-
-
-_ENDS = ("shared_dice", "shared_hd95_mm", "cranial_error_mm", "caudal_error_mm")
 
 
 @dataclass(frozen=True)
@@ -132,19 +131,23 @@ class Findings:
         """The main results, for the terminal."""
         parts, passes = [], self.passes()
         for name, scores in self.scores.items():
-            lines = [name] * (len(self.scores) > 1) + [summary_table(scores)]
-            found = {organ: self.dose_summary(name, organ, DMEAN) for organ in grouped(scores, "organ")}
+            lines = [name] if len(self.scores) > 1 else []
+            lines.append(summary_table(scores))
             rows = [
-                [organ, str(one["n"]), *(figure(one[key], "+z.2f") for key in ("mean", "largest"))]
-                for organ, one in found.items()
-                if one
+                [organ, str(summary["n"]), *(figure(summary[key], "+z.2f") for key in ("mean", "largest"))]
+                for organ in grouped(scores, "organ")
+                if (summary := self.dose_summary(name, organ, DMEAN))
             ]
-            lines += ["", columns([["Dmean minus the reference's", "n", "mean Gy", "largest Gy"], *rows])] * bool(rows)
-            if own := passes[name]:
-                unjudged = f" {own[None]} more lack a dose measure to be judged by." * bool(own[None])
-                lines.append(f"{own[True]} of {own[True] + own[False]} contours meet all their pass levels.{unjudged}")
+            if rows:
+                lines += ["", columns([["Dmean minus the reference's", "n", "mean Gy", "largest Gy"], *rows])]
+            if count := passes[name]:
+                judged = count[True] + count[False]
+                unjudged = f" {count[None]} more lack a dose measure to be judged by." if count[None] else ""
+                lines.append(f"{count[True]} of {judged} contours meet all their pass levels.{unjudged}")
             parts.append("\n".join(lines))
-        return "\n\n".join([*parts, *["\n".join(self.conclusions())] * bool(self.tests)])
+        if self.tests:
+            parts.append("\n".join(self.conclusions()))
+        return "\n\n".join(parts)
 
 
 def _title(key: str) -> str:
@@ -223,7 +226,7 @@ def write_score_page(
         tested=TESTED,
         alpha=ALPHA,
         pass_counts=_pass_counts(findings.checks),
-        failures=_failures(findings.checks),
+        failures={key for key, passed in contour_results(findings.checks).items() if passed is False},
         dose_measures=findings.dose_measures,
         reference_doses=_reference_doses(findings),
         dvh=dose_plots(findings.doses, findings.differences),
@@ -242,19 +245,13 @@ def _pass_counts(checks: Sequence[Check]) -> dict[str, dict[str, dict[str, Count
     return found
 
 
-def _failures(checks: Sequence[Check]) -> set[tuple[str, str, str]]:
-    return {key for key, passed in contour_results(checks).items() if passed is False}
-
-
 def _reference_doses(findings: Findings) -> dict[str, dict[str, float | None]]:
     """By organ, the mean of each measure in the reference contours, over ``n`` cases."""
-    rows: dict[str, list[OrganDose]] = {}
-    for row in (row for row in findings.doses if row.set == REFERENCE):
-        rows.setdefault(row.organ, []).append(row)
+    by_organ = grouped((row for row in findings.doses if row.set == REFERENCE), "organ")
 
     def mean(own: Sequence[OrganDose], key: str) -> float | None:
         found = [value for row in own if (value := row.values[key]) is not None]
         return fmean(found) if found else None
 
     keys = [one.key for one in findings.dose_measures]
-    return {organ: {"n": len(own), **{key: mean(own, key) for key in keys}} for organ, own in rows.items()}
+    return {organ: {"n": len(own), **{key: mean(own, key) for key in keys}} for organ, own in by_organ.items()}

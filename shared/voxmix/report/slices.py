@@ -24,6 +24,13 @@ _COLOURS = (
     *("#7d96ff", "#b9d932", "#c9925e", "#a9c7d9", "#e0407b", "#2f9e6e", "#f0b9a0"),
 )
 _SOFT_TISSUE_HU = (-160.0, 240.0)
+_MARGIN_MM = 15.0
+#: A picture of more pixels is stored as a JPEG, which would show its blocks in a small one.
+_LOSSLESS_PIXELS = 96**2
+_TINT = np.array([255, 0, 200], np.float32)
+#: By the direction across the slices, the axes that give (slice, down, across) as a radiologist views them.
+_VIEWS = {"S": "SPL", "I": "IPL", "A": "AIL", "P": "PIL", "R": "RIP", "L": "LIP"}
+_SIDES = {"PL": "RLA", "IL": "RLS", "IP": "APS"}
 
 
 def organ_colours(labels: Iterable[T]) -> dict[T, str]:
@@ -39,21 +46,12 @@ def display_window(image: np.ndarray, near_organs: np.ndarray) -> tuple[float, f
     return float(low), float(high if high > low else low + 1)
 
 
-_MARGIN_MM = 15.0
-#: A picture of more pixels is stored as a JPEG, which would show its blocks in a small one.
-_LOSSLESS_PIXELS = 96**2
-_TINT = np.array([255, 0, 200], np.float32)
-#: By the direction across the slices, the axes that give (slice, down, across) as a radiologist views them.
-_VIEWS = {"S": "SPL", "I": "IPL", "A": "AIL", "P": "PIL", "R": "RIP", "L": "LIP"}
-_SIDES = {"PL": "RLA", "IL": "RLS", "IP": "APS"}
-
-
 class SlicePictures:
     """Draws slices along the ``axis`` of a 3D ``mask`` and its ``scan``.
 
     Args:
         shapes: the label values of each contour, by its label.
-        doubt: gives a box's doubt from 0 to a half. Both are in the orientation ``doubt_axes``.
+        doubt: gives the uncertainty in a box, from 0 to a half. Box and result are in the orientation ``doubt_axes``.
     """
 
     def __init__(
@@ -98,9 +96,8 @@ class SlicePictures:
         }
 
     def _square(self, box: Box) -> Box:
-        side_mm = (
-            max((part.stop - part.start) * mm for part, mm in zip(box, self.spacing, strict=True)) + 2 * _MARGIN_MM
-        )
+        longest = max((part.stop - part.start) * mm for part, mm in zip(box, self.spacing, strict=True))
+        side_mm = longest + 2 * _MARGIN_MM
         parts = []
         for part, mm, length in zip(box, self.spacing, self.mask.shape[1:], strict=True):
             size = min(round(side_mm / mm), length)
@@ -112,9 +109,7 @@ class SlicePictures:
         assert self.doubt
         theirs = []
         for direction in self.doubt_axes:
-            axis = next(
-                at for at, own in enumerate(self.axes) if "RASLPI".index(own) % 3 == "RASLPI".index(direction) % 3
-            )
+            axis = ["RASLPI".index(letter) % 3 for letter in self.axes].index("RASLPI".index(direction) % 3)
             part, length = box[axis], self.mask.shape[axis]
             theirs.append(part if direction in self.axes else slice(length - part.stop, length - part.start))
         return reorient(self.doubt(tuple(theirs)), self.doubt_axes, self.axes)

@@ -78,9 +78,7 @@ def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[Or
     warn(notes)
     write_results(out, dose_tables(rows, extras.columns, by_set=False), {})
     about = describe({"Dose": options.dose, "Structures": structures, "Organs file": options.organs}, private)
-    write_dose_page(
-        out / PAGE, rows, extras.shown, about=about, title=options.title or "Dose-volume histograms", notes=notes
-    )
+    write_dose_page(out / PAGE, rows, extras.shown, about, options.title or "Dose-volume histograms", notes)
     return rows, extras.shown
 
 

@@ -41,7 +41,7 @@ def names_and_regions(
 def match_names(
     references: Sequence[Path], predictions: Sequence[Path], declared: Mapping[int, str]
 ) -> tuple[dict[int, str], list[str]]:
-    """The organs by which named masks get their values, and what to say of that.
+    """The organs' names by label value, for masks that come with names; and warnings.
 
     They are the ``declared`` ones, or else those that the references name, or else those that the predictions name.
 
@@ -53,7 +53,7 @@ def match_names(
     both = number_organs([*references, *predictions], drawn.organs)
     both.require_names(references)
     if clashes := list((drawn.clashes or both.clashes).values()):
-        raise VoxmixError(" ".join([clashes[0], *[f"({len(clashes) - 1} more file(s) clash.)"] * (len(clashes) > 1)]))
+        raise VoxmixError(clashes[0] + (f" ({len(clashes) - 1} more file(s) clash.)" if len(clashes) > 1 else ""))
     notes = []
     if drawn.chosen and any(path not in both.named for path in predictions):
         notes.append(f"The predictions have values, but {drawn.describe_chosen()} If that is wrong, pass --labels.")

@@ -71,7 +71,7 @@ def _results(out: Path) -> dict[Path, bool]:
 def check_output_folder(out: Path, *, dose_alone: bool = False) -> None:
     """Refuse a folder in which the scores would replace anything but earlier scores.
 
-    The results of ``voxmix dvh``, which are ``dose_alone``, likewise replace only their own kind.
+    With ``dose_alone``, the results are those of ``voxmix dvh``, which may replace only earlier ones of that command.
     """
     if blocker := next((path for path in (out / PICTURES, out, *out.parents) if path.is_file()), None):
         raise VoxmixError(f"{blocker}: is a file, so the scores cannot go into it. Name a folder.")
@@ -163,8 +163,9 @@ def report_sets(
     first = next(iter(sets.values()))
     private = {word for one in (*sets.values(), extras.doses) if one for word in one.private}
     drawn: dict[str, set[str]] = {}
-    for organ, names in (item for one in sets.values() for item in one.structures.get("reference", {}).items()):
-        drawn.setdefault(organ, set()).update(names)
+    for scored in sets.values():
+        for organ, names in scored.structures.get("reference", {}).items():
+            drawn.setdefault(organ, set()).update(names)
     write_score_page(
         out / PAGE,
         findings,
@@ -250,11 +251,15 @@ def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganSco
     pooled = grouped((row for rows in scores.values() for row in rows), "case")
     dice = {case: mean_dice(rows) for case, rows in pooled.items() if all(case in one.sources for one in sets.values())}
     ranked = sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
-    places = {"Best": -1, **({"Median": len(ranked) // 2} if len(ranked) > 2 else {}), "Worst": 0}
+    if len(ranked) > 2:
+        roles = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
+    elif len(ranked) == 2:
+        roles = {"Best": ranked[1], "Worst": ranked[0]}
+    else:
+        roles = {"Case": ranked[0]} if ranked else {}
     colours = organ_colours(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
     examples = []
-    for role, place in (places if len(ranked) > 1 else {"Case": 0} if ranked else {}).items():
-        case = ranked[place]
+    for role, case in roles.items():
         rows = {name: [row for row in own if row.case == case and row.scored] for name, own in scores.items()}
         views = [one.view(case) for one in sets.values()]
         shown = [{row.label: colours[row.organ] for row in own} for own in rows.values()]

@@ -13,6 +13,13 @@ from .paired import EFFICIENCY, POWER, ROUNDING, Difference, Error, signed_rank
 
 _STUDIES = 200_000
 _LEVELS = np.geomspace(1e-3, 0.9, 12)
+_NO_NOISE = Error(0.0, math.inf)
+_MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
+_MOST_SEEDS = 100
+#: Fewer patients say nothing of how a difference varies between patients, so they show no equivalence.
+_FEWEST_PATIENTS = 3
+#: A t test over fewer folds than this has next to no power.
+ENOUGH_FOLDS = 5
 
 
 def over_looks(p_values: Sequence[float], planned: Sequence[int]) -> float:
@@ -54,15 +61,6 @@ def _chances(planned: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return np.r_[0, _LEVELS, 1], np.r_[0, np.minimum(chances, 1), 1]
 
 
-_NO_NOISE = Error(0.0, math.inf)
-_MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
-_MOST_SEEDS = 100
-#: Fewer patients say nothing of how a difference varies between patients, so they show no equivalence.
-_FEWEST_PATIENTS = 3
-#: A t test over fewer folds than this has next to no power.
-ENOUGH_FOLDS = 5
-
-
 @dataclass(frozen=True)
 class Look:
     """A mean difference and its errors.
@@ -80,13 +78,15 @@ class Look:
 
     @classmethod
     def over_folds(cls, differences: np.ndarray, folds: Sequence[str]) -> "Look":
-        """``folds`` names each row's. A fold's training patients may favour one arm with every seed.
+        """``folds`` names each row's fold. A fold's training patients may favour one arm with every seed.
 
-        So each fold counts once, by its mean. Too few for that do so only if they differ more than seeds explain.
+        So each fold counts once, by its mean. With fewer than ``ENOUGH_FOLDS``, each run counts instead, unless the
+        folds differ more than seeds explain.
         """
         look, scored = cls.of(differences), np.isfinite(differences).any(axis=1)
         groups = [differences[scored & np.equal(folds, name)] for name in dict.fromkeys(folds)]
-        if not 1 < len(groups := [rows for rows in groups if len(rows)]) < scored.sum():
+        groups = [rows for rows in groups if len(rows)]
+        if not 1 < len(groups) < scored.sum():
             return look
         with np.errstate(invalid="ignore"):
             coarse = cls.of(np.array([np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0) for rows in groups]))

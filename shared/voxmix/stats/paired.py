@@ -15,6 +15,7 @@ RESAMPLES = 2000
 _ENUMERATED = 13  # up to this many patients scipy's default is exact even with ties
 ROUNDING = 1e-10  # means of equal scores over different numbers of seeds differ in their last bits
 EFFICIENCY = 3 / math.pi  # of the signed-rank test against the t test, on normal data
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Difference:
 
     @property
     def replicated(self) -> bool:
-        """Whether the noise of training can be told."""
+        """Whether each arm has several seeds, so that the noise of training can be estimated."""
         return min(self.seeds) > 1
 
     @property
@@ -95,7 +96,7 @@ class Difference:
 
 
 def present_mean(scores: np.ndarray, axis: int) -> np.ndarray:
-    """The mean along ``axis`` without the blanks, and without those means that have nothing else."""
+    """The means along ``axis``, ignoring NaN. A row or column that is all NaN is left out."""
     counts = np.isfinite(scores).sum(axis)
     return np.nansum(scores, axis)[counts > 0] / counts[counts > 0]
 
@@ -166,9 +167,6 @@ def _weights(count: int, stream: int) -> np.ndarray:
     """Each value's weight in each resample. They are seeded, so an interval depends on its own scores alone."""
     draws = np.random.default_rng([count, stream]).multinomial(count, np.full(count, 1 / count), RESAMPLES)
     return draws / math.sqrt(count * (count - 1))
-
-
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 @dataclass(frozen=True, kw_only=True)
