@@ -85,13 +85,14 @@ def convert(
     for series, reader in progress(readers.items(), "converting"):
         target = out / (series.case + ("" if separate else ".nii.gz" if kind == "nifti" else f".{kind}.dcm"))
         try:
-            if target.exists() and (not overwrite or target.resolve() in {one.resolve() for one in (masks, *drawn)}):
+            if target.exists() and (not overwrite or target.resolve() in map(Path.resolve, (masks, *drawn))):
                 raise VoxmixError(f"{target} exists. Choose another folder, or pass --overwrite if it is no input.")
             regions, names, notes = reader()
             if not regions:
                 raise VoxmixError(f"its masks have no voxel of {some(names.values()) or 'any organ'}.")
             if kind != "nifti":
-                write_dicom(target, kind, series, _layers(regions, series.grid), {one: names[one] for one in regions})
+                present = {value: names[value] for value in regions}
+                write_dicom(target, kind, series, _layers(regions, series.grid), present)
             else:
                 notes += _write_nifti(target, regions, names, series.grid, separate, bool(organs))
             written.append(target)
@@ -128,13 +129,13 @@ def _structure_sets(export: Export, paths: set[Path], chosen: Sequence[Organ], f
     failures += problems
     spelt = {name.casefold(): name for file in files for name in file.names}.values()
     numbers = [re.fullmatch(r"label_([1-9]\d{0,3})", name) for name in spelt]
-    values = [int(one[1]) for one in numbers if one] if all(numbers) else range(1, len(spelt) + 1)
+    values = [int(number[1]) for number in numbers if number] if all(numbers) else range(1, len(spelt) + 1)
     organs = chosen or [Organ(value, name or f"label_{value}") for value, name in zip(values, spelt, strict=True)]
     if len(organs) > MAX_ORGANS:
         raise VoxmixError(f"the masks have {len(organs)} names, past the limit of {MAX_ORGANS}. Choose with --organs.")
 
-    def read(series: Series, own: Sequence[LabelFile]) -> Drawn:
-        structures, notes = structures_on(series, own)
+    def read(series: Series, label_files: Sequence[LabelFile]) -> Drawn:
+        structures, notes = structures_on(series, label_files)
         if chosen:
             matches = match_organs(structures, organs)
         else:
@@ -148,7 +149,7 @@ def _structure_sets(export: Export, paths: set[Path], chosen: Sequence[Organ], f
         regions, said = place_organs(matches, series.grid, series.slices[0].frame)
         return regions, {organ.value: organ.name for organ in organs}, notes + said
 
-    return {series: partial(read, series, own) for series, own in by_series.items()}
+    return {series: partial(read, series, label_files) for series, label_files in by_series.items()}
 
 
 def _label_maps(
@@ -156,13 +157,13 @@ def _label_maps(
 ) -> Readers:
     """A mask goes to the series of its name or, failing that, to the only one on whose grid it lies."""
     names = {series: _names_of(series, export) for series in export.series.values()}
-    found = labels_by_case(locate_references(masks).masks, skip=skip, cases=set().union(*names.values()))
+    mask_paths = labels_by_case(locate_references(masks).masks, skip=skip, cases=set().union(*names.values()))
     by_series, unnamed = defaultdict(list), set()
-    for case, path in found.items():
-        named_so = [series for series, own in names.items() if case.casefold() in own]
+    for case, path in mask_paths.items():
+        named_so = [series for series, aliases in names.items() if case.casefold() in aliases]
         try:
             fitting = named_so if len(named_so) == 1 else _on_whose_grid(path, named_so or [*names])
-            if not fitting and len(names) == len(found) == 1:
+            if not fitting and len(names) == len(mask_paths) == 1:
                 fitting = [*names]
             if len(fitting) != 1:
                 raise VoxmixError(
@@ -177,7 +178,7 @@ def _label_maps(
             unnamed.add(path)
 
     def read(series: Series, paths: Sequence[Path]) -> Drawn:
-        if len(paths) > 1 and not (unnamed >= {*paths} and len({one.parent for one in paths if one.is_file()}) == 1):
+        if len(paths) > 1 and not (unnamed >= {*paths} and len({path.parent for path in paths if path.is_file()}) == 1):
             raise VoxmixError(f"{some(paths)} all belong to this series. Keep one.")
         if len(paths) == 1 and paths[0].is_file():
             return _read_label_map(paths[0], series.grid, declared, repair)
@@ -224,14 +225,14 @@ def _read_organ_masks(files: Mapping[str, Path], grid: Volume, repair: str | Non
         raise VoxmixError(f"has {len(files)} masks, past the limit of {MAX_ORGANS} organs. Move some away.")
     regions, names = {}, dict(enumerate(files, start=1))
     for value, path in enumerate(progress(files.values(), "reading", unit="mask", leave=False), start=1):
-        own = _read_label_map(path, grid, {}, repair)[0]
-        if len(own) > 1:
+        by_value = _read_label_map(path, grid, {}, repair)[0]
+        if len(by_value) > 1:
             raise VoxmixError(
-                f"{path}: has the values {some(own)}, but is one of several masks of this series, each of one organ. "
-                "Convert a label map by itself."
+                f"{path}: has the values {some(by_value)}, but is one of several masks of this series, each of one "
+                "organ. Convert a label map by itself."
             )
-        if own:
-            regions[value] = own[min(own)]
+        if by_value:
+            regions[value] = by_value[min(by_value)]
     return regions, names, []
 
 
@@ -254,7 +255,8 @@ def _write_nifti(
     if separate:
         files = {value: re.sub(r"[^\w+-]+", "_", names[value])[:100] for value in regions}
         for value, name in files.items():
-            name += f"_{value}" * (list(map(plain, files.values())).count(plain(name)) > 1)
+            if list(map(plain, files.values())).count(plain(name)) > 1:
+                name += f"_{value}"
             write_volume(target / f"{name}.nii.gz", label_map({1: regions[value]}, grid))
         return []
     description = {"labels": {"background": 0} | {name: value for value, name in names.items()}}

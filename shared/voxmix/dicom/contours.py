@@ -76,8 +76,8 @@ def _keyholed(rings: Sequence[np.ndarray], holes: Sequence[bool]) -> list[np.nda
     source = list(range(len(points)))
     for (start, stop), hole in zip(spans, holes, strict=True):
         if hole:
-            own = between[slice(*np.searchsorted(between, [start, stop]))]
-            entry = int(own[points[own, 0].argmin()])
+            on_hole = between[slice(*np.searchsorted(between, [start, stop]))]
+            entry = int(on_hole[points[on_hole, 0].argmin()])
             wall, back = to_the_left[entry], len(source)
             # Both ends of the cut are passed twice: wall, entry, round the hole, entry again, wall again.
             source += [entry, wall]
@@ -95,17 +95,17 @@ def _keyholed(rings: Sequence[np.ndarray], holes: Sequence[bool]) -> list[np.nda
 
 def united_runs(polygons: Sequence[np.ndarray], planes: Sequence[int], touch: float = TOUCH) -> tuple[np.ndarray, int]:
     """The runs as ``inside_runs`` gives them, and on how many planes the even-odd rule would have given others."""
-    runs, own = inside_runs(polygons, planes), inside_runs(polygons, range(len(polygons)))
-    plane_of = np.asarray(planes)[own[:, 0]]
-    found, crossed = [], 0
+    runs, by_polygon = inside_runs(polygons, planes), inside_runs(polygons, range(len(polygons)))
+    plane_of = np.asarray(planes)[by_polygon[:, 0]]
+    united, crossed = [], 0
     for plane in np.unique(plane_of):
-        even_odd, here = runs[runs[:, 0] == plane], own[plane_of == plane]
+        even_odd, here = runs[runs[:, 0] == plane], by_polygon[plane_of == plane]
         if _count(here) == _count(even_odd):  # no voxel is in two outlines
-            found.append(even_odd)
+            united.append(even_odd)
         else:
-            found.append(np.insert(_unite(polygons, here, touch), 0, plane, axis=1))
-            crossed += _count(found[-1]) != _count(even_odd)
-    return np.concatenate(found or [runs]), crossed
+            united.append(np.insert(_unite(polygons, here, touch), 0, plane, axis=1))
+            crossed += _count(united[-1]) != _count(even_odd)
+    return np.concatenate(united or [runs]), crossed
 
 
 def _count(runs: np.ndarray) -> int:
@@ -140,7 +140,7 @@ def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray, touch: float) -> np
     for place, outer in enumerate(order):
         boxed = ((lows[:place] >= lows[place] - touch) & (highs[:place] <= highs[place] + touch)).all(axis=1)
         holds[outer] = set()
-        for inner in (order[one] for one in np.flatnonzero(boxed)[::-1]):
+        for inner in (order[rank] for rank in np.flatnonzero(boxed)[::-1]):
             if inner not in holds[outer] and within(inner, outer) and not within(outer, inner):
                 holds[outer] |= {inner, *holds[inner]}
         solid[outer] = pieces[outer] - union(holds[outer])

@@ -85,7 +85,7 @@ class Export:
     def private(self) -> set[str]:
         """The patients' IDs, and the parts of their names."""
         patients = {cells[1:3] for cells in self.identifiers.values()}
-        return {word for own, name in patients for word in (own, *re.findall(r"[^\s^=,]{2,}", name))}
+        return {word for patient_id, name in patients for word in (patient_id, *re.findall(r"[^\s^=,]{2,}", name))}
 
     def labels_among(self, paths: set[Path]) -> list[LabelFile]:
         """The RTSTRUCT and SEG files that are among ``paths``, or of which a copy is."""
@@ -107,11 +107,13 @@ class Export:
 
     def series_of(self, file: LabelFile) -> Series:
         """The series that ``file`` refers to. Failing that, the one in its frame of reference, or beside it."""
-        found = [self.series[one] for one in file.series if one in self.series] or self._unreferenced(file)
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise VoxmixError(f"{named(file.path)}: fits {len(found)} series. Keep only the one that it was drawn on.")
+        fitting = [self.series[key] for key in file.series if key in self.series] or self._unreferenced(file)
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            raise VoxmixError(
+                f"{named(file.path)}: fits {len(fitting)} series. Keep only the one that it was drawn on."
+            )
         if not (file.series or file.frames):
             raise VoxmixError(f"{named(file.path)}: has no UID of a series. Put it in one folder with its series.")
         raise VoxmixError(
@@ -129,25 +131,28 @@ class Export:
             raise
 
     def _unreferenced(self, file: LabelFile) -> list[Series]:
+        """The series that may be meant by a file that names none of those that are here."""
+
         def may_fit(series: Series) -> bool:
             patient = self.identifiers[series.images[0].path][1]
             if not series.unnamed and (file.series or file.frames):
                 return not file.series
             return patient == file.patient or not (patient and file.patient)
 
-        possible = [one for one in self.series.values() if one.images and may_fit(one)]
+        possible = [series for series in self.series.values() if series.images and may_fit(series)]
         if file.series or file.frames:
-            possible = [one for one in possible if one.images[0].frame in file.frames]
+            possible = [series for series in possible if series.images[0].frame in file.frames]
             if len(possible) < 2:
                 return possible
-        nearness = {one: _shared_folders(file, one) for one in possible}
+        nearness = {series: _shared_folders(file, series) for series in possible}
         best = max([len(file.path.parent.parts) - 1, *nearness.values()])  # the file's folder, or the one above
         near = [
-            one
-            for one in possible
-            if nearness[one] == best and all(_shared_folders(other, one) <= best for other in self.labels)
+            series
+            for series in possible
+            if nearness[series] == best and all(_shared_folders(other, series) <= best for other in self.labels)
         ]
-        if file.frames and not any(one.unnamed for one in near):  # the folders cannot choose among one frame's series
+        # The folders cannot choose among several series with UIDs in one frame of reference.
+        if file.frames and not any(series.unnamed for series in near):
             return possible
         return near
 
@@ -209,7 +214,7 @@ class _Survey:
         if not instance or ("Rows" in header and not given_uid(header, "SeriesInstanceUID")):
             return False
         namesakes = self._seen[instance]
-        if same := next((one for one in namesakes[:10] if file_digest(one) == file_digest(path)), None):
+        if same := next((earlier for earlier in namesakes[:10] if file_digest(earlier) == file_digest(path)), None):
             self.export.copies.setdefault(same, []).append(path)
         else:
             namesakes.append(path)
@@ -239,10 +244,11 @@ class _Survey:
             self.others[uid.UID(kind).name.removesuffix(" Storage") if uid.UID(kind).keyword else "private"] += 1
 
     def _series(self, path: Path, header: Dataset, modality: str) -> Series:
-        own = given_uid(header, "SeriesInstanceUID")
-        key = own or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
+        series_uid = given_uid(header, "SeriesInstanceUID")
+        key = series_uid or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
         patient = text(header, "PatientID") or text(header, "PatientName") or given_uid(header, "StudyInstanceUID")
-        series = self._by_key.setdefault(key, Series(own, modality, patient, phase=self.phase, unnamed=not own))
+        new = Series(series_uid, modality, patient, phase=self.phase, unnamed=not series_uid)
+        series = self._by_key.setdefault(key, new)
         if patient != series.patient and not series.faults:
             series.faults.append(
                 f"{named(self._files[series][0])} and {named(path)}: have one series UID but are of two patients. "
@@ -273,8 +279,8 @@ class _Survey:
             with suppress(VoxmixError):
                 cases[file.path] = export.case_of(file)
         for path, case in cases.items():
-            for one in (path, *export.copies.get(path, ())):
-                export.identifiers[one] = (case, *export.identifiers[path][1:])
+            for copy in (path, *export.copies.get(path, ())):
+                export.identifiers[copy] = (case, *export.identifiers[path][1:])
         return export
 
 
@@ -311,7 +317,7 @@ def _label_file(path: Path, header: Dataset, is_seg: bool) -> LabelFile:
         listed = nested([header], "ReferencedFrameOfReferenceSequence")
         used = [frame for frame in listed if text(frame, "FrameOfReferenceUID") in frames] or listed
         series = nested(used, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-    uids = list(dict.fromkeys(filter(None, (given_uid(one, "SeriesInstanceUID") for one in series))))
+    uids = list(dict.fromkeys(filter(None, (given_uid(item, "SeriesInstanceUID") for item in series))))
     ours = text(header, "Manufacturer") == "voxmix"
     return LabelFile(path, is_seg, names, uids, frames - {""}, ours, text(header, "PatientID"))
 
@@ -333,8 +339,9 @@ class SeriesFilter:
             with suppress(VoxmixError), parsing(image.path):  # a damaged series stays, so that it is reported
                 header = read_header(image.path, list(tests))
                 for keyword, name in tests.items():
-                    value, patterns = _key(text(header, keyword)), getattr(self, name)
-                    if patterns and not any(fnmatchcase(value, _key(one).replace("[", "[[]")) for one in patterns):
+                    value = _key(text(header, keyword))
+                    patterns = [_key(pattern).replace("[", "[[]") for pattern in getattr(self, name)]
+                    if patterns and not any(fnmatchcase(value, pattern) for pattern in patterns):
                         verdict = "does not match" if value else "is empty, so it cannot match"
                         return f"its {keyword} {verdict} --{name}."
         return ""

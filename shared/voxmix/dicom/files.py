@@ -135,7 +135,7 @@ def _check(files: list[zipfile.ZipInfo], size: int) -> None:
             entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in files
         ),
     }
-    if fault := next((fault for fault, found in faults.items() if found), None):
+    if fault := next((fault for fault, holds in faults.items() if holds), None):
         raise ZipFault(f"is a zip {fault}. Unpack it, or remove it.")
 
 
@@ -153,12 +153,12 @@ def dicom_files(source: Path, *, skip: Path | None = None) -> Iterator[Path]:
 
 def holds_dicom(source: Path, *, skip: Path | None = None) -> bool:
     """Whether there is a DICOM file. Without any scan, an unreadable zip counts too, so that it gets reported."""
-    found = False
+    has_zip = False
     for path in dicom_files(source, skip=skip):
         if not is_zip(path):
             return True
-        found = True
-    return found and not holds_images(source, skip=skip)
+        has_zip = True
+    return has_zip and not holds_images(source, skip=skip)
 
 
 def report_unread(source: Path, *, skip: Path | None = None) -> None:

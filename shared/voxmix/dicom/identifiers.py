@@ -57,8 +57,9 @@ def refuse_reused_uids(table: Path, export: Export) -> None:
     for row in _earlier_rows(table) if table.exists() else ():
         patients[row[1], row[7]].add(_key(row[3]))
     for series in export.series.values():
-        own = _key(export.identifiers[series.images[0].path][1]) if series.images else ""
-        if own and (earlier := patients[series.case, series.uid] - {""}) and own not in earlier:
+        patient = _key(export.identifiers[series.images[0].path][1]) if series.images else ""
+        earlier = patients[series.case, series.uid] - {""}
+        if patient and earlier and patient not in earlier:
             raise VoxmixError(
                 f"{series.case}: {table} has its series UID for another patient, whose results it would replace. "
                 "Choose another folder, or pass --overwrite if it is the same scan."
@@ -96,9 +97,10 @@ def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[
     """Each case's patient, named after their first series: a hash of the ID could be undone by trying every ID."""
     by_case = {row[1]: row[2] for row in rows if row[2]}
     by_patient = {_key(row[3] or row[4]): row[2] for row in rows if row[2]}
-    for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):
-        own = by_case.get(series.case) or case_name(series.uid).replace("case", "patient")
-        by_case[series.case] = by_patient.setdefault(_key(series.patient), own)
+    all_series = [series for export in exports for series in export.series.values()]
+    for series in sorted(all_series, key=lambda series: series.case):
+        pseudonym = by_case.get(series.case) or case_name(series.uid).replace("case", "patient")
+        by_case[series.case] = by_patient.setdefault(_key(series.patient), pseudonym)
     return by_case
 
 

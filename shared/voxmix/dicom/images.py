@@ -134,7 +134,7 @@ def frame_header(header: Dataset, number: int) -> Dataset:
     flat.update({element.tag: element for element in header if "FunctionalGroups" not in element.keyword})
     shared = header.get("SharedFunctionalGroupsSequence", ())
     for groups in (*shared, header.PerFrameFunctionalGroupsSequence[number - 1]):
-        for group in (one.value[0] for one in groups if one.VR == "SQ" and one.value and not one.is_private):
+        for group in (item.value[0] for item in groups if item.VR == "SQ" and item.value and not item.is_private):
             for keyword in (*_OF_A_FRAME, "SliceThickness"):
                 if keyword in group:
                     flat.add(group[keyword])
@@ -146,10 +146,11 @@ def frames_of(path: Path, header: Dataset) -> list[Slice]:
     count = int(header.NumberOfFrames)
     if count != len(header.PerFrameFunctionalGroupsSequence):
         raise damaged(path)
+    headers = ((number, frame_header(header, number)) for number in range(1, count + 1))
     return [
         replace(Slice.from_header(path, flat), frame_number=number, number=None)
-        for number in range(1, count + 1)
-        if "LOCALIZER" not in text(flat := frame_header(header, number), "FrameType")
+        for number, flat in headers
+        if "LOCALIZER" not in text(flat, "FrameType")
     ]
 
 

@@ -117,11 +117,11 @@ def _modality(drawn: Iterable[Series], asked: str | None, data: Path, ledger: Ma
         if asked not in (None, ledger["modality"]):
             raise VoxmixError(f"{data}: holds {ledger['modality']} scans. Choose a new folder for {asked}.")
         return ledger["modality"]
-    found = Counter(series.modality for series in drawn)
-    if len(found) > 1 and not asked:
-        kinds = some(f"{count} {kind}" for kind, count in found.most_common())
+    counts = Counter(series.modality for series in drawn)
+    if len(counts) > 1 and not asked:
+        kinds = some(f"{count} {kind}" for kind, count in counts.most_common())
         raise VoxmixError(f"the export has contours on {kinds} series, and a data set has one kind. Pass --modality.")
-    return asked or next(iter(found), "")
+    return asked or next(iter(counts), "")
 
 
 def _survey(

@@ -24,8 +24,8 @@ def open_ledger(data: Path, organs: Sequence[Organ], organs_file: Path) -> dict[
     names, path = [organ.name for organ in organs], data / LEDGER
     if not path.exists():
         entries = sorted(data.iterdir()) if data.is_dir() else []
-        own = (DRAFT, organs_file.name)
-        if any(entry.name not in own and not entry.name.startswith(".") for entry in entries):
+        expected = (DRAFT, organs_file.name)
+        if any(entry.name not in expected and not entry.name.startswith(".") for entry in entries):
             raise VoxmixError(f"{data}: holds files that no import wrote. Choose a new folder.")
         return {"format": LEDGER_FORMAT, "organs": names, "modality": "", "cases": {}}
     ledger = read_json(path)

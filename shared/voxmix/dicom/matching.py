@@ -23,24 +23,25 @@ def structures_on(series: Series | None, files: Sequence[LabelFile]) -> tuple[li
     ]
     if series is None or not series.chosen:
         return structures, notes
-    phase_of = {(one.uid, one.frame_number): name for name, images in series.phases.items() for one in images}
-    drawn = {one: {phase_of[image] for image in one.images() if image in phase_of} for one in structures}
-    others = [one for one, phases in drawn.items() if phases and series.chosen not in phases]
+    phase_of = {(image.uid, image.frame_number): name for name, images in series.phases.items() for image in images}
+    drawn = {structure: set(map(phase_of.get, structure.images())) - {None} for structure in structures}
+    others = [structure for structure, phases in drawn.items() if phases and series.chosen not in phases]
     if others and not any(series.chosen in phases for phases in drawn.values()):
-        phases = some(name for name in series.phases if any(name in drawn[one] for one in others))
+        phases = some(name for name in series.phases if any(name in drawn[structure] for structure in others))
         raise VoxmixError(f"{named(others[0].path)}: is drawn on phase {phases}, not {series.chosen}. Change --phase.")
-    findings = {
-        "left out, being drawn on another phase": others,
-        f"taken for phase {series.chosen}, though the file does not say that they are drawn on it alone": [
-            one for one, phases in drawn.items() if phases != {series.chosen} and one not in others
-        ],
-    }
-    notes += [f"{finding}: {some(repr(one.name) for one in found)}." for finding, found in findings.items() if found]
-    return [one for one in structures if one not in others], notes
+    kept = [structure for structure in structures if structure not in others]
+    if others:
+        notes.append(f"left out, being drawn on another phase: {some(repr(other.name) for other in others)}.")
+    if unsure := [repr(structure.name) for structure in kept if drawn[structure] != {series.chosen}]:
+        notes.append(
+            f"taken for phase {series.chosen}, though the file does not say that they are drawn on it alone: "
+            f"{some(unsure)}."
+        )
+    return kept, notes
 
 
 def match_organs(structures: Sequence[Structure], organs: Iterable[Organ]) -> dict[Organ, list[Structure]]:
-    return {organ: [one for one in structures if organ.matches(one.name)] for organ in organs}
+    return {organ: [structure for structure in structures if organ.matches(structure.name)] for organ in organs}
 
 
 def place_organs(
@@ -74,7 +75,7 @@ def place_organs(
                     f"{where} matches both {owners[structure].name} and {organ.name}. "
                     "Narrow the names in the organs file."
                 )
-            if other := next((one for one, owner in owners.items() if owner == organ), None):
+            if other := next((earlier for earlier, owner in owners.items() if owner == organ), None):
                 if other.name == structure.name and region.same_voxels(regions[organ.value]):
                     continue
                 raise VoxmixError(
@@ -91,9 +92,10 @@ def place_organs(
 
 def overlap_notes(regions: Mapping[int, Region], label: Volume, organs: Iterable[Organ]) -> list[str]:
     """The organs that lose much to earlier ones in ``label``, the label map of ``regions``."""
-    return [
-        f"{lost:.0%} of {organ.name} goes to earlier organs that overlap it."
-        for organ in organs
-        if (region := regions.get(organ.value))
-        and (lost := np.mean(label.array[region.box][region.mask] != organ.value)) > 0.25
-    ]
+    notes = []
+    for organ in organs:
+        if region := regions.get(organ.value):
+            lost = np.mean(label.array[region.box][region.mask] != organ.value)
+            if lost > 0.25:
+                notes.append(f"{lost:.0%} of {organ.name} goes to earlier organs that overlap it.")
+    return notes

@@ -91,7 +91,7 @@ def standard_organ(name: str) -> str | None:
 def appearances(labels: Mapping[int, str]) -> dict[int, Appearance]:
     """How each label is written: by TG-263 where it is known, and else under its own name. Names stay distinct."""
     organs = [standard_organ(name) for name in labels.values()]
-    found: dict[int, Appearance] = {}
+    by_value: dict[int, Appearance] = {}
     for (value, name), organ, colour in zip(labels.items(), organs, itertools.cycle(_COLOURS), strict=False):
         if organ and organs.count(organ) == 1:
             look = _TABLE[organ][0]
@@ -99,9 +99,9 @@ def appearances(labels: Mapping[int, str]) -> dict[int, Appearance]:
             kind = "EXTERNAL" if plain(name) in ("body", "external") else _KINDS.get(plain(name)[:3], "ORGAN")
             fit = "".join(sign if sign.isprintable() and sign != "\\" else " " for sign in name)
             look = Appearance(fit.encode()[:58].decode(errors="ignore").strip(), colour, kind=kind)
-        taken = any(other.name.casefold() == look.name.casefold() for other in found.values())
-        found[value] = replace(look, name=f"{look.name}_{value}") if taken else look
-    return found
+        taken = any(other.name.casefold() == look.name.casefold() for other in by_value.values())
+        by_value[value] = replace(look, name=f"{look.name}_{value}") if taken else look
+    return by_value
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Organ:
 
     def matches(self, structure: str) -> bool:
         if self.patterns:
-            return any(fnmatchcase(_key(structure), _key(one).replace("[", "[[]")) for one in self.patterns)
+            return any(fnmatchcase(_key(structure), _key(pattern).replace("[", "[[]")) for pattern in self.patterns)
         standard = standard_organ(structure)
         return _key(structure) == _key(self.name) or (standard is not None and standard == standard_organ(self.name))
 
@@ -153,8 +153,8 @@ def read_organs(path: Path) -> list[Organ]:
 def draft_organs(structures: Iterable[str]) -> dict[str, list[str]]:
     """The standard organs among some structure names, each with the spellings that occur."""
     names = sorted({_key(name): name for name in sorted(structures, reverse=True)}.values())
-    found = {organ: [name for name in names if standard_organ(name) == organ] for organ in STANDARD_ORGANS}
-    return {organ: spellings for organ, spellings in found.items() if spellings}
+    by_organ = {organ: [name for name in names if standard_organ(name) == organ] for organ in STANDARD_ORGANS}
+    return {organ: spellings for organ, spellings in by_organ.items() if spellings}
 
 
 def organs_text(draft: Mapping[str, Sequence[str]]) -> str:

@@ -64,7 +64,7 @@ def write_dicom(
         dataset = _BUILDERS[kind](series, drawn, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
-        names = "".join([*(organ.name for organ in organs.values()), *(str(one.value) for one in common)])
+        names = "".join([*(organ.name for organ in organs.values()), *(str(element.value) for element in common)])
         dataset.SpecificCharacterSet, remarks = _character_set(names, remarks, text(source, "SpecificCharacterSet"))
         setattr(dataset, "StructureSetDescription" if kind == "rtstruct" else "ImageComments", remarks)
         dataset.save_as(stream, enforce_file_format=True)
@@ -88,13 +88,13 @@ def is_current_dicom(path: Path, origin: str) -> bool:
     return stamp[1] == origin.encode()
 
 
-def _character_set(names: str, remarks: str, own: str) -> tuple[str, str]:
+def _character_set(names: str, remarks: str, of_scan: str) -> tuple[str, str]:
     """Latin-1 or the scan's ``own`` set where it will do, since some planning systems read no UTF-8.
 
     Returns:
         The set, and ``remarks`` as it can write them.
     """
-    for choice in ("ISO_IR 100", own):
+    for choice in ("ISO_IR 100", of_scan):
         if (codec := python_encoding.get(choice)) and re.fullmatch(r"ISO_IR 1\d\d", choice):
             for wording in (remarks, remarks.replace("×", "x").replace("°", " deg")[:1024]):
                 if (names + wording).encode(codec, "ignore").decode(codec) == names + wording:

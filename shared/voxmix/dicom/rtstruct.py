@@ -49,16 +49,16 @@ def read_rtstruct(path: Path) -> list[Structure]:
 def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Reference]:
     """The images that a structure's contours refer to, or else those that the whole file refers to."""
     with parsing(path):
-        own = nested(items, "ContourSequence", "ContourImageSequence")
+        images = nested(items, "ContourSequence", "ContourImageSequence")
         levels = ("RTReferencedStudySequence", "RTReferencedSeriesSequence", "ContourImageSequence")
-        return references(own or nested([dataset], "ReferencedFrameOfReferenceSequence", *levels))
+        return references(images or nested([dataset], "ReferencedFrameOfReferenceSequence", *levels))
 
 
 def _closed(path: Path, items: Sequence[Dataset]) -> tuple[list[np.ndarray], bool]:
     with parsing(path):
         contours = nested(items, "ContourSequence")
-        kinds = [text(one, "ContourGeometricType").upper() for one in contours]
-        closed = [_points(one, path) for one, kind in zip(contours, kinds, strict=True) if kind in _CLOSED]
+        kinds = [text(contour, "ContourGeometricType").upper() for contour in contours]
+        closed = [_points(contour, path) for contour, kind in zip(contours, kinds, strict=True) if kind in _CLOSED]
     return [points for points in closed if len(points) > 2], _XOR in kinds
 
 
@@ -180,8 +180,8 @@ def _contours(mask: np.ndarray, series: Series) -> bytes:
             points = image.position + np.add(polygon, (box[0].start, box[1].start)) @ image.steps
             # Nine digits fit a decimal string's 16 characters with a sign, a point and an exponent.
             data = "\\".join(f"{number:.9g}" for number in points.round(6).ravel().tolist())
-            own = _element("NumberOfContourPoints", str(len(points)).encode()) + _element("ContourData", data.encode())
-            items.append(_element("Item", stream.getvalue() + own))
+            count = _element("NumberOfContourPoints", str(len(points)).encode())
+            items.append(_element("Item", stream.getvalue() + count + _element("ContourData", data.encode())))
     return b"".join(items)
 
 

@@ -43,8 +43,8 @@ def read_seg(path: Path) -> list[Structure]:
 
 def _images(path: Path, dataset: Dataset) -> set[Reference]:
     with parsing(path):
-        own = nested([dataset], "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
-        return references(own or nested([dataset], "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
+        images = nested([dataset], "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
+        return references(images or nested([dataset], "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
 
 
 def _place(
@@ -54,8 +54,8 @@ def _place(
     heights, step = [], 0.0
     with parsing(path):
         kind, full = dataset.SegmentationType, int(dataset.get("MaximumFractionalValue") or 1)
-        for own, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames(), strict=True):
-            groups = [own, *dataset.get("SharedFunctionalGroupsSequence", ())]
+        for frame_groups, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames(), strict=True):
+            groups = [frame_groups, *dataset.get("SharedFunctionalGroupsSequence", ())]
             if kind == "LABELMAP":
                 inside = frame == number
             elif _group(groups, "SegmentIdentificationSequence").ReferencedSegmentNumber == number:
@@ -112,6 +112,7 @@ def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance]
     sources = _sources(series)
     numbered = np.zeros(max(organs) + 1, np.uint8)
     numbered[list(organs)] = range(1, len(organs) + 1)
+    array = numbered[mask.T] if mask.ndim == 3 else np.stack([(mask == value).any(0).T for value in organs], -1)
     family = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     segments = [
         hd.seg.SegmentDescription(
@@ -127,7 +128,7 @@ def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance]
     ]
     dataset = hd.seg.Segmentation(
         source_images=sources,
-        pixel_array=numbered[mask.T] if mask.ndim == 3 else np.stack([(mask == one).any(0).T for one in organs], -1),
+        pixel_array=array,
         segmentation_type="BINARY",
         segment_descriptions=segments,
         series_instance_uid=common.SeriesInstanceUID,

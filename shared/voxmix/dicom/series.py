@@ -86,7 +86,8 @@ def unexplained_step(steps: np.ndarray, numbers: Sequence[int | None]) -> int | 
     means = [float(run.mean()) for run in runs]
     jumps = np.diff([number or 0 for number in numbers])
     jumps = np.abs(jumps) if (jumps > 0).all() or (jumps < 0).all() else np.zeros(len(steps))
-    if (gaps := np.flatnonzero((jumps > jumps.min()) & (steps * jumps.min() >= 0.9 * jumps * min(means)))).size:
+    gaps = np.flatnonzero((jumps > jumps.min()) & (steps * jumps.min() >= 0.9 * jumps * min(means)))
+    if gaps.size:
         return int(gaps[0])
 
     def lasts(index: int) -> bool:
@@ -140,13 +141,13 @@ class Series:
             images = self._distinct if self.images else []
         except VoxmixError:  # ``slices`` reports it
             return {}
-        found = find_phases(_heights(images), [image.marks for image in images]) if images else {}
-        return {name: [images[index] for index in indices] for name, indices in found.items()}
+        by_phase = find_phases(_heights(images), [image.marks for image in images]) if images else {}
+        return {name: [images[index] for index in indices] for name, indices in by_phase.items()}
 
     @property
     def chosen(self) -> str | None:
         """The name of the phase that is taken."""
-        return None if self.phase is None else next((one for one in self.phases if is_phase(one, self.phase)), None)
+        return None if self.phase is None else next((name for name in self.phases if is_phase(name, self.phase)), None)
 
     @cached_property
     def slices(self) -> list[Slice]:

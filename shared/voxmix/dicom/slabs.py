@@ -32,7 +32,7 @@ def contour_shape(
     assert structure.contours
     contours, even_odd = structure.contours()
     polygons = [apply_affine(LPS_TO_RAS, points) for points in contours]
-    areas = [np.cross(one - one[0], np.roll(one, -1, axis=0) - one[0]).sum(axis=0) / 2 for one in polygons]
+    areas = [np.cross(ring - ring[0], np.roll(ring, -1, axis=0) - ring[0]).sum(axis=0) / 2 for ring in polygons]
     sizes = np.linalg.norm(np.reshape(areas, (-1, 3)), axis=1)
     if not sizes.any():
         return None, []
@@ -48,7 +48,7 @@ def contour_shape(
     below, above = _reaches(slices, usual)
     planes = np.array([np.abs(slices - polygon.mean(axis=0) @ normal).argmin() for polygon in polygons])
     thickness = (below + above)[planes]
-    if any(np.ptp(one @ normal) > 2 * OFF_SLICE * thick for one, thick in zip(polygons, thickness, strict=True)):
+    if any(np.ptp(ring @ normal) > 2 * OFF_SLICE * thick for ring, thick in zip(polygons, thickness, strict=True)):
         raise VoxmixError(
             f"{named(structure.path)}: '{structure.name}' has contours that do not lie in parallel planes. "
             "Export it on the slices of its scan."
@@ -88,7 +88,9 @@ def _usual_step(slices: np.ndarray, normal: np.ndarray, others: Sequence[Structu
     steps = np.diff(slices)
     if lasting := [run.mean() for run in runs_of(steps) if len(run) > 2]:
         return float(max(lasting))
-    along = [points @ LPS_TO_RAS[:3, :3] @ normal for one in others if one.contours for points in one.contours()[0]]
+    along = [
+        points @ LPS_TO_RAS[:3, :3] @ normal for other in others if other.contours for points in other.contours()[0]
+    ]
     in_file = np.diff(_distinct([heights.mean() for heights in along if np.ptp(heights) <= _SAME_PLANE]))
     return min([*steps, *([np.median(in_file)] if in_file.size else [])], default=None)
 
@@ -117,7 +119,9 @@ def _samples(
             f"{named(structure.path)}: '{structure.name}' has outlines far larger than any scan. Export it again."
         ) from None
     for side in slabs.T:  # the slabs' corners have no volume, but the extremes of the dose often lie there
-        corners = (one + (side[at] - one @ normal)[:, None] * normal for one, at in zip(polygons, planes, strict=True))
+        corners = (
+            ring + (side[slab] - ring @ normal)[:, None] * normal for ring, slab in zip(polygons, planes, strict=True)
+        )
         yield np.concatenate(list(corners)), 0.0
     taken = 0
     for plane in np.unique(runs[:, 0]):

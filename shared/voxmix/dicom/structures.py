@@ -60,9 +60,9 @@ def on_planes(region: Region, grid: Volume) -> Region:
     """A region of the real slices on the grid's planes, each of which takes the nearest slice."""
     if not isinstance(grid, UnevenGrid):
         return region
-    nearest, own = slice_of_each_plane(grid), region.box[2]
-    planes = slice(*np.searchsorted(nearest, [own.start, own.stop]).tolist())
-    return Region((*region.box[:2], planes), region.mask[:, :, nearest[planes] - own.start])
+    nearest, drawn = slice_of_each_plane(grid), region.box[2]
+    planes = slice(*np.searchsorted(nearest, [drawn.start, drawn.stop]).tolist())
+    return Region((*region.box[:2], planes), region.mask[:, :, nearest[planes] - drawn.start])
 
 
 def fit_slices(heights: np.ndarray) -> bool:

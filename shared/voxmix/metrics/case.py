@@ -36,7 +36,9 @@ def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
     if (outer := bounding_box(mask)) is None:
         return {}
     return {
-        value: tuple(slice(at.start + side.start, at.start + side.stop) for at, side in zip(outer, box, strict=True))
+        value: tuple(
+            slice(whole.start + side.start, whole.start + side.stop) for whole, side in zip(outer, box, strict=True)
+        )
         for value, box in enumerate(ndimage.find_objects(mask[outer].astype(np.uint16, order="C")), start=1)
         if box
     }
@@ -73,11 +75,11 @@ def score_case(
     if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
     diagonal_mm = diagonal_mm or diagonal(reference)
-    found = organ_boxes(prediction.array), organ_boxes(reference.array)
+    sides = organ_boxes(prediction.array), organ_boxes(reference.array)
     scores = []
     for value, organ in labels.items():
         label = int(value)
-        boxes = [side[label] for side in found if label in side]
+        boxes = [side[label] for side in sides if label in side]
         if label in not_contoured:
             scores.append(OrganScore(case=case, label=label, organ=organ, status="not_contoured"))
         elif not boxes:
@@ -85,7 +87,7 @@ def score_case(
         else:
             box = union(boxes)
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
-            status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
+            status: Status = "ok" if len(boxes) == 2 else "missed" if label in sides[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
             measures = _measure(Pair(predicted, drawn, reference, tolerance, diagonal_mm), status == "ok")
             scores.append(
@@ -96,7 +98,9 @@ def score_case(
 
 def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
     worst = {} if both else {"overlap": 0.0, "distance": pair.diagonal_mm}
-    return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}
+    return {
+        key: worst[metric.kind] if metric.kind in worst else metric.compute(pair) for key, metric in METRICS.items()
+    }
 
 
 def score_regions(

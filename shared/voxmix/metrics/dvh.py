@@ -73,30 +73,30 @@ class DoseMeasure:
 
 
 VOLUME, DMIN, DMAX, DMEAN = _FIXED = (
-    DoseMeasure("volume_cc", "Volume", "cc", lambda found: found.volume_cc),
-    DoseMeasure("dmin_gy", "Dmin", "Gy", lambda found: float(found.lowest)),
-    DoseMeasure("dmax_gy", "Dmax", "Gy", lambda found: float(found.highest)),
-    DoseMeasure("dmean_gy", "Dmean", "Gy", lambda found: float(found.mean)),
+    DoseMeasure("volume_cc", "Volume", "cc", lambda dvh: dvh.volume_cc),
+    DoseMeasure("dmin_gy", "Dmin", "Gy", lambda dvh: float(dvh.lowest)),
+    DoseMeasure("dmax_gy", "Dmax", "Gy", lambda dvh: float(dvh.highest)),
+    DoseMeasure("dmean_gy", "Dmean", "Gy", lambda dvh: float(dvh.mean)),
 )
 
 
 def dose_measure(word: str) -> DoseMeasure:
     """Read a measure as people write it, such as ``D95%``, ``D2cc``, ``V20Gy`` or ``V20Gy_cc``, or by its column."""
     text = "".join(word.casefold().split())
-    if fixed := next((one for one in _FIXED if text in (one.key, one.name.casefold())), None):
+    if fixed := next((measure for measure in _FIXED if text in (measure.key, measure.name.casefold())), None):
         return fixed
     if (match := re.fullmatch(f"d{_NUMBER}(?:cc|ml|cm3)(?:_gy)?", text)) and (cc := float(match[1])):
-        return DoseMeasure(f"d{cc:g}cc_gy", f"D{cc:g}cc", "Gy", lambda found: found.dose_to(cc))
+        return DoseMeasure(f"d{cc:g}cc_gy", f"D{cc:g}cc", "Gy", lambda dvh: dvh.dose_to(cc))
     if (match := re.fullmatch(f"d{_NUMBER}%?(?:_gy)?", text)) and 0 < (share := float(match[1])) <= 100:
         return DoseMeasure(
-            f"d{share:g}_gy", f"D{share:g}%", "Gy", lambda own: own.dose_to(own.covered_cc * share / 100)
+            f"d{share:g}_gy", f"D{share:g}%", "Gy", lambda dvh: dvh.dose_to(dvh.covered_cc * share / 100)
         )
     if match := re.fullmatch(f"v{_NUMBER}gy_?(cc|%|percent)?", text):
         gy = float(match[1])
         if match[2] == "cc":
-            return DoseMeasure(f"v{gy:g}gy_cc", f"V{gy:g}Gy", "cc", lambda found: found.volume_at(gy))
+            return DoseMeasure(f"v{gy:g}gy_cc", f"V{gy:g}Gy", "cc", lambda dvh: dvh.volume_at(gy))
         return DoseMeasure(
-            f"v{gy:g}gy_percent", f"V{gy:g}Gy", "%", lambda own: 100 * own.volume_at(gy) / own.covered_cc
+            f"v{gy:g}gy_percent", f"V{gy:g}Gy", "%", lambda dvh: 100 * dvh.volume_at(gy) / dvh.covered_cc
         )
     raise VoxmixError(f"'{word}' is not a dose measure. Write it as Dmean, D95%, D0.03cc, V20Gy or V20Gy_cc.")
 
@@ -122,9 +122,11 @@ class OrganDose:
     curve: np.ndarray
 
     @classmethod
-    def of(cls, names: tuple[str, str, str], found: Histogram, measures: Sequence[DoseMeasure]) -> "OrganDose":
-        values = {one.key: one.compute(found) if found.covered_cc or one == VOLUME else None for one in measures}
-        return cls(*names, values, 100 * found.outside_cc / (found.volume_cc or 1), found.curve())
+    def of(cls, names: tuple[str, str, str], dvh: Histogram, measures: Sequence[DoseMeasure]) -> "OrganDose":
+        values = {
+            measure.key: measure.compute(dvh) if dvh.covered_cc or measure == VOLUME else None for measure in measures
+        }
+        return cls(*names, values, 100 * dvh.outside_cc / (dvh.volume_cc or 1), dvh.curve())
 
 
 #: By set, then by case and organ: each measure minus the reference's, under its ``DELTA`` name.
@@ -133,11 +135,11 @@ Differences = dict[str, dict[tuple[str, str], dict[str, float | None]]]
 
 def dose_differences(rows: Sequence[OrganDose]) -> Differences:
     drawn = {(row.case, row.organ): row.values for row in rows if row.set == REFERENCE}
-    found: Differences = {}
+    differences: Differences = {}
     for row in rows:
         if row.set != REFERENCE and (theirs := drawn.get((row.case, row.organ))):
-            found.setdefault(row.set, {})[row.case, row.organ] = {
+            differences.setdefault(row.set, {})[row.case, row.organ] = {
                 DELTA + key: None if value is None or (other := theirs[key]) is None else value - other
                 for key, value in row.values.items()
             }
-    return found
+    return differences

@@ -84,7 +84,9 @@ class OrganScore:
 
 
 COLUMNS = tuple(column.name for column in fields(OrganScore))
-METRICS: dict[str, Metric] = {one.name: one.metadata["metric"] for one in fields(OrganScore) if one.metadata}
+METRICS: dict[str, Metric] = {
+    column.name: column.metadata["metric"] for column in fields(OrganScore) if column.metadata
+}
 HEADLINE = {key: metric for key, metric in METRICS.items() if metric.headline}
 MARGINS = {key: metric.margin for key, metric in METRICS.items() if metric.margin}
 COUNTS = ("missed", "invented", "absent", "not_contoured")
@@ -116,17 +118,18 @@ def summarise(scores: Sequence[OrganScore]) -> dict[str, dict[str, float | int |
         entry: dict[str, float | int | None] = {"n": sum(row.scored for row in rows)}
         entry |= {status: statuses[status] for status in COUNTS}
         for measure in METRICS:
-            found = values(rows, measure)
-            entry[measure] = statistics.fmean(found) if found else None
-            entry[f"{measure}_sd"] = statistics.stdev(found) if len(found) > 1 else None
-            entry[f"{measure}_median"] = statistics.median(found) if found else None
+            numbers = values(rows, measure)
+            entry[measure] = statistics.fmean(numbers) if numbers else None
+            entry[f"{measure}_sd"] = statistics.stdev(numbers) if len(numbers) > 1 else None
+            entry[f"{measure}_median"] = statistics.median(numbers) if numbers else None
         summary[organ] = entry
     return summary
 
 
 def mean_over_organs(scores: Sequence[OrganScore], measure: str) -> float:
     """The mean over organs of the mean over cases, so a rare organ weighs as much as a common one; NaN if none."""
-    means = [statistics.fmean(found) for rows in grouped(scores, "organ").values() if (found := values(rows, measure))]
+    by_organ = [values(rows, measure) for rows in grouped(scores, "organ").values()]
+    means = [statistics.fmean(numbers) for numbers in by_organ if numbers]
     return statistics.fmean(means) if means else math.nan
 
 

@@ -37,7 +37,7 @@ class Plot:
 def dose_plots(rows: Sequence[OrganDose], differences: Differences) -> dict[str, Any]:
     """What the template needs for the histograms. The cases with the largest difference in mean dose come first."""
     largest: dict[str, float] = {}
-    for (case, _), values in (item for own in differences.values() for item in own.items()):
+    for (case, _), values in (item for by_case in differences.values() for item in by_case.items()):
         largest[case] = max(largest.get(case, 0), abs(values[DELTA + DMEAN.key] or 0))
     cases = grouped((row for row in rows if row.curve.size), "case")
     groups = []
@@ -68,5 +68,7 @@ def write_dose_page(
 
 def dose_table(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure]) -> str:
     """The rows as aligned text for the terminal."""
-    lines = [[f"{row.case}  {row.organ}", *(figure(row.values[one.key], ".2f") for one in measures)] for row in rows]
-    return columns([["case and organ", *(f"{one.name} {one.unit}" for one in measures)], *lines])
+    lines = [
+        [f"{row.case}  {row.organ}", *(figure(row.values[measure.key], ".2f") for measure in measures)] for row in rows
+    ]
+    return columns([["case and organ", *(f"{measure.name} {measure.unit}" for measure in measures)], *lines])

@@ -153,7 +153,7 @@ def draw_views(views: Sequence[View], colours: Sequence[Mapping[int, str]], memb
 
 def _zoom(masks: Sequence[Volume], shapes: Mapping[int, list[int]]) -> Box:
     shown = {value for values in shapes.values() for value in values}
-    boxes = [box for side in masks for at, box in organ_boxes(side.array).items() if at in shown]
+    boxes = [box for side in masks for value, box in organ_boxes(side.array).items() if value in shown]
     if not boxes:
         return (slice(None),) * 3
     margins = [int(np.ceil(_MARGIN_MM / step)) for step in masks[0].spacing]
@@ -166,7 +166,7 @@ def _zoom(masks: Sequence[Volume], shapes: Mapping[int, list[int]]) -> Box:
 def _telling_slices(predictions: Sequence[np.ndarray], drawn: np.ndarray, shapes: Mapping[int, list[int]]) -> list[int]:
     """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
     merits = [np.zeros(side) for side in drawn.shape]
-    sides, drawn_boxes = [(one, organ_boxes(one)) for one in predictions], organ_boxes(drawn)
+    sides, drawn_boxes = [(mask, organ_boxes(mask)) for mask in predictions], organ_boxes(drawn)
     for (predicted, predicted_boxes), values in itertools.product(sides, shapes.values()):
         boxes = [side[value] for side in (predicted_boxes, drawn_boxes) for value in values if value in side]
         if not boxes:
@@ -195,13 +195,13 @@ def _contours(
     shapes: Mapping[int, list[int]],
 ) -> None:
     for label, colour in colours.items():
-        own = set(shapes[label])
+        members = set(shapes[label])
         # Stacked tints would match no colour of the legend, so a region is tinted only where none lies inside it.
-        uncovered = own.difference(*(values for values in shapes.values() if set(values) < own))
+        uncovered = members.difference(*(values for values in shapes.values() if set(values) < members))
         if shape := _cut_out(_union(drawn, list(uncovered)), steps):
             panel.contourf(*shape, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
         if shape := _cut_out(_union(predicted, shapes[label]), steps):
-            depth = sum(own < set(values) for values in shapes.values())
+            depth = sum(members < set(values) for values in shapes.values())
             style = (0, (6 / depth, 2.5)) if depth else "solid"  # an outer line in the same place shows in the gaps
             line = panel.contour(*shape, levels=[0.5], colors=[colour], linewidths=1.3)
             line.set(linestyle=[style], path_effects=[_DARK_EDGE])

@@ -44,8 +44,8 @@ class Scale:
     compressed: bool = False
 
     def place(self, value: float) -> float:
-        low, high, at = (math.log1p(x) if self.compressed else x for x in (self.ticks[0], self.ticks[-1], value))
-        return round(100 * (at - low) / (high - low), 1)
+        low, high, point = (math.log1p(x) if self.compressed else x for x in (self.ticks[0], self.ticks[-1], value))
+        return round(100 * (point - low) / (high - low), 1)
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,12 @@ class Findings:
 
     def dose_summary(self, name: str, organ: str, measure: DoseMeasure) -> dict[str, Any] | None:
         """A set's differences in one organ: their ``n``, ``mean``, ``sd`` and ``largest``."""
-        rows = (row for (_, own), row in self.differences.get(name, {}).items() if own == organ)
-        if not (found := [value for row in rows if (value := row[DELTA + measure.key]) is not None]):
+        rows = (row for (_, row_organ), row in self.differences.get(name, {}).items() if row_organ == organ)
+        errors = [value for row in rows if (value := row[DELTA + measure.key]) is not None]
+        if not errors:
             return None
-        spread = stdev(found) if found[1:] else None
-        return {"n": len(found), "mean": fmean(found), "sd": spread, "largest": max(found, key=abs)}
+        spread = stdev(errors) if errors[1:] else None
+        return {"n": len(errors), "mean": fmean(errors), "sd": spread, "largest": max(errors, key=abs)}
 
     def passes(self) -> dict[str, Counter[bool | None]]:
         """By set, how many contours pass, fail, and cannot be judged."""
@@ -115,15 +116,15 @@ class Findings:
             return [f"With {count}, no test can show that one set is better. That takes at least {needed} patients."]
         sentences = []
         for baseline, name in dict.fromkeys((test.baseline, test.set) for test in self.tests):
-            own = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]
+            tests = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]
             for winner, loser, verdict in ((name, baseline, "better"), (baseline, name, "worse")):
-                wins = [test for test in own if test.verdict == verdict]
+                wins = [test for test in tests if test.verdict == verdict]
                 if overall := [_title(test.metric) for test in wins if test.organ == MEAN]:
                     sentences.append(f"On average over organs, {winner} is better than {loser} in {listed(overall)}.")
-                organs = {key: [one.organ for one in wins if one.metric == key and one.organ != MEAN] for key in TESTED}
+                organs = {key: [win.organ for win in wins if win.metric == key and win.organ != MEAN] for key in TESTED}
                 if parts := [f"in {_title(key)} for {listed(names, 6)}" for key, names in organs.items() if names]:
                     sentences.append(f"By organ, {winner} is better than {loser} {'; '.join(parts)}.")
-            if not any(test.verdict in ("better", "worse") for test in own):
+            if not any(test.verdict in ("better", "worse") for test in tests):
                 sentences.append(f"No difference between {baseline} and {name} was shown. More patients may show one.")
         return sentences
 
@@ -215,13 +216,13 @@ def write_score_page(
         scales=scales,
         strips={
             (organ, name): {measure: strip(values(rows, measure), scale) for measure, scale in scales.items()}
-            for name, own in sets.items()
-            for organ, rows in grouped(own, "organ").items()
+            for name, scores in sets.items()
+            for organ, rows in grouped(scores, "organ").items()
             if any(row.scored for row in rows)
         },
         examples=examples,
         cases=sorted(dice, key=lambda case: math.inf if math.isnan(dice[case]) else dice[case]),
-        case_dice={(name, case): mean_dice(rows) for name, own in by_case.items() for case, rows in own.items()},
+        case_dice={(name, case): mean_dice(rows) for name, cases in by_case.items() for case, rows in cases.items()},
         cells={(name, row.case, row.organ): row for name, rows in sets.items() for row in rows},
         tested=TESTED,
         alpha=ALPHA,
@@ -235,23 +236,23 @@ def write_score_page(
 
 def _pass_counts(checks: Sequence[Check]) -> dict[str, dict[str, dict[str, Counter[bool | None]]]]:
     """By organ, level and set. An organ with several levels has one more row, for all of them together."""
-    found: dict[str, dict[str, dict[str, Counter[bool | None]]]] = {}
+    counts: dict[str, dict[str, dict[str, Counter[bool | None]]]] = {}
     for check in checks:
-        by_set = found.setdefault(check.organ, {}).setdefault(check.level.text, {})
+        by_set = counts.setdefault(check.organ, {}).setdefault(check.level.text, {})
         by_set.setdefault(check.set, Counter())[check.passed] += 1
     for (name, _, organ), passed in contour_results(checks).items():
-        if len(found[organ]) > 1:
-            found[organ].setdefault("All levels", {}).setdefault(name, Counter())[passed] += 1
-    return found
+        if len(counts[organ]) > 1:
+            counts[organ].setdefault("All levels", {}).setdefault(name, Counter())[passed] += 1
+    return counts
 
 
 def _reference_doses(findings: Findings) -> dict[str, dict[str, float | None]]:
     """By organ, the mean of each measure in the reference contours, over ``n`` cases."""
     by_organ = grouped((row for row in findings.doses if row.set == REFERENCE), "organ")
 
-    def mean(own: Sequence[OrganDose], key: str) -> float | None:
-        found = [value for row in own if (value := row.values[key]) is not None]
-        return fmean(found) if found else None
+    def mean(rows: Sequence[OrganDose], key: str) -> float | None:
+        doses = [value for row in rows if (value := row.values[key]) is not None]
+        return fmean(doses) if doses else None
 
-    keys = [one.key for one in findings.dose_measures]
-    return {organ: {"n": len(own), **{key: mean(own, key) for key in keys}} for organ, own in by_organ.items()}
+    keys = [measure.key for measure in findings.dose_measures]
+    return {organ: {"n": len(rows), **{key: mean(rows, key) for key in keys}} for organ, rows in by_organ.items()}

@@ -63,9 +63,9 @@ class SlicePictures:
         doubt: Callable[[Box], np.ndarray] | None = None,
         doubt_axes: str = "",
     ) -> None:
-        own = mask.axes
-        self.axes, self.shapes, self.doubt, self.doubt_axes = _VIEWS[own[axis]], shapes, doubt, doubt_axes
-        self.grey, self.mask = (reorient(one.array, own, self.axes) for one in (scan, mask))
+        axes = mask.axes
+        self.axes, self.shapes, self.doubt, self.doubt_axes = _VIEWS[axes[axis]], shapes, doubt, doubt_axes
+        self.grey, self.mask = (reorient(volume.array, axes, self.axes) for volume in (scan, mask))
         self.spacing = np.array(mask.oriented(self.axes).spacing[1:])
         self.boxes = organ_boxes(self.mask)
 
@@ -89,8 +89,8 @@ class SlicePictures:
             "mm": np.multiply(plane.shape, self.spacing)[::-1].round(2).tolist(),
             "sides": _SIDES[self.axes[1:]],
             "contours": [
-                [one, _path(np.isin(plane, values, kind="sort"))]
-                for one, values in sorted(self.shapes.items(), key=lambda pair: pair[0] == label)
+                [shown, _path(np.isin(plane, values, kind="sort"))]
+                for shown, values in sorted(self.shapes.items(), key=lambda pair: pair[0] == label)
                 if present.intersection(values)
             ],
         }

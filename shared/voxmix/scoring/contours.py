@@ -113,8 +113,8 @@ class Comparison:
                 scores += score(name, *without_ignored(*case.maps(), ignore), self.names, not_contoured=undrawn)
                 continue
             for value, organ in self.names.items():  # each organ whole, however others overlap it
-                own = ({value: side[value]} if value in side else {} for side in (case.prediction, case.reference))
-                prediction, reference = (label_map(regions, case.grid) for regions in own)
+                alone = ({value: side[value]} if value in side else {} for side in (case.prediction, case.reference))
+                prediction, reference = (label_map(regions, case.grid) for regions in alone)
                 scores += score(name, prediction, reference, {value: organ}, not_contoured=undrawn)
         if not any(row.scored for row in scores):
             if self.left_out:
@@ -291,7 +291,9 @@ class StructureSets:
         if empty:
             notes.append(f"{len(empty)} structure(s) are empty or only points, and are left out: {some(empty, 10)}.")
         if lacking := [organ.name for organ in self.organs if organ.name not in by_name]:
-            notes.append(f"has no {some(lacking)}. Its structures are {some((one.name for one in structures), 20)}.")
+            notes.append(
+                f"has no {some(lacking)}. Its structures are {some((structure.name for structure in structures), 20)}."
+            )
         shapes: dict[str, Shape] = {}
         for name, namesakes in by_name.items():
             if len(namesakes) > 1:
@@ -318,7 +320,7 @@ def _shape(
 ) -> tuple[Shape | None, list[str]]:
     """An RTSTRUCT's structure by its contours, which need no scan, or a SEG's by its voxels on ``grid``."""
     if structure.contours:
-        return contour_shape(structure, grid, [one for one in others if one.path == structure.path])
+        return contour_shape(structure, grid, [other for other in others if other.path == structure.path])
     if grid is None:
         raise _no_series(structure.path)
     region, notes = structure.place(grid)

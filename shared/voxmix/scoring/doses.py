@@ -58,10 +58,10 @@ class Doses:
         self._files = {path: DoseFile.read(path) for path in export.doses}
         self.private = export.private
         # An imported data set knows its cases by code alone. The series or contours beside a dose give their frames.
-        frames = {one.images[0].path: {one.images[0].frame} for one in export.series.values() if one.images}
-        for path, own in (frames | {file.path: file.frames for file in export.labels}).items():
+        frames = {series.images[0].path: {series.images[0].frame} for series in export.series.values() if series.images}
+        for path, frame_uids in (frames | {file.path: file.frames for file in export.labels}).items():
             case, patient, *_ = export.identifiers[path]
-            self._places[case] |= {(frame, patient) for frame in own if frame}
+            self._places[case] |= {(frame, patient) for frame in frame_uids if frame}
 
     def pair(self, cases: Mapping[str, Sequence["LabelFile"]]) -> None:
         """Choose the dose of each case, given the DICOM files of its contours, if any.
@@ -100,8 +100,9 @@ class Doses:
         return [*filter(has_name, self.images), *(path for path, file in self._files.items() if belongs(file))]
 
     def _choose(self, case: str, paths: Sequence[Path]) -> None:
-        faults = {path: file.fault for path in paths if (file := self._files.get(path)) and file.fault}
-        parts = {path: file.part for path in paths if (file := self._files.get(path)) and file.part}
+        files = [self._files[path] for path in paths if path in self._files]
+        faults = {file.path: file.fault for file in files if file.fault}
+        parts = {file.path: file.part for file in files if file.part}
         usable = [path for path in paths if path not in faults]
         best = [path for path in usable if path not in parts] or usable
         if len(best) == 1:

@@ -94,6 +94,6 @@ def _mask_cases(source: Path, labels: Path | None, dose: Path) -> dict[str, _Cas
         values = label_values(mask, path, described.mask_names, labels or located.description)
         names = regions or default_names(values) | mask.names | organs | described.labels
         shapes = mask_shapes(mask, region_members(described.regions))
-        return {names[value]: one for value, one in shapes.items() if value != described.ignore}, list(mask.notes)
+        return {names[value]: shape for value, shape in shapes.items() if value != described.ignore}, list(mask.notes)
 
     return {case: _Case(partial(read, path)) for case, path in masks.items()}

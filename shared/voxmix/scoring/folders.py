@@ -91,7 +91,7 @@ def compare_folders(
         warn(scored.notes, name)
         sets[name] = scored
     _check_alike(sets)
-    if masks.is_file() and all(len(one.sources) == 1 for one in sets.values()):
+    if masks.is_file() and all(len(scored.sources) == 1 for scored in sets.values()):
         sets = _as_one_case(sets)
     inputs = {"References": references, "Organs file": options.organs}
     for name, path in predictions.items():
@@ -116,7 +116,7 @@ def _check_names(names: Sequence[str]) -> None:
 
 
 def _check_alike(sets: Mapping[str, Scored]) -> None:
-    (first, ours), *others = ((name, {row.organ for row in one.scores}) for name, one in sets.items())
+    (first, ours), *others = ((name, {row.organ for row in scored.scores}) for name, scored in sets.items())
     for name, theirs in others:
         if ours.isdisjoint(theirs):
             raise VoxmixError(

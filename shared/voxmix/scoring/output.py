@@ -138,7 +138,7 @@ def report_sets(
     summaries = {name: summarise(scores) for name, scores in findings.scores.items()}
     entries = [(name, organ, entry) for name, summary in summaries.items() for organ, entry in summary.items()]
     tables: dict[str, Table] = {
-        "cases.csv": (COLUMNS, ((name, *astuple(row)) for name, one in sets.items() for row in one.scores)),
+        "cases.csv": (COLUMNS, ((name, *astuple(row)) for name, scored in sets.items() for row in scored.scores)),
         "summary.csv": (
             ["organ", *(entries[0][2] if entries else ())],
             ((name, organ, *entry.values()) for name, organ, entry in entries),
@@ -148,7 +148,7 @@ def report_sets(
         tables["passes.csv"] = ("case", "organ", "metric", "value", "level", "passed"), map(_row, findings.checks)
     if extras.doses:
         tables["dose_differences.csv"] = (
-            ["case", "organ", *(DELTA + one.key for one in extras.columns)],
+            ["case", "organ", *(DELTA + measure.key for measure in extras.columns)],
             ((name, *key, *row.values()) for name, rows in findings.differences.items() for key, row in rows.items()),
         )
     written = {name: _by_set(*table, several) for name, table in tables.items()}
@@ -161,7 +161,7 @@ def report_sets(
     write_results(out, written, {example.file: example.picture for example in examples})
 
     first = next(iter(sets.values()))
-    private = {word for one in (*sets.values(), extras.doses) if one for word in one.private}
+    private = {word for source in (*sets.values(), extras.doses) if source for word in source.private}
     drawn: dict[str, set[str]] = {}
     for scored in sets.values():
         for organ, names in scored.structures.get("reference", {}).items():
@@ -171,7 +171,8 @@ def report_sets(
         findings,
         examples,
         about=describe({**inputs, **extras.inputs}, private),
-        structures={"reference": drawn} | {name: one.structures.get("prediction", {}) for name, one in sets.items()},
+        structures={"reference": drawn}
+        | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
         tolerance_mm=tolerance_mm,
         title=title,
         regions=first.regions,
@@ -185,7 +186,7 @@ def warn(notes: Iterable[str], name: str = "") -> None:
 
 
 def dose_tables(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure], by_set: bool) -> dict[str, Table]:
-    columns = ["case", "organ", *(one.key for one in measures), "outside_percent"]
+    columns = ["case", "organ", *(measure.key for measure in measures), "outside_percent"]
     doses = ((row.set, row.case, row.organ, *row.values.values(), row.outside_percent) for row in rows)
     curves = ((row.set, row.case, row.organ, *point) for row in rows for point in row.curve.round(4).tolist())
     return {
@@ -205,13 +206,13 @@ def _row(check: Check) -> tuple[object, ...]:
 
 
 def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
-    cases = [dict.fromkeys(row.case for row in one.scores) for one in sets.values()]
-    shared = dict.fromkeys(case for case in cases[0] if all(case in own for own in cases))
+    cases = [dict.fromkeys(row.case for row in scored.scores) for scored in sets.values()]
+    shared = dict.fromkeys(case for case in cases[0] if all(case in in_set for in_set in cases))
     if len(sets) > 1 and not shared:
         raise VoxmixError("no case is in every set, so nothing can be compared. Give the sets the same cases.")
-    scores = {name: [row for row in one.scores if row.case in shared] for name, one in sets.items()}
+    scores = {name: [row for row in scored.scores if row.case in shared] for name, scored in sets.items()}
     notes = []
-    if partial := sorted({case for own in cases for case in own} - shared.keys()):
+    if partial := sorted({case for in_set in cases for case in in_set} - shared.keys()):
         notes.append(f"{len(partial)} case(s) are not in every set, and are only in cases.csv: {some(partial)}.")
     doses = extras.measure_doses(sets, list(shared))
     notes += extras.doses.notes(doses) if extras.doses else []
@@ -227,11 +228,11 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     }
     checks = []
     if extras.levels:
-        levels, said = extras.levels.for_organs(dict.fromkeys(row.organ for own in scores.values() for row in own))
+        levels, said = extras.levels.for_organs(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
         notes += said
-        checks = [check for name, own in measured.items() for check in check_levels(name, own, levels)]
+        checks = [check for name, values in measured.items() for check in check_levels(name, values, levels)]
     warn(notes)
-    patients = {case: patient for one in sets.values() for case, patient in one.patients.items()}
+    patients = {case: patient for scored in sets.values() for case, patient in scored.patients.items()}
     tests = compare_sets(measured, patients) if len(sets) > 1 else []
     return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown)
 
@@ -240,8 +241,8 @@ def _notes(sets: Mapping[str, Scored]) -> list[str]:
     """The sets' own warnings. One that they all have is given once."""
     notes = (
         note if all(note in other.notes for other in sets.values()) else f"{name}: {note}"
-        for name, one in sets.items()
-        for note in one.notes
+        for name, scored in sets.items()
+        for note in scored.notes
     )
     return list(dict.fromkeys(notes))
 
@@ -249,7 +250,11 @@ def _notes(sets: Mapping[str, Scored]) -> list[str]:
 def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganScore]]) -> list[Example]:
     """The best, median and worst case by the mean Dice of all sets, with each set drawn on the same slices."""
     pooled = grouped((row for rows in scores.values() for row in rows), "case")
-    dice = {case: mean_dice(rows) for case, rows in pooled.items() if all(case in one.sources for one in sets.values())}
+    dice = {
+        case: mean_dice(rows)
+        for case, rows in pooled.items()
+        if all(case in scored.sources for scored in sets.values())
+    }
     ranked = sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
     if len(ranked) > 2:
         roles = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
@@ -260,9 +265,9 @@ def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganSco
     colours = organ_colours(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
     examples = []
     for role, case in roles.items():
-        rows = {name: [row for row in own if row.case == case and row.scored] for name, own in scores.items()}
-        views = [one.view(case) for one in sets.values()]
-        shown = [{row.label: colours[row.organ] for row in own} for own in rows.values()]
+        rows = {name: [row for row in all_rows if row.case == case and row.scored] for name, all_rows in scores.items()}
+        views = [scored.view(case) for scored in sets.values()]
+        shown = [{row.label: colours[row.organ] for row in set_rows} for set_rows in rows.values()]
         pictures = draw_views(views, shown, next(iter(sets.values())).members)
         for name, view, picture in zip(sets, views, pictures, strict=True):
             file = f"{role.lower()}_{plain(name)}.png" if len(sets) > 1 else f"{role.lower()}.png"

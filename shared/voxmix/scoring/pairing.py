@@ -55,9 +55,9 @@ def locate_references(source: Path) -> References:
     folder = masks.absolute().parent if masks.is_file() else masks.absolute()
     if part := _LABELS.fullmatch(folder.name):
         root, images = folder.parent, child(folder.parent, f"images{part[1] or ''}")
-    elif cases := [one for one in find_case_folders(masks) if one.label]:
+    elif cases := [case for case in find_case_folders(masks) if case.label]:
         root = folder.parent if cases[0].path == masks else folder
-        images = masks if any(one.scans for one in cases) else None
+        images = masks if any(case.scans for case in cases) else None
     else:
         return References(masks)
     require_finished(root)
@@ -80,11 +80,12 @@ def pair_cases(
     scans_of: dict[str, list[str]] = {}
     for image, label in listed:
         scans_of.setdefault(file_key(label), []).append(file_key(image))
-    label_of = {name: label for label, own in scans_of.items() for name in (own[0], own[0].removesuffix("_0000"))}
+    label_of = {name: label for label, keys in scans_of.items() for name in (keys[0], keys[0].removesuffix("_0000"))}
     cases, unpaired = {case.casefold(): case for case in drawn}, []
     paired: dict[str, Path] = {}
     for name, path in predicted.items():
-        if (case := cases.get(label_of.get(name.casefold(), "")) or cases.get(name.casefold())) is None:
+        case = cases.get(label_of.get(name.casefold(), "")) or cases.get(name.casefold())
+        if case is None:
             unpaired.append(path.name)
         elif (other := paired.setdefault(case, path)) != path:
             raise VoxmixError(f"{other} and {path} would both be the prediction for '{case}'. Move one away.")
@@ -94,7 +95,7 @@ def pair_cases(
             f"Its cases are {some(drawn, 3)}. Give each prediction its reference's name, or move it away."
         )
     scans = scans_by_case(images) if images else {}
-    scans |= {label: scans[own[0]] for label, own in scans_of.items() if own[0] in scans}
+    scans |= {label: scans[keys[0]] for label, keys in scans_of.items() if keys[0] in scans}
     if images and images.is_file() and len(paired) == 1:
         scans = {case.casefold(): (images,) for case in paired}
     files = {
@@ -112,19 +113,20 @@ def unpredicted_notes(unpredicted: Sequence[str], paired: int) -> list[str]:
 
 
 def _both_sides(predictions: Path, references: Path, organs: Collection[str]) -> tuple[Mapping[str, Path], ...]:
-    """Each side's names tell which of the other's subfolders are cases."""
+    """The predictions and the references by case. Each side's names tell which of the other's subfolders are cases."""
     drawn = labels_by_case(references, skip=predictions)
     predicted = labels_by_case(predictions, skip=references, cases=drawn)
     drawn = labels_by_case(references, skip=predictions, cases=predicted)
     known = set(map(plain, organs))
     sides = []
-    for source, found, other in ((predictions, predicted, drawn), (references, drawn, predicted)):
-        own = known or {plain(stem(mask)) for path in other.values() for mask in entries(path) if stem(mask)}
-        if source.is_dir() and any(plain(name) in own and path.parent == source for name, path in found.items()):
+    for source, by_case, other in ((predictions, predicted, drawn), (references, drawn, predicted)):
+        organ_keys = known or {plain(stem(mask)) for path in other.values() for mask in entries(path) if stem(mask)}
+        at_top = {plain(name) for name, path in by_case.items() if path.parent == source}
+        if source.is_dir() and at_top & organ_keys:
             sides.append(({source.absolute().name: source}, True))
         else:
             single = source.is_file() or any(folder.path == source for folder in find_case_folders(source))
-            sides.append((dict(found), single))
+            sides.append((dict(by_case), single))
     (predicted, one_prediction), (drawn, one_reference) = sides
     if one_prediction and one_reference:
         predicted = dict(zip(drawn, predicted.values(), strict=True))
@@ -148,13 +150,13 @@ def labels_by_case(source: Path, *, skip: Path | None = None, cases: Collection[
     if source.is_file() and (case := case_of(source)):
         return {case: source}
     folders = find_case_folders(source, skip=skip)
-    if any(one.label for one in folders):
-        found = list_files(source, skip=skip, taken={one.name: one.path for one in folders})
-        labels = found | {one.name: one.label for one in folders}
+    if any(folder.label for folder in folders):
+        files = list_files(source, skip=skip, taken={folder.name: folder.path for folder in folders})
+        labels = files | {folder.name: folder.label for folder in folders}
         return {name: path for name in sorted(labels) if (path := labels[name])}
-    inside = {one: set(filter(None, map(stem, entries(one)))) for one in entries(source)}
+    inside = {entry: set(filter(None, map(stem, entries(entry)))) for entry in entries(source)}
     counts = Counter(name for names in inside.values() for name in names)
-    repeating = [one.name for one, names in inside.items() if any(counts[name] > 1 for name in names)]
+    repeating = [entry.name for entry, names in inside.items() if any(counts[name] > 1 for name in names)]
     return list_files(source, skip=skip, cases={name.casefold() for name in (*cases, *repeating)})
 
 
@@ -165,8 +167,8 @@ def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
         kits.require_scans()
         return {case.casefold(): (path,) for case, path in kits.scans.items()}
     folders = find_case_folders(source)
-    files = list_files(source, taken={one.name: one.path for one in folders})
+    files = list_files(source, taken={folder.name: folder.path for folder in folders})
     groups = channel_groups(files)
     channels = {name.casefold(): tuple(group[channel] for channel in sorted(group)) for name, group in groups.items()}
     single = {name.casefold(): (path,) for name, path in files.items()}
-    return channels | single | {one.name.casefold(): tuple(one.scans.values()) for one in folders}
+    return channels | single | {folder.name.casefold(): tuple(folder.scans.values()) for folder in folders}

@@ -161,8 +161,8 @@ def mask_shapes(mask: Volume, members: Members | None = None) -> dict[int, Shape
     """The organs of a label map or, with ``members``, its regions."""
     boxes, shapes = organ_boxes(mask.array), {}
     for label, values in (members or {value: [value] for value in boxes}).items():
-        if own := [boxes[value] for value in values if value in boxes]:
-            box = union(own)
+        if present := [boxes[value] for value in values if value in boxes]:
+            box = union(present)
             shapes[label] = box_shape(np.isin(mask.array[box], list(values), kind="sort"), box, mask)
     return shapes
 

@@ -47,22 +47,23 @@ def compare_sets(sets: Mapping[str, Measured], patients: Mapping[str, str]) -> l
     Holm's correction covers all pairs and organs of one measure. The means over organs are a family of their own.
     """
     organs = list(dict.fromkeys(organ for measured in sets.values() for _, organ in measured))
-    families = [{MEAN: organs}] * (len(organs) > 1) + [{organ: [organ] for organ in organs}]
-    found = []
+    by_organ = {organ: [organ] for organ in organs}
+    families = [{MEAN: organs}, by_organ] if len(organs) > 1 else [by_organ]
+    results = []
     for metric, family in itertools.product(TESTED, families):
         tests = []
         for (title, members), (baseline, name) in itertools.product(family.items(), itertools.combinations(sets, 2)):
             ours, theirs = _by_patient(sets[name], sets[baseline], members, metric, patients)
-            if one := paired_difference(ours[None], theirs[None]):
-                better = (one.sign > 0) == (metric in METRICS and METRICS[metric].kind == "overlap")
-                lean = "not shown" if not one.sign else "better" if better else "worse"
-                row = (name, baseline, title, metric, one.n, one.difference, *one.interval, one.p, one.p, lean)
-                tests.append(SetDifference(*row))
+            if paired := paired_difference(ours[None], theirs[None]):
+                better = (paired.sign > 0) == (metric in METRICS and METRICS[metric].kind == "overlap")
+                lean = "not shown" if not paired.sign else "better" if better else "worse"
+                numbers = paired.n, paired.difference, *paired.interval, paired.p, paired.p
+                tests.append(SetDifference(name, baseline, title, metric, *numbers, lean))
         for test, corrected in zip(tests, holm([test.p for test in tests]), strict=True):
             hopeless = 2.0 ** (1 - test.n) * len(tests) >= ALPHA
             verdict = test.verdict if corrected < ALPHA else "too few patients" if hopeless else "not shown"
-            found.append(replace(test, p_holm=corrected, verdict=verdict))
-    return found
+            results.append(replace(test, p_holm=corrected, verdict=verdict))
+    return results
 
 
 def _by_patient(
@@ -71,7 +72,7 @@ def _by_patient(
     """Both sets' means for each patient, over those of the patient's contours for which both have a value."""
     pairs = defaultdict(list)
     for case, organ in (key for key in ours if key[1] in organs and key in theirs):
-        one, other = ours[case, organ].get(metric), theirs[case, organ].get(metric)
-        if one is not None and other is not None:
-            pairs[patients.get(case, case).casefold()].append((abs(one), abs(other)))
-    return np.array([[fmean(pair[side] for pair in own) for own in pairs.values()] for side in (0, 1)])
+        value, other = ours[case, organ].get(metric), theirs[case, organ].get(metric)
+        if value is not None and other is not None:
+            pairs[patients.get(case, case).casefold()].append((abs(value), abs(other)))
+    return np.array([[fmean(pair[side] for pair in of_patient) for of_patient in pairs.values()] for side in (0, 1)])

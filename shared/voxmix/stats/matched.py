@@ -114,9 +114,9 @@ class Look:
             return cls(difference, runs, _NO_NOISE)
         # The analysis of variance of pairs × patients.
         centred = (values - means[:, None]) * present
-        own, freedom = centred.sum(0) / repeats, count - folds
-        chance = (((centred - own) * present) ** 2).sum() / (repeats - 1).sum() * (1 / repeats).sum() / freedom
-        observed = (own**2).sum() / freedom
+        by_patient, freedom = centred.sum(0) / repeats, count - folds
+        chance = (((centred - by_patient) * present) ** 2).sum() / (repeats - 1).sum() * (1 / repeats).sum() / freedom
+        observed = (by_patient**2).sum() / freedom
         if (lasting := observed - chance) <= 0:
             return cls(difference, runs, _NO_NOISE)
         unseen = (pairs - folds) / (pairs - 1)
@@ -152,13 +152,13 @@ class MatchedDifference(Difference):
     @property
     def p_joint(self) -> float:
         lean = math.copysign(1, self.difference)
-        return self._over_looks([one.tail(lean * one.difference) for one in self.looks])
+        return self._over_looks([look.tail(lean * look.difference) for look in self.looks])
 
     def p_equivalent(self, margin: float) -> float:
         """All pairs must bear it out too, since an arm may gain seeds for another comparison after this was decided."""
         if self.n < _FEWEST_PATIENTS:
             return math.nan
-        *tails, now = (one.tail(margin - abs(one.difference)) for one in (*self.looks, self.now))
+        *tails, now = (look.tail(margin - abs(look.difference)) for look in (*self.looks, self.now))
         early = self._over_looks(tails) / 2 if min(tails, default=1) < 0.5 else min(tails, default=1)
         return float(np.maximum(early, now))
 
@@ -189,8 +189,8 @@ class MatchedDifference(Difference):
                 Error(lasting.variance / times, lasting.freedom * times),
             )
             ranks = Error((lasting.variance + chance / more) / times, n - 1)
-            found = 2.0 ** (1 - n) <= alpha and abs(self.difference) >= _detectable(look, ranks, alpha, alpha)
-            if found or margin - abs(self.difference) >= look.reach(1 - alpha) + look.reach(POWER):
+            shown = 2.0 ** (1 - n) <= alpha and abs(self.difference) >= _detectable(look, ranks, alpha, alpha)
+            if shown or margin - abs(self.difference) >= look.reach(1 - alpha) + look.reach(POWER):
                 return count - seeds, n - self.n
         return None
 

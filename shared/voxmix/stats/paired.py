@@ -188,16 +188,16 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
 
     A difference that is both significant and within the margin is better or worse, and its reason says so.
     """
-    within = [found.p_equivalent(margin) if math.isfinite(margin) else math.nan for found in family]
-    tests = [[getattr(found, name) for found in family] for name in ("p", "p_seeds", "p_joint")]
+    within = [test.p_equivalent(margin) if math.isfinite(margin) else math.nan for test in family]
+    tests = [[getattr(test, name) for test in family] for name in ("p", "p_seeds", "p_joint")]
     judgements = []
-    for found, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
-        detectable = found.detectable(alpha / len(family))
+    for test, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
+        detectable = test.detectable(alpha / len(family))
         verdict: Verdict = "inconclusive"
-        if not found.replicated:
+        if not test.replicated:
             reason = "one seed"
-        elif patients < alpha and joint < alpha and found.sign:
-            verdict = "better" if (found.sign < 0) == lower_is_better else "worse"
+        elif patients < alpha and joint < alpha and test.sign:
+            verdict = "better" if (test.sign < 0) == lower_is_better else "worse"
             reason = "within the margin" if close < alpha else ""
         elif close < alpha:
             verdict, reason = "equivalent", ""
