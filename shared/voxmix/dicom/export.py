@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -22,6 +22,25 @@ from .rtstruct import read_rtstruct
 from .seg import read_seg
 from .series import Series
 from .structures import Structure
+
+_IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
+_MULTI_FRAME = {
+    **dict.fromkeys((uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage), "CT"),
+    **dict.fromkeys((uid.EnhancedMRImageStorage, uid.LegacyConvertedEnhancedMRImageStorage), "MR"),
+    **dict.fromkeys((uid.EnhancedPETImageStorage, uid.LegacyConvertedEnhancedPETImageStorage), "PET"),
+}
+_SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")
+IDENTIFIERS = ("PatientID", "PatientName", "StudyDate", "SeriesDescription", "SeriesInstanceUID")
+_KEYWORDS = (
+    *("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "ImageType", "Manufacturer"),
+    *("Rows", "Columns", "PixelSpacing", "ImagePositionPatient", "ImageOrientationPatient", *IDENTIFIERS),
+    *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
+    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
+    *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
+)
+#: What the files of one series in one folder share, where they have no series UID.
+_OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
+_TAGS = [Tag(keyword) for keyword in _KEYWORDS]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,15 +85,35 @@ class Export:
     def private(self) -> set[str]:
         """The patients' IDs, and the parts of their names."""
         patients = {cells[1:3] for cells in self.identifiers.values()}
-        return {word for own, name in patients for word in (own, *re.findall(r"[^\s^=,]{2,}", name))}
+        return {word for patient_id, name in patients for word in (patient_id, *re.findall(r"[^\s^=,]{2,}", name))}
+
+    def labels_among(self, paths: set[Path]) -> list[LabelFile]:
+        """The RTSTRUCT and SEG files that are among ``paths``, or of which a copy is."""
+        return [file for file in self.labels if paths & {file.path, *self.copies.get(file.path, ())}]
+
+    def faults_among(self, paths: Collection[Path]) -> list[str]:
+        """The faults of those ``paths`` that may be contours or doses. A slice's series reports its fault."""
+        return [fault for path, fault in self.faults.items() if path in paths and not self.identifiers[path][0]]
+
+    def by_series(self, files: Iterable[LabelFile]) -> tuple[dict[Series, list[LabelFile]], list[str]]:
+        """The files that are drawn on each series, and why the others have no series."""
+        drawn, problems = defaultdict(list), []
+        for file in files:
+            try:
+                drawn[self.series_of(file)].append(file)
+            except VoxmixError as error:
+                problems.append(str(error))
+        return dict(drawn), problems
 
     def series_of(self, file: LabelFile) -> Series:
         """The series that ``file`` refers to. Failing that, the one in its frame of reference, or beside it."""
-        found = [self.series[one] for one in file.series if one in self.series] or self._unreferenced(file)
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise VoxmixError(f"{named(file.path)}: fits {len(found)} series. Keep only the one that it was drawn on.")
+        fitting = [self.series[key] for key in file.series if key in self.series] or self._unreferenced(file)
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            raise VoxmixError(
+                f"{named(file.path)}: fits {len(fitting)} series. Keep only the one that it was drawn on."
+            )
         if not (file.series or file.frames):
             raise VoxmixError(f"{named(file.path)}: has no UID of a series. Put it in one folder with its series.")
         raise VoxmixError(
@@ -92,25 +131,28 @@ class Export:
             raise
 
     def _unreferenced(self, file: LabelFile) -> list[Series]:
+        """The series that may be meant by a file that names none of those that are here."""
+
         def may_fit(series: Series) -> bool:
             patient = self.identifiers[series.images[0].path][1]
             if not series.unnamed and (file.series or file.frames):
                 return not file.series
             return patient == file.patient or not (patient and file.patient)
 
-        possible = [one for one in self.series.values() if one.images and may_fit(one)]
+        possible = [series for series in self.series.values() if series.images and may_fit(series)]
         if file.series or file.frames:
-            possible = [one for one in possible if one.images[0].frame in file.frames]
+            possible = [series for series in possible if series.images[0].frame in file.frames]
             if len(possible) < 2:
                 return possible
-        nearness = {one: _shared_folders(file, one) for one in possible}
+        nearness = {series: _shared_folders(file, series) for series in possible}
         best = max([len(file.path.parent.parts) - 1, *nearness.values()])  # the file's folder, or the one above
         near = [
-            one
-            for one in possible
-            if nearness[one] == best and all(_shared_folders(other, one) <= best for other in self.labels)
+            series
+            for series in possible
+            if nearness[series] == best and all(_shared_folders(other, series) <= best for other in self.labels)
         ]
-        if file.frames and not any(one.unnamed for one in near):  # a frame's several series tell nothing by their place
+        # The folders cannot choose among several series with UIDs in one frame of reference.
+        if file.frames and not any(series.unnamed for series in near):
             return possible
         return near
 
@@ -118,26 +160,6 @@ class Export:
 def _shared_folders(file: LabelFile, series: Series) -> int:
     pairs = zip(file.path.parent.parts, series.images[0].path.parent.parts, strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-_IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
-_MULTI_FRAME = {
-    **dict.fromkeys((uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage), "CT"),
-    **dict.fromkeys((uid.EnhancedMRImageStorage, uid.LegacyConvertedEnhancedMRImageStorage), "MR"),
-    **dict.fromkeys((uid.EnhancedPETImageStorage, uid.LegacyConvertedEnhancedPETImageStorage), "PET"),
-}
-_SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")
-IDENTIFIERS = ("PatientID", "PatientName", "StudyDate", "SeriesDescription", "SeriesInstanceUID")
-_KEYWORDS = (
-    *("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "ImageType", "Manufacturer"),
-    *("Rows", "Columns", "PixelSpacing", "ImagePositionPatient", "ImageOrientationPatient", *IDENTIFIERS),
-    *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
-    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
-    *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
-)
-#: What the files of one series in one folder share, where they have no series UID.
-_OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
-_TAGS = [Tag(keyword) for keyword in _KEYWORDS]
 
 
 def read_export(source: Path, *, skip: Path | None = None, phase: str | None = None) -> Export:
@@ -170,7 +192,7 @@ class _Survey:
         self.export, self.phase = Export(), phase
         self.others: Counter[str] = Counter()
         self._seen: dict[str, list[Path]] = defaultdict(list)
-        self._found: dict[object, Series] = {}
+        self._by_key: dict[object, Series] = {}
         self._files: dict[Series, list[Path]] = defaultdict(list)
 
     def add(self, path: Path) -> None:
@@ -187,12 +209,12 @@ class _Survey:
             self.export.faults[path] = str(error)
 
     def _is_copy(self, path: Path, header: Dataset) -> bool:
-        """Without UIDs, two patients may well have an empty slice in common."""
+        """Whether an earlier file has the same UID and bytes. Without UIDs, two patients' empty slices may be equal."""
         instance = given_uid(header, "SOPInstanceUID") or given_uid(header.file_meta, "MediaStorageSOPInstanceUID")
         if not instance or ("Rows" in header and not given_uid(header, "SeriesInstanceUID")):
             return False
         namesakes = self._seen[instance]
-        if same := next((one for one in namesakes[:10] if file_digest(one) == file_digest(path)), None):
+        if same := next((earlier for earlier in namesakes[:10] if file_digest(earlier) == file_digest(path)), None):
             self.export.copies.setdefault(same, []).append(path)
         else:
             namesakes.append(path)
@@ -222,10 +244,11 @@ class _Survey:
             self.others[uid.UID(kind).name.removesuffix(" Storage") if uid.UID(kind).keyword else "private"] += 1
 
     def _series(self, path: Path, header: Dataset, modality: str) -> Series:
-        own = given_uid(header, "SeriesInstanceUID")
-        key = own or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
+        series_uid = given_uid(header, "SeriesInstanceUID")
+        key = series_uid or (path.parent, modality, *(text(header, keyword) for keyword in _OF_A_SERIES))
         patient = text(header, "PatientID") or text(header, "PatientName") or given_uid(header, "StudyInstanceUID")
-        series = self._found.setdefault(key, Series(own, modality, patient, phase=self.phase, unnamed=not own))
+        new = Series(series_uid, modality, patient, phase=self.phase, unnamed=not series_uid)
+        series = self._by_key.setdefault(key, new)
         if patient != series.patient and not series.faults:
             series.faults.append(
                 f"{named(self._files[series][0])} and {named(path)}: have one series UID but are of two patients. "
@@ -235,7 +258,7 @@ class _Survey:
         return series
 
     def _content_uid(self, series: Series) -> str:
-        """The same wherever the files lie and whatever they are called, and another for any other scan."""
+        """A UID for a series that has none. It depends on the files' bytes, and not on their names or places."""
         hashes = set()
         for path in self._files[series]:
             with suppress(VoxmixError):  # reading the series reports it
@@ -256,8 +279,8 @@ class _Survey:
             with suppress(VoxmixError):
                 cases[file.path] = export.case_of(file)
         for path, case in cases.items():
-            for one in (path, *export.copies.get(path, ())):
-                export.identifiers[one] = (case, *export.identifiers[path][1:])
+            for copy in (path, *export.copies.get(path, ())):
+                export.identifiers[copy] = (case, *export.identifiers[path][1:])
         return export
 
 
@@ -294,7 +317,7 @@ def _label_file(path: Path, header: Dataset, is_seg: bool) -> LabelFile:
         listed = nested([header], "ReferencedFrameOfReferenceSequence")
         used = [frame for frame in listed if text(frame, "FrameOfReferenceUID") in frames] or listed
         series = nested(used, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-    uids = list(dict.fromkeys(filter(None, (given_uid(one, "SeriesInstanceUID") for one in series))))
+    uids = list(dict.fromkeys(filter(None, (given_uid(item, "SeriesInstanceUID") for item in series))))
     ours = text(header, "Manufacturer") == "voxmix"
     return LabelFile(path, is_seg, names, uids, frames - {""}, ours, text(header, "PatientID"))
 
@@ -316,11 +339,11 @@ class SeriesFilter:
             with suppress(VoxmixError), parsing(image.path):  # a damaged series stays, so that it is reported
                 header = read_header(image.path, list(tests))
                 for keyword, name in tests.items():
-                    value, patterns = _key(text(header, keyword)), getattr(self, name)
-                    if patterns and not any(fnmatchcase(value, _key(one).replace("[", "[[]")) for one in patterns):
-                        return (
-                            f"its {keyword} {'does not match' if value else 'is empty, so it cannot match'} --{name}."
-                        )
+                    value = _key(text(header, keyword))
+                    patterns = [_key(pattern).replace("[", "[[]") for pattern in getattr(self, name)]
+                    if patterns and not any(fnmatchcase(value, pattern) for pattern in patterns):
+                        verdict = "does not match" if value else "is empty, so it cannot match"
+                        return f"its {keyword} {verdict} --{name}."
         return ""
 
 

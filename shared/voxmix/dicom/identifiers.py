@@ -2,13 +2,13 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import VoxmixError
 from ..util.console import say
 from ..util.csv_files import write_csv
-from .export import IDENTIFIERS, Export
+from .export import IDENTIFIERS, Export, read_files
 from .files import case_name, file_code
 
 TABLE = "identifiers.csv"
@@ -36,14 +36,30 @@ def link_results(out: Path, export: Export) -> None:
     say(f"Cases and files go by codes, which {table} links to the patients. Keep it private.")
 
 
+def read_inputs(
+    paths: set[Path], scans: Iterable[Path], out: Path, *, phase: str | None = None, dose: Path | None = None
+) -> Export:
+    """Read the headers of the contours or doses in ``paths`` and of their ``scans``, and write the table for ``out``.
+
+    Raises:
+        VoxmixError: if one of ``paths`` cannot be read.
+    """
+    export = read_files({*paths, *scans}, phase=phase, dose=dose)
+    link_results(out, export)
+    if faults := export.faults_among(paths):
+        raise VoxmixError(faults[0])
+    return export
+
+
 def refuse_reused_uids(table: Path, export: Export) -> None:
-    """An anonymiser may give every series one UID. A second patient's results would then replace the first's."""
+    """Refuse a series whose UID the ``table`` has for another patient. An anonymiser may give every series one UID."""
     patients = defaultdict(set)
     for row in _earlier_rows(table) if table.exists() else ():
         patients[row[1], row[7]].add(_key(row[3]))
     for series in export.series.values():
-        own = _key(export.identifiers[series.images[0].path][1]) if series.images else ""
-        if own and (earlier := patients[series.case, series.uid] - {""}) and own not in earlier:
+        patient = _key(export.identifiers[series.images[0].path][1]) if series.images else ""
+        earlier = patients[series.case, series.uid] - {""}
+        if patient and earlier and patient not in earlier:
             raise VoxmixError(
                 f"{series.case}: {table} has its series UID for another patient, whose results it would replace. "
                 "Choose another folder, or pass --overwrite if it is the same scan."
@@ -78,12 +94,13 @@ def _key(identifier: str) -> str:
 
 
 def _patients(rows: Sequence[Sequence[str]], exports: Sequence[Export]) -> dict[str, str]:
-    """A patient is named after their first series. A hash of the patient's ID could be undone by trying them all."""
+    """Each case's patient, named after their first series: a hash of the ID could be undone by trying every ID."""
     by_case = {row[1]: row[2] for row in rows if row[2]}
     by_patient = {_key(row[3] or row[4]): row[2] for row in rows if row[2]}
-    for series in sorted((one for export in exports for one in export.series.values()), key=lambda one: one.case):
-        own = by_case.get(series.case) or case_name(series.uid).replace("case", "patient")
-        by_case[series.case] = by_patient.setdefault(_key(series.patient), own)
+    all_series = [series for export in exports for series in export.series.values()]
+    for series in sorted(all_series, key=lambda series: series.case):
+        pseudonym = by_case.get(series.case) or case_name(series.uid).replace("case", "patient")
+        by_case[series.case] = by_patient.setdefault(_key(series.patient), pseudonym)
     return by_case
 
 

@@ -1,6 +1,6 @@
 """From a planning system's export to a data set in the Decathlon layout."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,11 +117,11 @@ def _modality(drawn: Iterable[Series], asked: str | None, data: Path, ledger: Ma
         if asked not in (None, ledger["modality"]):
             raise VoxmixError(f"{data}: holds {ledger['modality']} scans. Choose a new folder for {asked}.")
         return ledger["modality"]
-    found = Counter(series.modality for series in drawn)
-    if len(found) > 1 and not asked:
-        kinds = some(f"{count} {kind}" for kind, count in found.most_common())
+    counts = Counter(series.modality for series in drawn)
+    if len(counts) > 1 and not asked:
+        kinds = some(f"{count} {kind}" for kind, count in counts.most_common())
         raise VoxmixError(f"the export has contours on {kinds} series, and a data set has one kind. Pass --modality.")
-    return asked or next(iter(found), "")
+    return asked or next(iter(counts), "")
 
 
 def _survey(
@@ -156,14 +156,10 @@ def _with_earlier_names(patients: Mapping[str, str], entries: Mapping[str, Any])
 
 
 def _pair(export: Export) -> tuple[dict[Series, list[LabelFile]], list[str]]:
-    drawn, problems = defaultdict(list), []
-    for file in export.labels:
-        try:
-            drawn[export.series_of(file)].append(file)
-        except VoxmixError as error:
-            problems.append(str(error))
+    """The label files by series, and the problems that no series will report itself."""
+    drawn, problems = export.by_series(export.labels)
     claimed = {fault for series in drawn for fault in series.faults[:1]}
-    return dict(drawn), [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
+    return drawn, [*(fault for fault in export.faults.values() if fault not in claimed), *problems]
 
 
 def _import_case(
@@ -217,7 +213,7 @@ def _import_case(
     write_volume(scan_path, scan)
     write_volume(label_path, label)
     entry = {"origin": origin, "sources": sources, "label": file_digest(label_path), "not_contoured": undrawn}
-    if earlier and not edited:  # what the table was last given, which shows whether the user has changed it
+    if earlier and not edited:  # what voxmix last wrote in cases.csv, to tell later if the user has changed it
         entry["was_listed"] = earlier["not_contoured"] if earlier.get("listed") else earlier.get("was_listed", [])
     return entry
 

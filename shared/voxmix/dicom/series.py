@@ -13,6 +13,11 @@ from .files import case_name, named
 from .images import PixelReader, Slice, find_phases, is_phase
 from .reading import check_size
 
+#: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+#: Up to this many images of another orientation are taken for scouts.
+MAX_SCOUTS = 3
+
 
 @dataclass(frozen=True, eq=False)
 class UnevenGrid(Volume):
@@ -81,7 +86,8 @@ def unexplained_step(steps: np.ndarray, numbers: Sequence[int | None]) -> int | 
     means = [float(run.mean()) for run in runs]
     jumps = np.diff([number or 0 for number in numbers])
     jumps = np.abs(jumps) if (jumps > 0).all() or (jumps < 0).all() else np.zeros(len(steps))
-    if (gaps := np.flatnonzero((jumps > jumps.min()) & (steps * jumps.min() >= 0.9 * jumps * min(means)))).size:
+    gaps = np.flatnonzero((jumps > jumps.min()) & (steps * jumps.min() >= 0.9 * jumps * min(means)))
+    if gaps.size:
         return int(gaps[0])
 
     def lasts(index: int) -> bool:
@@ -97,12 +103,6 @@ def unexplained_step(steps: np.ndarray, numbers: Sequence[int | None]) -> int | 
 
     odd = [index for index in range(len(runs)) if not (lasts(index) or joins(index))]
     return sum(map(len, runs[: max(odd, key=means.__getitem__)])) if odd else None
-
-
-#: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-#: Up to this many images of another orientation are taken for scouts.
-MAX_SCOUTS = 3
 
 
 @dataclass(eq=False, repr=False)
@@ -141,13 +141,13 @@ class Series:
             images = self._distinct if self.images else []
         except VoxmixError:  # ``slices`` reports it
             return {}
-        found = find_phases(_heights(images), [image.marks for image in images]) if images else {}
-        return {name: [images[index] for index in indices] for name, indices in found.items()}
+        by_phase = find_phases(_heights(images), [image.marks for image in images]) if images else {}
+        return {name: [images[index] for index in indices] for name, indices in by_phase.items()}
 
     @property
     def chosen(self) -> str | None:
         """The name of the phase that is taken."""
-        return None if self.phase is None else next((one for one in self.phases if is_phase(one, self.phase)), None)
+        return None if self.phase is None else next((name for name in self.phases if is_phase(name, self.phase)), None)
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -281,7 +281,8 @@ def _usual(steps: np.ndarray) -> float:
 
 
 def _is_even(heights: np.ndarray) -> bool:
-    usual = _usual(steps := np.diff(heights))
+    steps = np.diff(heights)
+    usual = _usual(steps)
     offsets = heights - np.linspace(heights[0], heights[-1], len(heights))
     return bool(steps.max() <= 1.5 * usual and np.abs(offsets).max() <= min(max(0.2, 0.1 * usual), 0.3 * usual))
 

@@ -34,7 +34,7 @@ class Structure:
 
     Attributes:
         frame: the UID of its frame of reference, or blank.
-        place: gives its region on a grid, or ``None`` if it has no voxel, and what else there is to say.
+        place: gives its region on a grid, or ``None`` if it has no voxel, and warnings.
         images: gives the images that it says it is drawn on.
         contours: in an RTSTRUCT, gives its closed contours in LPS millimetres, and whether every overlap cancels.
     """
@@ -60,9 +60,9 @@ def on_planes(region: Region, grid: Volume) -> Region:
     """A region of the real slices on the grid's planes, each of which takes the nearest slice."""
     if not isinstance(grid, UnevenGrid):
         return region
-    nearest, own = slice_of_each_plane(grid), region.box[2]
-    planes = slice(*np.searchsorted(nearest, [own.start, own.stop]).tolist())
-    return Region((*region.box[:2], planes), region.mask[:, :, nearest[planes] - own.start])
+    nearest, drawn = slice_of_each_plane(grid), region.box[2]
+    planes = slice(*np.searchsorted(nearest, [drawn.start, drawn.stop]).tolist())
+    return Region((*region.box[:2], planes), region.mask[:, :, nearest[planes] - drawn.start])
 
 
 def fit_slices(heights: np.ndarray) -> bool:

@@ -13,10 +13,22 @@ from ..image.volume import Box, Volume, bounding_box, union
 from .measures import Pair, shared_dice, shared_hd95
 from .table import METRICS, OrganScore, Status
 
+#: The scores of :func:`score_shared_slices`: each one's name, and the metric whose unit and margin it shares.
+SHARED_SLICES = {
+    "shared_dice": ("Dice on shared slices", "dice"),
+    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
+    "length_error_mm": ("length error", "hd95_mm"),
+}
+
 
 def check_tolerance(tolerance_mm: float) -> None:
     if not 0 <= tolerance_mm < math.inf:
         raise VoxmixError(f"tolerance_mm is {tolerance_mm}. Give a finite distance of 0 mm or more, such as 2.")
+
+
+def diagonal(grid: Volume) -> float:
+    """The length of a grid's diagonal in mm, which stands for the distance to an organ that is not there."""
+    return float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
 
 
 def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
@@ -24,7 +36,9 @@ def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
     if (outer := bounding_box(mask)) is None:
         return {}
     return {
-        value: tuple(slice(at.start + side.start, at.start + side.stop) for at, side in zip(outer, box, strict=True))
+        value: tuple(
+            slice(whole.start + side.start, whole.start + side.stop) for whole, side in zip(outer, box, strict=True)
+        )
         for value, box in enumerate(ndimage.find_objects(mask[outer].astype(np.uint16, order="C")), start=1)
         if box
     }
@@ -60,12 +74,12 @@ def score_case(
         check_tolerance(tolerance)
     if prediction.array.ndim != 3 or prediction.array.shape != reference.array.shape:
         raise ValueError(f"expected two 3D maps of one shape, got {prediction.array.shape} and {reference.array.shape}")
-    diagonal_mm = diagonal_mm or float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
-    found = organ_boxes(prediction.array), organ_boxes(reference.array)
+    diagonal_mm = diagonal_mm or diagonal(reference)
+    sides = organ_boxes(prediction.array), organ_boxes(reference.array)
     scores = []
     for value, organ in labels.items():
         label = int(value)
-        boxes = [side[label] for side in found if label in side]
+        boxes = [side[label] for side in sides if label in side]
         if label in not_contoured:
             scores.append(OrganScore(case=case, label=label, organ=organ, status="not_contoured"))
         elif not boxes:
@@ -73,7 +87,7 @@ def score_case(
         else:
             box = union(boxes)
             predicted, drawn = (np.ascontiguousarray(side.array[box] == label) for side in (prediction, reference))
-            status: Status = "ok" if len(boxes) == 2 else "missed" if label in found[1] else "invented"
+            status: Status = "ok" if len(boxes) == 2 else "missed" if label in sides[1] else "invented"
             tolerance = float(tolerances.get(label, tolerance_mm))
             measures = _measure(Pair(predicted, drawn, reference, tolerance, diagonal_mm), status == "ok")
             scores.append(
@@ -84,7 +98,9 @@ def score_case(
 
 def _measure(pair: Pair, both: bool) -> dict[str, float | None]:
     worst = {} if both else {"overlap": 0.0, "distance": pair.diagonal_mm}
-    return {key: worst[one.kind] if one.kind in worst else one.compute(pair) for key, one in METRICS.items()}
+    return {
+        key: worst[metric.kind] if metric.kind in worst else metric.compute(pair) for key, metric in METRICS.items()
+    }
 
 
 def score_regions(
@@ -121,14 +137,6 @@ def score_regions(
     return scores
 
 
-#: Each score's name, and the metric whose unit and margin it shares.
-SHARED_SLICES = {
-    "shared_dice": ("Dice on shared slices", "dice"),
-    "shared_hd95_mm": ("HD95 on shared slices", "hd95_mm"),
-    "length_error_mm": ("length error", "hd95_mm"),
-}
-
-
 def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> dict[str, float | None]:
     """Score ``label`` on the axial slices in which both label maps have it. The maps are 3D and share a grid.
 
@@ -143,7 +151,6 @@ def score_shared_slices(prediction: Volume, reference: Volume, label: int) -> di
     predicted, drawn = prediction.array == label, reference.array == label
     if (box := bounding_box(predicted | drawn)) is None:
         return dict.fromkeys(SHARED_SLICES)
-    diagonal = float(np.linalg.norm(np.multiply(reference.shape, reference.spacing)))
-    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal)
+    pair = Pair(predicted[box], drawn[box], reference, 0, diagonal(reference))
     length = int(np.logical_xor(*pair.slices).sum()) * reference.spacing[0]
     return {"shared_dice": shared_dice(pair), "shared_hd95_mm": shared_hd95(pair), "length_error_mm": length}

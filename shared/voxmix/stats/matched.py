@@ -13,6 +13,13 @@ from .paired import EFFICIENCY, POWER, ROUNDING, Difference, Error, signed_rank
 
 _STUDIES = 200_000
 _LEVELS = np.geomspace(1e-3, 0.9, 12)
+_NO_NOISE = Error(0.0, math.inf)
+_MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
+_MOST_SEEDS = 100
+#: Fewer patients say nothing of how a difference varies between patients, so they show no equivalence.
+_FEWEST_PATIENTS = 3
+#: A t test over fewer folds than this has next to no power.
+ENOUGH_FOLDS = 5
 
 
 def over_looks(p_values: Sequence[float], planned: Sequence[int]) -> float:
@@ -54,15 +61,6 @@ def _chances(planned: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return np.r_[0, _LEVELS, 1], np.r_[0, np.minimum(chances, 1), 1]
 
 
-_NO_NOISE = Error(0.0, math.inf)
-_MORE_PATIENTS = (1, 1.25, 1.5, 2, 3, 5, 10)
-_MOST_SEEDS = 100
-#: Fewer patients say nothing of how a difference varies between patients, so they show no equivalence.
-_FEWEST_PATIENTS = 3
-#: A t test over fewer folds than this has next to no power.
-ENOUGH_FOLDS = 5
-
-
 @dataclass(frozen=True)
 class Look:
     """A mean difference and its errors.
@@ -80,13 +78,15 @@ class Look:
 
     @classmethod
     def over_folds(cls, differences: np.ndarray, folds: Sequence[str]) -> "Look":
-        """``folds`` names each row's. A fold's training patients may favour one arm with every seed.
+        """``folds`` names each row's fold. A fold's training patients may favour one arm with every seed.
 
-        So each fold counts once, by its mean. Too few for that do so only if they differ more than seeds explain.
+        So each fold counts once, by its mean. With fewer than ``ENOUGH_FOLDS``, each run counts instead, unless the
+        folds differ more than seeds explain.
         """
         look, scored = cls.of(differences), np.isfinite(differences).any(axis=1)
         groups = [differences[scored & np.equal(folds, name)] for name in dict.fromkeys(folds)]
-        if not 1 < len(groups := [rows for rows in groups if len(rows)]) < scored.sum():
+        groups = [rows for rows in groups if len(rows)]
+        if not 1 < len(groups) < scored.sum():
             return look
         with np.errstate(invalid="ignore"):
             coarse = cls.of(np.array([np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0) for rows in groups]))
@@ -114,9 +114,9 @@ class Look:
             return cls(difference, runs, _NO_NOISE)
         # The analysis of variance of pairs × patients.
         centred = (values - means[:, None]) * present
-        own, freedom = centred.sum(0) / repeats, count - folds
-        chance = (((centred - own) * present) ** 2).sum() / (repeats - 1).sum() * (1 / repeats).sum() / freedom
-        observed = (own**2).sum() / freedom
+        by_patient, freedom = centred.sum(0) / repeats, count - folds
+        chance = (((centred - by_patient) * present) ** 2).sum() / (repeats - 1).sum() * (1 / repeats).sum() / freedom
+        observed = (by_patient**2).sum() / freedom
         if (lasting := observed - chance) <= 0:
             return cls(difference, runs, _NO_NOISE)
         unseen = (pairs - folds) / (pairs - 1)
@@ -152,13 +152,13 @@ class MatchedDifference(Difference):
     @property
     def p_joint(self) -> float:
         lean = math.copysign(1, self.difference)
-        return self._over_looks([one.tail(lean * one.difference) for one in self.looks])
+        return self._over_looks([look.tail(lean * look.difference) for look in self.looks])
 
     def p_equivalent(self, margin: float) -> float:
         """All pairs must bear it out too, since an arm may gain seeds for another comparison after this was decided."""
         if self.n < _FEWEST_PATIENTS:
             return math.nan
-        *tails, now = (one.tail(margin - abs(one.difference)) for one in (*self.looks, self.now))
+        *tails, now = (look.tail(margin - abs(look.difference)) for look in (*self.looks, self.now))
         early = self._over_looks(tails) / 2 if min(tails, default=1) < 0.5 else min(tails, default=1)
         return float(np.maximum(early, now))
 
@@ -189,8 +189,8 @@ class MatchedDifference(Difference):
                 Error(lasting.variance / times, lasting.freedom * times),
             )
             ranks = Error((lasting.variance + chance / more) / times, n - 1)
-            found = 2.0 ** (1 - n) <= alpha and abs(self.difference) >= _detectable(look, ranks, alpha, alpha)
-            if found or margin - abs(self.difference) >= look.reach(1 - alpha) + look.reach(POWER):
+            shown = 2.0 ** (1 - n) <= alpha and abs(self.difference) >= _detectable(look, ranks, alpha, alpha)
+            if shown or margin - abs(self.difference) >= look.reach(1 - alpha) + look.reach(POWER):
                 return count - seeds, n - self.n
         return None
 

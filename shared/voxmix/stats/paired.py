@@ -1,6 +1,5 @@
 """Two arms on the same patients, and the verdicts that a family of such comparisons allows."""
 
-import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ RESAMPLES = 2000
 _ENUMERATED = 13  # up to this many patients scipy's default is exact even with ties
 ROUNDING = 1e-10  # means of equal scores over different numbers of seeds differ in their last bits
 EFFICIENCY = 3 / math.pi  # of the signed-rank test against the t test, on normal data
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Difference:
 
     @property
     def replicated(self) -> bool:
-        """Whether the noise of training can be told."""
+        """Whether each arm has several seeds, so that the noise of training can be estimated."""
         return min(self.seeds) > 1
 
     @property
@@ -96,7 +96,7 @@ class Difference:
 
 
 def present_mean(scores: np.ndarray, axis: int) -> np.ndarray:
-    """The mean along ``axis`` without the blanks, and without those means that have nothing else."""
+    """The means along ``axis``, ignoring NaN. A row or column that is all NaN is left out."""
     counts = np.isfinite(scores).sum(axis)
     return np.nansum(scores, axis)[counts > 0] / counts[counts > 0]
 
@@ -169,9 +169,6 @@ def _weights(count: int, stream: int) -> np.ndarray:
     return draws / math.sqrt(count * (count - 1))
 
 
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Judgement:
     """A verdict with its Holm-corrected p-values. ``detectable`` holds at Holm's strictest level."""
@@ -191,16 +188,16 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
 
     A difference that is both significant and within the margin is better or worse, and its reason says so.
     """
-    within = [found.p_equivalent(margin) if math.isfinite(margin) else math.nan for found in family]
-    tests = [[getattr(found, name) for found in family] for name in ("p", "p_seeds", "p_joint")]
+    within = [test.p_equivalent(margin) if math.isfinite(margin) else math.nan for test in family]
+    tests = [[getattr(test, name) for test in family] for name in ("p", "p_seeds", "p_joint")]
     judgements = []
-    for found, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
-        detectable = found.detectable(alpha / len(family))
+    for test, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
+        detectable = test.detectable(alpha / len(family))
         verdict: Verdict = "inconclusive"
-        if not found.replicated:
+        if not test.replicated:
             reason = "one seed"
-        elif patients < alpha and joint < alpha and found.sign:
-            verdict = "better" if (found.sign < 0) == lower_is_better else "worse"
+        elif patients < alpha and joint < alpha and test.sign:
+            verdict = "better" if (test.sign < 0) == lower_is_better else "worse"
             reason = "within the margin" if close < alpha else ""
         elif close < alpha:
             verdict, reason = "equivalent", ""
@@ -225,13 +222,9 @@ def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is
 
 def holm(values: Sequence[float]) -> list[float]:
     """Holm's correction. A test that could not be made stays NaN, and still counts in the family's size."""
-    from statsmodels.stats.multitest import multipletests  # takes a second, which a refusal should not wait for
-
-    if len(values) < 2:
-        return list(values)
-    gc.freeze()  # statsmodels collects garbage on every call, which would take most of a report's time
-    try:
-        corrected = multipletests(np.nan_to_num(values, nan=1), method="holm")[1]
-    finally:
-        gc.unfreeze()
+    p = np.nan_to_num(values, nan=1)
+    order = np.argsort(p)
+    remaining = np.arange(len(p), 0, -1)
+    corrected = np.empty(len(p))
+    corrected[order] = np.maximum.accumulate(p[order] * remaining).clip(max=1)
     return np.where(np.isnan(values), np.nan, corrected).tolist()
