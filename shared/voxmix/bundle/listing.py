@@ -33,7 +33,8 @@ class _Network:
     """
 
     def __init__(self, folder: Path, patch_size: Sequence[int] | None = None, ablate: bool = False) -> None:
-        tree = read_config(folder, "inference") | {"bundle_root": folder}
+        tree = read_config(folder, "inference")
+        tree["bundle_root"] = folder
         self._config = Config(tree, folder)
         self.is_ablatable = "ablate" in tree["network_def"]
         if ablate and self.is_ablatable:

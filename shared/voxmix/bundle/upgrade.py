@@ -12,7 +12,7 @@ from .pack import requirements
 from .record import listed_folds
 from .writing import copy_package
 
-#: ``train.json`` comes last, because the others are migrated with its help: an upgrade that is cut off can be run again.
+#: ``train.json`` comes last, since migrating the others needs it. An upgrade that is cut off can then be run again.
 _STEMS = ("evaluate", "multi_gpu_train", "inference", "train")
 
 

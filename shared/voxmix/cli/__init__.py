@@ -30,6 +30,7 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[[a
     "dvh": (scoring.dvh_arguments, scoring.run_dvh),
     "convert": (data.convert_arguments, data.run_convert),
     "pack": (bundles.pack_arguments, bundles.run_pack),
+    "upgrade": (bundles.upgrade_arguments, bundles.run_upgrade),
     "study": (training.study_arguments, training.run_study),
     "doctor": (training.doctor_arguments, training.run_doctor),
     "demo": (training.demo_arguments, training.run_demo),

@@ -110,3 +110,26 @@ def run_pack(arguments: argparse.Namespace) -> None:
 
     checksum = pack(find_bundle(arguments.bundle), arguments.archive, overwrite=bool(arguments.overwrite))
     print(f"{checksum}  {arguments.archive}")
+
+
+def upgrade_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="the bundle's folder")
+
+
+def run_upgrade(arguments: argparse.Namespace) -> None:
+    """Bring an older bundle's configs to today's format, so that MONAI can run it directly.
+
+    Your edits are kept, and the old configs stay in configs/before_upgrade. The weights are not touched.
+    voxmix's own commands take an older bundle as it is.
+
+    example:
+      voxmix upgrade runs/pelvis
+    """
+    from ..bundle.catalog import OLD_CONFIGS
+    from ..bundle.upgrade import upgrade
+
+    folders = upgrade(arguments.bundle)
+    for folder in folders:
+        print(f"Upgraded {folder}. Its old configs are in {folder / OLD_CONFIGS}")
+    if not folders:
+        print(f"{arguments.bundle} is up to date.")

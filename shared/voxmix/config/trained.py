@@ -80,7 +80,7 @@ def trained_inference(source: Tree, train: Tree, network: Tree, has_locator: boo
     tree = copied(source) | {name: train[name] for name in INHERITED if name in train}
     tree |= {"package": package(), "trained": True, "folds": {}, "plan": train["stored_plan"]}
     network = {"_target_": network["_target_"], "_requires_": "@package"} | network
-    for node in (network, network.get("encoder")):
+    for node in (network, network.get("encoder", {})):
         if part(node, "patch_size") == tree["plan"]["patch_size"]:
             node["patch_size"] = "@plan#patch_size"
     if isinstance(train.get("ablate"), list):

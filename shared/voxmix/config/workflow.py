@@ -65,7 +65,7 @@ class Config:
 
     @cached_property
     def parts(self) -> Tree:
-        """The ids that the engines are built from, apart from the settings and those that say where a run takes place."""
+        """The ids that the engines are built from, apart from the settings and the place of the run."""
         local = ("package", "workflow", "recipe", "bundle_root", "device", "parallel_network")
         return needed(self.tree, ("train#trainer", "validate#evaluator", "evaluator"), {*self.setting_names, *local})
 

@@ -136,8 +136,7 @@ class _Planner:
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
-        # An absolute position encoding, and an instance norm's statistics, depend on the window's size.
-        if is_compact or (self.family == "mixer" and tree["position"] in ("none", "relative")):
+        if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
 
     def _plan_mixer_for_slices(self, width: int) -> None:

@@ -107,6 +107,6 @@ class Sources:
                 self.patients.refuse_leaks(pretraining.entry, f"the pretraining {pretraining.name}", repeats, test)
         if not linked:
             self.note(
-                f"The scans of the pretraining {pretraining.name} hold no copy of a test scan. Nothing says whose they are, "
-                "so other scans of the test patients may be among them."
+                f"The scans of the pretraining {pretraining.name} hold no copy of a test scan. Nothing says whose "
+                "they are, so other scans of the test patients may be among them."
             )

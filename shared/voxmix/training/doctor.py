@@ -87,8 +87,8 @@ def _compare(device: torch.device) -> Iterator[Finding]:
             errors[dtype][name] = torch.stack(shares).nan_to_num(math.inf).max().item()
     for dtype, by_network in errors.items():
         name = max(by_network, key=by_network.__getitem__)
-        text = f"In {str(dtype).removeprefix('torch.')}, logits and gradients differ from the CPU's by {by_network[name]:.2%}"
-        text += f" at most ({name}); {_TOLERANCE[dtype]:.0%} is allowed."
+        text = f"In {str(dtype).removeprefix('torch.')}, logits and gradients differ from the CPU's by "
+        text += f"{by_network[name]:.2%} at most ({name}); {_TOLERANCE[dtype]:.0%} is allowed."
         remedy = "Do not train with this type. Update the driver and torch."
         yield ("ok", text) if by_network[name] <= _TOLERANCE[dtype] else ("FAILED", f"{text} {remedy}")
 

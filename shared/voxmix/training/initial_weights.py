@@ -166,9 +166,9 @@ def _require_planned_network(source: Path, old: Record, planned: Mapping[str, An
         wanted = {name: planned[name] for name in (*other, "strides") if name in planned}
         flags = " ".join(f"--{name} '{value}'".replace(", ", ",") for name, value in wanted.items())
         raise VoxmixError(
-            f"{source}: is not the encoder of the network that auto builds for these data. It differs in {some(other)}, "
-            f"so a gain would not be the pretraining's. Pretrain with --preset auto {flags}, or fine-tune with "
-            f"--preset {old.preset if old.preset != 'auto' else 'cpu'}, which takes the encoder's own network."
+            f"{source}: is not the encoder of the network that auto builds for these data. It differs in "
+            f"{some(other)}, so a gain would not be the pretraining's. Pretrain with --preset auto {flags}, or "
+            f"fine-tune with --preset {old.preset if old.preset != 'auto' else 'cpu'} to get the encoder's own network."
         )
 
 

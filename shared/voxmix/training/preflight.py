@@ -82,7 +82,7 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
     request, settings, tree = recipe.request, recipe.settings, recipe.config.tree
     mixer = tree.get("mixer") or (ENCODERS[settings.encoder].mixer if settings.encoder else None)
     is_shipped_network = "network_def" not in recipe.config.changed
-    reasons = {}
+    reasons: dict[str, str] = {}
     if mixer in ("conv", "max_pool", "avg_pool") and is_shipped_network and not settings.parameter_ratio:
         reasons |= dict.fromkeys(("heads", "window"), f"the mixer {mixer} has no attention")
     if recipe.architecture.get("layout", "thesis") != "thesis":

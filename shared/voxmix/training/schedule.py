@@ -30,7 +30,7 @@ def handlers_of(engine: Engine, kind: Any) -> list[Any]:
 def attached(engine: Engine, name: str) -> Any:
     """One of our handlers. Each leaves itself on the engine's state, where the others find it.
 
-    They cannot be ids that the list refers to, because MONAI's checks want each of ``train#handlers`` to be a component.
+    They cannot be ids of their own, because MONAI's checks want each entry of ``train#handlers`` to be a component.
     """
     if not hasattr(engine.state, name):
         raise VoxmixError(

@@ -58,7 +58,7 @@ def choices_to_try(recipe: Recipe) -> dict[str, list[Any]]:
     """The values of ``mirror`` and of ``largest_component``. The preset's own comes first, and so wins a tie."""
     settings, plan = recipe.settings, recipe.plan
     can_mirror = any(plan.patch_size[dim] > 1 for dim in plan.mirror_dims)
-    others = {
+    others: dict[str, list[Any]] = {
         "mirror": [not settings.mirror] if can_mirror else [],
         "largest_component": ["doubtful", False, True] if are_whole(recipe.surveys) else ["doubtful", False],
     }
@@ -76,7 +76,9 @@ def try_choices(
     """
     pairs = [(mirror, clean_up) for mirror in choices["mirror"] for clean_up in choices["largest_component"]]
     predictors = {pair: predictor_with(mirror=pair[0], largest_component=pair[1]) for pair in pairs if items}
-    scores, samples, tried = defaultdict(list), defaultdict(list), 0
+    scores: dict[Choice, list[Any]] = defaultdict(list)
+    samples: dict[Choice, list[Sample]] = defaultdict(list)
+    tried = 0
     for item in items if ranks.rank() == 0 else ():
         if tried and time.monotonic() > deadline:
             break

@@ -59,12 +59,13 @@ def _train() -> Tree:
         ours("CutOutd", share="@cutout", sides=[0.05, 0.25]),
     ]
     encoder = {"architecture": "$@recipe.architecture", "in_channels": "$@plan.in_channels"}
+    encoder |= refs(*MIXING, "patch_size", "checkpointing")
     optimizer = {key: value for key, value in template.optimizer("AdamW").items() if key != "muon"}
     return template.with_checksums({
         "_desc_": f"{PRETRAINER}: {PRETRAINER_ABOUT}. What is null is as in the encoder's own bundle.",
         "variant": PRETRAINER,
         **dict.fromkeys([*MIXING, *ARCHITECTURE]),
-        "network_def": _network("recipe", "@encoder", "@skips", **encoder, **refs(*MIXING, "patch_size", "checkpointing")),
+        "network_def": _network("recipe", "@encoder", "@skips", **encoder),
         **_PAPER,
         "preset": "thesis",
         "presets": {"_desc_": template.ABOUT_PRESETS, "thesis": {}, "cpu": _CPU, "auto": _CPU},

@@ -12,8 +12,8 @@ from .networks import Baseline, Network, untrained_plan
 from .variants import Variant, short_run
 
 #: Settings that the planner decides even where its short run has the thesis's value.
-_PLANNED = ("max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice")
-_PLANNED += ("warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "window_scale")
+_PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice"}
+_PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 _REGIONS = "$@plan.region_classes"
@@ -103,7 +103,7 @@ def _auto_preset(variant: Variant) -> Tree:
     short = differences(short_run(variant.family, variant.presets["cpu"]), thesis)
     planned = {*short, *_PLANNED} - {*_NOT_PLANNED}
     planned |= {"normalise"} if "task" not in thesis else set()
-    planned |= {"window"} if variant.mixer else set()
+    planned |= {"mixer": {"window"}, "unet": {"window_scale"}}.get(variant.family, set())
     return {name: "auto" if name in planned else short[name] for name in thesis if name in {*planned, *short}}
 
 
