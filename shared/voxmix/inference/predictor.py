@@ -5,13 +5,15 @@ those. MONAI Deploy and MONAI Label call the same three parts in the same order.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from monai.networks import eval_mode
 from monai.transforms import Compose, SaveImaged
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..bundle.catalog import WEIGHTS, untrained
 from ..bundle.record import RECORD, read_record
@@ -54,10 +56,11 @@ class Predictor:
 
     @torch.no_grad()
     def infer(self, item: Item) -> Item:
-        """Add the probabilities of a prepared item as its ``pred``. The network must be in evaluation mode."""
+        """Add the probabilities of a prepared item as its ``pred``."""
         image = item["image"][None].to(self.device)
         in_amp = self.amp and torch.device(self.device).type == "cuda"
-        with torch.autocast("cuda", getattr(torch, self.amp_dtype), enabled=in_amp):
+        evaluating = eval_mode(self.network) if isinstance(self.network, nn.Module) else nullcontext()
+        with evaluating, torch.autocast("cuda", getattr(torch, self.amp_dtype), enabled=in_amp):
             if isinstance(self.inferer, SlidingWindows):
                 scores, findings = self.inferer.predict(image, self.network, self._keeps_top_k(item))
             else:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from monai.networks import eval_mode
 from monai.transforms import Compose
 
 from ..dataset.cases import Case
@@ -113,8 +112,7 @@ def _predict_each_way(
         steps = list(predictor.steps)
         clean_up = next((index for index, step in enumerate(steps) if isinstance(step, KeepLargestd)), 0)
         if choice[0] != mirrored:
-            with eval_mode(predictor.network):
-                mirrored, uncleaned = choice[0], Compose(steps[:clean_up])(predictor.infer(prepared))
+            mirrored, uncleaned = choice[0], Compose(steps[:clean_up])(predictor.infer(prepared))
         scored = Compose(steps[clean_up:])(uncleaned)
         results[choice] = scored.get("scores", []), scored.get("samples", [])
     return results
