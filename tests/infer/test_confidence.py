@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from helpers import ORIENTATIONS, make_plan, turned
-from voxmix.image.top_k import Leading
+from voxmix.image.top_k import TopK
 from voxmix.image.volume import Volume
 from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
 from voxmix.inference.preprocess import as_volume
@@ -79,7 +79,7 @@ def test_a_region_is_not_blamed_for_doubt_between_its_own_parts():
 def test_104_organs_need_no_array_of_all_classes_and_give_the_same_confidence():
     plan = make_plan(spacing=[5, 1.5, 1.5], label_values=range(1, 105), label_names=list(map(str, range(104))))
     scores = (6 * torch.randn(105, *SHAPE, generator=torch.Generator().manual_seed(0))).softmax(0)
-    leading = Leading.background(105, SHAPE)
+    leading = TopK.background(105, SHAPE)
     leading[:, :, :, :] = scores
     ours, theirs = ([organ.confidence for organ in judged(one, plan)] for one in (leading, scores))
     assert ours == pytest.approx(theirs, abs=1e-3) and min(ours) > 0.5

@@ -35,8 +35,8 @@ def test_the_leading_classes_are_those_of_the_full_sum(seed):
     image = torch.randn(1, 1, *random.integers(3, 17, 3))  # some sides are shorter than the window
     inferer = SlidingWindows([4, 6, 8], random.choice([0, 0.5, 0.6]), [0, 2], batch_voxels=random.integers(1, 2000))
     full, (kept,) = inferer(image, network)[0], inferer(image, network, leading=True)
-    np.testing.assert_allclose(kept.chances, full.sort(0, descending=True).values[:4], atol=1e-6)
-    np.testing.assert_allclose(kept.chances, np.take_along_axis(full.numpy(), kept.classes, 0), atol=1e-6)
+    np.testing.assert_allclose(kept.probabilities, full.sort(0, descending=True).values[:4], atol=1e-6)
+    np.testing.assert_allclose(kept.probabilities, np.take_along_axis(full.numpy(), kept.classes, 0), atol=1e-6)
     np.testing.assert_allclose(kept[:, :].sum(0), 1, atol=1e-5)
 
 
@@ -57,7 +57,7 @@ def test_of_many_classes_only_one_window_holds_them_all(mirror_dims, monkeypatch
     assert 0 < max(held) <= 8**3
     assert held[-1] == 0
     np.testing.assert_array_equal(kept.classes[0], full.argmax(0))
-    np.testing.assert_allclose(kept.chances[0], full.amax(0), atol=1e-5)
+    np.testing.assert_allclose(kept.probabilities[0], full.amax(0), atol=1e-5)
 
 
 def scene(organs, seed, shape):
@@ -67,7 +67,7 @@ def scene(organs, seed, shape):
     image, trace = prepare_image(Volume(np.ones((1, *shape), np.float32), np.diag([1.5, -1.5, 1.5, 1])), plan)
     logits = ndimage.gaussian_filter(random.normal(size=(organs + 1, *image.shape[1:])), (0, 4, 4, 4), mode="wrap")
     full = torch.from_numpy(3 * logits / logits.std()).float().softmax(0)
-    kept = leading.Leading.background(organs + 1, image.shape[1:])
+    kept = leading.TopK.background(organs + 1, image.shape[1:])
     kept[:, :] = full
     return plan, trace, full.numpy(), kept
 

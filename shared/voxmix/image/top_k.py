@@ -18,70 +18,70 @@ BLOCK = 48
 
 
 def too_large(plan: Plan, shape: Sequence[int]) -> bool:
-    """Whether :class:`Leading` should stand for the probabilities of a prepared scan of this spatial shape."""
+    """Whether :class:`TopK` should stand for the probabilities of a prepared scan of this spatial shape."""
     classes = not (plan.regions or plan.region_order)
     return classes and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
 
 
 @dataclass(frozen=True, eq=False)
-class Leading:
+class TopK:
     """Stands for an array of (classes, d, h, w) probabilities, of which ``[:, d, h, w]`` reads and writes a box.
 
     The classes that a voxel does not keep share what is left of 1 evenly.
 
     Attributes:
-        classes, chances: (``KEPT``, d, h, w), the likeliest first.
+        classes, probabilities: (``KEPT``, d, h, w), the likeliest first.
     """
 
     count: int
     classes: np.ndarray
-    chances: np.ndarray
+    probabilities: np.ndarray
 
     @classmethod
-    def background(cls, count: int, shape: Sequence[int]) -> "Leading":
-        chances = np.zeros((KEPT, *shape), np.float32)  # NumPy's zeros take no memory until they are written
-        chances[0] = 1
-        return cls(count, np.zeros(chances.shape, np.min_scalar_type(count - 1)), chances)
+    def background(cls, count: int, shape: Sequence[int]) -> "TopK":
+        probabilities = np.zeros((KEPT, *shape), np.float32)  # NumPy's zeros take no memory until they are written
+        probabilities[0] = 1
+        return cls(count, np.zeros(probabilities.shape, np.min_scalar_type(count - 1)), probabilities)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.count, *self.classes.shape[1:])
 
     def __getitem__(self, index: Box) -> np.ndarray:
-        classes, chances = self.classes[index], self.chances[index]
+        classes, probabilities = self.classes[index], self.probabilities[index]
         full = np.empty((self.count, *classes.shape[1:]), np.float32)
-        full[:] = ((1 - chances.sum(axis=0)) / (self.count - KEPT)).clip(0, chances[-1])
+        full[:] = ((1 - probabilities.sum(axis=0)) / (self.count - KEPT)).clip(0, probabilities[-1])
         for rank in reversed(range(KEPT)):  # unwritten voxels name the background at every rank
-            np.put_along_axis(full, classes[rank, None], chances[rank, None], axis=0)
+            np.put_along_axis(full, classes[rank, None], probabilities[rank, None], axis=0)
         return full
 
-    def __setitem__(self, index: Box, given: "np.ndarray | Tensor | Leading") -> None:
-        if isinstance(given, Leading):
-            self.chances[index], self.classes[index] = given.chances, given.classes
+    def __setitem__(self, index: Box, given: "np.ndarray | Tensor | TopK") -> None:
+        if isinstance(given, TopK):
+            self.probabilities[index], self.classes[index] = given.probabilities, given.classes
         else:
-            self.chances[index], self.classes[index] = (
+            self.probabilities[index], self.classes[index] = (
                 one.cpu().numpy() for one in torch.as_tensor(given).topk(KEPT, dim=0)
             )
 
 
-Scores = np.ndarray | Leading
+Scores = np.ndarray | TopK
 
 
-def on_host(scores: Tensor | Leading) -> Scores:
-    return scores if isinstance(scores, Leading) else np.asarray(scores.detach().cpu())
+def on_host(scores: Tensor | TopK) -> Scores:
+    return scores if isinstance(scores, TopK) else np.asarray(scores.detach().cpu())
 
 
-def winners(scores: Tensor | Leading) -> tuple[np.ndarray, np.ndarray]:
+def winners(scores: Tensor | TopK) -> tuple[np.ndarray, np.ndarray]:
     """Each voxel's likeliest class, and its probability."""
-    if isinstance(scores, Leading):
-        return scores.classes[0], scores.chances[0]
-    chances, classes = scores.detach().max(0)
-    return classes.cpu().numpy(), chances.cpu().numpy()
+    if isinstance(scores, TopK):
+        return scores.classes[0], scores.probabilities[0]
+    probabilities, classes = scores.detach().max(0)
+    return classes.cpu().numpy(), probabilities.cpu().numpy()
 
 
 def turned(scores: Scores, source: str, target: str) -> Scores:
-    if isinstance(scores, Leading):
-        return Leading(scores.count, *(reorient(one, source, target) for one in (scores.classes, scores.chances)))
+    if isinstance(scores, TopK):
+        return TopK(scores.count, *(reorient(one, source, target) for one in (scores.classes, scores.probabilities)))
     return reorient(scores, source, target)
 
 

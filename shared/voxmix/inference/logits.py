@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..image.resample import apply_matrices
-from ..image.top_k import Leading, Scores, blocks
+from ..image.top_k import Scores, TopK, blocks
 from ..image.volume import Box, Volume, reorient
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace, matrices_between, slice_axis, target_spacing
@@ -51,7 +51,7 @@ def logits_in(scores: Scores, box: Box, painted: Sequence[int] = ()) -> np.ndarr
     """The reverse of :func:`as_probabilities_`, for a box of one scan."""
     block = scores[:, *box]
     # What is left of 1 for the classes that a voxel does not keep is mostly rounding.
-    floor = np.maximum(scores.chances[-1][box] / scores.count, _TINY) if isinstance(scores, Leading) else _TINY
+    floor = np.maximum(scores.probabilities[-1][box] / scores.count, _TINY) if isinstance(scores, TopK) else _TINY
     logits, below = np.log(np.maximum(block, floor)), block[0]
     for index in painted:
         logits[index] -= np.log(np.maximum(below, _TINY))
@@ -99,7 +99,7 @@ def probabilities_from_logits(scores: Scores, trace: Trace, plan: Plan) -> np.nd
 
 def _organs(scores: Scores, box: Box) -> np.ndarray:
     """Where the background wins at every neighbour, it wins between them."""
-    if isinstance(scores, Leading):
+    if isinstance(scores, TopK):
         return scores.classes[0][box] > 0
     return scores[1:, *box].max(axis=0) > scores[0][box]
 
