@@ -15,7 +15,7 @@ from ..bundle.launch import open_config
 from ..bundle.settings import Settings
 from ..errors import VoxmixError
 from ..image.resample import apply_matrices, axis_matrices
-from ..image.top_k import Leading, Scores, blocks, on_host, turned
+from ..image.top_k import TopK, Scores, blocks, on_host, turned
 from ..review.agreement import Agreement
 from ..store.record import other_folds
 from ..transforms.plan import Plan
@@ -112,14 +112,14 @@ class AverageEnsembled(MapTransform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.members:
             return dict(data)
-        mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
-        votes = [mean.classes[0].copy() if isinstance(mean, Leading) else _likeliest(mean)]
+        mean = data["pred"] if isinstance(data["pred"], TopK) else np.array(on_host(data["pred"]))
+        votes = [mean.classes[0].copy() if isinstance(mean, TopK) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
             painted = self.plan.painted if count <= len(self.folds) else None
             own = _include(mean, count, member(data), data["trace"].spacing, painted)
             votes = [*votes, own][:_VOTERS]
         (agreement := Agreement("ensemble")).add(votes, mean.shape[0])
-        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean), "agreement": agreement}
+        return {**data, "pred": mean if isinstance(mean, TopK) else torch.from_numpy(mean), "agreement": agreement}
 
 
 def _likeliest(scores: np.ndarray) -> np.ndarray:

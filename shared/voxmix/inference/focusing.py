@@ -10,7 +10,7 @@ from monai.transforms import SaveImaged, Transform
 from ..bundle.catalog import find_trained
 from ..bundle.settings import Settings
 from ..errors import VoxmixError, some
-from ..image.top_k import Leading, winners
+from ..image.top_k import TopK, winners
 from ..transforms.plan import Plan
 from ..util.names import channel_key, plain
 from .ensemble import Member
@@ -58,7 +58,7 @@ class _Focusd(Transform):
         located = []
         if self.coarse:
             plan, scores = self.coarse.plan, self.coarse({**data, "keep_probabilities": False})
-            classes, chances = winners(scores if isinstance(scores, Leading) else torch.from_numpy(scores.copy()))
+            classes, chances = winners(scores if isinstance(scores, TopK) else torch.from_numpy(scores.copy()))
             # The scores of regions need not be probabilities.
             chances, values = np.ones(1, np.float16) if plan.regions else chances.astype(np.float16), named_values(plan)
             located = [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]

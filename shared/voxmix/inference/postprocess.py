@@ -15,7 +15,7 @@ from ..dataset.description import joined
 from ..errors import VoxmixError
 from ..image.pieces import find_pieces, sizeable
 from ..image.resample import apply_matrices, axis_matrices
-from ..image.top_k import BLOCK, Leading, Scores, blocks, on_host, too_large
+from ..image.top_k import BLOCK, TopK, Scores, blocks, on_host, too_large
 from ..image.volume import Volume, bounding_box, reorient, union
 from ..metrics.case import organ_boxes
 from ..nets.outputs import class_probabilities
@@ -41,8 +41,8 @@ def _restore(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple
     Only the box round the organs is resampled: where the background wins at every neighbour, it wins between them.
     """
     mask, sure = np.zeros(trace.shape, np.uint8 if max(label_values) < 256 else np.uint16), np.zeros(trace.shape, bool)
-    leading = isinstance(scores, Leading)
-    organs = scores.classes[0] > 0 if isinstance(scores, Leading) else scores[1:].max(axis=0) > scores[0]
+    leading = isinstance(scores, TopK)
+    organs = scores.classes[0] > 0 if isinstance(scores, TopK) else scores[1:].max(axis=0) > scores[0]
     if box := bounding_box(organs):
         matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
         rows = [np.flatnonzero(matrix[:, part].any(axis=1)) for matrix, part in zip(matrices, box, strict=True)]
@@ -100,7 +100,7 @@ class ToScanGridd(MapTransform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         scores = on_host(data["pred"])
-        if not np.isfinite((scores.chances if isinstance(scores, Leading) else scores).sum()):
+        if not np.isfinite((scores.probabilities if isinstance(scores, TopK) else scores).sum()):
             name = data.get("paths", ["the scan"])[0]
             raise VoxmixError(
                 f"{name}: the network's output is not finite. Check the scan's values, or pass --amp False."

@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..image.pieces import find_pieces, sizeable
-from ..image.top_k import Leading, winners
+from ..image.top_k import TopK, winners
 from ..image.volume import Box, union
 from ..nets.locator import Locator
 from ..transforms.plan import Plan
@@ -61,7 +61,7 @@ class Search:
             windows = copy.copy(windows)
             windows.flips, windows.overlap = [[]], min(windows.overlap, FAST_OVERLAP)
         results = [self._search(image, network, windows) for image in inputs]
-        if isinstance(results[0], Leading):
+        if isinstance(results[0], TopK):
             return results
         return results[0][None] if len(results) == 1 else torch.stack(results)
 
@@ -69,7 +69,7 @@ class Search:
         shape = image.shape[1:]
         self.regions, self.sure_cells, self.cut_off = [], None, []
 
-        def predict(region: Box) -> Tensor | Leading:
+        def predict(region: Box) -> Tensor | TopK:
             self.regions.append(region)
             return windows.cover(image[None, :, *region], network)[0]
 
@@ -216,14 +216,14 @@ def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Seque
     return tuple(parts)
 
 
-def _placed(parts: Sequence[Part], shape: Sequence[int]) -> Tensor | Leading:
+def _placed(parts: Sequence[Part], shape: Sequence[int]) -> Tensor | TopK:
     """The regions' probabilities in a scan of background. NumPy's zeros take no memory until they are written."""
     region, first = parts[0]
     if region == whole(shape):
         return first
     result: Any
-    if isinstance(first, Leading):
-        result = Leading.background(first.count, shape)
+    if isinstance(first, TopK):
+        result = TopK.background(first.count, shape)
     else:
         size = (len(first), *shape)
         result = torch.from_numpy(np.zeros(size, np.float32)) if first.is_cpu else first.new_zeros(size)

@@ -14,7 +14,7 @@ from monai.inferers import Inferer
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..image.top_k import Leading
+from ..image.top_k import TopK
 from ..image.volume import Box
 from ..nets.outputs import class_scores, finest
 from ..review.agreement import Agreement, MirrorVotes
@@ -47,7 +47,7 @@ class Tiles:
             self.spans.append({at: [(low, high) for low, high in pairs if at <= low < at + length] for at in own})
         self.depths = [Counter(itertools.chain(*spans.values())) for spans in self.spans]
         self.open: dict[tuple[Span, ...], tuple[Tensor, Tensor | None, int]] = {}  # sums, their classes, windows
-        self.result: Leading | None = None
+        self.result: TopK | None = None
 
     def add(
         self, window: Box, dims: Sequence[int], logits: Tensor, weights: Tensor, scores: Callable, raw: bool = False
@@ -57,7 +57,7 @@ class Tiles:
         With ``raw``, the ``scores`` are still logits. A class that did not wait then goes on from the least that did.
         """
         if self.result is None:
-            self.result = Leading.background(logits.shape[1], [part.stop - part.start for part in self.inner])
+            self.result = TopK.background(logits.shape[1], [part.stop - part.start for part in self.inner])
         for tile in itertools.product(*(spans[part.start] for spans, part in zip(self.spans, window, strict=True))):
             box = _from(tile, window)
             mirrored = [
@@ -153,7 +153,7 @@ class SlidingWindows(Inferer):
     def __call__(
         self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, leading: bool = False, **kwargs: Any
     ) -> Any:
-        """A tensor; or with ``leading``, which is for one scan, a list that holds its :class:`Leading`."""
+        """A tensor; or with ``leading``, which is for one scan, a list that holds its :class:`TopK`."""
 
         def bound(views: Tensor) -> Tensor:
             return network(views, *args, **kwargs)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from ..dataset.description import own_values
-from ..image.top_k import Leading, Scores
+from ..image.top_k import TopK, Scores
 from ..image.volume import Box, Volume, bounding_box, reorient, union
 from ..metrics.case import organ_boxes
 from ..nets.outputs import class_probabilities
@@ -46,7 +46,7 @@ class Doubt:
             part.start + (np.arange(side) + 0.5) * (part.stop - part.start) / side - 0.5
             for part, side in zip(trace.box, shape, strict=True)
         ]
-        organs = scores.classes[0] > 0 if isinstance(scores, Leading) else scores[1:].max(axis=0) > scores[0]
+        organs = scores.classes[0] > 0 if isinstance(scores, TopK) else scores[1:].max(axis=0) > scores[0]
         inner = bounding_box(organs) or (slice(0, 1),) * 3
         box = tuple(
             _between(at, at[part.start] - MARGIN_MM / step - 1, at[part.stop - 1] + MARGIN_MM / step + 1)
@@ -57,8 +57,8 @@ class Doubt:
         share = np.empty(size, np.uint8)
         planes = max(_SLAB // (size[1] * size[2] * min(scores.shape[0], 16)), 1)
         for slab in (slice(start, start + planes) for start in range(0, size[0], planes)):
-            if isinstance(scores, Leading):
-                classes, chances = (one[:2, *box][:, slab] for one in (scores.classes, scores.chances))
+            if isinstance(scores, TopK):
+                classes, chances = (one[:2, *box][:, slab] for one in (scores.classes, scores.probabilities))
             else:
                 classes, chances = _two_likeliest(class_probabilities(scores[:, *box][:, slab], regions))
             first[slab], second[slab] = classes
