@@ -1,4 +1,4 @@
-"""Small networks with fixed weights, and an input, that scripts/nnunet_parity.py also gives to nnU-Net's classes."""
+"""Small networks with fixed weights, and an input, that scripts/nnunet/parity.py also gives to nnU-Net's classes."""
 
 import numpy as np
 import torch

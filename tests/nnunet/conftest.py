@@ -8,7 +8,7 @@ from voxmix.nnunet.importing import import_nnunet
 
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory):
-    """Tiny models that nnU-Net trained on synthetic scans, with its masks. scripts/nnunet_agreement.py makes them."""
+    """Tiny models that nnU-Net trained on synthetic scans, with its masks. scripts/nnunet/agreement.py makes them."""
     with tarfile.open(Path(__file__).with_name("stored.tar.xz")) as archive:
         archive.extractall(folder := tmp_path_factory.mktemp("nnunet"), filter="data")
     return folder

@@ -1,4 +1,4 @@
-"""The planner and its networks, against figures that scripts/nnunet_parity.py took from nnU-Net itself."""
+"""The planner and its networks, against figures that scripts/nnunet/parity.py took from nnU-Net itself."""
 
 import json
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Have nnU-Net plan a data set and train a narrow network briefly. Run it with the Python of nnU-Net's environment.
 
-nnunet_agreement.py and benchmark_nnunet.py call it. The argument is a JSON object; see ``main``.
+agreement.py and speed.py call it. The argument is a JSON object; see ``main``.
 """
 
 import json

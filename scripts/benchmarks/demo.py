@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--max_steps", help="train for this many steps instead of two minutes")
     parser.add_argument("--cases", type=int, default=10, help="phantoms for each of two clinics")
     arguments = parser.parse_args()
-    folder, packages = arguments.folder, {"old": arguments.old / "shared", "new": Path(__file__).parents[1] / "shared"}
+    folder, packages = arguments.folder, {"old": arguments.old / "shared", "new": Path(__file__).parents[2] / "shared"}
 
     def voxmix(release: str, *words: object) -> None:
         environment = os.environ | {"PYTHONPATH": str(packages[release]), "VOXMIX_CACHE": str(folder / "cache")}

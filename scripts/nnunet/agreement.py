@@ -25,11 +25,11 @@ from voxmix.image.io import read_mask, read_volume, write_volume
 from voxmix.image.volume import Volume
 from voxmix.util.files import write_json
 
-STORED = Path(__file__).parents[1] / "tests" / "nnunet" / "stored.tar.xz"
+STORED = Path(__file__).parents[2] / "tests" / "nnunet" / "stored.tar.xz"
 _RESENC, _NO_MIRROR = {"planner": "nnUNetPlannerResEncM"}, {"trainer": "nnUNetTrainerNoMirroring"}
 _CROPS = {"data": "hippocampus", "widths": [8, 16, 32], "patch": [24, 32, 24], "steps": 80}
 _HEART = {"data": "cardiac_mri", "widths": [8, 16, 32, 32], "steps": 120}
-#: What is not ``data`` or ``regions`` goes to nnunet_train.py.
+#: What is not ``data`` or ``regions`` goes to train.py.
 REAL: dict[str, dict[str, Any]] = {
     "Dataset001_Plain": {**_CROPS, "folds": [0, 1]},
     "Dataset002_ResEnc": {**_CROPS, **_RESENC, "regions": {"hippocampus": [1, 2], "posterior": [2]}},
@@ -125,7 +125,7 @@ def run_nnunet(work: Path, venv: Path, name: str, recipe: dict[str, Any]) -> Non
     if not any(work.glob(f"results/{name}/*/fold_0/checkpoint_final.pth")):
         run(
             "python",
-            Path(__file__).with_name("nnunet_train.py").resolve(),
+            Path(__file__).with_name("train.py").resolve(),
             json.dumps(recipe | {"dataset": int(name[7:10])}),
         )
     model = next(work.glob(f"results/{name}/*__*__*"))

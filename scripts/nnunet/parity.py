@@ -21,7 +21,7 @@ import torch
 
 from voxmix.nnunet.checkpoint import their_name
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
 from nnunet_probe import PROBES, probe  # noqa: E402
 

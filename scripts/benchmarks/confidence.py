@@ -1,6 +1,6 @@
 """How well confidence ranks true Dice, on the patients that a bundle has not seen, some of them degraded.
 
-    python scripts/measure_confidence.py OUT --set NAME DATA BUNDLE [BUNDLE ...] [--set ...]
+    python scripts/benchmarks/confidence.py OUT --set NAME DATA BUNDLE [BUNDLE ...] [--set ...]
 
 Every scan is predicted as it is and as a degraded copy; small sets get several copies, to make at least 30. Several
 bundles are an ensemble. The bundle's own calibration is not used, since it may have seen these cases. Each patient is

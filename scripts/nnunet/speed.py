@@ -104,7 +104,7 @@ def prepare(row: str, work: Path, arguments: argparse.Namespace, environment: Ma
     names = {name: value for value, name in enumerate(["background", *_ORGANS[row]])}
     description = {"channel_names": {0: "CT" if row == "ct" else "MRI"}, "labels": names, "file_ending": ".nii.gz"}
     write_json(raw / "dataset.json", description | {"numTraining": len([*raw.glob("labelsTr/*")])})
-    driver = Path(__file__).with_name("nnunet_train.py")
+    driver = Path(__file__).with_name("train.py")
     measure([arguments.venv / "bin" / "python", driver, json.dumps(recipe)], environment)
     plan = read_json(next(work.glob("results/*/*/plans.json")))["configurations"]["3d_fullres"]
     if row == "ct":

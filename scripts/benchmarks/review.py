@@ -1,6 +1,6 @@
 """The CPU time that confidence, the pictures and the review page add to a prediction.
 
-    python scripts/benchmark_review.py BUNDLE SCANS [settings of voxmix predict]
+    python scripts/benchmarks/review.py BUNDLE SCANS [settings of voxmix predict]
 
 One run of the command is timed, with a clock on each part that is there only for the review. Two separate runs would
 differ by more than that. The imports are timed after the libraries that prediction needs anyway.
