@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from helpers import make_plan
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume, bounding_box
-from voxmix.inference.locating import load_locator, organs_box, save_locator
+from voxmix.inference.locating import load_locator, locate, located_boxes, save_locator
 from voxmix.inference.postprocess import ToScanGridd
 from voxmix.inference.saving import OneBehind, one_ahead
 from voxmix.inference.search import Search, located_by
@@ -94,10 +94,9 @@ def test_a_locator_that_fails_loses_no_organ(fault):
 def test_a_far_speck_stretches_the_box_only_for_an_organ_that_comes_in_pieces():
     label = np.zeros((60, 60, 60), np.uint8)
     label[6:18, 6:18, 6:18], label[18:24, 6:12, 6:12], label[58, 58, 58] = 1, 2, 1
-    assert (
-        organs_box(Told(label), torch.zeros(1, 60, 60, 60), replace(PLAN, single_piece=[1])) == np.s_[6:24, 6:18, 6:18]
-    )
-    assert organs_box(Told(label), torch.zeros(1, 60, 60, 60), PLAN) == np.s_[6:60, 6:60, 6:60]
+    cells = locate(Told(label), torch.zeros(1, 60, 60, 60), PLAN)
+    assert located_boxes(cells, label.shape, replace(PLAN, single_piece=[1]))[0] == np.s_[6:24, 6:18, 6:18]
+    assert located_boxes(cells, label.shape, PLAN)[0] == np.s_[6:60, 6:60, 6:60]
 
 
 def far_scene():

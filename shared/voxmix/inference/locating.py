@@ -44,15 +44,10 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, side) for side in shape)
 
 
-def grown(box: Box, reach: Sequence[int], shape: Sequence[int]) -> Box:
-    return tuple(
-        slice(max(part.start - by, 0), min(part.stop + by, side))
-        for part, by, side in zip(box, reach, shape, strict=True)
-    )
-
-
 def with_margin(box: Box, shape: Sequence[int], spacing: Sequence[float]) -> Box:
-    return grown(box, [max(math.ceil(MARGIN_MM / mm), MARGIN_VOXELS) for mm in spacing], shape)
+    margins = [max(math.ceil(MARGIN_MM / mm), MARGIN_VOXELS) for mm in spacing]
+    axes = zip(box, margins, shape, strict=True)
+    return tuple(slice(max(part.start - margin, 0), min(part.stop + margin, side)) for part, margin, side in axes)
 
 
 def body_box(image: Tensor, plan: Plan) -> Box:
@@ -72,11 +67,6 @@ def locate(locator: Locator, image: Tensor, plan: Plan) -> np.ndarray:
     """For a prepared (channels, d, h, w) image, the probability of each organ in each of the locator's cells."""
     logits = locator.to(image.device).eval()(locator.shrink(image, plan.spacing)[None])[0]
     return logits.float().sigmoid().cpu().numpy()
-
-
-def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
-    """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
-    return next(iter(located_boxes(locate(locator, image, plan), image.shape[1:], plan)), None)
 
 
 def located_boxes(cells: np.ndarray | Sequence[np.ndarray], shape: Sequence[int], plan: Plan) -> list[Box]:

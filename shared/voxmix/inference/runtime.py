@@ -109,8 +109,7 @@ class Runtime:
         self.used = name, precision = self.choose(network, voxels)
         if name == "torch":
             return plain if precision == "float32" else _in_bfloat16(plain)
-        from .openvino_graph import Unsupported
-        from .openvino_model import Compiled
+        from .openvino_model import Compiled, Unsupported
 
         tensors = network.state_dict().values()
         weights = [precision, *((one.data_ptr(), one.is_inference() or one._version) for one in tensors)]

@@ -1,6 +1,7 @@
-"""What the networks share: small layers on channels-last tokens, (batch, depth, height, width, channels).
+"""What the networks share: base classes, padding, and small layers on channels-last tokens.
 
-Layer norm and linear maps want the channels last, and the convolution kernels read that layout without a copy.
+Tokens are (batch, depth, height, width, channels). Layer norm and linear maps want the channels last, and the
+convolution kernels read that layout without a copy.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ..errors import VoxmixError
 from .kernels.convolution import convolve_for_training, convolved_slabs, is_same_size, output_shape
@@ -20,6 +22,41 @@ def as_switch(name: str, value: bool | str) -> bool:
     if str(value).lower() not in ("true", "false"):
         raise VoxmixError(f"{name} is '{value}'. Write True or False.")
     return str(value).lower() == "true"
+
+
+def check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise VoxmixError(f"a width of {width} cannot be split into {heads} heads. Change one of them.")
+
+
+class Network(nn.Module):
+    """A segmentation network that tells fine-tuning where its parts are."""
+
+    #: The prefixes of the names of the stem's, the encoder's and the heads' parameters.
+    roles: tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+
+    def weight_roles(self) -> dict[str, tuple[str, ...]]:
+        return dict(zip(("stem", "encoder", "heads"), self.roles, strict=True))
+
+
+class ConvUNet(Network):
+    """The base of the convolutional U-Nets. A subclass fills ``encoder`` and ``decoder`` with their stages."""
+
+    def __init__(self, multiple: list[int], widths: Sequence[int], checkpointing: bool) -> None:
+        super().__init__()
+        self.multiple, self.token_size, self.encoder_widths = multiple, [1, 1, 1], list(widths)
+        self.checkpointing = as_switch("checkpointing", checkpointing)
+        self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
+
+    def _skips(self, x: Tensor) -> list[Tensor]:
+        skips: list[Tensor] = []
+        for stage in self.encoder:
+            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(stage, x, use_reentrant=False)
+            else:
+                x = stage(x)
+            skips.append(x)
+        return skips
 
 
 @dataclass(frozen=True)

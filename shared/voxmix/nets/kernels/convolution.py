@@ -1,7 +1,7 @@
-"""Convolution of channels-last tokens by Winograd's F(4, 3), which gets four outputs from six multiplications.
+"""Fast convolutions of channels-last tokens on a CPU: slab by slab for prediction, and with gradients for training.
 
-Input and filter are each mapped to six points, multiplied point by point, and mapped back to a tile of four outputs.
-Both forms here compute the 3×3×3 convolution with stride 1 and zero padding, on channels-last tokens.
+The wide 3×3×3 ones with stride 1 use Winograd's F(4, 3), which gets four outputs from six multiplications. Input and
+filter are each mapped to six points, multiplied point by point, and mapped back to a tile of four outputs.
 """
 
 import math
@@ -25,7 +25,7 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander([0, 1, -1, 0.5, -2], terms, increasing=True), np.eye(terms)[-1]])
 
 
-_INPUT, _FILTER, _OUTPUT = np.linalg.inv(_evaluation(POINTS)).T, _evaluation(3), _evaluation(TILE).T
+INPUT_MAP, FILTER_MAP, OUTPUT_MAP = np.linalg.inv(_evaluation(POINTS)).T, _evaluation(3), _evaluation(TILE).T
 
 
 def is_same_size(weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> bool:
@@ -37,6 +37,15 @@ def pays_for_transform(x: Tensor) -> bool:
     return x.shape[1] >= TILE and math.prod(x.shape[:4]) >= 12 * x.shape[4]
 
 
+def slices_to_points(depth: int) -> np.ndarray:
+    """(points, tiles, depth): the weight of each slice in each point of each tile, with zeros for the padding."""
+    tiles = -(-depth // TILE)
+    weights = np.zeros((POINTS, tiles, tiles * TILE + 2))
+    for tile in range(tiles):
+        weights[:, tile, tile * TILE : tile * TILE + POINTS] = INPUT_MAP
+    return weights[:, :, 1 : depth + 1]
+
+
 def winograd_along_depth(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A padded 3×3×3 convolution of channels-last tokens, as six 2D convolutions for every four slices.
 
@@ -44,17 +53,14 @@ def winograd_along_depth(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """
     b, d, h, w, c = x.shape
     tiles = -(-d // TILE)
-    spread, transform = x.new_zeros(POINTS, tiles, tiles * TILE + 2), x.new_tensor(_INPUT)
-    for tile in range(tiles):
-        spread[:, tile, tile * TILE : tile * TILE + POINTS] = transform
-    planes = spread.flatten(0, 1)[:, 1 : d + 1] @ x.transpose(0, 1).reshape(d, -1)
-    filters = x.new_tensor(_FILTER) @ weight.permute(2, 0, 3, 4, 1).reshape(3, -1)
+    planes = x.new_tensor(slices_to_points(d)).flatten(0, 1) @ x.transpose(0, 1).reshape(d, -1)
+    filters = x.new_tensor(FILTER_MAP) @ weight.permute(2, 0, 3, 4, 1).reshape(3, -1)
     pairs = zip(planes.view(POINTS, -1, h, w, c), filters.view(POINTS, -1, 3, 3, c), strict=True)
     products = [  # every output takes point 1 once, so the bias goes there
         F.conv2d(plane.movedim(-1, 1), taps.movedim(-1, 1), bias if point == 1 else None, padding=1).movedim(1, -1)
         for point, (plane, taps) in enumerate(pairs)
     ]
-    result = x.new_tensor(_OUTPUT) @ torch.stack(products).view(POINTS, -1)
+    result = x.new_tensor(OUTPUT_MAP) @ torch.stack(products).view(POINTS, -1)
     result = result.view(TILE, tiles, b, h, w, -1).permute(2, 1, 0, 3, 4, 5).flatten(1, 2)
     return result if d == tiles * TILE else result[:, :d]
 
@@ -66,21 +72,21 @@ def winograd_slabs(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
     """
     _, d, h, w, c = x.shape
     out_channels = len(weight)
-    to_points, to_tiles = x.new_tensor(_INPUT), x.new_tensor(_OUTPUT)
+    to_points, to_tiles = x.new_tensor(INPUT_MAP), x.new_tensor(OUTPUT_MAP)
     filters = allocate(POINTS**3, c, out_channels)
     taps = weight.permute(2, 3, 4, 1, 0).reshape(27, -1)
-    torch.mm(x.new_tensor(np.kron(np.kron(_FILTER, _FILTER), _FILTER)), taps, out=filters.flatten(1))
+    torch.mm(x.new_tensor(np.kron(np.kron(FILTER_MAP, FILTER_MAP), FILTER_MAP)), taps, out=filters.flatten(1))
     deep, high, wide = (math.ceil(side / TILE) for side in (d, h, w))
     step = min(max(TILES_AT_ONCE // (high * wide), 1), deep)
-    one, other = (allocate(step * high * wide * POINTS**3 * max(c, out_channels)) for _ in range(2))
+    ping, pong = (allocate(step * high * wide * POINTS**3 * max(c, out_channels)) for _ in range(2))
     for sample in x:
         for first in range(0, deep, step):
             tiles = range(first, min(first + step, deep))
-            y = _spread(to_points, sample.reshape(1, d, -1), tiles, one)
-            y = _spread(to_points, y.view(-1, h, w * c), range(high), other)
-            y = _spread(to_points, y.view(-1, w, c), range(wide), one)
-            y = _product(y.view(-1, POINTS**3, c).transpose(0, 1), filters, other)
-            for axis, buffer in enumerate((one, other, one)):
+            y = _spread(to_points, sample.reshape(1, d, -1), tiles, ping)
+            y = _spread(to_points, y.view(-1, h, w * c), range(high), pong)
+            y = _spread(to_points, y.view(-1, w, c), range(wide), ping)
+            y = _product(y.view(-1, POINTS**3, c).transpose(0, 1), filters, pong)
+            for axis, buffer in enumerate((ping, pong, ping)):
                 y = _product(to_tiles, y.view(TILE**axis, POINTS, -1), buffer)
             y = y.view(TILE, TILE, TILE, wide, high, len(tiles), -1).permute(5, 0, 4, 1, 3, 2, 6)
             slab = torch.add(y, bias, out=x.new_empty(y.shape)).view(1, -1, high * TILE, wide * TILE, out_channels)

@@ -1,4 +1,4 @@
-"""Working on a few tokens at a time without gradients: when that applies, the slabs, and pooling on them.
+"""When the CPU kernels apply, and how they work on a few tokens at a time without gradients.
 
 TorchScript cannot compile the kernels. It skips a branch whose condition starts with ``not torch.jit.is_scripting()``,
 so every caller asks that first.
@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+VALUES_AT_ONCE = 1 << 19
+LEAST_TOKENS = 1024  # a matrix product with fewer rows spends its time reading the weights
 
 _DEVICES = ["cpu"]
 
@@ -50,10 +53,6 @@ def piecewise(module: Any, x: Tensor) -> bool:
         and not torch.is_grad_enabled()
         and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
     )
-
-
-VALUES_AT_ONCE = 1 << 19
-LEAST_TOKENS = 1024  # a matrix product with fewer rows spends its time reading the weights
 
 
 def allocate(*shape: int) -> Tensor:

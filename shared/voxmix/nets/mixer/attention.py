@@ -4,10 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...errors import VoxmixError
 from ..kernels.attention import biased_attention
 from ..kernels.pieces import by_windows, eager_cpu, piecewise
-from ..layers import Site
+from ..layers import Site, check_heads
 
 
 def relative_index(window: int, flat: bool = False) -> Tensor:
@@ -76,10 +75,7 @@ class WindowAttention(nn.Module):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        if site.channels % site.heads:
-            raise VoxmixError(
-                f"a width of {site.channels} cannot be split into {site.heads} heads. Change one of them."
-            )
+        check_heads(site.channels, site.heads)
         self.heads, self.window, self.shifted, self.flat = site.heads, site.window, site.shifted, site.flat
         self.qkv = nn.Linear(site.channels, 3 * site.channels)
         self.proj = nn.Linear(site.channels, site.channels)

@@ -13,6 +13,8 @@ from ..kernels.pieces import add_by_tokens, piecewise
 from ..layers import Conv, DropPath, Expand, Site, as_triple, norm_layer, three_wide
 from .mixers import MixerFactory
 
+POSITIONS = ("relative", "learned", "sinusoid", "none", "reference_sinusoid")
+
 
 def _named(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
@@ -85,16 +87,10 @@ class Block(nn.Module):
         width, hidden = site.channels, round(site.channels * mlp_ratio)
         self.norm = norm_layer(width, site.norm)
         self.mixer = mixer(site)
-        self.mlp = (
-            _named(
-                norm=norm_layer(width, site.norm),
-                fc1=nn.Linear(width, hidden),
-                act=nn.GELU(),
-                fc2=nn.Linear(hidden, width),
-            )
-            if getattr(self.mixer, "with_mlp", True)
-            else None
-        )
+        self.mlp: nn.Module | None = None
+        if getattr(self.mixer, "with_mlp", True):
+            norm = norm_layer(width, site.norm)
+            self.mlp = _named(norm=norm, fc1=nn.Linear(width, hidden), act=nn.GELU(), fc2=nn.Linear(hidden, width))
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -144,9 +140,6 @@ class DecoderStage(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.blocks(self.up(x) + skip)
-
-
-POSITIONS = ("relative", "learned", "sinusoid", "none", "reference_sinusoid")
 
 
 class LearnedPosition(nn.Module):

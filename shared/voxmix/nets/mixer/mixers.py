@@ -31,12 +31,15 @@ class Convolution(nn.Module):
         return F.gelu(self.norm(self.conv(x)))
 
 
-class MaxPooling(nn.Module):
-    """The maximum over 3×3×3 neighbours, then norm and GELU. Unlike PoolFormer, it does not subtract its input."""
-
+class _Pooling(nn.Module):
     def __init__(self, site: Site) -> None:
         super().__init__()
-        self.norm, self.across = norm_layer(site.channels, site.norm), 0 if site.flat else 1
+        self.norm = norm_layer(site.channels, site.norm)
+        self.across = 0 if site.flat else 1  # how many slices it reaches on either side
+
+
+class MaxPooling(_Pooling):
+    """The maximum over 3×3×3 neighbours, then norm and GELU. Unlike PoolFormer, it does not subtract its input."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and self.across and piecewise(self, x):
@@ -45,12 +48,8 @@ class MaxPooling(nn.Module):
         return F.gelu(self.norm(pooled.permute(0, 2, 3, 4, 1)))
 
 
-class AveragePooling(nn.Module):
+class AveragePooling(_Pooling):
     """The mean over 3×3×3 neighbours, with zeros outside the grid, then norm and GELU."""
-
-    def __init__(self, site: Site) -> None:
-        super().__init__()
-        self.norm, self.across = norm_layer(site.channels, site.norm), 0 if site.flat else 1
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and self.across and piecewise(self, x):

@@ -1,13 +1,13 @@
 """The thesis's U-shaped network, with the token mixer as an argument."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ...errors import VoxmixError, unknown
-from ..layers import Conv, Expand, Site, as_switch, pad_to_multiple
+from ..layers import Conv, Expand, Network, Site, as_switch, pad_to_multiple
 from .blocks import Block, DecoderStage, Embedding, EncoderStage, absolute_position, embedding
 from .mixers import MIXERS, MixerFactory
 
@@ -20,7 +20,7 @@ def per_stage(name: str, value: int | Sequence[int], stages: int) -> list[int]:
     return values
 
 
-class MixerUNet(nn.Module):
+class MixerUNet(Network):
     """Maps (batch, in_channels, d, h, w), of any size, to logits of the same size. The defaults are the thesis's.
 
     In training mode it returns a list: those logits, then each further head's at the size of its stage.
@@ -49,6 +49,8 @@ class MixerUNet(nn.Module):
         >>> tuple(net(torch.zeros(1, 1, 17, 30, 45)).shape)
         (1, 5, 17, 30, 45)
     """
+
+    roles = ("embed.conv1.",), ("embed.", "position.", "reduce.", "encoder."), ("heads.",)
 
     def __init__(
         self,
@@ -102,23 +104,9 @@ class MixerUNet(nn.Module):
         def blocks(stage: int, first: int, total: int) -> list[Block]:
             """A stage's blocks, which are numbers ``first`` onwards of ``total`` in the ramp of drop rates."""
             side = min(window, *grids[stage][flat[stage] :])
-            return [
-                Block(
-                    factory,
-                    Site(
-                        widths[stage],
-                        head_counts[stage],
-                        side,
-                        index % 2 == 1,
-                        position == "relative",
-                        norm,
-                        flat[stage],
-                    ),
-                    mlp_ratio,
-                    drop_path * (first + index) / max(total - 1, 1),
-                )
-                for index in range(0 if self.ablated else depth)
-            ]
+            site = Site(widths[stage], head_counts[stage], side, False, position == "relative", norm, flat[stage])
+            rates = [drop_path * (first + index) / max(total - 1, 1) for index in range(0 if self.ablated else depth)]
+            return [Block(factory, replace(site, shifted=i % 2 == 1), mlp_ratio, rate) for i, rate in enumerate(rates)]
 
         self.embed = embedding(in_channels, embed_width, token_size, norm, flat[0])
         self.position = absolute_position(position, embed_width, grids[0])
@@ -164,12 +152,3 @@ class MixerUNet(nn.Module):
         if self.training:
             return logits
         return logits[0]
-
-    @torch.jit.unused
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return {
-            "stem": ("embed.conv1.",),
-            "encoder": ("embed.", "position.", "reduce.", "encoder."),
-            "heads": ("heads.",),
-        }

@@ -4,15 +4,14 @@ All take (batch, channels, d, h, w) of any size, and their defaults are the publ
 as code, so each is the removal that gives the parameter count in Roy et al., arXiv 2304.04225.
 
 Unlike their authors' code, all return logits, switch dropout off in prediction, build no layer that never trains, and
-load no ImageNet weights. Of the eight, only Swin UNETR has checkpointing. Each module states its other departures.
+load no ImageNet weights. Of the eight, only Swin UNETR has checkpointing. Docstrings give other departures.
 """
 
 from .convolutional import MedNeXt, ResEnc, SegResNet
 from .cotr import CoTr
 from .nnformer import NNFormer
+from .resnet_vit import TransFuse, TransUNet
 from .transbts import TransBTS
-from .transfuse import TransFuse
-from .transunet import TransUNet
 from .unetr import UNETR, SwinUNETR
 from .utnet import UTNet
 

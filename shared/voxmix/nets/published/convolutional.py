@@ -1,4 +1,4 @@
-"""Today's convolutional baselines: nnU-Net's ResEnc, and MONAI's MedNeXt and SegResNet under MONAI's weight names."""
+"""Three convolutional baselines: nnU-Net's ResEnc, and MONAI's MedNeXt and SegResNet under MONAI's weight names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from ...errors import VoxmixError
 from ..layers import as_switch
 from ..unets.nnunet import PlannedUNet, stage_blocks
-from .parts import Network3D, by_slice
+from ..unets.topology import Triples
+from .parts import Network3D
 
 #: By the blocks of the deepest stage: each stage's blocks, and their expansion. 2, 4 and 8 are MedNeXt S, M and L.
 _MEDNEXT = {
@@ -30,9 +31,7 @@ class ResEnc(PlannedUNet):
         stages: how many ``strides`` there are.
     """
 
-    def __init__(
-        self, *, strides: Sequence[Sequence[int]], depth: int = 6, stages: int | None = None, **arguments: Any
-    ) -> None:
+    def __init__(self, *, strides: Triples, depth: int = 6, stages: int | None = None, **arguments: Any) -> None:
         if stages not in (None, len(strides)):
             raise VoxmixError(f"strides is {strides}, but there are {stages} stages. Give a triple for each.")
         blocks = [min(count, depth) for count in stage_blocks(len(strides), True)[0]]
@@ -71,12 +70,6 @@ class _FiveLevels(Network3D):
             again = self.checkpointing and torch.is_grad_enabled()
             x = checkpoint(block, x, use_reentrant=False) if again else block(x)
         return x
-
-    def logits(self, x: Tensor) -> list[Tensor]:
-        raise NotImplementedError
-
-    def predict(self, image: Tensor) -> list[Tensor]:
-        return by_slice(self.logits, image) if self.flat else self.logits(image)
 
     def padded(self, image: Tensor) -> Tensor:
         padded = super().padded(image)
@@ -118,8 +111,8 @@ class MedNeXt(_FiveLevels):
         network.out_blocks[0].requires_grad_(False)  # as in nnU-Net, the coarsest head has no weight in the loss
         return network
 
-    def logits(self, x: Tensor) -> list[Tensor]:
-        x, skips, logits = self.stem(x), [], list[Tensor]()
+    def predict(self, image: Tensor) -> list[Tensor]:
+        x, skips, logits = self.stem(image), [], list[Tensor]()
         for stage, down in zip(self.enc_stages, self.down_blocks, strict=True):
             skips.append(self.run(stage, x))
             x = self.run([down], skips[-1])
@@ -147,8 +140,8 @@ class SegResNet(_FiveLevels):
         blocks = tuple(min(count, depth) for count in (1, 2, 2, 4, 4))
         return nets.SegResNetDS(*sizes, norm="instance", blocks_down=blocks, dsdepth=4)
 
-    def logits(self, x: Tensor) -> list[Tensor]:
-        x, skips, logits = self.encoder.conv_init(x), [], list[Tensor]()
+    def predict(self, image: Tensor) -> list[Tensor]:
+        x, skips, logits = self.encoder.conv_init(image), [], list[Tensor]()
         for level in self.encoder.layers:
             skips.append(self.run(level["blocks"], x))
             x = level["downsample"](skips[-1])

@@ -12,8 +12,8 @@ from monai.networks.blocks import MLPBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..layers import as_switch
-from .parts import InstanceNorm, Network3D, Residual, check_heads, resized
+from ..layers import as_switch, check_heads
+from .parts import InstanceNorm, Network3D, Residual, resized, stage_outputs
 
 Grids = Sequence[Sequence[int]]
 
@@ -137,9 +137,7 @@ class CoTr(Network3D):
         self.heads = nn.ModuleList(nn.Conv3d(own, out_channels, 1) for own in (width, *widths[:3]))
 
     def predict(self, image: Tensor) -> list[Tensor]:
-        x, skips = image, []
-        for stage in self.encoder:
-            skips.append(x := stage(x))
+        skips = stage_outputs(self.encoder, image)
         skips[2:] = self.transformer(skips[2:])
         decoded = [skips.pop()]
         for up, block in zip(self.ups, self.decoder, strict=True):

@@ -60,15 +60,12 @@ class NNFormer(Network3D):
         self.ablated = as_switch("ablate", ablate)
 
         def blocks(level: int, place: int, stages: int, count: int, first: type = WindowAttention) -> list[Block]:
-            return [
-                Block(
-                    WindowAttention if index else first,
-                    Site(width << level, count, 8 if level == 2 else 4, index % 2 == 1, relative_bias=True),
-                    4,
-                    drop_path * (place * depth + index) / (stages * depth - 1),
-                )
-                for index in range(0 if self.ablated else depth)
-            ]
+            built = []
+            for index in range(0 if self.ablated else depth):
+                site = Site(width << level, count, 8 if level == 2 else 4, index % 2 == 1, relative_bias=True)
+                rate = drop_path * (place * depth + index) / (stages * depth - 1)
+                built.append(Block(WindowAttention if index else first, site, 4, rate))
+            return built
 
         self.embed = embedding(in_channels, width, (4, 4, 4), norm=True)
         self.encoder = nn.ModuleList(

@@ -1,32 +1,25 @@
 """What the published networks share: base classes that take any input size, and layers with channels first."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from monai.networks.blocks import MLPBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...errors import VoxmixError
-from ..layers import crop_padding, pad_to_multiple
+from ..layers import Network, check_heads, crop_padding, pad_to_multiple
 
 
-def by_slice(predict: Callable[[Tensor], list[Tensor]], image: Tensor) -> list[Tensor]:
-    """What a 2D network makes of each slice of a batch of volumes, stacked again."""
-    logits = predict(image.transpose(1, 2).flatten(0, 1))
-    return [one.unflatten(0, (-1, image.shape[2])).transpose(1, 2) for one in logits]
-
-
-class Network3D(nn.Module):
-    """Pads its input to ``multiple``, and crops what :meth:`predict` makes of it.
+class Network3D(Network):
+    """Pads its input to ``multiple``, and crops the logits that :meth:`predict` gives for it.
 
     In training mode it returns a list of logits, the main head's first.
     """
 
     multiple: Sequence[int]
-    #: The beginnings of the names of the stem's, the encoder's and the heads' parameters.
-    roles: tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+    #: Whether :meth:`predict` is a 2D network, which gets the slices of all volumes as one batch.
+    flat = False
 
     def predict(self, image: Tensor) -> list[Tensor]:
         raise NotImplementedError
@@ -36,30 +29,34 @@ class Network3D(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         padded = self.padded(image)
-        logits = [crop_padding(one, image, padded) for one in self.predict(padded)]
+        if self.flat:
+            by_slice = self.predict(padded.transpose(1, 2).flatten(0, 1))
+            logits = [head.unflatten(0, (-1, padded.shape[2])).transpose(1, 2) for head in by_slice]
+        else:
+            logits = self.predict(padded)
+        logits = [crop_padding(head, image, padded) for head in logits]
         return logits if self.training else logits[0]
-
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return dict(zip(("stem", "encoder", "heads"), self.roles, strict=True))
 
 
 class Network2D(Network3D):
     """Takes each slice of a volume by itself. It also takes plain slices, (batch, channels, h, w)."""
 
-    multiple = (1, 16, 16)
-
-    def predict_slices(self, image: Tensor) -> list[Tensor]:
-        raise NotImplementedError
-
-    def predict(self, image: Tensor) -> list[Tensor]:
-        return by_slice(self.predict_slices, image)
+    multiple, flat = (1, 16, 16), True
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         if image.ndim == 5:
             return super().forward(image)
         logits = super().forward(image[:, :, None])
-        return logits[:, :, 0] if isinstance(logits, Tensor) else [one[:, :, 0] for one in logits]
+        return logits[:, :, 0] if isinstance(logits, Tensor) else [head[:, :, 0] for head in logits]
+
+
+def stage_outputs(stages: Iterable[nn.Module], x: Tensor) -> list[Tensor]:
+    """Run the stages one after another, and keep the result of each."""
+    outputs = []
+    for stage in stages:
+        x = stage(x)
+        outputs.append(x)
+    return outputs
 
 
 def resized(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -86,11 +83,6 @@ def norm_conv(before: int, after: int, kernel: int = 3) -> nn.Sequential:
     """The same three layers in 2D, with the convolution last."""
     conv = nn.Conv2d(before, after, kernel, padding=kernel // 2, bias=False)
     return nn.Sequential(nn.BatchNorm2d(before), nn.ReLU(inplace=True), conv)
-
-
-def check_heads(width: int, heads: int) -> None:
-    if width % heads:
-        raise VoxmixError(f"a width of {width} cannot be split into {heads} heads. Change one of them.")
 
 
 class Residual(nn.Module):

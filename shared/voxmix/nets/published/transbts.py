@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import as_switch
-from .parts import Network3D, Position, Residual, ViT, conv_norm
+from .parts import Network3D, Position, Residual, ViT, conv_norm, stage_outputs
 
 
 def _block(width: int) -> Residual:
@@ -65,9 +65,7 @@ class TransBTS(Network3D):
         self.head = nn.Conv3d(width, out_channels, 1)
 
     def predict(self, image: Tensor) -> list[Tensor]:
-        x, skips = self.stem(image), []
-        for stage in self.encoder:
-            skips.append(x := stage(x))
+        skips = stage_outputs(self.encoder, self.stem(image))
         x = self.neck(self.transformer(self.dropout(self.position(self.tokens(skips.pop())))))
         for up in self.decoder:
             x = up(x, skips.pop())

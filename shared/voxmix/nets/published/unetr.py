@@ -7,8 +7,8 @@ from monai.networks import nets
 from torch import Tensor, nn
 
 from ...errors import VoxmixError
-from ..layers import as_switch, crop_padding, pad_to_multiple
-from .parts import Network3D, Position, check_heads, replace_instance_norms
+from ..layers import Network, as_switch, check_heads, crop_padding, pad_to_multiple
+from .parts import Network3D, Position, replace_instance_norms
 
 
 class UNETR(Network3D):
@@ -63,13 +63,14 @@ class UNETR(Network3D):
         return [self.head(x)]
 
 
-class SwinUNETR(nets.SwinUNETR):
+class SwinUNETR(nets.SwinUNETR, Network):
     """MONAI's network under MONAI's weight names, for input of any size. ``width`` is its feature size.
 
     Ablated, the encoder keeps only its patch embedding and its patch merging.
     """
 
     multiple = (32, 32, 32)
+    roles = ("swinViT.patch_embed.proj.", "encoder1.layer.conv1.", "encoder1.layer.conv3."), ("swinViT.",), ("out.",)
 
     def __init__(
         self,
@@ -111,8 +112,3 @@ class SwinUNETR(nets.SwinUNETR):
     def forward(self, x_in: Tensor) -> Tensor:
         padded = pad_to_multiple(x_in, list(self.multiple))
         return crop_padding(super().forward(padded), x_in, padded)
-
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        stem = ("swinViT.patch_embed.proj.", "encoder1.layer.conv1.", "encoder1.layer.conv3.")
-        return {"stem": stem, "encoder": ("swinViT.",), "heads": ("out.",)}

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..layers import as_switch
-from .parts import Network2D, Residual, check_heads, doubled, norm_conv, resized
+from ..layers import as_switch, check_heads
+from .parts import Network2D, Residual, doubled, norm_conv, resized, stage_outputs
 
 _KEYS = 8
 
@@ -87,10 +87,8 @@ class UTNet(Network2D):
         )
         self.heads = nn.ModuleList(nn.Conv2d(width << level, out_channels, 1) for level in range(4))
 
-    def predict_slices(self, image: Tensor) -> list[Tensor]:
-        x, skips = image, []
-        for stage in self.encoder:
-            skips.append(x := stage(x))
+    def predict(self, image: Tensor) -> list[Tensor]:
+        skips = stage_outputs(self.encoder, image)
         decoded = [skips.pop()]
         for up in self.decoder:
             decoded.insert(0, up(decoded[0], skips.pop()))

@@ -1,6 +1,5 @@
 """A U-Net that learns as much as it can from few operations."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,14 +7,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..layers import as_switch, pad_to_multiple
+from ..layers import ConvUNet, pad_to_multiple
+from .topology import Triples, total_stride
 
-Triples = Sequence[Sequence[int]]
 #: Each level's width as a multiple of the first's. Doubling would spend the time on the deepest levels' weights.
 _GROWTH = (1, 2, 3, 5, 8, 10, 12, 14)
+#: The convolution, its transpose and the norm, by whether the network is 2D.
+_LAYERS: dict[bool, tuple[type, type, type]] = {
+    True: (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d),
+    False: (nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d),
+}
 
 
-class CompactUNet(nn.Module):
+class CompactUNet(ConvUNet):
     """One convolution at full size and two at each lower level, with batch norm, ReLU and skips that are added.
 
     It takes any input size and has one head. If no stride or kernel crosses the slices, it is a 2D network that takes
@@ -25,6 +29,8 @@ class CompactUNet(nn.Module):
         width: channels of the first level, or of each.
         strides, kernels: a triple for each level.
     """
+
+    roles = ("encoder.0.0.",), ("encoder.",), ("head.",)
 
     def __init__(
         self,
@@ -36,47 +42,36 @@ class CompactUNet(nn.Module):
         kernels: Triples,
         checkpointing: bool = False,
     ) -> None:
-        super().__init__()
         widths = [width * times for times in _GROWTH[: len(strides)]] if isinstance(width, int) else list(width)
         if len(widths) != len(strides):
             raise VoxmixError(f"width is {width}, but there are {len(strides)} stages. Give one number, or one each.")
-        self.checkpointing = as_switch("checkpointing", checkpointing)
-        self.flat = all(one[0] == 1 for one in (*strides, *kernels))
-        self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
-        self.token_size, self.encoder_widths = [1, 1, 1], widths
+        super().__init__(total_stride(strides), widths, checkpointing)
+        self.flat = all(triple[0] == 1 for triple in (*strides, *kernels))
         conv, up, norm = _LAYERS[self.flat]
-        strides, kernels = ([tuple(one[self.flat :]) for one in some] for some in (strides, kernels))
+        steps = [tuple(stride[self.flat :]) for stride in strides]
 
         def unit(before: int, level: int, stride: Sequence[int] | int = 1) -> list[nn.Module]:
-            padding = tuple(side // 2 for side in kernels[level])
-            layer = conv(before, widths[level], kernels[level], stride, padding, bias=False)
+            kernel = tuple(kernels[level][self.flat :])
+            padding = tuple(side // 2 for side in kernel)
+            layer = conv(before, widths[level], kernel, stride, padding, bias=False)
             return [layer, norm(widths[level]), nn.ReLU(inplace=True)]
 
         levels = range(len(widths) - 1)
-        self.encoder = nn.ModuleList([nn.Sequential(*unit(in_channels, 0))])
+        self.encoder.append(nn.Sequential(*unit(in_channels, 0)))
         self.encoder += [
-            nn.Sequential(*unit(widths[i], i + 1, strides[i + 1]), *unit(widths[i + 1], i + 1)) for i in levels
+            nn.Sequential(*unit(widths[i], i + 1, steps[i + 1]), *unit(widths[i + 1], i + 1)) for i in levels
         ]
-        self.decoder = nn.ModuleList(
-            _Up(up(widths[i + 1], widths[i], strides[i + 1], strides[i + 1], bias=False), unit(widths[i], i))
+        self.decoder.extend(
+            _Up(up(widths[i + 1], widths[i], steps[i + 1], steps[i + 1], bias=False), unit(widths[i], i))
             for i in reversed(levels)
         )
         self.head = conv(widths[0], out_channels, 1)
 
     def _levels(self, image: Tensor) -> list[Tensor]:
-        x = pad_to_multiple(image, self.multiple)
+        x = pad_to_multiple(image, self.multiple).movedim(1, -1)
         if self.flat:
-            x = x.movedim(1, -1).flatten(0, 1).contiguous().movedim(-1, 1)
-        else:
-            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        skips: list[Tensor] = []
-        for level in self.encoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(level, x, use_reentrant=False)
-            else:
-                x = level(x)
-            skips.append(x)
-        return skips
+            x = x.flatten(0, 1)
+        return self._skips(x.contiguous().movedim(-1, 1))  # the channels stay last in memory
 
     def _tokens(self, x: Tensor, batch: int) -> Tensor:
         return x.movedim(1, -1).unflatten(0, [batch, -1]) if self.flat else x.movedim(1, -1)
@@ -96,11 +91,6 @@ class CompactUNet(nn.Module):
         d, h, w = image.shape[2:]
         return self._tokens(self.head(x), len(image))[:, :d, :h, :w].movedim(-1, 1).contiguous()
 
-    @torch.jit.unused
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return {"stem": ("encoder.0.0.",), "encoder": ("encoder.",), "heads": ("head.",)}
-
 
 class _Up(nn.Module):
     def __init__(self, up: nn.Module, layers: Sequence[nn.Module]) -> None:
@@ -109,9 +99,3 @@ class _Up(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.mix(self.up(x).add_(skip))
-
-
-_LAYERS: dict[bool, tuple[type, type, type]] = {
-    True: (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d),
-    False: (nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d),
-}

@@ -9,23 +9,32 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..layers import as_switch, as_triple, crop_padding, pad_to_multiple
-from .topology import total_stride
+from ..layers import ConvUNet, as_switch, as_triple, crop_padding, pad_to_multiple
+from .topology import Triples, total_stride
+
+_ONES = (1, 1, 1)
 
 
-class DeeplySupervisedUNet(nn.Module):
+def stage_widths(stages: int, width: int = 32, max_width: int = 320) -> list[int]:
+    return [min(width << stage, max_width) for stage in range(stages)]
+
+
+def stage_blocks(stages: int, residual: bool) -> tuple[list[int], list[int]]:
+    """How many blocks nnU-Net gives each stage of its encoder, and of its decoder."""
+    if residual:
+        return [1, 3, 4, *[6] * stages][:stages], [1] * (stages - 1)
+    return [2] * stages, [2] * (stages - 1)
+
+
+class DeeplySupervisedUNet(ConvUNet):
     """In training mode it returns the logits of its first ``outputs`` heads, the finest first.
 
     A subclass fills ``encoder``, ``decoder`` and ``heads``. A stage of the decoder takes the level below and a skip.
     """
 
-    def __init__(
-        self, strides: Sequence[Sequence[int]], widths: Sequence[int], outputs: int, checkpointing: bool
-    ) -> None:
-        super().__init__()
-        self.multiple, self.token_size, self.encoder_widths = total_stride(strides), [1, 1, 1], list(widths)
-        self.outputs, self.checkpointing = outputs, as_switch("checkpointing", checkpointing)
-        self.encoder, self.decoder, self.heads = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+    def __init__(self, strides: Triples, widths: Sequence[int], outputs: int, checkpointing: bool) -> None:
+        super().__init__(total_stride(strides), widths, checkpointing)
+        self.outputs, self.heads = outputs, nn.ModuleList()
 
     def _padded(self, image: Tensor) -> Tensor:
         padded = pad_to_multiple(image, self.multiple)
@@ -33,23 +42,13 @@ class DeeplySupervisedUNet(nn.Module):
             padded = torch.cat([padded, torch.zeros_like(padded)], dim=4)
         return padded
 
-    def _levels(self, x: Tensor) -> list[Tensor]:
-        skips: list[Tensor] = []
-        for stage in self.encoder:
-            if not torch.jit.is_scripting() and self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(stage, x, use_reentrant=False)
-            else:
-                x = stage(x)
-            skips.append(x)
-        return skips
-
     def encode(self, image: Tensor) -> list[Tensor]:
         """Each encoder stage's map, channels last, the finest first."""
-        return [level.movedim(1, -1) for level in self._levels(self._padded(image))]
+        return [level.movedim(1, -1) for level in self._skips(self._padded(image))]
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         padded = self._padded(image)
-        skips = self._levels(padded)
+        skips = self._skips(padded)
         x = skips.pop()
         decoded: list[Tensor] = []
         for stage in self.decoder:
@@ -81,6 +80,8 @@ class BaselineUNet(DeeplySupervisedUNet):
         checkpointing: save memory in training by computing each level again in the backward pass.
     """
 
+    roles = ("encoder.0.conv1.",), ("encoder.",), ("heads.",)
+
     def __init__(
         self,
         *,
@@ -97,7 +98,7 @@ class BaselineUNet(DeeplySupervisedUNet):
             raise VoxmixError(f"the U-Net cannot have {stages} stages of width {width}. Give 3 or more, and one width.")
         fine = [side == max(token_size) for side in token_size]
         strides = [[1, 1, 1], [2 if axis else 1 for axis in fine]] + [[2, 2, 2]] * (stages - 2)
-        filters = [min(width << stage, max_width) for stage in range(stages)]
+        filters = stage_widths(stages, width, max_width)
         super().__init__(strides, filters, min(outputs, stages - 1), checkpointing)
         net = DynUNet(
             spatial_dims=3,
@@ -113,25 +114,6 @@ class BaselineUNet(DeeplySupervisedUNet):
         self.decoder.extend(net.upsamples)
         self.heads.extend(net.get_output_block(level) for level in range(self.outputs))
         self.heads.apply(net.initialize_weights)
-
-    @torch.jit.unused
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return {"stem": ("encoder.0.conv1.",), "encoder": ("encoder.",), "heads": ("heads.",)}
-
-
-_ONES = (1, 1, 1)
-
-
-def stage_widths(stages: int, width: int = 32, max_width: int = 320) -> list[int]:
-    return [min(width << stage, max_width) for stage in range(stages)]
-
-
-def stage_blocks(stages: int, residual: bool) -> tuple[list[int], list[int]]:
-    """How many blocks nnU-Net gives each stage of its encoder, and of its decoder."""
-    if residual:
-        return [1, 3, 4, *[6] * stages][:stages], [1] * (stages - 1)
-    return [2] * stages, [2] * (stages - 1)
 
 
 class ConvNorm(nn.Module):
@@ -197,6 +179,8 @@ class PlannedUNet(DeeplySupervisedUNet):
         checkpointing: save memory in training by computing each stage again in the backward pass.
     """
 
+    roles = ("encoder.0.0.conv.",), ("encoder.",), ("heads.",)
+
     def __init__(
         self,
         *,
@@ -204,8 +188,8 @@ class PlannedUNet(DeeplySupervisedUNet):
         out_channels: int,
         width: int | Sequence[int] = 32,
         max_width: int = 320,
-        strides: Sequence[Sequence[int]],
-        kernels: Sequence[Sequence[int]],
+        strides: Triples,
+        kernels: Triples,
         residual: bool = False,
         blocks: Sequence[int] | None = None,
         decoder_blocks: Sequence[int] | None = None,
@@ -215,7 +199,10 @@ class PlannedUNet(DeeplySupervisedUNet):
         widths = stage_widths(stages, width, max_width) if isinstance(width, int) else list(width)
         usual = stage_blocks(stages, residual)
         blocks, decoder_blocks = blocks or usual[0], decoder_blocks or usual[1]
-        _check(strides, kernels, widths, blocks, decoder_blocks)
+        _check_topology(strides, kernels)
+        _check_counts("width", widths, stages, stages)
+        _check_counts("blocks", blocks, stages, stages)
+        _check_counts("decoder_blocks", decoder_blocks, stages - 1, stages)
         super().__init__(strides, widths, max(stages - 2, 1), checkpointing)
 
         block = ResidualBlock if residual else ConvNorm
@@ -238,28 +225,15 @@ class PlannedUNet(DeeplySupervisedUNet):
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 
-    @torch.jit.unused
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return {"stem": ("encoder.0.0.conv.",), "encoder": ("encoder.",), "heads": ("heads.",)}
 
-
-def _check(
-    strides: Sequence[Sequence[int]],
-    kernels: Sequence[Sequence[int]],
-    widths: Sequence[int],
-    blocks: Sequence[int],
-    decoder_blocks: Sequence[int],
-) -> None:
+def _check_topology(strides: Triples, kernels: Triples) -> None:
     stages = len(strides)
-    if stages < 2 or list(strides[0]) != [1, 1, 1] or any(len(one) != 3 or min(one) < 1 for one in strides):
+    if stages < 2 or list(strides[0]) != [1, 1, 1] or any(len(stride) != 3 or min(stride) < 1 for stride in strides):
         raise VoxmixError(f"the U-Net cannot have the strides {strides}. Give two or more triples, [1, 1, 1] first.")
-    if len(kernels) != stages or any(len(one) != 3 or any(side % 2 == 0 for side in one) for one in kernels):
+    if len(kernels) != stages or any(len(kernel) != 3 or any(side % 2 == 0 for side in kernel) for kernel in kernels):
         raise VoxmixError(f"the U-Net cannot have the kernels {kernels}. Give {stages} triples of odd numbers.")
-    for name, given, count in (
-        ("width", widths, stages),
-        ("blocks", blocks, stages),
-        ("decoder_blocks", decoder_blocks, stages - 1),
-    ):
-        if len(given) != count or min(given) < 1:
-            raise VoxmixError(f"a U-Net of {stages} stages cannot have {name} {given}. Give {count} positive numbers.")
+
+
+def _check_counts(name: str, given: Sequence[int], count: int, stages: int) -> None:
+    if len(given) != count or min(given) < 1:
+        raise VoxmixError(f"a U-Net of {stages} stages cannot have {name} {given}. Give {count} positive numbers.")
