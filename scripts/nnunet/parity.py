@@ -19,7 +19,7 @@ import nibabel
 import numpy as np
 import torch
 
-from voxmix.nnunet.checkpoint import their_name
+from voxmix.nnunet.results import their_name
 
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from voxmix.dataset.description import read_case_table
 from voxmix.dataset.phantoms import CLINICS, LABELS, make_phantom, write_phantoms
 from voxmix.errors import VoxmixError
 from voxmix.image.io import read_image, read_mask
 from voxmix.image.volume import bounding_box
-from voxmix.util.csv_files import read_case_table
 
 PROSTATE, BLADDER, RECTUM, VESICLES = LABELS
 SEEDS = range(4)

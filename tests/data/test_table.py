@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from voxmix.dataset.description import read_case_table
 from voxmix.errors import VoxmixError
-from voxmix.util.csv_files import read_case_table
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -1,7 +1,7 @@
 import pytest
 
-from voxmix.dataset.description import own_values, task_regions
-from voxmix.dataset.tasks import TASKS, read_task
+from voxmix.dataset.description import own_values
+from voxmix.dataset.tasks import TASKS, read_task, task_regions
 from voxmix.errors import VoxmixError
 
 BRAIN = "Task01_BrainTumour"

@@ -13,8 +13,8 @@ from helpers import record, same_weights
 from voxmix.bundle.config import part
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
-from voxmix.nnunet.checkpoint import _ALLOWED
 from voxmix.nnunet.importing import import_nnunet
+from voxmix.nnunet.results import _ALLOWED
 
 FINAL, FULL = "fold_0/checkpoint_final.pth", "configurations#3d_fullres"
 SIZES = f"{FULL}#architecture#arch_kwargs"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,15 @@ _LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
 _LABEL_FOLDERS = ("segmentations", "masks", "labels")
 _REST = re.compile(r"[-_. ]+(.+)")
 _NO_CASE = re.compile(r"(images|labels)(..)?|segmentations|masks", re.I)
+
+_KITS_CASE = re.compile(r"case_(\d+)", re.I)
+_KITS_SCAN = ("imaging",)
+_KITS_LABEL = ("segmentation", "aggregated_maj_seg")
+#: Where the repositories of the three years keep their cases.
+_KITS_PLACES = ((), ("data",), ("dataset",), ("kits21", "data"))
+_KITS_ORGANS = {1: "kidney", 2: "tumour"}
+_SINCE_2021 = ("instances", "segmentations", "aggregated_maj_seg")
+_LAST_LABELLED_2019 = 209
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,18 @@ class CaseFolder:
         )
 
 
+def by_case(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
+    """Files or folders by their case's name. Two whose names differ at most in letter case are refused."""
+    seen: dict[str, tuple[str, Path]] = {}
+    for name, path in named:
+        _, other = seen.setdefault(name.casefold(), (name, path))
+        if other != path:
+            raise VoxmixError(f"{other} and {path} would both be the case '{name}'. Rename or remove one.")
+    return dict(seen.values())
+
+
 def read_case_folder(folder: Path) -> CaseFolder:
-    """Raises: VoxmixError: if two files would be the same channel, or both the label."""
+    """Sort a folder's files into scans and a label. Two for one channel, or two labels, are refused."""
     found: dict[str, tuple[str, Path]] = {}
     for path in entries(folder):
         if name := stem(path):
@@ -62,7 +81,7 @@ def read_case_folder(folder: Path) -> CaseFolder:
                 what = "label" if is_label else role
                 raise VoxmixError(f"{other} and {path} would both be the case's {what}. Move one away.")
     masks = child(folder, *_LABEL_FOLDERS)
-    label = found.pop("/")[1] if "/" in found else masks if masks and any(map(stem, entries(masks))) else None
+    label = found.pop("/")[1] if "/" in found else masks if masks and _stems(masks) else None
     return CaseFolder(folder, dict(found[key] for key in sorted(found)), label)
 
 
@@ -73,28 +92,23 @@ def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path 
     folders share, such as ``ct.nii.gz``. Cases may be grouped in folders, as BraTS's ``HGG`` and ``LGG``.
     """
     inside = _subfolders(source, skip)
-    if _is_case(source, channels) and not any(_is_case(one, channels) for one in inside):
+    if _is_case(source, channels) and not any(_is_case(folder, channels) for folder in inside):
         return [read_case_folder(source)]
-    inside = [one for at in inside for one in ([at] if _stems(at) or _has_label(at) else _subfolders(at, skip))]
-    shared = Counter(name.casefold() for one in inside for name in _stems(one))
+    folders = []
+    for folder in inside:
+        folders += [folder] if _stems(folder) or _has_label(folder) else _subfolders(folder, skip)
+    counts = Counter(name.casefold() for folder in folders for name in _stems(folder))
     keys = set(map(channel_key, channels))
-    cases = [
-        one
-        for one in inside
-        if _is_case(one, channels)
-        or _has_label(one)
-        or (len(names := _stems(one)) == 1 and shared[names[0].casefold()] > 1)
-        or any(shared[name.casefold()] > 1 and channel_key(name) in keys for name in names)
-    ]
+
+    def has_shared_name(folder: Path) -> bool:
+        names = _stems(folder)
+        return any(counts[name.casefold()] > 1 and (len(names) == 1 or channel_key(name) in keys) for name in names)
+
+    sure = {folder for folder in folders if _is_case(folder, channels) or _has_label(folder) or has_shared_name(folder)}
     # A case that lacks its label has files named as the others' are. Any other folder just holds scans.
-    roles = {role for one in cases for role in _roles(one)}
-    sure = set(cases)
-    cases = [one for one in inside if one in sure or roles.intersection(_roles(one))]
-    seen: dict[str, Path] = {}
-    for one in cases:
-        if (other := seen.setdefault(one.name.casefold(), one)) != one:
-            raise VoxmixError(f"{other} and {one} would both be the case '{one.name}'. Rename or remove one.")
-    return [read_case_folder(one) for one in sorted(cases, key=lambda one: one.name)]
+    roles = {role for folder in sure for role in _roles(folder)}
+    cases = by_case((folder.name, folder) for folder in folders if folder in sure or roles.intersection(_roles(folder)))
+    return [read_case_folder(cases[name]) for name in sorted(cases)]
 
 
 def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
@@ -117,9 +131,10 @@ def _stems(folder: Path) -> list[str]:
 
 
 def _role(folder: Path, name: str) -> str:
-    """What a file's name adds to its folder's."""
-    own = folder.absolute().name.casefold()
-    return (name.casefold().startswith(own) and (rest := _REST.fullmatch(name, len(own))) and rest[1]) or name
+    """What a file's name adds to its folder's, such as ``t1ce`` in ``case_7/case_7_t1ce``; or else the whole name."""
+    prefix = folder.absolute().name.casefold()
+    rest = _REST.fullmatch(name, len(prefix)) if name.casefold().startswith(prefix) else None
+    return rest[1] if rest else name
 
 
 def _roles(folder: Path) -> list[str]:
@@ -127,7 +142,7 @@ def _roles(folder: Path) -> list[str]:
 
 
 def _has_label(folder: Path) -> bool:
-    """A label that is named after no case, or one from 3D Slicer beside a single scan."""
+    """Whether it has a label with a general name such as ``seg``, or one from 3D Slicer beside a single scan."""
     roles, masks = _roles(folder), child(folder, *_LABEL_FOLDERS)
     drawn = sum(path.name.lower().endswith(".seg.nrrd") for path in entries(folder))
     in_folder = bool(masks and _roles(masks) and (len(roles) == 1 or masks.name.lower() == _LABEL_FOLDERS[0]))
@@ -142,16 +157,6 @@ def _is_case(folder: Path, channels: Sequence[str]) -> bool:
     masks = child(folder, _LABEL_FOLDERS[0])
     named = any(name.lower() != "seg" and _role(folder, name).lower() == "seg" for name in _stems(folder))
     return named or bool(len(roles) == 1 and masks and _roles(masks))
-
-
-_CASE = re.compile(r"case_(\d+)", re.I)
-_SCAN = ("imaging",)
-_LABEL = ("segmentation", "aggregated_maj_seg")
-#: Where the repositories of the three years keep their cases.
-_PLACES = ((), ("data",), ("dataset",), ("kits21", "data"))
-_ORGANS = {1: "kidney", 2: "tumour"}
-_SINCE_2021 = ("instances", "segmentations", "aggregated_maj_seg")
-_LAST_LABELLED_2019 = 209
 
 
 @dataclass(frozen=True)
@@ -174,11 +179,11 @@ class Kits:
     def description(self) -> Description:
         """What ``dataset.json`` says, with KiTS's organs and channel where it is silent."""
         own = read_description(self.described) if self.described else Description()
-        labels = own.labels or _ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
+        labels = own.labels or _KITS_ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
         return replace(own, labels=labels, channels=own.channels or ("CT",))
 
     def lacking_scans(self) -> dict[str, str]:
-        """What to say of each label that has no scan, by case."""
+        """The message for each case whose label has no scan."""
         return {
             case: f"{path} has no imaging.nii.gz beside it. Download the images, which KiTS gives out separately."
             for case, path in self.labels.items()
@@ -208,7 +213,7 @@ class Kits:
 def case_of(path: Path) -> str | None:
     """The case of a file that is named as a KiTS scan or label, and lies in a folder such as ``case_00000``."""
     folder = _absolute(path).parent.name
-    return folder if _name(path) in _SCAN + _LABEL and _CASE.fullmatch(folder) else None
+    return folder if _name(path) in _KITS_SCAN + _KITS_LABEL and _KITS_CASE.fullmatch(folder) else None
 
 
 def find_kits(source: Path) -> Kits | None:
@@ -217,33 +222,28 @@ def find_kits(source: Path) -> Kits | None:
     Raises:
         VoxmixError: if two files or two folders differ only in their letter case or format.
     """
-    if _is_kits_case(own := _absolute(source)):
-        return _read(own.parent, [own], own.parent)
-    for place in _PLACES:
+    absolute = _absolute(source)
+    if _is_kits_case(absolute):
+        return _read_kits(absolute.parent, [absolute], absolute.parent)
+    for place in _KITS_PLACES:
         folder = _descend(source, place)
-        if folder and any(map(_is_kits_case, found := entries(folder))):
-            return _read(folder, found, source)
-        if not place and any(map(stem, entries(source))):  # a folder of scans or masks, and no repository
+        if folder and any(map(_is_kits_case, entries(folder))):
+            return _read_kits(folder, entries(folder), source)
+        if not place and _stems(source):  # a folder of scans or masks, and no repository
             break
     return None
 
 
-def _read(folder: Path, found: Sequence[Path], source: Path) -> Kits:
-    scans, labels, names = {}, {}, []
-    seen: dict[str, Path] = {}
-    for entry in found:
-        scan, label = _file(entry, _SCAN), _file(entry, _LABEL)
-        if not (scan or label or (_CASE.fullmatch(entry.name) and entry.is_dir())):
-            continue
-        if (other := seen.setdefault(entry.name.casefold(), entry)) != entry:
-            raise VoxmixError(f"{other} and {entry} would both be the case '{entry.name}'. Rename or remove one.")
-        names.append(entry.name)
-        if scan:
-            scans[entry.name] = scan
-        if label:
-            labels[entry.name] = label
+def _read_kits(folder: Path, candidates: Sequence[Path], source: Path) -> Kits:
+    scans = {path.name: scan for path in candidates if (scan := _file(path, _KITS_SCAN))}
+    labels = {path.name: label for path in candidates if (label := _file(path, _KITS_LABEL))}
+    cases = by_case(
+        (path.name, path)
+        for path in candidates
+        if path.name in scans or path.name in labels or (_KITS_CASE.fullmatch(path.name) and path.is_dir())
+    )
     described, table = (_descend(source, [name]) or _descend(folder, [name]) for name in ("dataset.json", "cases.csv"))
-    return Kits(folder, scans, labels, [name for name in names if name not in labels], described, table)
+    return Kits(folder, scans, labels, [name for name in cases if name not in labels], described, table)
 
 
 def _is_2019(folder: Path) -> bool:
@@ -253,11 +253,11 @@ def _is_2019(folder: Path) -> bool:
     """
     labelled = {}
     for entry in entries(folder):
-        if match := _CASE.fullmatch(entry.name):
+        if match := _KITS_CASE.fullmatch(entry.name):
             names = set(map(_name, entries(entry)))
             if names.intersection(_SINCE_2021):
                 return False
-            labelled[int(match[1])] = bool(names.intersection(_LABEL))
+            labelled[int(match[1])] = bool(names.intersection(_KITS_LABEL))
     if any(has_label and number > _LAST_LABELLED_2019 for number, has_label in labelled.items()):
         return False
     named = any(plain(part).startswith(("kits19", "kits2019")) for part in _absolute(folder).parts[-2:])
@@ -265,7 +265,7 @@ def _is_2019(folder: Path) -> bool:
 
 
 def _is_kits_case(folder: Path) -> bool:
-    return bool(_CASE.fullmatch(folder.name)) and any(map(case_of, filter(stem, entries(folder))))
+    return bool(_KITS_CASE.fullmatch(folder.name)) and any(map(case_of, filter(stem, entries(folder))))
 
 
 def _file(folder: Path, names: Sequence[str]) -> Path | None:

@@ -1,4 +1,4 @@
-"""Finding a data set's labelled cases, in the Decathlon, nnU-Net v2 and plain layouts."""
+"""Cases, and finding the labelled ones of a data set in any of the layouts that voxmix reads."""
 
 import difflib
 import re
@@ -9,16 +9,20 @@ from typing import Any, Literal
 
 from ..errors import VoxmixError, some
 from ..image.io import read_mask, stem
+from ..image.segments import values_by_name
 from ..image.volume import Volume
-from ..util.csv_files import doubtful_patients, read_case_table
 from ..util.files import child
 from ..util.names import plain
-from .case_folders import CaseFolder, Kits, case_of, find_case_folders, find_kits, usual_channels
-from .description import Description, read_description
+from .case_folders import Kits, case_of, find_case_folders, find_kits, usual_channels
+from .description import Description, doubtful_patients, read_case_table, read_description
 from .numbering import number_organs
 from .scans import channel_files, channel_groups, contents, holds_images, list_files, passed_over
 
 GRADES = ("error", "warning", "note")
+#: The file that lies in a data set while an import is writing it.
+UNFINISHED = ".import-unfinished"
+_UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
+_ABSENT = "dataset.json lists it, but it has no label file."
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,6 @@ def describe(findings: Sequence[Finding], limit: int | None = None) -> str:
     if len(lines) < len(ordered):
         lines.append(f"... and {len(ordered) - len(lines)} more; 'voxmix check' lists them all.")
     return "\n".join(lines)
-
-
-#: The file that lies in a data set while an import is writing it.
-UNFINISHED = ".import-unfinished"
-_UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
-_ABSENT = "dataset.json lists it, but it has no label file."
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ def item_name(item: Mapping[str, Any]) -> str:
 
 def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tuple[int, ...]:
     """Label values from organ names or values, separated by ``;``, ``,`` or ``|``."""
-    known = {plain(name): value for value, name in labels.items()}
+    known = values_by_name(labels)
     exact = {spelling: value for value, name in labels.items() for spelling in (str(value), f"{value}.0", name)}
     values = set()
     for part in filter(None, map(str.strip, [cell] if cell in exact else re.split(r"[;,|]", cell))):
@@ -147,7 +145,6 @@ def find_cases(root: Path) -> DataSet:
     described, table = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
     used: list[Path | None]
-    folders = [] if (image_folder and label_folder) or find_kits(root) else find_case_folders(root)
     if image_folder and label_folder:
         images = list_files(image_folder)
         labels = list_files(label_folder, cases={name.casefold() for name in (*images, *channel_groups(images))})
@@ -156,14 +153,8 @@ def find_cases(root: Path) -> DataSet:
     elif kits := find_kits(root):
         dataset, table = _pair_kits(kits), kits.table
         used = [*kits.scans.values(), *kits.labels.values(), *kits.annotations()]
-    elif any(one.label and one.scans for one in folders):
-        dataset, used = _pair_folders(folders, description)
     else:
-        raise VoxmixError(
-            f"{root}: no cases found. It holds {contents(root)}. "
-            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case: "
-            "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
-        )
+        dataset, used = _pair_folders(root, description)
     unread = [Finding("", "warning", text) for text in passed_over(root, filter(None, used))]
     dataset = _with_organs(replace(dataset, findings=(*dataset.findings, *unread)))
     return _with_columns(dataset, table) if table else dataset
@@ -192,8 +183,16 @@ def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tup
     return replace(dataset, findings=(*dataset.findings, *(Finding("", "note", n) for n in notes))), [*used, *tests]
 
 
-def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tuple[DataSet, list[Path | None]]:
-    channels = description.channels or usual_channels([one for one in folders if one.label and one.scans])
+def _pair_folders(root: Path, description: Description) -> tuple[DataSet, list[Path | None]]:
+    folders = find_case_folders(root)
+    complete = [one for one in folders if one.label and one.scans]
+    if not complete:
+        raise VoxmixError(
+            f"{root}: no cases found. It holds {contents(root)}. "
+            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case: "
+            "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
+        )
+    channels = description.channels or usual_channels(complete)
     cases, findings, used = [], [], [one.label for one in folders]
     for one in folders:
         try:
@@ -204,33 +203,34 @@ def _pair_folders(folders: Sequence[CaseFolder], description: Description) -> tu
         except VoxmixError as error:
             findings.append(Finding(one.name, "error", str(error)))
         used += one.scans.values()
-    if names := [one.name for one in folders if not one.label]:
-        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    findings += _unlabelled([one.name for one in folders if not one.label])
     if len(channels) > 1 and not description.channels:
         findings.append(Finding("", "note", f"the channels are {some(channels, 20)}, in this order."))
     return DataSet(tuple(cases), replace(description, channels=channels), tuple(findings)), used
 
 
+def _unlabelled(names: Sequence[str]) -> list[Finding]:
+    message = f"{len(names)} case(s) have no label and are left out: {some(names)}."
+    return [Finding("", "warning", message)] if names else []
+
+
 def _with_organs(dataset: DataSet) -> DataSet:
     """Give the labels that name their own organs one numbering, and each case the value to ignore."""
     described = dataset.description
-    found = number_organs([case.label for case in dataset.cases], described.mask_names)
-    found.require_names(case.label for case in dataset.cases)
-    findings = list(dataset.findings)
-    findings += [
-        Finding(one.name, "error", found.clashes[one.label]) for one in dataset.cases if one.label in found.clashes
-    ]
-    if found.chosen:
-        findings.append(Finding("", "note", f"{found.describe_chosen()} A dataset.json can choose others."))
-    if unused := found.unused_masks():
-        findings.append(
-            Finding("", "warning", f"dataset.json does not name {some(unused, 20)}, so those masks are not read.")
-        )
+    numbering = number_organs([case.label for case in dataset.cases], described.mask_names)
+    numbering.require_names(case.label for case in dataset.cases)
+    findings, clashes = list(dataset.findings), numbering.clashes
+    findings += [Finding(case.name, "error", clashes[case.label]) for case in dataset.cases if case.label in clashes]
+    if numbering.chosen:
+        findings.append(Finding("", "note", f"{numbering.describe_chosen()} A dataset.json can choose others."))
+    if unused := numbering.unused_masks():
+        message = f"dataset.json does not name {some(unused, 20)}, so those masks are not read."
+        findings.append(Finding("", "warning", message))
     cases = tuple(
-        replace(case, organs=found.organs if case.label in found.named else {}, ignore=described.ignore)
+        replace(case, organs=numbering.organs if case.label in numbering.named else {}, ignore=described.ignore)
         for case in dataset.cases
     )
-    labels = described.labels or (found.organs if all(case.organs for case in cases) else {})
+    labels = described.labels or (numbering.organs if all(case.organs for case in cases) else {})
     return DataSet(cases, replace(described, labels=labels), tuple(findings))
 
 
@@ -288,8 +288,7 @@ def _pair_kits(kits: Kits) -> DataSet:
         else:
             cases.append(Case(name, (kits.scans[name],), label))
     findings += [Finding(name, "warning", _ABSENT) for name in sorted(listed - known)]
-    if names := kits.unlabelled:
-        findings.append(Finding("", "warning", f"{len(names)} case(s) have no label and are left out: {some(names)}."))
+    findings += _unlabelled(kits.unlabelled)
     return DataSet(tuple(cases), description, tuple(findings))
 
 
@@ -305,9 +304,8 @@ def _with_columns(dataset: DataSet, path: Path) -> DataSet:
     for wanted in sorted({"patient", "not_contoured"} - columns.keys()):
         for column in columns:
             if plain(wanted) in plain(column) or difflib.get_close_matches(plain(column), [plain(wanted)], cutoff=0.8):
-                findings.append(
-                    Finding("", "warning", f"{path}: the column '{column}' has no effect. Is it '{wanted}'?")
-                )
+                message = f"{path}: the column '{column}' has no effect. Is it '{wanted}'?"
+                findings.append(Finding("", "warning", message))
     for case in dataset.cases:
         row = take_row(table, case.name, case.images)
         if row is None and vital:

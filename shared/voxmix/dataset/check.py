@@ -89,11 +89,9 @@ def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> It
             yield Finding(case.name, "error", str(error))
             continue
         if drawn := [labels[value] for value in skipped if value in present]:
-            advice = "Correct cases.csv or the label."
-            yield Finding(
-                case.name, "error", f"{some(drawn)} is declared not contoured but is in {case.label}. {advice}"
-            )
-        if survey.ignored:  # what it lacks may lie there
+            message = f"{some(drawn)} is declared not contoured but is in {case.label}."
+            yield Finding(case.name, "error", f"{message} Correct cases.csv or the label.")
+        if survey.ignored:  # a missing organ may lie in the ignored voxels
             continue
         usual = [value for value in labels if 2 * cases_with[value] >= len(read)]
         if case.label.is_dir():  # an empty mask says that the organ is absent, and a missing one does not
@@ -129,9 +127,8 @@ def _spacings(read: Surveyed) -> Iterator[Finding]:
         ratio = np.array(survey.spacing) / median
         if max(ratio.max(), 1 / ratio.min()) > 4:
             own, usual = ("×".join(f"{side:.3g}" for side in spacing[::-1]) for spacing in (survey.spacing, median))
-            yield Finding(
-                case.name, "warning", f"its spacing of {own} mm is far from the usual {usual}. Check its header."
-            )
+            message = f"its spacing of {own} mm is far from the usual {usual}. Check its header."
+            yield Finding(case.name, "warning", message)
 
 
 def _duplicates(read: Surveyed) -> Iterator[Finding]:

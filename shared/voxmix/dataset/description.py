@@ -1,7 +1,10 @@
-"""What a data set says about itself: its labels, its regions, and its channels with their scaling."""
+"""What a data set says about itself: labels, regions and channels in ``dataset.json``, and its ``cases.csv``."""
 
-import itertools
+import csv
+import io
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,96 +14,24 @@ import numpy as np
 import yaml
 
 from ..errors import VoxmixError, some
-from ..image.io import MAX_LABEL_VALUE, MAX_ORGANS
-from ..util.files import read_json, read_yaml
+from ..image.io import MAX_LABEL_VALUE, MAX_ORGANS, stem
+from ..image.segments import values_by_name
+from ..util.files import read_json, read_text, read_yaml
 from ..util.names import plain
-from .tasks import REGIONS
 
 Regions = Mapping[str, Sequence[int]]
 
-
-def task_regions(task: str | None, labels: Mapping[int, str]) -> dict[str, list[int]]:
-    """The regions of a task for data with these ``labels``; none for most tasks.
-
-    The paper takes label 2 for the enhancing tumour, but in the Decathlon's files that is 3, and BraTS numbers the
-    oedema otherwise too. So where the labels' names tell which is which, they decide.
-    """
-    if task not in REGIONS:
-        return {}
-    whole, core, enhancing = REGIONS[task]
-    if sorted(labels) != REGIONS[task][whole]:
-        found = some(f"{value} ({name})" for value, name in labels.items())
-        raise VoxmixError(f"{task} needs the label values 1, 2 and 3, but these data have {found}. Check --task.")
-
-    def named(pattern: str) -> list[int]:
-        return [value for value, name in labels.items() if re.fullmatch(pattern, re.sub(r"[\W_]", "", name.lower()))]
-
-    regions = {name: list(values) for name, values in REGIONS[task].items()}
-    if oedema := named(r".*o?edema.*|ed"):
-        regions[core] = [value for value in regions[whole] if value not in oedema]
-    if inner := named(r"(gd|contrast)?enhancing(tumou?r)?(core)?|et"):
-        regions[enhancing] = inner
-    nested = all(set(inside) < set(outside) for outside, inside in itertools.pairwise(regions.values()))
-    if not nested or [len(values) for values in regions.values()] != [3, 2, 1]:
-        raise VoxmixError(
-            f"the labels {some(labels.values())} do not tell {task}'s regions apart. "
-            "In dataset.json, call one 'edema' and one 'enhancing tumour'."
-        )
-    return regions
-
-
-def own_values(regions: Regions) -> list[int]:
-    """The number that stands for each region in tables: a label value that it has and the later regions lack.
-
-    If one has no such value, the regions are counted from 1.
-    """
-    members = list(map(set, regions.values()))
-    own = [one.difference(*members[at + 1 :]) for at, one in enumerate(members)]
-    return list(map(min, own)) if all(own) else list(range(1, len(members) + 1))
-
-
-def value_names(regions: Regions) -> dict[int, str]:
-    """Name each label value after the smallest region that has it, without passing a part off as the whole."""
-    values = sorted({value for members in regions.values() for value in members})
-    by_size = sorted(regions, key=lambda name: len(regions[name]))
-    homes = {value: next(name for name in by_size if value in regions[name]) for value in values}
-    names = {}
-    for value, home in homes.items():
-        alone = list(homes.values()).count(home) == 1
-        names[value] = home if len(regions[home]) == 1 else f"rest of {home}" if alone else f"part {value} of {home}"
-    return names
-
-
-def joined(regions: Regions) -> dict[str, set[int]]:
-    """The label values of each group of regions that overlap, under the name of its largest."""
-    groups: dict[str, set[int]] = {}
-    for name in sorted(regions, key=lambda name: -len(regions[name])):
-        first, *others = [*(other for other in groups if groups[other] & {*regions[name]}), name]
-        groups[name] = set(regions[name])
-        groups[first].update(*map(groups.pop, others))
-    return groups
-
-
-#: The least and greatest value that each way takes. The cache and a GPU hold scans as float16.
+#: The least and greatest value that each scaling takes. The cache and a GPU hold scans as float16.
 _RANGES = {"noNorm": (-65504, 65504), "rescale_to_0_1": (-np.inf, np.inf), "rgb_to_0_1": (0, 255)}
-
-
-def scaling_of(channel: str) -> str:
-    """The way that a channel's name asks for, in nnU-Net's spelling; empty for any other name."""
-    return next((name for name in _RANGES if plain(name) == plain(channel)), "")
-
-
-def scaled(channel: np.ndarray, scaling: str, name: object) -> np.ndarray:
-    """One channel before resampling, which would move its extremes. ``name`` is the scan's, for errors."""
-    low, high, (least, greatest) = float(channel.min()), float(channel.max()), _RANGES[scaling]
-    if low < least or high > greatest:
-        raise VoxmixError(
-            f"{name}: has values from {low:g} to {high:g}, but a channel called {scaling} takes {least} to {greatest}. "
-            "Scale the scan, or train with another channel name in dataset.json."
-        )
-    if scaling == "rescale_to_0_1":
-        return (channel - low) / (high - low or 1.0)
-    return channel / 255 if scaling == "rgb_to_0_1" else channel
+#: The columns of ``cases.csv`` that voxmix uses, by their usual spellings.
+_COLUMNS = {
+    **dict.fromkeys(("case", "caseid", "casename"), "case"),
+    **dict.fromkeys(("patient", "patientid", "subject", "subjectid"), "patient"),
+    **dict.fromkeys(("site", "siteid"), "site"),
+    "notcontoured": "not_contoured",
+}
+#: Marks of a missing value, a spreadsheet's errors, and long numbers that it has rounded.
+_NO_PATIENT = re.compile(r"nan|n/?a|null|none|unknown|[-?]+|#\D.*[!?]|#n/a|\d([.,]\d+)?e\+\d+")
 
 
 @dataclass(frozen=True)
@@ -133,12 +64,62 @@ class Description:
     def mask_names(self) -> dict[int, str]:
         """Every value that a label may hold, with the name of a segment or a mask that gets it.
 
-        A region comes after those round it, so that it keeps its voxels where it fills them.
+        Inner regions come last, so that one wins where it has the same voxels as the region round it.
         """
         pairs = zip(self.region_order, self.regions, strict=True)
         regions = dict(sorted(pairs, key=lambda pair: -len(self.regions[pair[1]])))
         others = {value: name for value, name in self.labels.items() if value not in regions}
         return others | regions | ({self.ignore: "ignore"} if self.ignore else {})
+
+
+def own_values(regions: Regions) -> list[int]:
+    """The number that stands for each region in tables: a label value that it has and the later regions lack.
+
+    If one has no such value, the regions are counted from 1.
+    """
+    members = list(map(set, regions.values()))
+    exclusive = [values.difference(*members[index + 1 :]) for index, values in enumerate(members)]
+    return list(map(min, exclusive)) if all(exclusive) else list(range(1, len(members) + 1))
+
+
+def value_names(regions: Regions) -> dict[int, str]:
+    """Name each label value after the smallest region that has it, as ``rest of`` or ``part 2 of`` a larger one."""
+    values = sorted({value for members in regions.values() for value in members})
+    by_size = sorted(regions, key=lambda name: len(regions[name]))
+    homes = {value: next(name for name in by_size if value in regions[name]) for value in values}
+    names = {}
+    for value, home in homes.items():
+        alone = list(homes.values()).count(home) == 1
+        names[value] = home if len(regions[home]) == 1 else f"rest of {home}" if alone else f"part {value} of {home}"
+    return names
+
+
+def joined(regions: Regions) -> dict[str, set[int]]:
+    """The label values of each group of regions that overlap, under the name of its largest."""
+    groups: dict[str, set[int]] = {}
+    for name in sorted(regions, key=lambda name: -len(regions[name])):
+        first, *others = [*(other for other in groups if groups[other] & {*regions[name]}), name]
+        groups[name] = set(regions[name])
+        groups[first].update(*map(groups.pop, others))
+    return groups
+
+
+def scaling_of(channel: str) -> str:
+    """The scaling that a channel's name asks for, in nnU-Net's spelling; empty for any other name."""
+    return next((name for name in _RANGES if plain(name) == plain(channel)), "")
+
+
+def scaled(channel: np.ndarray, scaling: str, name: object) -> np.ndarray:
+    """Scale one channel. That comes before resampling, which would move its extremes. ``name`` is for errors."""
+    low, high, (least, greatest) = float(channel.min()), float(channel.max()), _RANGES[scaling]
+    if low < least or high > greatest:
+        raise VoxmixError(
+            f"{name}: has values from {low:g} to {high:g}, but a channel called {scaling} takes {least} to {greatest}. "
+            "Scale the scan, or train with another channel name in dataset.json."
+        )
+    if scaling == "rescale_to_0_1":
+        return (channel - low) / (high - low or 1.0)
+    return channel / 255 if scaling == "rgb_to_0_1" else channel
 
 
 def default_names(values: Iterable[int]) -> dict[int, str]:
@@ -147,8 +128,8 @@ def default_names(values: Iterable[int]) -> dict[int, str]:
 
 
 def numbering_clash(path: Path, own: Mapping[int, str], labels: Mapping[int, str]) -> str | None:
-    """What is wrong if a file's ``own`` names give an organ another value than ``labels``. Slicer numbers by file."""
-    values = {plain(name): value for value, name in labels.items()}
+    """The error message if a file has an organ under another value than ``labels``, as happens with 3D Slicer."""
+    values = values_by_name(labels)
     for value, name in own.items():
         if (usual := values.get(plain(name), value)) != value:
             return f"{path}: has '{name}' as {value}, but elsewhere it is {usual}. Export it with the same values."
@@ -182,13 +163,13 @@ def read_description(path: Path) -> Description:
 def _pairs(content: Mapping[str, Any], key: str, path: Path) -> tuple[tuple[str, str], ...]:
     """The (image, label) paths of one list. Only the list for training must give a label for each image."""
     pairs: list[tuple[str, str]] = []
-    for item in listed if isinstance(listed := content.get(key), list) else []:
+    listed = content.get(key)
+    for item in listed if isinstance(listed, list) else []:
         entry = _lower_keys(item, path) if key == "training" or isinstance(item, Mapping) else {}
         images, label = entry.get("image"), entry.get("label")
-        if isinstance(images, str | list) and isinstance(label, str):
-            pairs += [
-                (str(image).strip(), label.strip()) for image in ([images] if isinstance(images, str) else images)
-            ]
+        images = [images] if isinstance(images, str) else images
+        if isinstance(images, list) and isinstance(label, str):
+            pairs += [(str(image).strip(), label.strip()) for image in images]
         elif key == "training":
             raise VoxmixError(
                 f"{path}: each entry of 'training' needs an 'image' and a 'label'. Correct or remove the list."
@@ -196,13 +177,8 @@ def _pairs(content: Mapping[str, Any], key: str, path: Path) -> tuple[tuple[str,
     return tuple(pairs)
 
 
-def read_labels(path: Path) -> dict[int, str]:
-    """Read organ names from a ``dataset.json``, or from a JSON or YAML file of ``value: name`` or ``name: value``."""
-    return read_label_description(path).labels
-
-
 def read_label_description(path: Path) -> Description:
-    """All that such a file says of the labels."""
+    """Read the labels of a ``dataset.json``, or of a JSON or YAML file of ``value: name`` or ``name: value``."""
     content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, yaml.BaseLoader)
     nested = isinstance(content, Mapping) and "labels" in map(plain, content)
     return _describe_labels(content if nested else {"labels": content}, path)
@@ -271,11 +247,10 @@ def parse_labels(content: Any, path: Path) -> dict[int, str]:
     labels: dict[int, str] = {}
     by_value = sum(_whole(key) is not None for key in content) >= sum(_whole(v) is not None for v in content.values())
     for key, value in content.items():
-        number, name = (
-            (_whole(key), value.strip() if isinstance(value, str) else "")
-            if by_value
-            else (_whole(value), str(key).strip())
-        )
+        if by_value:
+            number, name = _whole(key), value.strip() if isinstance(value, str) else ""
+        else:
+            number, name = _whole(value), str(key).strip()
         if number is None or not 0 <= number <= MAX_LABEL_VALUE or not name:
             raise VoxmixError(
                 f"{path}: the label '{key}: {value}' is not a name with one whole number from 0 to {MAX_LABEL_VALUE}. "
@@ -308,3 +283,65 @@ def _lower_keys(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, Mapping):
         raise VoxmixError(f"{path}: expected a JSON object but found '{str(content)[:40]}'. Correct the file.")
     return {key.strip().lower(): value for key, value in content.items()}
+
+
+def read_case_table(path: Path) -> dict[str, dict[str, str]]:
+    """Each case's cells by column name, keyed by the case's name in lower case.
+
+    The header is the first row with a ``case`` cell, and it decides the separator. Other columns are kept.
+    """
+    text = read_text(path)
+    readings = []
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        except csv.Error as error:
+            raise VoxmixError(f"{path}, line {reader.line_num}: {error}. Check its quotation marks.") from error
+        headers = [index for index, (_, row) in enumerate(rows) if "case" in map(_column, row)]
+        if headers:
+            start = max(headers, key=lambda index: sum(map(bool, rows[index][1])))
+            readings.append(rows[start:])
+    if not readings:
+        raise VoxmixError(f"{path}: no header with a 'case' column. Start the table with, say, 'case,patient,site'.")
+    (_, titles), *rows = max(readings, key=lambda rows: len(rows[0][1]))
+    header = [_column(title) for title in titles]
+    if repeated := {name for name in header if name and header.count(name) > 1}:
+        raise VoxmixError(f"{path}: more than one column means {some(sorted(repeated))}. Keep one.")
+
+    table: dict[str, dict[str, str]] = {}
+    for line, row in rows:
+        if not any(row) or [_column(cell) for cell in row] == header or (row[0].startswith("#") and not any(row[1:])):
+            continue
+        if any("\n" in cell for name, cell in zip(header, row, strict=False) if name in _COLUMNS.values()):
+            raise VoxmixError(f"{path}, line {line}: a cell runs over several lines. Close its quotation mark.")
+        if any(row[len(header) :]):
+            raise VoxmixError(
+                f"{path}, line {line}: more cells than the header has. Quote cells that hold a separator."
+            )
+        cells = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
+        case = cells.pop("case")
+        if not case:
+            raise VoxmixError(f"{path}, line {line}: the case is blank. Fill it in or remove the row.")
+        if table.setdefault((stem(Path(case)) or case).casefold(), cells) != cells:
+            raise VoxmixError(f"{path}, line {line}: '{case}' has an earlier row that differs. Keep one.")
+    if not table:
+        raise VoxmixError(f"{path}: has a header but no rows. Fill it in or remove the file.")
+    return table
+
+
+def doubtful_patients(patients: Iterable[str]) -> list[str]:
+    """Warnings about patient ids that a spreadsheet may have spoilt. They decide which scans share a fold."""
+    spellings, doubts = defaultdict(set), []
+    for patient in sorted({patient.casefold() for patient in patients if patient}):
+        if _NO_PATIENT.fullmatch(patient):
+            doubts.append(f"all cases whose patient is '{patient}' count as one patient. Correct or empty those cells.")
+        text = unicodedata.normalize("NFKC", patient)
+        number = re.fullmatch(r"0*(\d+)([.,]0+)?", text)
+        spellings[number[1] if number else text].add(patient)
+    alike = (some(sorted(own)) for own in spellings.values() if len(own) > 1)
+    return doubts + [f"the patients {own} count as different ones. If they are one, spell them alike." for own in alike]
+
+
+def _column(title: str) -> str:
+    return _COLUMNS.get(plain(title), title)

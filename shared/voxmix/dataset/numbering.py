@@ -1,4 +1,4 @@
-"""Pairing names and values over all the labels that name their organs themselves."""
+"""Giving label values to the organs of labels that name them: 3D Slicer's files and folders of masks."""
 
 import itertools
 from collections import defaultdict
@@ -17,7 +17,8 @@ from ..util.names import plain
 
 @dataclass(frozen=True)
 class Numbering:
-    """
+    """One numbering of the organs for all labels of a data set.
+
     Attributes:
         organs: the declared organs or, without those, all that the labels name.
         named: the organs that each label names, for those that do.
@@ -97,9 +98,9 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
 
 
 def mixed_values(values: Mapping[str, Collection[int]]) -> tuple[bool, str] | None:
-    """What to say if unnamed masks fall into groups that share no value, as when some mark one organ 1 and some 255.
+    """Detect unnamed masks that fall into groups which share no value, as when an organ is 1 here and 255 there.
 
-    The first entry tells whether it is that very case, which leaves no doubt.
+    Returns whether a group has only the value 255, which makes the mistake certain, and the message.
     """
     linked = DisjointSet({value for own in values.values() for value in own})
     for own in values.values():

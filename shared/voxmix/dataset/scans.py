@@ -13,8 +13,10 @@ from ..errors import VoxmixError, some
 from ..image.io import PROBABILITIES, SUFFIXES, source_files, stem
 from ..util.console import say
 from ..util.files import child, entries, walk
-from .case_folders import Kits, case_of, find_case_folders, find_kits, usual_channels
+from .case_folders import by_case, case_of, find_case_folders, find_kits, usual_channels
 
+_CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
+_SCAN_FOLDERS = ("imagesTs", "images", "imagesTr")
 #: Without a preamble, a DICOM file starts with a tag of group 2 or 8, in either byte order.
 _FIRST_TAG = re.compile(rb"[\x02\x08]\x00.\x00|\x00\x08\x00.", re.S)
 _RAW = (".img", ".img.gz", ".raw", ".raw.gz", ".zraw")
@@ -37,8 +39,115 @@ _KINDS = {
 }
 
 
+def contents(folder: Path) -> str:
+    """What a folder holds, for the error that says it holds nothing useful."""
+    if any(is_dicom(path) or is_dicom_zip(path) for path in itertools.islice(walk(folder), 1000)):
+        return "DICOM files, which 'voxmix import-dicom' turns into a data set"  # whose folders may name patients
+    return some(entry.name + "/" * entry.is_dir() for entry in entries(folder)) or "nothing"
+
+
+def holds_images(source: Path, *, skip: Path | None = None) -> bool:
+    """Whether there is a file of one of the ``SUFFIXES`` at or under ``source``."""
+    return any(map(stem, walk(source, skip=skip)))
+
+
+def list_files(
+    source: Path, *, skip: Path | None = None, cases: Collection[str] = (), taken: Mapping[str, Path] | None = None
+) -> dict[str, Path]:
+    """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
+
+    A subfolder that is named after one of the ``cases`` (in lower case) and holds a mask per organ counts as one file.
+    So does each of the folders that are ``taken`` for a case already.
+
+    Raises:
+        VoxmixError: if there are none, or if two have the same base name.
+    """
+    if not source.exists():
+        raise VoxmixError(f"{source}: no such file or folder. Check the path.")
+    inside = [one for one in entries(source) if one.name.casefold() in cases and one.is_dir()]
+    folders = {one: one.name for one in inside if _holds_organs(one, cases)}
+    folders |= {path: name for name, path in (taken or {}).items()}
+    files = [path for path in walk(source, skip=skip) if folders.keys().isdisjoint(path.parents)]
+    listed = by_case((name, path) for path in sorted([*files, *folders]) if (name := folders.get(path) or stem(path)))
+    if not listed:
+        holds = f" It holds {contents(source)}." if source.is_dir() else ""
+        raise VoxmixError(f"{source}: no scans found.{holds} Give {', '.join(SUFFIXES)} files or a folder of them.")
+    return listed
+
+
+def _holds_organs(folder: Path, cases: Collection[str]) -> bool:
+    names = [name.casefold() for name in map(stem, walk(folder)) if name]
+    return bool(names) and not any(name in cases for name in names)
+
+
+def channel_groups(files: dict[str, Path]) -> dict[str, dict[int, Path]]:
+    """The files that end in nnU-Net's ``_0000``, by case and channel number."""
+    groups: dict[str, dict[int, Path]] = defaultdict(dict)
+    for name, path in files.items():
+        if match := _CHANNEL_SUFFIX.fullmatch(name):
+            groups[match[1]][int(match[2])] = path
+    return dict(groups)
+
+
+def channel_files(group: dict[int, Path]) -> tuple[Path, ...]:
+    """One case's files in channel order."""
+    if missing := sorted(set(range(max(group))) - set(group)):
+        raise VoxmixError(f"{group[max(group)]}: channel _{missing[0]:04d} of this case is missing. Add that file.")
+    return tuple(group[channel] for channel in sorted(group))
+
+
+def find_scans(
+    source: Path, channels: int = 1, *, skip: Path | None = None, names: Sequence[str] = ()
+) -> dict[str, tuple[Path, ...]]:
+    """The scans to segment, by case: one file, a folder, or a data set's ``imagesTs``, ``images`` or ``imagesTr``.
+
+    A four-digit ending counts as a channel number if the model has several ``channels`` or all such endings are
+    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. Where each case has a folder, it is named after
+    that, and its files are put in the order of the channels' ``names``.
+    """
+    folders = [child(source, name) for name in _SCAN_FOLDERS]
+    source = next((found for found in folders if found and entries(found)), source)
+    if kits := find_kits(source):
+        kits.require_scans()
+        if bare := kits.lacking_scans():
+            say(f"WARNING: {len(bare)} case(s) have no imaging.nii.gz and get no mask: {some(bare)}. Download them.")
+        return {case: (path,) for case, path in kits.scans.items()}
+    if source.is_file() and (case := case_of(source)):
+        return {case: (source,)}
+    cases = find_case_folders(source, names, skip=skip)
+    cases = cases if any(one.scans for one in cases) else []
+    files = list_files(source, skip=skip, taken={one.name: one.path for one in cases})
+    for one in cases:
+        del files[one.name]
+    groups = channel_groups(files)
+    if channels == 1 and any(set(group) != {0} for group in groups.values()):
+        groups = {}
+    groups = {name: group for name, group in groups.items() if set(group) <= set(range(channels))}
+    grouped = {path for group in groups.values() for path in group.values()}
+    scans: dict[str, tuple[Path, ...]] = {name: (path,) for name, path in files.items() if path not in grouped}
+    wanted = names or usual_channels(cases)
+    scans |= {one.name: one.images(wanted) for one in cases if one.scans}
+    taken = {name.casefold(): paths[0] for name, paths in scans.items()}
+    for name, group in groups.items():
+        paths = tuple(group[channel] for channel in sorted(group))
+        if name.casefold() in taken:
+            raise VoxmixError(f"{taken[name.casefold()]} and {paths[0]} would both be the case '{name}'. Rename one.")
+        scans[name] = paths
+    return dict(sorted(scans.items()))
+
+
+def unsegmented(source: Path, scans: Collection[Path], *, skip: Path | None = None) -> list[str]:
+    """Warnings about the files under ``source`` that are neither among the ``scans`` nor a data set's labels."""
+    labels = [child(source, name) for name in ("labelsTr", "labelsTs", "labels")]
+    if kits := find_kits(source):
+        labels += [*kits.labels.values(), *kits.annotations()]
+    elif not child(source, *_SCAN_FOLDERS):
+        labels += [one.label for one in find_case_folders(source, skip=skip)]
+    return passed_over(source, [*scans, *filter(None, labels)], skip=skip)
+
+
 def is_dicom(path: Path) -> bool:
-    """Whether a file starts as DICOM does. One that is unreadable, or called ``.dcm``, counts so as to be reported."""
+    """Whether a file starts as DICOM does. An unreadable file or a ``.dcm`` counts too, so that it is reported."""
     if path.name.startswith(".") or stem(path) or not path.is_file():
         return False
     try:
@@ -122,122 +231,3 @@ def _listed(paths: list[Path], slices: bool) -> str:
         for path in paths
     )
     return some(dict.fromkeys(names), 20)
-
-
-_CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
-
-
-def contents(folder: Path) -> str:
-    """What a folder holds, for the error that says it holds nothing useful."""
-    if any(is_dicom(path) or is_dicom_zip(path) for path in itertools.islice(walk(folder), 1000)):
-        return "DICOM files, which 'voxmix import-dicom' turns into a data set"  # whose folders may name patients
-    return some(entry.name + "/" * entry.is_dir() for entry in entries(folder)) or "nothing"
-
-
-def holds_images(source: Path, *, skip: Path | None = None) -> bool:
-    """Whether there is a file of one of the ``SUFFIXES`` at or under ``source``."""
-    return any(map(stem, walk(source, skip=skip)))
-
-
-def list_files(
-    source: Path, *, skip: Path | None = None, cases: Collection[str] = (), taken: Mapping[str, Path] | None = None
-) -> dict[str, Path]:
-    """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
-
-    A subfolder that is named after one of the ``cases`` (in lower case) and holds a mask per organ counts as one file.
-    So does each of the folders that are ``taken`` for a case already.
-
-    Raises:
-        VoxmixError: if there are none, or if two have the same base name.
-    """
-    if not source.exists():
-        raise VoxmixError(f"{source}: no such file or folder. Check the path.")
-    found: dict[str, tuple[str, Path]] = {}
-    inside = [one for one in entries(source) if one.name.casefold() in cases and one.is_dir()]
-    folders = {one: one.name for one in inside if _holds_organs(one, cases)}
-    folders |= {path: name for name, path in (taken or {}).items()}
-    files = [path for path in walk(source, skip=skip) if folders.keys().isdisjoint(path.parents)]
-    for path in sorted([*files, *folders]):
-        if name := folders.get(path) or stem(path):
-            other = found.setdefault(name.casefold(), (name, path))[1]
-            if other != path:
-                raise VoxmixError(f"{other} and {path} would both be the case '{name}'. Rename or remove one.")
-    if not found:
-        holds = f" It holds {contents(source)}." if source.is_dir() else ""
-        raise VoxmixError(f"{source}: no scans found.{holds} Give {', '.join(SUFFIXES)} files or a folder of them.")
-    return dict(found.values())
-
-
-def _holds_organs(folder: Path, cases: Collection[str]) -> bool:
-    names = [name.casefold() for name in map(stem, walk(folder)) if name]
-    return bool(names) and not any(name in cases for name in names)
-
-
-def channel_groups(files: dict[str, Path]) -> dict[str, dict[int, Path]]:
-    """The files that end in nnU-Net's ``_0000``, by case and channel number."""
-    groups: dict[str, dict[int, Path]] = defaultdict(dict)
-    for name, path in files.items():
-        if match := _CHANNEL_SUFFIX.fullmatch(name):
-            groups[match[1]][int(match[2])] = path
-    return dict(groups)
-
-
-def channel_files(group: dict[int, Path]) -> tuple[Path, ...]:
-    """One case's files in channel order."""
-    if missing := sorted(set(range(max(group))) - set(group)):
-        raise VoxmixError(f"{group[max(group)]}: channel _{missing[0]:04d} of this case is missing. Add that file.")
-    return tuple(group[channel] for channel in sorted(group))
-
-
-def find_scans(
-    source: Path, channels: int = 1, *, skip: Path | None = None, names: Sequence[str] = ()
-) -> dict[str, tuple[Path, ...]]:
-    """The scans to segment, by case: one file, a folder, or a data set's ``imagesTs``, ``images`` or ``imagesTr``.
-
-    A four-digit ending counts as a channel number if the model has several ``channels`` or all such endings are
-    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. Where each case has a folder, it is named after
-    that, and its files are put in the order of the channels' ``names``.
-    """
-    folders = [child(source, name) for name in ("imagesTs", "images", "imagesTr")]
-    source = next((found for found in folders if found and entries(found)), source)
-    if kits := find_kits(source):
-        return _kits_scans(kits)
-    if source.is_file() and (case := case_of(source)):
-        return {case: (source,)}
-    cases = find_case_folders(source, names, skip=skip)
-    cases = cases if any(one.scans for one in cases) else []
-    files = list_files(source, skip=skip, taken={one.name: one.path for one in cases})
-    for one in cases:
-        del files[one.name]
-    groups = channel_groups(files)
-    if channels == 1 and any(set(group) != {0} for group in groups.values()):
-        groups = {}
-    groups = {name: group for name, group in groups.items() if set(group) <= set(range(channels))}
-    grouped = {path for group in groups.values() for path in group.values()}
-    scans: dict[str, tuple[Path, ...]] = {name: (path,) for name, path in files.items() if path not in grouped}
-    wanted = names or usual_channels(cases)
-    scans |= {one.name: one.images(wanted) for one in cases if one.scans}
-    taken = {name.casefold(): paths[0] for name, paths in scans.items()}
-    for name, group in groups.items():
-        paths = tuple(group[channel] for channel in sorted(group))
-        if name.casefold() in taken:
-            raise VoxmixError(f"{taken[name.casefold()]} and {paths[0]} would both be the case '{name}'. Rename one.")
-        scans[name] = paths
-    return dict(sorted(scans.items()))
-
-
-def unsegmented(source: Path, scans: Collection[Path], *, skip: Path | None = None) -> list[str]:
-    """What to say of the files under ``source`` that are neither among the ``scans`` nor a data set's labels."""
-    labels = [child(source, name) for name in ("labelsTr", "labelsTs", "labels")]
-    if kits := find_kits(source):
-        labels += [*kits.labels.values(), *kits.annotations()]
-    elif not child(source, "imagesTs", "images", "imagesTr"):
-        labels += [one.label for one in find_case_folders(source, skip=skip)]
-    return passed_over(source, [*scans, *filter(None, labels)], skip=skip)
-
-
-def _kits_scans(kits: Kits) -> dict[str, tuple[Path, ...]]:
-    kits.require_scans()
-    if lacking := kits.lacking_scans():
-        say(f"WARNING: {len(lacking)} case(s) have no imaging.nii.gz and get no mask: {some(lacking)}. Download them.")
-    return {case: (path,) for case, path in kits.scans.items()}

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from scipy.cluster.hierarchy import DisjointSet
 
 from ..errors import VoxmixError, some
-from ..util.csv_files import read_case_table
 from ..util.files import child, read_json, write_json
 from ..util.names import plain
 from .case_folders import case_of
 from .cases import Case, Finding, file_key
+from .description import read_case_table
 
 FOLDS = 5
+SPLITS = "splits_final.json"
+_FORM = 'Write a list with one {"train": [names], "val": [names]} for each fold, as nnU-Net does.'
 
 
 class Fold(NamedTuple):
@@ -51,10 +53,6 @@ def assign_folds(cases: Sequence[Case], scan_hashes: Sequence[str], folds: int =
 
     groups = sorted(patient_groups(cases, scan_hashes), key=order)
     return {case.name: index % folds for index, group in enumerate(groups) for case in group}
-
-
-SPLITS = "splits_final.json"
-_FORM = 'Write a list with one {"train": [names], "val": [names]} for each fold, as nnU-Net does.'
 
 
 def write_splits(path: Path, folds: Iterable[Fold]) -> None:
@@ -114,15 +112,18 @@ def read_splits(path: Path, cases: Sequence[Case], scan_hashes: Sequence[str]) -
 
 
 def _leak(group: Sequence[Case], fold: Fold, hashes: Mapping[str, str]) -> str:
-    """How one patient's cases stand on both sides, if they do."""
-    pairs = [(one, other) for one in group for other in group if one.name in fold.train and other.name in fold.val]
-    for one, other in pairs:
-        if one.name == other.name:
-            return f"{one.name} is on both sides"
-    for one, other in pairs:
-        if hashes[one.name] == hashes[other.name]:
-            return f"{one.name} and {other.name} are the same scan"
-    return f"{pairs[0][0].name} and {pairs[0][1].name} are of one patient" if pairs else ""
+    """The reason why a patient counts as both trained on and held out; empty if that is not so."""
+    names = [case.name for case in group]
+    pairs = [
+        (trained, held_out) for trained in names for held_out in names if trained in fold.train and held_out in fold.val
+    ]
+    for trained, held_out in pairs:
+        if trained == held_out:
+            return f"{trained} is on both sides"
+    for trained, held_out in pairs:
+        if hashes[trained] == hashes[held_out]:
+            return f"{trained} and {held_out} are the same scan"
+    return f"{pairs[0][0]} and {pairs[0][1]} are of one patient" if pairs else ""
 
 
 def _is_json(path: Path) -> bool:
@@ -152,7 +153,8 @@ def _from_table(path: Path) -> list[Fold]:
         raise VoxmixError(f"{path}: has {len(columns)} columns of folds. Give it one, called 'fold'.")
     parts = defaultdict(set)
     for case, row in table.items():
-        if number := re.fullmatch(r"(?:fold[ _]?)?(\d{1,6})(?:[.,]0{1,2})?", cell := row[columns[0]], re.IGNORECASE):
+        cell = row[columns[0]]
+        if number := re.fullmatch(r"(?:fold[ _]?)?(\d{1,6})(?:[.,]0{1,2})?", cell, re.IGNORECASE):
             parts[int(number[1])].add(case)
         elif cell:
             raise VoxmixError(

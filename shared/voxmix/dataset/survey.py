@@ -1,4 +1,4 @@
-"""Reading each case once, to learn what the checks, the split and the plan need."""
+"""Reading each case once, for the facts that the checks, the split, the plan and the mirroring need."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ from scipy import ndimage
 from ..errors import VoxmixError
 from ..image.io import geometry_warnings, on_grid, read_image, reading_marks, source_files
 from ..image.pieces import faces_reached, find_pieces, sizeable
-from ..image.volume import Volume
+from ..image.volume import Volume, nonzero_box
 from ..util.console import progress, say
 from ..util.files import atomic, digest, file_digest
 from .cases import Case
@@ -23,6 +23,15 @@ from .cases import Case
 SURVEY_FORMAT = 1
 #: A case gives every tenth organ voxel to the intensity sample, but no more than this many.
 MAX_SAMPLE = 50_000
+#: Each anatomical axis, and the direction in which its index grows once a scan is oriented.
+AXES = {"left-right": "R", "anterior-posterior": "A", "superior-inferior": "S"}
+#: The words in a label's name that give it a direction along each axis.
+_WORDS = {
+    "left-right": r"l|r|lt|rt|li|re|sx|dx|sn|ds|sin|dex|gauche|droite?|\w*(left|right)\w*"
+    r"|(link|recht|sinist|dext|destr|izq|derech|esquerd|direit)\w*",
+    "anterior-posterior": r"ant|post|(anterior|posterior|ventral|dorsal)\w*|front|back",
+    "superior-inferior": r"sup|inf|(superior|inferior|cranial|caudal)\w*|upper|lower",
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class Survey:
 
 
 def ignored_notes(surveys: Iterable[Survey]) -> list[str]:
-    """What a page of these cases' scores must say, if some have the ignore label."""
+    """The note for a page of these cases' scores, if some have the ignore label."""
     count = sum(bool(survey.ignored) for survey in surveys)
     return [f"{count} case(s) have voxels with the ignore label, which are left out of the scores."] * bool(count)
 
@@ -142,7 +151,7 @@ class Surveyor:
         if path and path.is_file():
             with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
-                # A new key for these later facts would orphan the prepared case too.
+                # Older surveys lack these facts. They are redone under the same key, which prepared cases use too.
                 if "nonzero_shape" in facts and all("faces" in organ for organ in facts["organs"]):
                     organs = [Organ(**organ) for organ in facts["organs"]]
                     return Survey(**facts | {"organs": organs}, sample=stored["sample"])
@@ -159,7 +168,7 @@ class Surveyor:
 
 
 def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, ignore: int | None = None) -> Survey:
-    warnings, segments = geometry_warnings(image), [one for one in label.names.items() if one[0] != ignore]
+    warnings, segments = geometry_warnings(image), [pair for pair in label.names.items() if pair[0] != ignore]
     warnings += [f"its label: {note}" for note in label.notes if note not in image.notes]
     image, label = image.oriented("SAR"), label.oriented("SAR")
     values = np.ascontiguousarray(label.array)
@@ -186,34 +195,17 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
         organs=organs,
         warnings=warnings,
         segments=segments,
-        nonzero_shape=_nonzero_shape(image.array),
+        nonzero_shape=[part.stop - part.start for part in nonzero_box(image.array)],
         ignored=ignored,
         sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )
 
 
-def _nonzero_shape(channels: np.ndarray) -> list[int]:
-    filled = np.asarray(channels.any(axis=0))
-    along = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-    return [int(one[-1] - one[0] + 1) for one in along] if along[0].size else list(filled.shape)
-
-
-#: Each anatomical axis, and the direction in which its index grows once a scan is oriented.
-AXES = {"left-right": "R", "anterior-posterior": "A", "superior-inferior": "S"}
-
-_WORDS = {
-    "left-right": r"l|r|lt|rt|li|re|sx|dx|sn|ds|sin|dex|gauche|droite?|\w*(left|right)\w*"
-    r"|(link|recht|sinist|dext|destr|izq|derech|esquerd|direit)\w*",
-    "anterior-posterior": r"ant|post|(anterior|posterior|ventral|dorsal)\w*|front|back",
-    "superior-inferior": r"sup|inf|(superior|inferior|cranial|caudal)\w*|upper|lower",
-}
-
-
 def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str, str]:
     """The axes along which scans must not be mirrored, each with its reason.
 
-    A name can give a label a side. So can the data, whatever the names: two labels of like size that lie side by
-    side, the same way round in nearly every case.
+    A label's name can show laterality. So can the data, whatever the names: two labels of like size that lie
+    side by side, the same way round in nearly every case.
     """
     found = {}
     for axis, pattern in _WORDS.items():

@@ -1,12 +1,15 @@
 """The settings that Tang et al. used for BTCV and the ten Decathlon tasks, from their appendix.
 
 The paper gives the augmentations' probabilities only. Their ranges are ours: ±30° about each axis, ±10% in scale and
-±0.1 in shift, and for Task05 a stretch of ±30% in half of the patches. The paper calls label 2 of Task01 enhancing,
-but in the Decathlon's files that is 3, so the names in ``dataset.json`` decide.
+±0.1 in shift, and for Task05 a stretch of ±30% in half of the patches.
 """
 
+import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
+
+from ..errors import VoxmixError, some
 
 _CHANCES = ("flip_prob", "rotate_prob", "scale_intensity_prob", "shift_intensity_prob")
 
@@ -46,8 +49,38 @@ def read_task(value: Any) -> str:
     given = re.sub(r"[\s_/]|(?<=\w)-", "", str(value)).lower().replace("tumor", "tumour")
     given = re.sub(r"(brain|brats)$", "braintumour", given)
     number, organ = re.fullmatch(r"(?:task(?=\d))?0*(\d*)(.*)", given).groups()  # type: ignore[union-attr]
-    for own_number, name in enumerate(TASKS):
-        own = (str(own_number or ""), name.rpartition("_")[2].lower())
-        if (number or organ) and number in ("", own[0]) and organ in ("", own[1]):
+    for index, name in enumerate(TASKS):
+        number_fits = number in ("", str(index or ""))
+        if (number or organ) and number_fits and organ in ("", name.rpartition("_")[2].lower()):
             return name
     raise ValueError(f"one of {', '.join(TASKS)}")
+
+
+def task_regions(task: str | None, labels: Mapping[int, str]) -> dict[str, list[int]]:
+    """The regions of a task for data with these ``labels``; none for most tasks.
+
+    The paper takes label 2 for the enhancing tumour, but in the Decathlon's files that is 3, and BraTS numbers the
+    oedema otherwise too. So where the labels' names tell which is which, they decide.
+    """
+    if task not in REGIONS:
+        return {}
+    whole, core, enhancing = REGIONS[task]
+    if sorted(labels) != REGIONS[task][whole]:
+        found = some(f"{value} ({name})" for value, name in labels.items())
+        raise VoxmixError(f"{task} needs the label values 1, 2 and 3, but these data have {found}. Check --task.")
+
+    def named(pattern: str) -> list[int]:
+        return [value for value, name in labels.items() if re.fullmatch(pattern, re.sub(r"[\W_]", "", name.lower()))]
+
+    regions = {name: list(values) for name, values in REGIONS[task].items()}
+    if oedema := named(r".*o?edema.*|ed"):
+        regions[core] = [value for value in regions[whole] if value not in oedema]
+    if inner := named(r"(gd|contrast)?enhancing(tumou?r)?(core)?|et"):
+        regions[enhancing] = inner
+    nested = all(set(inside) < set(outside) for outside, inside in itertools.pairwise(regions.values()))
+    if not nested or [len(values) for values in regions.values()] != [3, 2, 1]:
+        raise VoxmixError(
+            f"the labels {some(labels.values())} do not tell {task}'s regions apart. "
+            "In dataset.json, call one 'edema' and one 'enhancing tumour'."
+        )
+    return regions

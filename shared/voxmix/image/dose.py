@@ -48,7 +48,7 @@ class Dose:
 
 #: Batches of points in RAS millimetres, each with the volume in cc that one of its points stands for.
 Samples = Iterator[tuple[np.ndarray, float]]
-#: A structure, as that which samples a dose.
+#: A structure, as a function that gives the points at which it samples a dose.
 Shape = Callable[[Dose], Samples]
 
 

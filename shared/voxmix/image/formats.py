@@ -63,7 +63,7 @@ def value_step(path: Path) -> float:
 
 
 def has_two_spacings(path: Path) -> bool:
-    """Whether the sform of a NIfTI file contradicts its voxel size, and is therefore set aside."""
+    """Whether the sform of a NIfTI file contradicts its voxel size, and is therefore ignored."""
     return path.suffix.lower() not in _ITK_READERS and _sform_is_off(nib.load(path))
 
 
@@ -165,7 +165,8 @@ def _read_itk(path: Path, voxels: bool) -> Volume:
     array = np.broadcast_to(np.uint8(0), (math.prod(size[3:]) * components, *size[:3]))
     geometry = reader
     if voxels:
-        array = sitk.GetArrayFromImage(geometry := reader.Execute())
+        geometry = reader.Execute()
+        array = sitk.GetArrayFromImage(geometry)
         array = array.reshape(-1, *size[2::-1], components)  # (t, z, y, x, component)
         array = array.transpose(0, 4, 3, 2, 1).reshape(-1, *size[:3])
     affine = np.eye(4)

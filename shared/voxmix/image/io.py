@@ -61,9 +61,9 @@ def source_files(path: Path) -> list[Path]:
 
 
 def reading_marks(paths: Sequence[Path]) -> list[str]:
-    """What a key needs beside the files' bytes, so that it matches nothing made from the sform that is set aside."""
+    """An addition to the key of files whose sform is ignored. Results made from that sform then count as stale."""
     try:
-        return ["voxel size"] * any(stem(path) and has_two_spacings(path) for path in paths)
+        return ["voxel size"] if any(stem(path) and has_two_spacings(path) for path in paths) else []
     except READ_FAULTS:  # reading the voxels will report it
         return []
 
@@ -154,7 +154,8 @@ def _read_mask_folder(folder: Path, organs: Mapping[int, str]) -> Volume:
     grid, parts = union_grid(grids[widest], list(grids.values()), folder), []
     for value, path in wanted.items():
         mask = read_mask(path).boxed(grid).array
-        parts.append(part := Part.of(value, mask > 0))
+        part = Part.of(value, mask > 0)
+        parts.append(part)
         if part.box and len(values := np.unique(mask[part.box][part.inside])) > 1:
             raise VoxmixError(f"{path}: has the values {some(values)}. A mask of one organ has one value beside 0.")
     notes = dict.fromkeys(note for own in grids.values() for note in own.notes)
@@ -267,7 +268,7 @@ def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: s
 
 
 def geometry_warnings(volume: Volume) -> list[str]:
-    """Doubts about a header that do not keep the scan from being used."""
+    """Warnings about a header that do not keep the scan from being used."""
     warnings = list(volume.notes)
     if volume.shear_degrees > SHEAR_LIMIT_DEGREES:
         warnings.append(

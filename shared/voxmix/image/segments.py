@@ -82,7 +82,7 @@ def renumber(volume: Volume, path: Path, organs: Mapping[int, str]) -> Volume:
 
 
 def merge_layers(volume: Volume, path: Path, organs: Mapping[int, str]) -> Volume:
-    """A segmentation of several layers, whose values say nothing, because each layer counts from 1."""
+    """One label map from a segmentation of several layers. Only the names count, since each layer starts at 1."""
     known, parts, unknown = values_by_name(organs), [], []
     for index, layer in enumerate(volume.array):
         if np.isin(layer, [0, *(one.value for one in volume.segments if one.layer == index)], invert=True).any():

@@ -4,20 +4,23 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..transforms.plan import Plan
 from .volume import Box, reorient
+
+if TYPE_CHECKING:
+    from ..transforms.plan import Plan
 
 #: How many classes a voxel keeps, once the probabilities of all would take more than ``MAX_BYTES``.
 KEPT, MAX_BYTES = 4, 2**30
 BLOCK = 48
 
 
-def too_large(plan: Plan, shape: Sequence[int]) -> bool:
+def too_large(plan: "Plan", shape: Sequence[int]) -> bool:
     """Whether :class:`TopK` should stand for the probabilities of a prepared scan of this spatial shape."""
     classes = not (plan.regions or plan.region_order)
     return classes and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
@@ -59,9 +62,8 @@ class TopK:
         if isinstance(given, TopK):
             self.probabilities[index], self.classes[index] = given.probabilities, given.classes
         else:
-            self.probabilities[index], self.classes[index] = (
-                one.cpu().numpy() for one in torch.as_tensor(given).topk(KEPT, dim=0)
-            )
+            probabilities, classes = torch.as_tensor(given).topk(KEPT, dim=0)
+            self.probabilities[index], self.classes[index] = probabilities.cpu().numpy(), classes.cpu().numpy()
 
 
 Scores = np.ndarray | TopK
@@ -81,7 +83,8 @@ def winners(scores: Tensor | TopK) -> tuple[np.ndarray, np.ndarray]:
 
 def turned(scores: Scores, source: str, target: str) -> Scores:
     if isinstance(scores, TopK):
-        return TopK(scores.count, *(reorient(one, source, target) for one in (scores.classes, scores.probabilities)))
+        classes = reorient(scores.classes, source, target)
+        return TopK(scores.count, classes, reorient(scores.probabilities, source, target))
     return reorient(scores, source, target)
 
 

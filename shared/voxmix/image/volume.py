@@ -91,7 +91,7 @@ class Volume:
     def is_box_of(self, grid: "Volume") -> bool:
         """Whether this is ``grid``, cropped or padded.
 
-        A box of its size in another place has a wrong header, and so has one with its sides in another order.
+        A moved box with the grid's own sides, in any order, does not count: its header is probably wrong.
         """
         turned = self.oriented(grid.axes)
         resized = sorted(self.shape) != sorted(grid.shape)
@@ -110,10 +110,7 @@ class Volume:
         if not turned.same_grid(grid):
             start = self.offset_in(grid)
             assert start is not None
-            low, high = np.clip(start, 0, grid.shape), np.clip(start + turned.shape, 0, grid.shape)
-            array = np.zeros(grid.shape, array.dtype)
-            if (high > low).all():
-                array[tuple(map(slice, low, high))] = turned.array[tuple(map(slice, low - start, high - start))]
+            array = cut_block(array, -start, np.array(grid.shape))
         return replace(self, array=array, affine=grid.affine, header=grid.header)
 
     def content_hash(self) -> str:
@@ -132,7 +129,7 @@ class Volume:
 
 @functools.lru_cache(maxsize=64)
 def _axes(affine: bytes) -> str:
-    """nibabel takes a decomposition for this, and one small scan asks dozens of times."""
+    """Cached, because nibabel decomposes the matrix and one small scan needs this dozens of times."""
     return "".join(orientations.aff2axcodes(np.frombuffer(affine).reshape(4, 4)))
 
 
@@ -155,6 +152,14 @@ def reorient(array: np.ndarray, source: str, target: str) -> np.ndarray:
     return flipped.transpose(*range(lead), *(lead + np.argsort(change[:, 0])))
 
 
+def cut_block(array: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """A box of the last three axes, with zeros where it leaves the array."""
+    low, high = np.clip(start, 0, array.shape[-3:]), np.clip(start + size, 0, array.shape[-3:])
+    block = np.zeros((*array.shape[:-3], *size), array.dtype)
+    block[..., *map(slice, low - start, high - start)] = array[..., *map(slice, low, high)]
+    return block
+
+
 def union(boxes: Sequence[Box]) -> Box:
     """The box round all of ``boxes``."""
     return tuple(
@@ -173,8 +178,13 @@ def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
     return tuple(box)
 
 
+def nonzero_box(channels: np.ndarray) -> Box:
+    """The box round the voxels that are not zero in some channel, or the whole array if there are none."""
+    return bounding_box(np.asarray(channels.any(axis=0))) or tuple(slice(0, side) for side in channels.shape[1:])
+
+
 def as_scan(array: Any, affine: Any, channels: int) -> Volume:
-    """As float32 (channels, x, y, z). The channels of a 4D array may come first or last."""
+    """A user's array as a float32 scan (channels, x, y, z). The channels of a 4D array may come first or last."""
     if affine is None:
         raise VoxmixError("an array does not say where its voxels lie. Give its affine too, as nibabel has it.")
     voxels = np.array(_plain(array), np.float32)

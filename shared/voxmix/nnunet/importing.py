@@ -1,5 +1,6 @@
 """``voxmix import-nnunet``: everything is read and checked first, and only then is the bundle written."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,18 +11,19 @@ import numpy as np
 import torch
 
 from ..dataset.description import read_description
-from ..errors import VoxmixError
-from ..image.io import stem
+from ..dataset.scans import find_scans
+from ..errors import VoxmixError, some
+from ..image.io import read_image, stem
 from ..image.volume import axis_indices
 from ..nets.cost import count_parameters
 from ..nets.unets.nnunet import PlannedUNet
 from ..store.record import Record
 from ..transforms.plan import Plan
 from ..util.console import progress, say
+from ..util.files import child
 from .bundle import check_target, imported_record, write_imported
-from .checkpoint import read_checkpoint
 from .plans import clean_up_steps, configuration_of, network_arguments, plan_of, reader_axes, require_paintable
-from .results import Results, TrainingScans, open_results, read_axes, read_training_scans
+from .results import Results, open_results, read_checkpoint
 
 FINAL = "checkpoint_final.pth"
 
@@ -47,7 +49,7 @@ def import_nnunet(
     Raises:
         VoxmixError: if voxmix could not predict as nnU-Net does with this model.
     """
-    axes = read_axes(axes) if axes is not None else None
+    axes = _read_axes(axes) if axes is not None else None
     check_target(bundle, overwrite)
     if model.name.startswith("fold_") and (model.absolute().parent / "plans.json").is_file():
         model, folds = model.absolute().parent, folds or [model.name]
@@ -77,8 +79,8 @@ def import_nnunet(
                 network = PlannedUNet(in_channels=plan.in_channels, out_channels=plan.out_channels, **arguments)
         states = [one.state_for(network, arguments["residual"]) for one in read]
 
-        scans = read_training_scans(training_scans, plan.in_channels) if training_scans else TrainingScans()
-        axes = _stored_axes(turned or ("RAS" if totalsegmentator else None), axes, scans.axes)
+        seen_axes, hashes = _read_training_scans(training_scans, plan.in_channels) if training_scans else (None, {})
+        axes = _stored_axes(turned or ("RAS" if totalsegmentator else None), axes, seen_axes)
         plan = plan_of(plans, planned, described, axes, read[0].mirrored)
         if totalsegmentator:  # it resamples every axis alike, before nnU-Net sees the scan
             plan = replace(plan, nnunet={**plan.nnunet, "separate_z": False})
@@ -92,12 +94,12 @@ def import_nnunet(
     first = read[0]
     source: dict[str, Any] = {"dataset": name, "trainer": first.trainer, "configuration": first.configuration}
     source |= {"axes": axes, "checkpoint": checkpoint, "totalsegmentator": totalsegmentator}
-    source["scans_known"] = len(scans.hashes) >= max(data["cases"], 2)
+    source["scans_known"] = len(hashes) >= max(data["cases"], 2)
 
     def record(members: Sequence[int]) -> Record:
         own = {"folds": [list(files)[at] for at in members], "epochs": min(read[at].epochs for at in members)}
         unseen = set.intersection(*(held_out[at] for at in members))
-        seen = [scan for case, scan in scans.hashes.items() if case not in unseen]
+        seen = [scan for case, scan in hashes.items() if case not in unseen]
         return imported_record(plan, arguments, count_parameters(network), seen, data | {"imported": source | own})
 
     records = [record(range(len(read))), *(record([at]) for at in range(1, len(read)))]
@@ -108,6 +110,7 @@ def import_nnunet(
 
 @contextmanager
 def _blamed(path: Path) -> Iterator[None]:
+    """Report any fault in the block as one of the file ``path``."""
     try:
         yield
     except VoxmixError as error:
@@ -115,6 +118,30 @@ def _blamed(path: Path) -> Iterator[None]:
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         cause = f"has no {error}" if isinstance(error, KeyError) else f"is not as nnU-Net writes it ({error})"
         raise VoxmixError(f"{path}: {cause}. Use the file that came with the weights.") from None
+
+
+def _read_axes(given: str) -> str:
+    axes = given.strip().upper().rstrip("+")
+    if not {*axes} <= {*"RLAPSI"} or sorted(axis_indices(axes)) != [0, 1, 2]:
+        raise VoxmixError(
+            f"--axes is '{given}'. It must be the direction in which each of a file's three indices grows, as "
+            "nibabel.aff2axcodes gives it: LPS or RAS, for example."
+        )
+    return axes
+
+
+def _read_training_scans(source: Path, channels: int) -> tuple[str, dict[str, str]]:
+    """The usual axis order of the scans, and each one's content hash. ``source`` is a scan or a folder."""
+    orders, hashes = Counter[str](), {}
+    found = find_scans(child(source, "imagesTr", "images") or source, channels)
+    for case, paths in progress(found.items(), "reading the training scans"):
+        scan = read_image(paths)
+        orders[scan.axes] += 1
+        hashes[case] = scan.content_hash()
+    if len(orders) > 1:
+        counts = some(f"{count} are {axes}" for axes, count in orders.most_common())
+        say(f"warning: the training scans differ in axis order: {counts}. The model may confuse left and right.")
+    return orders.most_common(1)[0][0], hashes
 
 
 def _stored_axes(turned: str | None, given: str | None, seen: str | None) -> str | None:

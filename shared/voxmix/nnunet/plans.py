@@ -1,6 +1,6 @@
 """Reading nnU-Net's ``plans.json``, old or new, as a :class:`Plan` and the arguments of :class:`PlannedUNet`.
 
-Whatever could make nnU-Net predict otherwise than these two do is refused by its name.
+Any option that would make nnU-Net predict differently from voxmix is refused, and named in the error.
 """
 
 import math
@@ -60,40 +60,40 @@ def reader_axes(plans: Json) -> str | None:
 
 
 def network_arguments(configuration: Json) -> dict[str, Any]:
-    """All but the channels. A 2D network becomes one whose kernels and strides are one slice deep."""
+    """The arguments of ``PlannedUNet`` except its channels. A 2D network gets kernels and strides one slice deep."""
     kind, sizes = _described(configuration) if "architecture" in configuration else _described_before_2_3(configuration)
     residual, dims = _NETWORKS[kind], len(configuration["patch_size"])
     stages = int(sizes["n_stages"])
 
-    def each(given: Any, count: int) -> list[Any]:
+    def repeated(given: Any, count: int) -> list[Any]:
         return [given] * count if isinstance(given, int) else list(given)
 
     def triples(name: str, allowed: Sequence[int]) -> list[list[int]]:
-        found = [[1] * (3 - dims) + each(one, dims) for one in each(sizes[name], stages)]
+        found = [[1] * (3 - dims) + repeated(one, dims) for one in repeated(sizes[name], stages)]
         if any(side not in allowed for one in found for side in one):
             raise unsupported(f"network's {name}", sizes[name], allowed)
         return found
 
     return {
-        "width": each(sizes["features_per_stage"], stages),
+        "width": repeated(sizes["features_per_stage"], stages),
         "strides": triples("strides", (1, 2)),
         "kernels": triples("kernel_sizes", (1, 3)),
         "residual": residual,
-        "blocks": each(sizes["n_blocks_per_stage" if residual else "n_conv_per_stage"], stages),
-        "decoder_blocks": each(sizes["n_conv_per_stage_decoder"], stages - 1),
+        "blocks": repeated(sizes["n_blocks_per_stage" if residual else "n_conv_per_stage"], stages),
+        "decoder_blocks": repeated(sizes["n_conv_per_stage_decoder"], stages - 1),
     }
 
 
 def _described(configuration: Json) -> tuple[str, Json]:
-    package, _, kind = (name := configuration["architecture"]["network_class_name"]).rpartition(".")
+    name = configuration["architecture"]["network_class_name"]
+    package, _, kind = name.rpartition(".")
     if kind not in _NETWORKS or not package.startswith("dynamic_network_architectures."):
         raise unsupported("network", name, _NETWORKS)
     sizes = dict(configuration["architecture"]["arch_kwargs"])
     _one_of("norm", str(sizes.pop("norm_op", None)).rpartition(".")[2], ["InstanceNorm2d", "InstanceNorm3d"])
     _one_of("activation", str(sizes.pop("nonlin", None)).rpartition(".")[2], ["LeakyReLU"])
-    _one_of(
-        "norm_op_kwargs", {"eps": 1e-5} | (sizes.pop("norm_op_kwargs", None) or {}), [{"eps": 1e-5, "affine": True}]
-    )
+    norm = {"eps": 1e-5} | (sizes.pop("norm_op_kwargs", None) or {})
+    _one_of("norm_op_kwargs", norm, [{"eps": 1e-5, "affine": True}])
     _one_of("negative_slope", (sizes.pop("nonlin_kwargs", None) or {}).get("negative_slope", 0.01), [0.01])
     for key in sizes.keys() - _SIZES - _HARMLESS - {"n_conv_per_stage", "n_blocks_per_stage"}:
         if sizes[key]:

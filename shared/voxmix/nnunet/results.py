@@ -1,28 +1,46 @@
-"""Finding one model among nnU-Net's results, and what the scans that it trained on tell."""
+"""Reading nnU-Net's results: finding one model in a folder or a zip, and giving its weights voxmix's names.
+
+A checkpoint's pickle is never run.
+"""
 
 import re
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..dataset.scans import find_scans
+import numpy as np
+import torch
+from torch import Tensor
+
 from ..errors import VoxmixError, some
-from ..image.io import read_image
-from ..image.volume import axis_indices
-from ..util.console import progress, say
-from ..util.files import child, read_json
+from ..nets.unets.nnunet import PlannedUNet
+from ..util.console import say
+from ..util.files import read_json
+from ..util.weights import load_tensors
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 #: How deep a file of interest may lie: results/data set/model/fold/validation/summary.json, in one more folder.
 _DEPTH = 7
 _FOLD = re.compile(r"fold_(\d+|all)")
+#: A checkpoint's log holds NumPy's numbers, under the module names of NumPy 1 or 2.
+_SCALAR = np.float64(0).__reduce__()[0]
+_ALLOWED: list[Any] = [np.dtype, *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
+_ALLOWED += [type(np.dtype(kind)) for kind in ("float16", "float32", "float64", "int32", "int64", "bool")]
+#: The trainers that come with nnU-Net and build the network of the plans.
+_STOCK = re.compile(
+    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|(DA)?SegOrd0|ord0|noDummy2DDA|warmup|CosAnneal"
+    r"|(Vanilla)?Ada[mn](\den\d)?|(Dice|CE|TopK10)+Loss(LS01|_noSmooth)?|NoDeepSupervision"
+    r"|probabilisticOversampling(_\d+)?))*",
+    re.I,
+)
+#: Names under which the weights appear a second time.
+_ALIASES = re.compile(r"^decoder\.encoder\.|\.all_modules\.")
 
 
 @dataclass(frozen=True)
@@ -34,7 +52,7 @@ class Results:
     fetch: Callable[[PurePosixPath], Path]
 
     def json(self, name: PurePosixPath) -> Any:
-        """Nothing, if there is no such file."""
+        """A JSON file's content, or ``None`` if there is no such file."""
         return read_json(self.fetch(name)) if name in self.names else None
 
     def model(self, configuration: str | None) -> PurePosixPath:
@@ -101,7 +119,7 @@ class Results:
 
 @contextmanager
 def open_results(source: Path) -> Iterator[Results]:
-    """Errors name a zip's files by their place in it."""
+    """Open a folder or a zip. Errors name a zip's files by their place in it, not by their unpacked copies."""
     if source.is_dir():
         found = (path for depth in range(_DEPTH) for path in source.glob("*/" * depth + "*.*"))
         names = {PurePosixPath(path.relative_to(source).as_posix()) for path in found}
@@ -120,7 +138,8 @@ def open_results(source: Path) -> Iterator[Results]:
                         raise zipfile.BadZipFile("it has a password")
                     if members[name].file_size > MAX_UNPACKED_BYTES:
                         raise VoxmixError(f"{source / name}: is past the limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
-                    (path := Path(temporary, name)).parent.mkdir(parents=True, exist_ok=True)
+                    path = Path(temporary, name)
+                    path.parent.mkdir(parents=True, exist_ok=True)
                     with archive.open(members[name]) as packed, path.open("wb") as stream:
                         shutil.copyfileobj(packed, stream)
                     return path
@@ -138,32 +157,81 @@ def _visible(names: Collection[PurePosixPath]) -> set[PurePosixPath]:
 
 
 @dataclass(frozen=True)
-class TrainingScans:
-    """The usual ``axes`` of the files, and each case's content hash."""
+class Checkpoint:
+    path: Path
+    weights: Mapping[str, Tensor]
+    trainer: str
+    configuration: str
+    mirrored: tuple[int, ...]
+    epochs: int
 
-    axes: str | None = None
-    hashes: dict[str, str] = field(default_factory=dict)
+    @property
+    def has_stock_trainer(self) -> bool:
+        return bool(_STOCK.fullmatch(self.trainer))
+
+    def state_for(self, network: PlannedUNet, residual: bool) -> dict[str, Tensor]:
+        """The state dict of ``network``, which may be on the meta device."""
+        theirs = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): one for name, one in self.weights.items()}
+        theirs = {name: one for name, one in theirs.items() if not _ALIASES.search(name)}
+        state, faults = {}, []
+        for name, wanted in network.state_dict().items():
+            own = their_name(name, residual, network)
+            is_conv_bias = name.endswith(".bias") and ".norm." not in name  # a network without conv_bias has none
+            found = theirs.pop(own, torch.zeros(wanted.shape) if is_conv_bias else None)
+            found = found[:, :, None] if isinstance(found, Tensor) and found.ndim == 4 else found
+            if isinstance(found, Tensor) and found.shape == wanted.shape:
+                state[name] = found.float().contiguous()
+            else:
+                faults.append(own)
+        if faults := [*faults, *theirs]:
+            raise VoxmixError(
+                f"{self.path}: its weights do not fit the network of plans.json and dataset.json ({some(faults, 3)}). "
+                f"If its trainer, {self.trainer}, builds a network of its own, that cannot be imported."
+            )
+        if broken := [name for name, one in state.items() if not one.isfinite().all()]:
+            raise VoxmixError(f"{self.path}: its weights are not finite in {some(broken, 3)}. Use another checkpoint.")
+        return state
 
 
-def read_axes(given: str) -> str:
-    axes = given.strip().upper().rstrip("+")
-    if not {*axes} <= {*"RLAPSI"} or sorted(axis_indices(axes)) != [0, 1, 2]:
-        raise VoxmixError(
-            f"--axes is '{given}'. It must be the direction in which each of a file's three indices grows, as "
-            "nibabel.aff2axcodes gives it: LPS or RAS, for example."
+def their_name(name: str, residual: bool, network: PlannedUNet) -> str:
+    """nnU-Net's name for a weight of ``network``."""
+    rules: dict[str, Any] = {
+        r"^decoder\.(\d+)\.up": r"decoder.transpconvs.\1",
+        r"^decoder\.(\d+)\.blocks": r"decoder.stages.\1.convs",
+        r"^heads\.(\d+)": lambda match: f"decoder.seg_layers.{len(network.heads) - 1 - int(match[1])}",
+    }
+    if residual:
+        block: Any = network.get_submodule(name.partition(".project")[0]) if ".project" in name else None
+        pooled = block is not None and not isinstance(block.pool, torch.nn.Identity)
+        rules[r"^encoder\.0\.0"] = "encoder.stem.convs.0"
+        rules[r"^encoder\.(\d+)\.(\d+)"] = lambda at: f"encoder.stages.{at[1]}.blocks.{int(at[2]) - (at[1] == '0')}"
+        rules |= {"first": "conv1", "second": "conv2", "project": f"skip.{int(pooled)}"}
+    else:
+        rules[r"^encoder\.(\d+)"] = r"encoder.stages.\1.0.convs"
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with torch.serialization.safe_globals(_ALLOWED):
+        foreign: list[str] = []
+        with suppress(Exception):  # loading says what is wrong with a damaged file
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if foreign:
+            raise VoxmixError(
+                f"{path}: holds {some(sorted(foreign))}, which could run code and is never loaded. If you trust the "
+                "file, save it again with only network_weights, trainer_name, init_args and the mirroring axes."
+            )
+        content = load_tensors(path)
+    try:
+        return Checkpoint(
+            path,
+            dict(content["network_weights"]),
+            str(content["trainer_name"]),
+            str(content["init_args"]["configuration"]),
+            tuple(map(int, content.get("inference_allowed_mirroring_axes") or ())),
+            int(content.get("current_epoch", 0)),
         )
-    return axes
-
-
-def read_training_scans(source: Path, channels: int) -> TrainingScans:
-    """``source`` is one scan, a folder of them or a data set."""
-    orders, hashes = Counter[str](), {}
-    found = find_scans(child(source, "imagesTr", "images") or source, channels)
-    for case, paths in progress(found.items(), "reading the training scans"):
-        scan = read_image(paths)
-        orders[scan.axes] += 1
-        hashes[case] = scan.content_hash()
-    if len(orders) > 1:
-        counts = some(f"{count} are {axes}" for axes, count in orders.most_common())
-        say(f"warning: the training scans differ in axis order: {counts}. The model may confuse left and right.")
-    return TrainingScans(orders.most_common(1)[0][0], hashes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise VoxmixError(f"{path}: is not a checkpoint of nnU-Net v2 ({error!r}). Choose another.") from None

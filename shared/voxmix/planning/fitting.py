@@ -11,7 +11,7 @@ from torch import nn
 from ..bundle.settings import Settings
 from ..bundle.table import ARCHITECTURE
 from ..dataset.check import label_names
-from ..dataset.description import task_regions
+from ..dataset.tasks import task_regions
 from ..errors import VoxmixError, some
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer.network import MixerUNet, per_stage

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..bundle.settings import Settings
 from ..dataset.cases import Case, DataSet, Finding, take_row
-from ..dataset.description import Description, read_description
+from ..dataset.description import Description, read_case_table, read_description
 from ..dataset.scans import channel_groups, find_scans, holds_images, unsegmented
 from ..dataset.survey import Surveyor
 from ..dicom.files import holds_dicom, require_libraries
@@ -18,7 +18,6 @@ from ..errors import VoxmixError, some
 from ..image.io import read_image
 from ..image.volume import Volume
 from ..util.console import say
-from ..util.csv_files import read_case_table
 from ..util.files import child, digest
 from .cohort import Cohort, Items
 

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ..dataset.cases import parse_not_contoured, take_row
-from ..dataset.description import default_names, numbering_clash, task_regions
+from ..dataset.description import default_names, numbering_clash, read_case_table
 from ..dataset.numbering import number_organs
-from ..dataset.tasks import REGIONS, read_task
+from ..dataset.tasks import REGIONS, read_task, task_regions
 from ..errors import VoxmixError, some, unknown
 from ..image.volume import Volume
 from ..metrics.case import check_tolerance, organ_boxes
-from ..util.csv_files import read_case_table
 from ..util.names import plain
 from .output import is_score_table
 from .scored import CaseFiles

@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
 from ..image.resample import apply_matrices, axis_matrices
+from ..image.volume import cut_block
 
 
 def split_uniform(random: np.random.RandomState, low: float, high: float) -> float:
@@ -78,14 +79,14 @@ class SamplePatchd(Randomizable, Transform):
         if self.R.rand() < self.scale_prob:
             matrix[:, self.in_plane :] *= split_uniform(self.R, *self.scale)
         if np.array_equal(matrix, np.eye(3)):
-            return _block(image, start, self.patch_size), _block(label, start, self.patch_size), None, np.zeros(3)
+            return cut_block(image, start, self.patch_size), cut_block(label, start, self.patch_size), None, np.zeros(3)
         half = (self.patch_size - 1) / 2
         centre = start + half
         corners = np.array(list(itertools.product(*zip(-half, half, strict=True)))) @ matrix.T + centre
         margin = np.array([0 if self.in_plane else self.order, self.order, self.order])
         start = np.floor(corners.min(axis=0) + 1e-9).astype(int) - margin
         size = np.ceil(corners.max(axis=0) - 1e-9).astype(int) + margin + 1 - start
-        return _block(image, start, size), _block(label, start, size), matrix, centre - start - matrix @ half
+        return cut_block(image, start, size), cut_block(label, start, size), matrix, centre - start - matrix @ half
 
     def _start(self, shape: np.ndarray, positions: np.ndarray, foreground: bool) -> np.ndarray:
         slack = shape - self.patch_size
@@ -114,9 +115,8 @@ class SamplePatchd(Randomizable, Transform):
         def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
             values = torch.from_numpy(channels.astype(np.float32, copy=False))
             if self.in_plane:
-                return (
-                    F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True).view(-1, *self.patch_size).numpy()
-                )
+                slices = F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True)
+                return slices.view(-1, *self.patch_size).numpy()
             return F.grid_sample(values[None], at, align_corners=True)[0].numpy()
 
         # Only voxels that an organ reaches need each class's share.
@@ -129,22 +129,11 @@ class SamplePatchd(Randomizable, Transform):
             label[near] = present[shares.argmax(axis=0).ravel()]
         if self.order == 1:
             return linear(image), label
-        first, shape = int(self.in_plane), tuple(sides)
+        first = int(self.in_plane)
+        matrix, offset = matrix[first:, first:], offset[first:]
         parts = image.reshape(-1, *size[first:])
-        warped = [
-            ndimage.affine_transform(one, matrix[first:, first:], offset[first:], shape, order=self.order)
-            for one in parts
-        ]
+        warped = [ndimage.affine_transform(one, matrix, offset, tuple(sides), order=self.order) for one in parts]
         return np.reshape(warped, (-1, *self.patch_size)), label
-
-
-def _block(array: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """A box of the last three axes, with zeros where it leaves the array."""
-    low, high = np.clip(start, 0, array.shape[-3:]), np.clip(start + size, 0, array.shape[-3:])
-    block = np.zeros((*array.shape[:-3], *size), array.dtype)
-    d, h, w = map(slice, low - start, high - start)
-    block[..., d, h, w] = array[..., low[0] : high[0], low[1] : high[1], low[2] : high[2]]
-    return block
 
 
 class _ChannelAugmentation(RandomizableTransform):

@@ -28,7 +28,7 @@ from .augment import (
     split_uniform,
 )
 
-#: A function of the image, the label and the arguments after it.
+#: A function and its further arguments. It is called with the image and the label first, and returns both.
 Operation = tuple[Any, ...]
 Pair = tuple[Tensor, Tensor]
 
@@ -65,7 +65,7 @@ class _Place:
 
 
 def pack(blocks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Join the tensors of a batch's blocks into one for each type. Each tensor that leaves a worker costs a file."""
+    """Join the tensors of a batch's blocks into one for each type. A worker opens a file for each that it sends."""
     parts, ends = defaultdict[torch.dtype, list[Tensor]](list), defaultdict[torch.dtype, int](int)
 
     def place(tensor: Tensor) -> _Place:
@@ -122,24 +122,24 @@ def _filter(image: Tensor, label: Tensor, deep: Tensor, high: Tensor, wide: Tens
     return high[:, None] @ image @ wide[:, None].mT, label
 
 
-def _each(reduce: Callable[..., Tensor], image: Tensor, **options: Any) -> Tensor:
+def _by_channel(reduce: Callable[..., Tensor], image: Tensor, **options: Any) -> Tensor:
     return reduce(image, dim=(1, 2, 3), keepdim=True, **options)
 
 
 def _contrast(image: Tensor, label: Tensor, factor: Tensor) -> Pair:
-    mean = _each(torch.mean, image)
-    return ((image - mean) * factor + mean).clamp(_each(torch.amin, image), _each(torch.amax, image)), label
+    mean = _by_channel(torch.mean, image)
+    return ((image - mean) * factor + mean).clamp(_by_channel(torch.amin, image), _by_channel(torch.amax, image)), label
 
 
 def _gamma(image: Tensor, label: Tensor, gamma: Tensor, sign: int) -> Pair:
-    values = sign * image - _each(torch.amin, sign * image)
-    curved = sign * (values / (_each(torch.amax, values) + 1e-7)) ** gamma
-    spread = _each(torch.std, image, correction=0) / (_each(torch.std, curved, correction=0) + 1e-8)
-    return (curved - _each(torch.mean, curved)) * spread + _each(torch.mean, image), label
+    values = sign * image - _by_channel(torch.amin, sign * image)
+    curved = sign * (values / (_by_channel(torch.amax, values) + 1e-7)) ** gamma
+    spread = _by_channel(torch.std, image, correction=0) / (_by_channel(torch.std, curved, correction=0) + 1e-8)
+    return (curved - _by_channel(torch.mean, curved)) * spread + _by_channel(torch.mean, image), label
 
 
 def _shade(image: Tensor, label: Tensor, field: Tensor) -> Pair:
-    darkest = _each(torch.amin, image)
+    darkest = _by_channel(torch.amin, image)
     return (image - darkest) * field + darkest, label
 
 
@@ -152,13 +152,13 @@ def _floats(values: Any) -> Tensor:
 
 
 def _draw_noise(step: RandGaussianNoised, shape: Sequence[int]) -> list[Operation]:
-    """What MONAI's transform makes of zeros is its noise."""
+    """Running MONAI's transform on zeros gives its noise."""
     noise = np.asarray(step({"image": np.zeros(shape, np.float32)})["image"])
     return [(_rescale, 1.0, torch.from_numpy(noise))] if step._do_transform else []
 
 
 def _draw_line(step: RandScaleIntensityd | RandShiftIntensityd, shape: Sequence[int]) -> list[Operation]:
-    """What MONAI's transform makes of 0 and 1 gives its offset and its factor."""
+    """Running MONAI's transform on the values 0 and 1 gives its offset and its factor."""
     ends = np.asarray(step({"image": np.tile(np.arange(2, dtype=np.float32), (shape[0], 1, 1, 1))})["image"])
     return [(_rescale, _floats(np.diff(ends)), _floats(ends[..., :1]))] if step._do_transform else []
 

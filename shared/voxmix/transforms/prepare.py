@@ -1,6 +1,7 @@
 """From a scan on its own grid to the network's input on the plan's grid, in voxmix's way or in nnU-Net's.
 
-It normalises before it resamples, never blurs, and keeps the spline within the range of the values.
+nnU-Net's way, for imported models, normalises before it resamples, never blurs, and keeps the spline within the range
+of the values.
 """
 
 import math
@@ -15,92 +16,8 @@ from ..dataset.description import scaled
 from ..errors import VoxmixError
 from ..image.formats import MAX_VOXELS
 from ..image.resample import ANISOTROPY_LIMIT, apply_matrices, axis_matrices, resample_classes, spline_matrix
-from ..image.volume import Box, Volume, axis_indices, bounding_box, reorient
+from ..image.volume import Box, Volume, axis_indices, nonzero_box, reorient
 from .plan import Plan
-
-
-def network_axes(stored: str, transpose: Sequence[int]) -> str:
-    """The directions of nnU-Net's array for a file with the axes ``stored``. Its readers reverse them."""
-    return "".join(stored[::-1][axis] for axis in transpose)
-
-
-def exact_spacing(scan: Volume, axes: str) -> list[float]:
-    """The voxel size along ``axes`` as nnU-Net reads it, to the last bit: that decides a size of 52.5 voxels."""
-    sides = np.array([f"{side:.7g}" for side in scan.spacing], np.float32)
-    if scan.header is not None and np.allclose(stated := scan.header["pixdim"][1:4], sides, rtol=1e-5):
-        sides = stated
-    return [float(sides[axis]) for axis in axis_indices(axes, scan.axes)]
-
-
-def target_spacing(plan: Plan, spacing: Sequence[float]) -> list[float]:
-    return [spacing[0] if plan.own_slices else plan.spacing[0], *plan.spacing[1:]]
-
-
-def slice_axis(before: Sequence[float], after: Sequence[float], forced: bool | None) -> int | None:
-    """The axis that is resampled apart from the others, going from one voxel size to another."""
-    thick = [one for one in (before, after) if max(one) / min(one) > ANISOTROPY_LIMIT]
-    spacing = before if forced else thick[0] if thick and forced is None else ()
-    coarsest = [axis for axis, side in enumerate(spacing) if side == max(spacing)]
-    return coarsest[0] if len(coarsest) == 1 else None
-
-
-def matrices_between(
-    source: Sequence[int], target: Sequence[int], order: int, apart: int | None, order_apart: int
-) -> list[np.ndarray]:
-    """For each axis, the (target, source) weights. The places are rounded as nnU-Net's, which settles ties."""
-    return [
-        spline_matrix(np.eye(old, dtype=np.float32), old / new * (np.arange(new) + 0.5) - 0.5, own)
-        if old != new
-        else np.eye(old, dtype=np.float32)
-        for axis, (old, new) in enumerate(zip(source, target, strict=True))
-        for own in [order_apart if axis == apart else order]
-    ]
-
-
-def prepared(
-    cropped: np.ndarray, spacing: Sequence[float], shape: Sequence[int], plan: Plan, name: object
-) -> np.ndarray:
-    """An oriented and cropped (channels, d, h, w) scan as the network's input of ``shape``."""
-    rules = plan.nnunet
-    apart = slice_axis(spacing, target_spacing(plan, spacing), rules["separate_z"])
-    matrices = matrices_between(cropped.shape[1:], shape, rules["order"], apart, rules["order_z"])
-    inside = _filled(np.asarray(cropped.any(axis=0))) if any(rules["masked"]) else None
-    channels = []
-    for channel, window, scaling, masked in zip(
-        cropped, plan.intensity, plan.scaling or [""] * len(cropped), rules["masked"], strict=True
-    ):
-        values = np.array(channel, np.float32, order="C")
-        values = scaled(values, scaling, name) if scaling else _normalised(values, window, inside if masked else None)
-        channels.append(values if list(values.shape) == list(shape) else _resampled(values, matrices, apart))
-    return channels[0][None] if len(channels) == 1 else np.stack(channels)
-
-
-def _normalised(values: np.ndarray, window: Mapping[str, Any], inside: np.ndarray | None) -> np.ndarray:
-    """In place."""
-    if window:
-        values.clip(window["low"], window["high"], out=values)
-        mean, std = window["mean"], window["std"]
-    else:
-        sample = values if inside is None else values[inside]
-        mean, std = float(sample.mean()), float(sample.std())
-    values -= mean
-    values /= max(std, 1e-8)
-    return values if inside is None else np.multiply(values, inside, out=values)
-
-
-def _resampled(values: np.ndarray, matrices: Sequence[np.ndarray], apart: int | None) -> np.ndarray:
-    within = tuple(axis for axis in range(3) if axis != apart)
-    low, high = values.min(within, keepdims=True), values.max(within, keepdims=True)
-    values = apply_matrices(values, [one if at in within else np.eye(one.shape[1]) for at, one in enumerate(matrices)])
-    values.clip(low, high, out=values)
-    return apply_matrices(values, [np.eye(len(one)) if at in within else one for at, one in enumerate(matrices)])
-
-
-def _filled(mask: np.ndarray) -> np.ndarray:
-    """As ``ndimage.binary_fill_holes``, in one pass."""
-    pieces = ndimage.label(np.pad(~mask, 1, constant_values=True))[0]
-    return pieces[1:-1, 1:-1, 1:-1] != pieces[0, 0, 0]
-
 
 #: The class number of a voxel that has the data set's ignore label. Organs stop short of it.
 IGNORED = 255
@@ -144,7 +61,7 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
         )
     axes = network_axes(scan.axes, plan.nnunet["transpose"]) if "transpose" in plan.nnunet else plan.axes
     turned = scan.oriented(axes)
-    box = bounding_box(np.asarray(turned.array.any(axis=0))) or tuple(slice(0, side) for side in turned.shape)
+    box = nonzero_box(turned.array)
     # Rounded, so that the noise of a float32 header cannot tip a size or a rule one way or the other.
     spacing = exact_spacing(scan, axes) if plan.nnunet else [float(f"{side:.5g}") for side in turned.spacing]
     trace = Trace(scan.affine, scan.header, scan.axes, axes, turned.shape, spacing, box)
@@ -156,7 +73,7 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
     if plan.nnunet:
-        return prepared(turned.array[:, *box], spacing, shape, plan, name), trace
+        return _prepared_as_nnunet(turned.array[:, *box], spacing, shape, plan, name), trace
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
     channels, scalings = [], plan.scaling or [""] * plan.in_channels
     for channel, window, scaling in zip(turned.array, plan.intensity, scalings, strict=True):
@@ -165,7 +82,7 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
         elif plan.nonzero and not window:
             channels.append(apply_matrices(_standardised_inside(channel[box]), matrices))
         else:
-            channels.append(_normalise(apply_matrices(channel[box], matrices), window))
+            channels.append(_standardised(apply_matrices(channel[box], matrices), window))
     return np.stack(channels), trace
 
 
@@ -175,7 +92,7 @@ def _prepared_shape(trace: Trace, plan: Plan) -> list[int]:
         return [max(1, round(own / new * n)) for n, own, new in sides]
     sides = zip(trace.box_shape, trace.spacing, plan.spacing, strict=True)
     shape = [max(1, round(n * own / new)) for n, own, new in sides]
-    if plan.own_slices and trace.spacing[0] > plan.spacing[0] / 3:  # thinner ones would not look like those of training
+    if plan.own_slices and trace.spacing[0] > plan.spacing[0] / 3:  # much thinner slices are resampled
         shape[0] = trace.box_shape[0]
     return shape
 
@@ -189,7 +106,7 @@ def prepare_label(
 
 
 def label_classes(label: Volume, plan: Plan, trace: Trace, ignore: int | None = None) -> np.ndarray:
-    """The same, oriented and cropped but not yet resampled."""
+    """A label map as class numbers, oriented and cropped but not yet resampled."""
     classes = np.zeros(max(int(label.array.max()), *plan.label_values, ignore or 0) + 1, np.uint8)
     classes[list(plan.label_values)] = range(1, plan.class_count)
     if ignore:
@@ -198,16 +115,98 @@ def label_classes(label: Volume, plan: Plan, trace: Trace, ignore: int | None = 
     return classes[cropped]
 
 
-def _normalise(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:
+def _standardised(channel: np.ndarray, window: Mapping[str, float]) -> np.ndarray:
     if window:
         return (np.clip(channel, window["low"], window["high"]) - window["mean"]) / window["std"]
     return (channel - float(channel.mean(dtype=np.float64))) / (float(channel.std(dtype=np.float64)) or 1.0)
 
 
 def _standardised_inside(channel: np.ndarray) -> np.ndarray:
-    """Before resampling, which would leave no exact zeros to tell the outside by."""
+    """Standardise the non-zero voxels. That comes before resampling, which would leave no exact zeros."""
     inside = channel != 0
     if not inside.any():
         return channel
     values = channel[inside].astype(np.float64)
     return (channel - float(values.mean())) / (float(values.std()) or 1.0) * inside
+
+
+def network_axes(stored: str, transpose: Sequence[int]) -> str:
+    """The directions of nnU-Net's array for a file with the axes ``stored``. Its readers reverse them."""
+    return "".join(stored[::-1][axis] for axis in transpose)
+
+
+def exact_spacing(scan: Volume, axes: str) -> list[float]:
+    """The voxel size along ``axes`` as nnU-Net reads it, to the last bit: that decides a size of 52.5 voxels."""
+    sides = np.array([f"{side:.7g}" for side in scan.spacing], np.float32)
+    if scan.header is not None and np.allclose(stated := scan.header["pixdim"][1:4], sides, rtol=1e-5):
+        sides = stated
+    return [float(sides[axis]) for axis in axis_indices(axes, scan.axes)]
+
+
+def target_spacing(plan: Plan, spacing: Sequence[float]) -> list[float]:
+    return [spacing[0] if plan.own_slices else plan.spacing[0], *plan.spacing[1:]]
+
+
+def slice_axis(before: Sequence[float], after: Sequence[float], forced: bool | None) -> int | None:
+    """The axis that is resampled apart from the others, going from one voxel size to another."""
+    thick = [one for one in (before, after) if max(one) / min(one) > ANISOTROPY_LIMIT]
+    spacing = before if forced else thick[0] if thick and forced is None else ()
+    coarsest = [axis for axis, side in enumerate(spacing) if side == max(spacing)]
+    return coarsest[0] if len(coarsest) == 1 else None
+
+
+def matrices_between(
+    source: Sequence[int], target: Sequence[int], order: int, apart: int | None, order_apart: int
+) -> list[np.ndarray]:
+    """For each axis, the (target, source) weights. The places are rounded as nnU-Net's, which settles ties."""
+    matrices = [np.eye(old, dtype=np.float32) for old in source]
+    for axis, (old, new) in enumerate(zip(source, target, strict=True)):
+        if old != new:
+            places = old / new * (np.arange(new) + 0.5) - 0.5
+            matrices[axis] = spline_matrix(matrices[axis], places, order_apart if axis == apart else order)
+    return matrices
+
+
+def _prepared_as_nnunet(
+    cropped: np.ndarray, spacing: Sequence[float], shape: Sequence[int], plan: Plan, name: object
+) -> np.ndarray:
+    """An oriented and cropped (channels, d, h, w) scan as the network's input of ``shape``."""
+    rules = plan.nnunet
+    apart = slice_axis(spacing, target_spacing(plan, spacing), rules["separate_z"])
+    matrices = matrices_between(cropped.shape[1:], shape, rules["order"], apart, rules["order_z"])
+    inside = _filled(np.asarray(cropped.any(axis=0))) if any(rules["masked"]) else None
+    channels = []
+    scalings = plan.scaling or [""] * len(cropped)
+    for channel, window, scaling, masked in zip(cropped, plan.intensity, scalings, rules["masked"], strict=True):
+        values = np.array(channel, np.float32, order="C")
+        values = scaled(values, scaling, name) if scaling else _normalised(values, window, inside if masked else None)
+        channels.append(values if list(values.shape) == list(shape) else _resampled(values, matrices, apart))
+    return channels[0][None] if len(channels) == 1 else np.stack(channels)
+
+
+def _normalised(values: np.ndarray, window: Mapping[str, Any], inside: np.ndarray | None) -> np.ndarray:
+    """As nnU-Net does it, in place. With ``inside``, only those voxels count, and the others become 0."""
+    if window:
+        values.clip(window["low"], window["high"], out=values)
+        mean, std = window["mean"], window["std"]
+    else:
+        sample = values if inside is None else values[inside]
+        mean, std = float(sample.mean()), float(sample.std())
+    values -= mean
+    values /= max(std, 1e-8)
+    return values if inside is None else np.multiply(values, inside, out=values)
+
+
+def _resampled(values: np.ndarray, matrices: Sequence[np.ndarray], apart: int | None) -> np.ndarray:
+    within = tuple(axis for axis in range(3) if axis != apart)
+    low, high = values.min(within, keepdims=True), values.max(within, keepdims=True)
+    first = [np.eye(matrix.shape[1]) if axis == apart else matrix for axis, matrix in enumerate(matrices)]
+    second = [matrix if axis == apart else np.eye(len(matrix)) for axis, matrix in enumerate(matrices)]
+    values = apply_matrices(values, first)
+    return apply_matrices(values.clip(low, high, out=values), second)
+
+
+def _filled(mask: np.ndarray) -> np.ndarray:
+    """As ``ndimage.binary_fill_holes``, in one pass."""
+    pieces = ndimage.label(np.pad(~mask, 1, constant_values=True))[0]
+    return pieces[1:-1, 1:-1, 1:-1] != pieces[0, 0, 0]

@@ -18,6 +18,8 @@ from ..errors import VoxmixError
 
 MAX_TEXT_BYTES = 16 * 2**20
 PARTIAL = ".partial-"
+#: Folders that operating systems make, often unreadable, at the top of a disk or an archive.
+_SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX")
 
 _BEING_WRITTEN: set[Path] = set()
 
@@ -146,13 +148,9 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml
         return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        where, problem = (
-            f", line {mark.line + 1}" if mark else "",
-            getattr(error, "problem", "an unprintable character"),
-        )
-        raise VoxmixError(
-            f"{path}{where}: not valid YAML ({problem}). Indent with spaces and quote odd values."
-        ) from error
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", "an unprintable character")
+        raise VoxmixError(f"{where}: not valid YAML ({problem}). Indent with spaces and quote odd values.") from error
     except (RecursionError, ValueError) as error:
         raise _beyond_reading(path, error) from None
 
@@ -174,10 +172,6 @@ def file_digest(path: Path) -> str:
 def digest(*parts: Any) -> str:
     """A 128-bit key for JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
-
-
-#: Folders that operating systems make, often unreadable, at the top of a disk or an archive.
-_SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX")
 
 
 def entries(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Working as one of several processes under ``torchrun``. Alone, every function here does the obvious thing."""
+"""Working as one of several processes under ``torchrun``. Every function also works in a lone process."""
 
 import copy
 import os
