@@ -41,7 +41,8 @@ def predict(data: Path, bundles: Sequence[str]) -> list[Row]:
     folders = list(map(find_trained, bundles))
     cohort = open_config(folders[0], "evaluation", {"dataset_dir": data}).get("cases")
     cohort.require()
-    cases = list(map(Case.from_item, cohort.unseen({one for own in folders for one in read_record(own).scan_hashes})))
+    seen = {scan_hash for folder in folders for scan_hash in read_record(folder).scan_hashes}
+    cases = list(map(Case.from_item, cohort.unseen(seen)))
     model = voxmix.load(folders[0], **({"ensemble": folders[1:]} if folders[1:] else {}))
     rows, numbers = [], itertools.count()
     for case in progress(cases, "predicting"):
@@ -69,7 +70,7 @@ def with_confidence(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     table = {name: [row[name] for row in rows] for name in ("patient", "scan", "kind", "dice", "warned")}
     table |= {"label": [organ.label for organ in organs], "raw": [organ.uncalibrated for organ in organs]}
     table["confidence"] = [
-        calibrated(organ, fit_calibration([one for one in samples if one.case != patient])).confidence
+        calibrated(organ, fit_calibration([sample for sample in samples if sample.case != patient])).confidence
         for organ, patient in zip(organs, table["patient"], strict=True)
     ]
     return {name: np.array(column) for name, column in table.items()}
@@ -81,9 +82,10 @@ def figures(table: dict[str, np.ndarray]) -> dict[str, str]:
     def rank(chosen: Any) -> float:
         return float(spearmanr(confidence[chosen], dice[chosen]).statistic)
 
-    patients = [np.flatnonzero(table["patient"] == one) for one in np.unique(table["patient"])]
+    patients = [np.flatnonzero(table["patient"] == patient) for patient in np.unique(table["patient"])]
     draws = np.random.default_rng(0).integers(len(patients), size=(1000, len(patients)))
-    low, high = np.percentile([rank(np.concatenate([patients[at] for at in draw])) for draw in draws], [2.5, 97.5])
+    ranks = [rank(np.concatenate([patients[index] for index in draw])) for draw in draws]
+    low, high = np.percentile(ranks, [2.5, 97.5])
     missed = (dice < POOR) & (confidence > TRUSTED)
     return {
         "scans, clean + degraded": f"{len(set(table['scan'][clean]))} + {len(set(table['scan'][~clean]))}",
@@ -91,7 +93,7 @@ def figures(table: dict[str, np.ndarray]) -> dict[str, str]:
         "Spearman": f"{rank(...):.3f}",
         "  95% interval over patients": f"{low:.2f} to {high:.2f}",
         "  uncalibrated": f"{spearmanr(table['raw'], dice).statistic:.3f}",
-        "  within the worst organ": f"{min(rank(table['label'] == one) for one in set(table['label'])):.3f}",
+        "  within the worst organ": f"{min(rank(table['label'] == label) for label in set(table['label'])):.3f}",
         "  organs that were found": f"{rank(confidence > 0):.3f}",
         "  clean scans": f"{rank(clean):.3f}",
         "mean error, uncalibrated": f"{np.abs(table['raw'] - dice).mean():.3f}",
@@ -109,10 +111,10 @@ def draw(tables: dict[str, dict[str, np.ndarray]], path: Path) -> None:
     figure = Figure(figsize=(2.9 * len(tables), 5.6), layout="constrained")
     panels = figure.subplots(2, len(tables), sharey="row", squeeze=False)
     for (curve, scatter), (name, table) in zip(panels.T, tables.items(), strict=True):
-        scans = [table["scan"] == one for one in np.unique(table["scan"])]
-        risks = np.array([1 - table["dice"][own].mean() for own in scans])
+        scans = [table["scan"] == scan for scan in np.unique(table["scan"])]
+        risks = np.array([1 - table["dice"][rows].mean() for rows in scans])
         counts = np.arange(1, len(scans) + 1)
-        by_confidence = np.argsort([-table["confidence"][own].min() for own in scans], kind="stable")
+        by_confidence = np.argsort([-table["confidence"][rows].min() for rows in scans], kind="stable")
         for order, label, style in ((by_confidence, "by confidence", "C0"), (risks.argsort(), "by true Dice", "k:")):
             curve.plot(100 * counts / len(scans), risks[order].cumsum() / counts, style, label=label)
         curve.axhline(risks.mean(), color="0.6", linestyle="--", label="at random")
@@ -138,6 +140,6 @@ if __name__ == "__main__":
         if not (kept := arguments.out / f"{name}.json").is_file():
             write_json(kept, predict(Path(data), bundles))
         tables[name] = with_confidence(read_json(kept))
-    found = list(map(figures, tables.values()))
-    print(columns([["", *tables], *([row, *(own[row] for own in found)] for row in found[0])]))
+    by_set = list(map(figures, tables.values()))
+    print(columns([["", *tables], *([row, *(column[row] for column in by_set)] for row in by_set[0])]))
     draw(tables, arguments.out / "risk_coverage.png")

@@ -92,19 +92,19 @@ def speed(options: argparse.Namespace) -> None:
     work |= {name: partial(build(name, options).eval(), image) for name in options.networks}
     flops = {PRODUCT: 2 * repeats * side**3} | {name: options.batch * nominal_flops(name) for name in options.networks}
     with torch.no_grad(), autocast(options):
-        rounds = [{name: timed(one, options) for name, one in work.items()} for _ in range(options.rounds + 1)][1:]
+        rounds = [{name: timed(job, options) for name, job in work.items()} for _ in range(options.rounds + 1)][1:]
 
     first = options.networks[0]
     for column, clock in enumerate(["Wall"] if options.device == "cuda" else ["Wall", "CPU"]):
         print(f"\n{clock} seconds at batch {options.batch}: medians of {options.rounds} rounds after one to warm up")
         print(f"{'':16}{'GFLOP':>9}{'seconds':>9}{'range':>17}{'GFLOP/s':>9}{'of product':>12}  time / {first}")
-        seconds = {name: [one[name][column] for one in rounds] for name in work}
-        for name, own in seconds.items():
-            median = statistics.median(own)
-            share = median_ratio(seconds[PRODUCT], own) * flops[name] / flops[PRODUCT]
-            ratio = "" if name == PRODUCT else f"{median_ratio(own, seconds[first]):.2f}×"
+        seconds = {name: [timings[name][column] for timings in rounds] for name in work}
+        for name, durations in seconds.items():
+            median = statistics.median(durations)
+            share = median_ratio(seconds[PRODUCT], durations) * flops[name] / flops[PRODUCT]
+            ratio = "" if name == PRODUCT else f"{median_ratio(durations, seconds[first]):.2f}×"
             print(
-                f"{name:16}{flops[name] / 1e9:9.1f}{median:9.3f}{f'{min(own):.3f}–{max(own):.3f}':>17}"
+                f"{name:16}{flops[name] / 1e9:9.1f}{median:9.3f}{f'{min(durations):.3f}–{max(durations):.3f}':>17}"
                 f"{flops[name] / median / 1e9:9.0f}{share:12.0%}  {ratio}"
             )
 
@@ -119,8 +119,8 @@ def fastest_products(options: argparse.Namespace) -> dict[str, float]:
         "int8": lambda: torch._int_mm(small, small),
     } | ({"bfloat16": lambda: linear(short, short)} if has_bfloat16() else {})
     return {
-        name: 2e-9 * MATRIX**3 / min(timed(one, options)[options.cpu_time] for _ in range(4))
-        for name, one in work.items()
+        name: 2e-9 * MATRIX**3 / min(timed(job, options)[options.cpu_time] for _ in range(4))
+        for name, job in work.items()
     }
 
 
@@ -143,12 +143,12 @@ def runtimes(options: argparse.Namespace) -> None:
             one_pass(network, runtime, 0)  # which compiles
         work = {way: partial(one_pass, network, runtime) for way, runtime in ways.items()}
         rounds = [
-            {way: timed(one, options)[options.cpu_time] for way, one in work.items()} for _ in range(options.rounds)
+            {way: timed(job, options)[options.cpu_time] for way, job in work.items()} for _ in range(options.rounds)
         ]
         for way in ways:
-            own, plain = ([one[key] for one in rounds] for key in (way, "torch:float32"))
+            durations, plain = ([timings[key] for timings in rounds] for key in (way, "torch:float32"))
             limit = max(rate for kind, rate in rates.items() if kind.startswith(way.partition(":")[2]))
-            median, ratio = statistics.median(own), median_ratio(plain, own)
+            median, ratio = statistics.median(durations), median_ratio(plain, durations)
             print(f"{name:13}{way:19}{median:9.2f}{ratio:9.2f}×{flops / median:9.0f}{flops / median / limit:12.0%}")
 
 

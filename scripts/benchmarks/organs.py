@@ -58,11 +58,11 @@ class ByIntensity(nn.Module):
 def write_scan(path: Path, shape: Sequence[int], mm: float) -> Volume:
     """Write a scan of ellipsoids that touch their neighbours, and return its label map."""
     x, y, z = (
-        ((at + 0.5) * count / side).astype(np.float32)
-        for at, count, side in zip(np.indices(shape, sparse=True), (4, 4, 7), shape, strict=True)
+        ((place + 0.5) * count / side).astype(np.float32)
+        for place, count, side in zip(np.indices(shape, sparse=True), (4, 4, 7), shape, strict=True)
     )
     label = (z // 1 * 16 + y // 1 * 4 + x // 1 + 1).astype(np.uint8)
-    label[(label > ORGANS) | (sum((at % 1 - 0.5) ** 2 for at in (x, y, z)) > 0.55**2)] = 0
+    label[(label > ORGANS) | (sum((place % 1 - 0.5) ** 2 for place in (x, y, z)) > 0.55**2)] = 0
     noise = np.random.default_rng(0).integers(-4, 5, shape, np.int16)
     write_volume(path, Volume(label.astype(np.int16) * STEP_HU + noise, affine := np.diag([mm, mm, mm, 1])))
     return Volume(label, affine)

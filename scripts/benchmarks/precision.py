@@ -72,7 +72,7 @@ def evaluate(bundle: Path, data: Path, way: str, cases: int | None, work: Path) 
 
 def compare(plain: list[OrganScore], other: list[OrganScore]) -> list[str]:
     change = mean_dice(other) - mean_dice(plain)
-    pairs = [(one.dice or 0, own.dice or 0) for one, own in zip(plain, other, strict=True)]
+    pairs = [(before.dice or 0, after.dice or 0) for before, after in zip(plain, other, strict=True)]
     lost, worst = sum(before > 0 == after for before, after in pairs), min(after - before for before, after in pairs)
     verdict = "passes" if abs(change) <= BOUND and not lost else "FAILS"
     return [f"{mean_dice(other):.4f}", f"{change:+.4f}", f"{worst:+.4f}", str(lost), verdict]
@@ -88,10 +88,10 @@ def main() -> None:
     for bundle, data in zip(arguments.pairs[::2], arguments.pairs[1::2], strict=True):
         with tempfile.TemporaryDirectory() as work:
             ways = ["torch:float32", *arguments.ways]
-            found = {way: evaluate(bundle, data, way, arguments.cases, Path(work)) for way in ways}
-        plain = found[ways[0]][0]
-        named = [bundle.name, str(len({one.case for one in plain}))]
-        rows += [[*named, way, f"{seconds:.1f}", *compare(plain, scores)] for way, (scores, seconds) in found.items()]
+            results = {way: evaluate(bundle, data, way, arguments.cases, Path(work)) for way in ways}
+        plain = results[ways[0]][0]
+        named = [bundle.name, str(len({score.case for score in plain}))]
+        rows += [[*named, way, f"{seconds:.1f}", *compare(plain, scores)] for way, (scores, seconds) in results.items()]
     print(columns(rows))
 
 

@@ -48,7 +48,9 @@ class Guided(SlidingWindows):
         self.tally["seconds"] += time.perf_counter() - started
         self.tally["passes"] += self.passes(image.shape[2:])
         plan, guide = self.narrow.get_parsed_content("plan"), self.narrow.get_parsed_content("network")
-        shape = [round(n * mm / own) for n, mm, own in zip(image.shape[2:], SPACING, plan.spacing, strict=True)]
+        shape = [
+            round(n * mm / model_mm) for n, mm, model_mm in zip(image.shape[2:], SPACING, plan.spacing, strict=True)
+        ]
         small = SlidingWindows(plan.patch_size).cover(
             F.adaptive_avg_pool3d(image, (shape[0], shape[1], shape[2])), guide
         )
@@ -91,17 +93,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out, torch.no_grad():
         for scan in scans if arguments.count else scans[:1]:
             started = time.perf_counter()
-            found = predict(arguments.folder / "model", scan, Path(out), arguments.search, arguments.count)
+            result = predict(arguments.folder / "model", scan, Path(out), arguments.search, arguments.count)
             seconds = time.perf_counter() - started + importing
-            print(f"{scan.name}: {found['passes']} passes, Dice {found['dice']:.3f}", flush=True)
+            print(f"{scan.name}: {result['passes']} passes, Dice {result['dice']:.3f}", flush=True)
     if arguments.count:
         return
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
-    each, rest = found["seconds"] / found["passes"], seconds - found["seconds"]
-    print(f"{arguments.search}: {seconds:.1f} s with start-up, of which {each:.2f} s a pass; peak {peak:.2f} GiB")
+    per_pass, rest = result["seconds"] / result["passes"], seconds - result["seconds"]
+    print(f"{arguments.search}: {seconds:.1f} s with start-up, of which {per_pass:.2f} s a pass; peak {peak:.2f} GiB")
     for name, dims in (("with mirroring", [0, 1, 2]), ("without", [])):
         passes = SlidingWindows(PATCH, mirror_dims=dims).passes([163, 512, 512])
-        whole = passes * each + rest
+        whole = passes * per_pass + rest
         print(f"exhaustive {name}: {passes} passes, {whole:,.0f} s extrapolated, {whole / seconds:.0f}× as long")
 
 

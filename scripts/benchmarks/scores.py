@@ -26,7 +26,7 @@ def ours(prediction: Volume, reference: Volume, labels: dict[int, str]) -> np.nd
 
 def stock(prediction: Volume, reference: Volume, labels: dict[int, str]) -> np.ndarray:
     """With contiguous boolean one-hot maps, which spare it a conversion."""
-    arrays = (np.ascontiguousarray(one.array) for one in (prediction, reference))
+    arrays = (np.ascontiguousarray(volume.array) for volume in (prediction, reference))
     masks = [torch.from_numpy(np.stack([array == value for value in labels]))[None] for array in arrays]
     options = {"include_background": True, "spacing": reference.spacing}
     measures = (

@@ -33,14 +33,14 @@ def changed(image: Volume, label: Volume, kind: str, side: int) -> list[Volume]:
     assert box
     if kind == "cut-off":
         third = (box[0].stop - box[0].start) // 3
-        arrays = [one[box[0].start + third :] if side else one[: box[0].stop - third] for one in arrays]
+        arrays = [array[box[0].start + third :] if side else array[: box[0].stop - third] for array in arrays]
     for axis in (0, 2) if kind == "off-centre" else ():
         room = box[axis].start if side else label.shape[axis] - box[axis].stop
         by = room * 3 // 4
-        widths = [(0, 0) if at != axis else (0, by) if side else (by, 0) for at in range(3)]
+        widths = [(0, 0) if other != axis else (0, by) if side else (by, 0) for other in range(3)]
         kept = np.arange(label.shape[axis]) + by * side
-        arrays = [np.pad(one, widths, constant_values=one.min()).take(kept, axis) for one in arrays]
-    return [Volume(np.ascontiguousarray(one), image.affine) for one in arrays]
+        arrays = [np.pad(array, widths, constant_values=array.min()).take(kept, axis) for array in arrays]
+    return [Volume(np.ascontiguousarray(array), image.affine) for array in arrays]
 
 
 def write_cases(cases: Sequence[Case], folder: Path) -> None:
@@ -61,12 +61,12 @@ def evaluate(bundle: Path, data: Path, mode: str) -> list[str]:
     )
     workflow.run()
     scores = workflow.parser.get_parsed_content("validate#key_metric#val_mean_dice").scores
-    dice = [mean_dice([one for one in scores if one.case.startswith(kind)]) for kind in ("", *KINDS)]
-    missed = sum(one.status == "missed" for one in scores)
+    dice = [mean_dice([score for score in scores if score.case.startswith(kind)]) for kind in ("", *KINDS)]
+    missed = sum(score.status == "missed" for score in scores)
     return [
         mode,
-        f"{sum(passes) / len({one.case for one in scores}):.0f}",
-        *(f"{one:.4f}" for one in dice),
+        f"{sum(passes) / len({score.case for score in scores}):.0f}",
+        *(f"{value:.4f}" for value in dice),
         str(missed),
     ]
 

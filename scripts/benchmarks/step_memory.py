@@ -56,10 +56,10 @@ def measure(name: str, preset: str, patch: list[int], device: torch.device, bflo
         step()
         real = torch.cuda.max_memory_allocated()
     else:
-        kept = [*network.parameters(), *(one for state in optimizer.state.values() for one in state.values())]
+        kept = [*network.parameters(), *(tensor for state in optimizer.state.values() for tensor in state.values())]
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = resident("VmRSS") - sum(one.nbytes for one in kept if one is not None)
+        before = resident("VmRSS") - sum(tensor.nbytes for tensor in kept if tensor is not None)
         step()
         real = resident("VmHWM") - before
     figures = [f"{estimate / 2**20:,.0f}", f"{real / 2**20:,.0f}", f"{estimate / real - 1:+.0%}", f"{seconds:.1f}"]

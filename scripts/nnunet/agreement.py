@@ -165,10 +165,12 @@ def agreement(work: Path, name: str) -> Iterator[str]:
         theirs = read_mask(path)
         pairs.append((read_mask(ours / path.name).oriented(theirs.axes).array, theirs.array))
     for value, organ in read_description(work / "raw" / name / "dataset.json").labels.items():
-        sizes = np.array([[np.sum(one == value) for one in (*pair, pair[0] * (pair[0] == pair[1]))] for pair in pairs])
-        found = sizes[sizes[:, :2].any(axis=1)]
-        dice = f"{np.min(2 * found[:, 2] / found[:, :2].sum(axis=1)):.4f}" if len(found) else "never predicted"
-        yield f"{name:<20}{organ:<22}{dice} in {len(found)} of {len(pairs)} scans, of {sizes[:, 1].tolist()} voxels"
+        sizes = np.array(
+            [[np.sum(mask == value) for mask in (*pair, pair[0] * (pair[0] == pair[1]))] for pair in pairs]
+        )
+        present = sizes[sizes[:, :2].any(axis=1)]
+        dice = f"{np.min(2 * present[:, 2] / present[:, :2].sum(axis=1)):.4f}" if len(present) else "never predicted"
+        yield f"{name:<20}{organ:<22}{dice} in {len(present)} of {len(pairs)} scans, of {sizes[:, 1].tolist()} voxels"
 
 
 def store(work: Path) -> None:

@@ -47,11 +47,11 @@ def fingerprint_of(folder: Path) -> tuple[dict[str, Any], int, str]:
 
     labels = sorted((folder / "labelsTr").glob("[!.]*.nii.gz"))
     analyse = DatasetFingerprintExtractor.analyze_case
-    found = [analyse([str(folder / "imagesTr" / label.name)], str(label), NibabelIO, 10) for label in labels]
+    analyses = [analyse([str(folder / "imagesTr" / label.name)], str(label), NibabelIO, 10) for label in labels]
     codes = "".join(nibabel.aff2axcodes(nibabel.load(labels[0]).affine))[::-1]
     classes = len(json.loads((folder / "dataset.json").read_text())["labels"])
     return (
-        fingerprint([(one[1], one[0], one[4]) for one in found]),
+        fingerprint([(analysis[1], analysis[0], analysis[4]) for analysis in analyses]),
         classes,
         codes.translate(str.maketrans("IPL", "SAR")),
     )
@@ -108,10 +108,10 @@ def plans_for(work: Path, facts: dict[str, Any], classes: int, axes: str) -> tup
                 "memory_gb": memory_gb,
                 "axes": "".join(axes[axis] for axis in plans["transpose_forward"]),
                 **{key: plan[key] for key in ("spacing", "patch_size", "batch_size", "batch_dice")},
-                "strides": ["".join(map(str, one)) for one in stages["strides"]],
-                "kernels": ["".join(map(str, one)) for one in stages["kernel_sizes"]],
+                "strides": ["".join(map(str, stride)) for stride in stages["strides"]],
+                "kernels": ["".join(map(str, kernel)) for kernel in stages["kernel_sizes"]],
                 "nonzero": plan["use_mask_for_norm"][0],
-                "parameters": sum(one.numel() for one in network.parameters()),
+                "parameters": sum(weight.numel() for weight in network.parameters()),
             }
         )
     return rows, architectures
@@ -144,21 +144,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
-    found: dict[str, Any] = {
+    results: dict[str, Any] = {
         "versions": {name: version(name) for name in ("nnunetv2", "dynamic-network-architectures")}
     }
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         os.environ.update({f"nnUNet_{name}": str(work / name) for name in ("raw", "preprocessed", "results")})
         for name in SETS:
-            found[name] = {"plans": plans_for(work, *fingerprint_of(data / name))[0]}
+            results[name] = {"plans": plans_for(work, *fingerprint_of(data / name))[0]}
         for name, (classes, kinds) in MADE_UP.items():
             scans = [(mm, box or shape, np.prod(box or shape) / np.prod(shape)) for _, mm, shape, box in kinds]
             cases = [scan for scan, kind in zip(scans, kinds, strict=True) for _ in range(kind[0])]
             plans, architectures = plans_for(work, fingerprint(cases), classes, "SAR")
-            found[name] = {"classes": classes, "scans": kinds, "plans": plans}
-    found["logits"] = [outputs_of(architectures[one["residual"]], one) for one in PROBES]
-    text = json.dumps(found).replace('{"residual"', '\n  {"residual"').replace("}]}, ", "}]},\n")
+            results[name] = {"classes": classes, "scans": kinds, "plans": plans}
+    results["logits"] = [outputs_of(architectures[spec["residual"]], spec) for spec in PROBES]
+    text = json.dumps(results).replace('{"residual"', '\n  {"residual"').replace("}]}, ", "}]},\n")
     (ROOT / "tests/train/nnunet_parity.json").write_text(text + "\n")
 
 

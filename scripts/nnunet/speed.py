@@ -43,7 +43,7 @@ def family(process: int) -> list[int]:
     children = (
         child for path in Path(f"/proc/{process}/task").glob("*/children") for child in path.read_text().split()
     )
-    return [process, *(one for child in children for one in family(int(child)))]
+    return [process, *(descendant for child in children for descendant in family(int(child)))]
 
 
 def measure(command: Sequence[object], environment: Mapping[str, str]) -> tuple[float, float, float, float]:
@@ -55,7 +55,7 @@ def measure(command: Sequence[object], environment: Mapping[str, str]) -> tuple[
             time.sleep(0.02)
             with suppress(OSError):
                 if (ticks := ticks + 1) % 25 == 0:
-                    texts = "".join(Path(f"/proc/{one}/smaps_rollup").read_text() for one in family(process.pid))
+                    texts = "".join(Path(f"/proc/{member}/smaps_rollup").read_text() for member in family(process.pid))
                     together = max(together, sum(map(int, re.findall(r"^Pss: +(\d+)", texts, re.M))))
         seconds, (_, process.returncode, usage) = time.perf_counter() - started, ended
         if process.returncode:
@@ -97,7 +97,7 @@ def prepare(row: str, work: Path, arguments: argparse.Namespace, environment: Ma
     else:
         labels = sorted(source.glob("labelsTr/[!.]*"))[: 5 if arguments.small else None]
         copy(labels, raw / "labelsTr", "")
-        copy([source / "imagesTr" / one.name for one in labels], raw / "imagesTr", "_0000")
+        copy([source / "imagesTr" / label.name for label in labels], raw / "imagesTr", "_0000")
         copy(
             sorted(source.glob("imagesTs/[!.]*"))[: 2 if arguments.small else arguments.scans], work / "scans", "_0000"
         )
@@ -135,14 +135,16 @@ def contest(row: str, work: Path, arguments: argparse.Namespace, flags: Sequence
     for _ in range(arguments.rounds):
         for name, command in commands.items():
             figures = measure(command, environment)
-            masks = np.concatenate([read_mask(one).array.ravel() for one in sorted(work.glob("out/*.nii.gz"))])
+            masks = np.concatenate([read_mask(path).array.ravel() for path in sorted(work.glob("out/*.nii.gz"))])
             reference = reference if reference.size else masks
             results[name].append((*figures, float(np.mean(masks == reference))))
             shutil.rmtree(work / "out")
-    medians = {name: [statistics.median(one) for one in zip(*rows, strict=True)] for name, rows in results.items()}
+    medians = {
+        name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in results.items()
+    }
     first = medians["nnU-Net"]
     for name, (wall, cpu, largest, together, same) in medians.items():
-        rounds = ", ".join(f"{one[0]:.1f}" for one in results[name])
+        rounds = ", ".join(f"{timing[0]:.1f}" for timing in results[name])
         print(
             f"{name:<32}{wall:7.1f} s ({first[0] / wall:.2f}× as fast; {rounds}) {cpu:7.1f} s CPU  "
             f"largest {largest:.2f} GiB ({largest / first[2]:.0%})  together {together:.2f} GiB "

@@ -71,18 +71,20 @@ def by_case(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
 
 def read_case_folder(folder: Path) -> CaseFolder:
     """Sort a folder's files into scans and a label. Two for one channel, or two labels, are refused."""
-    found: dict[str, tuple[str, Path]] = {}
+    files: dict[str, tuple[str, Path]] = {}
     for path in entries(folder):
         if name := stem(path):
             role = _role(folder, name)
             is_label = role.lower() in _LABEL_FILES or path.name.lower().endswith(".seg.nrrd")
-            key = "/" if is_label else channel_key(role)
-            if (other := found.setdefault(key, (role, path))[1]) != path:
+            key = "/" if is_label else channel_key(role)  # no channel's key has punctuation
+            if (other := files.setdefault(key, (role, path))[1]) != path:
                 what = "label" if is_label else role
                 raise VoxmixError(f"{other} and {path} would both be the case's {what}. Move one away.")
     masks = child(folder, *_LABEL_FOLDERS)
-    label = found.pop("/")[1] if "/" in found else masks if masks and _stems(masks) else None
-    return CaseFolder(folder, dict(found[key] for key in sorted(found)), label)
+    label = masks if masks and _stems(masks) else None
+    if "/" in files:
+        _, label = files.pop("/")
+    return CaseFolder(folder, dict(files[key] for key in sorted(files)), label)
 
 
 def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path | None = None) -> list[CaseFolder]:
@@ -122,8 +124,8 @@ def usual_channels(cases: Sequence[CaseFolder]) -> tuple[str, ...]:
 
 
 def _subfolders(folder: Path, skip: Path | None) -> list[Path]:
-    found = (one for one in entries(folder) if one.is_dir() and not _NO_CASE.fullmatch(one.name))
-    return [one for one in found if not (skip and one.resolve() == skip.resolve())]
+    folders = (path for path in entries(folder) if path.is_dir() and not _NO_CASE.fullmatch(path.name))
+    return [path for path in folders if not (skip and path.resolve() == skip.resolve())]
 
 
 def _stems(folder: Path) -> list[str]:
@@ -178,9 +180,9 @@ class Kits:
 
     def description(self) -> Description:
         """What ``dataset.json`` says, with KiTS's organs and channel where it is silent."""
-        own = read_description(self.described) if self.described else Description()
-        labels = own.labels or _KITS_ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
-        return replace(own, labels=labels, channels=own.channels or ("CT",))
+        described = read_description(self.described) if self.described else Description()
+        labels = described.labels or _KITS_ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
+        return replace(described, labels=labels, channels=described.channels or ("CT",))
 
     def lacking_scans(self) -> dict[str, str]:
         """The message for each case whose label has no scan."""
@@ -272,11 +274,11 @@ def _file(folder: Path, names: Sequence[str]) -> Path | None:
     """The image file with the first of ``names`` that the folder has."""
     files = [path for path in entries(folder) if stem(path)]
     for name in names:
-        found = [path for path in files if _name(path) == name]
-        if len(found) > 1:
-            raise VoxmixError(f"{found[0]} and {found[1]} would both be the case's {name}. Remove one.")
-        if found:
-            return found[0]
+        matches = [path for path in files if _name(path) == name]
+        if len(matches) > 1:
+            raise VoxmixError(f"{matches[0]} and {matches[1]} would both be the case's {name}. Remove one.")
+        if matches:
+            return matches[0]
     return None
 
 
@@ -292,5 +294,5 @@ def _name(path: Path) -> str:
 def _descend(folder: Path, names: Sequence[str]) -> Path | None:
     if not names:
         return folder
-    found = next((entry for entry in entries(folder) if entry.name.casefold() == names[0]), None)
-    return found and _descend(found, names[1:])
+    match = next((entry for entry in entries(folder) if entry.name.casefold() == names[0]), None)
+    return match and _descend(match, names[1:])

@@ -185,7 +185,7 @@ def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tup
 
 def _pair_folders(root: Path, description: Description) -> tuple[DataSet, list[Path | None]]:
     folders = find_case_folders(root)
-    complete = [one for one in folders if one.label and one.scans]
+    complete = [folder for folder in folders if folder.label and folder.scans]
     if not complete:
         raise VoxmixError(
             f"{root}: no cases found. It holds {contents(root)}. "
@@ -193,17 +193,17 @@ def _pair_folders(root: Path, description: Description) -> tuple[DataSet, list[P
             "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
         )
     channels = description.channels or usual_channels(complete)
-    cases, findings, used = [], [], [one.label for one in folders]
-    for one in folders:
+    cases, findings, used = [], [], [folder.label for folder in folders]
+    for folder in folders:
         try:
-            if one.label:
-                cases.append(Case(one.name, one.images(channels), one.label))
+            if folder.label:
+                cases.append(Case(folder.name, folder.images(channels), folder.label))
                 used += cases[-1].images
                 continue
         except VoxmixError as error:
-            findings.append(Finding(one.name, "error", str(error)))
-        used += one.scans.values()
-    findings += _unlabelled([one.name for one in folders if not one.label])
+            findings.append(Finding(folder.name, "error", str(error)))
+        used += folder.scans.values()
+    findings += _unlabelled([folder.name for folder in folders if not folder.label])
     if len(channels) > 1 and not description.channels:
         findings.append(Finding("", "note", f"the channels are {some(channels, 20)}, in this order."))
     return DataSet(tuple(cases), replace(description, channels=channels), tuple(findings)), used

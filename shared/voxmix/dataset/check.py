@@ -20,7 +20,7 @@ Surveyed = Sequence[tuple[Case, Survey]]
 def label_names(dataset: DataSet, surveys: Sequence[Survey]) -> dict[int, str]:
     """The declared organs or, where none are declared, every value that occurs, by any name that a label gives it."""
     named = {value: name for case in dataset.cases for value, name in case.organs.items()}
-    occurring = default_names({organ.value for one in surveys for organ in one.organs})
+    occurring = default_names({organ.value for survey in surveys for organ in survey.organs})
     return dataset.description.labels or dict(sorted((occurring | named).items()))
 
 
@@ -74,8 +74,8 @@ def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> It
         share = f"{100 * np.mean(shares):.3g}% of the voxels of {len(shares)} case(s)"
         yield Finding("", "note", f"{share} have the ignore label, and count in neither the loss nor the scores.")
     for case, survey in read:
-        own = dict(survey.segments)
-        if clash := numbering_clash(case.label, own, labels) or unmatched.clashes.get(case.label):
+        named = dict(survey.segments)
+        if clash := numbering_clash(case.label, named, labels) or unmatched.clashes.get(case.label):
             yield Finding(case.name, "error", clash)
         present = {organ.value: organ.voxels for organ in survey.organs}
         if stray := [f"{value} ({voxels} voxels)" for value, voxels in present.items() if value not in labels]:
@@ -95,7 +95,7 @@ def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> It
             continue
         usual = [value for value in labels if 2 * cases_with[value] >= len(read)]
         if case.label.is_dir():  # an empty mask says that the organ is absent, and a missing one does not
-            usual = [value for value in labels if value not in own]
+            usual = [value for value in labels if value not in named]
         if lacking := [labels[value] for value in usual if value not in present and value not in skipped]:
             advice = "If it was just not drawn, say so under 'not_contoured' in cases.csv."
             yield Finding(case.name, "warning", f"has no {some(lacking)}, which will be learnt as absent. {advice}")
@@ -126,8 +126,8 @@ def _spacings(read: Surveyed) -> Iterator[Finding]:
     for case, survey in read:
         ratio = np.array(survey.spacing) / median
         if max(ratio.max(), 1 / ratio.min()) > 4:
-            own, usual = ("×".join(f"{side:.3g}" for side in spacing[::-1]) for spacing in (survey.spacing, median))
-            message = f"its spacing of {own} mm is far from the usual {usual}. Check its header."
+            actual, usual = ("×".join(f"{side:.3g}" for side in spacing[::-1]) for spacing in (survey.spacing, median))
+            message = f"its spacing of {actual} mm is far from the usual {usual}. Check its header."
             yield Finding(case.name, "warning", message)
 
 

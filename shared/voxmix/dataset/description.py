@@ -127,10 +127,10 @@ def default_names(values: Iterable[int]) -> dict[int, str]:
     return {int(value): f"label_{value}" for value in sorted(values) if value}
 
 
-def numbering_clash(path: Path, own: Mapping[int, str], labels: Mapping[int, str]) -> str | None:
+def numbering_clash(path: Path, named: Mapping[int, str], labels: Mapping[int, str]) -> str | None:
     """The error message if a file has an organ under another value than ``labels``, as happens with 3D Slicer."""
     values = values_by_name(labels)
-    for value, name in own.items():
+    for value, name in named.items():
         if (usual := values.get(plain(name), value)) != value:
             return f"{path}: has '{name}' as {value}, but elsewhere it is {usual}. Export it with the same values."
     return None
@@ -187,7 +187,7 @@ def read_label_description(path: Path) -> Description:
 def _describe_labels(content: Mapping[str, Any], path: Path) -> Description:
     content = {plain(key): value for key, value in content.items()}
     given, ignore = _without_ignore(content["labels"], path)
-    if isinstance(given, Mapping) and any(isinstance(one, list) and len(one) > 1 for one in given.values()):
+    if isinstance(given, Mapping) and any(isinstance(values, list) and len(values) > 1 for values in given.values()):
         regions = _parse_regions(given, path)
         order = _parse_order(content.get("regionsclassorder"), regions, path)
         described = Description(parse_labels(value_names(regions), path), regions=regions, region_order=order)
@@ -201,7 +201,7 @@ def _describe_labels(content: Mapping[str, Any], path: Path) -> Description:
 def _parse_regions(labels: Mapping[str, Any], path: Path) -> dict[str, list[int]]:
     regions: dict[str, list[int]] = {}
     for key, given in labels.items():
-        name, values = key.strip(), {_whole(one) for one in (given if isinstance(given, list) else [given])}
+        name, values = key.strip(), {_whole(value) for value in (given if isinstance(given, list) else [given])}
         if values == {0}:
             continue
         members = sorted(value for value in values if value and 0 < value <= MAX_LABEL_VALUE)
@@ -217,8 +217,9 @@ def _parse_regions(labels: Mapping[str, Any], path: Path) -> dict[str, list[int]
 
 
 def _parse_order(given: Any, regions: Regions, path: Path) -> tuple[int, ...]:
-    order = tuple(_whole(one) or 0 for one in given) if isinstance(given, list) else ()
-    if len(order) != len(regions) or any(one not in own for one, own in zip(order, regions.values(), strict=True)):
+    order = tuple(_whole(value) or 0 for value in given) if isinstance(given, list) else ()
+    fitting = (value in members for value, members in zip(order, regions.values(), strict=True))
+    if len(order) != len(regions) or not all(fitting):
         raise VoxmixError(
             f"{path}: the labels are regions, but regions_class_order is {'missing' if given is None else given}. "
             f"List one value of each region there, in this order: {some(regions, 20)}."
@@ -236,7 +237,7 @@ def _without_ignore(labels: Any, path: Path) -> tuple[Any, int | None]:
                     f"{path}: '{key}: {value}' cannot be ignored. Give one value up to {MAX_LABEL_VALUE}."
                 )
             if number:
-                return {other: one for other, one in labels.items() if other != key}, number
+                return {other: entry for other, entry in labels.items() if other != key}, number
     return labels, None
 
 
@@ -339,8 +340,9 @@ def doubtful_patients(patients: Iterable[str]) -> list[str]:
         text = unicodedata.normalize("NFKC", patient)
         number = re.fullmatch(r"0*(\d+)([.,]0+)?", text)
         spellings[number[1] if number else text].add(patient)
-    alike = (some(sorted(own)) for own in spellings.values() if len(own) > 1)
-    return doubts + [f"the patients {own} count as different ones. If they are one, spell them alike." for own in alike]
+    for alike in (sorted(group) for group in spellings.values() if len(group) > 1):
+        doubts.append(f"the patients {some(alike)} count as different ones. If they are one, spell them alike.")
+    return doubts
 
 
 def _column(title: str) -> str:

@@ -34,8 +34,8 @@ class Numbering:
     def unused_masks(self) -> list[str]:
         """The masks in folders that are none of the organs."""
         known = values_by_name(self.organs)
-        names = {name for path, own in self.named.items() if path.is_dir() for name in own}
-        return sorted(name for name in names if plain(name) not in known)
+        masks = {name for path, names in self.named.items() if path.is_dir() for name in names}
+        return sorted(name for name in masks if plain(name) not in known)
 
     def require_names(self, labels: Iterable[Path]) -> None:
         """Refuse plain label maps among ``labels`` if values were chosen, since theirs may mean anything."""
@@ -71,10 +71,10 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
                 if (grid := read_grid(path)).segments:
                     named[path] = [segment.name for segment in grid.segments]
                 layered += named.get(path, []) if len(grid.array) > 1 else []
-                for name, own, _ in grid.segments if len(grid.array) == 1 else ():
+                for name, stored, _ in grid.segments if len(grid.array) == 1 else ():
                     if declared and is_unnamed(name):
                         continue
-                    value = known.get(plain(name), own)
+                    value = known.get(plain(name), stored)
                     usual, first = by_name.setdefault(plain(name), (value, path))
                     other, where = by_value.setdefault(value, (name, path))
                     if usual != value:
@@ -85,7 +85,7 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
         return Numbering(dict(declared), named, {}, clashes)
     organs, chosen = {value: name for value, (name, _) in by_value.items() if value}, {}
     free, taken = (value for value in itertools.count(1) if value not in by_value), set(by_name)
-    for name in (*layered, *sorted({name for own in named.values() for name in own}, key=str.casefold)):
+    for name in (*layered, *sorted({name for names in named.values() for name in names}, key=str.casefold)):
         if plain(name) not in taken:
             taken.add(plain(name))
             chosen[next(free)] = name
@@ -102,14 +102,14 @@ def mixed_values(values: Mapping[str, Collection[int]]) -> tuple[bool, str] | No
 
     Returns whether a group has only the value 255, which makes the mistake certain, and the message.
     """
-    linked = DisjointSet({value for own in values.values() for value in own})
-    for own in values.values():
-        for value in own:
-            linked.merge(value, min(own))
+    linked = DisjointSet({value for occurring in values.values() for value in occurring})
+    for occurring in values.values():
+        for value in occurring:
+            linked.merge(value, min(occurring))
     groups = defaultdict(list)
-    for mask, own in values.items():
-        if own:
-            groups[tuple(sorted(linked.subset(min(own))))].append(mask)
+    for mask, occurring in values.items():
+        if occurring:
+            groups[tuple(sorted(linked.subset(min(occurring))))].append(mask)
     if len(groups) < 2:
         return None
     listed = "; ".join(f"{some(group)} in {some(masks, 3)}" for group, masks in sorted(groups.items())[:5])

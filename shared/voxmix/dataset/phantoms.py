@@ -207,10 +207,10 @@ def _fuse(
     start, stop = np.min(lows, axis=0), np.max(highs, axis=0)
     distance = np.full(stop - start, np.inf, np.float32)
     for solid, low, high in visible:
-        own = solid.distance(points[:, *map(slice, low, high)])
+        to_solid = solid.distance(points[:, *map(slice, low, high)])
         rest = distance[tuple(map(slice, low - start, high - start))]
-        fillet = np.maximum(part.blend_mm - np.abs(own - rest), 0) ** 2 / (4 * part.blend_mm)
-        rest[...] = np.minimum(own, rest) - fillet
+        fillet = np.maximum(part.blend_mm - np.abs(to_solid - rest), 0) ** 2 / (4 * part.blend_mm)
+        rest[...] = np.minimum(to_solid, rest) - fillet
     return tuple(map(slice, start, stop)), distance
 
 

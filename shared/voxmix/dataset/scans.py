@@ -64,8 +64,8 @@ def list_files(
     """
     if not source.exists():
         raise VoxmixError(f"{source}: no such file or folder. Check the path.")
-    inside = [one for one in entries(source) if one.name.casefold() in cases and one.is_dir()]
-    folders = {one: one.name for one in inside if _holds_organs(one, cases)}
+    inside = [path for path in entries(source) if path.name.casefold() in cases and path.is_dir()]
+    folders = {path: path.name for path in inside if _holds_organs(path, cases)}
     folders |= {path: name for name, path in (taken or {}).items()}
     files = [path for path in walk(source, skip=skip) if folders.keys().isdisjoint(path.parents)]
     listed = by_case((name, path) for path in sorted([*files, *folders]) if (name := folders.get(path) or stem(path)))
@@ -106,7 +106,7 @@ def find_scans(
     that, and its files are put in the order of the channels' ``names``.
     """
     folders = [child(source, name) for name in _SCAN_FOLDERS]
-    source = next((found for found in folders if found and entries(found)), source)
+    source = next((folder for folder in folders if folder and entries(folder)), source)
     if kits := find_kits(source):
         kits.require_scans()
         if bare := kits.lacking_scans():
@@ -115,10 +115,10 @@ def find_scans(
     if source.is_file() and (case := case_of(source)):
         return {case: (source,)}
     cases = find_case_folders(source, names, skip=skip)
-    cases = cases if any(one.scans for one in cases) else []
-    files = list_files(source, skip=skip, taken={one.name: one.path for one in cases})
-    for one in cases:
-        del files[one.name]
+    cases = cases if any(folder.scans for folder in cases) else []
+    files = list_files(source, skip=skip, taken={folder.name: folder.path for folder in cases})
+    for folder in cases:
+        del files[folder.name]
     groups = channel_groups(files)
     if channels == 1 and any(set(group) != {0} for group in groups.values()):
         groups = {}
@@ -126,7 +126,7 @@ def find_scans(
     grouped = {path for group in groups.values() for path in group.values()}
     scans: dict[str, tuple[Path, ...]] = {name: (path,) for name, path in files.items() if path not in grouped}
     wanted = names or usual_channels(cases)
-    scans |= {one.name: one.images(wanted) for one in cases if one.scans}
+    scans |= {folder.name: folder.images(wanted) for folder in cases if folder.scans}
     taken = {name.casefold(): paths[0] for name, paths in scans.items()}
     for name, group in groups.items():
         paths = tuple(group[channel] for channel in sorted(group))
@@ -142,7 +142,7 @@ def unsegmented(source: Path, scans: Collection[Path], *, skip: Path | None = No
     if kits := find_kits(source):
         labels += [*kits.labels.values(), *kits.annotations()]
     elif not child(source, *_SCAN_FOLDERS):
-        labels += [one.label for one in find_case_folders(source, skip=skip)]
+        labels += [folder.label for folder in find_case_folders(source, skip=skip)]
     return passed_over(source, [*scans, *filter(None, labels)], skip=skip)
 
 
@@ -163,7 +163,7 @@ def is_dicom_zip(path: Path) -> bool:
         return False
     faults = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
     with suppress(*faults), zipfile.ZipFile(path) as archive:
-        members = (one for one in archive.infolist() if not one.is_dir())
+        members = (member for member in archive.infolist() if not member.is_dir())
         for member in itertools.islice(members, _MEMBERS_TRIED):
             name = PurePosixPath(member.filename).name
             with archive.open(member) as stream:

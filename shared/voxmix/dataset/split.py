@@ -93,7 +93,7 @@ def read_splits(path: Path, cases: Sequence[Case], scan_hashes: Sequence[str]) -
         for fold in written
         for name in fold.train | fold.val
     }
-    if unknown := sorted(name for name, found in spelt.items() if not found):
+    if unknown := sorted(name for name, case in spelt.items() if not case):
         raise VoxmixError(
             f"{path}: names {len(unknown)} case(s) that the data set lacks: {some(unknown)}. "
             f"Remove them, or name them as the labels are named, such as {cases[0].name}."

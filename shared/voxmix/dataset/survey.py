@@ -207,16 +207,16 @@ def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str
     A label's name can show laterality. So can the data, whatever the names: two labels of like size that lie
     side by side, the same way round in nearly every case.
     """
-    found = {}
+    reasons = {}
     for axis, pattern in _WORDS.items():
         for name in labels.values():
             words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
             if any(re.fullmatch(pattern, word) for word in words):
-                found[axis] = f"the label '{name}' names a direction"
+                reasons[axis] = f"the label '{name}' names a direction"
                 break
-    if "left-right" not in found and (pair := _lateral_pair(labels, surveys)):
-        found["left-right"] = f"'{labels[pair[0]]}' and '{labels[pair[1]]}' lie side by side like a left and a right"
-    return found
+    if "left-right" not in reasons and (pair := _lateral_pair(labels, surveys)):
+        reasons["left-right"] = f"'{labels[pair[0]]}' and '{labels[pair[1]]}' lie side by side like a left and a right"
+    return reasons
 
 
 def _lateral_pair(labels: Mapping[int, str], surveys: Sequence[Survey]) -> tuple[int, int] | None:
@@ -225,9 +225,9 @@ def _lateral_pair(labels: Mapping[int, str], surveys: Sequence[Survey]) -> tuple
     for first, second in itertools.combinations(labels, 2):
         both = [(organs[first], organs[second]) for organs in cases if first in organs and second in organs]
         if both:
-            offset = np.array([np.subtract(one.centre, other.centre) for one, other in both])
+            offset = np.array([np.subtract(organ.centre, other.centre) for organ, other in both])
             beside = np.sign(offset[:, 2]) * (np.abs(offset).argmax(axis=1) == 2)
-            size_ratio = np.median([one.voxels / other.voxels for one, other in both])
+            size_ratio = np.median([organ.voxels / other.voxels for organ, other in both])
             if abs(beside.mean()) >= 0.8 and 0.5 <= size_ratio <= 2:
                 gaps[first, second] = abs(offset[:, 2].mean())
     return max(gaps, key=gaps.__getitem__, default=None)

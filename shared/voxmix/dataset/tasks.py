@@ -66,8 +66,8 @@ def task_regions(task: str | None, labels: Mapping[int, str]) -> dict[str, list[
         return {}
     whole, core, enhancing = REGIONS[task]
     if sorted(labels) != REGIONS[task][whole]:
-        found = some(f"{value} ({name})" for value, name in labels.items())
-        raise VoxmixError(f"{task} needs the label values 1, 2 and 3, but these data have {found}. Check --task.")
+        listed = some(f"{value} ({name})" for value, name in labels.items())
+        raise VoxmixError(f"{task} needs the label values 1, 2 and 3, but these data have {listed}. Check --task.")
 
     def named(pattern: str) -> list[int]:
         return [value for value, name in labels.items() if re.fullmatch(pattern, re.sub(r"[\W_]", "", name.lower()))]

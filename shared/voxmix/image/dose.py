@@ -66,12 +66,12 @@ def voxel_samples(mask: Volume, dose: Dose) -> Samples:
     inside, corner = mask.array[box], [side.start for side in box]
     voxels, voxel_mm3 = np.flatnonzero(inside), 1000 * mask.voxel_ml
     aligned = dose.heights is None and mask.offset_in(dose.volume) is not None
-    each = 1 if aligned else math.ceil(voxel_mm3 / dose.step_mm(len(voxels) * voxel_mm3) ** 3)
-    for first in range(0, len(voxels) * each, BATCH):
-        numbers = np.arange(first, min(first + BATCH, len(voxels) * each))
-        indices = np.column_stack(np.unravel_index(voxels[numbers // each], inside.shape)) + corner
+    per_voxel = 1 if aligned else math.ceil(voxel_mm3 / dose.step_mm(len(voxels) * voxel_mm3) ** 3)
+    for first in range(0, len(voxels) * per_voxel, BATCH):
+        numbers = np.arange(first, min(first + BATCH, len(voxels) * per_voxel))
+        indices = np.column_stack(np.unravel_index(voxels[numbers // per_voxel], inside.shape)) + corner
         offsets = 0 if aligned else scatter(first, len(numbers)) - 0.5
-        yield apply_affine(mask.affine, indices + offsets), mask.voxel_ml / each
+        yield apply_affine(mask.affine, indices + offsets), mask.voxel_ml / per_voxel
 
 
 def read_dose_image(path: Path) -> Dose:

@@ -38,8 +38,8 @@ def data_files(path: Path) -> list[Path]:
         VoxmixError: if one is missing, or lies neither beside the header nor below it.
     """
     if path.suffix.lower() == ".hdr":
-        found = [path.with_suffix(suffix) for suffix in (".img", ".IMG", ".img.gz")]
-        files = [next(filter(Path.exists, found), found[0])]
+        candidates = [path.with_suffix(suffix) for suffix in (".img", ".IMG", ".img.gz")]
+        files = [next(filter(Path.exists, candidates), candidates[0])]
         files += filter(Path.is_file, [path.with_suffix(".mat")])  # where SPM keeps the position
     else:
         names = _data_names(path) if path.suffix.lower() in _ITK_READERS else []
@@ -126,9 +126,9 @@ def _read_nibabel(path: Path, voxels: bool) -> Volume:
         # ITK and MONAI both keep the voxel size. A mask repeats the header, so each lays it exactly on its scan.
         steps, sizes = nib.affines.voxel_sizes(affine), header["pixdim"][1:4]
         affine = header.get_qform() if header["qform_code"] else affine * [*(sizes / steps), 1]
-        own, used = ("×".join(f"{side:.4g}" for side in spacing) for spacing in (steps, sizes))
+        stated, used = ("×".join(f"{side:.4g}" for side in spacing) for spacing in (steps, sizes))
         notes.append(
-            f"its header disagrees with itself: the sform has steps of {own}, and the voxel size is {used}. "
+            f"its header disagrees with itself: the sform has steps of {stated}, and the voxel size is {used}. "
             "The voxel size is used, as in ITK and MONAI; check that it is right."
         )
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)

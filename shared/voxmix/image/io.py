@@ -45,11 +45,11 @@ def stem(path: Path) -> str | None:
 
 def mask_files(folder: Path) -> dict[str, Path]:
     """The masks of a folder that holds one for each organ, by the organ's name."""
-    found: dict[str, tuple[str, Path]] = {}
+    masks: dict[str, tuple[str, Path]] = {}
     for path in walk(folder):
-        if (name := stem(path)) and (other := found.setdefault(plain(name), (name, path))[1]) != path:
+        if (name := stem(path)) and (other := masks.setdefault(plain(name), (name, path))[1]) != path:
             raise VoxmixError(f"{other} and {path} would both be the organ '{name}'. Remove one.")
-    return dict(found.values())
+    return dict(masks.values())
 
 
 def source_files(path: Path) -> list[Path]:
@@ -148,8 +148,8 @@ def _read_mask_folder(folder: Path, organs: Mapping[int, str]) -> Volume:
         raise no_organ(folder, list(files), organs)
     grids = {path: read_grid(path) for path in wanted.values()}
     widest = max(grids, key=lambda path: math.prod(grids[path].shape))
-    for path, own in grids.items():
-        if own.offset_in(grids[widest]) is None:
+    for path, mask_grid in grids.items():
+        if mask_grid.offset_in(grids[widest]) is None:
             raise VoxmixError(f"{path}: not on the grid of {widest}. Export all of a case's masks on its scan's grid.")
     grid, parts = union_grid(grids[widest], list(grids.values()), folder), []
     for value, path in wanted.items():
@@ -158,7 +158,7 @@ def _read_mask_folder(folder: Path, organs: Mapping[int, str]) -> Volume:
         parts.append(part)
         if part.box and len(values := np.unique(mask[part.box][part.inside])) > 1:
             raise VoxmixError(f"{path}: has the values {some(values)}. A mask of one organ has one value beside 0.")
-    notes = dict.fromkeys(note for own in grids.values() for note in own.notes)
+    notes = dict.fromkeys(note for mask_grid in grids.values() for note in mask_grid.notes)
     return paint(parts, replace(grid, notes=list(notes)), organs)
 
 
@@ -173,9 +173,9 @@ def _label_values(array: np.ndarray, path: Path) -> np.ndarray:
         whole = np.rint(array)
         values, counts = np.unique(array[np.abs(array - whole) > 1e-3 + value_step(path) / 2], return_counts=True)
         if values.size:
-            found = some(f"{value:g} ({count} voxels)" for value, count in zip(values[:999], counts, strict=False))
+            listed = some(f"{value:g} ({count} voxels)" for value, count in zip(values[:999], counts, strict=False))
             raise VoxmixError(
-                f"{path}: has label values that are not whole: {found}. Resample labels by nearest neighbour."
+                f"{path}: has label values that are not whole: {listed}. Resample labels by nearest neighbour."
             )
         array = whole
     array = array.astype(np.uint8 if high < 255.5 else np.uint16, copy=False)

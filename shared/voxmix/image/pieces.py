@@ -27,8 +27,8 @@ def find_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for rows in (1, h, h + 1, h + 2):  # the next row, and three rows of the next plane
         first = np.searchsorted(stops, starts + rows * (w + 1))
         counts = np.searchsorted(starts, stops + rows * (w + 1), side="right") - first
-        own = np.repeat(np.arange(len(starts)), counts)
-        pairs.append([own, np.arange(len(own)) + (first + counts - counts.cumsum())[own]])
+        runs = np.repeat(np.arange(len(starts)), counts)
+        pairs.append([runs, np.arange(len(runs)) + (first + counts - counts.cumsum())[runs]])
     touching = np.concatenate(pairs, axis=1)
     graph = coo_array((np.ones(touching.shape[1], bool), tuple(touching)), shape=(len(starts), len(starts)))
     numbers, pieces = csgraph.connected_components(graph, directed=False)[1] + 1, np.zeros(mask.shape, np.int32)
@@ -52,8 +52,8 @@ def surviving(classes: np.ndarray, resampled: np.ndarray, count: int, voxel_ml: 
         if box:
             pieces, sizes = find_pieces(classes[box] == index)
             ends = zip(box, sides, strict=True)
-            at = np.ix_(*((2 * np.arange(part.start, part.stop) + 1) * new // (2 * old) for part, (old, new) in ends))
-            kept = np.bincount(pieces[resampled[at] == index], minlength=len(sizes)) > 0
+            nearest = [(2 * np.arange(part.start, part.stop) + 1) * new // (2 * old) for part, (old, new) in ends]
+            kept = np.bincount(pieces[resampled[np.ix_(*nearest)] == index], minlength=len(sizes)) > 0
             counted = sizeable(sizes, voxel_ml) | (sizes >= SPECK_VOXELS)
             rows.append(np.column_stack([np.full(len(sizes), index), sizes * voxel_ml, kept])[counted])
     return np.concatenate(rows)

@@ -85,7 +85,8 @@ def merge_layers(volume: Volume, path: Path, organs: Mapping[int, str]) -> Volum
     """One label map from a segmentation of several layers. Only the names count, since each layer starts at 1."""
     known, parts, unknown = values_by_name(organs), [], []
     for index, layer in enumerate(volume.array):
-        if np.isin(layer, [0, *(one.value for one in volume.segments if one.layer == index)], invert=True).any():
+        values = [segment.value for segment in volume.segments if segment.layer == index]
+        if not np.isin(layer, [0, *values]).all():
             raise VoxmixError(f"{path}: layer {index} has values that belong to no segment. Save it again in Slicer.")
     for segment in volume.segments:
         mask = volume.array[segment.layer] == segment.value

@@ -98,7 +98,8 @@ def blocks(matrices: Sequence[np.ndarray], within: Box, side: float = BLOCK) -> 
         step = max(int(min(side, side * matrix.shape[0] / matrix.shape[1], len(matrix))), 1)
         targets = [slice(start, min(start + step, part.stop)) for start in range(part.start, part.stop, step)]
         used = [np.flatnonzero(matrix[target].any(axis=0)) for target in targets]
-        axes.append([(target, slice(at[0], at[-1] + 1)) for target, at in zip(targets, used, strict=True)])
+        sources = [slice(columns[0], columns[-1] + 1) for columns in used]
+        axes.append(list(zip(targets, sources, strict=True)))
     for pairs in itertools.product(*axes):
         target, source = zip(*pairs, strict=True)
         yield target, source, [matrix[pair] for matrix, pair in zip(matrices, pairs, strict=True)]

@@ -156,7 +156,8 @@ def cut_block(array: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndar
     """A box of the last three axes, with zeros where it leaves the array."""
     low, high = np.clip(start, 0, array.shape[-3:]), np.clip(start + size, 0, array.shape[-3:])
     block = np.zeros((*array.shape[:-3], *size), array.dtype)
-    block[..., *map(slice, low - start, high - start)] = array[..., *map(slice, low, high)]
+    d, h, w = map(slice, low - start, high - start)
+    block[..., d, h, w] = array[..., low[0] : high[0], low[1] : high[1], low[2] : high[2]]
     return block
 
 

@@ -84,8 +84,9 @@ def located_boxes(cells: np.ndarray | Sequence[np.ndarray], shape: Sequence[int]
         boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ.astype(np.float32), pieces, sure)
         for piece, mass in zip(sure, masses, strict=True):
             (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
-    sides = list(zip(shape, cells[0].shape, strict=True))
-    return [
-        tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
-        for box in (union(main), *outlying)
-    ]
+    return [_in_voxels(box, cells[0].shape, shape) for box in (union(main), *outlying)]
+
+
+def _in_voxels(box: Box, grid: Sequence[int], shape: Sequence[int]) -> Box:
+    axes = zip(box, grid, shape, strict=True)
+    return tuple(slice(part.start * side // cells, -(-part.stop * side // cells)) for part, cells, side in axes)

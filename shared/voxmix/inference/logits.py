@@ -78,11 +78,11 @@ def restore_from_logits(scores: Scores, trace: Trace, plan: Plan) -> tuple[Volum
         logits, region = logits_in(scores, source, painted), mask[trace.box][target]
         strongest = apply_matrices(logits[0], cut)
         for index in painted or 1 + np.flatnonzero(logits[1:].max(axis=(1, 2, 3)) > math.log(_NEGLIGIBLE)):
-            own = apply_matrices(logits[index], cut)
-            region[own > (0 if painted else strongest)] = values[index]
-            strongest = np.maximum(strongest, own)
+            resampled = apply_matrices(logits[index], cut)
+            region[resampled > (0 if painted else strongest)] = values[index]
+            strongest = np.maximum(strongest, resampled)
         sure[trace.box][target] = strongest > math.log(SURE / (1 - SURE) if painted else SURE)
-    mask, sure = (reorient(one, trace.axes, trace.scan_axes) for one in (mask, sure))
+    mask, sure = (reorient(array, trace.axes, trace.scan_axes) for array in (mask, sure))
     return Volume(mask, trace.affine, trace.header), sure
 
 

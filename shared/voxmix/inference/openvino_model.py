@@ -142,11 +142,11 @@ class Symbol:
         x = self
         for axis, part in enumerate(part for part in index if part is not None):
             if (span := part.indices(x.shape[axis])) != (0, x.shape[axis], 1):
-                x = x.then("slice", *([one] for one in span), [axis])
+                x = x.then("slice", *([end] for end in span), [axis])
         return x.reshape(torch.empty(self.shape, device="meta")[index].shape)
 
     def unbind(self, dim: int) -> list["Symbol"]:
-        return [self.then("gather", at, dim) for at in range(self.shape[dim])]
+        return [self.then("gather", index, dim) for index in range(self.shape[dim])]
 
     def roll(self, shifts: list[int], dims: list[int]) -> "Symbol":
         return self.then("roll", shifts, dims)
@@ -304,7 +304,7 @@ def _attention(q: Symbol, k: Symbol, v: Symbol, added: Tensor | None = None) -> 
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Symbol:
-    return next(one for one in tensors if isinstance(one, Symbol)).graph.add("concat", *tensors, axis=dim)
+    return next(tensor for tensor in tensors if isinstance(tensor, Symbol)).graph.add("concat", *tensors, axis=dim)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -343,8 +343,8 @@ class Compiled:
     def __call__(self, windows: Tensor) -> Tensor:
         request = self.prepare(windows.shape[1:])
         logits = np.empty((len(windows), *request.get_compiled_model().output().shape), np.float32)
-        for window, own in zip(windows.detach().float().contiguous().numpy(), logits, strict=True):
-            request.set_output_tensor(ov.Tensor(own, shared_memory=True))
+        for window, result in zip(windows.detach().float().contiguous().numpy(), logits, strict=True):
+            request.set_output_tensor(ov.Tensor(result, shared_memory=True))
             request.infer(window[None], share_inputs=True, share_outputs=True)
         return torch.from_numpy(logits[:, 0])
 

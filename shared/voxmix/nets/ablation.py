@@ -30,10 +30,10 @@ def remove_modules(network: nn.Module, names: Sequence[str], shape: Sequence[int
     modules = {name: module for name, module in network.named_modules(remove_duplicate=False) if name}
     chosen: dict[str, nn.Module] = {}
     for pattern in names:
-        found = [name for name in modules if fnmatchcase(name, pattern) and name.count(".") == pattern.count(".")]
-        if not found:
+        matches = [name for name in modules if fnmatchcase(name, pattern) and name.count(".") == pattern.count(".")]
+        if not matches:
             raise unknown("module to ablate", pattern, modules)
-        for name in found:
+        for name in matches:
             chosen |= _callable(name, modules[name])
     if shape:
         _try(network, chosen, shape)
@@ -55,30 +55,31 @@ def remove_modules(network: nn.Module, names: Sequence[str], shape: Sequence[int
 
 def transformer_modules(network: nn.Module) -> list[str]:
     """The outermost modules that look like a Transformer's blocks, with ``*`` for their numbers."""
-    found: list[str] = []
+    names: list[str] = []
     for name, module in network.named_modules():
         kind, parts = type(module).__name__, " ".join(type(part).__name__ for part in module.children())
         block = re.search(r"Transformer\w*(Block|Layer)|^Transformer(En|De)coder$|Attention", kind) or (
             kind.endswith(("Block", "Layer")) and "Attention" in parts
         )
-        if name and block and not name.startswith(tuple(f"{outer}." for outer in found)):
-            found.append(name)
-    return list(dict.fromkeys(re.sub(r"\d+", "*", name) for name in found))
+        if name and block and not name.startswith(tuple(f"{outer}." for outer in names)):
+            names.append(name)
+    return list(dict.fromkeys(re.sub(r"\d+", "*", name) for name in names))
 
 
 def _callable(name: str, module: nn.Module) -> dict[str, nn.Module]:
     if not isinstance(module, nn.ModuleList | nn.ModuleDict):
         return {name: module}
-    return {
-        inner: one for key, child in module.named_children() for inner, one in _callable(f"{name}.{key}", child).items()
-    }
+    layers: dict[str, nn.Module] = {}
+    for key, child in module.named_children():
+        layers |= _callable(f"{name}.{key}", child)
+    return layers
 
 
 def _try(network: nn.Module, chosen: dict[str, nn.Module], shape: Sequence[int]) -> None:
     keeps: dict[nn.Module, bool] = {}
 
     def note(module: nn.Module, given: tuple[Any, ...], result: Any) -> None:
-        shapes = [one.shape for one in (*given[:1], result) if isinstance(one, Tensor)]
+        shapes = [value.shape for value in (*given[:1], result) if isinstance(value, Tensor)]
         keeps[module] = keeps.get(module, True) and len(shapes) == 2 and shapes[0] == shapes[1]
 
     hooks, training = [module.register_forward_hook(note) for module in chosen.values()], network.training

@@ -70,9 +70,8 @@ def solve_widths(
         while parameters(widths(limit)) < target:
             limit *= 2
         above = bisect.bisect_left(range(limit), target, lo=limit // 2 + 1, key=lambda n: parameters(widths(n)))
-        return min(
-            map(widths, {max(above - 1, 1), min(above, limit)}), key=lambda found: abs(parameters(found) - target)
-        )
+        candidates = map(widths, {max(above - 1, 1), min(above, limit)})
+        return min(candidates, key=lambda candidate: abs(parameters(candidate) - target))
 
     shape = like or [1 << stage for stage in range(len(multiples))]
     stages = list(zip(shape, multiples, strict=True))

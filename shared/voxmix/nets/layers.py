@@ -16,6 +16,9 @@ from ..errors import VoxmixError
 from .kernels.convolution import convolve_for_training, convolved_slabs, is_same_size, output_shape
 from .kernels.pieces import eager_cpu, join
 
+#: A stride or a kernel size for each stage of a network.
+Triples = Sequence[Sequence[int]]
+
 
 def as_switch(name: str, value: bool | str) -> bool:
     """MONAI's command line hands "false" over as text, which Python would take for true."""

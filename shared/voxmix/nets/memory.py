@@ -135,13 +135,13 @@ class _Ledger(TorchDispatchMode):
     def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Torch works most shapes out in Python, slowly, and a network repeats itself. So they are remembered."""
         leaves = tree_leaves((args, kwargs))
-        tensors = [one for one in leaves if isinstance(one, Tensor)]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not tensors or not tensors[0].is_meta or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             in_place = torch.Tag.inplace_view not in func.tags and func.overloadpacket.__name__.endswith("_")
             return args[0] if in_place else func(*args, **kwargs)
-        key = (func, *(_Layout(one).key if isinstance(one, Tensor) else (type(one), one) for one in leaves))
+        key = (func, *(_Layout(leaf).key if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves))
         if key not in self._layouts:
             result = func(*args, **kwargs)
             if func.overloadpacket in (aten.convolution, aten.convolution_backward):

@@ -29,8 +29,8 @@ def class_scores(logits: Tensor, regions: Sequence[Sequence[int]] = ()) -> Tenso
         return logits.float().softmax(1)
     margins = logits.float().sigmoid() - 0.5
     scores = margins.new_full((len(logits), max(map(max, regions)) + 1, *logits.shape[2:]), -1)
-    for own, index in _classes(regions).items():
-        scores[:, index] = margins[:, sorted(own)].sum(1)
+    for membership, index in _classes(regions).items():
+        scores[:, index] = margins[:, sorted(membership)].sum(1)
     return scores
 
 
@@ -40,15 +40,15 @@ def class_probabilities(scores: np.ndarray, regions: Sequence[Sequence[int]] = (
         return scores
     classes = sorted(_classes(regions).items(), key=lambda item: len(item[0]))
     probabilities = np.zeros_like(scores)
-    for own, index in classes:  # first, the probability of lying in all of a class's regions
+    for membership, index in classes:  # first, the probability of lying in all of a class's regions
         probabilities[index] = 1
         for outer, other in classes:
-            if outer < own and not any(outer < between < own for between, _ in classes):
+            if outer < membership and not any(outer < between < membership for between, _ in classes):
                 # The sigmoid of the one further region; of several, the least probability of all at once.
-                further = scores[index] - scores[other] + 1 - len(own - outer) / 2
+                further = scores[index] - scores[other] + 1 - len(membership - outer) / 2
                 probabilities[index] = np.minimum(probabilities[index], further.clip(0, probabilities[other]))
-    for own, index in reversed(classes):
-        inside = sum(probabilities[other] for inner, other in classes if inner > own)
+    for membership, index in reversed(classes):
+        inside = sum(probabilities[other] for inner, other in classes if inner > membership)
         probabilities[index] = (probabilities[index] - inside).clip(0)
     return probabilities / probabilities.sum(axis=0)
 
@@ -57,5 +57,5 @@ def _classes(regions: Sequence[Sequence[int]]) -> dict[frozenset[int], int]:
     """The class that a voxel gets, by the regions that it lies in."""
     classes: dict[frozenset[int], int] = {frozenset(): 0}
     for index in (index for members in regions for index in members):
-        classes.setdefault(frozenset(at for at, members in enumerate(regions) if index in members), index)
+        classes.setdefault(frozenset(number for number, members in enumerate(regions) if index in members), index)
     return classes

@@ -50,7 +50,7 @@ class PretextNetwork(nn.Module):
         self.restore = nn.Conv3d(widths[-1], in_channels, 1)
 
     def answers(self, image: Tensor) -> Answers:
-        maps = [one.movedim(-1, 1) for one in self.encoder.encode(image)]
+        maps = [skip.movedim(-1, 1) for skip in self.encoder.encode(image)]
         x = maps.pop()
         summary = x.mean((2, 3, 4))
         corner = x[..., : (x.shape[3] + 1) // 2, : (x.shape[4] + 1) // 2].mean((2, 3, 4))

@@ -65,11 +65,11 @@ def import_nnunet(
             name, turned = str(plans["dataset_name"]), reader_axes(plans)
         totalsegmentator |= "totalsegmentator" in name.lower()
         folds = [str(fold).lower().removeprefix("fold_") for fold in folds]
-        if totalsegmentator and not folds and any(folder / "fold_0" == one.parent for one in results.names):
+        if totalsegmentator and not folds and any(folder / "fold_0" == file.parent for file in results.names):
             folds = ["0"]
         files = results.checkpoints(folder, folds, checkpoint)
         read = [read_checkpoint(results.fetch(file)) for file in progress(files.values(), "reading", unit="fold")]
-        if len({(one.trainer, one.configuration, one.mirrored) for one in read}) > 1:
+        if len({(fold.trainer, fold.configuration, fold.mirrored) for fold in read}) > 1:
             raise VoxmixError(f"{model / folder}: its folds differ in trainer or configuration. Choose with --folds.")
         with _blamed(plans_path):
             planned = configuration_of(plans, read[0].configuration)
@@ -77,7 +77,7 @@ def import_nnunet(
             plan = plan_of(plans, planned, described, None, ())
             with torch.device("meta"):
                 network = PlannedUNet(in_channels=plan.in_channels, out_channels=plan.out_channels, **arguments)
-        states = [one.state_for(network, arguments["residual"]) for one in read]
+        states = [fold.state_for(network, arguments["residual"]) for fold in read]
 
         seen_axes, hashes = _read_training_scans(training_scans, plan.in_channels) if training_scans else (None, {})
         axes = _stored_axes(turned or ("RAS" if totalsegmentator else None), axes, seen_axes)
@@ -97,12 +97,13 @@ def import_nnunet(
     source["scans_known"] = len(hashes) >= max(data["cases"], 2)
 
     def record(members: Sequence[int]) -> Record:
-        own = {"folds": [list(files)[at] for at in members], "epochs": min(read[at].epochs for at in members)}
-        unseen = set.intersection(*(held_out[at] for at in members))
+        epochs = min(read[member].epochs for member in members)
+        facts = {"folds": [list(files)[member] for member in members], "epochs": epochs}
+        unseen = set.intersection(*(held_out[member] for member in members))
         seen = [scan for case, scan in hashes.items() if case not in unseen]
-        return imported_record(plan, arguments, count_parameters(network), seen, data | {"imported": source | own})
+        return imported_record(plan, arguments, count_parameters(network), seen, data | {"imported": source | facts})
 
-    records = [record(range(len(read))), *(record([at]) for at in range(1, len(read)))]
+    records = [record(range(len(read))), *(record([member]) for member in range(1, len(read)))]
     write_imported(bundle, records, arguments, states, mirror=not totalsegmentator)
     _caution(plan, records[0].data["imported"], first.has_stock_trainer)
     return records[0]
@@ -133,8 +134,8 @@ def _read_axes(given: str) -> str:
 def _read_training_scans(source: Path, channels: int) -> tuple[str, dict[str, str]]:
     """The usual axis order of the scans, and each one's content hash. ``source`` is a scan or a folder."""
     orders, hashes = Counter[str](), {}
-    found = find_scans(child(source, "imagesTr", "images") or source, channels)
-    for case, paths in progress(found.items(), "reading the training scans"):
+    files = find_scans(child(source, "imagesTr", "images") or source, channels)
+    for case, paths in progress(files.items(), "reading the training scans"):
         scan = read_image(paths)
         orders[scan.axes] += 1
         hashes[case] = scan.content_hash()

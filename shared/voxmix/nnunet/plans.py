@@ -11,6 +11,7 @@ from ..dataset.description import Description
 from ..dataset.survey import AXES
 from ..errors import VoxmixError, some
 from ..image.volume import axis_indices
+from ..nets.unets.nnunet import stage_widths
 from ..transforms.plan import Plan
 from ..transforms.prepare import network_axes
 
@@ -40,18 +41,18 @@ def _one_of(what: str, name: Any, supported: Any) -> Any:
 
 def configuration_of(plans: Json, name: str) -> dict[str, Any]:
     """One configuration, with all that it inherits."""
-    found: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
     parent, left = name, dict(plans["configurations"])
     while parent:
         if parent not in left:
             raise VoxmixError(f"it has no configuration {parent}. Use the plans that the model was trained with.")
-        own = left.pop(parent)
-        found, parent = own | found, own.get("inherits_from")
-    if first := found.get("previous_stage"):
+        entry = left.pop(parent)
+        merged, parent = entry | merged, entry.get("inherits_from")
+    if first := merged.get("previous_stage"):
         raise VoxmixError(f"{name} is the second stage of a cascade, which cannot be imported. Import {first} instead.")
-    _one_of("preprocessor", found["preprocessor_name"], ["DefaultPreprocessor"])
+    _one_of("preprocessor", merged["preprocessor_name"], ["DefaultPreprocessor"])
     _one_of("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
-    return found
+    return merged
 
 
 def reader_axes(plans: Json) -> str | None:
@@ -69,10 +70,10 @@ def network_arguments(configuration: Json) -> dict[str, Any]:
         return [given] * count if isinstance(given, int) else list(given)
 
     def triples(name: str, allowed: Sequence[int]) -> list[list[int]]:
-        found = [[1] * (3 - dims) + repeated(one, dims) for one in repeated(sizes[name], stages)]
-        if any(side not in allowed for one in found for side in one):
+        per_stage = [[1] * (3 - dims) + repeated(sides, dims) for sides in repeated(sizes[name], stages)]
+        if any(side not in allowed for triple in per_stage for side in triple):
             raise unsupported(f"network's {name}", sizes[name], allowed)
-        return found
+        return per_stage
 
     return {
         "width": repeated(sizes["features_per_stage"], stages),
@@ -105,7 +106,7 @@ def _described_before_2_3(configuration: Json) -> tuple[str, Json]:
     blocks, first = configuration["n_conv_per_stage_encoder"], configuration["UNet_base_num_features"]
     return _one_of("network", configuration["UNet_class_name"], _NETWORKS), {
         "n_stages": len(blocks),
-        "features_per_stage": [min(first << at, configuration["unet_max_num_features"]) for at in range(len(blocks))],
+        "features_per_stage": stage_widths(len(blocks), first, configuration["unet_max_num_features"]),
         "kernel_sizes": configuration["conv_kernel_sizes"],
         "strides": configuration["pool_op_kernel_sizes"],
         "n_conv_per_stage_decoder": configuration["n_conv_per_stage_decoder"],
@@ -126,7 +127,7 @@ def plan_of(
     schemes = [_one_of("normalisation", name, _SCALINGS) for name in configuration["normalization_schemes"]]
     if len(schemes) != len(described.channels):
         raise VoxmixError(f"it has {len(schemes)} channel(s), but dataset.json names {len(described.channels)}.")
-    intensity = [_window(plans, at) if name == "CTNormalization" else {} for at, name in enumerate(schemes)]
+    intensity = [_window(plans, channel) if name == "CTNormalization" else {} for channel, name in enumerate(schemes)]
     masks = zip(schemes, configuration["use_mask_for_norm"], strict=True)
     rules = {
         "masked": [bool(used) and name == "ZScoreNormalization" for name, used in masks],
@@ -165,8 +166,9 @@ def clean_up_steps(stored: Json, values: Sequence[int]) -> list[list[int]]:
         _one_of("post-processing", name, [_KEEP_LARGEST])
         _one_of("background_label", arguments.get("background_label", 0), [0])
         given = arguments["labels_or_regions"]
-        parts = (one if isinstance(one, list) else [one] for one in (given if isinstance(given, list) else [given]))
-        steps.append([_one_of("post-processed label", int(one), values) for part in parts for one in part])
+        entries = given if isinstance(given, list) else [given]
+        parts = [entry if isinstance(entry, list) else [entry] for entry in entries]
+        steps.append([_one_of("post-processed label", int(value), values) for part in parts for value in part])
     return steps
 
 
@@ -182,13 +184,13 @@ def _window(plans: Json, channel: int) -> dict[str, float]:
 
 def _splines(configuration: Json) -> dict[str, Any]:
     """The rules of resampling a scan. Logits must go back linearly, and by the same rule for thick slices."""
-    found = []
+    rules = []
     for part in ("data", "probabilities"):
         _one_of("resampling", configuration[f"resampling_fn_{part}"], ["resample_data_or_seg_to_shape"])
         given = {"order": 3, "order_z": 0, "force_separate_z": False} | configuration[f"resampling_fn_{part}_kwargs"]
         _one_of("separate_z_anisotropy_threshold", given.get("separate_z_anisotropy_threshold", 3), [3])
         _one_of("order_z", given["order_z"], [0, 1])
-        found.append({"order": given["order"], "order_z": given["order_z"], "separate_z": given["force_separate_z"]})
-    _one_of("order of resampling", found[0]["order"], [0, 1, 3])
-    _one_of("resampling of logits", found[1], [found[0] | {"order": 1}])
-    return found[0]
+        rules.append({"order": given["order"], "order_z": given["order_z"], "separate_z": given["force_separate_z"]})
+    _one_of("order of resampling", rules[0]["order"], [0, 1, 3])
+    _one_of("resampling of logits", rules[1], [rules[0] | {"order": 1}])
+    return rules[0]

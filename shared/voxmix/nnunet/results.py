@@ -57,29 +57,30 @@ class Results:
 
     def model(self, configuration: str | None) -> PurePosixPath:
         """The folder with ``plans.json``. Of several, ``configuration`` chooses by its whole name or its end."""
-        found = sorted({name.parents[1] for name in self.names if _FOLD.fullmatch(name.parent.name)})
-        if any(folder / "plans.pkl" in self.names for folder in found):
+        models = sorted({name.parents[1] for name in self.names if _FOLD.fullmatch(name.parent.name)})
+        if any(folder / "plans.pkl" in self.names for folder in models):
             raise VoxmixError(f"{self.source}: is a model of nnU-Net v1. Only those of v2 can be imported.")
-        if not (found := [folder for folder in found if folder / "plans.json" in self.names]):
+        if not (models := [folder for folder in models if folder / "plans.json" in self.names]):
             raise VoxmixError(
                 f"{self.source}: holds no model of nnU-Net v2. Give the folder with plans.json, dataset.json and "
                 "fold_0, or the zip from nnUNetv2_export_model_to_zip."
             )
-        full = {folder: (self.source.resolve() / folder).as_posix() for folder in found}
+        full = {folder: (self.source.resolve() / folder).as_posix() for folder in models}
         ending = re.compile(rf".*(/|__){re.escape((configuration or '').strip('/'))}", re.I)
-        chosen = [folder for folder in found if not configuration or ending.fullmatch(full[folder])]
+        chosen = [folder for folder in models if not configuration or ending.fullmatch(full[folder])]
         if len(chosen) != 1:
-            listed = some((one.as_posix() if one.name else self.source.name for one in chosen or found), 10)
+            listed = some((folder.as_posix() if folder.name else self.source.name for folder in chosen or models), 10)
             cause = f"holds {len(chosen)} models" if chosen else f"has no configuration {configuration}"
             raise VoxmixError(f"{self.source}: {cause}. Pass one of these, or its end, as --configuration: {listed}.")
         return chosen[0]
 
     def checkpoints(self, model: PurePosixPath, folds: Sequence[str], file: str) -> dict[str, PurePosixPath]:
         """Each fold's checkpoint. Without ``folds``, those of the numbered folds, or else that of ``fold_all``."""
-        own = [name for name in self.names if name.parent.parent == model and _FOLD.fullmatch(name.parent.name)]
-        present = sorted({name.parent.name.removeprefix("fold_") for name in own}, key=lambda one: (len(one), one))
+        in_folds = [name for name in self.names if name.parent.parent == model and _FOLD.fullmatch(name.parent.name)]
+        numbers = {name.parent.name.removeprefix("fold_") for name in in_folds}
+        present = sorted(numbers, key=lambda number: (len(number), number))
         files = {fold: model / f"fold_{fold}" / file for fold in present}
-        ready = [fold for fold in present if files[fold] in own]
+        ready = [fold for fold in present if files[fold] in in_folds]
         wanted = list(dict.fromkeys(folds)) or [fold for fold in ready if fold != "all"] or ready or present
         for fold in wanted:
             if fold not in present:
@@ -88,7 +89,7 @@ class Results:
                 )
             if fold not in ready:
                 others = sorted(
-                    name.name for name in own if name.parent == files[fold].parent and name.suffix == ".pth"
+                    name.name for name in in_folds if name.parent == files[fold].parent and name.suffix == ".pth"
                 )
                 remedy = f"Finish its training, or pass --checkpoint {others[0]}." if others else "Restore it."
                 raise VoxmixError(f"{self.source / files[fold]}: no such file. {remedy}")
@@ -105,12 +106,12 @@ class Results:
 
     def postprocessing(self, model: PurePosixPath, folds: Collection[str]) -> PurePosixPath | None:
         """The ``postprocessing.json`` that was found for these folds, or else for the most."""
-        own = [name for name in self.names if model in (name.parent, name.parent.parent)]
-        own = [name for name in own if name.stem == "postprocessing"]
-        readable = sorted(name for name in own if name.suffix == ".json")
-        if own and not readable:
+        steps = [name for name in self.names if model in (name.parent, name.parent.parent)]
+        steps = [name for name in steps if name.stem == "postprocessing"]
+        readable = sorted(name for name in steps if name.suffix == ".json")
+        if steps and not readable:
             say(
-                f"warning: {self.source / own[0]} is a pickle, which is never read, so the post-processing is left "
+                f"warning: {self.source / steps[0]} is a pickle, which is never read, so the post-processing is left "
                 "out. Put nnU-Net's postprocessing.json beside it."
             )
         exact = "crossval_results_folds_" + "_".join(folds)
@@ -121,8 +122,8 @@ class Results:
 def open_results(source: Path) -> Iterator[Results]:
     """Open a folder or a zip. Errors name a zip's files by their place in it, not by their unpacked copies."""
     if source.is_dir():
-        found = (path for depth in range(_DEPTH) for path in source.glob("*/" * depth + "*.*"))
-        names = {PurePosixPath(path.relative_to(source).as_posix()) for path in found}
+        paths = (path for depth in range(_DEPTH) for path in source.glob("*/" * depth + "*.*"))
+        names = {PurePosixPath(path.relative_to(source).as_posix()) for path in paths}
         yield Results(source, _visible(names), lambda name: source / name)
         return
     if not zipfile.is_zipfile(source):
@@ -131,7 +132,7 @@ def open_results(source: Path) -> Iterator[Results]:
     with tempfile.TemporaryDirectory() as temporary:
         try:
             with zipfile.ZipFile(source) as archive:
-                members = {PurePosixPath(one.filename.replace("\\", "/")): one for one in archive.infolist()}
+                members = {PurePosixPath(member.filename.replace("\\", "/")): member for member in archive.infolist()}
 
                 def fetch(name: PurePosixPath) -> Path:
                     if members[name].flag_bits & 1:
@@ -171,24 +172,24 @@ class Checkpoint:
 
     def state_for(self, network: PlannedUNet, residual: bool) -> dict[str, Tensor]:
         """The state dict of ``network``, which may be on the meta device."""
-        theirs = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): one for name, one in self.weights.items()}
-        theirs = {name: one for name, one in theirs.items() if not _ALIASES.search(name)}
+        theirs = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in self.weights.items()}
+        theirs = {name: tensor for name, tensor in theirs.items() if not _ALIASES.search(name)}
         state, faults = {}, []
         for name, wanted in network.state_dict().items():
-            own = their_name(name, residual, network)
+            their_key = their_name(name, residual, network)
             is_conv_bias = name.endswith(".bias") and ".norm." not in name  # a network without conv_bias has none
-            found = theirs.pop(own, torch.zeros(wanted.shape) if is_conv_bias else None)
-            found = found[:, :, None] if isinstance(found, Tensor) and found.ndim == 4 else found
-            if isinstance(found, Tensor) and found.shape == wanted.shape:
-                state[name] = found.float().contiguous()
+            weight = theirs.pop(their_key, torch.zeros(wanted.shape) if is_conv_bias else None)
+            weight = weight[:, :, None] if isinstance(weight, Tensor) and weight.ndim == 4 else weight
+            if isinstance(weight, Tensor) and weight.shape == wanted.shape:
+                state[name] = weight.float().contiguous()
             else:
-                faults.append(own)
+                faults.append(their_key)
         if faults := [*faults, *theirs]:
             raise VoxmixError(
                 f"{self.path}: its weights do not fit the network of plans.json and dataset.json ({some(faults, 3)}). "
                 f"If its trainer, {self.trainer}, builds a network of its own, that cannot be imported."
             )
-        if broken := [name for name, one in state.items() if not one.isfinite().all()]:
+        if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
             raise VoxmixError(f"{self.path}: its weights are not finite in {some(broken, 3)}. Use another checkpoint.")
         return state
 
@@ -204,7 +205,7 @@ def their_name(name: str, residual: bool, network: PlannedUNet) -> str:
         block: Any = network.get_submodule(name.partition(".project")[0]) if ".project" in name else None
         pooled = block is not None and not isinstance(block.pool, torch.nn.Identity)
         rules[r"^encoder\.0\.0"] = "encoder.stem.convs.0"
-        rules[r"^encoder\.(\d+)\.(\d+)"] = lambda at: f"encoder.stages.{at[1]}.blocks.{int(at[2]) - (at[1] == '0')}"
+        rules[r"^encoder\.(\d+)\.(\d+)"] = lambda m: f"encoder.stages.{m[1]}.blocks.{int(m[2]) - (m[1] == '0')}"
         rules |= {"first": "conv1", "second": "conv2", "project": f"skip.{int(pooled)}"}
     else:
         rules[r"^encoder\.(\d+)"] = r"encoder.stages.\1.0.convs"

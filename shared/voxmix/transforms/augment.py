@@ -112,12 +112,12 @@ class SamplePatchd(Randomizable, Transform):
         grid = F.affine_grid(torch.tensor(theta[None]).float(), [1, 1, *np.maximum(sides, 2)], align_corners=True)
         grid = grid[:, *map(slice, sides)]
 
-        def linear(channels: np.ndarray, at: torch.Tensor = grid) -> np.ndarray:
+        def linear(channels: np.ndarray, places: torch.Tensor = grid) -> np.ndarray:
             values = torch.from_numpy(channels.astype(np.float32, copy=False))
             if self.in_plane:
-                slices = F.grid_sample(values.flatten(0, 1)[None], at, align_corners=True)
+                slices = F.grid_sample(values.flatten(0, 1)[None], places, align_corners=True)
                 return slices.view(-1, *self.patch_size).numpy()
-            return F.grid_sample(values[None], at, align_corners=True)[0].numpy()
+            return F.grid_sample(values[None], places, align_corners=True)[0].numpy()
 
         # Only voxels that an organ reaches need each class's share.
         classes, label = label, np.zeros(self.patch_size, np.uint8)
@@ -132,7 +132,7 @@ class SamplePatchd(Randomizable, Transform):
         first = int(self.in_plane)
         matrix, offset = matrix[first:, first:], offset[first:]
         parts = image.reshape(-1, *size[first:])
-        warped = [ndimage.affine_transform(one, matrix, offset, tuple(sides), order=self.order) for one in parts]
+        warped = [ndimage.affine_transform(part, matrix, offset, tuple(sides), order=self.order) for part in parts]
         return np.reshape(warped, (-1, *self.patch_size)), label
 
 

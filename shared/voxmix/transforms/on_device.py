@@ -74,14 +74,15 @@ def pack(blocks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return _Place(tensor.dtype, slice(ends[tensor.dtype] - tensor.numel(), ends[tensor.dtype]), tensor.shape)
 
     outline = tree_map_only(Tensor, place, blocks)
-    return {"outline": outline, "buffers": {dtype: torch.cat(own) for dtype, own in parts.items()}}
+    return {"outline": outline, "buffers": {dtype: torch.cat(tensors) for dtype, tensors in parts.items()}}
 
 
 def finish(packed: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
     """The batch's ``image`` and ``label``, from what :func:`pack` gave. Nothing here waits for the device."""
-    buffers = {dtype: one.to(device, non_blocking=True) for dtype, one in packed["buffers"].items()}
+    buffers = {dtype: buffer.to(device, non_blocking=True) for dtype, buffer in packed["buffers"].items()}
     patches = []
-    for block in tree_map_only(_Place, lambda at: buffers[at.buffer][at.part].view(at.shape), packed["outline"]):
+    blocks = tree_map_only(_Place, lambda slot: buffers[slot.buffer][slot.part].view(slot.shape), packed["outline"])
+    for block in blocks:
         pair = block["image"].float(), block["label"]
         for function, *arguments in block["operations"]:
             pair = function(*pair, *arguments)

@@ -89,9 +89,9 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
 def _prepared_shape(trace: Trace, plan: Plan) -> list[int]:
     if plan.nnunet:
         sides = zip(trace.box_shape, trace.spacing, target_spacing(plan, trace.spacing), strict=True)
-        return [max(1, round(own / new * n)) for n, own, new in sides]
+        return [max(1, round(mm / new * n)) for n, mm, new in sides]
     sides = zip(trace.box_shape, trace.spacing, plan.spacing, strict=True)
-    shape = [max(1, round(n * own / new)) for n, own, new in sides]
+    shape = [max(1, round(n * mm / new)) for n, mm, new in sides]
     if plan.own_slices and trace.spacing[0] > plan.spacing[0] / 3:  # much thinner slices are resampled
         shape[0] = trace.box_shape[0]
     return shape
@@ -149,7 +149,7 @@ def target_spacing(plan: Plan, spacing: Sequence[float]) -> list[float]:
 
 def slice_axis(before: Sequence[float], after: Sequence[float], forced: bool | None) -> int | None:
     """The axis that is resampled apart from the others, going from one voxel size to another."""
-    thick = [one for one in (before, after) if max(one) / min(one) > ANISOTROPY_LIMIT]
+    thick = [sizes for sizes in (before, after) if max(sizes) / min(sizes) > ANISOTROPY_LIMIT]
     spacing = before if forced else thick[0] if thick and forced is None else ()
     coarsest = [axis for axis, side in enumerate(spacing) if side == max(spacing)]
     return coarsest[0] if len(coarsest) == 1 else None

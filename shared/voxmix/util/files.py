@@ -177,8 +177,8 @@ def digest(*parts: Any) -> str:
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, sorted and without what is hidden. A file or a missing path holds nothing."""
     try:
-        with os.scandir(folder) as found:
-            names = sorted(entry.name for entry in found)
+        with os.scandir(folder) as listing:
+            names = sorted(entry.name for entry in listing)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -188,8 +188,8 @@ def entries(folder: Path) -> list[Path]:
 
 def child(folder: Path, *names: str) -> Path | None:
     """The first of ``names`` that is in ``folder``, in any letter case."""
-    found = {entry.name.lower(): entry for entry in entries(folder)}
-    return next((_reachable(found[name.lower()]) for name in names if name.lower() in found), None)
+    present = {entry.name.lower(): entry for entry in entries(folder)}
+    return next((_reachable(present[name.lower()]) for name in names if name.lower() in present), None)
 
 
 def walk(source: Path, *, skip: Path | None = None) -> Iterator[Path]:

@@ -24,6 +24,6 @@ def channel_key(name: str) -> str:
     return _SEQUENCES.get(plain(name), plain(name))
 
 
-def are_other_sequences(one: str, other: str) -> bool:
+def are_other_sequences(name: str, other: str) -> bool:
     """Whether two channels' names are those of different MR sequences. A name such as ``mri`` may mean any."""
-    return len({channel_key(one), channel_key(other)} & _KNOWN_CHANNELS) == 2
+    return len({channel_key(name), channel_key(other)} & _KNOWN_CHANNELS) == 2

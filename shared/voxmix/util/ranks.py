@@ -61,7 +61,7 @@ def from_first(value: Any) -> Any:
     if count() == 1:
         return value
     tensors = {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and rank() == 0}
-    blanks = {key: torch.empty(one.shape, dtype=one.dtype, device="meta") for key, one in tensors.items()}
+    blanks = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in tensors.items()}
     message: list[Any] = [(copy.deepcopy(value, dict(blanks)), blanks)]
     dist.broadcast_object_list(message, 0)
     (outline, blanks), filled = message[0], {}

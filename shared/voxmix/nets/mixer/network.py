@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ...errors import VoxmixError, unknown
-from ..layers import Conv, Expand, Network, Site, as_switch, pad_to_multiple
+from ..layers import Conv, Expand, Network, Site, Triples, as_switch, pad_to_multiple
 from .blocks import Block, DecoderStage, Embedding, EncoderStage, absolute_position, embedding
 from .mixers import MIXERS, MixerFactory
 
@@ -67,8 +67,8 @@ class MixerUNet(Network):
         depth: int = 2,
         window: int = 4,
         token_size: Sequence[int] = (2, 4, 4),
-        strides: Sequence[Sequence[int]] | str = "fixed",
-        kernels: Sequence[Sequence[int]] | str = "fixed",
+        strides: Triples | str = "fixed",
+        kernels: Triples | str = "fixed",
         patch_size: Sequence[int] = (64, 128, 128),
         mlp_ratio: float = 4.0,
         drop_path: float = 0.2,
@@ -94,8 +94,9 @@ class MixerUNet(Network):
         factory = MIXERS[mixer] if isinstance(mixer, str) else mixer
         widths, head_counts = per_stage("width", width, stages), per_stage("heads", heads, stages)
         self.token_size, self.encoder_widths = list(token_size), widths
-        steps = [[1, 1, 1]] + [[2, 2, 2]] * (stages - 1) if isinstance(strides, str) else [list(one) for one in strides]
-        flat = [False] * stages if isinstance(kernels, str) else [one[0] == 1 for one in kernels]
+        halving = [[1, 1, 1]] + [[2, 2, 2]] * (stages - 1)
+        steps = halving if isinstance(strides, str) else [list(stride) for stride in strides]
+        flat = [False] * stages if isinstance(kernels, str) else [kernel[0] == 1 for kernel in kernels]
         self.strides = steps
         scales = np.cumprod(steps, axis=0) * token_size
         self.multiple = scales[-1].tolist()

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..layers import as_switch
+from ..layers import Triples, as_switch
 from ..unets.nnunet import PlannedUNet, stage_blocks
-from ..unets.topology import Triples
 from .parts import Network3D
 
 #: By the blocks of the deepest stage: each stage's blocks, and their expansion. 2, 4 and 8 are MedNeXt S, M and L.

@@ -53,14 +53,15 @@ class DeformableAttention(nn.Module):
         offsets = self.offsets(queries).view(batch, count, heads, levels, points, 3).transpose(1, 2).flatten(0, 1)
         weights = self.weights(queries).view(batch, count, heads, -1).softmax(3).transpose(1, 2)
         weights = weights.reshape(batch * heads, 1, count, levels, points)
-        own = torch.cat([centres(grid, tokens.device) for grid in grids])[:, None]
+        origins = torch.cat([centres(grid, tokens.device) for grid in grids])[:, None]
         values = self.values(tokens).transpose(1, 2).split([math.prod(grid) for grid in grids], dim=2)
         parts = []
         for level, (grid, value) in enumerate(zip(grids, values, strict=True)):
-            at = own + offsets[:, :, level] / own.new_tensor(grid)
-            at = (2 * at - 1).flip(-1)[:, None]  # grid_sample wants -1..1, with the last axis first
-            found = F.grid_sample(value.reshape(batch * heads, -1, *grid).to(at.dtype), at, align_corners=False)
-            parts.append((found[:, :, 0] * weights[:, :, :, level]).sum(3))
+            places = origins + offsets[:, :, level] / origins.new_tensor(grid)
+            places = (2 * places - 1).flip(-1)[:, None]  # grid_sample wants -1..1, with the last axis first
+            by_head = value.reshape(batch * heads, -1, *grid).to(places.dtype)
+            sampled = F.grid_sample(by_head, places, align_corners=False)
+            parts.append((sampled[:, :, 0] * weights[:, :, :, level]).sum(3))
         return self.proj(torch.stack(parts).sum(0).view(batch, width, count).transpose(1, 2))
 
 
@@ -100,13 +101,14 @@ class _Transformer(nn.Module):
         self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(depth))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        grids, x = [one.shape[2:] for one in maps], torch.cat([one.flatten(2) for one in maps], dim=2).transpose(1, 2)
+        grids = [skip.shape[2:] for skip in maps]
+        x = torch.cat([skip.flatten(2) for skip in maps], dim=2).transpose(1, 2)
         places = [_sinusoid(grid, x.shape[2], x.device) + self.levels[level] for level, grid in enumerate(grids)]
         position = torch.cat(places)
         for layer in self.layers:
             x = layer(x, position, grids)
-        parts = x.transpose(1, 2).split([len(one) for one in places], dim=2)
-        return [part.reshape(one.shape) for part, one in zip(parts, maps, strict=True)]
+        parts = x.transpose(1, 2).split([len(place) for place in places], dim=2)
+        return [part.reshape(skip.shape) for part, skip in zip(parts, maps, strict=True)]
 
 
 class CoTr(Network3D):
@@ -132,9 +134,10 @@ class CoTr(Network3D):
         self.transformer = nn.Identity() if self.ablated else _Transformer(widths[3], heads, depth)
         self.ups = nn.ModuleList(nn.ConvTranspose3d(widths[i + 1], widths[i], 2, 2, bias=False) for i in (2, 1, 0))
         self.decoder = nn.ModuleList(
-            Residual(_conv(own, own), nn.LeakyReLU(), _conv(own, own), nn.LeakyReLU()) for own in widths[2::-1]
+            Residual(_conv(channels, channels), nn.LeakyReLU(), _conv(channels, channels), nn.LeakyReLU())
+            for channels in widths[2::-1]
         )
-        self.heads = nn.ModuleList(nn.Conv3d(own, out_channels, 1) for own in (width, *widths[:3]))
+        self.heads = nn.ModuleList(nn.Conv3d(channels, out_channels, 1) for channels in (width, *widths[:3]))
 
     def predict(self, image: Tensor) -> list[Tensor]:
         skips = stage_outputs(self.encoder, image)

@@ -158,8 +158,9 @@ class TransFuse(Network2D):
         self.ablated = as_switch("ablate", ablate)
         self.stem = nn.Sequential(conv_norm(in_channels, width, 7, 2), nn.MaxPool2d(3, 2, 1))
         self.resnet = nn.ModuleList([nn.Sequential(*(_block(width, width) for _ in range(3)))])
-        for own, blocks in ((2 * width, 4), (4 * width, 6)):
-            self.resnet.append(nn.Sequential(_block(own // 2, own, 2), *(_block(own, own) for _ in range(blocks - 1))))
+        for channels, blocks in ((2 * width, 4), (4 * width, 6)):
+            opening = _block(channels // 2, channels, 2)
+            self.resnet.append(nn.Sequential(opening, *(_block(channels, channels) for _ in range(blocks - 1))))
         self.tokens = nn.Conv2d(in_channels, embed_width, 16, 16)
         # The reference's input is small, and the published count has no room for a table of all tokens at 512².
         self.position = Position(embed_width, [min(side, 256) for side in patch_size[-2:]], 16)
@@ -180,9 +181,9 @@ class TransFuse(Network2D):
         wide = [self.dropout(self.transformer(self.position(self.tokens(image))))]
         for up in self.ups:
             wide.append(self.dropout(up(doubled(wide[-1]))))
-        fused = [fusion(local.pop(), one) for fusion, one in zip(self.fusions, wide, strict=True)]
+        fused = [fusion(local.pop(), wide_map) for fusion, wide_map in zip(self.fusions, wide, strict=True)]
         x = fused[0]
         for up, skip in zip(self.decoder, fused[1:], strict=True):
             x = up(x, skip)
         maps = (x, wide[-1], fused[0]) if self.training else (x,)
-        return [resized(self.heads[i](self.necks[i](one)), image.shape[2:]) for i, one in enumerate(maps)]
+        return [resized(self.heads[i](self.necks[i](features)), image.shape[2:]) for i, features in enumerate(maps)]

@@ -53,8 +53,9 @@ class TransBTS(Network3D):
         self.ablated, bottom = as_switch("ablate", ablate), 8 * width
         self.stem = nn.Sequential(nn.Conv3d(in_channels, width, 3, padding=1), nn.Dropout3d(0.2))
         self.encoder = nn.ModuleList([_block(width)])
-        for own, blocks in ((2 * width, 2), (4 * width, 2), (bottom, 4)):
-            self.encoder.append(nn.Sequential(nn.Conv3d(own // 2, own, 3, 2, 1), *(_block(own) for _ in range(blocks))))
+        for channels, blocks in ((2 * width, 2), (4 * width, 2), (bottom, 4)):
+            down = nn.Conv3d(channels // 2, channels, 3, 2, 1)
+            self.encoder.append(nn.Sequential(down, *(_block(channels) for _ in range(blocks))))
         self.tokens = nn.Sequential(nn.BatchNorm3d(bottom), nn.ReLU(), nn.Conv3d(bottom, embed_width, 3, padding=1))
         self.position, self.dropout = Position(embed_width, patch_size, 8, std=0), nn.Dropout(0.1)
         self.transformer = (

@@ -1,6 +1,7 @@
 """UNETR and Swin UNETR (Hatamizadeh et al., 2022), from MONAI."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from monai.networks import nets
@@ -70,6 +71,7 @@ class SwinUNETR(nets.SwinUNETR, Network):
     """
 
     multiple = (32, 32, 32)
+    swinViT: Any
     roles = ("swinViT.patch_embed.proj.", "encoder1.layer.conv1.", "encoder1.layer.conv3."), ("swinViT.",), ("out.",)
 
     def __init__(
@@ -107,7 +109,7 @@ class SwinUNETR(nets.SwinUNETR, Network):
 
     def encode(self, image: Tensor) -> list[Tensor]:
         """The encoder's maps, channels last, the finest first."""
-        return [one.movedim(1, -1) for one in self.swinViT(image, self.normalize)]
+        return [skip.movedim(1, -1) for skip in self.swinViT(image, self.normalize)]
 
     def forward(self, x_in: Tensor) -> Tensor:
         padded = pad_to_multiple(x_in, list(self.multiple))

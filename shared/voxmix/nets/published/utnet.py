@@ -77,14 +77,15 @@ class UTNet(Network2D):
         first, shortcut = (nn.Conv2d(in_channels, width, side, padding=side // 2, bias=False) for side in (3, 1))
         stem = nn.Sequential(Residual(first, norm_conv(width, width), shortcut=shortcut), _block(width, width))
         self.encoder = nn.ModuleList([stem])
-        for own in (width << level for level in (1, 2, 3, 4)):
-            attention = nn.Identity() if self.ablated else Residual(_Attention(own, heads))
-            mlp = Residual(norm_conv(own, own, 1))
-            self.encoder.append(nn.Sequential(nn.MaxPool2d(2), _block(own // 2, own), attention, mlp))
-        self.decoder = nn.ModuleList(
-            _Up(own, None if self.ablated or own == width else _Attention(own, heads, 2 * own), last=own == width)
-            for own in (8 * width, 4 * width, 2 * width, width)
-        )
+        for channels in (width << level for level in (1, 2, 3, 4)):
+            attention = nn.Identity() if self.ablated else Residual(_Attention(channels, heads))
+            mlp = Residual(norm_conv(channels, channels, 1))
+            self.encoder.append(nn.Sequential(nn.MaxPool2d(2), _block(channels // 2, channels), attention, mlp))
+        self.decoder = nn.ModuleList()
+        for channels in (8 * width, 4 * width, 2 * width, width):
+            last = channels == width
+            across = None if self.ablated or last else _Attention(channels, heads, 2 * channels)
+            self.decoder.append(_Up(channels, across, last))
         self.heads = nn.ModuleList(nn.Conv2d(width << level, out_channels, 1) for level in range(4))
 
     def predict(self, image: Tensor) -> list[Tensor]:

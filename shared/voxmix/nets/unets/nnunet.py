@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..layers import ConvUNet, as_switch, as_triple, crop_padding, pad_to_multiple
-from .topology import Triples, total_stride
+from ..layers import ConvUNet, Triples, as_switch, as_triple, crop_padding, pad_to_multiple
+from .topology import total_stride
 
 _ONES = (1, 1, 1)
 
@@ -158,7 +158,8 @@ class UpStage(nn.Module):
     def __init__(self, before: int, after: int, kernel: Sequence[int], stride: Sequence[int], blocks: int) -> None:
         super().__init__()
         self.up = nn.ConvTranspose3d(before, after, as_triple(stride), as_triple(stride))
-        self.blocks = nn.Sequential(*(ConvNorm(after if at else 2 * after, after, kernel) for at in range(blocks)))
+        inputs = [2 * after] + [after] * (blocks - 1)  # the first also gets the skip
+        self.blocks = nn.Sequential(*(ConvNorm(channels, after, kernel) for channels in inputs))
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.blocks(torch.cat([self.up(x), skip], dim=1))
