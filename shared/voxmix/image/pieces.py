@@ -15,25 +15,8 @@ _OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 def find_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each voxel's piece, counted from 1, and the voxels of each piece by that number. Corners connect."""
-    from scipy.sparse import coo_array, csgraph  # slow to import
-
-    # As ``ndimage.label`` numbers them, in a fraction of its time: runs along the last axis are joined, not voxels.
-    d, h, w = mask.shape
-    padded = np.zeros(1 + d * (h + 1) * (w + 1), bool)
-    inside = padded[1:].reshape(d, h + 1, w + 1)[:, :h, :w]
-    inside[:] = mask
-    starts, stops = np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2).T.copy()
-    pairs = []
-    for rows in (1, h, h + 1, h + 2):  # the next row, and three rows of the next plane
-        first = np.searchsorted(stops, starts + rows * (w + 1))
-        counts = np.searchsorted(starts, stops + rows * (w + 1), side="right") - first
-        runs = np.repeat(np.arange(len(starts)), counts)
-        pairs.append([runs, np.arange(len(runs)) + (first + counts - counts.cumsum())[runs]])
-    touching = np.concatenate(pairs, axis=1)
-    graph = coo_array((np.ones(touching.shape[1], bool), tuple(touching)), shape=(len(starts), len(starts)))
-    numbers, pieces = csgraph.connected_components(graph, directed=False)[1] + 1, np.zeros(mask.shape, np.int32)
-    pieces[inside] = np.repeat(numbers, stops - starts)
-    return pieces, np.bincount(numbers, stops - starts, minlength=1).astype(int)
+    pieces, _ = ndimage.label(mask, np.ones((3, 3, 3)))
+    return pieces, np.bincount(pieces[mask], minlength=1)
 
 
 def sizeable(sizes: np.ndarray, voxel_ml: float) -> np.ndarray:
