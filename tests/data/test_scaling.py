@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from monai.transforms import NormalizeIntensity, ScaleIntensity, ScaleIntensityRange
 
-import voxmix
 from helpers import blobs, load, make_dataset, make_plan, predict, record, save, train
 from voxmix.dataset.cases import find_cases
 from voxmix.dataset.check import check_dataset
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
+from voxmix.inference.windows import SlidingWindows
 from voxmix.transforms import plan as planning
 from voxmix.transforms.cache import Cache
 from voxmix.transforms.prepare import prepare_image
@@ -62,8 +62,8 @@ def test_each_channel_is_cached_as_its_name_says(tmp_path):
 def test_prediction_scales_as_training_did(tmp_path, monkeypatch):
     bundle = train("conv", write(tmp_path / "data", 2), tmp_path / "run", fold="all", max_steps=1)
     assert record(bundle)["plan"]["scaling"] == ["noNorm", "", "rescale_to_0_1", "rgb_to_0_1", "rgb_to_0_1"]
-    seen, call = [], voxmix.infer.SlidingWindows.__call__
-    monkeypatch.setattr(voxmix.infer.SlidingWindows, "__call__", lambda *given: seen.append(given[1]) or call(*given))
+    seen, call = [], SlidingWindows.__call__
+    monkeypatch.setattr(SlidingWindows, "__call__", lambda *given: seen.append(given[1]) or call(*given))
     assert load(predict(bundle, tmp_path / "data" / "imagesTr", tmp_path / "out") / "p0.nii.gz").shape == (20, 22, 18)
     np.testing.assert_allclose(seen[0][0], expected(0), atol=1e-5)
 
