@@ -16,7 +16,7 @@ from ..config.settings import INHERITED, Settings
 from ..config.workflow import Config
 from ..errors import VoxmixError, some
 from ..image.resample import apply_matrices, axis_matrices
-from ..image.top_k import Leading, Scores, blocks, on_host, turned, winners
+from ..image.top_k import Scores, TopK, blocks, on_host, turned, winners
 from ..review.agreement import Agreement
 from ..transforms.plan import Plan
 from ..util.names import channel_key, plain
@@ -95,7 +95,7 @@ class Focusd(Transform):
             return []
         predictor, plan = self.coarse
         scores = _probabilities(predictor, {**data, "keep_probabilities": False})
-        classes, chances = winners(scores if isinstance(scores, Leading) else torch.from_numpy(scores.copy()))
+        classes, chances = winners(scores if isinstance(scores, TopK) else torch.from_numpy(scores.copy()))
         # The scores of regions need not be probabilities.
         chances, values = np.ones(1, np.float16) if plan.regions else chances.astype(np.float16), named_values(plan)
         return [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]
@@ -138,15 +138,15 @@ class AverageEnsembled(MapTransform):
         if not self.members:
             return dict(data)
         data = with_findings(data)
-        mean = data["pred"] if isinstance(data["pred"], Leading) else np.array(on_host(data["pred"]))
-        votes = [mean.classes[0].copy() if isinstance(mean, Leading) else _likeliest(mean)]
+        mean = data["pred"] if isinstance(data["pred"], TopK) else np.array(on_host(data["pred"]))
+        votes = [mean.classes[0].copy() if isinstance(mean, TopK) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
             painted = self.plan.painted if count <= len(self.folds) else None
             vote = _include(mean, count, _probabilities(member, data), data["trace"].spacing, painted)
             votes = [*votes, vote][:_VOTERS]
         agreement = Agreement("ensemble")
         agreement.add(votes, mean.shape[0])
-        return {**data, "pred": mean if isinstance(mean, Leading) else torch.from_numpy(mean), "agreement": agreement}
+        return {**data, "pred": mean if isinstance(mean, TopK) else torch.from_numpy(mean), "agreement": agreement}
 
 
 def _likeliest(scores: np.ndarray) -> np.ndarray:

@@ -44,15 +44,10 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, side) for side in shape)
 
 
-def grown(box: Box, reach: Sequence[int], shape: Sequence[int]) -> Box:
-    return tuple(
-        slice(max(part.start - by, 0), min(part.stop + by, side))
-        for part, by, side in zip(box, reach, shape, strict=True)
-    )
-
-
 def with_margin(box: Box, shape: Sequence[int], spacing: Sequence[float]) -> Box:
-    return grown(box, [max(math.ceil(MARGIN_MM / mm), MARGIN_VOXELS) for mm in spacing], shape)
+    margins = [max(math.ceil(MARGIN_MM / mm), MARGIN_VOXELS) for mm in spacing]
+    axes = zip(box, margins, shape, strict=True)
+    return tuple(slice(max(part.start - margin, 0), min(part.stop + margin, side)) for part, margin, side in axes)
 
 
 def body_box(image: Tensor, plan: Plan) -> Box:
@@ -74,11 +69,6 @@ def locate(locator: Locator, image: Tensor, plan: Plan) -> np.ndarray:
     return logits.float().sigmoid().cpu().numpy()
 
 
-def organs_box(locator: Locator, image: Tensor, plan: Plan) -> Box | None:
-    """The box round the organs in a prepared (channels, d, h, w) image, or ``None`` if the locator is unsure of one."""
-    return next(iter(located_boxes(locate(locator, image, plan), image.shape[1:], plan)), None)
-
-
 def located_boxes(cells: np.ndarray | Sequence[np.ndarray], shape: Sequence[int], plan: Plan) -> list[Box]:
     """Boxes in an image of ``shape`` round all that :func:`locate` is sure of; none if it lacks an organ.
 
@@ -94,8 +84,9 @@ def located_boxes(cells: np.ndarray | Sequence[np.ndarray], shape: Sequence[int]
         boxes, masses = ndimage.find_objects(pieces), ndimage.sum_labels(organ.astype(np.float32), pieces, sure)
         for piece, mass in zip(sure, masses, strict=True):
             (outlying if value in plan.single_piece and mass < 0.1 * masses.max() else main).append(boxes[piece - 1])
-    sides = list(zip(shape, cells[0].shape, strict=True))
-    return [
-        tuple(slice(at.start * side // n, -(-at.stop * side // n)) for at, (side, n) in zip(box, sides, strict=True))
-        for box in (union(main), *outlying)
-    ]
+    return [_in_voxels(box, cells[0].shape, shape) for box in (union(main), *outlying)]
+
+
+def _in_voxels(box: Box, grid: Sequence[int], shape: Sequence[int]) -> Box:
+    axes = zip(box, grid, shape, strict=True)
+    return tuple(slice(part.start * side // cells, -(-part.stop * side // cells)) for part, cells, side in axes)

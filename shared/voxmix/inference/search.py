@@ -13,7 +13,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..image.pieces import find_pieces, sizeable
-from ..image.top_k import Leading, winners
+from ..image.top_k import TopK, winners
 from ..image.volume import Box, union
 from ..nets.locator import Locator
 from ..transforms.plan import Plan
@@ -70,7 +70,7 @@ class Search:
             windows = copy.copy(windows)
             windows.flips, windows.overlap = [[]], min(windows.overlap, FAST_OVERLAP)
         results, findings = zip(*(self._search(image, network, windows, focus) for image in inputs), strict=True)
-        if isinstance(results[0], Leading):
+        if isinstance(results[0], TopK):
             return list(results), findings[-1]
         return results[0][None] if len(results) == 1 else torch.stack(results), findings[-1]
 
@@ -79,7 +79,7 @@ class Search:
     ) -> tuple[Any, dict[str, Any]]:
         shape, searched = image.shape[1:], list[Box]()
 
-        def predict(region: Box) -> Tensor | Leading:
+        def predict(region: Box) -> Tensor | TopK:
             searched.append(region)
             return windows.cover(image[None, :, *region], network)[0]
 
@@ -221,14 +221,14 @@ def _widened(region: Box, organs: np.ndarray, patch: Sequence[int], shape: Seque
     return tuple(parts)
 
 
-def _placed(parts: Sequence[Part], shape: Sequence[int]) -> Tensor | Leading:
+def _placed(parts: Sequence[Part], shape: Sequence[int]) -> Tensor | TopK:
     """The regions' probabilities in a scan of background. NumPy's zeros take no memory until they are written."""
     region, first = parts[0]
     if region == whole(shape):
         return first
     result: Any
-    if isinstance(first, Leading):
-        result = Leading.background(first.count, shape)
+    if isinstance(first, TopK):
+        result = TopK.background(first.count, shape)
     else:
         size = (len(first), *shape)
         result = torch.from_numpy(np.zeros(size, np.float32)) if first.is_cpu else first.new_zeros(size)

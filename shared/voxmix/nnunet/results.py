@@ -1,28 +1,46 @@
-"""Finding one model among nnU-Net's results, and what the scans that it trained on tell."""
+"""Reading nnU-Net's results: finding one model in a folder or a zip, and giving its weights voxmix's names.
+
+A checkpoint's pickle is never run.
+"""
 
 import re
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..dataset.scans import find_scans
+import numpy as np
+import torch
+from torch import Tensor
+
 from ..errors import VoxmixError, some
-from ..image.io import read_image
-from ..image.volume import axis_indices
-from ..util.console import progress, say
-from ..util.files import child, read_json
+from ..nets.unets.nnunet import PlannedUNet
+from ..util.console import say
+from ..util.files import read_json
+from ..util.weights import load_tensors
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 #: How deep a file of interest may lie: results/data set/model/fold/validation/summary.json, in one more folder.
 _DEPTH = 7
 _FOLD = re.compile(r"fold_(\d+|all)")
+#: A checkpoint's log holds NumPy's numbers, under the module names of NumPy 1 or 2.
+_SCALAR = np.float64(0).__reduce__()[0]
+_ALLOWED: list[Any] = [np.dtype, *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
+_ALLOWED += [type(np.dtype(kind)) for kind in ("float16", "float32", "float64", "int32", "int64", "bool")]
+#: The trainers that come with nnU-Net and build the network of the plans.
+_STOCK = re.compile(
+    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|(DA)?SegOrd0|ord0|noDummy2DDA|warmup|CosAnneal"
+    r"|(Vanilla)?Ada[mn](\den\d)?|(Dice|CE|TopK10)+Loss(LS01|_noSmooth)?|NoDeepSupervision"
+    r"|probabilisticOversampling(_\d+)?))*",
+    re.I,
+)
+#: Names under which the weights appear a second time.
+_ALIASES = re.compile(r"^decoder\.encoder\.|\.all_modules\.")
 
 
 @dataclass(frozen=True)
@@ -34,34 +52,35 @@ class Results:
     fetch: Callable[[PurePosixPath], Path]
 
     def json(self, name: PurePosixPath) -> Any:
-        """Nothing, if there is no such file."""
+        """A JSON file's content, or ``None`` if there is no such file."""
         return read_json(self.fetch(name)) if name in self.names else None
 
     def model(self, configuration: str | None) -> PurePosixPath:
         """The folder with ``plans.json``. Of several, ``configuration`` chooses by its whole name or its end."""
-        found = sorted({name.parents[1] for name in self.names if _FOLD.fullmatch(name.parent.name)})
-        if any(folder / "plans.pkl" in self.names for folder in found):
+        models = sorted({name.parents[1] for name in self.names if _FOLD.fullmatch(name.parent.name)})
+        if any(folder / "plans.pkl" in self.names for folder in models):
             raise VoxmixError(f"{self.source}: is a model of nnU-Net v1. Only those of v2 can be imported.")
-        if not (found := [folder for folder in found if folder / "plans.json" in self.names]):
+        if not (models := [folder for folder in models if folder / "plans.json" in self.names]):
             raise VoxmixError(
                 f"{self.source}: holds no model of nnU-Net v2. Give the folder with plans.json, dataset.json and "
                 "fold_0, or the zip from nnUNetv2_export_model_to_zip."
             )
-        full = {folder: (self.source.resolve() / folder).as_posix() for folder in found}
+        full = {folder: (self.source.resolve() / folder).as_posix() for folder in models}
         ending = re.compile(rf".*(/|__){re.escape((configuration or '').strip('/'))}", re.I)
-        chosen = [folder for folder in found if not configuration or ending.fullmatch(full[folder])]
+        chosen = [folder for folder in models if not configuration or ending.fullmatch(full[folder])]
         if len(chosen) != 1:
-            listed = some((one.as_posix() if one.name else self.source.name for one in chosen or found), 10)
+            listed = some((folder.as_posix() if folder.name else self.source.name for folder in chosen or models), 10)
             cause = f"holds {len(chosen)} models" if chosen else f"has no configuration {configuration}"
             raise VoxmixError(f"{self.source}: {cause}. Pass one of these, or its end, as --configuration: {listed}.")
         return chosen[0]
 
     def checkpoints(self, model: PurePosixPath, folds: Sequence[str], file: str) -> dict[str, PurePosixPath]:
         """Each fold's checkpoint. Without ``folds``, those of the numbered folds, or else that of ``fold_all``."""
-        own = [name for name in self.names if name.parent.parent == model and _FOLD.fullmatch(name.parent.name)]
-        present = sorted({name.parent.name.removeprefix("fold_") for name in own}, key=lambda one: (len(one), one))
+        in_folds = [name for name in self.names if name.parent.parent == model and _FOLD.fullmatch(name.parent.name)]
+        numbers = {name.parent.name.removeprefix("fold_") for name in in_folds}
+        present = sorted(numbers, key=lambda number: (len(number), number))
         files = {fold: model / f"fold_{fold}" / file for fold in present}
-        ready = [fold for fold in present if files[fold] in own]
+        ready = [fold for fold in present if files[fold] in in_folds]
         wanted = list(dict.fromkeys(folds)) or [fold for fold in ready if fold != "all"] or ready or present
         for fold in wanted:
             if fold not in present:
@@ -70,7 +89,7 @@ class Results:
                 )
             if fold not in ready:
                 others = sorted(
-                    name.name for name in own if name.parent == files[fold].parent and name.suffix == ".pth"
+                    name.name for name in in_folds if name.parent == files[fold].parent and name.suffix == ".pth"
                 )
                 remedy = f"Finish its training, or pass --checkpoint {others[0]}." if others else "Restore it."
                 raise VoxmixError(f"{self.source / files[fold]}: no such file. {remedy}")
@@ -87,12 +106,12 @@ class Results:
 
     def postprocessing(self, model: PurePosixPath, folds: Collection[str]) -> PurePosixPath | None:
         """The ``postprocessing.json`` that was found for these folds, or else for the most."""
-        own = [name for name in self.names if model in (name.parent, name.parent.parent)]
-        own = [name for name in own if name.stem == "postprocessing"]
-        readable = sorted(name for name in own if name.suffix == ".json")
-        if own and not readable:
+        steps = [name for name in self.names if model in (name.parent, name.parent.parent)]
+        steps = [name for name in steps if name.stem == "postprocessing"]
+        readable = sorted(name for name in steps if name.suffix == ".json")
+        if steps and not readable:
             say(
-                f"warning: {self.source / own[0]} is a pickle, which is never read, so the post-processing is left "
+                f"warning: {self.source / steps[0]} is a pickle, which is never read, so the post-processing is left "
                 "out. Put nnU-Net's postprocessing.json beside it."
             )
         exact = "crossval_results_folds_" + "_".join(folds)
@@ -101,10 +120,10 @@ class Results:
 
 @contextmanager
 def open_results(source: Path) -> Iterator[Results]:
-    """Errors name a zip's files by their place in it."""
+    """Open a folder or a zip. Errors name a zip's files by their place in it, not by their unpacked copies."""
     if source.is_dir():
-        found = (path for depth in range(_DEPTH) for path in source.glob("*/" * depth + "*.*"))
-        names = {PurePosixPath(path.relative_to(source).as_posix()) for path in found}
+        paths = (path for depth in range(_DEPTH) for path in source.glob("*/" * depth + "*.*"))
+        names = {PurePosixPath(path.relative_to(source).as_posix()) for path in paths}
         yield Results(source, _visible(names), lambda name: source / name)
         return
     if not zipfile.is_zipfile(source):
@@ -113,14 +132,15 @@ def open_results(source: Path) -> Iterator[Results]:
     with tempfile.TemporaryDirectory() as temporary:
         try:
             with zipfile.ZipFile(source) as archive:
-                members = {PurePosixPath(one.filename.replace("\\", "/")): one for one in archive.infolist()}
+                members = {PurePosixPath(member.filename.replace("\\", "/")): member for member in archive.infolist()}
 
                 def fetch(name: PurePosixPath) -> Path:
                     if members[name].flag_bits & 1:
                         raise zipfile.BadZipFile("it has a password")
                     if members[name].file_size > MAX_UNPACKED_BYTES:
                         raise VoxmixError(f"{source / name}: is past the limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
-                    (path := Path(temporary, name)).parent.mkdir(parents=True, exist_ok=True)
+                    path = Path(temporary, name)
+                    path.parent.mkdir(parents=True, exist_ok=True)
                     with archive.open(members[name]) as packed, path.open("wb") as stream:
                         shutil.copyfileobj(packed, stream)
                     return path
@@ -138,32 +158,81 @@ def _visible(names: Collection[PurePosixPath]) -> set[PurePosixPath]:
 
 
 @dataclass(frozen=True)
-class TrainingScans:
-    """The usual ``axes`` of the files, and each case's content hash."""
+class Checkpoint:
+    path: Path
+    weights: Mapping[str, Tensor]
+    trainer: str
+    configuration: str
+    mirrored: tuple[int, ...]
+    epochs: int
 
-    axes: str | None = None
-    hashes: dict[str, str] = field(default_factory=dict)
+    @property
+    def has_stock_trainer(self) -> bool:
+        return bool(_STOCK.fullmatch(self.trainer))
+
+    def state_for(self, network: PlannedUNet, residual: bool) -> dict[str, Tensor]:
+        """The state dict of ``network``, which may be on the meta device."""
+        theirs = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in self.weights.items()}
+        theirs = {name: tensor for name, tensor in theirs.items() if not _ALIASES.search(name)}
+        state, faults = {}, []
+        for name, wanted in network.state_dict().items():
+            their_key = their_name(name, residual, network)
+            is_conv_bias = name.endswith(".bias") and ".norm." not in name  # a network without conv_bias has none
+            weight = theirs.pop(their_key, torch.zeros(wanted.shape) if is_conv_bias else None)
+            weight = weight[:, :, None] if isinstance(weight, Tensor) and weight.ndim == 4 else weight
+            if isinstance(weight, Tensor) and weight.shape == wanted.shape:
+                state[name] = weight.float().contiguous()
+            else:
+                faults.append(their_key)
+        if faults := [*faults, *theirs]:
+            raise VoxmixError(
+                f"{self.path}: its weights do not fit the network of plans.json and dataset.json ({some(faults, 3)}). "
+                f"If its trainer, {self.trainer}, builds a network of its own, that cannot be imported."
+            )
+        if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
+            raise VoxmixError(f"{self.path}: its weights are not finite in {some(broken, 3)}. Use another checkpoint.")
+        return state
 
 
-def read_axes(given: str) -> str:
-    axes = given.strip().upper().rstrip("+")
-    if not {*axes} <= {*"RLAPSI"} or sorted(axis_indices(axes)) != [0, 1, 2]:
-        raise VoxmixError(
-            f"--axes is '{given}'. It must be the direction in which each of a file's three indices grows, as "
-            "nibabel.aff2axcodes gives it: LPS or RAS, for example."
+def their_name(name: str, residual: bool, network: PlannedUNet) -> str:
+    """nnU-Net's name for a weight of ``network``."""
+    rules: dict[str, Any] = {
+        r"^decoder\.(\d+)\.up": r"decoder.transpconvs.\1",
+        r"^decoder\.(\d+)\.blocks": r"decoder.stages.\1.convs",
+        r"^heads\.(\d+)": lambda match: f"decoder.seg_layers.{len(network.heads) - 1 - int(match[1])}",
+    }
+    if residual:
+        block: Any = network.get_submodule(name.partition(".project")[0]) if ".project" in name else None
+        pooled = block is not None and not isinstance(block.pool, torch.nn.Identity)
+        rules[r"^encoder\.0\.0"] = "encoder.stem.convs.0"
+        rules[r"^encoder\.(\d+)\.(\d+)"] = lambda m: f"encoder.stages.{m[1]}.blocks.{int(m[2]) - (m[1] == '0')}"
+        rules |= {"first": "conv1", "second": "conv2", "project": f"skip.{int(pooled)}"}
+    else:
+        rules[r"^encoder\.(\d+)"] = r"encoder.stages.\1.0.convs"
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with torch.serialization.safe_globals(_ALLOWED):
+        foreign: list[str] = []
+        with suppress(Exception):  # loading says what is wrong with a damaged file
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if foreign:
+            raise VoxmixError(
+                f"{path}: holds {some(sorted(foreign))}, which could run code and is never loaded. If you trust the "
+                "file, save it again with only network_weights, trainer_name, init_args and the mirroring axes."
+            )
+        content = load_tensors(path)
+    try:
+        return Checkpoint(
+            path,
+            dict(content["network_weights"]),
+            str(content["trainer_name"]),
+            str(content["init_args"]["configuration"]),
+            tuple(map(int, content.get("inference_allowed_mirroring_axes") or ())),
+            int(content.get("current_epoch", 0)),
         )
-    return axes
-
-
-def read_training_scans(source: Path, channels: int) -> TrainingScans:
-    """``source`` is one scan, a folder of them or a data set."""
-    orders, hashes = Counter[str](), {}
-    found = find_scans(child(source, "imagesTr", "images") or source, channels)
-    for case, paths in progress(found.items(), "reading the training scans"):
-        scan = read_image(paths)
-        orders[scan.axes] += 1
-        hashes[case] = scan.content_hash()
-    if len(orders) > 1:
-        counts = some(f"{count} are {axes}" for axes, count in orders.most_common())
-        say(f"warning: the training scans differ in axis order: {counts}. The model may confuse left and right.")
-    return TrainingScans(orders.most_common(1)[0][0], hashes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise VoxmixError(f"{path}: is not a checkpoint of nnU-Net v2 ({error!r}). Choose another.") from None

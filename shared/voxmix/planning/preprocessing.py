@@ -8,8 +8,9 @@ import numpy as np
 
 from ..config.settings import Settings
 from ..dataset.cases import DataSet
-from ..dataset.description import scaling_of, task_regions
+from ..dataset.description import scaling_of
 from ..dataset.survey import AXES, Survey, sided_axes
+from ..dataset.tasks import task_regions
 from ..errors import VoxmixError, some
 from ..transforms.plan import Plan
 from ..util.console import say

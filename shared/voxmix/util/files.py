@@ -18,6 +18,8 @@ from ..errors import VoxmixError
 
 MAX_TEXT_BYTES = 16 * 2**20
 PARTIAL = ".partial-"
+#: Folders that operating systems make, often unreadable, at the top of a disk or an archive.
+_SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX")
 
 _BEING_WRITTEN: set[Path] = set()
 
@@ -146,13 +148,9 @@ def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml
         return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        where, problem = (
-            f", line {mark.line + 1}" if mark else "",
-            getattr(error, "problem", "an unprintable character"),
-        )
-        raise VoxmixError(
-            f"{path}{where}: not valid YAML ({problem}). Indent with spaces and quote odd values."
-        ) from error
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", "an unprintable character")
+        raise VoxmixError(f"{where}: not valid YAML ({problem}). Indent with spaces and quote odd values.") from error
     except (RecursionError, ValueError) as error:
         raise _beyond_reading(path, error) from None
 
@@ -176,15 +174,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-#: Folders that operating systems make, often unreadable, at the top of a disk or an archive.
-_SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX")
-
-
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, sorted and without what is hidden. A file or a missing path holds nothing."""
     try:
-        with os.scandir(folder) as found:
-            names = sorted(entry.name for entry in found)
+        with os.scandir(folder) as listing:
+            names = sorted(entry.name for entry in listing)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -194,8 +188,8 @@ def entries(folder: Path) -> list[Path]:
 
 def child(folder: Path, *names: str) -> Path | None:
     """The first of ``names`` that is in ``folder``, in any letter case."""
-    found = {entry.name.lower(): entry for entry in entries(folder)}
-    return next((_reachable(found[name.lower()]) for name in names if name.lower() in found), None)
+    present = {entry.name.lower(): entry for entry in entries(folder)}
+    return next((_reachable(present[name.lower()]) for name in names if name.lower() in present), None)
 
 
 def walk(source: Path, *, skip: Path | None = None) -> Iterator[Path]:

@@ -1,13 +1,13 @@
 """The thesis's U-shaped network, with the token mixer as an argument."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ...errors import VoxmixError, unknown
-from ..layers import Conv, Expand, Site, as_switch, pad_to_multiple
+from ..layers import Conv, Expand, Network, Site, Triples, as_switch, pad_to_multiple
 from .blocks import Block, DecoderStage, Embedding, EncoderStage, absolute_position, embedding
 from .mixers import MIXERS, MixerFactory
 
@@ -20,7 +20,7 @@ def per_stage(name: str, value: int | Sequence[int], stages: int) -> list[int]:
     return values
 
 
-class MixerUNet(nn.Module):
+class MixerUNet(Network):
     """Maps (batch, in_channels, d, h, w), of any size, to logits of the same size. The defaults are the thesis's.
 
     In training mode it returns a list: those logits, then each further head's at the size of its stage.
@@ -50,6 +50,8 @@ class MixerUNet(nn.Module):
         (1, 5, 17, 30, 45)
     """
 
+    roles = ("embed.conv1.",), ("embed.", "position.", "reduce.", "encoder."), ("heads.",)
+
     def __init__(
         self,
         *,
@@ -65,8 +67,8 @@ class MixerUNet(nn.Module):
         depth: int = 2,
         window: int = 4,
         token_size: Sequence[int] = (2, 4, 4),
-        strides: Sequence[Sequence[int]] | str = "fixed",
-        kernels: Sequence[Sequence[int]] | str = "fixed",
+        strides: Triples | str = "fixed",
+        kernels: Triples | str = "fixed",
         patch_size: Sequence[int] = (64, 128, 128),
         mlp_ratio: float = 4.0,
         drop_path: float = 0.2,
@@ -92,8 +94,9 @@ class MixerUNet(nn.Module):
         factory = MIXERS[mixer] if isinstance(mixer, str) else mixer
         widths, head_counts = per_stage("width", width, stages), per_stage("heads", heads, stages)
         self.token_size, self.encoder_widths = list(token_size), widths
-        steps = [[1, 1, 1]] + [[2, 2, 2]] * (stages - 1) if isinstance(strides, str) else [list(one) for one in strides]
-        flat = [False] * stages if isinstance(kernels, str) else [one[0] == 1 for one in kernels]
+        halving = [[1, 1, 1]] + [[2, 2, 2]] * (stages - 1)
+        steps = halving if isinstance(strides, str) else [list(stride) for stride in strides]
+        flat = [False] * stages if isinstance(kernels, str) else [kernel[0] == 1 for kernel in kernels]
         self.strides = steps
         scales = np.cumprod(steps, axis=0) * token_size
         self.multiple = scales[-1].tolist()
@@ -102,23 +105,9 @@ class MixerUNet(nn.Module):
         def blocks(stage: int, first: int, total: int) -> list[Block]:
             """A stage's blocks, which are numbers ``first`` onwards of ``total`` in the ramp of drop rates."""
             side = min(window, *grids[stage][flat[stage] :])
-            return [
-                Block(
-                    factory,
-                    Site(
-                        widths[stage],
-                        head_counts[stage],
-                        side,
-                        index % 2 == 1,
-                        position == "relative",
-                        norm,
-                        flat[stage],
-                    ),
-                    mlp_ratio,
-                    drop_path * (first + index) / max(total - 1, 1),
-                )
-                for index in range(0 if self.ablated else depth)
-            ]
+            site = Site(widths[stage], head_counts[stage], side, False, position == "relative", norm, flat[stage])
+            rates = [drop_path * (first + index) / max(total - 1, 1) for index in range(0 if self.ablated else depth)]
+            return [Block(factory, replace(site, shifted=i % 2 == 1), mlp_ratio, rate) for i, rate in enumerate(rates)]
 
         self.embed = embedding(in_channels, embed_width, token_size, norm, flat[0])
         self.position = absolute_position(position, embed_width, grids[0])
@@ -164,12 +153,3 @@ class MixerUNet(nn.Module):
         if self.training:
             return logits
         return logits[0]
-
-    @torch.jit.unused
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        return {
-            "stem": ("embed.conv1.",),
-            "encoder": ("embed.", "position.", "reduce.", "encoder."),
-            "heads": ("heads.",),
-        }

@@ -1,14 +1,15 @@
 """UNETR and Swin UNETR (Hatamizadeh et al., 2022), from MONAI."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from monai.networks import nets
 from torch import Tensor, nn
 
 from ...errors import VoxmixError
-from ..layers import as_switch, crop_padding, pad_to_multiple
-from .parts import Network3D, Position, check_heads, replace_instance_norms
+from ..layers import Network, as_switch, check_heads, crop_padding, pad_to_multiple
+from .parts import Network3D, Position, replace_instance_norms
 
 
 class UNETR(Network3D):
@@ -63,13 +64,15 @@ class UNETR(Network3D):
         return [self.head(x)]
 
 
-class SwinUNETR(nets.SwinUNETR):
+class SwinUNETR(nets.SwinUNETR, Network):
     """MONAI's network under MONAI's weight names, for input of any size. ``width`` is its feature size.
 
     Ablated, the encoder keeps only its patch embedding and its patch merging.
     """
 
     multiple = (32, 32, 32)
+    swinViT: Any
+    roles = ("swinViT.patch_embed.proj.", "encoder1.layer.conv1.", "encoder1.layer.conv3."), ("swinViT.",), ("out.",)
 
     def __init__(
         self,
@@ -106,13 +109,8 @@ class SwinUNETR(nets.SwinUNETR):
 
     def encode(self, image: Tensor) -> list[Tensor]:
         """The encoder's maps, channels last, the finest first."""
-        return [one.movedim(1, -1) for one in self.swinViT(image, self.normalize)]
+        return [skip.movedim(1, -1) for skip in self.swinViT(image, self.normalize)]
 
     def forward(self, x_in: Tensor) -> Tensor:
         padded = pad_to_multiple(x_in, list(self.multiple))
         return crop_padding(super().forward(padded), x_in, padded)
-
-    def weight_roles(self) -> dict[str, tuple[str, ...]]:
-        """Where the parameters that fine-tuning treats specially are, as prefixes of their names."""
-        stem = ("swinViT.patch_embed.proj.", "encoder1.layer.conv1.", "encoder1.layer.conv3.")
-        return {"stem": stem, "encoder": ("swinViT.",), "heads": ("out.",)}

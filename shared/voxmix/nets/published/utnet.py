@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..layers import as_switch
-from .parts import Network2D, Residual, check_heads, doubled, norm_conv, resized
+from ..layers import as_switch, check_heads
+from .parts import Network2D, Residual, doubled, norm_conv, resized, stage_outputs
 
 _KEYS = 8
 
@@ -77,20 +77,19 @@ class UTNet(Network2D):
         first, shortcut = (nn.Conv2d(in_channels, width, side, padding=side // 2, bias=False) for side in (3, 1))
         stem = nn.Sequential(Residual(first, norm_conv(width, width), shortcut=shortcut), _block(width, width))
         self.encoder = nn.ModuleList([stem])
-        for own in (width << level for level in (1, 2, 3, 4)):
-            attention = nn.Identity() if self.ablated else Residual(_Attention(own, heads))
-            mlp = Residual(norm_conv(own, own, 1))
-            self.encoder.append(nn.Sequential(nn.MaxPool2d(2), _block(own // 2, own), attention, mlp))
-        self.decoder = nn.ModuleList(
-            _Up(own, None if self.ablated or own == width else _Attention(own, heads, 2 * own), last=own == width)
-            for own in (8 * width, 4 * width, 2 * width, width)
-        )
+        for channels in (width << level for level in (1, 2, 3, 4)):
+            attention = nn.Identity() if self.ablated else Residual(_Attention(channels, heads))
+            mlp = Residual(norm_conv(channels, channels, 1))
+            self.encoder.append(nn.Sequential(nn.MaxPool2d(2), _block(channels // 2, channels), attention, mlp))
+        self.decoder = nn.ModuleList()
+        for channels in (8 * width, 4 * width, 2 * width, width):
+            last = channels == width
+            across = None if self.ablated or last else _Attention(channels, heads, 2 * channels)
+            self.decoder.append(_Up(channels, across, last))
         self.heads = nn.ModuleList(nn.Conv2d(width << level, out_channels, 1) for level in range(4))
 
-    def predict_slices(self, image: Tensor) -> list[Tensor]:
-        x, skips = image, []
-        for stage in self.encoder:
-            skips.append(x := stage(x))
+    def predict(self, image: Tensor) -> list[Tensor]:
+        skips = stage_outputs(self.encoder, image)
         decoded = [skips.pop()]
         for up in self.decoder:
             decoded.insert(0, up(decoded[0], skips.pop()))
