@@ -1,7 +1,7 @@
 """A study's arms: each a bundle and the changes to its config, or a folder of masks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..bundle.readers import flag, word
 from ..bundle.table import MIXING, PREDICTION, SETTINGS
 from ..errors import VoxmixError
 from ..zoo.networks import PRETRAINER
-from .entries import Entry
+from .entries import Entry, Flag, Section
 
 #: Settings that a study does not take, and why.
 REFUSED = {name: row.not_in_study for name, row in SETTINGS.items() if row.not_in_study}
@@ -21,7 +21,8 @@ REFUSED |= {"device": "each run gets its own. Pass --devices", "bundle_root": "t
 COMMON = ("preset", *(name for name, row in SETTINGS.items() if row.equal))
 _IDS = ("preset", *MIXING, "network", "network_def", "loss", "optimizer", "imports")
 _CHANGES = [name for name in (*_IDS, *SETTINGS) if name not in REFUSED]
-_OWN = ("name", "bundle", "match_parameters", "predictions", "retrain", "train", "overrides")
+#: The keys under which an arm may group its settings.
+_GROUPS = ("train", "overrides")
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,21 @@ class Arm:
         return self.entry.blamed(f"the arm {self.name}")
 
 
+class _ArmKeys(Section):
+    name: Entry | None = None
+    bundle: Entry | None = None
+    match_parameters: Flag = False
+    predictions: Entry | None = None
+    retrain: Flag = False
+
+
 def read_changes(entry: Entry | None, folder: Path, *, common: bool = True) -> dict[str, Any]:
     """Checked overrides of a bundle's config. Paths are taken from ``folder``."""
-    return dict(_change(key, value, folder, common, ()) for key, value in (entry.pairs() if entry else ()))
+    return dict(_change(key, value, folder, common) for key, value in (entry.pairs() if entry else ()))
 
 
-def _change(key: Entry, entry: Entry, folder: Path, common: bool, own: tuple[str, ...]) -> tuple[str, Any]:
+def _change(key: Entry, entry: Entry, folder: Path, common: bool, also: Iterable[str] = ()) -> tuple[str, Any]:
+    """One override's id and value. ``also`` are the other keys that may stand beside it, for "Did you mean"."""
     name = key.text().replace("::", "#")
     if "#" in name or name.startswith("_"):
         if "#dataset#data" in name or name in ("train#dataset", "validate#dataset"):
@@ -63,7 +73,7 @@ def _change(key: Entry, entry: Entry, folder: Path, common: bool, own: tuple[str
         return name, _json(entry)
     if (plain := name.casefold().replace("-", "_").replace(" ", "_")) in REFUSED:
         raise key.error(f"a study cannot take {plain}: {REFUSED[plain]}.")
-    name = key.choice("setting", [*own, *_CHANGES])
+    name = key.choice("setting", [*also, *_CHANGES])
     if name in COMMON and not common:
         raise key.error(f"{name} must be the same in every arm, or the comparison is unfair. Put it under 'train'.")
     if name in SETTINGS:
@@ -89,7 +99,7 @@ def read_arms(entry: Entry, folder: Path, match: bool) -> dict[str, Arm]:
     listed: list[tuple[Entry | None, Entry]] = []
     for item in [entry] if entry.is_mapping else entry.items():
         keys = [key.text().casefold() for key, _ in item.pairs()] if item.is_mapping else []
-        named = item is entry or (len(keys) == 1 and keys[0] not in _OWN)
+        named = item is entry or (len(keys) == 1 and keys[0] not in (*_ArmKeys.model_fields, *_GROUPS))
         listed += item.pairs() if named else [(None, item)]
     arms: dict[str, Arm] = {}
     for name, body in listed:
@@ -103,44 +113,46 @@ def read_arms(entry: Entry, folder: Path, match: bool) -> dict[str, Arm]:
 
 
 def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
-    own: dict[str, Entry] = {} if body.is_mapping or body.is_blank else {"bundle": body}
+    fields: dict[str, Entry] = {} if body.is_mapping or body.is_blank else {"bundle": body}
     changes: dict[str, Any] = {}
     for key, entry in body.pairs() if body.is_mapping else ():
-        if (word_ := key.text().casefold().replace("-", "_")) in ("train", "overrides"):
+        field = key.text().casefold().replace("-", "_")
+        if field in _GROUPS:
             changes |= read_changes(entry, folder, common=False)
-        elif word_ in _OWN:
-            own[word_] = entry
+        elif field in _ArmKeys.model_fields:
+            fields[field] = entry
         else:
-            changes.update([_change(key, entry, folder, False, _OWN[:-2])])
-    name = own.get("name", name)
-    if "predictions" in own:
-        masks = (folder / Path(own["predictions"].text()).expanduser()).absolute()
-        if other := [*changes, *own.keys() - {"name", "predictions"}]:
+            changes.update([_change(key, entry, folder, False, _ArmKeys.model_fields)])
+    keys = _ArmKeys.model_validate({"match_parameters": Entry.given(match, "")} | fields)
+    name = keys.name or name
+    if keys.predictions:
+        masks = keys.predictions.path(folder).absolute()
+        if other := [*changes, *fields.keys() - {"name", "predictions"}]:
             raise body.error(f"these masks are scored as they are, so {other[0]} has no effect. Remove it.")
         if not masks.is_dir():
-            raise own["predictions"].error(f"{masks} is not a folder. Give a path from this file's folder.")
+            raise keys.predictions.error(f"{masks} is not a folder. Give a path from this file's folder.")
         return Arm(name.text() if name else masks.name, "", {}, False, name or body, masks)
-    if (source := own.get("bundle", name)) is None:
+
+    source = keys.bundle or name
+    if source is None:
         raise body.error("this arm has no name. Add 'name:' or 'bundle:'.")
-    if "bundle" not in own and changes.keys() & {"mixer", "network_def"} and source.text().lower() not in shipped():
+    names_no_bundle = not keys.bundle and source.text().lower() not in shipped()
+    if names_no_bundle and changes.keys() & {"mixer", "network_def"}:
         bundle = "transformer"
         if changes.get("mixer", "attention") != "attention":
             changes.setdefault("position", "none")
     else:
         bundle = _bundle(source, folder)
-    if "match_parameters" in own:
-        match = own["match_parameters"].read("match_parameters", flag)
-    title = name.text() if name and name is not source else Path(bundle).name
+    title = Path(bundle).name
+    if name and (keys.bundle or (names_no_bundle and bundle in shipped())):
+        title = name.text()
     if train_config(bundle).get("variant") == PRETRAINER:
         raise source.error(f"{title} does not segment. Under 'pretraining', write 'method: self-supervised'.")
-    if "bundle" not in own and name and name.text().lower() not in shipped() and bundle in shipped():
-        title = name.text()
     if changes.get("ablate") and name is None:
         title += " ablated"
-    retrain = "retrain" in own and own["retrain"].read("retrain", flag)
-    if retrain or not (find_bundle(bundle) / WEIGHTS).is_file():
-        return Arm(title, bundle, changes, match, name or body)
-    if other := [*changes.keys() - PREDICTION.keys(), *own.keys() & {"match_parameters"}]:
+    if keys.retrain or not (find_bundle(bundle) / WEIGHTS).is_file():
+        return Arm(title, bundle, changes, keys.match_parameters, name or body)
+    if other := [*changes.keys() - PREDICTION.keys(), *fields.keys() & {"match_parameters"}]:
         raise body.error(
             f"{title} is trained, and is used as it is, so {min(other)} has no effect. Remove that, or add "
             "'retrain: true' to train its recipe from random weights."
@@ -149,7 +161,7 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
 
 
 def _bundle(entry: Entry, folder: Path) -> str:
-    path = folder / Path(entry.text()).expanduser()
+    path = entry.path(folder)
     if not (path / "configs").is_dir() and len(Path(entry.text()).parts) == 1:
         return entry.choice("arm", shipped())
     try:

@@ -1,18 +1,19 @@
-"""A study file's values with their lines, so that every refusal can say where to look."""
+"""Loading a study file so that each value keeps its line, and validating its sections with pydantic."""
 
 import difflib
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import BaseModel, PlainValidator
 
-from ..bundle.readers import Reader
+from ..bundle.readers import Reader, flag
 from ..errors import VoxmixError, some
 from ..util.files import read_text
 
@@ -28,9 +29,9 @@ class Entry:
     line: int | None = None
 
     @classmethod
-    def given(cls, value: Any, flag: str) -> "Entry":
+    def given(cls, value: Any, source: str) -> "Entry":
         """A value from the command line or a program."""
-        return cls(yaml.SafeDumper(io.StringIO()).represent_data(json.loads(json.dumps(value, default=str))), flag)
+        return cls(yaml.SafeDumper(io.StringIO()).represent_data(json.loads(json.dumps(value, default=str))), source)
 
     @property
     def is_mapping(self) -> bool:
@@ -51,25 +52,29 @@ class Entry:
         except VoxmixError as error:
             raise self.error(f"{what}: {error}") from error
 
-    def unknown(self, kind: str, given: str, valid: Iterable[str]) -> VoxmixError:
-        names = {name.casefold(): name for name in valid}
-        near = difflib.get_close_matches(given.casefold(), names, n=1)
-        guess = f" Did you mean '{names[near[0]]}'?" if near else ""
-        choices = f"Choose from: {some(names.values(), 60)}." if names else "There are none to choose from."
-        return self.error(f"unknown {kind} '{given}'.{guess} {choices}")
-
     def text(self) -> str:
-        """As typed, so that the site NO is not False and 01 is not 1."""
+        """The value as it was typed, so that the site NO is not False and 01 is not 1."""
         if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
             raise self.error("one word or number is needed here.")
         return self.node.value.strip()
 
+    def path(self, folder: Path) -> Path:
+        return folder / Path(self.text()).expanduser()
+
     def choice(self, kind: str, valid: Collection[str], given: str | None = None) -> str:
         """The one of ``valid`` that this entry, or the part ``given`` of it, names in any letter case."""
         given = self.text() if given is None else given
-        if found := [name for name in valid if _plain(name) == _plain(given)]:
-            return given if given in found else found[0]
-        raise self.unknown(kind, given, valid)
+        matches = [name for name in valid if _plain(name) == _plain(given)]
+        if matches:
+            return given if given in matches else matches[0]
+        names = {name.casefold(): name for name in valid}
+        near = difflib.get_close_matches(given.casefold(), names, n=1)
+        guess = f" Did you mean '{names[near[0]]}'?" if near else ""
+        choices = f"Choose from: {some(names.values(), 60)}." if names else "There are none to choose from."
+        raise self.error(f"unknown {kind} '{given}'.{guess} {choices}")
+
+    def choices(self, kind: str, valid: Collection[str]) -> list[str]:
+        return [item.choice(kind, valid) for item in self.items()]
 
     def value(self) -> Any:
         try:
@@ -91,9 +96,7 @@ class Entry:
         for node in self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node]:
             if isinstance(node, yaml.ScalarNode) and not node.style:
                 parts = filter(None, map(str.strip, re.split("[,;]", node.value)))
-                entries += [
-                    self._child(yaml.ScalarNode("tag:yaml.org,2002:str", part, node.start_mark), node) for part in parts
-                ]
+                entries += [self._child(yaml.ScalarNode("tag:yaml.org,2002:str", part), node) for part in parts]
             else:
                 entries.append(self._child(node, node))
         if not entries:
@@ -106,24 +109,40 @@ class Entry:
             return []
         if not self.is_mapping:
             raise self.error("'name: value' pairs are needed here, with a space after each colon.")
-        found: dict[str, tuple[Entry, Entry]] = {}
+        written: dict[str, tuple[Entry, Entry]] = {}
         merged: dict[str, tuple[Entry, Entry]] = {}
         for key, node in self.node.value:
             name, entry = self._child(key, key), self._child(node, key)
             if key.tag.endswith(":merge"):
                 for other in reversed([entry] if entry.is_mapping else entry.items()):
                     merged |= {_plain(pair[0].text()): pair for pair in other.pairs()}
-            elif found.setdefault(_plain(name.text()), (name, entry))[0] is not name:
+            elif written.setdefault(_plain(name.text()), (name, entry))[0] is not name:
                 raise name.error(f"'{name.text()}' is given twice. Keep one.")
-        return list((merged | found).values())
+        return list((merged | written).values())
 
     def fields(self, kind: str, valid: Collection[str]) -> dict[str, "Entry"]:
         """A mapping whose keys must be among ``valid``. A key without a value counts as left out."""
         named = {key.choice(kind, valid): entry for key, entry in self.pairs()}
         return {name: entry for name, entry in named.items() if not entry.is_blank}
 
-    def _child(self, node: yaml.Node, at: yaml.Node) -> "Entry":
-        return Entry(node, self.source, at.start_mark.line + 1 if self.line else None)
+    def _child(self, node: yaml.Node, line_of: yaml.Node) -> "Entry":
+        return Entry(node, self.source, line_of.start_mark.line + 1 if self.line else None)
+
+
+class Section(BaseModel, arbitrary_types_allowed=True):
+    """A mapping with fixed keys. Each field's validator is given an :class:`Entry`, so a refusal names its line.
+
+    A field that can only be checked against other fields or against the data stays an ``Entry``.
+    """
+
+
+def checked(reader: Reader) -> PlainValidator:
+    """One of the settings' readers, as the validator of a section's field."""
+    return PlainValidator(lambda entry, info: entry.read(info.field_name, reader))
+
+
+Text = Annotated[str, PlainValidator(Entry.text)]
+Flag = Annotated[bool, checked(flag)]
 
 
 def read_entries(path: Path) -> Entry:

@@ -36,7 +36,7 @@ class Patients:
     Attributes:
         patient: each case's patient.
         groups: the cases of each site and part.
-        phrase: who is tested on.
+        phrase: the test patients in running text, such as "12 held-out patients".
     """
 
     def __init__(
@@ -174,12 +174,12 @@ class Patients:
         return splits, f"{phrase}, with {len(parts)} folds of the training patients" if tested else crossed
 
     def _read_folds(self, entry: Entry) -> list[Fold]:
-        paths = [folder / Path(entry.text()).expanduser() for folder in self.folders]
-        if not (found := [path for path in paths if path.is_file()]):
+        paths = [entry.path(folder) for folder in self.folders if entry.path(folder).is_file()]
+        if not paths:
             raise entry.error(f"there is no {entry.text()} beside this file or in the data set. Give its path.")
-        self.split_file = found[0]
+        self.split_file = paths[0]
         with entry.blamed("folds"):
-            return read_splits(found[0], list(self.cases.values()), list(self.hashes.values()))
+            return read_splits(paths[0], list(self.cases.values()), list(self.hashes.values()))
 
     def _test(self, entry: Entry) -> tuple[Cases, str]:
         text = entry.node.value.strip() if isinstance(entry.node.value, str) else ""
@@ -187,7 +187,7 @@ class Patients:
         if share and text not in self.groups:
             fraction = float(share[1].replace(",", ".")) / (100 if share[2] else 1)
             order = self._by_site(self.everyone)
-            chosen = [one for at, one in enumerate(order) if _floor(at * fraction) > _floor((at - 1) * fraction)]
+            chosen = [name for n, name in enumerate(order) if _floor(n * fraction) > _floor((n - 1) * fraction)]
             if not 0 < len(chosen) < len(order):
                 raise entry.error(
                     f"'test: {text}' leaves none of the {len(order)} patients on one side. "
@@ -204,7 +204,7 @@ class Patients:
         return tested, f"the {self.count(tested)} patients of {place}"
 
     def _sites(self, cases: Cases) -> list[list[str]]:
-        """The patients of each site, shuffled. One with several sites counts for the first."""
+        """The patients of each site, shuffled. A patient who was scanned at several sites belongs to the first."""
         site = {
             self.patient[name]: self.site[name].casefold() for name in sorted(cases, key=self.site.__getitem__)[::-1]
         }
@@ -215,7 +215,7 @@ class Patients:
 
     def _interleaved(self, cases: Cases) -> list[str]:
         """An order in which the first n patients have the sites in their proportions, for every n."""
-        places = {one: (at + 0.5) / len(site) for site in self._sites(cases) for at, one in enumerate(site)}
+        places = {name: (rank + 0.5) / len(site) for site in self._sites(cases) for rank, name in enumerate(site)}
         return sorted(places, key=places.__getitem__)
 
     def _of(self, patients: Iterable[str], cases: Cases) -> Cases:

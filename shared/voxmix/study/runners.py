@@ -13,20 +13,23 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import PlainValidator, ValidationInfo
 
 from ..bundle.catalog import PACKAGE
 from ..bundle.readers import number
 from ..errors import VoxmixError, some
 from ..util.console import say
 from ..util.ranks import cores
-from .entries import Entry
+from .entries import Entry, Section, checked
 from .task import Task, read_stored, write_stored
 from .worker import work
 
-POLL_SECONDS = 2
+POLL_SECONDS, SLURM_POLL_SECONDS = 2, 10
+#: How long a shared file system may take to show what a job wrote.
+_LAG_SECONDS = 30
 
 
 def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
@@ -41,6 +44,8 @@ def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
 
 
 class _Worker:
+    """A process that does the tasks whose orders it is sent, and answers each with an exit code."""
+
     def __init__(self, device: str, threads: int) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = "".join(re.findall(r"\d+", device))
@@ -82,13 +87,12 @@ class Workers:
             for worker in (worker for worker in self._workers if worker not in busy):
                 unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
                 taken = {task.home for task in busy.values()}
-                if ready := next(
-                    (one for one in waiting if one.needs not in unfinished and one.home not in taken), None
-                ):
-                    waiting.remove(ready)
-                    busy[worker] = ready
+                ready = [task for task in waiting if task.needs not in unfinished and task.home not in taken]
+                if ready:
+                    busy[worker] = ready[0]
+                    waiting.remove(ready[0])
                     with suppress(BrokenPipeError):  # a dead worker is noticed by its missing answer
-                        print(json.dumps(str(ready.orders)), file=worker.orders)
+                        print(json.dumps(str(ready[0].orders)), file=worker.orders)
             answered = wait([worker.answers.fileno() for worker in busy], POLL_SECONDS)
             for worker in [worker for worker in busy if worker.answers.fileno() in answered]:
                 worker.finish(busy[worker])
@@ -110,13 +114,6 @@ def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task
         yield from workers.run(tasks)
 
 
-SLURM_POLL_SECONDS = 10
-#: How long a shared file system may take to show what a job wrote.
-_LAG_SECONDS = 30
-_NUMBERS = {"minutes": "time", "gpus": "gpus_per_node", "cpus": "cpus_per_task", "memory_gb": "mem"}
-_WORDS = ("partition", "account", "qos", "constraint", "gres")
-
-
 class Job:
     """What submitit calls. With ``checkpoint``, a job that is preempted or out of time is queued again."""
 
@@ -129,24 +126,38 @@ class Job:
         return DelayedSubmission(self, orders)
 
 
+def _one_word(entry: Entry, info: ValidationInfo) -> str:
+    if re.search(r"\s", entry.text()):
+        raise entry.error(f"{info.field_name} must be one word.")
+    return entry.text()
+
+
+def _lines(entry: Entry) -> list[str]:
+    return list(map(str, entry.value())) if isinstance(entry.value(), list) else [entry.text()]
+
+
+class _SlurmKeys(Section):
+    minutes: Annotated[int, checked(number(3, whole=True))] = 24 * 60
+    gpus: Annotated[int, checked(number(0, whole=True))] = 1
+    cpus: Annotated[int, checked(number(1, whole=True))] = 8
+    memory_gb: Annotated[int, checked(number(1, whole=True))] = 0
+    partition: Annotated[str, PlainValidator(_one_word)] = ""
+    account: Annotated[str, PlainValidator(_one_word)] = ""
+    qos: Annotated[str, PlainValidator(_one_word)] = ""
+    constraint: Annotated[str, PlainValidator(_one_word)] = ""
+    gres: Annotated[str, PlainValidator(_one_word)] = ""
+    setup: Annotated[Sequence[str], PlainValidator(_lines)] = ()
+
+
 def read_options(entry: Entry | None) -> dict[str, Any]:
     """The study file's ``slurm`` section, as submitit's parameters."""
-    options: dict[str, Any] = {"job_name": "voxmix", "time": 24 * 60, "gpus_per_node": 1, "cpus_per_task": 8}
-    for name, field in entry.fields("Slurm option", (*_NUMBERS, *_WORDS, "setup")).items() if entry else ():
-        if name == "setup":
-            lines = field.value()
-            options[name] = [str(line) for line in lines] if isinstance(lines, list) else [field.text()]
-        elif name in _NUMBERS:
-            count = field.read(name, number({"gpus": 0, "minutes": 3}.get(name, 1), whole=True))
-            options[_NUMBERS[name]] = f"{count}G" if name == "memory_gb" else count
-        elif re.search(r"\s", field.text()):
-            raise field.error(f"{name} must be one word.")
-        else:
-            options[name] = field.text()
-    if "gres" in options or not options["gpus_per_node"]:
-        del options["gpus_per_node"]
-    options["srun_args"] = [f"--cpus-per-task={options['cpus_per_task']}"]  # Slurm 22.05 to 23.02 do not hand it on
-    return options
+    keys = _SlurmKeys.model_validate(entry.fields("Slurm option", _SlurmKeys.model_fields) if entry else {})
+    options = {name: getattr(keys, name) for name in ("partition", "account", "qos", "constraint", "gres", "setup")}
+    options |= {"job_name": "voxmix", "time": keys.minutes, "cpus_per_task": keys.cpus}
+    options["gpus_per_node"] = 0 if keys.gres else keys.gpus
+    options["mem"] = f"{keys.memory_gb}G" if keys.memory_gb else ""
+    options["srun_args"] = [f"--cpus-per-task={keys.cpus}"]  # Slurm 22.05 to 23.02 do not hand it on
+    return {name: value for name, value in options.items() if value}
 
 
 class Slurm:
@@ -167,13 +178,10 @@ class Slurm:
         if (queued := _queue()) is None:
             raise VoxmixError("squeue gives no answer, so nothing was submitted. Check that Slurm is running.")
         jobs: dict[Path, str] = {}
-        for task in tasks:
-            if (job := read_stored(task.folder / "slurm.json").get("job")) not in queued:
-                before = [
-                    jobs[one.folder] for one in tasks if one.folder in jobs and one.home in (task.needs, task.home)
-                ]
-                job = self._submit(task, before)
-            jobs[task.folder] = job
+        for index, task in enumerate(tasks):
+            job = read_stored(task.folder / "slurm.json").get("job", "")
+            before = [jobs[other.folder] for other in tasks[:index] if other.home in (task.needs, task.home)]
+            jobs[task.folder] = job if job in queued else self._submit(task, before)
         say("The jobs go on if this command ends. Run it again to follow them; 'scancel --name voxmix' stops them.")
         waiting, gone = list(tasks), dict[str, float]()
         while waiting:
@@ -182,11 +190,8 @@ class Slurm:
             for task in list(waiting):
                 job = jobs[task.folder]
                 lost = queued is not None and job not in queued
-                if (
-                    lost
-                    and not (task.done or task.error)
-                    and time.time() - gone.setdefault(job, time.time()) > _LAG_SECONDS
-                ):
+                silent = lost and not (task.done or task.error)
+                if silent and time.time() - gone.setdefault(job, time.time()) > _LAG_SECONDS:
                     task.fail(f"Slurm job {job} was cancelled or ran out of memory or time. See {self.folder}.")
                 if task.done or (lost and task.error):
                     waiting.remove(task)

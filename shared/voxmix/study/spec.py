@@ -1,29 +1,24 @@
 """The study file, read and checked as far as that is possible without the data."""
 
-import itertools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from ..bundle.readers import flag, number, word
+from pydantic import PlainValidator
+
+from ..bundle.readers import number, word
 from ..errors import VoxmixError, some
 from ..metrics.table import MARGINS, METRICS
 from ..util.files import read_text
 from .analysis.outcome import Analysis
 from .arms import Arm, read_arms, read_changes
-from .entries import Entry, read_entries
+from .entries import Entry, Flag, Section, Text, checked, read_entries
 
 STUDY_FORMAT = 1
 SHIPPED = Path(__file__).with_name("files")
-_KEYS = (
-    *("dataset", "test", "scales", "arms", "baseline", "seeds", "train", "parts", "folds", "pretraining", "compare"),
-    *("match_parameters", "metrics", "margins", "alpha", "tubular", "title", "notes", "slurm", "format"),
-    *("primary", "learning_rates"),
-)
-_SOURCES = ("data", "dataset", "bundle")
-_LENGTHS = ("max_steps", "max_epochs")
+_LENGTHS = {"max_steps", "max_epochs"}
 _MOST_SEEDS = 100
 
 
@@ -80,13 +75,68 @@ class Study:
         return self.path.parent.absolute()
 
 
+def _format(entry: Entry) -> int:
+    version = entry.read("format", number(1, whole=True))
+    if version > STUDY_FORMAT:
+        raise entry.error(f"this voxmix reads study files of format {STUDY_FORMAT}. Upgrade voxmix.")
+    return version
+
+
+def _margins(entry: Entry) -> dict[str, float]:
+    margins = dict(MARGINS)
+    for metric, margin in entry.fields("metric", MARGINS).items():
+        reader = number(1e-6, 0.5) if METRICS[metric].kind == "overlap" else number(1e-6)
+        margins[metric] = margin.read(f"the margin of {metric}", reader)
+    return margins
+
+
+def _method(value: Any) -> str:
+    return word("supervised", "self-supervised")("-".join(str(value).split()))
+
+
+class _StudyKeys(Section):
+    dataset: Entry | None = None
+    test: Entry | None = None
+    scales: Entry = Entry.given("all", "")
+    arms: Entry | None = None
+    baseline: Entry | None = None
+    seeds: Entry = Entry.given([0, 1, 2], "")
+    train: Entry | None = None
+    parts: Entry | None = None
+    folds: Entry | None = None
+    pretraining: Entry = Entry.given({}, "")
+    compare: Entry | None = None
+    format: Annotated[int, PlainValidator(_format)] = STUDY_FORMAT  # before the values that a later format may change
+    match_parameters: Flag = False
+    metrics: Annotated[Sequence[str], PlainValidator(lambda entry: entry.choices("metric", MARGINS))] = Analysis.metrics
+    margins: Annotated[Mapping[str, float], PlainValidator(_margins)] = MARGINS
+    alpha: Annotated[float, checked(number(1e-6, 0.25))] = Analysis.alpha
+    tubular: Entry | None = None
+    title: Text = ""
+    notes: Text = ""
+    slurm: Entry | None = None
+    primary: Entry | None = None
+    learning_rates: Entry | None = None
+
+
+class _PretrainingKeys(Section):
+    data: Entry | None = None
+    dataset: Entry | None = None
+    bundle: Entry | None = None
+    method: Annotated[str, checked(_method)] = "supervised"
+    arms: Entry | None = None
+    scales: Entry | None = None
+    train: Entry | None = None
+    tune: Entry | None = None
+
+
 def shipped_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """``changes`` over ``settings``. A new length of training replaces the old one, in whichever unit that was."""
-    replaced = _LENGTHS if changes.keys() & set(_LENGTHS) else ()
+    replaced = _LENGTHS if changes.keys() & _LENGTHS else ()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(changes)
 
 
@@ -101,47 +151,42 @@ def read_study(
     path = Path(file) if Path(file).is_file() else shipped_studies().get(Path(file).name.lower(), Path(file))
     if not path.is_file():
         raise VoxmixError(f"{path}: no such file. Give a study file, or one of {some(shipped_studies(), 20)}.")
-    entries, folder = read_entries(path).fields("key", _KEYS), path.parent
-    if "format" in entries and entries["format"].read("format", number(1, whole=True)) > STUDY_FORMAT:
-        raise entries["format"].error(f"this voxmix reads study files of format {STUDY_FORMAT}. Upgrade voxmix.")
-    if dataset is None and "dataset" not in entries:
-        raise VoxmixError(f"{path}: names no data set. Add 'dataset: FOLDER', or pass --dataset.")
-    if "arms" not in entries:
+    entries = read_entries(path).fields("key", _StudyKeys.model_fields)
+    keys, folder = _StudyKeys.model_validate(entries), path.parent
+    if dataset is None:
+        if not keys.dataset:
+            raise VoxmixError(f"{path}: names no data set. Add 'dataset: FOLDER', or pass --dataset.")
+        dataset = keys.dataset.path(folder)
+    if not keys.arms:
         raise VoxmixError(f"{path}: has no arms. Add, say, 'arms: [transformer, conv_matched]'.")
-    if not entries.keys() & {"test", "folds"}:
+    if not (keys.test or keys.folds):
         raise VoxmixError(f"{path}: does not say who is tested on. Add 'test: 0.25', 'test: SITE' or 'folds: 5'.")
 
-    match = entries["match_parameters"].read("match_parameters", flag) if "match_parameters" in entries else False
-    arms, scales = read_arms(entries["arms"], folder, match), _scales(entries.get("scales", Entry.given("all", "")))
+    arms, scales = read_arms(keys.arms, folder, keys.match_parameters), _scales(keys.scales)
     flags = read_changes(Entry.given(dict(train or {}), "the command line"), Path())
-    settings = with_changes(read_changes(entries.get("train"), folder), flags)
-    pretrainings = [
-        _pretraining(name, entry, arms, scales, folder, flags)
-        for name, entry in (entries["pretraining"].pairs() if "pretraining" in entries else ())
-    ]
-    given = {"--dataset": dataset, "--seeds": seeds, **{f"--{name}": value for name, value in flags.items()}}
-    remark = " ".join(f"{name} {value}" for name, value in given.items() if value is not None and name != "--dataset")
-    seeding = entries.get("seeds") if seeds is None else _seeds_flag(seeds)
-    analysis = _analysis(entries, arms, scales, pretrainings)
+    settings = with_changes(read_changes(keys.train, folder), flags)
+    pretrainings = [_pretraining(name, entry, arms, scales, folder, flags) for name, entry in keys.pretraining.pairs()]
+    remark = " ".join(f"--{name} {value}" for name, value in {"seeds": seeds, **flags}.items() if value is not None)
+    seeding = keys.seeds if seeds is None else _seeds_flag(seeds)
     return Study(
         path=path,
-        title=entries["title"].text() if "title" in entries else path.stem,
-        dataset=(dataset or folder / Path(entries["dataset"].text()).expanduser()).absolute(),
+        title=keys.title or path.stem,
+        dataset=dataset.absolute(),
         arms=arms,
         scales=scales,
-        seeds=_seeds(seeding, seeds is None),
+        analysis=_analysis(keys, arms, scales, pretrainings, settings.get("tolerance_mm", Analysis.tolerance_mm)),
+        seeds=_seeds(seeding, in_file=seeds is None),
         train=settings,
         pretrainings=pretrainings,
-        analysis=replace(analysis, tolerance_mm=settings.get("tolerance_mm", 2.0)),
-        notes=[entries["notes"].text()] if "notes" in entries else [],
+        notes=[keys.notes] if keys.notes else [],
         entries=entries,
         source=read_text(path) + (f"\n# Run with: {remark}\n" if remark else ""),
-        until_decided=bool(seeding and seeding.is_mapping),
-        learning_rates=_rates(entries["learning_rates"], arms, pretrainings) if "learning_rates" in entries else (),
+        until_decided=seeding.is_mapping,
+        learning_rates=_rates(keys.learning_rates, arms, pretrainings) if keys.learning_rates else (),
     )
 
 
-def scale_name(entry: Entry) -> str:
+def _scale_name(entry: Entry) -> str:
     name = re.sub(r"\s*\+\s*", "+", entry.text())
     return "all" if name.casefold() == "all" else name
 
@@ -150,9 +195,9 @@ def _scales(entry: Entry) -> dict[str, Entry]:
     scales: dict[str, Entry] = {}
     for item in [entry] if entry.is_mapping else entry.items():
         for name, value in item.pairs() if item.is_mapping else [(item, item)]:
-            if scale_name(name).casefold() in map(str.casefold, scales):
+            if _scale_name(name).casefold() in map(str.casefold, scales):
                 raise name.error(f"the scale {name.text()} is given twice. Keep one.")
-            scales[scale_name(name)] = value
+            scales[_scale_name(name)] = value
     if not scales:
         raise entry.error("there are no scales. Write, say, [10, all].")
     return scales
@@ -163,13 +208,12 @@ def _seeds_flag(seeds: Any) -> Entry:
     return Entry.given({"max": most[1]} if most else seeds, "--seeds")
 
 
-def _seeds(entry: Entry | None, in_file: bool) -> list[int]:
-    if entry is None:
-        return [0, 1, 2]
+def _seeds(entry: Entry, in_file: bool) -> list[int]:
     if entry.is_mapping:
-        if not (fields := entry.fields("key of seeds", ["max"])):
+        limit = entry.fields("key of seeds", ["max"]).get("max")
+        if not limit:
             raise entry.error("the seeds have no limit. Write, say, 'seeds: {max: 8}'.")
-        return list(range(fields["max"].read("max", number(1, _MOST_SEEDS, whole=True))))
+        return list(range(limit.read("max", number(1, _MOST_SEEDS, whole=True))))
     if in_file and isinstance(entry.value(), int):
         raise entry.error(f"'seeds: {entry.text()}' could be a seed or a count. Write [0, 1, 2] or {{max: 8}}.")
     seeds = [item.read("a seed", number(0, 2**32 - 1, whole=True)) for item in entry.items()]
@@ -185,109 +229,92 @@ def _rates(entry: Entry, arms: Mapping[str, Arm], pretrainings: Sequence[Pretrai
     for arm in arms.values():
         if "learning_rate" in arm.changes:
             raise arm.entry.error(f"{arm.name} sets its own rate, and learning_rates searches for one. Keep one.")
-    if tuned := next((one.name for one in pretrainings if "learning_rate" in one.tune), None):
-        raise entry.error(f"the pretraining {tuned} sets a rate under 'tune', and this searches for one. Keep one.")
+    tuned = [pretraining.name for pretraining in pretrainings if "learning_rate" in pretraining.tune]
+    if tuned:
+        raise entry.error(f"the pretraining {tuned[0]} sets a rate under 'tune', and this searches for one. Keep one.")
     return rates
 
 
 def _pretraining(
-    name: Entry,
-    entry: Entry,
-    arms: Mapping[str, Arm],
-    scales: Mapping[str, Entry],
-    folder: Path,
-    flags: Mapping[str, Any],
+    name: Entry, entry: Entry, arms: Mapping[str, Arm], scales: Collection[str], folder: Path, flags: Mapping[str, Any]
 ) -> Pretraining:
-    keys = (*_SOURCES, "method", "arms", "scales", "train", "tune")
-    fields = entry.fields("key", keys) if entry.is_mapping else {"data": name if entry.is_blank else entry}
-    if len(sources := [source for source in _SOURCES if source in fields]) > 1:
+    fields = {"data": name if entry.is_blank else entry}
+    if entry.is_mapping:
+        fields = entry.fields("key", _PretrainingKeys.model_fields)
+    keys = _PretrainingKeys.model_validate(fields)
+    sources = [source for source in ("data", "dataset", "bundle") if source in fields] or ["data"]
+    if len(sources) > 1:
         raise entry.error(f"{some(sources)} each say where the weights come from. Keep one.")
-    source = sources[0] if sources else "data"
-    if source == "bundle" and "train" in fields:
-        raise fields["train"].error("that bundle is trained already. Put the settings of fine-tuning under 'tune'.")
-    method = fields["method"].read("method", _method) if "method" in fields else "supervised"
-    if source == "bundle" and "method" in fields:
+    if keys.bundle and keys.train:
+        raise keys.train.error("that bundle is trained already. Put the settings of fine-tuning under 'tune'.")
+    if keys.bundle and "method" in fields:
         raise fields["method"].error("that bundle is trained already, and knows its own method. Leave method out.")
-    trained = [name for name, arm in arms.items() if not arm.given]
-    chosen_arms = [item.choice("arm", trained) for item in fields["arms"].items()] if "arms" in fields else trained
-    listed = fields["scales"].items() if "scales" in fields else ()
-    chosen_scales = [item.choice("scale", scales, scale_name(item)) for item in listed] or scales
-    train, tune = (with_changes(read_changes(fields.get(part), folder), flags) for part in ("train", "tune"))
+    trained = [arm.name for arm in arms.values() if not arm.given]
+    chosen_arms = keys.arms.choices("arm", trained) if keys.arms else trained
+    chosen_scales = _chosen_scales(keys.scales.items() if keys.scales else [], scales)
     return Pretraining(
-        name.text(),
-        source,
-        fields.get(source, name),
-        [arm for arm in arms if arm in chosen_arms],
-        [scale for scale in scales if scale in chosen_scales],
-        train,
-        tune,
-        method == "self-supervised",
+        name=name.text(),
+        source=sources[0],
+        entry=fields.get(sources[0], name),
+        arms=[arm for arm in arms if arm in chosen_arms],
+        scales=[scale for scale in scales if scale in chosen_scales],
+        train=with_changes(read_changes(keys.train, folder), flags),
+        tune=with_changes(read_changes(keys.tune, folder), flags),
+        self_supervised=keys.method == "self-supervised",
     )
 
 
-def _method(value: Any) -> str:
-    return word("supervised", "self-supervised")("-".join(str(value).split()))
-
-
-def _primary(
-    entry: Entry, places: Mapping[str, Sequence[str]], pairs: Sequence[tuple[str, str]]
-) -> list[tuple[str, str, str]]:
-    """``places`` are each arm's scales. A pair that is among ``pairs`` keeps the direction that it has there."""
-    found = []
-    for item in entry.items():
-        parts = item.items()
-        pair = tuple(part.choice("arm", places) for part in parts[:2])
-        if len(set(pair)) != 2 or len(parts) > 3:
-            raise item.error("each needs two arms, and may name a scale, as in primary: [[a, b], [c, d, 10]].")
-        arm, other = pair[::-1] if pair[::-1] in pairs else pair
-        shared = [scale for scale in places[arm] if scale in places[other]]
-        if not shared:
-            raise item.error(f"{arm} and {other} share no scale. Choose another pair.")
-        named = [part.choice("scale", shared, scale_name(part)) for part in parts[2:]]
-        found += [(arm, other, scale) for scale in named or shared]
-    return list(dict.fromkeys(found))
+def _chosen_scales(items: Sequence[Entry], scales: Collection[str]) -> Collection[str]:
+    """The scales that ``items`` name, or all of them if there are no items."""
+    return [item.choice("scale", scales, _scale_name(item)) for item in items] or scales
 
 
 def _analysis(
-    entries: Mapping[str, Entry],
-    arms: Mapping[str, Arm],
-    scales: Mapping[str, Entry],
-    pretrainings: Sequence[Pretraining],
+    keys: _StudyKeys, arms: Mapping[str, Arm], scales: Collection[str], starts: Sequence[Pretraining], tolerance: float
 ) -> Analysis:
-    baseline = entries["baseline"].choice("baseline", arms) if "baseline" in entries else next(iter(arms))
-    tuned = {one.arm(arm): one.scales for one in pretrainings for arm in one.arms}
+    """Which arms are compared, and how. ``starts`` are the study's pretrainings."""
+    baseline = keys.baseline.choice("baseline", arms) if keys.baseline else next(iter(arms))
+    tuned = {start.arm(arm): start.scales for start in starts for arm in start.arms}
     if clash := arms.keys() & set(tuned):
         raise arms[min(clash)].entry.error(f"'{min(clash)}' is also the name of a pretrained arm. Rename it.")
-    pairs = [(arm, baseline) for arm in arms if arm != baseline]
     ablations = [(arm, whole) for arm in arms for whole in arms if arms[arm].ablates(arms[whole])]
-    pairs = [pair for pair in pairs if pair[::-1] not in ablations] + ablations
-    for item in entries["compare"].items() if "compare" in entries else ():
-        pair = [part.choice("arm", [*arms, *tuned]) for part in item.items()]
+    pairs = [(arm, baseline) for arm in arms if arm != baseline and (baseline, arm) not in ablations] + ablations
+    for item in keys.compare.items() if keys.compare else ():
+        pair = item.choices("arm", [*arms, *tuned])
         if len(set(pair)) != 2 or len(pair) != 2:
             raise item.error("each comparison needs two different arms, as in compare: [[a, b], [c, d]].")
         if (pair[1], pair[0]) not in ablations:
             pairs = [other for other in pairs if set(other) != set(pair)] + [(pair[0], pair[1])]
     # Each pair is compared again after each pretraining, and each pretrained arm with itself from scratch.
-    for one, (arm, other) in itertools.product(pretrainings, list(pairs)):
-        if arm in one.arms and other in one.arms:
-            pairs.append((one.arm(arm), one.arm(other)))
-    pairs += [(one.arm(arm), arm) for one in pretrainings for arm in one.arms]
-    distinct = {frozenset(pair): pair for pair in reversed(pairs)}.values()
+    pairs += [(start.arm(a), start.arm(b)) for start in starts for a, b in pairs if a in start.arms and b in start.arms]
+    pairs += [(start.arm(arm), arm) for start in starts for arm in start.arms]
+    pairs = [pair for pair in pairs if pair[::-1] not in pairs[: pairs.index(pair)]]
+    primary = _primary(keys.primary, dict.fromkeys(arms, tuple(scales)) | tuned, pairs) if keys.primary else []
+    return Analysis(
+        baseline=baseline,
+        pairs=list(dict.fromkeys([*pairs, *(question[:2] for question in primary)])),
+        metrics=tuple(dict.fromkeys(["dice", *keys.metrics])),
+        margins=keys.margins,
+        alpha=keys.alpha,
+        tolerance_mm=tolerance,
+        ablations=ablations,
+        primary=primary,
+    )
 
-    kept = [pair for pair in dict.fromkeys(pairs) if pair in distinct]
-    primary = (
-        _primary(entries["primary"], dict.fromkeys(arms, tuple(scales)) | tuned, kept) if "primary" in entries else []
-    )
-    kept = list(dict.fromkeys([*kept, *(one[:2] for one in primary)]))
-    analysis = Analysis(baseline=baseline, pairs=kept, ablations=ablations, primary=primary)
-    listed = [item.choice("metric", MARGINS) for item in entries["metrics"].items()] if "metrics" in entries else ()
-    margins = dict(MARGINS)
-    for metric, entry in entries["margins"].fields("metric", MARGINS).items() if "margins" in entries else ():
-        fraction = METRICS[metric].kind == "overlap"
-        margins[metric] = entry.read(f"the margin of {metric}", number(1e-6, 0.5) if fraction else number(1e-6))
-    return replace(
-        analysis,
-        metrics=tuple(dict.fromkeys(["dice", *(listed or analysis.metrics)])),
-        margins=margins,
-        alpha=entries["alpha"].read("alpha", number(1e-6, 0.25)) if "alpha" in entries else analysis.alpha,
-    )
+
+def _primary(
+    entry: Entry, scales_of: Mapping[str, Sequence[str]], pairs: Sequence[tuple[str, str]]
+) -> list[tuple[str, str, str]]:
+    """Each primary (arm, baseline, scale). A pair that is among ``pairs`` keeps the direction that it has there."""
+    questions = []
+    for item in entry.items():
+        parts = item.items()
+        pair = tuple(part.choice("arm", scales_of) for part in parts[:2])
+        if len(set(pair)) != 2 or len(parts) > 3:
+            raise item.error("each needs two arms, and may name a scale, as in primary: [[a, b], [c, d, 10]].")
+        arm, other = pair[::-1] if pair[::-1] in pairs else pair
+        shared = [scale for scale in scales_of[arm] if scale in scales_of[other]]
+        if not shared:
+            raise item.error(f"{arm} and {other} share no scale. Choose another pair.")
+        questions += [(arm, other, scale) for scale in _chosen_scales(parts[2:], shared)]
+    return list(dict.fromkeys(questions))

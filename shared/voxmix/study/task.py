@@ -1,7 +1,7 @@
 """One run's orders, and what it leaves in its folder.
 
-The folder is named after all that decides the weights, and the test's folder within it after all that decides the
-scores. So a changed study finds the runs that still hold, and never mistakes an old one for a new one.
+The folder's name holds a hash of all that decides the weights, and that of the test's folder in it a hash of all that
+decides the scores. So a changed study finds the runs that still hold, and never mistakes an old one for a new one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,7 @@ class Task:
 
     @property
     def done(self) -> bool:
-        """A tested run stays done when its weights are deleted. A pretraining's weights are all that it is for."""
+        """A tested run stays done when its weights are deleted. A pretraining is done only while they exist."""
         return self.result.is_file() and (self.trained or (bool(self.test) and (self.model / RECORD).is_file()))
 
     @property
