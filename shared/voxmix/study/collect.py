@@ -28,14 +28,10 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
     subjects = []
     for name, case in patients.cases.items():
         survey = matrix.data.surveyor(case)
-        volumes = {matrix.labels[one.value]: one.voxels * math.prod(survey.spacing) / 1000 for one in survey.organs}
-        site = patients.site[name]
-        subjects.append(
-            Subject(case=name, site=site, tested=name in tested, images=case.images, label=case.label, volumes=volumes)
-        )
-    erased = [
-        read_record(cell.task.model).data.get("erased") for cell in cells if cell.task.done and not cell.task.given
-    ]
+        ml = {matrix.labels[organ.value]: organ.voxels * math.prod(survey.spacing) / 1000 for organ in survey.organs}
+        subjects.append(Subject(case=name, site=patients.site[name], images=case.images, label=case.label, volumes=ml))
+    trained = [cell.task for cell in cells if cell.task.done and not cell.task.given]
+    erased = [read_record(task.model).data.get("erased") for task in trained]
     ignored = ignored_notes(matrix.data.surveyor(patients.cases[name]) for name in tested)
     return Outcome(
         title=study.title,
@@ -100,10 +96,10 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     # A part of the config that an override changed is shown by that override, and otherwise by its hash.
     overridden = {name.lstrip("+").partition("#")[0] for name in cell.task.changes}
     shown = {DEPARTURE + name for name in departed(record.identity) if name not in overridden}
-    identity = {name: one for name, one in record.identity.items() if name in shown or not name.startswith("the ")}
+    identity = {key: value for key, value in record.identity.items() if key in shown or not key.startswith("the ")}
     changes = dict(cell.task.changes)
     if record.built:
-        changes = {name: one for name, one in changes.items() if not name.lstrip("+").startswith(_DESCRIBED)}
+        changes = {name: value for name, value in changes.items() if not name.lstrip("+").startswith(_DESCRIBED)}
     settings = changes | identity | record.built | {name: record.plan[name] for name in ("spacing", "patch_size")}
     if "network_def" in settings:  # the bundle's own architecture went unused
         hidden |= {*record.architecture, "variant", *MIXING}

@@ -96,7 +96,8 @@ class Entry:
         for node in self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node]:
             if isinstance(node, yaml.ScalarNode) and not node.style:
                 parts = filter(None, map(str.strip, re.split("[,;]", node.value)))
-                entries += [self._child(yaml.ScalarNode("tag:yaml.org,2002:str", part), node) for part in parts]
+                words = [yaml.ScalarNode("tag:yaml.org,2002:str", part, node.start_mark) for part in parts]
+                entries += [self._child(word, node) for word in words]
             else:
                 entries.append(self._child(node, node))
         if not entries:

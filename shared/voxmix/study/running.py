@@ -1,7 +1,7 @@
 """A whole study: plan it, run what is missing, and report."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,57 +17,19 @@ from ..util.console import progress, say
 from ..util.files import check_writable
 from .analysis.compare import compare_on, seeds_wanted
 from .analysis.outcome import DICE
-from .analysis.results import MEAN, Results
+from .analysis.results import Results
 from .collect import collect
+from .estimate import describe
 from .matrix import Matrix
-from .runners import Workers, find_devices
+from .runners import Slurm, Workers, find_devices
 from .spec import read_study
 from .task import Task, read_stored, write_stored
-
-#: A study that needs more SDs than this will hardly find a component's effect.
-_HOPELESS = 8
-
-
-def outlook(matrix: Matrix) -> list[str]:
-    """Sentences on the verdicts that the design allows, with a warning where some are out of reach."""
-    analysis, arms = matrix.analysis, matrix.study.arms
-    places = {(cell.arm, cell.scale) for cell in matrix.cells}
-    family = [
-        (arm, other)
-        for arm, other in analysis.pairs
-        for scale in matrix.study.scales
-        if {(arm, scale), (other, scale)} <= places and analysis.is_primary(arm, other, scale)
-    ]
-    if not family:
-        return []
-    level, found = analysis.alpha / len(family), []
-    patients = matrix.patients.count(case for split in matrix.patients.splits for case in split.test)
-    if 2.0 ** (1 - patients) > level:
-        fewest = next(count for count in range(1, 99) if 2.0 ** (1 - count) <= level)
-        found.append(
-            f"warning: with {counted(patients, 'test patient')}, no arm can be shown to be better or worse. "
-            f"A study of {counted(len(family), 'comparison')} needs {fewest}. Test on more patients, or use folds."
-        )
-    if all(arm in arms and arms[arm].given for pair in family for arm in pair):
-        return found
-    if (pairs := len(matrix.study.seeds) * matrix.pairs_per_seed) < 2:
-        return [*found, "warning: one seed without folds can reach no verdict. Write 'seeds: {max: 8}' or 'folds: 5'."]
-    level = last_level(level, [count * matrix.pairs_per_seed for count in analysis.looks])
-    freedom = (matrix.pairs_per_seed if matrix.pairs_per_seed >= ENOUGH_FOLDS else pairs) - 1
-    least = (special.stdtrit(freedom, 1 - level / 2) + special.stdtrit(freedom, POWER)) / pairs**0.5
-    reach = (
-        f"{'up to ' * bool(analysis.looks)}{pairs} runs of each arm, a verdict needs a difference of about "
-        f"{least:,.1f} times the SD of the difference between two paired runs. "
-        f"If that SD is 0.005 Dice, this is {least * 0.005:.2g}; the spread between patients adds to it."
-    )
-    if least > _HOPELESS:
-        return [*found, f"warning: with {reach} Add seeds or folds, or name fewer 'primary' comparisons."]
-    return found or [f"With {reach}"]
-
 
 MARK = ".voxmix-study.json"
 _WRITTEN = ("results.csv", "comparisons.csv", "runs.csv", "report.html", "methods.txt", "tables", "figures")
 _BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left{postfix}"
+#: A study that needs more SDs than this will hardly find a component's effect.
+_HOPELESS = 8
 
 
 def run_study(
@@ -94,26 +56,22 @@ def run_study(
     study, places = read_study(file, dataset, seeds, train), find_devices(devices, jobs)
     runs = runs or out / "runs"
     _check_folder(out, runs)
-    if slurm:
-        from .runners import Slurm
-
-        cluster = Slurm(study.entries.get("slurm"), runs / "slurm")
+    cluster = Slurm(study.entries.get("slurm"), runs / "slurm") if slurm else None
     matrix = Matrix(study, runs, keep_old, retrain)
     if dry_run:
-        from .estimate import describe
-
-        while _called_for(matrix, out):
+        while _add_runs(matrix, out):
             pass
         print("\n".join([describe(matrix, places), *outlook(matrix)]))
         return
     for sentence in outlook(matrix):
         say(sentence)
-    with _held(out, report_only), closing(Workers(places)) as workers:
+    write_stored(out / MARK)
+    with nullcontext() if report_only else _lock(out), closing(Workers(places)) as workers:
         tried: set[Path] = set()
         while missing := _missing(matrix, out, report_only, tried):
             for task in missing:
                 task.write()
-            _follow(matrix, missing, (cluster if slurm else workers).run(missing))
+            _follow(matrix, missing, (cluster or workers).run(missing))
             tried |= {task.folder for task in missing}
         _report(matrix, out)
     lost = {task.folder for place in matrix.search.chosen() for task in matrix.search.tasks[place].values()}
@@ -125,12 +83,50 @@ def run_study(
         )
 
 
+def outlook(matrix: Matrix) -> list[str]:
+    """Sentences on the verdicts that the design allows, with a warning where some are out of reach."""
+    analysis, arms = matrix.analysis, matrix.study.arms
+    places = {(cell.arm, cell.scale) for cell in matrix.cells}
+    family = [
+        (arm, other)
+        for arm, other in analysis.pairs
+        for scale in matrix.study.scales
+        if {(arm, scale), (other, scale)} <= places and analysis.is_primary(arm, other, scale)
+    ]
+    if not family:
+        return []
+    level, warnings = analysis.alpha / len(family), []
+    patients = matrix.patients.count(case for split in matrix.patients.splits for case in split.test)
+    if 2.0 ** (1 - patients) > level:
+        fewest = next(count for count in range(1, 99) if 2.0 ** (1 - count) <= level)
+        warnings.append(
+            f"warning: with {counted(patients, 'test patient')}, no arm can be shown to be better or worse. "
+            f"A study of {counted(len(family), 'comparison')} needs {fewest}. Test on more patients, or use folds."
+        )
+    if all(arm in arms and arms[arm].given for pair in family for arm in pair):
+        return warnings
+    if (pairs := len(matrix.study.seeds) * matrix.pairs_per_seed) < 2:
+        warnings.append("warning: one seed without folds can reach no verdict. Write 'seeds: {max: 8}' or 'folds: 5'.")
+        return warnings
+    level = last_level(level, [count * matrix.pairs_per_seed for count in analysis.looks])
+    freedom = (matrix.pairs_per_seed if matrix.pairs_per_seed >= ENOUGH_FOLDS else pairs) - 1
+    least = (special.stdtrit(freedom, 1 - level / 2) + special.stdtrit(freedom, POWER)) / pairs**0.5
+    reach = (
+        f"{'up to ' * bool(analysis.looks)}{pairs} runs of each arm, a verdict needs a difference of about "
+        f"{least:,.1f} times the SD of the difference between two paired runs. "
+        f"If that SD is 0.005 Dice, this is {least * 0.005:.2g}; the spread between patients adds to it."
+    )
+    if least > _HOPELESS:
+        return [*warnings, f"warning: with {reach} Add seeds or folds, or name fewer 'primary' comparisons."]
+    return warnings or [f"With {reach}"]
+
+
 def _missing(matrix: Matrix, out: Path, report_only: bool, tried: Collection[Path]) -> list[Task]:
     """The next runs to do. They follow from the finished ones alone, so an interrupted study takes the same course."""
     while True:
         _outdate_scores(matrix, report_only)
         missing = [task for folder, (_, task) in matrix.tasks.items() if not (task.done or folder in tried)]
-        if (missing and not report_only) or not _called_for(matrix, out):
+        if (missing and not report_only) or not _add_runs(matrix, out):
             break
     if not report_only:
         matrix.earlier.write()
@@ -139,8 +135,8 @@ def _missing(matrix: Matrix, out: Path, report_only: bool, tried: Collection[Pat
     return [] if report_only else missing
 
 
-def _called_for(matrix: Matrix, out: Path) -> bool:
-    """Add what the finished runs call for: those at the rates that won, or a further seed for open comparisons."""
+def _add_runs(matrix: Matrix, out: Path) -> bool:
+    """Add the runs at the rates that won, or else a further seed for open comparisons. True if any run is new."""
     if not all(task.done or task.error for _, task in matrix.tasks.values()):
         return False
     if matrix.grow({}):
@@ -148,7 +144,7 @@ def _called_for(matrix: Matrix, out: Path) -> bool:
     if not matrix.analysis.looks:
         return False
     outcome = replace(collect(matrix, out), analysis=replace(matrix.analysis, metrics=(DICE.key,), tubular=()))
-    return matrix.grow(seeds_wanted(matrix.analysis, list(compare_on(Results(outcome), MEAN, DICE)), outcome.runs))
+    return matrix.grow(seeds_wanted(matrix.analysis, list(compare_on(Results(outcome))), outcome.runs))
 
 
 def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
@@ -163,7 +159,8 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
     stale = [task for task in tasks if scored.get(task.result, task.scoring) != task.scoring]
     if stale and report_only:
         note = "Some runs were tested before a change in the code or settings of prediction."
-        matrix.notes += [note] * (note not in matrix.notes)
+        if note not in matrix.notes:
+            matrix.notes.append(note)
     elif (bare := sum(not task.trained for task in stale)) and not matrix.earlier.retrain:
         raise VoxmixError(
             f"{matrix.runs}: prediction or scoring has changed, but {bare} run(s) have no weights left to test again. "
@@ -179,26 +176,17 @@ def _check_folder(out: Path, runs: Path) -> None:
     check_writable(out)
     check_writable(runs)
     read_stored(out / MARK)
-    if not (out / MARK).is_file() and (own := next((name for name in _WRITTEN if (out / name).exists()), None)):
-        raise VoxmixError(f"{out}: is not a study's folder, and its {own} would be replaced. Choose a new folder.")
+    taken = [name for name in _WRITTEN if (out / name).exists()]
+    if taken and not (out / MARK).is_file():
+        raise VoxmixError(f"{out}: is not a study's folder, and its {taken[0]} would be replaced. Choose a new folder.")
 
 
-@contextmanager
-def _held(out: Path, shared: bool) -> Iterator[None]:
-    """Mark the folder and keep a second study out of it. A report alone may be written while the study runs."""
-    write_stored(out / MARK)
-    if shared:
-        yield
-        return
-    lock = FileLock(out / ".lock")
+def _lock(out: Path) -> AbstractContextManager[Any]:
+    """Keep a second study out of the folder."""
     try:
-        lock.acquire(timeout=1)
+        return FileLock(out / ".lock").acquire(timeout=1)
     except Timeout:
         raise VoxmixError(f"{out}: another study is running in it. Wait for that, or pass --report_only.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | None, None, None]) -> None:

@@ -87,7 +87,7 @@ def simulate(world, studies, most=6):
         counts["within the margin"] += any(each.judged.p_equivalent_holm < 0.05 for each in comparisons)
         counts["power"] += np.mean([each.judged.verdict == "better" for each in comparisons[:3]])
         counts["covered"] += np.mean(
-            [c.found.interval[0] <= world.effects[0] <= c.found.interval[1] for c in comparisons[:3]]
+            [c.paired.interval[0] <= world.effects[0] <= c.paired.interval[1] for c in comparisons[:3]]
         )
     return {name: count / studies for name, count in counts.items()}
 

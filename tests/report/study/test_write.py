@@ -15,16 +15,15 @@ from scipy import stats
 from voxmix.dataset.phantoms import make_phantom
 from voxmix.image.io import write_volume
 from voxmix.image.volume import Volume
-from voxmix.study.analysis.compare import BRIEF, FALLING, FAR, compare_arms, flagged, seeds_wanted
+from voxmix.study.analysis.compare import compare_arms, seeds_wanted
+from voxmix.study.analysis.findings import BRIEF, FALLING, FAR, Findings
 from voxmix.study.analysis.outcome import Analysis, Cost, Outcome, RateTrial, Run, Subject
 from voxmix.study.analysis.results import Results
-from voxmix.study.report import findings
 from voxmix.study.report.ablation import ablation_table
 from voxmix.study.report.drawing import arm_looks
-from voxmix.study.report.fairness import fairness_table, unfair_pairs
-from voxmix.study.report.figures import main_table
-from voxmix.study.report.findings import choose_model
-from voxmix.study.report.write import write_study
+from voxmix.study.report.fairness import fairness_table
+from voxmix.study.report.tables import main_table
+from voxmix.study.report.write import sentences, write_study
 
 HOSTILE = "_<script>$\\x{$&%#/../\x1b日"
 
@@ -65,9 +64,20 @@ def read(path):
         return list(csv.DictReader(stream))
 
 
+def said(outcome, group):
+    return sentences(Findings(Results(outcome)))[group]
+
+
 def standing(outcome):
-    results = Results(outcome)
-    return findings.by_scale(results, compare_arms(results))[0]
+    return said(outcome, "standings")[0]
+
+
+def flagged(results):
+    return [(run, flag) for flag, runs in Findings(results).flagged.items() for run in runs]
+
+
+def headline(outcome):
+    return [comparison for comparison in compare_arms(Results(outcome)) if comparison.is_headline]
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +130,7 @@ def test_the_statistics_can_be_repeated_from_the_csv(written):
 
 
 def test_a_failed_fold_takes_its_seed_out_and_is_shown(written):
-    out, sentences = written
+    out, printed = written
     assert {row["seed"] for row in read(out / "results.csv") if (row["arm"], row["scale"]) == ("b", "10")} == {"0", "2"}
     left_out = [(row["status"], row["error"]) for row in read(out / "runs.csv") if row["counted"] == "no"]
     assert left_out == [("done", ""), ("failed", "out of memory")]
@@ -128,9 +138,9 @@ def test_a_failed_fold_takes_its_seed_out_and_is_shown(written):
     assert {(row["Peak MiB"], row["GFLOPs a patch"]) for row in read(out / "tables/fairness.csv")} == {("−", "−")}
     assert read(out / "tables/dice_by_scale.csv")[1]["10"].endswith("; lacks 1 seed)")
     assert any(
-        sentence.startswith("b is better than a with 10 and all training patients (+0.0") for sentence in sentences
+        sentence.startswith("b is better than a with 10 and all training patients (+0.0") for sentence in printed
     )
-    assert any("29 done, 1 failed and 0 pending" in sentence for sentence in sentences)
+    assert any("29 done, 1 failed and 0 pending" in sentence for sentence in printed)
 
 
 def test_cross_validation_pools_the_folds_patients():
@@ -139,22 +149,23 @@ def test_cross_validation_pools_the_folds_patients():
         replace(run, scores=[row for row in run.scores if int(row["patient"][1:]) % 2 == int(run.fold)])
         for run in outcome.runs
     ]
-    found = compare_arms(Results(replace(outcome, runs=runs)))[0].found
+    found = compare_arms(Results(replace(outcome, runs=runs)))[0].paired
     assert (found.n, found.seeds, found.pairs) == (16, (3, 3), 3)
     runs = [replace(run, run_seed=run.seed + 100 * int(run.fold)) for run in runs]
-    assert compare_arms(Results(replace(outcome, runs=runs)))[0].found.pairs == 6
+    assert compare_arms(Results(replace(outcome, runs=runs)))[0].paired.pairs == 6
 
 
 def test_primary_comparisons_are_corrected_among_themselves_and_alone_get_seeds():
     outcome = study({"a": 0.8, "b": 0.8015, "c": 0.8}, scales=("10", "all"), margins={"dice": 1e-5}, looks=(3, 4, 5))
-    everything = findings.headline(compare_arms(Results(outcome)))
+    everything = headline(outcome)
     analysis = replace(outcome.analysis, primary=[("b", "a", "all")])
-    named = findings.headline(compare_arms(Results(replace(outcome, analysis=analysis))))
+    outcome = replace(outcome, analysis=analysis)
+    named = headline(outcome)
     assert [each.primary for each in named] == [False, True, False, False]
-    assert named[1].judged.p_holm == named[1].found.p < everything[1].judged.p_holm
+    assert named[1].judged.p_holm == named[1].paired.p < everything[1].judged.p_holm
     assert named[0].judged == everything[0].judged
     assert seeds_wanted(analysis, named) == {("a", "all"): 4, ("b", "all"): 4}
-    assert [text.startswith("Exploratory") for text in findings.by_pair(named)] == [False, True, True]
+    assert [text.startswith("Exploratory") for text in said(outcome, "verdicts")] == [False, True, True]
 
 
 def test_odd_runs_are_flagged_and_still_count():
@@ -166,28 +177,28 @@ def test_odd_runs_are_flagged_and_still_count():
         row["dice"] -= 0.1
     results = Results(outcome)
     assert [(run.arm, run.seed, flag) for run, flag in flagged(results)] == [("a", 1, FALLING), ("b", 3, FAR)]
-    assert compare_arms(results)[0].found.difference == pytest.approx(-0.025, abs=0.002)
-    assert "b (seed 3)" in findings.caveats(results, [])[-1]
+    assert compare_arms(results)[0].paired.difference == pytest.approx(-0.025, abs=0.002)
+    assert "b (seed 3)" in said(results.outcome, "caveats")[-1]
 
 
 @pytest.mark.parametrize(
-    ("arms", "said"),
+    ("arms", "counted"),
     [("ab", "4 runs, in 2 arms: a and b"), ("abcdefghij", "20 runs, in 10 arms: a, b, c, d, e, f, g, h and 2 more")],
 )
-def test_every_run_whose_loss_still_falls_is_counted(arms, said):
+def test_every_run_whose_loss_still_falls_is_counted(arms, counted):
     falling = [{"step": n, "loss": math.exp(-n / 30)} for n in range(20)]
     outcome = altered(study(dict.fromkeys(arms + "z", 0.8), seeds=2), lambda run: run.arm != "z", history=falling)
-    assert f"at the end of {said}." in " ".join(findings.caveats(Results(outcome), []))
+    assert f"at the end of {counted}." in " ".join(said(outcome, "caveats"))
 
 
 def test_runs_too_short_to_show_convergence_do_not_pass_as_converged():
     results = Results(altered(study({"a": 0.8, "b": 0.8}), lambda run: True, history=[{"step": 10, "loss": 1.0}]))
     assert [flag for _, flag in flagged(results)] == [BRIEF] * 6
-    assert "6 runs cannot be checked for convergence" in " ".join(findings.caveats(results, []))
+    assert "6 runs cannot be checked for convergence" in " ".join(said(results.outcome, "caveats"))
 
 
 def test_the_cheapest_among_equals_is_chosen():
-    def choice(levels, **options):
+    def findings(levels, **options):
         outcome = study(levels, seeds=5, **options)
         runs = [
             replace(
@@ -197,22 +208,22 @@ def test_the_cheapest_among_equals_is_chosen():
             )
             for run in outcome.runs
         ]
-        return choose_model(results := Results(replace(outcome, runs=runs, folder="out")), compare_arms(results))
+        return Findings(Results(replace(outcome, runs=runs, folder="out")))
 
-    equal = choice({"a": 0.803, "b": 0.8, "c": 0.7})
+    equal = findings({"a": 0.803, "b": 0.8, "c": 0.7}).choice
     assert (equal.arm, equal.command) == ("b", "voxmix pack 'out/runs/b 0' model.zip")
-    assert choice({"a": 0.85, "b": 0.8, "c": 0.7}).arm == "a"
-    assert "provisional" in " ".join(choice({"a": 0.7, "b": 0.85, "c": 0.8}).reasons)
-    assert choice({"a": 0.0, "b": 0.0}) is None
+    assert findings({"a": 0.85, "b": 0.8, "c": 0.7}).choice.arm == "a"
+    assert "provisional" in " ".join(sentences(findings({"a": 0.7, "b": 0.85, "c": 0.8}))["reasons"])
+    assert findings({"a": 0.0, "b": 0.0}).choice is None
 
 
 @pytest.mark.parametrize(("lead", "chosen"), [(0.003, "b"), (0.05, "a")])
 def test_pretraining_is_chosen_only_if_it_gains_something(lead, chosen):
     outcome = study({"a": 0.8 + lead, "b": 0.8}, seeds=5)
     outcome = altered(outcome, lambda run: run.arm == "a", pretraining="site B", cost=outcome.runs[-1].cost)
-    choice = choose_model(results := Results(outcome), compare_arms(results))
+    choice = Findings(Results(outcome)).choice
     assert choice.arm == chosen
-    assert ("needs no pretraining" in " ".join(choice.reasons)) == (chosen == "b")
+    assert ("needs no pretraining" in " ".join(said(outcome, "reasons"))) == (chosen == "b")
 
 
 def shifted(outcome, by):
@@ -228,17 +239,17 @@ def test_an_arm_that_stopped_early_gains_nothing_from_its_lucky_seeds():
     results = Results(replace(outcome, runs=[run for run in outcome.runs if run.arm == "a" or run.seed < 3]))
     comparisons = compare_arms(results)
     a, b = results.dice("10").values()
-    assert b.mean - a.mean == pytest.approx(comparisons[0].found.difference)
+    assert b.mean - a.mean == pytest.approx(comparisons[0].paired.difference)
     assert [row[1].style for row in main_table(results).rows] == ["best", ""]
-    assert choose_model(results, comparisons).arm == "a"
-    assert "Some arms have more seeds" in " ".join(findings.caveats(results, comparisons))
+    assert Findings(results).choice.arm == "a"
+    assert "Some arms have more seeds" in " ".join(said(results.outcome, "caveats"))
 
 
 def test_an_arm_that_is_shown_to_be_worse_is_never_chosen():
     outcome = shifted(study({"a": 0.8, "b": 0.77}, seeds=6), lambda run: -0.2 * (run.seed > 3))
     results = Results(altered(outcome, lambda run: run.arm == "b" and run.seed > 3, status="failed", scores=()))
     assert results.dice("10")["b"].mean > results.dice("10")["a"].mean
-    assert choose_model(results, compare_arms(results)).arm == "a"
+    assert Findings(results).choice.arm == "a"
 
 
 def test_a_failed_seed_is_made_up_for():
@@ -255,7 +266,7 @@ def test_a_fold_that_collapsed_is_named_and_allows_no_equivalence(collapsed, far
     results = Results(replace(outcome, runs=[replace(run, run_seed=int(run.fold)) for run in outcome.runs]))
     comparisons = compare_arms(results)
     assert (comparisons[0].judged.verdict, comparisons[0].judged.reason) == ("inconclusive", "a run did not learn")
-    assert findings.caveats(results, comparisons)[0].startswith("Did not learn")
+    assert said(results.outcome, "caveats")[0].startswith("Did not learn")
     assert [(run.arm, run.fold, flag) for run, flag in flagged(results)] == far
 
 
@@ -263,13 +274,13 @@ def test_a_lead_that_rests_on_exploratory_comparisons_says_so():
     pairs = [("b", "a"), ("c", "a"), ("c", "b")]
     outcome = study({"a": 0.8, "b": 0.8, "c": 0.85}, seeds=4, pairs=pairs, primary=[("b", "a", "10")])
     assert "exploratory" in standing(outcome)
-    choice = choose_model(results := Results(outcome), compare_arms(results))
+    choice = Findings(Results(outcome)).choice
     assert (choice.arm, choice.provisional) == ("c", True)
 
 
 def test_a_rate_that_lost_by_failing_is_named():
     trial = RateTrial(arm="a", scale="10", fold="", rate=0.1, dice=None, chosen=False, error="the job was cancelled.")
-    [caveat] = findings.caveats(Results(replace(study({"a": 0.8}), trials=[trial])), [])
+    [caveat] = said(replace(study({"a": 0.8}), trials=[trial]), "caveats")
     assert "0.1 for a" in caveat and "cancelled" in caveat
 
 
@@ -300,7 +311,7 @@ def test_arms_that_never_learnt_are_no_finding(levels):
     assert {(each.judged.verdict, each.judged.reason) for each in comparisons} == {
         ("inconclusive", "neither arm learnt")
     }
-    assert ": a; b." in findings.caveats(results, comparisons)[0]
+    assert ": a; b." in said(results.outcome, "caveats")[0]
 
 
 def test_an_organ_that_both_arms_miss_is_not_equivalent():
@@ -316,10 +327,10 @@ def test_fairness_gives_the_gap_and_warns_of_other_patches():
     outcome = altered(outcome, lambda run: True, settings={"mixer": "attention", "patch_size": [8, 8, 8]})
     outcome = altered(outcome, lambda run: run.arm == "b", settings={"mixer": "conv", "patch_size": (8, 8, 8)})
     outcome = altered(outcome, lambda run: run.arm == "c", steps=5)
-    rows = [list(map(str, row[:4])) for row in fairness_table(outcome, ["a", "b", "c"], ["10"]).rows]
+    rows = [list(map(str, row[:4])) for row in fairness_table(Results(outcome)).rows]
     assert rows[1] == ["b", "mixer: attention → conv", "1,115", "+11.5"]
     assert rows[2][1] == "steps: 0 → 5 (not the same patches)"
-    assert unfair_pairs(outcome, ["10"])[0].endswith(": c and a differ in steps.")
+    assert said(outcome, "caveats")[-1].endswith(": c and a differ in steps.")
 
 
 @pytest.mark.slow
@@ -328,14 +339,14 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     paths = [tmp_path / folder / "c0.nii.gz" for folder in ("images", "labels", "masks")]
     for path, volume in zip(paths, (image, label, Volume(np.roll(label.array, 1, 0), label.affine)), strict=True):
         write_volume(path, volume)
-    subject = Subject(case="c0", site="x", tested=True, images=(paths[0],), label=paths[1], volumes={"mean": 7.0})
+    subject = Subject(case="c0", site="x", images=(paths[0],), label=paths[1], volumes={"mean": 7.0})
     outcome = study({"=1+1": 0.8, HOSTILE: 0.85}, scales=(HOSTILE,), organs=("mean",), patients=1, seeds=1)
     outcome = altered(outcome, lambda run: True, masks=paths[2].parent, history=[{"step": 1, "loss": 2.0}])
     out = tmp_path / "out"
-    sentences = write_study(out, replace(outcome, title=HOSTILE, source=HOSTILE, subjects=[subject]))
+    printed = write_study(out, replace(outcome, title=HOSTILE, source=HOSTILE, subjects=[subject]))
 
     page = (out / "report.html").read_text()
-    assert "<script" not in page and "\x1b" not in "".join(sentences)
+    assert "<script" not in page and "\x1b" not in "".join(printed)
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', page)
     assert len(pictures) == page.count("src=") == 5
     texts = ["".join(ElementTree.fromstring(base64.b64decode(picture)).itertext()) for picture in pictures]
@@ -409,7 +420,7 @@ def test_the_ablation_table_sets_each_network_against_itself(tmp_path):
 
 def test_ablations_have_a_row_at_each_scale_and_their_networks_colour():
     outcome = ablated_study(scales=("10", "all"))
-    table = ablation_table(results := Results(outcome), compare_arms(results))
+    table = ablation_table(Findings(Results(outcome)))
     assert [(row[0].text, row[1].text) for row in table.rows] == [(a, s) for a in "xya" for s in ("10", "all")]
     assert {len(row) for row in table.rows} == {len(table.columns), sum(span for _, span in table.groups)} == {9}
     looks = arm_looks(outcome)
@@ -418,8 +429,9 @@ def test_ablations_have_a_row_at_each_scale_and_their_networks_colour():
 
 def test_arms_that_differ_alike_share_a_warning():
     outcome = altered(ablated_study(), lambda run: run.arm != "a", settings={"slices": 8})
-    assert unfair_pairs(outcome, ["10"])[0].endswith(
+    assert said(outcome, "caveats")[-1].endswith(
         ": x, y and x ablated differ from a in slices. No ablated network differs so from its whole one."
     )
     outcome = altered(outcome, lambda run: run.arm == "x ablated", steps=3)
-    assert "No ablated" not in unfair_pairs(outcome, ["10"])[0]
+    warning = said(outcome, "caveats")[-1]
+    assert warning.startswith("Not the same patches") and "No ablated" not in warning

@@ -1,12 +1,13 @@
 """What a study's runs have left, and the metrics that it can compare."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ...errors import unknown
 from ...metrics.case import SHARED_SLICES
 from ...metrics.table import HEADLINE, MARGINS, METRICS, figure
 
@@ -38,6 +39,11 @@ class Analysis:
 
     def is_primary(self, arm: str, baseline: str, scale: str) -> bool:
         return not self.primary or (arm, baseline, scale) in self.primary
+
+    @property
+    def trusts_spacing(self) -> bool:
+        """Whether millimetres and millilitres may be shown. A study on Dice alone may have a placeholder spacing."""
+        return any(key != "dice" for key in self.metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +97,34 @@ class Run:
     run_seed: int | None = None
     given: bool = False
 
+    @property
+    def case_dice(self) -> dict[str, float]:
+        """Each case's mean Dice over its scored organs."""
+        cases = defaultdict(list)
+        for row in self.scores:
+            if row.get("dice") is not None:
+                cases[row["case"]].append(row["dice"])
+        return {case: statistics.fmean(values) for case, values in cases.items()}
+
+    @property
+    def dice(self) -> float | None:
+        cases = self.case_dice
+        return statistics.fmean(cases.values()) if cases else None
+
+    @property
+    def has_fold_seed(self) -> bool:
+        return self.run_seed not in (None, self.seed)
+
+    @property
+    def losses(self) -> list[tuple[float, float]]:
+        """The learning curve as (step, loss)."""
+        return [(entry["step"], entry["loss"]) for entry in self.history if entry.get("loss") is not None]
+
+    def measured(self, name: str) -> float | None:
+        """A field of its ``cost``, or ``None`` if that was not measured."""
+        value = getattr(self.cost, name, None)
+        return None if value is None or math.isnan(value) else value
+
 
 @dataclass(frozen=True, kw_only=True)
 class RateTrial:
@@ -111,7 +145,6 @@ class Subject:
 
     case: str
     site: str
-    tested: bool
     images: tuple[Path, ...]
     label: Path
     volumes: Mapping[str, float]
@@ -173,25 +206,7 @@ class Measure:
         most = math.inf if self.distance else 1
         return [math.copysign(min(abs(end), most), end) for end in interval]
 
-    def ends(self, interval: Sequence[float]) -> list[str]:
-        return [self.text(end, "+") for end in self.possible(interval)]
-
 
 WHOLE = tuple(Measure(key, METRICS[key].name) for key in MARGINS)
 TUBULAR = tuple(Measure(key, *row) for key, row in SHARED_SLICES.items())
 DICE, SURFACE_DICE = WHOLE[0], WHOLE[2]
-
-
-def trusts_spacing(analysis: Analysis) -> bool:
-    """Whether millimetres and millilitres may be shown. A study on Dice alone may have a placeholder for a spacing."""
-    return any(key != DICE.key for key in analysis.metrics)
-
-
-def measures_of(analysis: Analysis) -> list[Measure]:
-    """Dice, the study's other metrics, and those of its tubular organs."""
-    known = {measure.key: measure for measure in WHOLE}
-    for key in analysis.metrics:
-        if key not in known:
-            raise unknown("metric", key, known)
-    tubular = [measure for measure in TUBULAR if trusts_spacing(analysis) or not measure.distance]
-    return [known[key] for key in dict.fromkeys([DICE.key, *analysis.metrics])] + (tubular if analysis.tubular else [])

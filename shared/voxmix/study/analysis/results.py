@@ -1,21 +1,17 @@
-"""A study's scores, as the rows of ``results.csv`` and as each patient's value."""
+"""A study's scores, averaged to one value for each patient and run."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...metrics.case import SHARED_SLICES
-from ...metrics.table import COLUMNS
-from ...report.page import at_scales
 from ...stats.matched import MatchedDifference, matched_difference
 from ...stats.paired import bootstrap_interval, present_mean
-from ...util.csv_files import write_csv
-from .outcome import DICE, TUBULAR, Measure, Outcome, Run, measures_of
+from .outcome import DICE, TUBULAR, WHOLE, Measure, Outcome, Run
 
 MEAN = "mean"
 #: A run whose mean Dice is below this has not learnt the organ.
@@ -32,13 +28,9 @@ class Sample:
     """
 
     def __init__(
-        self,
-        values: np.ndarray,
-        runs: Mapping[tuple[int, int], np.ndarray] | None = None,
-        folds: Mapping[tuple[int, int], str] | None = None,
+        self, values: np.ndarray, runs: Mapping[tuple[int, int], np.ndarray], folds: Mapping[tuple[int, int], str]
     ) -> None:
-        self.folds = folds or {}
-        self.runs = {(at, at): row for at, row in enumerate(values)} if runs is None else runs
+        self.runs, self.folds = runs, folds
         self.values, self.patients, self.seed_means = values, present_mean(values, 0), present_mean(values, 1)
         self.n, self.mean = len(self.patients), float(self.patients.mean())
 
@@ -60,20 +52,23 @@ class Sample:
         shared = sorted(set(trained[0]).intersection(trained[-1])) if trained else []
         if trained and not shared:
             return None
-        ours, theirs = (
-            np.array([side.runs[at] for at in shared]) if side.runs else side.values for side in (self, other)
-        )
+        ours, theirs = self._rows(shared), other._rows(shared)
         seeds = len({seed for seed, _ in shared})
         planned = [count * len(shared) // seeds for count in looks] if seeds else []
-        folds = [(self if self.runs else other).folds.get(at, "") for at in shared]
+        folds = [(self if self.runs else other).folds.get(replicate, "") for replicate in shared]
         return matched_difference(ours, theirs, (seeds * bool(self.runs), seeds * bool(other.runs)), planned, folds)
+
+    def _rows(self, replicates: Sequence[tuple[int, int]]) -> np.ndarray:
+        return np.array([self.runs[replicate] for replicate in replicates]) if self.runs else self.values
 
 
 class Results:
     """The scores of the seeds that count: those whose folds are all done.
 
     Attributes:
+        whole, tubular: the metrics of whole organs, Dice first, and those of tubular ones. ``measures`` are both.
         counted: their runs, by arm and scale.
+        seeds: the seeds that count, by arm and scale, for the arms that were trained here.
         lacking: how many seeds do not count yet, by arm and scale.
         samples: by arm, scale, organ and metric; only those with a score.
         further: where seeds are added until decided, those that some arm at the scale lacks, by arm and scale. They
@@ -82,8 +77,12 @@ class Results:
     """
 
     def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-        self.measures = measures_of(outcome.analysis)
+        self.outcome, self.analysis = outcome, outcome.analysis
+        known = {measure.key: measure for measure in WHOLE}
+        self.whole = [known[key] for key in dict.fromkeys([DICE.key, *self.analysis.metrics])]
+        tubular = TUBULAR if self.analysis.tubular else ()
+        self.tubular = [measure for measure in tubular if self.analysis.trusts_spacing or not measure.distance]
+        self.measures = [*self.whole, *self.tubular]
         self.arms = list(dict.fromkeys(run.arm for run in outcome.runs))
         self.scales = list(dict.fromkeys(run.scale for run in outcome.runs))
         unfinished = {(run.arm, run.scale, run.seed) for run in outcome.runs if run.status != "done"}
@@ -92,62 +91,48 @@ class Results:
         for run in outcome.runs:
             if (run.arm, run.scale, run.seed) not in unfinished:
                 self.counted.setdefault((run.arm, run.scale), []).append(run)
+        self.seeds = {place: {run.seed for run in runs} for place, runs in self.counted.items() if not runs[0].given}
         rows = [row for runs in self.counted.values() for run in runs for row in run.scores]
         self.organs = list(map(organ_name, dict.fromkeys([*outcome.labels.values(), *(row["organ"] for row in rows)])))
-        self._patients = {patient: at for at, patient in enumerate(dict.fromkeys(map(_patient, rows)))}
+        self._patients = {patient: index for index, patient in enumerate(dict.fromkeys(map(_patient, rows)))}
         self.samples: dict[tuple[str, str, str, str], Sample] = {}
         self.faults: Counter[tuple[str, str, str, str]] = Counter()
         self.further = self._further_seeds() if outcome.analysis.looks else {}
         for (arm, scale), runs in self.counted.items():
-            found = self._samples(runs, self.further.get((arm, scale), ()))
-            self.samples |= {(arm, scale, organ, key): sample for organ, key, sample in found}
+            samples = self._samples(runs, self.further.get((arm, scale), ()))
+            self.samples |= {(arm, scale, organ, key): sample for organ, key, sample in samples}
             for row in (row for run in runs for row in run.scores if row.get("status") in ("missed", "invented")):
                 self.faults.update((arm, scale, organ, row["status"]) for organ in (organ_name(row["organ"]), MEAN))
 
     def organs_of(self, measure: Measure) -> list[str]:
         """What a metric is given for: the mean and every organ, or the tubular organs."""
         if measure in TUBULAR:
-            return [organ for organ in map(organ_name, self.outcome.analysis.tubular) if organ in self.organs]
+            return [organ for organ in map(organ_name, self.analysis.tubular) if organ in self.organs]
         return [MEAN, *self.organs]
 
     def dice(self, scale: str, organ: str = MEAN) -> dict[str, Sample]:
         """The Dice of each arm that has one at this scale."""
         return {arm: sample for arm in self.arms if (sample := self.samples.get((arm, scale, organ, DICE.key)))}
 
-    def unlearnt_seeds(self, arm: str, scale: str, organ: str) -> int:
+    def unlearnt_seeds(self, arm: str, scale: str, organ: str = MEAN) -> int:
         """The seeds with a run that has not learnt, in any fold."""
         if not (sample := self.samples.get((arm, scale, organ, DICE.key))):
             return 0
         runs = sample.runs or {(0, 0): sample.patients}
         return len({seed for (seed, _), row in runs.items() if (present_mean(row[None], 1) < LEARNT_DICE).any()})
 
+    @property
     def fullest_scale(self) -> str:
         """The last of the scales at which most arms have scores."""
         return max(reversed(self.scales), key=lambda scale: len(self.dice(scale)))
 
-    def write(self, path: Path) -> None:
-        tubular = [measure.key for measure in TUBULAR if self.outcome.analysis.tubular]
-        rest = [*(key for key in COLUMNS[3:] if key not in SHARED_SLICES), *tubular, "label", "patient", "site"]
-        rows = (
-            [
-                arm,
-                scale,
-                run.seed,
-                row["case"],
-                organ_name(row["organ"]),
-                *map(row.get, rest),
-                run.fold,
-                run.pretraining,
-            ]
-            for (arm, scale), runs in self.counted.items()
-            for run in runs
-            for row in run.scores
-        )
-        write_csv(path, ["arm", "scale", "seed", "case", "organ", *rest, "fold", "pretraining"], rows)
+    def runs(self, arm: str, *scales: str, status: str = "done") -> list[Run]:
+        """The arm's runs at these scales that have this status, whether or not they count."""
+        return [run for run in self.outcome.runs if (run.arm, run.status) == (arm, status) and run.scale in scales]
 
-    def where(self, scales: Iterable[str]) -> str:
-        """Those scales in running text; nothing in a study with one."""
-        return at_scales(scales) if len(self.scales) > 1 else ""
+    def status(self, arm: str, scale: str) -> str:
+        """The worst status among the arm's runs at this scale. It is empty if none is planned."""
+        return next((status for status in ("failed", "pending", "done") if self.runs(arm, scale, status=status)), "")
 
     def training_patients(self, scale: str) -> int:
         """The mean over the folds, or 0 if no arm was trained here."""
@@ -155,18 +140,18 @@ class Results:
         return round(sum(counts) / len(counts)) if counts else 0
 
     def _further_seeds(self) -> dict[tuple[str, str], set[int]]:
-        seeds = {place: {run.seed for run in runs} for place, runs in self.counted.items() if not runs[0].given}
-        found = {}
-        for (arm, scale), own in seeds.items():
-            if (shared := own.intersection(*(some for (_, at), some in seeds.items() if at == scale))) and shared < own:
-                found[arm, scale] = own - shared
-        return found
+        further = {}
+        for (arm, scale), seeds in self.seeds.items():
+            shared = seeds.intersection(*(self.seeds.get((other, scale), seeds) for other in self.arms))
+            if shared and shared < seeds:
+                further[arm, scale] = seeds - shared
+        return further
 
     def _samples(self, runs: Sequence[Run], further: Collection[int]) -> Iterator[tuple[str, str, Sample]]:
         """Average over a case's organs for the mean, and then over a patient's cases and folds."""
-        replicates = {key: at for at, key in enumerate(dict.fromkeys(map(_replicate, runs)))}
+        replicates = {key: index for index, key in enumerate(dict.fromkeys(map(_replicate, runs)))}
         seeds, folds = list(dict.fromkeys(run.seed for run in runs)), {_replicate(run): run.fold for run in runs}
-        of_seed = np.array([[seed == own for own, _ in replicates] for seed in seeds])
+        of_seed = np.array([[seed == replicate[0] for replicate in replicates] for seed in seeds])
         shared = [seed not in further for seed in seeds]
         cases = defaultdict(list)
         for run in runs:
@@ -189,10 +174,16 @@ class Results:
             for organ in self.organs_of(measure):
                 if totals[organ][1].any():
                     with np.errstate(invalid="ignore"):
-                        by_run, by_seed = (np.divide(*one) for one in (totals[organ], of_seed @ totals[organ]))
-                    own = {} if runs[0].given else dict(zip(replicates, by_run, strict=True))
+                        by_run, by_seed = np.divide(*totals[organ]), np.divide(*(of_seed @ totals[organ]))
+                    trained = {} if runs[0].given else dict(zip(replicates, by_run, strict=True))
                     values = by_seed[shared] if np.isfinite(by_seed[shared]).any() else by_seed
-                    yield organ, measure.key, Sample(values, own, folds)
+                    yield organ, measure.key, Sample(values, trained, folds)
+
+
+def cost(runs: Sequence[Run], name: str = "parameters") -> float | None:
+    """The median of a field of ``Cost`` over the runs that have it."""
+    values = [value for run in runs if (value := run.measured(name))]
+    return float(statistics.median(values)) if values else None
 
 
 def _replicate(run: Run) -> tuple[int, int]:

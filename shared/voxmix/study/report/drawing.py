@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ...report.page import printable
-from ...util.files import atomic
+from ...util.files import atomic, write_text
 from ..analysis.outcome import Outcome
 
 WIDTH_INCHES = 11.0
@@ -71,35 +71,38 @@ def arm_looks(outcome: Outcome) -> dict[str, Look]:
     """
     origin = {run.arm: run.origin for run in outcome.runs}
     pairs = [pair for pair in reversed(outcome.analysis.ablations) if origin.keys() >= set(pair)]
-    first = {origin[own]: origin[ablated] for ablated, own in pairs}
-    whole = {ablated: own for own, ablated in first.items()}  # a second ablation keeps a colour of its own
-    family = origin | {arm: whole[own] for arm, own in origin.items() if own in whole}
+    first = {origin[network]: origin[ablated] for ablated, network in pairs}
+    whole = {ablated: network for network, ablated in first.items()}  # a second ablation keeps a colour of its own
+    family = {arm: whole.get(name, name) for arm, name in origin.items()}
     base = family.get(outcome.analysis.baseline, "")
     others = dict.fromkeys(name for name in family.values() if name != base)
     colours = {base: "#1c2530", **dict(zip(others, itertools.cycle(_COLOURS)))}
-    kind = {run.arm: (run.pretraining, run.origin in whole) for run in outcome.runs}
-    dashed = dict.fromkeys(each for each in kind.values() if any(each))
-    lines = {each: (0, dash) for each, dash in zip(dashed, itertools.cycle(_DASHES))}
-    return {arm: Look(colours[family[arm]], lines.get(kind[arm], "-")) for arm in paired_order(outcome)}
+    kinds = {run.arm: (run.pretraining, run.origin in whole) for run in outcome.runs}
+    dashed = dict.fromkeys(kind for kind in kinds.values() if any(kind))
+    lines = {kind: (0, dash) for kind, dash in zip(dashed, itertools.cycle(_DASHES))}
+    return {arm: Look(colours[family[arm]], lines.get(kinds[arm], "-")) for arm in paired_order(outcome)}
 
 
 def paired_order(outcome: Outcome) -> list[str]:
     """The arms in the study's order, except that an ablated arm follows its whole network."""
-    places = {arm: at for at, arm in enumerate(dict.fromkeys(run.arm for run in outcome.runs))}
-    whole = {ablated: own for ablated, own in outcome.analysis.ablations if own in places}
-    ranks = {arm: (places[whole.get(arm, arm)], arm in whole) for arm in places}
+    arms = list(dict.fromkeys(run.arm for run in outcome.runs))
+    whole = {ablated: network for ablated, network in outcome.analysis.ablations if network in arms}
+    ranks = {arm: (arms.index(whole.get(arm, arm)), arm in whole) for arm in arms}
     return sorted(ranks, key=ranks.__getitem__)
 
 
 def panels(titles: Sequence[str], height: float = 2.9, most: int = 4) -> tuple[Figure, list[Axes]]:
     """A panel for each title, in even rows of at most ``most``."""
-    rows = math.ceil(len(titles) / most)
-    columns = math.ceil(len(titles) / rows)
+    rows, columns = even_grid(len(titles), most)
     figure = Figure(figsize=(WIDTH_INCHES if columns > 1 else 7.5, rows * height), layout="constrained")
-    grid = figure.add_gridspec(rows, columns)
-    return figure, [
-        figure.add_subplot(grid[at], title=printable(title, 120 // columns)) for at, title in enumerate(titles)
-    ]
+    grid, titles = figure.add_gridspec(rows, columns), [printable(title, 120 // columns) for title in titles]
+    return figure, [figure.add_subplot(grid[index], title=title) for index, title in enumerate(titles)]
+
+
+def even_grid(count: int, most: int) -> tuple[int, int]:
+    """The rows and columns that hold ``count`` panels, with at most ``most`` in a row."""
+    rows = math.ceil(count / most)
+    return rows, math.ceil(count / rows)
 
 
 def name_ticks(panel: Axes, names: Sequence[str], room: int) -> None:
@@ -125,12 +128,11 @@ def line_key(look: Look) -> Line2D:
     return Line2D([], [], color=look.colour, linestyle=look.line, linewidth=2)
 
 
-def as_svg(figure: Figure) -> str:
-    stream = io.StringIO()
-    figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
-    return stream.getvalue()
-
-
-def write_pdf(path: Path, figure: Figure) -> None:
-    with atomic(path) as temporary:
+def save_figure(figure: Figure, stem: Path) -> str:
+    """Write the figure as SVG and as PDF, and return the SVG."""
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    write_text(stem.with_suffix(".svg"), svg.getvalue())
+    with atomic(stem.with_suffix(".pdf")) as temporary:
         figure.savefig(temporary, format="pdf", metadata={"CreationDate": None, "Creator": None})
+    return svg.getvalue()

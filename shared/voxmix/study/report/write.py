@@ -1,38 +1,28 @@
 """Every file that a study's report consists of."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
+import jinja2
 from matplotlib.figure import Figure
 
-from ...report.page import printable, write_page
+from ... import __version__
+from ...report.page import at_scales, counted, listed, printable, write_page
 from ...report.slices import organ_colours
+from ...stats.matched import ENOUGH_FOLDS
 from ...util.files import write_text
-from ..analysis.compare import Comparison, compare_arms, marked, opponents, write_comparisons
-from ..analysis.outcome import TUBULAR, WHOLE, Measure, Outcome, trusts_spacing
-from ..analysis.results import MEAN, Results
-from . import findings
+from ..analysis.findings import Findings
+from ..analysis.outcome import DICE, TUBULAR, WHOLE, Measure, Outcome
+from ..analysis.results import LEARNT_DICE, MEAN, Results
+from . import figures, tables
 from .ablation import ablation_table, write_ablation
-from .drawing import as_svg, style, write_pdf
-from .examples import ROLES, examples
+from .drawing import save_figure, style
 from .fairness import fairness_table, unfair_pairs
-from .figures import cost_figure, curve_figure, forest_figure, main_table, patients_figure, scale_figure, volume_figure
-from .findings import choose_model
-from .methods import methods_paragraph
-from .summaries import (
-    Marks,
-    organ_table,
-    pair_table,
-    rate_table,
-    run_table,
-    scale_table,
-    site_volumes,
-    volume_table,
-    write_runs,
-    write_summary,
-)
-from .tables import Table
 
+#: The groups of sentences that the terminal shows too. Each is a macro of ``findings.html``.
+_PRINTED = ("standings", "verdicts", "sensitivity", "open_questions", "caveats")
 # All that any study can write. No file is named after a user's text, and no other file is ever removed.
 _TABLES = (
     *(f"{measure.key}_{kind}" for measure in (*WHOLE, *TUBULAR) for kind in ("by_scale", "by_organ", "pairs")),
@@ -40,7 +30,7 @@ _TABLES = (
 )
 _FIGURES = (
     *(f"{measure.key}_by_organ" for measure in WHOLE),
-    *(f"contours_{role}" for role in ROLES),
+    *(f"contours_{role}" for role in figures.ROLES),
     *("mean", "tubular", "cost", "learning_curves", "volumes", "forest", "patients"),
 )
 
@@ -52,85 +42,96 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
         The verdicts and their caveats, as sentences for the terminal.
     """
     results = Results(outcome)
-    comparisons = compare_arms(results)
-    results.write(out / "results.csv")
-    write_comparisons(out / "comparisons.csv", results, comparisons)
-    write_runs(out / "runs.csv", results)
-    write_summary(out / "tables" / "summary.csv", results)
-
-    marks = marked(results, comparisons)
-    volumes = site_volumes(outcome) if trusts_spacing(outcome.analysis) else {}
-    tables = _tables(results, comparisons, marks) | {"volumes": volume_table(volumes)}
-    tables = {name: table for name, table in tables.items() if table.rows}
+    findings = Findings(results)
+    volumes = tables.site_volumes(outcome) if outcome.analysis.trusts_spacing else {}
+    tables.write_results(out / "results.csv", results)
+    tables.write_comparisons(out / "comparisons.csv", findings)
+    tables.write_runs(out / "runs.csv", findings)
     with style():
-        shown = list(examples(results)) if results.samples else []
-        drawn = _figures(results, marks) | {f"contours_{example.role}": example.figure for example in shown}
-        drawn["volumes"] = volume_figure(volumes) if volumes else None
-        drawn |= {"forest": forest_figure(results, comparisons), "patients": patients_figure(results)}
-        figures = {name: as_svg(figure) for name, figure in drawn.items() if figure}
-        for name in _FIGURES:
-            if figure := drawn.get(name):
-                write_text(out / "figures" / f"{name}.svg", figures[name])
-                write_pdf(out / "figures" / f"{name}.pdf", figure)
-            for suffix in () if figure else ("svg", "pdf"):
-                (out / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name in _TABLES:
-        for suffix, write in (("csv", Table.write_csv), ("tex", Table.write_latex)):
-            if name in tables and (name, suffix) == ("ablation", "csv"):
-                write_ablation(out / "tables" / "ablation.csv", results, comparisons)
-            elif name in tables:
-                write(tables[name], out / "tables" / f"{name}.{suffix}")
-            else:
-                (out / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
-    write_text(out / "methods.txt", f"{printable(methods := methods_paragraph(results))}\n")
-
-    sentences = {
-        "standings": findings.by_scale(results, comparisons),
-        "verdicts": findings.by_pair(comparisons),
-        "sensitivity": findings.sensitivity(results, comparisons),
-        "open_questions": findings.open_questions(results, comparisons),
-        "caveats": findings.caveats(results, comparisons) + unfair_pairs(outcome, results.scales),
-    }
+        examples = list(figures.examples(results)) if results.samples else []
+        drawn = _figures(findings) | {f"contours_{example.role}": example.figure for example in examples}
+        drawn["volumes"] = figures.volume_figure(volumes) if volumes else None
+        svgs = {name: save_figure(figure, out / "figures" / name) for name, figure in drawn.items() if figure}
+    _remove(out / "figures", set(_FIGURES) - svgs.keys(), ".svg", ".pdf")
+    said = sentences(findings)
+    write_text(out / "methods.txt", f"{printable(said['methods'][0])}\n")
     write_page(
         out / "report.html",
         "study.html",
         title=outcome.title,
         outcome=outcome,
         results=results,
-        tables=tables,
-        figures=figures,
-        examples=shown,
-        runs=run_table(results),
+        findings=findings,
+        tables=_write_tables(out / "tables", findings, tables.volume_table(volumes)),
+        figures=svgs,
+        examples=examples,
+        runs=tables.run_table(findings),
         colours=organ_colours(outcome.labels),
-        others={arm: other for arm, other in opponents(results).items() if other != outcome.analysis.baseline},
-        methods=methods,
-        choice=(choice := choose_model(results, comparisons)),
-        **sentences,
+        fullest=at_scales([results.fullest_scale]) if len(results.scales) > 1 else "",
+        **said,
     )
-    said = [sentence for group in sentences.values() for sentence in group]
-    if choice and choice.command and comparisons:
+    printed, choice = [sentence for group in _PRINTED for sentence in said[group]], findings.choice
+    if choice and choice.command and findings.comparisons:
         lead = "The provisional choice is" if choice.provisional else "The evidence favours"
-        said.append(f"{lead} {choice.arm}. To share it: {choice.command}")
-    return list(map(printable, said))
+        printed.append(f"{lead} {choice.arm}. To share it: {choice.command}")
+    return list(map(printable, printed))
 
 
-def _tables(results: Results, comparisons: Sequence[Comparison], marks: Marks) -> dict[str, Table]:
-    tables = {
-        "main": main_table(results),
-        "learning_rates": rate_table(results),
-        "ablation": ablation_table(results, comparisons),
-        "fairness": fairness_table(results.outcome, results.arms, results.scales),
+def sentences(findings: Findings) -> dict[str, list[str]]:
+    """What each macro of ``findings.html`` says, as plain text."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("voxmix.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        extensions=["jinja2.ext.do"],
+    )
+    environment.filters["distinct"] = lambda values: list(dict.fromkeys(values))
+    environment.filters["general"] = "{:g}".format
+    environment.filters["capitalised"] = lambda text: text[0].upper() + text[1:]
+    unfair = unfair_pairs(findings.results)
+    uneven = {(arm, other) for (other, _), arms in unfair.items() for arm in arms}
+    names: dict[str, Any] = {"findings": findings, "results": findings.results, "unfair": unfair, "uneven": uneven}
+    names |= {"at_scales": at_scales, "counted": counted, "listed": listed, "Counter": Counter, "isinf": math.isinf}
+    names |= {"DICE": DICE, "LEARNT_DICE": LEARNT_DICE, "ENOUGH_FOLDS": ENOUGH_FOLDS, "version": __version__}
+    macros = environment.get_template("findings.html").make_module(names)
+    items = {group: getattr(macros, group)().split("<li>")[1:] for group in (*_PRINTED, "reasons", "methods")}
+    return {group: [item.striptags() for item in items[group]] for group in items}
+
+
+def _write_tables(folder: Path, findings: Findings, volumes: tables.Table) -> dict[str, tables.Table]:
+    """Write the tables that have rows, and return them."""
+    results = findings.results
+    made = {
+        "main": tables.main_table(results),
+        "learning_rates": tables.rate_table(results),
+        "ablation": ablation_table(findings),
+        "fairness": fairness_table(results),
+        "volumes": volumes,
     }
     for measure in results.measures if results.samples else ():
         if measure in WHOLE:
-            tables[f"{measure.key}_by_scale"] = scale_table(results, marks, measure)
-        tables[f"{measure.key}_by_organ"] = organ_table(results, marks, measure)
-        tables[f"{measure.key}_pairs"] = pair_table(results, comparisons, measure)
-    return tables
+            made[f"{measure.key}_by_scale"] = tables.scale_table(findings, measure)
+        made[f"{measure.key}_by_organ"] = tables.organ_table(findings, measure)
+        made[f"{measure.key}_pairs"] = tables.pair_table(findings, measure)
+    made = {name: table for name, table in made.items() if table.rows}
+    for name, table in made.items():
+        table.write_latex(folder / f"{name}.tex")
+        if name == "ablation":
+            write_ablation(folder / "ablation.csv", findings)
+        else:
+            table.write_csv(folder / f"{name}.csv")
+    _remove(folder, set(_TABLES) - made.keys(), ".csv", ".tex")
+    tables.write_summary(folder / "summary.csv", results)
+    return made
 
 
-def _figures(results: Results, marks: Marks) -> dict[str, Figure | None]:
-    figures = {"learning_curves": curve_figure(results)}
+def _figures(findings: Findings) -> dict[str, Figure | None]:
+    results = findings.results
+    drawn = {
+        "learning_curves": figures.curve_figure(results),
+        "forest": figures.forest_figure(findings),
+        "patients": figures.patients_figure(results),
+    }
     scored = {key[2:] for key in results.samples}
     means: dict[str, tuple[str, Measure]] = {}
     tubular: dict[str, tuple[str, Measure]] = {}
@@ -140,10 +141,18 @@ def _figures(results: Results, marks: Marks) -> dict[str, Figure | None]:
             tubular |= {f"{organ}: {measure.heading}": (organ, measure) for organ in organs}
         elif organs:
             means[measure.heading] = MEAN, measure
-            if len(plots := {organ: (organ, measure) for organ in organs if organ != MEAN}) > 1:
-                figures[f"{measure.key}_by_organ"] = scale_figure(results, marks, plots, measure.heading)
+            plots = {organ: (organ, measure) for organ in organs if organ != MEAN}
+            if len(plots) > 1:
+                drawn[f"{measure.key}_by_organ"] = figures.scale_figure(findings, plots, measure.heading)
     if means:
-        figures |= {"mean": scale_figure(results, marks, means, "Mean over organs"), "cost": cost_figure(results)}
+        drawn["mean"] = figures.scale_figure(findings, means, "Mean over organs")
+        drawn["cost"] = figures.cost_figure(results)
     if tubular:
-        figures["tubular"] = scale_figure(results, marks, tubular)
-    return figures
+        drawn["tubular"] = figures.scale_figure(findings, tubular)
+    return drawn
+
+
+def _remove(folder: Path, names: set[str], *suffixes: str) -> None:
+    for name in names:
+        for suffix in suffixes:
+            (folder / f"{name}{suffix}").unlink(missing_ok=True)
