@@ -59,7 +59,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
         return STRICT.get(read_status(status)["state"], 0) if arguments.strict else 0
 
 
-def _predict(arguments: argparse.Namespace, **own: Any) -> None:
+def _predict(arguments: argparse.Namespace, **more: Any) -> None:
     overrides = parse_overrides(arguments.overrides) | ({"ensemble": arguments.ensemble} if arguments.ensemble else {})
     overrides |= {"format": arguments.format} if arguments.format else {}
     if arguments.modality:
@@ -67,7 +67,7 @@ def _predict(arguments: argparse.Namespace, **own: Any) -> None:
     overrides |= {name: literal(given) for name in ("description", "body_part") if (given := getattr(arguments, name))}
     from ..bundle.launch import run_bundle
 
-    run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides | own)
+    run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides | more)
 
 
 def evaluate_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import VoxmixError
 from ..util.console import say
-from ..util.csv_files import write_csv
+from ..util.files import write_csv
 from .export import IDENTIFIERS, Export, read_files
 from .files import case_name, file_code
 

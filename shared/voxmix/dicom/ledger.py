@@ -11,8 +11,7 @@ from ..dataset.cases import UNFINISHED
 from ..dataset.description import read_case_table
 from ..errors import VoxmixError, some
 from ..util.console import say
-from ..util.csv_files import write_csv
-from ..util.files import check_writable, read_json, write_json, write_text
+from ..util.files import check_writable, read_json, write_csv, write_json, write_text
 from ..util.names import plain
 from .organs import Organ
 

@@ -54,18 +54,18 @@ def restore_mask(scores: Scores, trace: Trace, label_values: Sequence[int]) -> t
                     region[score > strongest] = value
                     strongest = np.maximum(strongest, score)
             sure[trace.box][target] = strongest > SURE
-    mask, sure = (reorient(one, trace.axes, trace.scan_axes) for one in (mask, sure))
+    mask, sure = (reorient(array, trace.axes, trace.scan_axes) for array in (mask, sure))
     return Volume(mask, trace.affine, trace.header), sure
 
 
 def _add_located(sure: np.ndarray, mask: Volume, cells: np.ndarray, trace: Trace, plan: Plan) -> None:
     """Mark in ``sure`` each voxel of ``mask`` that lies in one of its own organ's ``cells``."""
-    values, marks = (reorient(one, trace.scan_axes, trace.axes)[trace.box] for one in (mask.array, sure))
+    values, marks = (reorient(array, trace.scan_axes, trace.axes)[trace.box] for array in (mask.array, sure))
     for value, box in organ_boxes(values).items():
-        own = cells[plan.classes([value])[0] - 1]
-        sides = zip(box, own.shape, values.shape, strict=True)
+        organ_cells = cells[plan.classes([value])[0] - 1]
+        sides = zip(box, organ_cells.shape, values.shape, strict=True)
         at = np.ix_(*((2 * np.arange(part.start, part.stop) + 1) * count // (2 * side) for part, count, side in sides))
-        marks[box] |= own[at] & (values[box] == value)
+        marks[box] |= organ_cells[at] & (values[box] == value)
 
 
 def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.ndarray:
@@ -75,8 +75,8 @@ def restore_probabilities(scores: np.ndarray, trace: Trace, plan: Plan) -> np.nd
     restored = np.zeros((len(scores), *trace.shape), np.float32)
     restored[0] = 1
     matrices = axis_matrices(scores.shape[1:], trace.box_shape, trace.spacing, order=1)
-    for channel, own in zip(restored, class_probabilities(scores, plan.region_classes), strict=True):
-        channel[trace.box] = apply_matrices(own, matrices).clip(0, 1)
+    for channel, coarse in zip(restored, class_probabilities(scores, plan.region_classes), strict=True):
+        channel[trace.box] = apply_matrices(coarse, matrices).clip(0, 1)
     return reorient(restored, trace.axes, trace.scan_axes)
 
 
@@ -130,7 +130,7 @@ class KeepLargestd(MapTransform):
         super().__init__("pred")
         self.values = plan.single_piece if organs == "auto" else plan.label_values if organs else ()
         self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
-        self.names = dict(enumerate(self.groups, start=1)) or {one: plan.labels[one] for one in self.values}
+        self.names = dict(enumerate(self.groups, start=1)) or {value: plan.labels[value] for value in self.values}
         self.careful = organs in ("auto", "doubtful")
         self.steps, self.labels = plan.clean_up if organs == "auto" else (), plan.labels
 
@@ -142,15 +142,17 @@ class KeepLargestd(MapTransform):
         # Without ``sure``, or after a user's transform has changed the grid, no piece is known to be doubtful.
         sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
         # Turned, so that a tie does not depend on the file's axis order.
-        turned, sure = (reorient(one, mask.axes, "SAR") for one in (mask.array[0], sure))
+        turned, sure = (reorient(array, mask.axes, "SAR") for array in (mask.array[0], sure))
         organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
         focus = data.get("focus")
         wanted, boxes = set(focus.values if focus else self.labels), organ_boxes(turned) if self.steps else {}
         # Organs that are joined only outside the located boxes would seem apart.
-        for step in (one for one in self.steps if not (focus and focus.located) or wanted.issuperset(one)):
-            own = [boxes[value] for value in step if value in boxes]
-            gone = _keep_largest(turned[union(own)], step) if own else {}
-            removed += [f"{gone[one] * mask.voxel_ml:.4g} ml of {self.labels[one]}" for one in gone if one in wanted]
+        for step in (values for values in self.steps if not (focus and focus.located) or wanted.issuperset(values)):
+            present = [boxes[value] for value in step if value in boxes]
+            gone = _keep_largest(turned[union(present)], step) if present else {}
+            removed += [
+                f"{gone[value] * mask.voxel_ml:.4g} ml of {self.labels[value]}" for value in gone if value in wanted
+            ]
         for number, values in enumerate(self.groups.values(), start=1):
             organs[np.isin(turned, list(values))] = number
         members = dict(enumerate(self.groups.values(), start=1))
@@ -178,7 +180,7 @@ def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:
     stray = inside & (sizes < sizes.max())[pieces]
     lost = np.unique(mask[stray], return_counts=True)
     mask[stray] = 0
-    return dict(zip(*(one.tolist() for one in lost), strict=True))
+    return dict(zip(*(array.tolist() for array in lost), strict=True))
 
 
 class SaveImageAsMaskd(SaveImaged):

@@ -42,10 +42,14 @@ class Tiles:
     def __init__(self, starts: Sequence[Sequence[int]], patch: Sequence[int], inner: Box, views: int) -> None:
         self.inner, self.views = inner, views
         self.spans: list[dict[int, list[Span]]] = []  # along each axis, the tiles' sides by a window's start
-        for own, length, part in zip(starts, patch, inner, strict=True):
-            edges = sorted({min(max(edge, part.start), part.stop) for at in own for edge in (at, at + length)})
+        for along, length, part in zip(starts, patch, inner, strict=True):
+            edges = sorted(
+                {min(max(edge, part.start), part.stop) for start in along for edge in (start, start + length)}
+            )
             pairs = list(itertools.pairwise(edges))
-            self.spans.append({at: [(low, high) for low, high in pairs if at <= low < at + length] for at in own})
+            self.spans.append(
+                {start: [(low, high) for low, high in pairs if start <= low < start + length] for start in along}
+            )
         self.depths = [Counter(itertools.chain(*spans.values())) for spans in self.spans]
         self.open: dict[tuple[Span, ...], tuple[Tensor, Tensor | None, int]] = {}  # sums, their classes, windows
         self.result: TopK | None = None

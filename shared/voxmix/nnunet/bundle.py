@@ -39,13 +39,13 @@ def imported_record(
 ) -> Record:
     """``network`` are the arguments of ``PlannedUNet``, and ``data`` has the model's origin under ``imported``."""
     variant, folds = "resenc" if network["residual"] else "unet", data["imported"]["folds"]
-    own = {"depth": max(network["blocks"])} if network["residual"] else {"layout": "planned"}
+    layout = {"depth": max(network["blocks"])} if network["residual"] else {"layout": "planned"}
     fold = "each" if len(folds) > 1 else int(folds[0]) if folds[0].isdigit() else folds[0]
     return Record(
         variant=variant,
         preset=_PRESET,
         plan=plan.to_dict(),
-        architecture={name: network[name] for name in ("width", "strides", "kernels")} | {"stages": "auto"} | own,
+        architecture={name: network[name] for name in ("width", "strides", "kernels")} | {"stages": "auto"} | layout,
         parameters=parameters,
         identity={"variant": variant, "fold": fold},
         scan_hashes=sorted(scan_hashes),

@@ -10,7 +10,7 @@ from ..config.settings import ARCHITECTURE, Settings
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer.network import MixerUNet, per_stage
-from ..nets.unets.topology import token_size, topology
+from ..nets.unets.nnunet import token_size, topology
 from ..transforms.plan import Plan
 
 

@@ -12,7 +12,7 @@ from ..config.settings import ARCHITECTURE
 from ..dataset.cases import DataSet
 from ..dataset.description import scaling_of
 from ..dataset.survey import Survey
-from ..nets.unets.topology import token_size
+from ..nets.unets.nnunet import token_size
 from ..util.names import plain
 from .memory import is_short, memory_limit
 from .nnunet_plan import plan_like_nnunet

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..dataset.survey import Survey
 from ..errors import VoxmixError
-from ..nets.unets.nnunet import stage_blocks, stage_widths
-from ..nets.unets.topology import Triples, topology, total_stride
+from ..nets.unets.nnunet import stage_blocks, stage_widths, topology, total_stride
+from ..nets.unets.topology import Triples
 from .preprocessing import axis_order, target_spacing
 
 #: nnU-Net's measure of memory: how many values the feature maps of one patch may have per GB, at a batch of two.
@@ -47,9 +47,11 @@ def plan_like_nnunet(
     With ``residual`` it follows the ResEnc M planner below 24 GB and the ResEnc L planner from there on. nnU-Net's
     measure of memory leaves the input out, so the number of ``channels`` changes nothing.
     """
-    cropped = [replace(one, shape=one.nonzero_shape or one.shape) for one in surveys]
+    cropped = [replace(survey, shape=survey.nonzero_shape or survey.shape) for survey in surveys]
     spacing = _spacing(cropped)
-    shape = np.median([np.round(np.divide(one.spacing, spacing) * one.shape) for one in cropped], axis=0).clip(1)
+    shape = np.median([np.round(np.divide(survey.spacing, spacing) * survey.shape) for survey in cropped], axis=0).clip(
+        1
+    )
     # nnU-Net puts the coarsest axis first however little coarser it is, and the order settles ties between axes.
     order = sorted(range(3), key=lambda axis: axis != spacing.argmax())
     back = [order.index(axis) for axis in axis_order(surveys)]
@@ -62,14 +64,14 @@ def plan_like_nnunet(
     patch, strides, kernels = fit(spacing, shape)
     # A batch holds at most a twentieth of the data set, or all of it for ResEnc.
     most = round(shape.prod() * len(surveys) * (1 if residual else 0.05) / math.prod(patch))
-    kept = np.median([math.prod(one.nonzero_shape or one.shape) / math.prod(one.shape) for one in surveys])
+    kept = np.median([math.prod(survey.nonzero_shape or survey.shape) / math.prod(survey.shape) for survey in surveys])
     return NNUNetPlan(
         planner=planner,
         spacing=spacing[back].tolist(),
         median_shape=shape[back].tolist(),
         patch_size=[patch[axis] for axis in back],
-        strides=[[one[axis] for axis in back] for one in strides],
-        kernels=[[one[axis] for axis in back] for one in kernels],
+        strides=[[triple[axis] for axis in back] for triple in strides],
+        kernels=[[triple[axis] for axis in back] for triple in kernels],
         batch_size=max(min(round(allowed / values(patch, strides) * 2), most), 2),
         batch_dice=_needs_low_resolution(spacing, shape, lambda *scan: fit(*scan)[0]),
         nonzero=bool(kept < 0.75),
@@ -92,7 +94,7 @@ def feature_values(patch: Sequence[int], strides: Triples, classes: int, residua
 
 def _spacing(surveys: Sequence[Survey]) -> np.ndarray:
     """The target spacing, in which the coarsest axis of the median scan stays the coarsest."""
-    spacing, coarse = target_spacing(surveys), np.median([one.spacing for one in surveys], axis=0).argmax()
+    spacing, coarse = target_spacing(surveys), np.median([survey.spacing for survey in surveys], axis=0).argmax()
     if spacing[coarse] < spacing.max():
         spacing[coarse] = spacing.max() + 1e-5
     return spacing

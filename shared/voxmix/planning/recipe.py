@@ -18,12 +18,11 @@ from ..transforms.cache import Cache
 from ..transforms.plan import Plan
 from .architecture import fit_architecture
 from .auto import Choices, choose
-from .cohort import Cohort, Items
+from .cohort import Cohort, Items, UnlabelledCohort
 from .encoders import encoder_mixing, encoder_request, plan_for_scans, require_square
 from .memory import fit_to_memory, fit_to_network
 from .preprocessing import kept_plan, plan_for_cases, plan_without_data
 from .request import Request, read_request
-from .unlabelled import UnlabelledCohort
 
 
 @dataclass(frozen=True)

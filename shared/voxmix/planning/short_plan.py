@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from ..dataset.survey import Survey
 from ..image.volume import Volume
-from ..nets.unets.topology import topology, total_stride
+from ..nets.unets.nnunet import topology, total_stride
 from .preprocessing import axis_order, coarsen, fit_patch, target_spacing, usual_sizes
 
 #: What a step takes in a run of ten minutes on a CPU: patches of one slice, or of several.
@@ -45,10 +45,10 @@ def plan_short_run(
     """``size`` multiplies the voxels of a patch. ``flat`` asks for patches of one slice, or forbids them."""
     order = axis_order(surveys)
     native = target_spacing(surveys)[order]
-    size_mm, extent_mm = (one[order] for one in usual_sizes(surveys))
+    size_mm, extent_mm = (sizes[order] for sizes in usual_sizes(surveys))
     finest = np.maximum(native, _FINENESS * thinnest_mm / size**0.25)
     in_slice = np.maximum(finest[1:], extent_mm[1:].max() / _SPAN / math.sqrt(SLICE_PIXELS * size))
-    usual_step = np.median([one.spacing[order[0]] for one in surveys])
+    usual_step = np.median([survey.spacing[order[0]] for survey in surveys])
     sliced = np.array(spacing or [usual_step, *in_slice])
     single = size_mm[0] < 4 * sliced[0]  # a block of so few slices would be nearly all padding
     if (single or sliced[0] >= THICK * sliced[1:].max()) if flat is None else flat:
@@ -83,12 +83,14 @@ def thinnest_organ(labels: Iterable[Volume]) -> float:
 def turned_share(surveys: Sequence[Survey]) -> float:
     """The share of cases whose organs lie over 45° from the usual way round, within the slices."""
     in_plane = axis_order(surveys)[1:]
-    centres = [{organ.value: complex(*np.take(organ.centre, in_plane)) for organ in one.organs} for one in surveys]
+    centres = [
+        {organ.value: complex(*np.take(organ.centre, in_plane)) for organ in survey.organs} for survey in surveys
+    ]
     values = sorted({value for case in centres for value in case})
     pairs = [
-        np.array([case[one] - case[other] for case in centres if one in case and other in case])
-        for at, one in enumerate(values)
-        for other in values[:at]
+        np.array([case[value] - case[other] for case in centres if value in case and other in case])
+        for index, value in enumerate(values)
+        for other in values[:index]
     ]
     widest = max((pair for pair in pairs if len(pair) > 1), key=lambda pair: np.median(abs(pair)), default=None)
     if widest is None:

@@ -22,14 +22,14 @@ class Agreement:
     def add(self, maps: Sequence[np.ndarray], count: int) -> None:
         """Add the voters' maps of ``count`` classes for the same part of a scan."""
         pairs = np.zeros((count, count), np.int64) if self.pairs is None else self.pairs
-        maps, couples = [one.ravel() for one in maps], list(itertools.combinations(range(len(maps)), 2))
+        maps, couples = [classes.ravel() for classes in maps], list(itertools.combinations(range(len(maps)), 2))
         for start in range(0, maps[0].size, _CHUNK):
-            votes = np.stack([one[start : start + _CHUNK] for one in maps])
+            votes = np.stack([classes[start : start + _CHUNK] for classes in maps])
             low, high = votes.min(axis=0), votes.max(axis=0)
             pairs += np.diag(np.bincount(low[(low == high) & (low > 0)], minlength=count)) * len(couples)
             split = votes[:, low != high].astype(np.intp)
-            for one, other in couples:
-                pairs += np.bincount(split[one] * count + split[other], minlength=count**2).reshape(count, count)
+            for voter, other in couples:
+                pairs += np.bincount(split[voter] * count + split[other], minlength=count**2).reshape(count, count)
         self.pairs = pairs
 
     def dice(self, classes: Sequence[int]) -> float | None:
@@ -50,9 +50,13 @@ class MirrorVotes:
     ) -> None:
         self.agreement, self.views = agreement, views
         self.cores: list[dict[int, slice]] = []
-        for own, length, part in zip(starts, patch, inner, strict=True):
-            edges = [part.start, *((one + other + length) // 2 for one, other in itertools.pairwise(own)), part.stop]
-            spans = zip(own, itertools.pairwise(edges), strict=True)
+        for along, length, part in zip(starts, patch, inner, strict=True):
+            edges = [
+                part.start,
+                *((start + following + length) // 2 for start, following in itertools.pairwise(along)),
+                part.stop,
+            ]
+            spans = zip(along, itertools.pairwise(edges), strict=True)
             self.cores.append({at: slice(low - at, high - at) for at, (low, high) in spans})
         self.waiting: dict[tuple[int, ...], list[Tensor]] = {}
 

@@ -33,7 +33,7 @@ def samples_of(mask: Volume, item: Mapping[str, Any]) -> list[Sample]:
     dice = {score.label: score.dice for score in item["scores"]}
     return [
         Sample(item["case"], organ.label, organ.confidence, dice[organ.label])
-        for organ in (measure_organs(mask, item) if "doubt" in item else ())
+        for organ in (measure_organs(mask, item) if "uncertainty" in item else ())
         if organ.confidence and dice.get(organ.label) is not None
     ]
 
@@ -41,27 +41,30 @@ def samples_of(mask: Volume, item: Mapping[str, Any]) -> list[Sample]:
 def fit_calibration(samples: Sequence[Sample]) -> dict[str, Any]:
     """Medians, so that one failed case does not mark down all others. Without samples there is no calibration."""
     logs = defaultdict(list)
-    for one in samples:
-        logs[one.label].append(math.log(_errors(one.dice) / _errors(one.confidence)))
+    for sample in samples:
+        logs[sample.label].append(math.log(_errors(sample.dice) / _errors(sample.confidence)))
     if not logs:
         return {}
-    overall = statistics.median(one for own in logs.values() for one in own)
+    overall = statistics.median(ratio for ratios in logs.values() for ratio in ratios)
     organs = {
-        str(label): (len(own), (len(own) * statistics.median(own) + _LEANING * overall) / (len(own) + _LEANING))
-        for label, own in sorted(logs.items())
+        str(label): (
+            len(ratios),
+            (len(ratios) * statistics.median(ratios) + _LEANING * overall) / (len(ratios) + _LEANING),
+        )
+        for label, ratios in sorted(logs.items())
     }
-    return _stored(len({one.case for one in samples}), organs)
+    return _stored(len({sample.case for sample in samples}), organs)
 
 
 def pooled_calibration(folds: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One calibration from those of a cross-validation's folds."""
-    folds = [one for one in folds if _factors(one)]
+    folds = [fold for fold in folds if _factors(fold)]
     logs: defaultdict[str, list[float]] = defaultdict(list)
     for fold in folds:
-        for label, own in fold["organs"].items():
-            logs[label] += [math.log(own["factor"])] * own["cases"]
-    organs = {label: (len(own), statistics.fmean(own)) for label, own in logs.items()}
-    return _stored(sum(one["cases"] for one in folds), organs) if organs else {}
+        for label, fit in fold["organs"].items():
+            logs[label] += [math.log(fit["factor"])] * fit["cases"]
+    organs = {label: (len(ratios), statistics.fmean(ratios)) for label, ratios in logs.items()}
+    return _stored(sum(fold["cases"] for fold in folds), organs) if organs else {}
 
 
 def calibrated(organ: OrganReview, calibration: Mapping[str, Any] | None) -> OrganReview:
@@ -83,7 +86,7 @@ def _factors(calibration: Mapping[str, Any] | None) -> dict[str, float]:
     """A later release's calibration counts as none: it must not keep a scan from its mask."""
     if not calibration or calibration.get("format") != CALIBRATION_FORMAT:
         return {}
-    return {label: own["factor"] for label, own in calibration["organs"].items()}
+    return {label: fit["factor"] for label, fit in calibration["organs"].items()}
 
 
 def _errors(dice: float) -> float:

@@ -58,7 +58,7 @@ class Uncertainty:
         planes = max(_SLAB // (size[1] * size[2] * min(scores.shape[0], 16)), 1)
         for slab in (slice(start, start + planes) for start in range(0, size[0], planes)):
             if isinstance(scores, TopK):
-                classes, chances = (one[:2, *box][:, slab] for one in (scores.classes, scores.probabilities))
+                classes, chances = (array[:2, *box][:, slab] for array in (scores.classes, scores.probabilities))
             else:
                 classes, chances = _two_likeliest(class_probabilities(scores[:, *box][:, slab], regions))
             first[slab], second[slab] = classes
@@ -147,7 +147,9 @@ def structures(plan: Plan) -> dict[int, tuple[str, list[int]]]:
     """The name and the label values of each organ, or of each region, by its label in tables."""
     if plan.regions:
         return dict(
-            zip(own_values(plan.regions), ((name, list(own)) for name, own in plan.regions.items()), strict=True)
+            zip(
+                own_values(plan.regions), ((name, list(members)) for name, members in plan.regions.items()), strict=True
+            )
         )
     return {value: (name, [value]) for value, name in plan.labels.items()}
 
@@ -168,8 +170,8 @@ def measure_organs(mask: Volume, item: Mapping[str, Any]) -> list[OrganReview]:
     slices = _Slices(mask, trace.axes, slice_axis(mask, item))
     for label, (name, members) in structures(plan).items():
         organ = OrganReview(label, name, 0.0, 0.0, basis=agreement.basis if agreement else "probabilities")
-        if own := [boxes[value] for value in members if value in boxes]:
-            box = union(own)
+        if present := [boxes[value] for value in members if value in boxes]:
+            box = union(present)
             voxels = sum(int(np.count_nonzero(values[box] == value)) for value in members)
             organ = replace(organ, confidence=None, volume_ml=voxels * voxel_ml)
             if uncertainty:
@@ -184,7 +186,7 @@ def measure_organs(mask: Volume, item: Mapping[str, Any]) -> list[OrganReview]:
 
 def _expected(uncertainty: Uncertainty, near: Box, classes: list[int], axis: int) -> tuple[float, np.ndarray]:
     """The Dice of an organ if each voxel were wrong as often as the network says, and the wrong voxels by plane."""
-    inside, second = (np.isin(one[near], classes, kind="sort") for one in (uncertainty.first, uncertainty.second))
+    inside, second = (np.isin(array[near], classes, kind="sort") for array in (uncertainty.first, uncertainty.second))
     wrong = uncertainty.share[near] * (inside != second)
     errors = wrong.sum(axis=tuple({0, 1, 2} - {axis}), dtype=np.int64) / STEPS
     right = np.count_nonzero(inside) - (wrong * inside).sum(dtype=np.int64) / STEPS
@@ -194,11 +196,11 @@ def _expected(uncertainty: Uncertainty, near: Box, classes: list[int], axis: int
 class _Slices:
     """Names the planes of a scan that has been turned to ``axes``. ``own`` is the slice axis of the scan as it is."""
 
-    def __init__(self, mask: Volume, axes: str, own: int) -> None:
-        direction, turned = mask.axes[own], mask.oriented(axes)
+    def __init__(self, mask: Volume, axes: str, scan_axis: int) -> None:
+        direction, turned = mask.axes[scan_axis], mask.oriented(axes)
         self.reversed = direction not in axes
         self.axis = axes.index(_OPPOSITE[direction] if self.reversed else direction)
-        self.affine, self.count, self.step = turned.affine, mask.shape[own], mask.spacing[own]
+        self.affine, self.count, self.step = turned.affine, mask.shape[scan_axis], mask.spacing[scan_axis]
         self.world = "RASLPI".index(direction) % 3
 
     def worst(self, errors: np.ndarray, places: np.ndarray, box: Box) -> tuple[list[int], list[str]]:

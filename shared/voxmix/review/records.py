@@ -15,8 +15,7 @@ from ..image.volume import Volume
 from ..report.page import write_page
 from ..report.slices import SlicePictures, organ_colours
 from ..util.console import say
-from ..util.csv_files import write_csv
-from ..util.files import atomic, clear_partial, file_digest, read_json, write_json
+from ..util.files import atomic, clear_partial, file_digest, read_json, write_csv, write_json
 from .calibration import calibrated, review_organs
 from .confidence import OrganReview, slice_axis, structures
 
@@ -139,7 +138,7 @@ class Review:
             clear_partial(records)
             found = filter(None, map(self._read, records.glob("*.json")))
             cases = in_order_of_doubt(
-                [one for one in found if one.case not in failures and (self.out / one.file).is_file()]
+                [review for review in found if review.case not in failures and (self.out / review.file).is_file()]
             )
             self._replace(TABLE, lambda path: write_review_table(path, cases))
             self._replace(PAGE, lambda path: write_review_page(path, cases, failures, notes))
@@ -162,7 +161,7 @@ class Review:
             write(temporary)
             if path.exists() and not (path.is_file() and mark.is_file() and read_json(mark) == file_digest(path)):
                 names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
-                aside = path.rename(next(one for one in names if not one.exists()))
+                aside = path.rename(next(free for free in names if not free.exists()))
                 say(f"note: {path} is not as voxmix wrote it, so it is now {aside.name}.")
             write_json(mark, file_digest(temporary))
 

@@ -18,8 +18,7 @@ from ..report.score_page import Example, Findings, write_score_page
 from ..report.slices import organ_colours
 from ..stats.between_sets import SetDifference, compare_sets
 from ..util.console import say
-from ..util.csv_files import write_csv
-from ..util.files import atomic, child, entries
+from ..util.files import atomic, child, entries, write_csv
 from ..util.names import plain
 from .extras import Extras
 from .scored import CaseFiles, Scored

@@ -62,9 +62,9 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
     baseline = trials.get(matrix.analysis.baseline, next(iter(trials.values()))).parameters
     rows = [["arm", "parameters", "against the baseline", "s per step", "s per test case", "peak MiB"]]
-    for arm, one in trials.items():
-        figures = [f"{one.step_seconds:.2f}", f"{one.case_seconds:.1f}", f"{one.memory_mib:,.0f}"]
-        rows.append([arm, f"{one.parameters:,}", f"{one.parameters / baseline - 1:+.1%}", *figures])
+    for arm, trial in trials.items():
+        figures = [f"{trial.step_seconds:.2f}", f"{trial.case_seconds:.1f}", f"{trial.memory_mib:,.0f}"]
+        rows.append([arm, f"{trial.parameters:,}", f"{trial.parameters / baseline - 1:+.1%}", *figures])
     minutes = seconds / at_once / 60
     duration = f"{math.ceil(minutes)} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
     total = f"About {duration} with {at_once} at a time on {', '.join(dict.fromkeys(devices))}"
@@ -78,7 +78,10 @@ def _matrix(matrix: Matrix) -> str:
     runs = Counter((cell.arm, cell.scale) for cell in matrix.cells)
     done = Counter((cell.arm, cell.scale) for cell in matrix.cells if cell.task.done)
     sizes = [sorted({cell.patients for cell in matrix.cells if cell.scale == scale} - {0}) or [0] for scale in scales]
-    rows = [["scale", *scales], ["patients", *("–".join(map(str, sorted({one[0], one[-1]}))) for one in sizes)]]
+    rows = [
+        ["scale", *scales],
+        ["patients", *("–".join(map(str, sorted({counts[0], counts[-1]}))) for counts in sizes)],
+    ]
     rows += [[arm, *(f"{done[arm, at]}/{runs[arm, at]}" if runs[arm, at] else "-" for at in scales)] for arm in arms]
     folds = f"; {len(matrix.patients.splits)} folds" * (len(matrix.patients.splits) > 1)
     seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in matrix.cells))

@@ -95,7 +95,7 @@ def _masks(folder: Path, test: Cases) -> dict[str, Path]:
 
 def _values(names: Mapping[int, str], labels: Mapping[int, str]) -> Sequence[tuple[int, int]]:
     """The study's value for each of the arm's, by the organs' names. Nothing if the values stay as they are."""
-    if names == labels or any(one == default_names(one) for one in (names, labels)):
+    if names == labels or any(side == default_names(side) for side in (names, labels)):
         return []
     theirs = {plain(name): value for value, name in names.items()}
     if lacking := [name for name in labels.values() if plain(name) not in theirs]:

@@ -156,11 +156,17 @@ class Matrix:
     def _lay_out(self) -> None:
         study, splits, sources = self.study, self.patients.splits, self._sources
         self._chosen = {(scale, split): sources.scale(scale, split) for scale in study.scales for split in splits}
-        self._starts = {(one.name, at): sources.pretraining(one, at) for one in study.pretrainings for at in splits}
+        self._starts = {
+            (pretraining.name, split): sources.pretraining(pretraining, split)
+            for pretraining in study.pretrainings
+            for split in splits
+        }
         self._rows = [
-            _Row(one, study.arms[arm], scale, split)
-            for one in (None, *study.pretrainings)
-            for scale, split, arm in itertools.product((one or study).scales, splits, (one or study).arms)
+            _Row(pretraining, study.arms[arm], scale, split)
+            for pretraining in (None, *study.pretrainings)
+            for scale, split, arm in itertools.product(
+                (pretraining or study).scales, splits, (pretraining or study).arms
+            )
         ]
         if (total := len(self._rows) * (len(study.seeds) + len(study.learning_rates))) > MAX_RUNS:
             raise VoxmixError(f"{study.path}: asks for {total:,} runs, past the limit of {MAX_RUNS:,}. Split it up.")
@@ -215,26 +221,30 @@ class Matrix:
         return self._recipes.from_scratch(row.arm, {}, self.data, self._sources.cases(cases))
 
     def _run(self, row: _Row, seed: int, training: Cases, test: Cases, more: Mapping[str, Any], mark: str = "") -> Task:
-        one, arm, cases = row.pretraining, row.arm, self._sources.cases(training)
+        pretraining, arm, cases = row.pretraining, row.arm, self._sources.cases(training)
         ending = f"{f'-fold{row.split.fold}' * bool(row.split.fold)}-seed{seed}"
-        title, own = f"{row.name}-{len(cases)}cases{mark}{ending}", seed
+        title, run_seed = f"{row.name}-{len(cases)}cases{mark}{ending}", seed
         if self.pairs_per_seed > 1:
-            own = fold_seed(seed, self.patients.splits.index(row.split))
-        if one is None:
-            return self._task(self._from_scratch(row, training), more, own, test, title)
-        if isinstance(source := self._starts[one.name, row.split], Path):
-            recipe = self._recipes.tuning(arm, one.tune, self.data, cases, read_record(source))
-            task, start, needs = self._task(recipe, more, own, test, title, file_digest(source / WEIGHTS)), source, None
-        else:
-            if one.self_supervised:
-                before = self._recipes.self_supervised(self._from_scratch(row, training), one.train, *source)
-            else:
-                before = self._recipes.from_scratch(arm, one.train, *source)
-            first = self._task(before, {}, own, frozenset(), f"{arm.name}-on-{one.name}{ending}")
-            self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {one.name}, seed {seed}", first))
-            recipe = self._recipes.tuning(arm, one.tune, self.data, cases, before)
+            run_seed = fold_seed(seed, self.patients.splits.index(row.split))
+        if pretraining is None:
+            return self._task(self._from_scratch(row, training), more, run_seed, test, title)
+        if isinstance(source := self._starts[pretraining.name, row.split], Path):
+            recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, read_record(source))
             task, start, needs = (
-                self._task(recipe, more, own, test, title, Path(first.home).name),
+                self._task(recipe, more, run_seed, test, title, file_digest(source / WEIGHTS)),
+                source,
+                None,
+            )
+        else:
+            if pretraining.self_supervised:
+                before = self._recipes.self_supervised(self._from_scratch(row, training), pretraining.train, *source)
+            else:
+                before = self._recipes.from_scratch(arm, pretraining.train, *source)
+            first = self._task(before, {}, run_seed, frozenset(), f"{arm.name}-on-{pretraining.name}{ending}")
+            self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {pretraining.name}, seed {seed}", first))
+            recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, before)
+            task, start, needs = (
+                self._task(recipe, more, run_seed, test, title, Path(first.home).name),
                 first.model,
                 first.home,
             )

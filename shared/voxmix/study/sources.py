@@ -12,8 +12,7 @@ from ..dataset.cases import Case
 from ..dataset.check import label_names
 from ..dataset.split import describe_file, split_files
 from ..errors import some
-from ..planning.cohort import Cohort
-from ..planning.unlabelled import UnlabelledCohort, without_label
+from ..planning.cohort import Cohort, UnlabelledCohort, without_label
 from ..util.files import child
 from .entries import Entry
 from .patients import Cases, Patients, Split

@@ -32,8 +32,7 @@ from ..scoring.scored import CaseFiles
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import columns, say
-from ..util.csv_files import write_csv
-from ..util.files import check_writable, digest, file_digest, read_json, write_json
+from ..util.files import check_writable, digest, file_digest, read_json, write_csv, write_json
 from . import run_folder
 from .tune_postprocessing import best_choice, pooled_trials
 

@@ -26,14 +26,14 @@ COVERED = 0.5
 
 
 def _extent_mm(plan: Plan, surveys: Sequence[Survey]) -> np.ndarray:
-    return plan.ordered(np.median([one.extent for one in surveys if one.organs], axis=0))
+    return plan.ordered(np.median([survey.extent for survey in surveys if survey.organs], axis=0))
 
 
 def worth_locating(plan: Plan, surveys: Sequence[Survey]) -> bool:
     """Whether the organs of a typical case take at most half the windows of its scan, and that takes many."""
-    if any(one.ignored for one in surveys):  # nothing could check that a box holds the organs
+    if any(survey.ignored for survey in surveys):  # nothing could check that a box holds the organs
         return False
-    size_mm = plan.ordered(np.median([np.multiply(one.shape, one.spacing) for one in surveys], axis=0))
+    size_mm = plan.ordered(np.median([np.multiply(survey.shape, survey.spacing) for survey in surveys], axis=0))
     organs, scan = (
         SlidingWindows(plan.patch_size).passes(np.ceil(mm / plan.spacing).astype(int).tolist())
         for mm in (_extent_mm(plan, surveys), size_mm)
@@ -55,7 +55,7 @@ def train_locator(
     started, random = time.monotonic(), np.random.default_rng(seed)
     entries = [entries[index] for index in random.permutation(len(entries))[:MAX_CASES]]
     checking, training = (
-        (entries[::5], [one for at, one in enumerate(entries) if at % 5]) if entries[4:] else (entries,) * 2
+        (entries[::5], [entry for index, entry in enumerate(entries) if index % 5]) if entries[4:] else (entries,) * 2
     )
     torch.manual_seed(seed)
     cell_mm = max(float(np.prod(_extent_mm(plan, surveys))) ** (1 / 3) / CELLS, *plan.spacing)

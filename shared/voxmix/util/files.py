@@ -1,13 +1,15 @@
 """Reading, writing and listing files. A crash never leaves half a file, and what cannot be read is an error."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import re
 import signal
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -223,3 +225,18 @@ def _reachable(path: Path) -> Path:
 
 def _unreadable(path: Path, error: OSError) -> VoxmixError:
     return VoxmixError(f"{path}: cannot be read ({error.strerror}). Get the right to read it, or move it away.")
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table atomically. ``None`` is a blank, and text that looks like a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in (columns, *rows))
+    write_text(path, text.getvalue())
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return float(f"{value:.10g}")
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

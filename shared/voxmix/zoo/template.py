@@ -7,7 +7,7 @@ from typing import Any
 from ..config.settings import ARCHITECTURE, DEFAULTS, INHERITED, OUTPUT, PRESET, RUN
 from ..config.trained import DATA_LISTS, DEVICE, differences, package, plan_component
 from ..config.tree import Tree, checksums, main_ids
-from ..nets.unets.topology import topology
+from ..nets.unets.nnunet import topology
 from .networks import Baseline, Network, untrained_plan
 from .variants import Variant, short_run
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
 from ..layers import ConvUNet, Triples, pad_to_multiple
-from .topology import total_stride
+from .nnunet import total_stride
 
 #: Each level's width as a multiple of the first's. Doubling would spend the time on the deepest levels' weights.
 _GROWTH = (1, 2, 3, 5, 8, 10, 12, 14)

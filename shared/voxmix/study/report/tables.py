@@ -9,8 +9,7 @@ from pathlib import Path
 from ...metrics.case import SHARED_SLICES
 from ...metrics.table import COLUMNS
 from ...report.page import counted, printable
-from ...util.csv_files import write_csv
-from ...util.files import write_text
+from ...util.files import write_csv, write_text
 from ..analysis.compare import Comparison
 from ..analysis.findings import Findings
 from ..analysis.outcome import DICE, Measure, Outcome, Run
