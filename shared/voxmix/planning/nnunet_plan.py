@@ -10,7 +10,6 @@ import numpy as np
 from ..dataset.survey import Survey
 from ..errors import VoxmixError
 from ..nets.unets.nnunet import stage_blocks, stage_widths, topology, total_stride
-from ..nets.unets.topology import Triples
 from .preprocessing import axis_order, target_spacing
 
 #: nnU-Net's measure of memory: how many values the feature maps of one patch may have per GB, at a batch of two.
@@ -19,7 +18,7 @@ _VALUES_PER_GB = {"plain": 560e6 / 8, "ResEnc M": 680e6 / 8, "ResEnc L": 2100e6 
 
 @dataclass(frozen=True, kw_only=True)
 class NNUNetPlan:
-    """Triples follow the axes of the plan that :func:`make_plan` makes of the same cases.
+    """list[list[int]] follow the axes of the plan that :func:`make_plan` makes of the same cases.
 
     Attributes:
         planner: which of nnU-Net's planners it follows: ``plain``, ``ResEnc M`` or ``ResEnc L``.
@@ -32,8 +31,8 @@ class NNUNetPlan:
     spacing: list[float]
     median_shape: list[float]
     patch_size: list[int]
-    strides: Triples
-    kernels: Triples
+    strides: list[list[int]]
+    kernels: list[list[int]]
     batch_size: int
     batch_dice: bool
     nonzero: bool
@@ -78,7 +77,7 @@ def plan_like_nnunet(
     )
 
 
-def feature_values(patch: Sequence[int], strides: Triples, classes: int, residual: bool) -> int:
+def feature_values(patch: Sequence[int], strides: list[list[int]], classes: int, residual: bool) -> int:
     """How many values the convolutions of :class:`PlannedUNet` give for one patch, with one head."""
     stages = len(strides)
     encoder, decoder = stage_blocks(stages, residual)
@@ -101,8 +100,8 @@ def _spacing(surveys: Sequence[Survey]) -> np.ndarray:
 
 
 def _fit(
-    spacing: np.ndarray, shape: np.ndarray, fits: Callable[[list[int], Triples], bool]
-) -> tuple[list[int], Triples, Triples]:
+    spacing: np.ndarray, shape: np.ndarray, fits: Callable[[list[int], list[list[int]]], bool]
+) -> tuple[list[int], list[list[int]], list[list[int]]]:
     """From a cube in mm of 256³ voxels, shorten the side that covers most of the scan until the patch ``fits``."""
     mm = spacing.tolist()
     sides = np.minimum(np.round(256 * np.cbrt(spacing.prod()) / spacing), shape).tolist()

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from ...errors import VoxmixError
 from ..layers import ConvUNet, Triples, as_switch, as_triple, crop_padding, pad_to_multiple
 
-Triples = list[list[int]]
 
-
-def topology(spacing: Sequence[float], patch_size: Sequence[float], min_edge: int = 4) -> tuple[Triples, Triples]:
+def topology(
+    spacing: Sequence[float], patch_size: Sequence[float], min_edge: int = 4
+) -> tuple[list[list[int]], list[list[int]]]:
     """The strides and the kernels of each stage, the finest first. A patch of one slice keeps both flat.
 
     A stage halves the axes that have at least twice ``min_edge`` voxels left and less than twice the finest spacing
