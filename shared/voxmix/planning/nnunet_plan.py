@@ -18,7 +18,7 @@ _VALUES_PER_GB = {"plain": 560e6 / 8, "ResEnc M": 680e6 / 8, "ResEnc L": 2100e6 
 
 @dataclass(frozen=True, kw_only=True)
 class NNUNetPlan:
-    """list[list[int]] follow the axes of the plan that :func:`make_plan` makes of the same cases.
+    """Triples follow the axes of the plan that :func:`make_plan` makes of the same cases.
 
     Attributes:
         planner: which of nnU-Net's planners it follows: ``plain``, ``ResEnc M`` or ``ResEnc L``.

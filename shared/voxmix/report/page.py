@@ -48,12 +48,6 @@ def at_scales(scales: Iterable[str]) -> str:
     return f"when trained on {listed(names, len(names)).replace(' and ', ' or ')}"
 
 
-def sentence(*parts: str) -> str:
-    """The parts with commas between them, a capital and a full stop."""
-    text = ", ".join(parts)
-    return f"{text[:1].upper()}{text[1:]}."
-
-
 @dataclass(frozen=True)
 class About:
     """``command`` is blank if the work was started from Python."""
