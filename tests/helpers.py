@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from voxmix.bundle.launch import run_bundle
+from voxmix.bundle.launch import open_config, run_bundle
 from voxmix.errors import VoxmixError
+from voxmix.planning.request import read_request
 from voxmix.training import checkpoint
 from voxmix.transforms.plan import Plan
 
@@ -68,6 +69,11 @@ def make_plan(**changes):
     plain = {"label_values": [1, 2], "label_names": ["ball", "cube"], "channels": ["CT"], "axes": "SAR"}
     plain |= {"intensity": [{"low": -1e4, "high": 1e4, "mean": 0, "std": 1}], "spacing": [2, 1.5, 1.5]}
     return Plan(**plain | {"patch_size": [16, 16, 16]} | changes)
+
+
+def requested(bundle, **settings):
+    """The settings that a shipped bundle comes to, before any data are read."""
+    return read_request(open_config(bundle, "training", settings)).settings
 
 
 def train(bundle, data, out, **settings):

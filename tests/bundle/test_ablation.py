@@ -22,7 +22,7 @@ from helpers import (
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.pack import pack
 from voxmix.cli import main
-from voxmix.config.settings import Settings
+from voxmix.config.settings import read_settings
 from voxmix.errors import VoxmixError
 from voxmix.nets import remove_modules
 from voxmix.nets.ablation import transformer_modules
@@ -45,7 +45,7 @@ VIT |= {"hidden_size": 16, "mlp_dim": 32, "num_heads": 2}
 
 def counted(name, config, ablate):
     parser = ConfigParser(ConfigParser.load_config_file(BUNDLES / name / "configs" / f"{config}.json"))
-    parser["ablate"] = ablate
+    parser["ablate" if config == "train" else "network_def#ablate"] = ablate
     with torch.device("meta"):
         return count_parameters(parser.get_parsed_content("network_def"))
 
@@ -127,7 +127,7 @@ def test_a_network_without_a_transformer_is_refused(name, data, tmp_path, capsys
 
 @pytest.mark.parametrize("word", ["false", "False", "FALSE", " no", "off", "0", 0, False, [], "[]", "none", "None"])
 def test_false_never_means_true(word):
-    assert not Settings(ablate=word).ablate
+    assert not read_settings({"ablate": word}).ablate
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.windows import SlidingWindows
 from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_share
-from voxmix.study.estimate import Trial
+from voxmix.training import tune_postprocessing
 from voxmix.training.losses import DiceCrossEntropy
 from voxmix.training.step import StepInferer
 from voxmix.training.tune_postprocessing import are_whole, best_choice, cases_to_set_aside
@@ -186,7 +186,7 @@ def test_a_case_set_aside_that_cannot_be_predicted_does_not_cost_the_bundle(stac
     def fail(*_):
         raise VoxmixError("the network's output is not finite")
 
-    monkeypatch.setattr(Trial, "_try", fail)
+    monkeypatch.setattr(tune_postprocessing, "_predict_each_way", fail)
     assert record(auto("unet", stacks, tmp_path, set_aside=0.25, width=4))["validation"]
     assert "has no say in the clean-up and the mirroring. the network's output" in capsys.readouterr().err
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 from monai.bundle import ConfigParser, ConfigWorkflow, verify_metadata, verify_net_in_out
 
-from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record
+from helpers import BUNDLES, ROOT, evaluate, make_plan, predict, record, requested
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.listing import bundle_cost
-from voxmix.config.settings import Settings
 from voxmix.errors import VoxmixError
 from voxmix.nets import MixerUNet
 from voxmix.nets.cost import count_parameters
@@ -141,7 +140,7 @@ def test_the_cpu_preset_keeps_the_variants_relations(patch):
     def size(name):
         variant, plan = VARIANTS[name], make_plan(patch_size=patch)
         mixing = {"mixer": variant.mixer, "position": variant.position}
-        found = fit_architecture(Settings(preset="cpu", presets=variant.presets), plan, **mixing)
+        found = fit_architecture(requested(name, preset="cpu"), plan, mixing)
         return count_parameters(MixerUNet(out_channels=3, patch_size=patch, **mixing, **found))
 
     base = size("transformer")

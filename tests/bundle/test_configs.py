@@ -21,7 +21,7 @@ from helpers import (
     save,
     train,
 )
-from voxmix.config.settings import Settings
+from voxmix.config.settings import read_settings
 from voxmix.errors import user_error
 
 TRAIN = BUNDLES / "conv" / "configs" / "train.json"
@@ -134,7 +134,7 @@ def test_the_command_line_gives_one_short_error(data, tmp_path):
     ],
 )
 def test_settings_are_read_as_people_write_them(name, given, value):
-    assert getattr(Settings(**{name: given}), name) == value
+    assert getattr(read_settings({name: given}), name) == value
 
 
 @pytest.mark.slow

@@ -211,14 +211,14 @@ def test_the_folds_resume_and_a_finished_one_is_neither_trained_nor_scored_again
 
 
 def test_the_ensemble_takes_the_clean_up_and_mirroring_that_did_best_over_all_folds(tmp_path, monkeypatch, capsys):
-    def scores(trial, item):
-        dice = [0.5, 0.6, 0.4] if trial.settings.fold == 0 else [0.5, 0.1, 0.9]
+    def scores(item, predictors):
+        dice = [0.5, 0.6, 0.4] if not (tmp_path / "run" / "fold_1").exists() else [0.5, 0.1, 0.9]
         return {
             choice: ([one], [])
             for choice, one in zip([(True, "auto"), (True, False), (False, "doubtful")], dice, strict=True)
         }
 
-    monkeypatch.setattr(set_aside.Trial, "_try", scores)
+    monkeypatch.setattr(set_aside, "_predict_each_way", scores)
     monkeypatch.setattr(set_aside, "mean_dice", statistics.fmean)
     data = with_split(tmp_path / "data", [fold([0, 1, 2, 3], [4]), fold([1, 2, 3, 4], [0])], 5)
     run = train("conv", data, tmp_path / "run", **CROSSED | {"max_steps": 1, "set_aside": 0.5})

@@ -6,16 +6,15 @@ import torch
 from monai.losses import DiceLoss
 from torch.nn import functional as F
 
-from helpers import evaluate, load, make_plan, predict, record, rows, save
+from helpers import evaluate, load, make_plan, predict, record, requested, rows, save
 from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.cli import main
-from voxmix.config.settings import Settings
+from voxmix.config.settings import read_settings
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.nets.outputs import class_scores
 from voxmix.training.losses import PartialLabels, RegionDiceCrossEntropy
 from voxmix.transforms.prepare import prepare_image
-from voxmix.zoo.networks import NETWORKS
 
 # The paper's appendix: channels, organs, spacing (slice axis first) and the CT window. None is left to the plan.
 PAPER = {
@@ -116,15 +115,17 @@ def test_mri_is_standardised_over_the_voxels_that_are_not_zero():
 
 
 def test_a_task_comes_before_the_preset_and_after_the_user():
-    presets = NETWORKS["swin_unetr"].presets
-    lung = Settings(preset="thesis", presets=presets, task="lung", flip_prob=0)
+    presets = ("thesis", "cpu", "auto")
+    lung = requested("swin_unetr", preset="thesis", task="lung", flip_prob=0)
     assert (lung.patch_size, lung.foreground_share, lung.rotate_prob, lung.flip_prob) == ([96] * 3, 2 / 3, 0.3, 0)
-    assert [Settings(preset=one, presets=presets, task=1).patch_size for one in presets] == [[128] * 3, "auto", "auto"]
-    assert [Settings(preset=one, presets=presets, task=4).spacing for one in presets] == [[0.2] * 3, "auto", "auto"]
-    assert {Settings(task=one).task for one in ("BraTS", "brain", "Task01_BrainTumour/")} == {"Task01_BrainTumour"}
+    assert [requested("swin_unetr", preset=one, task=1).patch_size for one in presets] == [[128] * 3, "auto", "auto"]
+    assert [requested("swin_unetr", preset=one, task=4).spacing for one in presets] == [[0.2] * 3, "auto", "auto"]
+    assert {read_settings({"task": one}).task for one in ("BraTS", "brain", "Task01_BrainTumour/")} == {
+        "Task01_BrainTumour"
+    }
     for unknown in ("Task11", "1.0", -1, True):
         with pytest.raises(VoxmixError, match="one of BTCV, Task01_BrainTumour"):
-            Settings(task=unknown)
+            read_settings({"task": unknown})
 
 
 @pytest.mark.slow

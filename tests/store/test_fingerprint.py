@@ -6,10 +6,11 @@ import shutil
 import pytest
 import yaml
 
+import voxmix
 from helpers import BUNDLES, NARROW, predict, record, rows, same_weights, stopped_at_first_checkpoint, train
-from voxmix.bundle import catalog
-from voxmix.bundle import own_code as code
+from voxmix.bundle import fingerprint
 from voxmix.errors import VoxmixError
+from voxmix.study import matrix
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
 from voxmix.study.spec import read_study
@@ -22,26 +23,25 @@ class Mixer(nn.Linear):
     def __init__(self, site):
         super().__init__(site.channels, site.channels, bias={helper}.BIAS)
 """
-LOSS = "import voxmix.train as t\ndef make():\n    return t.DeepSupervision(t.DiceCrossEntropy({}), [1])"
+LOSS = "import voxmix.parts as t\ndef make():\n    return t.DeepSupervision(t.DiceCrossEntropy({}), [1])"
 QUICK = {"checkpoint_minutes": 0, "fold": "all", **NARROW}
 
 
 @pytest.fixture
-def upgrade(tmp_path, monkeypatch):
-    """Edits a file of a copy of voxmix, which fingerprints and the catalogue then take for the installed one."""
-    root = tmp_path / "installed"
-    shutil.copytree(catalog.PACKAGE, root / "voxmix", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("conv", "transformer", "unet"):
-        shutil.copytree(BUNDLES / name, root / "voxmix" / "bundles" / name)
-    for module in (code, catalog):
-        monkeypatch.setattr(module, "PACKAGE", root / "voxmix")
+def new_numerics(monkeypatch):
+    """Makes this voxmix a release that computes other numbers."""
 
-    def edit(name, old, new):
-        text = (path := root / "voxmix" / name).read_text()
-        assert old in text
-        path.write_text(text.replace(old, new))
+    def upgrade():
+        for module in (fingerprint, matrix):
+            monkeypatch.setattr(module, "NUMERICS", voxmix.NUMERICS + 1)
 
-    return edit
+    return upgrade
+
+
+def edit(bundle, old, new):
+    text = (path := bundle / "configs" / "train.json").read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
 
 
 def interrupted(bundle, data, out, **settings):
@@ -51,31 +51,24 @@ def interrupted(bundle, data, out, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (("nets/mixers.py", "class ", "EDITED = 1\nclass "), "the code of voxmix.nets.mixers"),
-        (("bundles/conv/configs/train.json", '"factors": 0.25', '"factors": 0.3'), "the config's train#preprocessing"),
-    ],
-)
-def test_an_upgrade_stops_a_resume_until_the_user_keeps_the_run(data, tmp_path, upgrade, change, named):
-    run = interrupted("conv", data, tmp_path / "run")
-    upgrade(*change)
+@pytest.mark.parametrize("named", ["the numerics of voxmix", "the config's train#preprocessing"])
+def test_an_upgrade_or_an_edit_stops_a_resume_until_the_user_keeps_the_run(data, tmp_path, new_numerics, named):
+    bundle = shutil.copytree(BUNDLES / "conv", tmp_path / "mine")
+    run = interrupted(bundle, data, tmp_path / "run")
+    new_numerics() if "numerics" in named else edit(bundle, '"factors": 0.25', '"factors": 0.3')
     with pytest.raises(VoxmixError, match=f"unfinished run that differs in {named}.*--keep_old"):
-        train("conv", data, run, **QUICK)
-    train("conv", data, run, keep_old=True, **QUICK)
+        train(bundle, data, run, **QUICK)
+    train(bundle, data, run, keep_old=True, **QUICK)
     assert record(run)["identity"]["kept despite"] == [named]
     assert "Resumed after a change in" in (run / "docs" / "README.md").read_text()
 
 
 @pytest.mark.slow
-def test_comments_reports_and_other_networks_are_no_change(data, tmp_path, upgrade):
+def test_descriptions_workers_and_another_copy_of_the_bundle_are_no_change(data, tmp_path):
     run = interrupted("conv", data, tmp_path / "run")
-    upgrade("nets/mixers.py", "class ", "# a comment\nclass ")
-    upgrade("nets/mixer_unet.py", '."""', '. And so on."""')
-    upgrade("nets/published/cotr.py", "class ", "EDITED = 1\nclass ")
-    upgrade("report/curve.py", "\ndef ", "\nEDITED = 1\ndef ")
-    train("conv", data, run, num_workers=1, **QUICK)
+    bundle = shutil.copytree(BUNDLES / "conv", tmp_path / "mine")
+    edit(bundle, "Cuts a patch", "In my words, it cuts a patch")
+    train(bundle, data, run, num_workers=1, **QUICK)
     assert same_weights(run, train("conv", data, tmp_path / "undisturbed", **QUICK))
 
 
@@ -170,25 +163,26 @@ def test_a_study_trains_anew_the_arms_whose_own_code_has_changed(data, tmp_path,
 
 
 @pytest.mark.slow
-def test_after_an_upgrade_a_study_asks_and_its_report_says_what_was_kept(data, tmp_path, upgrade, monkeypatch):
+def test_after_an_upgrade_a_study_asks_and_its_report_says_what_was_kept(data, tmp_path, new_numerics, monkeypatch):
     file, out = study(tmp_path, data, ["conv"]), tmp_path / "out"
     run_study(file, out)
     (weights,) = out.glob("runs/*/model/models/model.pt")
     written, scores = weights.stat().st_mtime_ns, rows(out / "results.csv")
 
-    upgrade("nets/mixers.py", "class ", "EDITED = 1\nclass ")
-    with pytest.raises(VoxmixError, match=r"1 run.*the code of voxmix.nets.mixers.*--keep_old.*--retrain"):
+    new_numerics()
+    with pytest.raises(VoxmixError, match=r"1 run.*the numerics of voxmix.*--keep_old.*--retrain"):
         run_study(file, out)
     assert trained_arms(file, retrain=True) == []
     for flags in ({"keep_old": True}, {}):  # the decision lasts
         run_study(file, out, **flags)
         assert (
-            "kept at the user&#39;s wish after a change in the code of voxmix.nets.mixers"
-            in (out / "report.html").read_text()
+            "kept at the user&#39;s wish after a change in the numerics of voxmix" in (out / "report.html").read_text()
         )
     assert (weights.stat().st_mtime_ns, rows(out / "results.csv")) == (written, scores)
 
-    upgrade("bundles/conv/configs/train.json", '"learning_rate": 0.003', '"learning_rate": 0.004')
+    later = shutil.copytree(BUNDLES / "conv", tmp_path / "later" / "conv")
+    edit(later, '"learning_rate": 0.003', '"learning_rate": 0.004')
+    monkeypatch.setattr("voxmix.bundle.catalog.shipped", lambda: {"conv": later})
     assert trained_arms(file, keep_old=True) == []
 
 

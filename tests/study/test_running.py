@@ -196,7 +196,7 @@ def test_a_bundle_cannot_bring_in_what_the_file_may_not(sites, tmp_path):
     old = plan(
         tmp_path, sites, arms=["conv", {"hippocampus": {"retrain": True}}], train=SMALL | {"search": "exhaustive"}
     )
-    assert ["search" in cell.task.changes for cell in old.cells] == [True, False]
+    assert ["search" in cell.task.changes for cell in old.cells] == [True, True]
 
 
 def test_a_network_by_its_short_name_gets_its_channels_and_a_broken_module_is_named(sites, tmp_path, with_own_parts):
