@@ -27,6 +27,8 @@ from voxmix.bundle.record import read_record
 from voxmix.dataset.cases import Case
 from voxmix.image.io import read_image
 from voxmix.image.volume import Volume
+from voxmix.planning.recipe import open_cases
+from voxmix.planning.request import read_request
 from voxmix.review.calibration import Sample, calibrated, fit_calibration
 from voxmix.review.confidence import OrganReview
 from voxmix.util.console import columns, progress
@@ -39,7 +41,7 @@ POOR, TRUSTED = 0.7, 0.8
 
 def predict(data: Path, bundles: Sequence[str]) -> list[Row]:
     folders = list(map(find_trained, bundles))
-    cohort = open_config(folders[0], "evaluation", {"dataset_dir": data}).get("cases")
+    cohort = open_cases(read_request(open_config(folders[0], "evaluation", {"dataset_dir": data})))
     cohort.require()
     seen = {scan_hash for folder in folders for scan_hash in read_record(folder).scan_hashes}
     cases = list(map(Case.from_item, cohort.unseen(seen)))

@@ -131,15 +131,14 @@ def runtimes(options: argparse.Namespace) -> None:
     print(f"{'':32}{'seconds':>9}{'speed-up':>10}{'GFLOP/s':>9}{'of product':>12}")
 
     def one_pass(network: nn.Module, runtime: Runtime, passes: int = 1) -> None:
-        with torch.no_grad(), runtime.running(network, image, PATCH[2:], 1):
+        with torch.no_grad(), runtime.running(network, image, PATCH[2:], 1) as forward:
             for _ in range(passes):
-                network(image)
+                forward(image)
 
     for name, make in (("transformer", MixerUNet), ("U-Net", UNET)):
         network, flops = make().eval(), count_flops(make().to("meta"), PATCH) / 1e9
         ways = {way: Runtime(*way.split(":")) for way in ("torch:float32", *options.ways)}  # type: ignore[arg-type]
         for runtime in ways.values():
-            runtime.require(torch.device("cpu"))
             one_pass(network, runtime, 0)  # which compiles
         work = {way: partial(one_pass, network, runtime) for way, runtime in ways.items()}
         rounds = [

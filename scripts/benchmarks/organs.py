@@ -21,6 +21,7 @@ from contest import alternate
 from torch import Tensor, nn
 
 from voxmix.bundle.launch import open_workflow
+from voxmix.config.trained import plan_component
 from voxmix.image.io import read_image, read_mask, write_volume
 from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
@@ -28,7 +29,6 @@ from voxmix.metrics.table import mean_dice
 from voxmix.report.overlay import as_png, overlay_figure
 from voxmix.report.slices import organ_colours
 from voxmix.transforms.plan import Plan
-from voxmix.zoo import template
 
 SHAPE, ORGANS, STEP_HU = (288, 288, 432), 104, 10
 PLAN = Plan(
@@ -69,14 +69,11 @@ def write_scan(path: Path, shape: Sequence[int], mm: float) -> Volume:
 
 
 def predict(scan: Path, out: Path) -> Volume:
-    changes = {"plan": {"_target_": template.PLAN, **PLAN.to_dict()}, "device": "cpu", "output_dir": out}
-    workflow = open_workflow("inference", "conv", (), changes)
-    workflow.initialize()
-    network = ByIntensity(workflow.parser.get_parsed_content("network"))
-    changes |= {"network": network, "dataset#data": [{"image": str(scan)}], "handlers": []}
-    workflow = open_workflow("inference", "conv", (), changes | {"run": ["$@evaluator.run()"]})
-    workflow.initialize()
-    workflow.run()
+    changes = {"plan": plan_component(PLAN.to_dict()), "handlers": []}
+    changes |= {"dataset#data": [{"image": str(scan)}], "device": "cpu", "output_dir": out}
+    workflow = open_workflow("conv", "inference", changes)
+    workflow.provide({"network": ByIntensity(workflow.get("network"))})
+    workflow.get("evaluator").run()
     return read_mask(out / f"{scan.stem}.nii.gz")
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from voxmix.bundle.launch import open_workflow
+from voxmix.inference.evaluation import prepare_evaluation
 from voxmix.metrics.table import OrganScore, mean_dice
 from voxmix.util.console import columns
 
@@ -59,12 +60,10 @@ def evaluate(bundle: Path, data: Path, way: str, cases: int | None, work: Path) 
     emulated = runtime == "emulated"
     settings = {} if emulated else {"runtime": runtime, "precision": precision}
     folders = {"dataset_dir": data, "output_dir": work / "scores", "cache_dir": work / "cache", "overwrite": True}
-    workflow = open_workflow("evaluation", bundle, (), folders | settings)
-    workflow.parser["validate#dataset#data"] = f"$@evaluation_run.unseen[:{cases}]"
-    workflow.initialize()
-    workflow.parser.get_parsed_content("cases").use_cache()
-    workflow.parser.get_parsed_content("evaluation_run").require()
-    evaluator, started = workflow.parser.get_parsed_content("validate#evaluator"), time.process_time()
+    chosen = {"validate#dataset#data": f"$@recipe.unseen[:{cases}]"}
+    workflow = open_workflow(bundle, "evaluation", folders | settings | chosen)
+    prepare_evaluation(workflow)
+    evaluator, started = workflow.get("validate#evaluator"), time.process_time()
     with Rounding(precision) if emulated else nullcontext():
         evaluator.run()
     return evaluator.case_scores.scores, time.process_time() - started

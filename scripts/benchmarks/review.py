@@ -17,20 +17,24 @@ from typing import Any
 
 #: The module, the class if there is one, and the function.
 PARTS = {
-    "agreement": ["infer.agreement MirrorVotes add", "infer.agreement Agreement add", "bundle.ensemble  _likeliest"],
-    "doubt": ["infer.doubt Doubt of"],
-    "confidence and pictures": ["bundle.review Review record"],
-    "table and page": ["bundle.prediction Scans _conclude"],
+    "agreement": [
+        "review.agreement MirrorVotes add",
+        "review.agreement Agreement add",
+        "inference.ensemble  _likeliest",
+    ],
+    "doubt": ["review.confidence Uncertainty of"],
+    "confidence and pictures": ["review.records Review record"],
+    "table and page": ["inference.folder Scans conclude"],
 }
 spent: Counter[str] = Counter()
 
 
 def timed(name: str, function: Callable[..., Any], inside: list[str]) -> Callable[..., Any]:
-    def wrapper(*arguments: Any) -> Any:
+    def wrapper(*arguments: Any, **options: Any) -> Any:
         start = time.thread_time()
         inside.append(name)
         try:
-            return function(*arguments)
+            return function(*arguments, **options)
         finally:
             inside.pop()
             spent[name] += (time.thread_time() - start) * (not inside)  # type: ignore[assignment]
@@ -42,7 +46,7 @@ def main(bundle: str, scans: str, *settings: str) -> None:
     import torch
 
     torch.set_num_threads(1)  # a thread's clock then sees all of its work
-    for name in ("bundle.ensemble", "bundle.guard", "data.table"):
+    for name in ("inference.ensemble", "bundle.guard", "dataset.scans"):
         importlib.import_module(f"voxmix.{name}")
     start = time.process_time()
     importlib.import_module("voxmix.review.records")
@@ -72,9 +76,10 @@ def main(bundle: str, scans: str, *settings: str) -> None:
     for part in PARTS:
         print(f"{part:<26}{1000 * spent[part] / count:8.1f} ms per scan")
     added = sum(spent.values())
-    print(f"{'the rest of prediction':<26}{1000 * (during[0] - added) / count:8.1f} ms per scan, over {count} scans")
+    rest = during[0] + spent["table and page"] - added  # the table and the page come after the evaluator's run
+    print(f"{'the rest of prediction':<26}{1000 * rest / count:8.1f} ms per scan, over {count} scans")
     print(f"{'imports':<26}{1000 * imports:8.1f} ms")
-    print(f"added without start-up: {added / (during[0] - added):.1%}")
+    print(f"added without start-up: {added / rest:.1%}")
     print(f"added to the whole command: {(added + imports) / (whole - added - imports):.1%}")
 
 

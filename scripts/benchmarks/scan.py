@@ -16,19 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from monai.bundle import ConfigParser
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from voxmix.bundle.catalog import LOCATOR, WEIGHTS
-from voxmix.bundle.launch import open_workflow
+from voxmix.bundle.catalog import LOCATOR
+from voxmix.bundle.launch import open_config, open_workflow
+from voxmix.config.trained import plan_component
 from voxmix.image.io import read_mask
+from voxmix.inference.predictor import load_predictor
 from voxmix.inference.search import Search
 from voxmix.inference.windows import SlidingWindows
 from voxmix.metrics.case import score_case
 from voxmix.metrics.table import mean_dice
-from voxmix.util.weights import load_weights
-from voxmix.zoo import template
+from voxmix.transforms.plan import Plan
 
 PATCH, SPACING = [64, 128, 128], [3.0, 1.0, 1.0]
 
@@ -36,10 +36,10 @@ PATCH, SPACING = [64, 128, 128], [3.0, 1.0, 1.0]
 class Guided(SlidingWindows):
     """Times the network on a region, and returns the narrow model's answer for it."""
 
-    def __init__(self, narrow: ConfigParser, search: Search, dry: bool) -> None:
+    def __init__(self, guide: nn.Module, guide_plan: Plan, search: Search, dry: bool) -> None:
         super().__init__(PATCH, mirror_dims=[0, 1, 2], search=search)
-        self.narrow, self.dry = narrow, dry
-        self.tally = {"passes": 0, "seconds": 0.0}  # shared with the copy that a fast search makes
+        self.guide, self.guide_plan, self.dry = guide, guide_plan, dry
+        self.tally = {"passes": 0, "seconds": 0.0}  # shared with the copies that each scan gets
 
     def cover(self, image: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
         started = time.perf_counter()
@@ -47,40 +47,28 @@ class Guided(SlidingWindows):
             super().cover(image, network)
         self.tally["seconds"] += time.perf_counter() - started
         self.tally["passes"] += self.passes(image.shape[2:])
-        plan, guide = self.narrow.get_parsed_content("plan"), self.narrow.get_parsed_content("network")
+        plan = self.guide_plan
         shape = [
             round(n * mm / model_mm) for n, mm, model_mm in zip(image.shape[2:], SPACING, plan.spacing, strict=True)
         ]
         small = SlidingWindows(plan.patch_size).cover(
-            F.adaptive_avg_pool3d(image, (shape[0], shape[1], shape[2])), guide
+            F.adaptive_avg_pool3d(image, (shape[0], shape[1], shape[2])), self.guide
         )
         return F.interpolate(small, image.shape[2:], mode="trilinear")
 
 
 def predict(model: Path, scan: Path, out: Path, mode: str, dry: bool) -> dict[str, Any]:
-    narrow = ConfigParser()
-    narrow.read_config(model / "configs" / "inference.json")
-    narrow.update({"bundle_root": model, "device": "cpu"})
-    load_weights(narrow.get_parsed_content("network").eval(), model / WEIGHTS)
-    plan = replace(narrow.get_parsed_content("plan"), spacing=SPACING, patch_size=PATCH)
-    inferer = Guided(narrow, Search(plan, mode, model / LOCATOR), dry)
-    changes: dict[str, Any] = {
-        "plan": {"_target_": template.PLAN, **plan.to_dict()},
-        "inferer": inferer,
-        "handlers": [],
-    }
-    changes |= {
-        "dataset#data": [{"image": str(scan)}],
-        "output_dir": out,
-        "device": "cpu",
-        "run": ["$@evaluator.run()"],
-    }
-    workflow = open_workflow("inference", "transformer", (), changes)
-    workflow.initialize()
-    workflow.run()
+    narrow = open_config(model, "inference", {"device": "cpu"}).start()
+    plan = replace(narrow.get("plan"), spacing=SPACING, patch_size=PATCH)
+    inferer = Guided(load_predictor(narrow).network, narrow.get("plan"), Search(plan, mode, model / LOCATOR), dry)
+    changes = {"plan": plan_component(plan.to_dict()), "handlers": []}
+    changes |= {"dataset#data": [{"image": str(scan)}], "device": "cpu", "output_dir": out}
+    workflow = open_workflow("transformer", "inference", changes)
+    workflow.provide({"inferer": inferer})
+    workflow.get("evaluator").run()
     label = scan.parents[1] / "labels" / scan.name
     dice = mean_dice(score_case(scan.name, read_mask(out / scan.name), read_mask(label), plan.labels))
-    return {**workflow.parser.get_parsed_content("inferer").tally, "dice": dice}
+    return {**inferer.tally, "dice": dice}
 
 
 def main() -> None:

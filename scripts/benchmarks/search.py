@@ -17,6 +17,7 @@ from voxmix.dataset.cases import Case
 from voxmix.dataset.survey import read_case
 from voxmix.image.io import write_volume
 from voxmix.image.volume import Volume, bounding_box
+from voxmix.inference.evaluation import prepare_evaluation
 from voxmix.inference.search import MODES
 from voxmix.metrics.table import mean_dice
 from voxmix.planning.cohort import Cohort
@@ -52,15 +53,13 @@ def write_cases(cases: Sequence[Case], folder: Path) -> None:
 
 def evaluate(bundle: Path, data: Path, mode: str) -> list[str]:
     folders = {"dataset_dir": data, "output_dir": data.parent / mode, "cache_dir": data.parent / "cache"}
-    workflow = open_workflow("evaluation", bundle, (), {**folders, "search": mode})
-    workflow.parser["run"] = ["$@evaluation_run.require()", "$@validate#evaluator.run()"]
-    workflow.initialize()
+    workflow = open_workflow(bundle, "evaluation", {**folders, "search": mode})
+    prepare_evaluation(workflow)
     passes: list[int] = []
-    workflow.parser.get_parsed_content("network").register_forward_pre_hook(
-        lambda _, given: passes.append(len(given[0]))
-    )
-    workflow.run()
-    scores = workflow.parser.get_parsed_content("validate#key_metric#val_mean_dice").scores
+    workflow.get("network").register_forward_pre_hook(lambda _, given: passes.append(len(given[0])))
+    evaluator = workflow.get("validate#evaluator")
+    evaluator.run()
+    scores = evaluator.case_scores.scores
     dice = [mean_dice([score for score in scores if score.case.startswith(kind)]) for kind in ("", *KINDS)]
     missed = sum(score.status == "missed" for score in scores)
     return [

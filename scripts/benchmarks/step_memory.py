@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-from voxmix.bundle.catalog import find_bundle
 from voxmix.bundle.launch import open_config
 from voxmix.nets.memory import step_memory
 from voxmix.training.step import StepInferer
@@ -29,11 +28,11 @@ def resident(field: str) -> int:
 
 
 def measure(name: str, preset: str, patch: list[int], device: torch.device, bfloat16: bool) -> list[str]:
-    slices = patch[0] if open_config(find_bundle(name), "inference", {}).get("plan").patch_size[0] == 1 else 1
+    slices = patch[0] if open_config(name, "inference").value("plan").patch_size[0] == 1 else 1
     shape, on_gpu = (2 * slices, 1, patch[0] // slices, *patch[1:]), device.type == "cuda"
-    settings = {"preset": preset, "patch_size": list(shape[2:]), "device": device}
-    config = open_config(find_bundle(name), "training", settings)
-    network, optimizer, loss = map(config.get, ("network", "optimizer", "loss"))
+    settings = {"preset": preset, "patch_size": list(shape[2:]), "device": str(device)}
+    workflow = open_config(name, "training", settings).start()
+    network, optimizer, loss = map(workflow.get, ("network", "optimizer", "loss"))
     started = time.process_time()
     states, inferer = 1 + isinstance(optimizer, torch.optim.AdamW), StepInferer(bfloat16)
     estimate = step_memory(network, shape, device.type, optimizer_states=states, cpu_bfloat16=inferer.cpu_bfloat16)

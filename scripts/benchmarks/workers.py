@@ -4,7 +4,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from voxmix.bundle.catalog import find_bundle
 from voxmix.bundle.launch import open_config
 from voxmix.dataset.phantoms import write_phantoms
 
@@ -20,8 +19,8 @@ if __name__ == "__main__":
         write_phantoms(data := Path(folder, "data"), {"A": 1})
         common = {"dataset_dir": data, "cache_dir": Path(folder, "cache"), "fold": "all", "spacing": [2, 1.5, 1.5]}
         for name, settings in WAYS.items():
-            config = open_config(find_bundle("conv"), "training", common | settings | {"num_workers": 0})
-            loader = config.get("train#dataloader")
+            config = open_config("conv", "training", common | settings | {"num_workers": 0})
+            loader = config.start().get("train#dataloader")
             loader.dataset.prepare()
             size, started = loader.dataset.batch_size, time.process_time()
             for _ in loader._loader([*range(step * size, (step + 1) * size)] for step in range(BATCHES)):
