@@ -25,6 +25,7 @@ from ..errors import VoxmixError
 from ..image.top_k import too_large
 from ..util.weights import load_weights
 from .postprocess import ToScanGridd
+from .search import Search
 from .windows import SlidingWindows
 
 Item = Mapping[str, Any]
@@ -61,10 +62,11 @@ class Predictor:
         in_amp = self.amp and torch.device(self.device).type == "cuda"
         evaluating = eval_mode(self.network) if isinstance(self.network, nn.Module) else nullcontext()
         with evaluating, torch.autocast("cuda", getattr(torch, self.amp_dtype), enabled=in_amp):
-            if isinstance(self.inferer, SlidingWindows):
+            if type(self.inferer) is SlidingWindows:
                 scores, findings = self.inferer.predict(image, self.network, self._keeps_top_k(item))
-            else:
-                scores, findings = self.inferer(image.as_subclass(Tensor), self.network), {}
+            else:  # a subclass may override the call, and finds the focus in the image's metadata
+                given = image if isinstance(self.inferer, SlidingWindows) else image.as_subclass(Tensor)
+                scores, findings = self.inferer(given, self.network), {}
         return {**item, **findings, "pred": scores[0]}
 
     def finish(self, item: Item) -> Item:
@@ -88,8 +90,11 @@ class Predictor:
     def _keeps_top_k(self, item: Item) -> bool:
         """Whether each voxel keeps only its likeliest classes: all would not fit, and nobody wants the rest.
 
-        A transform before :class:`ToScanGridd` works on a tensor of them all, unless its ``takes_top_k`` is true.
+        A user's search works on a tensor of them all. So does a transform before :class:`ToScanGridd`, unless its
+        ``takes_top_k`` is true.
         """
+        if self.inferer.search is not None and type(self.inferer.search) is not Search:
+            return False
         taker = next((step for step in self.steps if not getattr(step, "takes_top_k", False)), None)
         if type(taker) is not ToScanGridd or item.get("keep_probabilities"):
             return False

@@ -1,5 +1,6 @@
 """What runs a network on a CPU, and in which precision."""
 
+import copy
 import importlib.metadata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -92,7 +93,7 @@ class Runtime:
 
     @contextmanager
     def running(self, network: Any, image: Tensor, window: Sequence[int], passes: int) -> Iterator[Callable[..., Any]]:
-        """What to call in place of ``network`` for the windows of layer scan, as :meth:`choose` says."""
+        """What to call in place of ``network`` for the windows of a scan, as :meth:`choose` says."""
         self.used = PLAIN
         predicting = isinstance(network, nn.Module) and not (network.training or torch.is_grad_enabled())
         if (self.name, self.precision) == PLAIN or not (image.is_cpu and predicting):
@@ -128,7 +129,9 @@ class Runtime:
                 ) from None
             self._unsupported = True
             return self._forward(network, shape, passes)
-        return self._compiled
+        stand_in = copy.copy(network)  # it shares the network's hooks, so they are still called
+        stand_in.forward = self._compiled
+        return stand_in
 
 
 def _is_as_built(network: nn.Module) -> bool:
