@@ -74,7 +74,7 @@ def test_a_bad_scan_is_refused_with_its_cause(model, scan, affine, cause):
 
 def test_load_takes_the_settings_of_prediction_and_no_others(trained):
     scan = blobs(3)[0]
-    plain, other = (voxmix.load(trained, **one).predict(scan, AFFINE, True) for one in ({}, {"mirror": False}))
+    plain, other = (voxmix.load(trained, **given).predict(scan, AFFINE, True) for given in ({}, {"mirror": False}))
     assert 1e-4 < np.abs(plain.probabilities - other.probabilities).max() < 0.9
     with pytest.raises(VoxmixError, match="Did you mean 'mirror'"):
         voxmix.load(trained, miror=False)

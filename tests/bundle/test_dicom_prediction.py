@@ -6,9 +6,18 @@ import pydicom
 import pytest
 
 from exports import SECRETS, blank, enhance, write_scan, zipped
-from helpers import BUNDLES, blobs, load, predict, record, rows, save
+from helpers import BUNDLES, ROOT, blobs, load, predict, record, rows, save
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+
+
+@pytest.fixture
+def old(tmp_path):
+    """The hippocampus model with the configs of 0.1."""
+    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
+    bundle = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
+    shutil.copytree(BUNDLES / "hippocampus" / "models", bundle / "models")
+    return bundle
 
 
 def export(folder, seed=0, **options):
@@ -48,11 +57,11 @@ def test_a_bad_series_is_reported_and_a_rerun_does_only_what_is_missing(trained,
     assert len(list(out.glob("*.rtstruct.dcm"))) == 2 and path.read_bytes() == content
 
 
-def test_a_bundle_from_before_dicom_writes_it_with_warnings(tmp_path, capsys):
-    assert "format" not in json.loads((BUNDLES / "hippocampus" / "configs" / "inference.json").read_text())
+def test_a_bundle_from_before_dicom_writes_it_with_warnings(old, tmp_path, capsys):
+    assert "format" not in json.loads((old / "configs" / "inference.json").read_text())
     export(tmp_path / "scans")
     words = [tmp_path / "scans", tmp_path / "out", "--format", "rtstruct", "--mirror", "False"]
-    assert main(["predict", "hippocampus", *map(str, words)]) == 0
+    assert main(["predict", str(old), *map(str, words)]) == 0
     (path,), (beside,) = ((tmp_path / "out").glob(pattern) for pattern in ("*.rtstruct.dcm", "*.warnings.txt"))
     dataset = pydicom.dcmread(path)
     assert [roi.ROIName for roi in dataset.StructureSetROISequence] == ["Anterior", "Posterior"]
@@ -136,10 +145,10 @@ def test_a_changing_step_gives_the_mask_of_the_even_scan(trained, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["--phase", "50%"]])
-def test_a_bundle_from_before_phases_reads_the_reported_files(shared, tmp_path, capsys, words):
+def test_a_bundle_from_before_phases_reads_the_reported_files(old, shared, tmp_path, capsys, words):
     for name in ("first", "second", "no_class"):
         scans = shared / "faults" / "blank_uids" / name
-        assert main(["predict", "hippocampus", str(scans), str(tmp_path / "out"), "--mirror", "False", *words]) == 0
+        assert main(["predict", str(old), str(scans), str(tmp_path / "out"), "--mirror", "False", *words]) == 0
     assert len(masks(tmp_path / "out")) == 3
     assert ("--phase changes nothing" in capsys.readouterr().err) == bool(words)
 

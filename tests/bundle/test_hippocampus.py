@@ -1,13 +1,32 @@
-"""The bundle that ships with weights. It is also a stored bundle of format 1, which must keep opening."""
+"""The bundle that ships with weights. Copies of it with configs of format 1 must keep opening."""
+
+import shutil
 
 import monai.bundle
 import nibabel as nib
 import numpy as np
 import pytest
 
-from helpers import BUNDLES, ORIENTATIONS, evaluate, predict, record, turned
+from helpers import BUNDLES, ORIENTATIONS, ROOT, blobs, evaluate, load, predict, record, save, turned
+from voxmix.image.io import PROBABILITIES
 
 BUNDLE = BUNDLES / "hippocampus"
+
+
+def as_first_released(folder):
+    """A copy of the bundle with the configs of 0.1, which it kept until 0.4."""
+    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", folder / "stored")
+    old = shutil.copytree(BUNDLE, folder / "first_released")
+    return shutil.copytree(folder / "stored" / "shipped_0_3" / "hippocampus", old, dirs_exist_ok=True)
+
+
+def test_its_first_configs_give_the_same_probabilities(tmp_path):
+    scan = save(tmp_path / "a.nii", blobs(0)[0][1:] + 300, np.eye(4))
+    then, now = (
+        load(predict(bundle, scan, tmp_path / name, probabilities=True) / f"a{PROBABILITIES}")
+        for name, bundle in (("then", as_first_released(tmp_path)), ("now", BUNDLE))
+    )
+    np.testing.assert_array_equal(then, now)
 
 
 def test_it_is_small_and_credits_its_data():

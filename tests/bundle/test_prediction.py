@@ -85,9 +85,9 @@ def test_an_ensemble_averages_probabilities(trained, data, tmp_path):
     other, scan = train("pool_avg", data, tmp_path / "other", fold=1, max_steps=10), data / "imagesTr" / "smith0.nii.gz"
     words = [trained, scan, tmp_path / "out", "--ensemble", other, "--largest_component", "False"]
     assert main(["predict", *map(str, words)]) == 0
-    own, theirs = probabilities(trained, scan), probabilities(other, scan)
-    np.testing.assert_array_equal(load(tmp_path / "out" / scan.name), (own + theirs).argmax(0).T)
-    assert ((own + theirs).argmax(0) != own.argmax(0)).any()
+    ours, theirs = probabilities(trained, scan), probabilities(other, scan)
+    np.testing.assert_array_equal(load(tmp_path / "out" / scan.name), (ours + theirs).argmax(0).T)
+    assert ((ours + theirs).argmax(0) != ours.argmax(0)).any()
 
 
 @pytest.mark.slow
@@ -116,10 +116,10 @@ def test_a_scan_that_is_not_in_hounsfield_units_gets_a_warning(trained, tmp_path
 
 
 def test_a_scan_too_large_for_the_memory_does_not_stop_the_others(trained, tmp_path, monkeypatch):
-    scans, windows = make_dataset(tmp_path / "data", 2) / "imagesTr", SlidingWindows.__call__
+    scans, windows = make_dataset(tmp_path / "data", 2) / "imagesTr", SlidingWindows.predict
     save(scans / "large.nii", blobs(0, (40, 40, 40))[0])
     monkeypatch.setattr(
-        SlidingWindows, "__call__", lambda *a: torch.empty(2**50) if a[1].shape[-1] == 40 else windows(*a)
+        SlidingWindows, "predict", lambda *a: torch.empty(2**50) if a[1].shape[-1] == 40 else windows(*a)
     )
     with pytest.raises(VoxmixError, match=r"1 of 3 scans failed.*large.nii: too large"):
         predict(trained, scans, tmp_path / "out")

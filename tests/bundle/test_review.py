@@ -51,15 +51,15 @@ def test_an_ensemble_s_agreement_is_the_dice_between_its_members(trained, tmp_pa
     other = shutil.copytree(trained, tmp_path / "other")
     weights = torch.load(other / "models" / "model.pt", weights_only=True)
     torch.save(
-        {name: one * 0.9 if one.is_floating_point() else one for name, one in weights.items()},
+        {name: value * 0.9 if value.is_floating_point() else value for name, value in weights.items()},
         other / "models" / "model.pt",
     )
     scan, plain = save(tmp_path / "a.nii", noisy(21, 120)), {"largest_component": False, "mirror": False}
-    one, two = (voxmix.load(bundle, **plain).predict(scan) for bundle in (trained, other))
+    first, second = (voxmix.load(bundle, **plain).predict(scan) for bundle in (trained, other))
     both = voxmix.load(trained, ensemble=[other], **plain).predict(scan).review
-    between = [score.dice for score in voxmix.score(one.mask, two.mask, one.affine)]
+    between = [score.dice for score in voxmix.score(first.mask, second.mask, first.affine)]
     assert [organ.agreement for organ in both] == pytest.approx(between) and min(between) < 1
-    assert (both[0].basis, one.review[0].basis) == ("ensemble", "probabilities")
+    assert (both[0].basis, first.review[0].basis) == ("ensemble", "probabilities")
 
 
 def test_a_folder_with_a_review_can_be_scored(trained, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""The locator in a real bundle, the settings that 0.1 lacked, and field report 21."""
+"""The locator in a real bundle, the settings that 0.1 lacked, and the memory that many classes take."""
 
 import shutil
 import tracemalloc
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import blobs, load, make_plan, predict, record, same_weights, save, train, weights
+from helpers import BUNDLES, ROOT, TINY, blobs, load, make_plan, predict, record, same_weights, save, train, weights
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
@@ -26,7 +26,7 @@ def wide_scan(seed):
     random = np.random.default_rng(seed)
     image, label = random.normal(0, 15, (56, 56, 40)).astype(np.float32), np.zeros((56, 56, 40), np.uint8)
     box = tuple(slice(at, at + side) for at, side in zip(random.integers(0, [37, 34, 22]), (19, 22, 18), strict=True))
-    image[box], label[box] = (one[1:] for one in blobs(seed))
+    image[box], label[box] = (array[1:] for array in blobs(seed))
     image[0] = -1000
     return image, label
 
@@ -50,12 +50,11 @@ def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, de
         changes = {"dataset_dir": scan, "output_dir": tmp_path / "out", "device": device} | (
             {"search": mode} if mode else {}
         )
-        workflow = open_workflow("inference", run, (), changes)
-        workflow.initialize()
+        workflow = open_workflow(run, "inference", changes)
         counted = passes[mode] = []
-        network = workflow.parser.get_parsed_content("network")
+        network = workflow.get("network")
         network.register_forward_pre_hook(lambda _, given, counted=counted: counted.append(len(given[0])))
-        workflow.run()
+        workflow.get("run")
         mask = load(tmp_path / "out" / "new.nii.gz")
         dice[mode] = [2 * ((mask == n) & (label == n)).sum() / ((mask == n).sum() + (label == n).sum()) for n in (1, 2)]
     assert min(dice[None]) > 0.7
@@ -74,9 +73,10 @@ def test_the_background_logit_and_the_ct_window_arrive(data, tmp_path):
 def test_checkpointing_reaches_the_network_and_changes_no_weight(data, tmp_path):
     runs = [train("conv", data, tmp_path / str(on), checkpointing=on, **NARROW) for on in (False, True)]
     assert same_weights(*runs)
-    workflow = open_workflow("training", "conv", (), {"checkpointing": "true"})
-    workflow.initialize()
-    assert workflow.parser.get_parsed_content("network_def#checkpointing") is True
+    settings = {"checkpointing": "true", "dataset_dir": data, "output_dir": tmp_path / "unused"}
+    workflow = open_workflow("conv", "training", TINY | NARROW | settings)
+    workflow.get("recipe")
+    assert workflow.get("network_def#checkpointing") is True
 
 
 def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
@@ -87,10 +87,13 @@ def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_bundle_of_0_1_takes_the_fast_search(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
+    old = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
+    shutil.copytree(BUNDLES / "hippocampus" / "models", old / "models")
     scan = save(tmp_path / "a.nii", blobs(0)[0][1:] + 300, np.eye(4))
 
     def probabilities(name, **settings):
-        return load(predict("hippocampus", scan, tmp_path / name, probabilities=True, **settings) / f"a{PROBABILITIES}")
+        return load(predict(old, scan, tmp_path / name, probabilities=True, **settings) / f"a{PROBABILITIES}")
 
     fast = probabilities("fast", search="fast")
     # One window covers this scan, so the fast search saves just the mirrored passes.
@@ -104,7 +107,7 @@ def test_forty_classes_never_exist_at_full_size():
     classes = np.arange(32 * 32).reshape(32, 32, 1) // 4 % 40 + np.zeros(image.shape[1:], int)
     probabilities = np.moveaxis(np.eye(40, dtype=np.float32)[classes], -1, 0)
     tracemalloc.start()
-    mask = restore_mask(probabilities, trace, range(1, 40))
+    mask, _ = restore_mask(probabilities, trace, range(1, 40))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(mask.array[3::6, 3::6, 3::6], classes)

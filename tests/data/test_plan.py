@@ -8,8 +8,7 @@ from helpers import blobs, load, make_dataset, record, save, train
 from voxmix.dataset.cases import find_cases
 from voxmix.dataset.split import assign_folds
 from voxmix.dataset.survey import Surveyor, sided_axes
-from voxmix.planning.preprocessing import make_plan
-from voxmix.transforms.plan import target_spacing
+from voxmix.planning.preprocessing import make_plan, target_spacing
 
 
 def surveyed(root):
@@ -23,7 +22,7 @@ def test_repeat_scans_and_copies_share_a_fold(tmp_path):
         save(root / folder / "copy.nii", load(root / folder / "smith0.nii.gz"))
     (root / "cases.csv").write_text("case,patient\ncopy,other\n" + "".join(f"smith{i},P{i // 2}\n" for i in range(6)))
     cases, surveys = surveyed(root)
-    folds = assign_folds(cases, [one.scan_hash for one in surveys])
+    folds = assign_folds(cases, [survey.scan_hash for survey in surveys])
     assert folds["copy"] == folds["smith0"] == folds["smith1"]
     assert (folds["smith2"], folds["smith4"]) == (folds["smith3"], folds["smith5"])
     assert len(set(folds.values())) == 3
@@ -33,7 +32,7 @@ def test_repeat_scans_and_copies_share_a_fold(tmp_path):
 def test_held_out_cases_do_not_touch_the_plan(data, trained, tmp_path):
     root = shutil.copytree(data, tmp_path / "data")
     cases, surveys = surveyed(root)
-    for name, fold in assign_folds(cases, [one.scan_hash for one in surveys]).items():
+    for name, fold in assign_folds(cases, [survey.scan_hash for survey in surveys]).items():
         if fold == 0:
             save(root / "imagesTr" / f"{name}.nii.gz", load(root / "imagesTr" / f"{name}.nii.gz") * 3)
     assert record(train("conv", root, tmp_path / "run"))["plan"] == record(trained)["plan"]

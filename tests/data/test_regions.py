@@ -11,7 +11,6 @@ import voxmix
 from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
 from layouts import save_segments
 from voxmix.cli import main
-from voxmix.config.settings import Settings
 from voxmix.dataset.cases import Case, find_cases
 from voxmix.dataset.description import read_description
 from voxmix.errors import VoxmixError
@@ -99,8 +98,8 @@ def test_maps_that_agree_give_the_mask_that_painting_them_in_order_gives(tmp_pat
     inside = np.stack([np.isin(np.repeat(values, 200), members) for members in labels.values()])
     maps = 0.5 + np.where(inside, 1, -1) * random.uniform(0.01, 0.49, inside.shape)
     painted = np.zeros(inside.shape[1], int)
-    for one, value in zip(maps, order, strict=True):
-        painted[one > 0.5] = value
+    for chances, value in zip(maps, order, strict=True):
+        painted[chances > 0.5] = value
     scores = class_scores(torch.from_numpy(maps).logit()[None], plan.region_classes)[0].numpy()
     assert np.array_equal(values[scores.argmax(0)], painted)
     np.testing.assert_allclose(class_probabilities(scores, plan.region_classes).sum(0), 1, atol=1e-6)
@@ -173,7 +172,7 @@ def test_regions_are_learnt_predicted_in_the_data_s_values_and_scored(tmp_path, 
     assert [(row["organ"], row["dice"]) for row in scores] == [(region, "1.0") for region in labels]
     assert main(["score", str(tmp_path / "masks" / name), str(data), str(tmp_path / "again")]) == 0
     assert rows(tmp_path / "again" / "cases.csv") == scores
-    assert f"trained to segment {next(iter(labels))}, " in (bundle / "docs" / "README.md").read_text()
+    assert f"It segments {next(iter(labels))}, " in (bundle / "docs" / "README.md").read_text()
 
     both = voxmix.load(bundle, ensemble=[bundle]).predict(data / "imagesTr" / name, probabilities=True)
     assert np.array_equal(both.mask, found)
@@ -186,9 +185,9 @@ def test_every_bundle_s_loss_and_inferers_follow_the_plan_s_regions(tmp_path, va
     plan, label = plan_of(describe(tmp_path, *KITS)), torch.arange(4).view(1, 1, 1, 1, 4)
     perfect = torch.tensor([[0, 1, 1, 1], [0, 0, 1, 1], [0, 0, 1, 0]]).view(1, 3, 1, 1, 4) * 60.0 - 30
     train, infer = (
-        json.loads((BUNDLES / variant / "configs" / f"{one}.json").read_text()) for one in ("train", "inference")
+        json.loads((BUNDLES / variant / "configs" / f"{stem}.json").read_text()) for stem in ("train", "inference")
     )
-    given = {"package": 0, "plan": plan, "settings": Settings()}
+    given = {"package": 0, "recipe": 0, "plan": plan, "batch_dice": train["batch_dice"]}
     parser = ConfigParser({name: train[name] for name in train if name.endswith("loss")} | given)
     loss = parser.get_parsed_content("loss")
     assert loss(perfect, label).item() == pytest.approx(-loss.weights[0], abs=1e-4)

@@ -13,8 +13,9 @@ from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.windows import SlidingWindows
-from voxmix.transforms import plan as planning
+from voxmix.planning import preprocessing as planning
 from voxmix.transforms.cache import Cache
+from voxmix.transforms.plan import Plan
 from voxmix.transforms.prepare import prepare_image
 
 WAYS = {
@@ -42,14 +43,14 @@ def write(root, count):
 
 
 def expected(seed):
-    return np.concatenate([way(one.T[None]) for way, one in zip(WAYS.values(), channels(seed), strict=True)])
+    return np.concatenate([way(image.T[None]) for way, image in zip(WAYS.values(), channels(seed), strict=True)])
 
 
 def test_each_channel_is_cached_as_its_name_says(tmp_path):
     dataset, surveyor = find_cases(write(tmp_path / "data", 1)), Surveyor()
     plan = planning.make_plan(surveyor.all(dataset.cases), dataset.description.labels, dataset.description.channels)
-    earlier = planning.Plan(**{name: one for name, one in plan.to_dict().items() if name != "scaling"})
-    caches = [Cache(tmp_path / "cache", one, surveyor) for one in (earlier, plan)]
+    earlier = Plan(**{name: value for name, value in plan.to_dict().items() if name != "scaling"})
+    caches = [Cache(tmp_path / "cache", version, surveyor) for version in (earlier, plan)]
     for cache in caches:
         cache.fill(dataset.cases)
     old, new = (cache.entry(dataset.cases[0]).open()["image"] for cache in caches)
@@ -62,8 +63,8 @@ def test_each_channel_is_cached_as_its_name_says(tmp_path):
 def test_prediction_scales_as_training_did(tmp_path, monkeypatch):
     bundle = train("conv", write(tmp_path / "data", 2), tmp_path / "run", fold="all", max_steps=1)
     assert record(bundle)["plan"]["scaling"] == ["noNorm", "", "rescale_to_0_1", "rgb_to_0_1", "rgb_to_0_1"]
-    seen, call = [], SlidingWindows.__call__
-    monkeypatch.setattr(SlidingWindows, "__call__", lambda *given: seen.append(given[1]) or call(*given))
+    seen, call = [], SlidingWindows.predict
+    monkeypatch.setattr(SlidingWindows, "predict", lambda *given: seen.append(given[1]) or call(*given))
     assert load(predict(bundle, tmp_path / "data" / "imagesTr", tmp_path / "out") / "p0.nii.gz").shape == (20, 22, 18)
     np.testing.assert_allclose(seen[0][0], expected(0), atol=1e-5)
 

@@ -15,9 +15,9 @@ from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
 from voxmix.inference.preprocess import as_volume
 from voxmix.inference.windows import SlidingWindows
 from voxmix.nets.outputs import class_scores
-from voxmix.review.agreement import Agreement, agreed_in
+from voxmix.review.agreement import Agreement
 from voxmix.review.calibration import Sample, calibrated, fit_calibration, pooled_calibration
-from voxmix.review.confidence import Doubt, OrganReview, measure_organs
+from voxmix.review.confidence import OrganReview, Uncertainty, measure_organs
 from voxmix.transforms.prepare import prepare_image
 
 #: Indices grow towards S, A and R, as on the plan's grid.
@@ -37,9 +37,9 @@ def judged(scores, plan=PLAN, axes="SAR", clean_up=False):
 
 def block():
     """600 voxels of organ 1, of which the 100 in plane 7 have a probability of 0.6, and 100 more outside at 0.2."""
-    own = torch.zeros(SHAPE)
-    own[2:8, 5:15, 5:15], own[7, 5:15, 5:15], own[8, 5:15, 5:15] = 1, 0.6, 0.2
-    return torch.stack([1 - own, own, 0 * own])
+    organ = torch.zeros(SHAPE)
+    organ[2:8, 5:15, 5:15], organ[7, 5:15, 5:15], organ[8, 5:15, 5:15] = 1, 0.6, 0.2
+    return torch.stack([1 - organ, organ, 0 * organ])
 
 
 BLOCK_DICE = 2 * 560 / (2 * 560 + 40 + 20)
@@ -79,29 +79,31 @@ def test_a_region_is_not_blamed_for_doubt_between_its_own_parts():
 def test_104_organs_need_no_array_of_all_classes_and_give_the_same_confidence():
     plan = make_plan(spacing=[5, 1.5, 1.5], label_values=range(1, 105), label_names=list(map(str, range(104))))
     scores = (6 * torch.randn(105, *SHAPE, generator=torch.Generator().manual_seed(0))).softmax(0)
-    leading = TopK.background(105, SHAPE)
-    leading[:, :, :, :] = scores
-    ours, theirs = ([organ.confidence for organ in judged(one, plan)] for one in (leading, scores))
+    top_k = TopK.background(105, SHAPE)
+    top_k[:, :, :, :] = scores
+    ours, theirs = ([organ.confidence for organ in judged(given, plan)] for given in (top_k, scores))
     assert ours == pytest.approx(theirs, abs=1e-3) and min(ours) > 0.5
     trace = prepare_image(Volume(np.ones((1, *SHAPE), np.float32), AFFINE), plan)[1]
     tracemalloc.start()
-    doubt = Doubt.of(leading, plan, trace)
+    uncertainty = Uncertainty.of(top_k, plan, trace)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * np.prod(SHAPE)
-    np.testing.assert_array_equal([doubt.first, doubt.second], scores.topk(2, 0).indices)
+    np.testing.assert_array_equal([uncertainty.first, uncertainty.second], scores.topk(2, 0).indices)
 
 
 def pairwise(maps, classes):
-    pairs = list(itertools.combinations([np.isin(one, classes) for one in maps], 2))
-    return sum(2 * (one & other).sum() for one, other in pairs) / sum(one.sum() + other.sum() for one, other in pairs)
+    pairs = list(itertools.combinations([np.isin(votes, classes) for votes in maps], 2))
+    return sum(2 * (first & other).sum() for first, other in pairs) / sum(
+        first.sum() + other.sum() for first, other in pairs
+    )
 
 
 def test_agreement_is_the_pairwise_dice_of_any_union_of_classes():
     maps, agreement = np.random.default_rng(0).choice(4, (3, 9, 8, 7), p=[0.4, 0.4, 0.1, 0.1]), Agreement("ensemble")
     agreement.add(maps[:, :4], 5)
     agreement.add(maps[:, 4:], 5)
-    assert [agreement.dice(own) for own in ([1], [2, 3])] == pytest.approx(
+    assert [agreement.dice(classes) for classes in ([1], [2, 3])] == pytest.approx(
         [pairwise(maps, [1]), pairwise(maps, [2, 3])]
     )
     assert agreement.dice([4]) is None
@@ -117,19 +119,18 @@ def test_mirrored_passes_count_each_voxel_once_however_the_windows_fall(seed):
         return torch.cat([0 * views, views + views.roll((1, 1), (3, 4)), *[views - 9] * 3], 1)
 
     options = {"overlap": random.choice([0, 0.5, 0.8]), "batch_voxels": int(random.integers(1, 5000))}
-    windows = SlidingWindows([int(random.integers(1, 12)), 9, 8], mirror_dims=[0, 1, 2], **options)
+    patch = [int(random.integers(1, 12)), 9, 8]
+    windows = SlidingWindows(patch, mirror_dims=[0, 1, 2], **options)
     windows(-image, network)  # an earlier scan leaves nothing behind
-    windows(image, network, leading=bool(seed % 2))
+    _, findings = windows.predict(image, network, top_k=bool(seed % 2))
     maps = [network(image.flip(dims)).flip(dims).argmax(1).numpy() for dims in windows.flips]
-    assert agreed_in(windows)["agreement"].dice([1]) == pytest.approx(pairwise(maps, [1]))
-    windows.mirror_along([])
-    windows(image, network)
-    assert agreed_in(windows) == {}
+    assert findings["agreement"].dice([1]) == pytest.approx(pairwise(maps, [1]))
+    assert SlidingWindows(patch, **options).predict(image, network)[1] == {}
 
 
 def samples(factor, label, count):
     raw = np.linspace(0.85, 0.97, count)
-    return [Sample(f"smith{at}", label, one, one / (one + factor * (1 - one))) for at, one in enumerate(raw)]
+    return [Sample(f"smith{at}", label, dice, dice / (dice + factor * (1 - dice))) for at, dice in enumerate(raw)]
 
 
 def test_calibration_finds_the_factor_despite_a_failure_and_can_be_replaced():

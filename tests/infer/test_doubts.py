@@ -67,6 +67,6 @@ def test_a_speck_at_the_edge_is_no_cut_organ():
 
 def test_one_cut_training_scan_does_not_silence_the_warning():
     def case(*faces):
-        return SimpleNamespace(organs=[Organ(at, 9, [0, 0, 0], 1, faces=own) for at, own in enumerate(faces, start=1)])
+        return SimpleNamespace(organs=[Organ(at, 9, [0, 0, 0], 1, faces=cut) for at, cut in enumerate(faces, start=1)])
 
     assert usual_faces([case("I", "S"), case("IS", ""), case("", ""), case("I")]) == {"1": "I", "2": ""}

@@ -53,9 +53,11 @@ def test_going_back_equals_resampling_every_class_in_full(seed):
     probabilities = random.uniform(size=(3, *image.shape[1:])).astype(np.float32)
     probabilities[0, :2] = probabilities[0, :, -2:] = 2
     factors = np.divide(trace.box_shape, image.shape[1:])
-    full = np.stack([ndimage.zoom(one, factors, order=1, mode="nearest", grid_mode=True) for one in probabilities])
+    full = np.stack(
+        [ndimage.zoom(channel, factors, order=1, mode="nearest", grid_mode=True) for channel in probabilities]
+    )
     expected = np.pad(np.array([0, 4, 300])[full.argmax(0)], [(2, 0), (0, 3), (1, 1)])
-    np.testing.assert_array_equal(restore_mask(probabilities, trace, [4, 300]).array, expected)
+    np.testing.assert_array_equal(restore_mask(probabilities, trace, [4, 300])[0].array, expected)
 
 
 @pytest.mark.parametrize(("organs", "left"), [(False, [9, 9]), (True, [8, 8]), ("auto", [8, 9])])

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
-from voxmix.store.legacy import earlier_plan
 
 import voxmix
 from helpers import NARROW, blobs, load, make_plan, predict, record, save, train, turned
-from voxmix.bundle.fingerprint import in_request
+from voxmix.bundle.fingerprint import CODE, OUR_CODE, in_request
 from voxmix.dataset.cases import Case
 from voxmix.dataset.survey import Surveyor
 from voxmix.image.pieces import find_pieces
 from voxmix.image.volume import Volume
 from voxmix.inference.postprocess import KeepLargestd, ToScanGridd
 from voxmix.inference.preprocess import ToPlanGridd, as_tensor
+from voxmix.migrate.runs import earlier_plans, migrate_fingerprint
 from voxmix.util.files import digest
 
 #: As 0.3 planned a tumour with a small satellite.
@@ -117,10 +117,15 @@ def test_an_organ_with_a_satellite_in_training_is_not_cleaned(tmp_path, other, s
 
 def test_a_run_that_0_3_planned_without_its_satellite_is_the_same_run(tmp_path):
     surveys, plan = [Surveyor()(write_cases(tmp_path, "satellite"))], replace(PLAN, single_piece=[2])
-    now = {"the plan": digest(plan.to_dict()), **earlier_plan(plan, surveys)}
+    now = {"the plan": digest(plan.to_dict()), CODE: {}, OUR_CODE: 1}
+
+    def differences(then):
+        stored = {"the plan": digest(then.to_dict())}
+        return in_request(migrate_fingerprint(stored, now, earlier_plans(plan, surveys)), now)
+
     before = replace(plan, single_piece=[1, 2])
-    assert in_request({"the plan": digest(before.to_dict())}, now) == []
-    assert in_request({"the plan": digest(replace(before, spacing=[1, 1, 1]).to_dict())}, now) == ["the plan"]
+    assert differences(before) == []
+    assert differences(replace(before, spacing=[1, 1, 1])) == ["the plan"]
 
 
 def test_a_survey_that_0_3_stored_is_made_again_under_its_key(tmp_path):
@@ -131,7 +136,7 @@ def test_a_survey_that_0_3_stored_is_made_again_under_its_key(tmp_path):
     for organ in facts["organs"]:
         del organ["pieces"], organ["faces"]
     np.savez(path, facts=json.dumps(facts), sample=survey.sample)
-    assert [(one.pieces, one.faces) for one in Surveyor(folder=tmp_path)(case).organs] == [(2, ""), (1, "S")]
+    assert [(organ.pieces, organ.faces) for organ in Surveyor(folder=tmp_path)(case).organs] == [(2, ""), (1, "S")]
 
 
 @pytest.mark.slow
@@ -143,10 +148,10 @@ def test_a_trained_bundle_keeps_a_second_ball_and_reports_a_cut(trained, tmp_pat
     assert min(np.mean(mask[..., half][label[..., half] == 1] == 1) for half in (np.s_[:18], np.s_[18:])) > 0.8
     assert "ball reaches" not in capsys.readouterr().err
 
-    one = voxmix.load(trained, largest_component=True).predict(scan)
+    largest = voxmix.load(trained, largest_component=True).predict(scan)
     everything = voxmix.load(trained, largest_component=False).predict(scan)
-    lost = np.sum(everything.mask == 1) - np.sum(one.mask == 1)
-    assert any(f"removed {lost * 0.0045:.4g} ml of ball" in warning for warning in one.warnings)
+    lost = np.sum(everything.mask == 1) - np.sum(largest.mask == 1)
+    assert any(f"removed {lost * 0.0045:.4g} ml of ball" in warning for warning in largest.warnings)
 
     predict(trained, save(tmp_path / "cut.nii.gz", image[..., :28]), tmp_path / "out")
     assert "ball reaches the edge of the scan (superior)" in capsys.readouterr().err

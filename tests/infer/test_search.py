@@ -13,7 +13,7 @@ from voxmix.image.volume import Volume, bounding_box
 from voxmix.inference.locating import load_locator, locate, located_boxes, save_locator
 from voxmix.inference.postprocess import ToScanGridd
 from voxmix.inference.saving import OneBehind, one_ahead
-from voxmix.inference.search import Search, located_by
+from voxmix.inference.search import Search
 from voxmix.inference.windows import SlidingWindows
 from voxmix.nets.locator import Locator
 from voxmix.transforms.prepare import prepare_image
@@ -51,13 +51,10 @@ def segment(image, locator, mode="located", plan=PLAN):
         passes.append(len(views))
         return 20.0 * torch.cat([views <= 0, views == 1, views == 2], dim=1)
 
-    search = Search(plan, mode)
-    search.locator = locator
-    result = SlidingWindows(PLAN.patch_size, mirror_dims=[2], search=search)(
-        torch.from_numpy(image)[None, None], network
-    )
+    windows = SlidingWindows(PLAN.patch_size, mirror_dims=[2], search=Search(plan, mode, locator))
+    result, findings = windows.predict(torch.from_numpy(image)[None, None], network)
     assert torch.allclose(result.sum(1), torch.ones(1), atol=1e-4)
-    return result[0].max(0).indices.numpy(), sum(passes), search.regions
+    return result[0].max(0).indices.numpy(), sum(passes), findings["searched"]
 
 
 @pytest.mark.slow
@@ -139,17 +136,17 @@ def test_a_doubtful_piece_costs_no_passes_and_is_named_if_part_of_it_is_sure(pea
     label[55:] = 0
     logits = torch.from_numpy(np.stack([label == 0, label == 1, label == 2]) * np.float32(20))
     plan = replace(PLAN, single_piece=[1, 2])
-    inferer = SlidingWindows(PLAN.patch_size, search=(search := Search(plan)))
-    search.locator = Told(label)
-    search.locator.shrink = lambda image, spacing, shrink=search.locator.shrink: shrink(image[:1], spacing)
-    inferer(logits[None], lambda views: views)
-    regions = search.regions
+    locator = Told(label)
+    locator.shrink = lambda image, spacing, shrink=locator.shrink: shrink(image[:1], spacing)
+    inferer = SlidingWindows(PLAN.patch_size, search=Search(plan, locator=locator))
+    regions = inferer.predict(logits[None], lambda views: views)[1]["searched"]
     logits[1, 10:13, 10:13, 20:36], logits[1, 11, 11, 21] = 20.5, 20 + peak
     _, trace = prepare_image(Volume(np.ones((1, *label.shape), np.float32), np.diag([2, 2, 2, 1])), plan)
-    item = {"pred": inferer(logits[None], lambda views: views)[0], "trace": trace} | located_by(inferer)
-    assert (search.regions, search.cut_off) == (regions, cut_off)
+    scores, findings = inferer.predict(logits[None], lambda views: views)
+    item = {"pred": scores[0], "trace": trace} | findings
+    assert (findings["searched"], findings["cut_off"]) == (regions, cut_off)
     warnings = ToScanGridd(plan)(item).get("warnings", [])
-    assert ["piece of ball reaches the edge of the searched box" in one for one in warnings] == [True] * len(cut_off)
+    assert ["piece of ball reaches the edge of the searched box" in text for text in warnings] == [True] * len(cut_off)
 
 
 def test_a_stored_locator_opens_whole_and_a_foreign_one_is_refused(tmp_path):

@@ -26,7 +26,7 @@ def least_dice(ours, theirs):
 
 def predicted(model, stored, name, number, axes, **options):
     images = [turned(nib.load(path), axes) for path in sorted(stored.glob(f"scans/{name}/test{number}_*"))]
-    return model.predict(np.stack([one.get_fdata() for one in images]), images[0].affine, **options)
+    return model.predict(np.stack([image.get_fdata() for image in images]), images[0].affine, **options)
 
 
 @pytest.mark.parametrize(("name", "axes"), [(PLAIN, "LPS"), (REGIONS, "RIA"), (SLICES, "RAS")])
@@ -56,7 +56,7 @@ def test_without_an_axis_order_scans_are_taken_as_stored_with_a_warning(stored, 
     assert "left and right swapped" in capsys.readouterr().err
     result = predicted(voxmix.load(tmp_path), stored, REGIONS, 1, "RIA")
     assert least_dice(result.mask, load(stored / "theirs" / REGIONS / "test1.nii.gz")) >= 0.995
-    assert any("axis order is unknown" in one and "RIA" in one for one in result.warnings)
+    assert any("axis order is unknown" in text and "RIA" in text for text in result.warnings)
 
 
 def test_mirroring_keeps_the_anatomical_axes_of_training(stored, tmp_path):
@@ -70,7 +70,7 @@ def test_a_scan_is_normalised_and_then_zoomed_within_its_range(seed):
     random, thick, masked = np.random.default_rng(seed), seed % 4, seed % 2 == 0
     spacing = random.choice([0.75, 1, 1.25, 1.5], 3) * np.where(np.arange(3) == thick, 8, 1)
     values = random.choice([0, 50, 400], random.integers(5, 12, 3), p=[0.1, 0.7, 0.2]).astype(np.float32)
-    target = [float(one) for one in spacing * random.uniform(0.85, 1.15, 3)]
+    target = [float(side) for side in spacing * random.uniform(0.85, 1.15, 3)]
     plan = make_plan(axes="RAS", spacing=target, intensity=[{}], nnunet=RULES | {"masked": [masked]})
     image, _ = prepare_image(Volume(np.pad(values, 2)[None], np.diag([*spacing, 1])), plan)
 
@@ -99,13 +99,13 @@ def test_regions_are_painted_in_turn_even_where_they_contradict():
     np.testing.assert_allclose(logits_in(first, WHOLE, order)[order], logits[0], atol=1e-4)
 
     expected = np.zeros(trace.shape, int)
-    for value, one in zip(order, logits.mean(0).numpy(), strict=True):
-        expected[ndimage.zoom(one, 2, order=1, mode="nearest", grid_mode=True) > 0] = value
+    for value, region in zip(order, logits.mean(0).numpy(), strict=True):
+        expected[ndimage.zoom(region, 2, order=1, mode="nearest", grid_mode=True) > 0] = value
     mask = restore_from_logits(mixed(first, 1, second, WHOLE, order), trace, plan)[0]
     np.testing.assert_array_equal(mask.array, expected)
 
 
-def test_the_leading_classes_give_the_mask_of_all_logits():
+def test_the_top_classes_give_the_mask_of_all_logits():
     """Forty organs as slabs, from a network whose logits depend on the window."""
     plan = make_plan(label_values=[*range(1, 40)], label_names=[*map(str, range(39))], nnunet=RULES, logits=True)
     ramp = np.indices((1, 33, 30, 28)).sum(axis=0, dtype=np.float32) / 2.3 + 0.1
@@ -115,8 +115,8 @@ def test_the_leading_classes_give_the_mask_of_all_logits():
         return -4 * (window + 0.02 * window.mean() - torch.arange(40.0).view(1, -1, 1, 1, 1)).abs()
 
     windows, image = SlidingWindows([12, 12, 12], painted=[], batch_voxels=1), torch.from_numpy(image)[None]
-    full, leading = windows(image, network)[0].numpy(), windows(image, network, leading=True)[0]
-    pairs = [(full, leading), (mixed(full, 1, full, WHOLE, []), mixed(leading, 1, leading, WHOLE, []))]
+    full, top_k = windows(image, network)[0].numpy(), windows.predict(image, network, top_k=True)[0][0]
+    pairs = [(full, top_k), (mixed(full, 1, full, WHOLE, []), mixed(top_k, 1, top_k, WHOLE, []))]
     for pair in pairs:
-        one, other = (restore_from_logits(scores, trace, plan)[0].array for scores in pair)
-        assert len(np.unique(one)) > 35 and np.mean(one == other) > 0.999
+        first, second = (restore_from_logits(scores, trace, plan)[0].array for scores in pair)
+        assert len(np.unique(first)) > 35 and np.mean(first == second) > 0.999

@@ -36,7 +36,7 @@ def test_from_dicom_to_rtstruct_left_and_right_stay(stored, imported, tmp_path):
     image = nib.load(stored / "scans" / PLAIN / "test0_0000.nii.gz")
     write_scan(tmp_path / "ct", np.asarray(image.dataobj)[::-1, ::-1], "HFP", image.header.get_zooms())
     predict(imported, tmp_path / "ct", tmp_path / "contours", format="rtstruct")
-    assert main(["convert", *(str(tmp_path / one) for one in ("contours", "ct", "masks")), "--format=nifti"]) == 0
+    assert main(["convert", *(str(tmp_path / name) for name in ("contours", "ct", "masks")), "--format=nifti"]) == 0
     (path,) = (tmp_path / "masks").glob("*.nii.gz")
     assert np.mean(load(path)[::-1, ::-1] == load(stored / "cleaned" / PLAIN / "test0.nii.gz")) > 0.9998
 
@@ -57,7 +57,7 @@ def test_it_packs_and_runs_from_the_zip(stored, imported, tmp_path):
     assert main(["pack", str(imported), str(tmp_path / "model.zip")]) == 0
     shutil.unpack_archive(tmp_path / "model.zip", tmp_path)
     scan = stored / "scans" / PLAIN / "test1_0000.nii.gz"
-    np.testing.assert_array_equal(*(voxmix.load(one).predict(scan).mask for one in (imported, tmp_path / "model")))
+    np.testing.assert_array_equal(*(voxmix.load(run).predict(scan).mask for run in (imported, tmp_path / "model")))
     assert not any(
         b"case" + bytes([digit]) in path.read_bytes() for path in imported.rglob("*.json") for digit in b"07"
     )

@@ -87,7 +87,7 @@ def test_a_checkpoint_may_hold_numpys_numbers_and_no_other_object(model, tmp_pat
 
 def test_a_trainer_of_ones_own_is_named(model, imported, tmp_path, capsys):
     def compiled(content):
-        return {"network_weights": {f"_orig_mod.{name}": one for name, one in content["network_weights"].items()}}
+        return {"network_weights": {f"_orig_mod.{name}": value for name, value in content["network_weights"].items()}}
 
     change_checkpoints(model, lambda content: compiled(content) | {"trainer_name": "MyTrainer"})
     import_nnunet(model, tmp_path / "bundle")

@@ -1,19 +1,22 @@
 """The settings ``organs`` and ``locator``."""
 
+import shutil
+
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
 import torch
+from monai.data import MetaTensor
 
 import voxmix
 from exports import write_scan
-from helpers import load, make_plan, predict, turned
+from helpers import BUNDLES, ROOT, load, make_plan, predict, turned
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.inference.focus import Focus, narrowed
 from voxmix.inference.search import Search
-from voxmix.inference.windows import SlidingWindows
+from voxmix.inference.windows import FOCUS, SlidingWindows
 from voxmix.nnunet.importing import import_nnunet
 
 PLAIN = "Dataset011_Plain"
@@ -25,15 +28,18 @@ def test_only_the_named_organs_are_written_and_a_change_of_them_is_noticed(store
     assert main(["predict", str(imported), str(scan), str(tmp_path), "--organs", "LEFT"]) == 0
     np.testing.assert_array_equal(load(tmp_path / "test0.nii.gz"), both * (both == 2))
     result = voxmix.load(imported, organs=["left"]).predict(scan, probabilities=True)
-    assert result.labels == {2: "left"} and not any("right" in one for one in result.warnings)
+    assert result.labels == {2: "left"} and not any("right" in text for text in result.warnings)
     assert np.mean((result.probabilities[1] > result.probabilities[0]) == (both == 2)) > 0.995
     with pytest.raises(VoxmixError, match=r"unknown organ 'lfet'\. Did you mean 'left'"):
         voxmix.load(imported, organs="right, lfet")
 
 
 def test_a_bundle_from_before_the_setting_takes_it(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
+    old = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
+    shutil.copytree(BUNDLES / "hippocampus" / "models", old / "models")
     write_scan(tmp_path / "scans")
-    predict("hippocampus", tmp_path / "scans", tmp_path / "out", format="rtstruct", organs="posterior", mirror=False)
+    predict(old, tmp_path / "scans", tmp_path / "out", format="rtstruct", organs="posterior", mirror=False)
     (path,) = (tmp_path / "out").glob("*.dcm")
     assert [roi.ROIName for roi in pydicom.dcmread(path).StructureSetROISequence] == ["Posterior"]
 
@@ -67,9 +73,9 @@ def test_the_search_goes_on_where_the_coarse_model_saw_too_little(seen):
     located = np.zeros((4, 4, 50), np.float16)
     located[1, 1, 6] = seen
     search = Search(make_plan(intensity=[{}]), "exhaustive")
-    search.focus = Focus([1], [located[::-1, :, ::-1]], "IAL").turned("SAR")
-    scores = SlidingWindows([16, 16, 16], search=search)(
-        image, lambda x: torch.cat([9.0 * (x == k) for k in range(3)], 1)
+    focus = Focus([1], [located[::-1, :, ::-1]], "IAL").turned("SAR")
+    scores, findings = SlidingWindows([16, 16, 16], search=search).predict(
+        MetaTensor(image, meta={FOCUS: focus}), lambda x: torch.cat([9.0 * (x == k) for k in range(3)], 1)
     )
     assert torch.equal(scores[0].argmax(0) == 1, image[0, 0] == 1)
-    assert (search.regions[-1][2].stop < 150) == seen
+    assert (findings["searched"][-1][2].stop < 150) == seen
