@@ -1,76 +1,88 @@
-"""Writes this folder's fixtures. Run it with voxmix 0.3.0 (commit 31aed02), from a checkout of that commit:
+"""Writes this folder's fixtures. Run it from a checkout of a release:
 
 PYTHONPATH=shared:tests python NEW/tests/released/write_fixtures.py NEW/tests/released
+
+voxmix 0.3.0 (commit 31aed02) writes ``stored_0_3.tar.xz``. voxmix 0.4.0 (commit 2d5237b) writes what its help and its
+manual promise: ``interfaces.json`` and ``manual_0_4.json``.
 """
 
-import argparse
-import ast
-import importlib
-import inspect
+import contextlib
+import io
 import json
 import os
-import pkgutil
 import re
+import shlex
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import yaml
+from monai.bundle import ConfigParser
 
 import voxmix
 from exports import write_scan
-from helpers import BUNDLES, blobs, make_dataset, predict, stopped_at_first_checkpoint, train
+from helpers import BUNDLES, ROOT, blobs, make_dataset, predict, stopped_at_first_checkpoint, train
 from voxmix import cli
 
 NARROW = {"embed_width": 4, "width": 4, "stages": 2, "depth": 1}
 OWN = "from torch import nn\n\n\nclass Mixer(nn.Linear):\n    def __init__(self, site):\n"
 OWN += "        super().__init__(site.channels, site.channels)\n"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(BUNDLES.glob("*/docs/README.md"))]
+#: The manual shows these without their module.
+SHORT_NAMES = ["voxmix.Model", "voxmix.Prediction"]
 
 
-def arguments(thing):
-    try:
-        return list(inspect.signature(thing).parameters) if callable(thing) else None
-    except (TypeError, ValueError):
-        return None
+def blocks(page):
+    """The language and the text of each block of code."""
+    return re.findall(r"(?ms)^ *```(\w*)\n(.*?)^ *```", page.read_text())
 
 
-def names(module):
-    """The public names that a module defines or lists in ``__all__``, and the public members of its classes."""
-    found = dict.fromkeys(getattr(module, "__all__", ()))
-    for node in ast.parse(inspect.getsource(module)).body:
-        targets = [*getattr(node, "targets", ()), *([node.target] if isinstance(node, ast.AnnAssign) else ())]
-        own = [one.id for target in targets for one in ast.walk(target) if isinstance(one, ast.Name)]
-        found |= dict.fromkeys(own)
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = arguments(thing := getattr(module, node.name))
-            for member in node.body if isinstance(node, ast.ClassDef) else ():
-                if isinstance(member, ast.FunctionDef):
-                    found[f"{node.name}.{member.name}"] = arguments(getattr(thing, member.name))
-    return {name: value for name, value in found.items() if not re.search(r"(^|\.)_", name)}
+def examples():
+    return [
+        {"page": page.relative_to(ROOT).as_posix(), "language": language, "text": text}
+        for page in PAGES
+        for language, text in blocks(page)
+        if language in ("yaml", "python")
+    ]
 
 
 def flags(command):
-    importlib.import_module(f"voxmix.cli.{command.replace('-', '_')}").add_arguments(
-        parser := argparse.ArgumentParser()
-    )
-    return sorted(set(re.findall(r"--[\w-]+", parser.format_help())) - {"--name"})
+    """The flags in a command's help, settings included, and the choices of those that have any."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        cli.main([*command.split(), "--help"])
+    entries = re.findall(r"(?m)^  (-\S+(?: \S+)*)", printed.getvalue().partition("\noptions:\n")[2])
+    found = []
+    for entry in entries:
+        is_setting = entry.startswith("--") and re.match(r"\S+ [a-z]", entry)  # its help follows at once
+        found += entry.split()[:1] if is_setting else re.findall(r"(?:^|, )(--?[\w-]+(?: \{.*?\})?)", entry)
+    return sorted(found)
 
 
-def ids(config):
-    sections = [name for name in ("train", "validate") if name in config]
-    return [*config, *(f"{name}#{key}" for name in sections for key in config[name])]
+def command_lines():
+    texts = [text.replace("\\\n", " ") for page in PAGES for _, text in blocks(page)]
+    lines = [line for text in texts for line in re.findall(r"(?m)^(?:flock \S+ )?voxmix ([^|\n]*)", text)]
+    return sorted({shlex.join(shlex.split(line, comments=True)) for line in lines})
+
+
+def config_ids(manual):
+    """The words that the manual sets as code or as a flag, and that are an id of some shipped config."""
+    files = [path for path in BUNDLES.glob("*/configs/*.json") if path.stem != "metadata"]
+    parsers = [ConfigParser(json.loads(path.read_text())) for path in files]
+    words = re.findall(r"(?:`\+?|--|@|monai\.bundle run |_export )(\w+(?:#\w+)*)", manual)
+    return sorted({word for word in words if any(word in parser for parser in parsers)})
 
 
 def interfaces():
-    modules = [one.name for one in pkgutil.walk_packages(voxmix.__path__, "voxmix.")]
-    files = sorted(path for path in BUNDLES.glob("*/configs/*.json") if path.stem != "metadata")
-    targets = {name for path in files for name in re.findall(r'"_target_": "(voxmix[\w.]+)"', path.read_text())}
+    manual = "\n".join(page.read_text() for page in PAGES)
+    names = {*re.findall(r"\bvoxmix(?:\.\w+)+", manual), *SHORT_NAMES} - {"voxmix.lock"}  # which is a file
+    calls = re.findall(r"(?m)^\| `((?:voxmix|Model)\.[\w.]+\(.*?\))`", manual)
     return {
-        "names": {name: names(importlib.import_module(name)) for name in modules},
-        "targets": sorted(targets),
-        "ids": {path.relative_to(BUNDLES).as_posix(): " ".join(ids(json.loads(path.read_text()))) for path in files},
-        "flags": {command: flags(command) for command in cli.COMMANDS},
+        "flags": {command: flags(command) for command in ("", *cli.COMMANDS)},
+        "command_lines": command_lines(),
+        "ids": config_ids(manual),
+        "names": sorted(names),
+        "calls": [call.replace("Model.", "voxmix.Model.") for call in calls],
     }
 
 
@@ -109,9 +121,11 @@ def stored(root):
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    (out / "interfaces.json").write_text(
-        re.sub(r"\n {4,}|\n {3}(?=\])", " ", json.dumps(interfaces(), indent=1)) + "\n"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        stored(Path(folder))
-        shutil.make_archive(out / "stored_0_3", "xztar", folder)
+    if voxmix.__version__ == "0.4.0":
+        for name, content in (("interfaces", interfaces()), ("manual_0_4", examples())):
+            (out / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+    else:
+        assert voxmix.__version__ == "0.3.0"
+        with tempfile.TemporaryDirectory() as folder:
+            stored(Path(folder))
+            shutil.make_archive(out / "stored_0_3", "xztar", folder)
