@@ -69,7 +69,7 @@ def write_scan(path: Path, shape: Sequence[int], mm: float) -> Volume:
 
 
 def predict(scan: Path, out: Path) -> Volume:
-    changes = {"plan": plan_component(PLAN.to_dict()), "handlers": []}
+    changes: dict[str, object] = {"plan": plan_component(PLAN.to_dict()), "handlers": []}
     changes |= {"dataset#data": [{"image": str(scan)}], "device": "cpu", "output_dir": out}
     workflow = open_workflow("conv", "inference", changes)
     workflow.provide({"network": ByIntensity(workflow.get("network"))})

@@ -61,7 +61,7 @@ def predict(model: Path, scan: Path, out: Path, mode: str, dry: bool) -> dict[st
     narrow = open_config(model, "inference", {"device": "cpu"}).start()
     plan = replace(narrow.get("plan"), spacing=SPACING, patch_size=PATCH)
     inferer = Guided(load_predictor(narrow).network, narrow.get("plan"), Search(plan, mode, model / LOCATOR), dry)
-    changes = {"plan": plan_component(plan.to_dict()), "handlers": []}
+    changes: dict[str, object] = {"plan": plan_component(plan.to_dict()), "handlers": []}
     changes |= {"dataset#data": [{"image": str(scan)}], "device": "cpu", "output_dir": out}
     workflow = open_workflow("transformer", "inference", changes)
     workflow.provide({"inferer": inferer})
