@@ -106,7 +106,7 @@ def test_the_thesis_s_transformer_loses_its_blocks_and_nothing_else(data, tmp_pa
     assert set(ablated) == {key for key in whole if ".blocks." not in key} != set(whole)
     assert record(tmp_path / "yes")["parameters"] == sum(tensor.numel() for tensor in ablated.values())
     assert "ablated" in (tmp_path / "yes" / "docs" / "README.md").read_text()
-    with pytest.raises(VoxmixError, match="trained with ablate False"):
+    with pytest.raises(VoxmixError, match="unknown inference setting 'ablate'"):
         predict(tmp_path / "false", data, tmp_path / "masks", ablate=True)
     with pytest.raises(VoxmixError, match=r"differs in ablate \(False then, True now\)"):
         train("transformer", data, tmp_path / "false", ablate=True)

@@ -7,6 +7,7 @@ help. Import heavy libraries inside the latter, so that ``--help`` and the other
 import argparse
 import inspect
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # MONAI imports MLflow wherever it is installed
     arguments = _parse(words)
     try:
         with tidy_on_sigterm(), invoked(words):

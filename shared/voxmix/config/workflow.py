@@ -140,10 +140,12 @@ class Workflow:
 
     def describe(self, thing: Any) -> str:
         """A built component as a call, with the values that it really got. Arguments that are objects are left out."""
-        items = self._parser.ref_resolver.items
-        # Reversed, so that the first maker counts: a function that passes a thing on did not make it.
-        nodes = {id(made): getattr(items.get(name), "config", None) for name, made in reversed(self._built.items())
-                 if target(getattr(items.get(name), "config", None))}  # fmt: skip
+        items, nodes = self._parser.ref_resolver.items, {}
+        for name, made in self._built.items():
+            node: Any = getattr(items.get(name), "config", None)
+            # A function that passes a thing on did not make it.
+            if target(node) and not any(argument is made for argument in node.values()):
+                nodes[id(made)] = node
 
         def text(value: Any) -> str:
             if value is None or isinstance(value, bool | int | float | str):
