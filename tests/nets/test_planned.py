@@ -3,7 +3,7 @@ import torch
 
 from voxmix.errors import VoxmixError
 from voxmix.nets import PlannedUNet
-from voxmix.nets.unets.topology import topology
+from voxmix.nets.unets.nnunet import topology
 from voxmix.training.transfer import freeze_encoder
 
 STRIDES, KERNELS = topology([3, 1, 1], [16, 32, 32])

@@ -136,7 +136,9 @@ def test_loaded_by_monai_an_old_bundle_says_to_upgrade(old, name):
 @pytest.mark.parametrize("name", ["trained", "mixer", "own"])
 def test_built_by_id_an_old_bundle_says_to_upgrade(old, name, stem, ids):
     sys.path.insert(0, str(bundle := old(name)))
-    said = {part: complaint(build_by_id, bundle, stem, part) for part in ids.split()}
+    # With the user's inner loss, nothing in the old ``loss`` refers to ``package``, which gives the advice.
+    built = [part for part in ids.split() if (name, part) != ("own", "loss")]
+    said = {part: complaint(build_by_id, bundle, stem, part) for part in built}
     assert {part: text for part, text in said.items() if ADVICE not in text} == {}
 
 

@@ -6,7 +6,7 @@ import torch
 
 from voxmix.nets.pretext import Answers, PretextNetwork
 from voxmix.planning.encoders import ENCODERS, build_encoder
-from voxmix.training.pretext import CropInsided, CutOutd, PretextLoss, Truth, TwoTurnedViewsd, contrastive_loss
+from voxmix.training.pretraining import CropInsided, CutOutd, PretextLoss, Truth, TwoTurnedViewsd, contrastive_loss
 
 
 def test_each_loss_has_its_closed_form():

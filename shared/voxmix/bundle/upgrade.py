@@ -9,7 +9,7 @@ from ..util.files import atomic, check_writable, read_json, write_json, write_te
 from ..zoo.metadata import REQUIRED_PACKAGES
 from .catalog import OLD_CONFIGS, find_bundle, read_config
 from .pack import requirements
-from .record import listed_folds
+from .record import fold_name, listed_folds
 from .writing import copy_package
 
 #: ``train.json`` comes last, since migrating the others needs it. An upgrade that is cut off can then be run again.
@@ -22,7 +22,8 @@ def upgrade(name: str | Path) -> list[Path]:
     The old configs stay in ``configs/before_upgrade``. Weights and records are not touched.
     """
     bundle = find_bundle(name)
-    upgraded = [folder for fold in listed_folds(bundle) for folder in upgrade(bundle / fold)]
+    folds = [bundle / name for name in (fold_name(0), *listed_folds(bundle))]  # a pack has no copy of the first
+    upgraded = [folder for fold in folds if (fold / "configs").is_dir() for folder in upgrade(fold)]
     if not is_old(read_json(bundle / "configs" / "train.json")):
         return upgraded
     check_writable(bundle / "configs")

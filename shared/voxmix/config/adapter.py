@@ -5,6 +5,7 @@ stack, and this is the only code that looks there.
 """
 
 import inspect
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,10 @@ def find_workflow() -> Workflow:
         raise VoxmixError("this step runs only from a bundle's config. Use 'monai.bundle.run' or 'voxmix'.")
     if client := callers.get("MonaiAlgo"):
         overridden = frozenset({*client.train_kwargs, *client.eval_kwargs})
-    parser = callers["ConfigParser"]
-    return Workflow(parser, Config.of(parser, _folder(callers), overridden))
+    parser, folder = callers["ConfigParser"], _folder(callers)
+    if str(folder.absolute()) not in sys.path:  # for the bundle's own code, since monai.bundle.load sets no bundle_root
+        sys.path.append(str(folder.absolute()))
+    return Workflow(parser, Config.of(parser, folder, overridden))
 
 
 def _overridden_by_script(variables: dict[str, Any]) -> frozenset[str]:

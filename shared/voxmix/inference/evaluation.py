@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ..bundle.catalog import find_trained, read_config
-from ..bundle.launch import open_workflow, plain_errors
+from ..bundle.launch import open_config, open_workflow, plain_errors
 from ..bundle.record import RECORD, UNKNOWN_SCANS, listed_folds, read_record
 from ..config.checks import check_config
 from ..config.readers import path
 from ..config.settings import PREDICTION
+from ..config.tree import needed, references
 from ..config.workflow import Workflow
 from ..dataset.cases import Case
 from ..dataset.survey import ignored_notes
@@ -31,6 +32,9 @@ from .predictor import require_our_windows, require_trained
 from .runtime import PLAIN
 
 MASKS = "predictions"
+#: The settings that an evaluation reads, besides those that its inferer and postprocessing refer to.
+_OF_EVALUATION = {*PREDICTION, "dataset_dir", "output_dir", "cache_dir", "splits", "repair", "overwrite"}
+_OF_EVALUATION |= {"amp", "amp_dtype", "compile", "runtime", "precision"}
 
 
 def evaluate(workflow: Workflow) -> None:
@@ -88,6 +92,7 @@ def prepare_evaluation(workflow: Workflow, cohort: Cohort | None = None) -> tupl
     check_output_folder(settings.output_dir)
     if settings.fold != (fold := record.identity["fold"]):
         raise VoxmixError(f"{root}: held out fold {fold}, so it cannot be scored on fold {settings.fold}. Omit --fold.")
+    _refuse_settings_of_training(recipe)
     stored = read_config(root, "inference")
     if other := [name for name in PREDICTION if stored.get(name) != settings.values.get(name)]:
         say(f"note: this evaluation differs from prediction by inference.json in {some(other)}.")
@@ -108,6 +113,20 @@ def prepare_evaluation(workflow: Workflow, cohort: Cohort | None = None) -> tupl
     for case in () if settings.overwrite else cases:
         is_current(_mask(settings.output_dir, case), None)  # refuses to replace an edited or foreign mask
     return recipe, cases
+
+
+def _refuse_settings_of_training(recipe: Recipe) -> None:
+    """``train.json`` has them all, but another value for one of them would change nothing in an evaluation."""
+    config, root = recipe.config, recipe.settings.bundle_root
+    read = {
+        *_OF_EVALUATION,
+        *references(needed(config.tree, ["validate#inferer", "validate#postprocessing"], ["recipe"])),
+    }
+    stored = read_request(open_config(root, "evaluation")).settings
+    for name in config.setting_names:
+        is_asked = name in (config.overridden or ()) and name not in read
+        if is_asked and getattr(recipe.settings, name) != getattr(stored, name):
+            raise VoxmixError(f"{name} is a setting of training, and has no effect on an evaluation. Leave it out.")
 
 
 def _mask(out: Path, case: Case) -> Path:

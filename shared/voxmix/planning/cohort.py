@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 FOREGROUND = {1: "foreground"}
 _NO_LABEL = Path()
-_IMAGE_FOLDERS = ("images", "imagestr", "imagests")
+IMAGE_FOLDERS = ("images", "imagestr", "imagests")
 Items = Sequence[Mapping[str, Any]]
 
 
@@ -345,10 +345,10 @@ class UnlabelledCohort(Cohort):
 
 def _files(folder: Path) -> DataSet:
     """A data set's ``dataset.json`` and ``cases.csv`` also apply when its folder of images is given."""
-    inside = [path for name in _IMAGE_FOLDERS if (path := child(folder, name)) and holds_images(path)]
+    inside = [path for name in IMAGE_FOLDERS if (path := child(folder, name)) and holds_images(path)]
     if len(inside) > 1:
         raise VoxmixError(f"{folder}: has scans in {some(path.name for path in inside)}. Give one of those folders.")
-    root = folder.absolute().parent if folder.name.lower() in _IMAGE_FOLDERS else folder
+    root = folder.absolute().parent if folder.name.lower() in IMAGE_FOLDERS else folder
     described, listed = child(root, "dataset.json"), child(root, "cases.csv")
     description = read_description(described) if described else Description()
     table, cases = read_case_table(listed) if listed else {}, []

@@ -18,7 +18,7 @@ from ..transforms.cache import Cache
 from ..transforms.plan import Plan
 from .architecture import fit_architecture
 from .auto import Choices, choose
-from .cohort import Cohort, Items, UnlabelledCohort
+from .cohort import IMAGE_FOLDERS, Cohort, Items, UnlabelledCohort
 from .encoders import encoder_mixing, encoder_request, plan_for_scans, require_square
 from .memory import fit_to_memory, fit_to_network
 from .preprocessing import kept_plan, plan_for_cases, plan_without_data
@@ -140,7 +140,11 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
     settings = request.settings
     require_square(settings)
     encoder = encoder_request(settings)
-    chosen = _plan_undecided(encoder, cases, data, _device(request)).values
+    labelled = _recipe_for_labels_beside(encoder, settings)
+    if labelled:
+        chosen = {name: labelled.values[name] for name in labelled.reasons}
+    else:
+        chosen = _plan_undecided(encoder, cases, data, _device(request)).values
     settings = settings.changed(**{name: chosen[name] for name in ("spacing", "patch_size") if name in chosen})
     plan = _fixed_plan(request, settings, data)
     if not plan and data:
@@ -148,8 +152,20 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
         plan = plan_for_scans(settings, dataset, cases.surveyor.all(dataset.cases))
     plan = plan or plan_without_data(request, settings)
     mixing = encoder_mixing(settings.encoder, _mixing(request, settings))
-    architecture = fit_architecture(encoder.settings_with(chosen), plan, mixing)
+    architecture = fit_architecture(encoder.settings_with(chosen), labelled.plan if labelled else plan, mixing)
     return Recipe(request, settings, plan, architecture, cases, data, {})
+
+
+def _recipe_for_labels_beside(encoder: Request, settings: Settings) -> Recipe | None:
+    """What ``auto`` builds for the data set that the scans belong to, if they do. It goes by the organs' sizes."""
+    scans = settings.dataset_dir
+    if not (scans and encoder.undecided) or "patch_size" in settings.given:
+        return None
+    folder = scans.absolute().parent if scans.name.lower() in IMAGE_FOLDERS else scans
+    request = read_request(encoder.config.override(dataset_dir=folder, cache_dir=settings.cache_dir))
+    cases = Cohort(request.settings)
+    cases.use_cache()
+    return resolve(request, cases) if cases.training else None
 
 
 def bind_recipe(workflow: Workflow, recipe: Recipe | None = None) -> Recipe:

@@ -102,5 +102,7 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     settings = changes | identity | record.built | {name: record.plan[name] for name in ("spacing", "patch_size")}
     if "network_def" in settings:  # the bundle's own architecture went unused
         hidden |= {*record.architecture, "variant", *MIXING}
+    if settings.get("normalise") == "standard":  # as in the bundles that lack the setting
+        hidden.add("normalise")
     settings = {name: value for name, value in settings.items() if name not in hidden}
     return settings | ({"pretraining": cell.pretraining} if cell.pretraining else {})

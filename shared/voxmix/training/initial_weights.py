@@ -160,8 +160,9 @@ def _require_kin(source: Path, then: Mapping[str, Any], now: Mapping[str, Any], 
 
 def _require_planned_network(source: Path, old: Record, planned: Mapping[str, Any]) -> None:
     """Under ``auto`` the network is that of a run from random weights, so the encoder must be that network's."""
-    then = {name: DEFAULTS[name] for name in ("layout", "kernels")} | old.architecture
-    shaping = [name for name in planned if name not in ("drop_path", "window", "strides", "token_size")]
+    then = {name: DEFAULTS[name] for name in ("layout", "strides", "kernels")} | old.architecture
+    free = ("strides", "token_size") if "layout" in planned else ("drop_path", "window")  # no weight's shape has them
+    shaping = [name for name in planned if name not in free]
     if other := [name for name in shaping if then.get(name) != planned[name]]:
         wanted = {name: planned[name] for name in (*other, "strides") if name in planned}
         flags = " ".join(f"--{name} '{value}'".replace(", ", ",") for name, value in wanted.items())

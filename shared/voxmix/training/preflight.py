@@ -93,12 +93,16 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
         reasons["patch_voxels"] = "the patch's size is set otherwise"
     if "task" in tree and "train#preprocessing" not in recipe.config.changed:
         reasons |= dict.fromkeys(("warp_prob", "scale_range"), "this bundle has its paper's augmentation")
+    if recipe.plan.patch_size[0] == 1:
+        reasons["in_plane"] = "a patch of one slice is always warped within it"
     if not any(recipe.plan.intensity):
         reasons["ct_window"] = "no channel is CT"
     for name in (name for name in reasons if name in names and name in settings.given):
         is_inherited = recipe.config.trained and name not in (recipe.config.overridden or ())
         usual = tree["presets"][request.preset].get(name)
-        if not is_inherited and request.given[name] != usual and (name in recipe.config.changed or usual is not None):
+        is_true_anyway = name == "in_plane" and request.given[name] and usual == "auto"  # as the planner has it
+        is_other = request.given[name] != usual and (name in recipe.config.changed or usual is not None)
+        if is_other and not (is_inherited or is_true_anyway):
             raise VoxmixError(f"{name} has no effect here, because {reasons[name]}. Leave it out.")
 
 
