@@ -65,7 +65,7 @@ def test_release_assets_are_named_as_monai_expects(tmp_path):
             assert {name.split("/")[0] for name in archive.namelist()} == {folder.name}
 
 
-@pytest.mark.parametrize("later", [{"package#version": "9.0.0"}, {"package#config_format": 2}])
+@pytest.mark.parametrize("later", [{"package#version": "9.0.0"}, {"package#config_format": 3}])
 def test_a_bundle_of_a_later_voxmix_says_so(trained, data, tmp_path, later):
     with pytest.raises(VoxmixError, match=rf"needs voxmix .* but this process has voxmix {__version__} from"):
         predict(trained, data, tmp_path, **later)

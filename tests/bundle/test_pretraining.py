@@ -1,5 +1,6 @@
 import json
 import shutil
+import tempfile
 import zipfile
 
 import numpy as np
@@ -19,9 +20,10 @@ from helpers import (
     stopped_at_first_checkpoint,
     weights,
 )
-from voxmix.bundle.launch import open_workflow, run_bundle
+from voxmix.bundle.launch import open_workflow, plain_errors, run_bundle
 from voxmix.bundle.pack import pack
-from voxmix.errors import VoxmixError, user_error
+from voxmix.errors import VoxmixError
+from voxmix.training.run import prepare_recipe
 
 SMALL = {"preset": "cpu", "batch_size": 2, "monitor_batches": 1, "steps_per_epoch": 2, "max_steps": 3}
 
@@ -33,12 +35,11 @@ def pretrain(scans, out, **settings):
 
 def started(bundle, data, **settings):
     """The network with which training would begin, and its plan."""
-    flow = open_workflow("training", bundle, (), {"preset": "cpu", "dataset_dir": data, **settings})
-    flow.initialize()
-    try:
-        return flow.parser.get_parsed_content("network"), flow.parser.get_parsed_content("plan")
-    except RuntimeError as error:
-        raise user_error(error) or error from None
+    with tempfile.TemporaryDirectory() as out, plain_errors():
+        given = {"preset": "cpu", "dataset_dir": data, "output_dir": out, **settings}
+        workflow = open_workflow(bundle, "training", given)
+        plan = prepare_recipe(workflow).plan
+        return workflow.get("network"), plan
 
 
 @pytest.fixture(scope="module")

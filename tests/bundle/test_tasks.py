@@ -131,8 +131,8 @@ def test_a_task_comes_before_the_preset_and_after_the_user():
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "share"), [("lung", 2 / 3), ("liver", 1 / 2)])
 def test_the_share_of_patches_on_an_organ_is_the_task_s(task, share, data):
-    flow = open_workflow("training", "swin_unetr", (), {"preset": "cpu", "dataset_dir": data, "task": task})
-    flow.initialize()
-    patches = flow.parser.get_parsed_content("train#dataset")
+    workflow = open_workflow("swin_unetr", "training", {"preset": "cpu", "dataset_dir": data, "task": task})
+    workflow.get("recipe")
+    patches = workflow.get("train#dataset")
     patches.transform, patches.keys = (lambda case: case), ["foreground"]
     assert np.mean([patches[number]["foreground"].item() for number in range(120)]) == pytest.approx(share, abs=0.01)

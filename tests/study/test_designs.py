@@ -16,6 +16,7 @@ from voxmix.errors import VoxmixError
 from voxmix.study import runners as slurm
 from voxmix.study.running import outlook, run_study
 from voxmix.study.worker import work
+from voxmix.training.run import build_task, prepare_recipe
 
 SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.01}
 
@@ -24,14 +25,12 @@ def names(items):
     return sorted(int(item["case"].removeprefix("smith")) for item in items)
 
 
-def first_weights(bundle, **settings):
-    workflow = open_workflow("training", bundle, (), {"preset": "cpu", "patch_size": TINY["patch_size"], **settings})
-    workflow.initialize()
-    workflow.parser.get_parsed_content("run#1")
-    return workflow.parser.get_parsed_content("network_def").state_dict()
+def test_arms_start_the_layers_that_they_share_from_the_same_weights(data, tmp_path):
+    def first_weights(bundle, **settings):
+        small = {"preset": "cpu", "patch_size": TINY["patch_size"], "dataset_dir": data, "output_dir": tmp_path}
+        workflow = open_workflow(bundle, "training", small | settings)
+        return build_task(workflow, prepare_recipe(workflow)).network.state_dict()
 
-
-def test_arms_start_the_layers_that_they_share_from_the_same_weights():
     def equal(ours, theirs):
         drawn = [name for name in ours.keys() & theirs.keys() if ours[name].ndim > 1]
         return np.mean([torch.equal(ours[name], theirs[name]) for name in drawn])
@@ -50,7 +49,7 @@ def test_under_auto_matched_arms_keep_the_baseline_s_proportions_and_precision(s
     arms = ["transformer", "conv_matched", "pool_max"]
     matrix = plan(tmp_path, sites, arms=arms, match_parameters=True, train=settings)
     built = [matrix.recipes[cell.task.home].blueprint() for cell in matrix.cells]
-    widths = np.array([one.get("architecture")["width"] for one in built])
+    widths = np.array([blueprint.recipe.architecture["width"] for blueprint in built])
     assert np.ptp(widths / widths[0], axis=1).max() < 0.15
     assert [one.parameters for one in built] == pytest.approx([built[0].parameters] * 3, rel=0.02)
     assert not any(one.settings.cpu_bfloat16 for one in built)

@@ -163,8 +163,8 @@ _ENCODER = re.compile(r"(?:module\.)?(?:swinViT\.)?((?:patch_embed|layers\d+c?)\
 
 def read_swin_encoder(path: Path, network: nn.Module) -> dict[str, Tensor]:
     """The file's encoder weights, under the names that they have in ``network``."""
-    content, state = load_tensors(path), network.state_dict()
-    if _STEM not in state:
+    content, in_network = load_tensors(path), network.state_dict()
+    if _STEM not in in_network:
         raise VoxmixError(f"{path}: only Swin UNETR starts from a file of weights. Give a trained bundle's folder.")
     state = content["state_dict"] if isinstance(content.get("state_dict"), dict) else content
     weights = {
@@ -177,7 +177,7 @@ def read_swin_encoder(path: Path, network: nn.Module) -> dict[str, Tensor]:
             f"{path}: holds no 3D Swin encoder, whose 'state_dict' would have module.patch_embed.proj.weight. "
             "Give such a file, or a trained bundle's folder."
         )
-    sizes, wanted = _sizes(weights), _sizes(state)
+    sizes, wanted = _sizes(weights), _sizes(in_network)
     if other := {name: size for name, size in sizes.items() if wanted.get(name, size) != size}:
         flags = " ".join(f"--{name} {size}" for name, size in other.items())
         raise VoxmixError(f"{path}: its encoder has another size than this network's. Pass {flags}.")
