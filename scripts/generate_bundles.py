@@ -1,13 +1,39 @@
-"""Write the untrained bundles from the variant table and the config template."""
+"""Write the untrained bundles from the variant table and the config template, and renew the trained one's configs."""
 
 from pathlib import Path
 
+from voxmix.bundle.catalog import read_config
+from voxmix.config.settings import SETTINGS
+from voxmix.config.trained import trained_config, trained_inference
+from voxmix.config.tree import config_text
+from voxmix.migrate.configs import BEFORE_THE_SETTING
 from voxmix.util.files import write_text
-from voxmix.zoo.bundles import shipped_files
+from voxmix.zoo.bundles import shipped_configs, shipped_files
 
 ROOT = Path(__file__).parents[1]
 
+
+def renew_trained(bundle: Path) -> None:
+    """Put a trained bundle's values, plan and network into today's template."""
+    train, inference = read_config(bundle, "train"), read_config(bundle, "inference")
+    configs = shipped_configs(train["variant"])
+    del configs["metadata"]
+    earlier = {name: value for name, value in BEFORE_THE_SETTING.items() if name in configs["train"]}
+    template = configs["train"] | earlier | {"preset": train["preset"]}
+    values = {name: value for name, value in (template | train).items() if name in SETTINGS}
+    given = [name for name, checksum in train["checksums"].items() if checksum == "given"]
+    plan = {key: value for key, value in train["stored_plan"].items() if not key.startswith("_")}
+    configs["train"] = trained_config(template, values, given, plan)
+    has_locator = inference["inferer"]["search"]["expected"]
+    configs["inference"] = trained_inference(
+        configs["inference"], configs["train"], inference["network_def"], has_locator
+    )
+    for stem, tree in configs.items():
+        write_text(bundle / "configs" / f"{stem}.json", config_text(tree))
+
+
 if __name__ == "__main__":
-    for bundle, files in shipped_files((ROOT / "LICENSE").read_text()).items():
-        for name, text in files.items():
-            write_text(ROOT / "bundles" / bundle / name, text)
+    for name, files in shipped_files((ROOT / "LICENSE").read_text()).items():
+        for file, text in files.items():
+            write_text(ROOT / "bundles" / name / file, text)
+    renew_trained(ROOT / "bundles" / "hippocampus")

@@ -13,6 +13,8 @@ from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.inference.windows import SlidingWindows
+from voxmix.planning.recipe import open_cases
+from voxmix.planning.request import read_request
 
 
 def dice(one, other):
@@ -119,9 +121,8 @@ def test_evaluation_refuses_another_modality(trained, tmp_path):
 
 
 def test_evaluation_refuses_channels_in_another_order_under_other_spellings(tmp_path):
-    cases = open_config(BUNDLES / "conv", "training", {"dataset_dir": write_layout(tmp_path, "brats_2023")}).get(
-        "cases"
-    )
+    config = open_config("conv", "training", {"dataset_dir": write_layout(tmp_path, "brats_2023")})
+    cases = open_cases(read_request(config))
     assert cases.require().description.channels == ("t2f", "t1n", "t1c", "t2w")
     cases.require_fit(cases.require(), make_plan(channels=["FLAIR", "T1w", "t1gd", "T2w"]))
     for channels in (["T1", "T1ce", "T2", "FLAIR"], ["T1", "T1 after contrast", "T2", "FLAIR"]):
@@ -140,7 +141,7 @@ def test_a_repair_and_a_data_list_stay_with_their_run(data, tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_validation_still_leaves_the_bundle(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(SlidingWindows, "__call__", lambda *_: np.empty(2**50))
+    monkeypatch.setattr(SlidingWindows, "predict", lambda *_, **__: np.empty(2**50))
     with pytest.raises(VoxmixError, match="the bundle is written, but in its validation 2 of 2 scans failed"):
         train("conv", data, tmp_path)
     assert (tmp_path / "models" / "model.pt").is_file()

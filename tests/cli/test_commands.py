@@ -73,7 +73,7 @@ def test_the_demo_runs_to_its_report(tmp_path):
     [
         ("loss#loss: {_target_: DiceFocalLos}", "loss#loss#_target_: 'DiceFocalLos' cannot be imported"),
         ("loss#loss: {_target_: DiceLoss, to_onehot: true}", "Did you mean 'to_onehot_y'"),
-        ("optimizer#lr: '@lr'", "`@lr` is not defined"),
+        ("optimizer#lr: '@lr'", "refers to @lr, which the config does not have"),
         ("seed: 1\nseed: 2", "'seed' is given twice"),
         ("keep_plan: yes", "needs a plan to keep"),
     ],

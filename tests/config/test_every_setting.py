@@ -636,7 +636,7 @@ def other_value(bench, kind, name, evidence):
 
 
 def test_the_tables_name_exactly_the_settings():
-    assert EVIDENCE.keys() == SETTINGS.keys()
+    assert EVIDENCE.keys() == SETTINGS.keys(), "Each setting needs a row in EVIDENCE, which says where it shows."
     assert REFUSED.keys() | OF_EVALUATION <= SETTINGS.keys()
 
 

@@ -17,7 +17,7 @@ def loader(bundle, data, **settings):
     given = TINY | {"dataset_dir": data, "augment": 3, "augment_on_device": True} | settings
     if bundle == "swin_unetr":
         del given["embed_width"]
-    return open_config(BUNDLES / bundle, "training", given).get("train#dataloader")
+    return open_config(BUNDLES / bundle, "training", given).start().get("train#dataloader")
 
 
 def assert_same(found, expected):

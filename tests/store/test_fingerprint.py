@@ -9,7 +9,10 @@ import yaml
 import voxmix
 from helpers import BUNDLES, NARROW, predict, record, rows, same_weights, stopped_at_first_checkpoint, train
 from voxmix.bundle import fingerprint
+from voxmix.bundle.launch import open_config
 from voxmix.errors import VoxmixError
+from voxmix.migrate.runs import migrate_fingerprint
+from voxmix.planning.request import read_request
 from voxmix.study import matrix
 from voxmix.study.matrix import Matrix
 from voxmix.study.running import run_study
@@ -223,3 +226,12 @@ def test_the_fairness_table_shows_what_was_built(data, tmp_path):
     assert "noisy and unmirrored differ from conv in transforms" in page
     orders = "".join(path.read_text() for path in tmp_path.glob("out/runs/*/*/task.json"))
     assert "smith" in orders and "Jones" not in orders and "1950-" not in orders
+
+
+def test_a_run_that_was_stored_before_a_setting_existed_counts_as_having_its_default():
+    config = open_config("conv", "training")
+    now = fingerprint.fingerprint(config, read_request(config).settings)
+    stored = {name: value for name, value in now.items() if name != "shading"}
+    assert fingerprint.in_request(migrate_fingerprint(stored, now), now) == []
+    other = now | {"shading": 0.5}
+    assert fingerprint.in_request(migrate_fingerprint(stored, other), other) == ["shading (0.0 then, 0.5 now)"]

@@ -131,7 +131,7 @@ def test_a_study_goes_on_elsewhere_from_its_json_files_alone(sites, tmp_path):
     assert ["seed1" in str(path) for path in bare.glob("runs/*/model/models/model.pt")] == [True]
 
     [result] = bare.glob("runs/*seed0*/*/result.json")
-    write_json(result, read_json(result) | {"scoring": "by other code"})
+    write_json(result, read_json(result) | {"scoring": "0:by other code"})
     with pytest.raises(VoxmixError, match=r"1 run\(s\) have no weights left to test again"):
         run_study(file, bare)
     assert result.is_file()

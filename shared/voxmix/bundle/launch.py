@@ -42,7 +42,8 @@ def run_bundle(
     with plain_errors([*map(str, overlays), *(key for key in overrides if key not in (*SETTINGS, "preset"))]):
         runner = _monai_workflow(config)
         runner.initialize()
-        Workflow(runner.parser, config)  # the config's parts now get this one
+        # This sets the id "workflow" in MONAI's parser, so the adapter need not search the call stack.
+        Workflow(runner.parser, config)
         runner.run()
         runner.finalize()
 

@@ -13,7 +13,7 @@ from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ComponentLocator, ConfigCompon
 from ..errors import VoxmixError, some, unknown
 from ..util.console import say
 from .settings import PRESET
-from .tree import is_dynamic, main_ids, references, target, walk
+from .tree import is_dynamic, main_ids, part, references, target, walk
 from .workflow import Config
 
 #: The ids that MONAI knows or adds, as with ``--tracking``.
@@ -30,10 +30,10 @@ def check_config(config: Config, kind: str, may_be_unused: Collection[str] = ())
     for name in main_ids(config.tree):
         if not (name in valid or name in used or name.rpartition("#")[2].startswith("_")):
             if name in PRESET and kind == "training":
-                raise VoxmixError(
-                    f"{config.tree['variant']} has no setting {name}, unlike other bundles. Leave it out."
-                )
+                bundle = config.folder.name if config.trained else config.tree["variant"]
+                raise VoxmixError(f"{bundle} has no setting {name}, unlike other bundles. Leave it out.")
             raise unknown(f"{kind} setting", name, valid)
+    _check_references(config)
     if "tracking_uri" in config.tree and "tracking_uri" not in used:
         say("warning: tracking_uri has no effect without --tracking mlflow.")
     unused = [name for name in unread_settings(config) if name in config.given and name not in may_be_unused]
@@ -46,6 +46,13 @@ def check_config(config: Config, kind: str, may_be_unused: Collection[str] = ())
     except (RuntimeError, AssertionError, TypeError) as error:
         remedy = "Use 'cpu', or 'cuda:0' if there is a GPU."
         raise VoxmixError(f"the device '{device}' is not available. {remedy}") from error
+
+
+def _check_references(config: Config) -> None:
+    for name in config.changed:
+        for wanted in references(part(config.tree, name)):
+            if wanted.partition("#")[0] not in config.tree:
+                raise VoxmixError(f"{name} refers to @{wanted}, which the config does not have. Correct it, or add it.")
 
 
 def unread_settings(config: Config) -> list[str]:

@@ -16,7 +16,11 @@ from .readers import count, either, flag, path, real, several, word
 
 
 class Affects(Flag):
-    """What changes with a setting. Other patches give other weights."""
+    """What another value of a setting changes, and so which stored results it outdates.
+
+    ``WEIGHTS`` outdates a run, and ``MASKS`` its predictions. ``PATCHES`` is ``WEIGHTS`` for a setting that changes
+    what the network is shown: a study reports it when its arms see other patches.
+    """
 
     NOTHING = 0
     WEIGHTS = 1

@@ -57,7 +57,6 @@ _EQUIVALENT = [
     ("$@plan.patch_size", "@plan#patch_size"),
     ("$@plan.spacing", "@spacing"),
     ("$0.2 * @augment", "$@warp_prob * @augment"),
-    ([0.7, 1.4], "@scale_range"),
     ("$(@momentum, @beta2)", ["@momentum", "@beta2"]),
     ("$@settings.ablate is True", False),
     ("$@settings.repair", "@repair"),
@@ -78,7 +77,7 @@ def migrate_config(stem: str, old: Tree, old_train: Tree) -> Tree:
     shipped, old = configs[stem], copied(old)
     is_0_4 = "muon" in old_train or "weights_seed" in old_train
     names = {*configs["inference" if stem == "inference" else "train"]} & SETTINGS.keys()
-    merger = _Merger(names, is_0_4)
+    merger = _Merger(names, names - {*old_train, *old_train["presets"]["thesis"]}, is_0_4)
     tree = copied(shipped)
     for name, node in old.items():
         name = "trained_locator" if name == "locator_path" else name
@@ -162,21 +161,26 @@ def _split_evaluator(section: Tree) -> None:
 
 
 class _Merger:
-    """Gives an old part, once it is respelt, what the shipped one has gained. ``settings`` are the bundle's."""
+    """Gives an old part, once it is respelt, what the shipped one has gained.
 
-    def __init__(self, settings: set[str], is_0_4: bool) -> None:
+    ``settings`` are the bundle's, and ``new_settings`` are those of them that the old config lacks.
+    """
+
+    def __init__(self, settings: set[str], new_settings: set[str], is_0_4: bool) -> None:
         self.settings, self.is_0_4 = settings, is_0_4
+        # Where a new setting has taken the place of a literal, its default is that literal.
+        self.equivalent = _EQUIVALENT + [(DEFAULTS[name], f"@{name}") for name in new_settings]
         self.gained = _GAINED if is_0_4 else _GAINED | _GAINED_BY_0_4
 
     def merged(self, old: Any, shipped: Any) -> Any:
         if isinstance(old, dict):
             return self._merged_dictionary(old, shipped if isinstance(shipped, dict) else {})
-        if isinstance(old, list) and (old, shipped) not in _EQUIVALENT:
+        if isinstance(old, list) and (old, shipped) not in self.equivalent:
             return self._merged_list(old, shipped if isinstance(shipped, list) else [])
         if is_dynamic(old):
             old = re.sub(r"@settings\.(\w+)", self._as_reference, old)
             old = re.sub(r"^\$(@\w+)$", r"\1", old)
-        return copied(shipped) if (old, shipped) in _EQUIVALENT else old
+        return copied(shipped) if (old, shipped) in self.equivalent else old
 
     def _as_reference(self, match: re.Match[str]) -> str:
         return f"@{match[1]}" if match[1] in self.settings and match[1] not in PATHS else match[0]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..config.settings import DEFAULTS
 from ..config.tree import target, walk
 from ..dataset.survey import Survey
 from ..transforms.plan import Plan
@@ -25,15 +26,18 @@ _UNRECORDED = ("keep", "the voxel sizes", "amp_dtype", "locator_steps", "ct_wind
 
 
 def migrate_fingerprint(before: Mapping[str, Any], now: Mapping[str, Any], plans: Sequence[str] = ()) -> dict[str, Any]:
-    """``before`` in a form that can be compared with ``now``. ``plans`` are other hashes of today's plan."""
-    if _OUR_CODE in before:
-        return dict(before)
+    """``before`` in a form that can be compared with ``now``. ``plans`` are other hashes of today's plan.
+
+    A setting that was added after ``before`` was stored counts with the value that does what voxmix did then.
+    """
     migrated = dict(before)
     for name in now.keys() - before.keys():
         if name in _UNRECORDED and _CODE not in before:
             migrated[name] = now[name]
-        elif name in BEFORE_THE_SETTING:
-            migrated[name] = BEFORE_THE_SETTING[name]
+        elif name in DEFAULTS:
+            migrated[name] = BEFORE_THE_SETTING.get(name, DEFAULTS[name])
+    if _OUR_CODE in before:
+        return migrated
     if before.get("the plan") in plans:
         migrated["the plan"] = now["the plan"]
     own_code = {name: code for name, code in before.get(_CODE, now[_CODE]).items() if name.split(".")[0] != "voxmix"}

@@ -91,6 +91,7 @@ class Request:
 
 
 def read_request(config: Config) -> Request:
+    """Check a config's settings, and sort them into those given, those of its preset and those left to the planner."""
     preset = str(config.value("preset")).strip().lower()
     if preset not in config.tree["presets"] or preset == "_desc_":
         raise unknown("preset", config.value("preset"), [name for name in config.tree["presets"] if name != "_desc_"])

@@ -69,6 +69,7 @@ class CrossValidation:
             return self._run(0)
         with run_folder.locked(self.out):
             first = ranks.rank() == 0
+            device = self.config.value("device")  # to work it out later would join the ranks again
             self._train(first)
             ranks.leave_ranks()  # only the first rank has the folds' weights
             if not first:
@@ -77,7 +78,7 @@ class CrossValidation:
             plans = [Plan(**record.plan) for record in records]
             if any((plan.labels, plan.channels) != (plans[0].labels, plans[0].channels) for plan in plans):
                 raise VoxmixError(f"{self.out}: its folds differ in organs or channels. Declare both in dataset.json.")
-            by_fold = [self._score(number) for number in range(len(self.folders))]
+            by_fold = [self._score(number, device) for number in range(len(self.folders))]
             record = self._record(records, by_fold)
             if record.validation:
                 self._report(record, by_fold, plans[0])
@@ -106,14 +107,14 @@ class CrossValidation:
         workflow = self.config.override(**folders, fold=number, **changes).start()
         workflow.run(partial(self.train, cases=self.cases.for_fold(number)))
 
-    def _score(self, number: int) -> list[OrganScore]:
+    def _score(self, number: int, device: Any) -> list[OrganScore]:
         """A fold's scores on all its held-out cases, which its own time limit may have cut short. They are kept."""
         settings, folder, items = self.settings, self.folders[number], self.cases.held_out_of(number)
         if not items:
             return []
         shared = {name: getattr(settings, name) for name in ("dataset_dir", "cache_dir", "repair", "tolerance_mm")}
         shared |= {"output_dir": self._masks(number).parent, "overwrite": settings.overwrite}
-        shared |= {"device": self.config.value("device"), "validate#dataset#data": literal(list(items))}
+        shared |= {"device": device, "validate#dataset#data": literal(list(items))}
         config, cases = open_config(folder, "evaluation", shared), list(map(Case.from_item, items))
         key = digest(
             file_digest(folder / WEIGHTS),

@@ -11,11 +11,12 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor
 
 from ..bundle.writing import source_bundle
-from ..config.checks import check_config, find_target
+from ..config.checks import check_config, find_target, unread_settings
 from ..config.tree import part, target
 from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..inference.evaluator import ScanEvaluator
 from ..inference.windows import SlidingWindows
+from ..nets.mixer.mixers import MIXERS
 from ..nets.outputs import finest
 from ..planning.cohort import Cohort
 from ..planning.encoders import ENCODERS
@@ -83,7 +84,10 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
     mixer = tree.get("mixer") or (ENCODERS[settings.encoder].mixer if settings.encoder else None)
     is_shipped_network = "network_def" not in recipe.config.changed
     reasons: dict[str, str] = {}
-    if mixer in ("conv", "max_pool", "avg_pool") and is_shipped_network and not settings.parameter_ratio:
+    if not recipe.config.has_changed_parts:
+        reasons |= dict.fromkeys(unread_settings(recipe.config), "no part of this bundle refers to it")
+    is_shipped_mixer = isinstance(mixer, str) and mixer in MIXERS and is_shipped_network
+    if is_shipped_mixer and mixer != "attention" and not settings.parameter_ratio:
         reasons |= dict.fromkeys(("heads", "window"), f"the mixer {mixer} has no attention")
     if recipe.architecture.get("layout", "thesis") != "thesis":
         reasons["token_size"] = f"the layout {recipe.architecture['layout']} has no tokens"
@@ -91,8 +95,6 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
         reasons["width"] = "parameter_ratio solves the widths"
     if settings.patch_size != "auto" or settings.keep_plan:
         reasons["patch_voxels"] = "the patch's size is set otherwise"
-    if "task" in tree and "train#preprocessing" not in recipe.config.changed:
-        reasons |= dict.fromkeys(("warp_prob", "scale_range"), "this bundle has its paper's augmentation")
     if recipe.plan.patch_size[0] == 1:
         reasons["in_plane"] = "a patch of one slice is always warped within it"
     if not any(recipe.plan.intensity):

@@ -112,8 +112,10 @@ def _variant(variant: Variant) -> str:
             "then tuning. A star marks p < 0.05 against `transformer`, noted for `conv` and `pool_max` only.\n"
             "These are the thesis's figures on private data, and voxmix has not reproduced them.\n\n"
         ) + _table(["", *SCALES], *rows)
-    found = f"## What the thesis found\n\n{variant.finding}\n{table}\nSource: {THESIS}.\n"
-    return f"{intro} {variant.change}.\n\n{_STANDING}\n\n{found}"
+    text = f"{intro} {variant.change}.\n\n{_STANDING}\n"
+    if variant.finding:
+        text += f"\n## What the thesis found\n\n{variant.finding}\n{table}\nSource: {THESIS}.\n"
+    return text
 
 
 def _network(network: Network) -> str:

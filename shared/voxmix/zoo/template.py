@@ -17,6 +17,7 @@ _PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 _REGIONS = "$@plan.region_classes"
+_HOW_TO_EDIT = "Edit any value here, or give it as a flag. 'presets' may replace the values that you leave as they are."
 ABOUT_PRESETS = (
     "Where each preset differs from the values above. A value that you edit above, or give as a flag, wins over them. "
     "'auto' is decided from the data."
@@ -72,7 +73,7 @@ def train(variant: Variant) -> Tree:
     planner = {"family": variant.family, "organs": len(variant.organs)}
     plain_patch = ours("SamplePatchd", **refs("patch_size", "spacing"))
     return with_checksums({
-        "_desc_": f"{variant.name}: {variant.change}. Edit any value here, or give it as a flag.",
+        "_desc_": f"{variant.name}: {variant.change}. {_HOW_TO_EDIT}",
         "variant": variant.name,
         **variant.mixing,
         **{name: thesis[name] for name in architecture},

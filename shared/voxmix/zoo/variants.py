@@ -74,7 +74,7 @@ class Variant:
 
     Attributes:
         change: what sets it apart from ``transformer``, as a phrase.
-        finding: what the thesis found.
+        finding: what the thesis found, if it tried this variant.
         mixer: a name in ``MIXERS``, or ``None`` for the nnU-Net baseline.
         thesis, cpu: where it differs from that preset's usual values.
         organs: what the untrained network is built for.
@@ -82,7 +82,7 @@ class Variant:
 
     name: str
     change: str
-    finding: str
+    finding: str = ""
     mixer: str | None = "attention"
     position: str = "relative"
     norm: bool = True
