@@ -145,7 +145,14 @@ def test_a_study_gives_the_same_tables_and_trains_nothing(old):
         command("study", old / "study.yaml", old / "study")
         assert written(old / "study") == models
         for path, then in before.items():
-            assert cells(rows(path), float) == cells(then, roughly), path.name
+            now = [{key: row[key] for key in then[0]} for row in rows(path)]  # later releases add columns
+            assert cells(now, float) == cells(then, roughly), path.name
+
+    with (old / "study.yaml").open("a") as file:
+        file.write("\nmetrics: [dice, lesions_missed]\n")
+    command("study", old / "study.yaml", old / "study")
+    assert written(old / "study") == models
+    assert all(row["lesions_missed"] for row in rows(tables[0]) if row["dice"])
 
 
 def roughly(text):

@@ -10,12 +10,51 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.spatial import KDTree
 
+from ..image.pieces import find_pieces
 from ..image.volume import Volume, reorient
 
 Spacing = tuple[float, ...]
 
 #: Headers hold float32, so two steps of "1 mm" can come to a hair more than a tolerance of 2 mm.
 _ROUNDING = 1e-6
+#: The least intersection over union at which a predicted piece has found a lesion.
+MATCHING_IOU = 0.1
+
+
+@dataclass(frozen=True)
+class Matching:
+    """The connected pieces of a prediction, paired one to one with those of the reference.
+
+    Attributes:
+        drawn, predicted: the number of pieces on each side.
+        dice: the Dice of each pair.
+        stray_voxels: the size of each predicted piece that shares no voxel with the reference.
+    """
+
+    drawn: int
+    predicted: int
+    dice: list[float]
+    stray_voxels: np.ndarray
+
+
+def match_pieces(predicted: np.ndarray, drawn: np.ndarray) -> Matching:
+    """Pair the pieces of two boolean masks, from the highest intersection over union down to ``MATCHING_IOU``."""
+    (predicted_pieces, predicted_sizes), (drawn_pieces, drawn_sizes) = find_pieces(predicted), find_pieces(drawn)
+    both = predicted & drawn
+    codes = predicted_pieces[both].astype(np.int64) * len(drawn_sizes) + drawn_pieces[both]
+    codes, shared = np.unique(codes, return_counts=True)
+    pieces, lesions = np.divmod(codes, len(drawn_sizes))
+    totals = predicted_sizes[pieces] + drawn_sizes[lesions]
+    iou = shared / (totals - shared)
+    # Ties go by size, so that the order of the array's axes does not decide them.
+    order = np.lexsort((-predicted_sizes[pieces], -totals, -iou))
+    used, dice_by_lesion = set(), {}
+    for index in order[iou[order] >= MATCHING_IOU]:
+        if pieces[index] not in used and lesions[index] not in dice_by_lesion:
+            used.add(pieces[index])
+            dice_by_lesion[lesions[index]] = float(2 * shared[index] / totals[index])
+    stray = np.delete(predicted_sizes, [0, *pieces])
+    return Matching(len(drawn_sizes) - 1, len(predicted_sizes) - 1, list(dice_by_lesion.values()), stray)
 
 
 @dataclass(frozen=True)
@@ -41,6 +80,10 @@ class Pair:
     def distances(self) -> tuple[np.ndarray, ...]:
         """In mm, from each surface voxel of one mask to the other's surface, both ways. Neither may be empty."""
         return _nearest(_surface_voxels(self.predicted), _surface_voxels(self.drawn), self.grid.spacing)
+
+    @cached_property
+    def matching(self) -> Matching:
+        return match_pieces(self.predicted, self.drawn)
 
     @cached_property
     def axial(self) -> tuple[np.ndarray, np.ndarray, Spacing]:
@@ -158,6 +201,48 @@ def _overreach(pair: Pair, direction: int) -> float | None:
 def centroid_shift(pair: Pair) -> float:
     """The distance between the two centres of mass."""
     return float(np.linalg.norm(pair.grid.affine[:3, :3] @ (_centroid(pair.predicted) - _centroid(pair.drawn))))
+
+
+def largest_distance(pair: Pair) -> float:
+    """The Hausdorff distance: the largest distance from either surface to the other. It shows a small island that
+    HD95 passes over."""
+    return max(float(one_way.max()) for one_way in pair.distances)
+
+
+def stray_pieces(pair: Pair) -> int:
+    """The prediction's connected pieces that share no voxel with the reference. Voxels connect at corners too."""
+    return len(pair.matching.stray_voxels)
+
+
+def lesions(pair: Pair) -> int:
+    """The reference's connected pieces, however small. Each is matched with at most one predicted piece, and the
+    other way round. The best overlap goes first, and a match needs an intersection over union of 0.1."""
+    return pair.matching.drawn
+
+
+def missed_lesions(pair: Pair) -> int:
+    """The lesions without a match."""
+    return pair.matching.drawn - len(pair.matching.dice)
+
+
+def false_lesions(pair: Pair) -> int:
+    """The predicted pieces without a match."""
+    return pair.matching.predicted - len(pair.matching.dice)
+
+
+def lesion_f1(pair: Pair) -> float:
+    """Twice the matches over the number of pieces on both sides, from 0 to 1."""
+    return 2 * len(pair.matching.dice) / (pair.matching.drawn + pair.matching.predicted)
+
+
+def lesion_dice(pair: Pair) -> float:
+    """The mean Dice over lesions, whatever their size. A missed or false one counts as 0."""
+    return sum(pair.matching.dice) / (pair.matching.drawn + false_lesions(pair))
+
+
+def false_positive_volume(pair: Pair) -> float:
+    """The volume of the stray pieces."""
+    return int(pair.matching.stray_voxels.sum()) * pair.grid.voxel_ml
 
 
 def _centroid(mask: np.ndarray) -> np.ndarray:

@@ -19,8 +19,8 @@ Measured = Mapping[tuple[str, str], Mapping[str, float | None]]
 
 _EVERY_ORGAN = "all"
 _EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
-#: A volume alone says nothing of how well two contours agree.
-_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml")}
+#: A volume or a count alone says nothing of how well two contours agree.
+_JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml", "lesions")}
 #: The form of the file: organs, each followed by measures and their levels. ``_Pairs`` gives a mapping as a tuple.
 _Entries = Annotated[tuple[tuple[Any, Any], ...], Strict(), Field(min_length=1)]
 _FILE: TypeAdapter[Any] = TypeAdapter(Annotated[tuple[tuple[str, _Entries], ...], Strict(), Field(min_length=1)])
@@ -153,7 +153,7 @@ class PassLevels:
         try:
             limit = (_FRACTION if at_least else _AMOUNT).validate_python(float(number))
         except ValueError:
-            wanted = "from 0 to 1, such as 0.8" if at_least else f"of 0 {unit} or more, such as 2.5"
+            wanted = "from 0 to 1, such as 0.8" if at_least else f"of {f'0 {unit}'.strip()} or more, such as 2.5"
             raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.") from None
         relation = "≥ " if at_least else "within ±" if signed else "≤ "
         self.by_name[organ][key] = Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())

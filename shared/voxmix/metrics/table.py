@@ -77,6 +77,16 @@ class OrganScore:
     shared_hd95_mm: float | None = _row(measures.shared_hd95, "HD95 on shared slices", "distance", "mm", ".1f")
     cranial_error_mm: float | None = _row(measures.cranial_error, "cranial length error", "amount", "mm", "+z.1f")
     caudal_error_mm: float | None = _row(measures.caudal_error, "caudal length error", "amount", "mm", "+z.1f")
+    hd_mm: float | None = _row(measures.largest_distance, "largest distance", "distance", "mm", ".1f", 2.0)
+    stray_pieces: int | None = _row(measures.stray_pieces, "stray pieces", "amount", "", ".1f", 0.1)
+    lesions: int | None = _row(measures.lesions, "lesions", "amount", "", ".1f")
+    lesions_missed: int | None = _row(measures.missed_lesions, "missed lesions", "amount", "", ".1f", 0.1)
+    lesions_false: int | None = _row(measures.false_lesions, "false lesions", "amount", "", ".1f", 0.1)
+    lesion_f1: float | None = _row(measures.lesion_f1, "lesion-wise F1", "overlap", "", ".3f", 0.02)
+    lesion_dice: float | None = _row(measures.lesion_dice, "lesion-wise Dice", "overlap", "", ".3f", 0.02)
+    false_positive_ml: float | None = _row(
+        measures.false_positive_volume, "false-positive volume", "amount", "ml", ".2f", 0.5
+    )
 
     @property
     def scored(self) -> bool:
@@ -92,6 +102,9 @@ MARGINS = {key: metric.margin for key, metric in METRICS.items() if metric.margi
 COUNTS = ("missed", "invented", "absent", "not_contoured")
 #: The entries of a summary that short tables show, with their formats.
 SHORT = {"n": "d", **{key: metric.form for key, metric in HEADLINE.items()}, "missed": "d", "invented": "d"}
+#: The measures that reports give only for labels that come in pieces: counts, which they add up, and the others.
+LESION_COUNTS = ("lesions", "lesions_missed", "lesions_false")
+LESION_SCORES = ("lesion_f1", "lesion_dice", "false_positive_ml")
 
 
 def grouped(rows: Iterable[Row], field: str) -> dict[str, list[Row]]:
@@ -126,6 +139,15 @@ def summarise(scores: Sequence[OrganScore]) -> dict[str, dict[str, float | int |
     return summary
 
 
+def lesion_totals(scores: Sequence[OrganScore]) -> dict[str, list[int]]:
+    """The sums of the ``LESION_COUNTS``, for each label whose reference has several pieces in some case."""
+    return {
+        organ: [int(sum(values(rows, key))) for key in LESION_COUNTS]
+        for organ, rows in grouped(scores, "organ").items()
+        if max(values(rows, "lesions"), default=0) > 1
+    }
+
+
 def mean_over_organs(scores: Sequence[OrganScore], measure: str) -> float:
     """The mean over organs of the mean over cases, so a rare organ weighs as much as a common one; NaN if none."""
     by_organ = [values(rows, measure) for rows in grouped(scores, "organ").values()]
@@ -146,11 +168,19 @@ def summary_table(scores: Sequence[OrganScore]) -> str:
     """The main means as aligned text for the terminal."""
     headings = [f"{metric.name} {metric.unit}".strip() for metric in HEADLINE.values()]
     rows = [["organ", "n", *headings, "missed", "false positive"]]
-    for organ, entry in summarise(scores).items():
-        name = "".join(character if character.isprintable() else " " for character in organ)
-        rows.append([name, *(figure(entry[key], form) for key, form in SHORT.items())])
+    summary = summarise(scores)
+    names = {organ: "".join(character if character.isprintable() else " " for character in organ) for organ in summary}
+    for organ, entry in summary.items():
+        rows.append([names[organ], *(figure(entry[key], form) for key, form in SHORT.items())])
     if len(rows) > 2:
         means = [figure(mean_over_organs(scores, key), SHORT[key]) for key in HEADLINE]
         totals = [str(sum(score.status == status for score in scores)) for status in COUNTS[:2]]
         rows.append(["mean", "", *means, *totals])
-    return columns(rows)
+    by_lesion = [
+        [names[organ], *map(str, counts), *(figure(summary[organ][key], METRICS[key].form) for key in LESION_SCORES)]
+        for organ, counts in lesion_totals(scores).items()
+    ]
+    if not by_lesion:
+        return columns(rows)
+    headings = ["in pieces", "lesions", "missed", "false", "lesion F1", "lesion Dice", "false-positive ml"]
+    return f"{columns(rows)}\n\n{columns([headings, *by_lesion])}"

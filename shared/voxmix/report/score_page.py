@@ -15,10 +15,13 @@ from ..metrics.dvh import DELTA, DMEAN, REFERENCE, Differences, DoseMeasure, Org
 from ..metrics.pass_levels import Check, contour_results
 from ..metrics.table import (
     HEADLINE,
+    LESION_COUNTS,
+    LESION_SCORES,
     METRICS,
     OrganScore,
     figure,
     grouped,
+    lesion_totals,
     mean_dice,
     mean_over_organs,
     summarise,
@@ -193,6 +196,10 @@ def write_score_page(
     headings = {measure: metric.heading for measure, metric in HEADLINE.items()}
     headings["surface_dice"] += "" if own_tolerances else f" at {tolerance_mm:g} mm"
     metrics = {measure: metric for measure, metric in METRICS.items() if metric.form}
+    lesions = {name: lesion_totals(rows) for name, rows in sets.items()}
+    by_lesion = (*LESION_COUNTS, *LESION_SCORES)
+    if not any(lesions.values()):
+        metrics = {measure: metric for measure, metric in metrics.items() if measure not in by_lesion}
     write_page(
         path,
         "scores.html",
@@ -209,7 +216,9 @@ def write_score_page(
         headings=headings,
         metrics=metrics,
         ends=_ENDS,
-        others=[measure for measure in metrics if measure not in (*HEADLINE, *_ENDS)],
+        others=[measure for measure in metrics if measure not in (*HEADLINE, *_ENDS, *by_lesion)],
+        lesions=lesions,
+        lesion_scores=LESION_SCORES,
         summaries={name: summarise(rows) for name, rows in sets.items()},
         means={name: {key: mean_over_organs(rows, key) for key in scales} for name, rows in sets.items()},
         colours=organ_colours(labels),

@@ -159,9 +159,12 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
         for task in tasks
         if task.done
     }
-    if len(scored) == len(tasks) and not any(scored.values()):
-        return
-    stale = [task for task in tasks if scored.get(task.result, task.scoring) != task.scoring]
+    fingerprinted = len(scored) < len(tasks) or any(scored.values())
+    stale = [
+        task
+        for task in tasks
+        if task.done and ((fingerprinted and scored[task.result] != task.scoring) or _lacks_a_metric(task, matrix))
+    ]
     if stale and report_only:
         note = "Some runs were tested before a change in the code or settings of prediction."
         if note not in matrix.notes:
@@ -175,6 +178,11 @@ def _outdate_scores(matrix: Matrix, report_only: bool) -> None:
         say(f"note: prediction or scoring has changed, so {len(stale)} trained run(s) are tested again.")
         for task in stale:
             task.result.unlink()
+
+
+def _lacks_a_metric(task: Task, matrix: Matrix) -> bool:
+    """Whether the study compares a measure that the release which tested this run did not have."""
+    return any(key not in row for row in read_stored(task.result)["scores"] for key in matrix.analysis.metrics)
 
 
 def _check_folder(out: Path, runs: Path) -> None:

@@ -435,3 +435,15 @@ def test_arms_that_differ_alike_share_a_warning():
     outcome = altered(outcome, lambda run: run.arm == "x ablated", steps=3)
     warning = said(outcome, "caveats")[-1]
     assert warning.startswith("Not the same patches") and "No ablated" not in warning
+
+
+def test_fewer_missed_lesions_are_better_and_are_no_fraction():
+    outcome = study({"a": 0.9, "b": 0.6}, metrics=("dice", "lesions_missed", "lesion_f1"))
+    for row in (row for run in outcome.runs for row in run.scores if "dice" in row):
+        row |= {"lesions_missed": round(20 * (1 - row["dice"])), "lesion_f1": row["dice"]}
+    results = Results(outcome)
+    means = {row.measure.key: row for row in compare_arms(results) if row.organ == "mean"}
+    assert [row.verdict for row in means.values()] == ["worse"] * 3
+    missed = means["lesions_missed"]
+    assert min(missed.measure.possible(missed.paired.interval)) > 5
+    assert missed.measure.heading == "Missed lesions" and not results.analysis.trusts_spacing

@@ -61,7 +61,7 @@ def judge_family(analysis: Analysis, measure: Measure, family: Mapping[Key, Matc
     judged: dict[Key, Judgement] = {}
     for keys in dict.fromkeys([tuple(family), tuple(key for key in family if analysis.is_primary(*key))]):
         differences, margin = [family[key] for key in keys], measure.margin(analysis)
-        judgements = judge(differences, alpha=analysis.alpha, margin=margin, lower_is_better=measure.distance)
+        judgements = judge(differences, alpha=analysis.alpha, margin=margin, lower_is_better=not measure.fraction)
         judged |= zip(keys, judgements, strict=True)
     return judged
 

@@ -43,7 +43,7 @@ class Analysis:
     @property
     def trusts_spacing(self) -> bool:
         """Whether millimetres and millilitres may be shown. A study on Dice alone may have a placeholder spacing."""
-        return any(key != "dice" for key in self.metrics)
+        return any(key == "surface_dice" or METRICS[key].unit for key in self.metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,30 +180,34 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Measure:
-    """A column of ``results.csv``. Distances are in mm and better when lower; the others are fractions."""
+    """A column of ``results.csv``. A fraction is better when higher; a distance, count or volume when lower."""
 
     key: str
     name: str
     margin_of: str = ""
 
     @property
-    def distance(self) -> bool:
-        return METRICS[self.margin_of or self.key].kind == "distance"
+    def fraction(self) -> bool:
+        return METRICS[self.margin_of or self.key].kind == "overlap"
+
+    @property
+    def unit(self) -> str:
+        return METRICS[self.margin_of or self.key].unit
 
     @property
     def heading(self) -> str:
-        return self.name[0].upper() + self.name[1:] + (", mm" if self.distance else "")
+        return self.name[0].upper() + self.name[1:] + (f", {self.unit}" if self.unit else "")
 
     def margin(self, analysis: Analysis) -> float:
         return analysis.margins.get(self.key, analysis.margins.get(self.margin_of, math.nan))
 
     def text(self, value: float, sign: str = "") -> str:
-        form = f"{sign}z.{2 if self.distance else 3}f"
+        form = f"{sign}z.{3 if self.fraction else 2}f"
         return figure(value if math.isfinite(value) else None, form).replace("-", "−")
 
     def possible(self, interval: Sequence[float]) -> list[float]:
         """The ends of a difference's interval, which for a fraction cannot reach past ±1."""
-        most = math.inf if self.distance else 1
+        most = 1 if self.fraction else math.inf
         return [math.copysign(min(abs(end), most), end) for end in interval]
 
 

@@ -81,7 +81,7 @@ class Results:
         known = {measure.key: measure for measure in WHOLE}
         self.whole = [known[key] for key in dict.fromkeys([DICE.key, *self.analysis.metrics])]
         tubular = TUBULAR if self.analysis.tubular else ()
-        self.tubular = [measure for measure in tubular if self.analysis.trusts_spacing or not measure.distance]
+        self.tubular = [measure for measure in tubular if self.analysis.trusts_spacing or not measure.unit]
         self.measures = [*self.whole, *self.tubular]
         self.arms = list(dict.fromkeys(run.arm for run in outcome.runs))
         self.scales = list(dict.fromkeys(run.scale for run in outcome.runs))

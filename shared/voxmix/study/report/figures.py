@@ -99,7 +99,7 @@ def _rows(panel: Axes, findings: Findings, organ: str, measure: Measure) -> None
 
 
 def _band(sample: Sample, measure: Measure = DICE) -> np.ndarray:
-    return np.clip(sample.interval, 0, math.inf if measure.distance else 1)
+    return np.clip(sample.interval, 0, 1 if measure.fraction else math.inf)
 
 
 def _names(findings: Findings) -> dict[str, str]:

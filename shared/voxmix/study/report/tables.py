@@ -134,7 +134,7 @@ def _main_cell(results: Results, arm: str, scale: str, measure: Measure) -> Cell
     samples = {other: results.samples.get((other, scale, MEAN, measure.key)) for other in results.dice(scale)}
     if not (sample := samples[arm]):
         return Cell("−")
-    best = (min if measure.distance else max)(other.mean for other in samples.values() if other)
+    best = (max if measure.fraction else min)(other.mean for other in samples.values() if other)
     leads = len(samples) > 1 and measure.text(sample.mean) == measure.text(best)
     return Cell(_mean_and_sd(sample, measure), style="best" if leads else "")
 
@@ -192,7 +192,7 @@ def pair_table(findings: Findings, measure: Measure) -> Table:
             Cell(interval_text(comparison) or "−"),
             *map(_probability, (judged.p_holm, judged.p_joint_holm)),
             Cell(measure.text(paired.noise_floor)),
-            Cell(measure.text(judged.detectable if measure.distance or judged.detectable < 1 else math.nan)),
+            Cell(measure.text(judged.detectable if not measure.fraction or judged.detectable < 1 else math.nan)),
             number_cell(size and base and size / base, "{:.2f}×"),
         ]
         rows.append(row)
