@@ -1,6 +1,7 @@
 """``voxmix convert``: any tool's masks as RTSTRUCT or SEG for their series, and back."""
 
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ from .scoring.pairing import labels_by_case, locate_references
 from .util.console import progress, say
 from .util.files import check_writable, child, read_json, write_json
 from .util.names import plain
+from .util.outputs import replacing
 
 #: One case's organs by label value, which may overlap; their names; and warnings.
 Drawn = tuple[dict[int, Region], Mapping[int, str], list[str]]
@@ -81,26 +83,29 @@ def convert(
     else:
         readers = _label_maps(export, masks, skip, declared, repair, failures)
 
-    written = []
-    for series, reader in progress(readers.items(), "converting"):
-        target = out / (series.case + ("" if separate else ".nii.gz" if kind == "nifti" else f".{kind}.dcm"))
-        try:
-            if target.exists() and (not overwrite or target.resolve() in map(Path.resolve, (masks, *drawn))):
-                raise VoxmixError(f"{target} exists. Choose another folder, or pass --overwrite if it is no input.")
-            regions, names, notes = reader()
-            if not regions:
-                raise VoxmixError(f"its masks have no voxel of {some(names.values()) or 'any organ'}.")
-            if kind != "nifti":
-                present = {value: names[value] for value in regions}
-                write_dicom(target, kind, series, _layers(regions, series.grid), present)
-            else:
-                notes += _write_nifti(target, regions, names, series.grid, separate, bool(organs))
-            written.append(target)
-        except VoxmixError as error:
-            failures.append(f"{series.case}: {error}")
-            continue
-        for note in (*series.notes, *notes):
-            say(f"warning: {series.case}: {note}")
+    written, inputs = [], {path.resolve() for path in (masks, *drawn)}
+    with replacing(out, "converted", adds=True, overwrite=overwrite) as staged:
+        for series, reader in progress(readers.items(), "converting"):
+            name = series.case + ("" if separate else ".nii.gz" if kind == "nifti" else f".{kind}.dcm")
+            target = out / name
+            try:
+                if target.exists() and (not overwrite or target.resolve() in inputs):
+                    raise VoxmixError(f"{target} exists. Choose another folder, or pass --overwrite if it is no input.")
+                regions, names, notes = reader()
+                if not regions:
+                    raise VoxmixError(f"its masks have no voxel of {some(names.values()) or 'any organ'}.")
+                if kind != "nifti":
+                    present = {value: names[value] for value in regions}
+                    write_dicom(staged / name, kind, series, _layers(regions, series.grid), present)
+                else:
+                    notes += _write_nifti(staged / name, out, regions, names, series.grid, separate, bool(organs))
+                written.append(target)
+            except VoxmixError as error:
+                shutil.rmtree(staged / series.case, ignore_errors=True)  # some of its organs may be written
+                failures.append(f"{series.case}: {error}".replace(str(staged), str(out)))
+                continue
+            for note in (*series.notes, *notes):
+                say(f"warning: {series.case}: {note}")
     for failure in failures[1:]:
         say(f"failed: {failure}")
     if failures:
@@ -249,7 +254,13 @@ def _layers(regions: Mapping[int, Region], grid: Volume) -> Volume:
 
 
 def _write_nifti(
-    target: Path, regions: Mapping[int, Region], names: Mapping[int, str], grid: Volume, separate: bool, in_order: bool
+    target: Path,
+    out: Path,
+    regions: Mapping[int, Region],
+    names: Mapping[int, str],
+    grid: Volume,
+    separate: bool,
+    in_order: bool,
 ) -> list[str]:
     """In a label map the smaller organ keeps shared voxels or, ``in_order``, the earlier. Returns what was lost."""
     if separate:
@@ -260,9 +271,10 @@ def _write_nifti(
             write_volume(target / f"{name}.nii.gz", label_map({1: regions[value]}, grid))
         return []
     description = {"labels": {"background": 0} | {name: value for value, name in names.items()}}
-    beside = target.with_name("dataset.json")
-    if beside.exists() and read_json(beside) != description and read_label_description(beside).labels != names:
-        raise VoxmixError(f"{beside} numbers the organs otherwise. Pass it as --labels, or choose another folder.")
+    beside = out / "dataset.json"
+    for path in filter(Path.exists, (beside, target.with_name(beside.name))):
+        if read_json(path) != description and read_label_description(path).labels != names:
+            raise VoxmixError(f"{beside} numbers the organs otherwise. Pass it as --labels, or choose another folder.")
     if in_order:
         mask = label_map(regions, grid)
         notes = overlap_notes(regions, mask, [Organ(value, name) for value, name in names.items()])
@@ -271,6 +283,6 @@ def _write_nifti(
         mask = paint(parts, Volume(grid.array, grid.affine), names)
         notes = [f"{note} --separate keeps each whole." for note in mask.notes]
     if not beside.exists():
-        write_json(beside, description)
+        write_json(target.with_name(beside.name), description)
     write_volume(target, mask)
     return notes

@@ -99,7 +99,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(tmp_path, convert):
     assert "does not name: 3" in convert("good.nii", "out", "seg", "--labels", tmp_path / "labels.yaml")[1]
     assert "no CT, MR or PET series" in convert("good.nii", "out", "seg", scans="off.nii")[1]
     assert not list(tmp_path.glob("out/*")) and convert("off.nii", "out", "seg", "--repair", "copy_header")[0] == 0
-    ((path, content),) = ((path, path.read_bytes()) for path in tmp_path.glob("out/*"))
+    ((path, content),) = ((path, path.read_bytes()) for path in tmp_path.glob("out/*.dcm"))
     for masks, words in (("good.nii", []), ("out", ["--overwrite"])):
         assert "exists" in convert(masks, "out", "seg", *words)[1] and path.read_bytes() == content
     assert convert("good.nii", "out", "seg", "--overwrite")[0] == 0 and path.read_bytes() != content

@@ -219,4 +219,4 @@ def test_the_scores_of_0_3_0_are_replaced(tmp_path, score):
     out = shutil.copytree(Path(__file__).with_name("scores_0_3"), tmp_path / "out")
     pred = predictions(tmp_path / "pred", 1)
     assert [row["case"] for row in score(pred, pred)] == ["p0", "p0"]
-    assert all("label_2" in path.read_text(encoding="utf-8") for path in out.glob("*.*"))
+    assert all("label_2" in path.read_text(encoding="utf-8") for path in out.glob("[!.]*.*"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import VoxmixError
 from ..util.console import say
 from ..util.files import write_csv
+from ..util.outputs import locked
 from .export import IDENTIFIERS, Export, read_files
 from .files import case_name, file_code
 
@@ -24,15 +25,16 @@ def identifiers_beside(data: Path) -> Path:
 def link_results(out: Path, export: Export) -> None:
     """Write the table for the results in ``out`` beside that folder, and move there what 0.3.0 left within it."""
     table, inside = identifiers_beside(out), out / TABLE
-    try:
-        rows = _earlier_rows(inside)
-    except VoxmixError:  # there is none, or it is the user's
-        pass
-    else:
-        write_csv(table, _COLUMNS, rows + (_earlier_rows(table) if table.exists() else []))
-        inside.unlink()
-        say(f"note: the rows of {inside} are moved out of that folder.")
-    write_identifiers(table, export)
+    with locked(table.parent, table.name):
+        try:
+            rows = _earlier_rows(inside)
+        except VoxmixError:  # there is none, or it is the user's
+            pass
+        else:
+            write_csv(table, _COLUMNS, rows + (_earlier_rows(table) if table.exists() else []))
+            inside.unlink()
+            say(f"note: the rows of {inside} are moved out of that folder.")
+        write_identifiers(table, export)
     say(f"Cases and files go by codes, which {table} links to the patients. Keep it private.")
 
 
@@ -71,12 +73,13 @@ def write_identifiers(path: Path, *exports: Export) -> dict[str, str]:
 
     The rows of earlier runs stay: their results may still be in use, and a repeat scan must find its patient.
     """
-    rows = _earlier_rows(path) if path.exists() else []
-    patients = _patients(rows, exports)
-    for export in exports:
-        for file, (case, *cells) in export.identifiers.items():
-            rows.append([file_code(file), case, patients.get(case, ""), *cells, _printable(file), ""])
-    write_csv(path, _COLUMNS, {tuple(row[:2]): row for row in rows}.values())
+    with locked(path.parent, path.name):
+        rows = _earlier_rows(path) if path.exists() else []
+        patients = _patients(rows, exports)
+        for export in exports:
+            for file, (case, *cells) in export.identifiers.items():
+                rows.append([file_code(file), case, patients.get(case, ""), *cells, _printable(file), ""])
+        write_csv(path, _COLUMNS, {tuple(row[:2]): row for row in rows}.values())
     return patients
 
 

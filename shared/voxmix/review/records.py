@@ -1,21 +1,18 @@
 """The review of a folder of masks: each case's record, ``review.csv`` and ``review.html``."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from ..errors import VoxmixError
 from ..image.volume import Volume
 from ..report.page import write_page
 from ..report.slices import SlicePictures, organ_colours
-from ..util.console import say
-from ..util.files import atomic, clear_partial, file_digest, read_json, write_csv, write_json
+from ..util.files import clear_partial, file_digest, read_json, write_csv, write_json
+from ..util.outputs import replacing
 from .calibration import calibrated, review_organs
 from .confidence import OrganReview, slice_axis, structures
 
@@ -133,15 +130,14 @@ class Review:
         """Write the table and the page of every mask that is still there, and return those in order of doubt."""
         if not ((records := self.out / RECORDS).is_dir() or failures):  # the masks are saved by a user's own transform
             return []
-        records.mkdir(parents=True, exist_ok=True)
-        with FileLock(records / ".lock"):  # several runs may feed one folder
+        with replacing(self.out, "review", earlier=self._unedited) as staged:
             clear_partial(records)
             found = filter(None, map(self._read, records.glob("*.json")))
             cases = in_order_of_doubt(
                 [review for review in found if review.case not in failures and (self.out / review.file).is_file()]
             )
-            self._replace(TABLE, lambda path: write_review_table(path, cases))
-            self._replace(PAGE, lambda path: write_review_page(path, cases, failures, notes))
+            write_review_table(staged / TABLE, cases)
+            write_review_page(staged / PAGE, cases, failures, notes)
         return cases
 
     def status_of(self, case: CaseReview) -> dict[str, Any]:
@@ -154,16 +150,14 @@ class Review:
             "warnings": case.warnings,
         }
 
-    def _replace(self, name: str, write: Callable[[Path], None]) -> None:
-        """A file that has been edited, or is not ours, moves aside: it must neither be lost nor stop a run."""
-        path, mark = self.out / name, self.out / RECORDS / f".{name}.sha256"
-        with atomic(path) as temporary:
-            write(temporary)
-            if path.exists() and not (path.is_file() and mark.is_file() and read_json(mark) == file_digest(path)):
-                names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
-                aside = path.rename(next(free for free in names if not free.exists()))
-                say(f"note: {path} is not as voxmix wrote it, so it is now {aside.name}.")
-            write_json(mark, file_digest(temporary))
+    def _unedited(self) -> list[Path]:
+        """The table and the page, if they are as 0.4 wrote them. It kept their digests among the records."""
+        marks = {self.out / name: self.out / RECORDS / f".{name}.sha256" for name in (TABLE, PAGE)}
+        return [
+            path
+            for path, mark in marks.items()
+            if path.is_file() and mark.is_file() and read_json(mark) == file_digest(path)
+        ]
 
     def _path(self, case: str) -> Path:
         return self.out / RECORDS / f"{case}.json"

@@ -18,7 +18,7 @@ from ..util.console import progress, said_once
 from ..util.files import check_writable, walk
 from .extras import Extras, Options
 from .labels import label_values, match_names
-from .output import PAGE, check_output_folder, dose_tables, warn, write_results
+from .output import check_output_folder, dose_tables, new_results, warn
 from .pairing import labels_by_case, locate_references
 from .scored import mask_shapes, region_members
 
@@ -76,9 +76,9 @@ def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[Or
         raise VoxmixError(" ".join(["there is no structure with a volume. Check STRUCTURES and --organs.", *notes[:2]]))
     notes = doses.notes(rows) + notes
     warn(notes)
-    write_results(out, dose_tables(rows, extras.columns, by_set=False), {})
     about = describe({"Dose": options.dose, "Structures": structures, "Organs file": options.organs}, private)
-    write_dose_page(out / PAGE, rows, extras.shown, about, options.title or "Dose-volume histograms", notes)
+    with new_results(out, dose_tables(rows, extras.columns, by_set=False), {}) as page:
+        write_dose_page(page, rows, extras.shown, about, options.title or "Dose-volume histograms", notes)
     return rows, extras.shown
 
 

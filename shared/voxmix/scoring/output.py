@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
 
@@ -20,10 +21,12 @@ from ..stats.between_sets import SetDifference, compare_sets
 from ..util.console import say
 from ..util.files import atomic, child, entries, write_csv
 from ..util.names import plain
+from ..util.outputs import replacing, settled
 from .extras import Extras
 from .scored import CaseFiles, Scored
 
 PAGE, PICTURES = "report.html", "pictures"
+_KIND = "scores"
 #: The name of the set where there is only one.
 PREDICTION = "prediction"
 #: How each table starts, after the column ``set`` if it has one.
@@ -74,27 +77,30 @@ def check_output_folder(out: Path, *, dose_alone: bool = False) -> None:
     """
     if blocker := next((path for path in (out / PICTURES, out, *out.parents) if path.is_file()), None):
         raise VoxmixError(f"{blocker}: is a file, so the scores cannot go into it. Name a folder.")
-    for path in (path for path, ours in _results(out).items() if not ours):
+    with settled(out, _KIND):
+        results = _results(out)
+    names = {path.name.lower() for path in results}
+    for path in (path for path, ours in results.items() if not ours):
         kinds = {"summary.csv": "voxmix's summary", PAGE: "voxmix's report"}
         kind = kinds.get(path.name.lower(), "a table" if path.suffix.lower() == ".csv" else "a picture")
         raise VoxmixError(f"{path}: is not {kind} of scores and would be overwritten. Choose another output folder.")
-    if child(out, "cases.csv") if dose_alone else (child(out, "dose.csv") and not child(out, "cases.csv")):
+    if "cases.csv" in names if dose_alone else ("dose.csv" in names and "cases.csv" not in names):
         raise VoxmixError(f"{out}: holds the results of another command, which would be lost. Choose another folder.")
     if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")) or find_kits(out):
         raise VoxmixError(f"{out}: is a data set, where cases.csv lists the patients. Choose another output folder.")
 
 
-def write_results(out: Path, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> None:
-    """Write these files, and remove those of an earlier run that would no longer match them."""
-    check_output_folder(out, dose_alone="cases.csv" not in tables)
-    for name, (columns, rows) in tables.items():
-        write_csv(out / name, columns, rows)
-    for name, picture in pictures.items():
-        with atomic(out / PICTURES / name) as temporary:
-            temporary.write_bytes(picture)
-    for path in _results(out):
-        if path.name.lower() not in (*tables, *pictures, PAGE):
-            path.unlink()
+@contextmanager
+def new_results(out: Path, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yield the path at which to write the page. With it, these files then replace all results of an earlier run."""
+    with replacing(out, _KIND, earlier=lambda: _results(out)) as staged:
+        check_output_folder(out, dose_alone="cases.csv" not in tables)
+        for name, (columns, rows) in tables.items():
+            write_csv(staged / name, columns, rows)
+        for name, picture in pictures.items():
+            with atomic(staged / PICTURES / name) as temporary:
+                temporary.write_bytes(picture)
+        yield staged / PAGE
 
 
 def write_scores(
@@ -157,7 +163,6 @@ def report_sets(
         rows = ([None if cell != cell else cell for cell in astuple(test)] for test in findings.tests)  # NaN is blank
         written["comparisons.csv"] = [column.name for column in fields(SetDifference)], rows
     examples = _examples(sets, findings.scores)
-    write_results(out, written, {example.file: example.picture for example in examples})
 
     first = next(iter(sets.values()))
     private = {word for source in (*sets.values(), extras.doses) if source for word in source.private}
@@ -165,17 +170,18 @@ def report_sets(
     for scored in sets.values():
         for organ, names in scored.structures.get("reference", {}).items():
             drawn.setdefault(organ, set()).update(names)
-    write_score_page(
-        out / PAGE,
-        findings,
-        examples,
-        about=describe({**inputs, **extras.inputs}, private),
-        structures={"reference": drawn}
-        | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
-        tolerance_mm=tolerance_mm,
-        title=title,
-        regions=first.regions,
-    )
+    with new_results(out, written, {example.file: example.picture for example in examples}) as page:
+        write_score_page(
+            page,
+            findings,
+            examples,
+            about=describe({**inputs, **extras.inputs}, private),
+            structures={"reference": drawn}
+            | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
+            tolerance_mm=tolerance_mm,
+            title=title,
+            regions=first.regions,
+        )
     return findings
 
 

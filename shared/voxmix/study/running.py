@@ -1,12 +1,11 @@
 """A whole study: plan it, run what is missing, and report."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from scipy import special
 
 from ..errors import VoxmixError
@@ -16,6 +15,7 @@ from ..stats.matched import ENOUGH_FOLDS, last_level
 from ..stats.paired import POWER
 from ..util.console import progress, say
 from ..util.files import check_writable
+from ..util.outputs import locked
 from .analysis.compare import compare_on, seeds_wanted
 from .analysis.outcome import DICE
 from .analysis.results import Results
@@ -67,7 +67,8 @@ def run_study(
     for sentence in outlook(matrix):
         say(sentence)
     write_stored(out / MARK)
-    with nullcontext() if report_only else _lock(out), closing(Workers(places)) as workers:
+    busy = "another study is running in it. Wait for that, or pass --report_only."
+    with nullcontext() if report_only else locked(out, busy=busy), closing(Workers(places)) as workers:
         tried: set[Path] = set()
         while missing := _missing(matrix, out, report_only, tried):
             for task in missing:
@@ -192,14 +193,6 @@ def _check_folder(out: Path, runs: Path) -> None:
     taken = [name for name in _WRITTEN if (out / name).exists()]
     if taken and not (out / MARK).is_file():
         raise VoxmixError(f"{out}: is not a study's folder, and its {taken[0]} would be replaced. Choose a new folder.")
-
-
-def _lock(out: Path) -> AbstractContextManager[Any]:
-    """Keep a second study out of the folder."""
-    try:
-        return FileLock(out / ".lock").acquire(timeout=1)
-    except Timeout:
-        raise VoxmixError(f"{out}: another study is running in it. Wait for that, or pass --report_only.") from None
 
 
 def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | None, None, None]) -> None:

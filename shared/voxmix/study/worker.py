@@ -23,7 +23,6 @@ from typing import Any
 import matplotlib.figure  # noqa: F401
 import torch
 import torch._dynamo  # the optimisers import it on first use
-from filelock import FileLock
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
@@ -41,6 +40,7 @@ from ..inference.evaluation import MASKS, score_cases
 from ..inference.folder import predict
 from ..metrics.case import SHARED_SLICES, score_shared_slices, without_ignored
 from ..training.run import train
+from ..util.outputs import locked
 from ..zoo.networks import PRETRAINER
 from .analysis.outcome import Analysis
 from .given import score_given
@@ -52,7 +52,7 @@ def work(orders: str | Path) -> None:
     task, started = Task(**read_stored(Path(orders))), time.monotonic()
     sys.path += task.imports
     void = Path(os.devnull).open("w")  # noqa: SIM115  # the bundle's logging keeps it until the process ends
-    with FileLock(Path(task.home, ".lock")), redirect_stdout(void):
+    with locked(Path(task.home)), redirect_stdout(void):
         try:
             with redirect_stderr(void):
                 if not task.trained:

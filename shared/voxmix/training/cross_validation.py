@@ -67,7 +67,7 @@ class CrossValidation:
         if self.settings.dry_run:
             print(f"{len(self.folders)} folds will be trained, each fitted to its own cases. This is the first.")
             return self._run(0)
-        with run_folder.locked(self.out):
+        with run_folder.holding(self.out):
             first = ranks.rank() == 0
             device = self.config.value("device")  # to work it out later would join the ranks again
             self._train(first)

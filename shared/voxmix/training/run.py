@@ -25,7 +25,7 @@ from .history import tracked
 from .initial_weights import build_seeded
 from .preflight import check_cases, check_request, refuse_idle_settings
 from .pretraining import Pretraining
-from .run_folder import RunFolder, locked
+from .run_folder import RunFolder, holding
 from .schedule import Budget
 from .segmentation import Segmentation
 from .task import TrainingTask
@@ -54,7 +54,7 @@ def train(
         return print(describe_run(recipe, task.network, task.trainer))
 
     folder, is_first_rank = RunFolder(recipe), ranks.rank() == 0
-    with locked(folder.path), plain_failures(folder.path):
+    with holding(folder.path), plain_failures(folder.path):
         # The first rank decides, so that the others need not see the folder.
         if ranks.gather(is_first_rank and folder.is_finished())[0]:
             return _say_finished(recipe)

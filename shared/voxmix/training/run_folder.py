@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ..bundle.catalog import WEIGHTS
 from ..bundle.fingerprint import KEPT, in_code, in_request, run_identity
 from ..bundle.record import RECORD, read_record
@@ -17,7 +15,8 @@ from ..errors import VoxmixError, some
 from ..migrate.runs import earlier_plans, migrate_fingerprint
 from ..planning.recipe import Recipe
 from ..util import ranks
-from ..util.files import PARTIAL, check_writable, child
+from ..util.files import check_writable, child, clear_partial, write_text
+from ..util.outputs import locked
 from .checkpoint import BEST, LAST, read_checkpoint
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
@@ -27,27 +26,17 @@ LOCK_PATIENCE = 8
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def holding(folder: Path) -> Iterator[None]:
     """Hold the folder, on the first rank. The system releases the lock if the process dies."""
     if ranks.rank() > 0:
         yield
         return
-    lock = FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _MARK).touch()
-        lock.acquire(timeout=LOCK_PATIENCE)
-    except Timeout:
-        raise VoxmixError(f"{folder}: another run is using it. Wait for that run, or choose another folder.") from None
-    except OSError as error:
-        raise VoxmixError(f"{folder}: cannot be written ({error.strerror}). Choose another folder.") from error
-    try:
+    busy = "another run is using it. Wait for that run, or choose another folder."
+    with locked(folder, busy=busy, patience=LOCK_PATIENCE):
+        write_text(folder / _MARK, "")
         for part in (CHECKPOINTS, "models", "configs", "docs"):
-            for leftover in (folder / part).glob(f"{PARTIAL}*"):
-                leftover.unlink()
+            clear_partial(folder / part, unused=True)
         yield
-    finally:
-        lock.release()
 
 
 def check_target(folder: Path, source: Path, overwrite: bool, keeps_split: bool = False) -> None:

@@ -9,7 +9,7 @@ import re
 import signal
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ PARTIAL = ".partial-"
 #: Folders that operating systems make, often unreadable, at the top of a disk or an archive.
 _SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX")
 
-_BEING_WRITTEN: set[Path] = set()
+#: What to do on SIGTERM, each with the process that asked for it.
+_TIDYING: list[tuple[int, Callable[[], object]]] = []
 
 
 @contextmanager
@@ -33,21 +34,35 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     With ``durable`` the bytes reach the disk before the rename, so the file also survives a power cut.
     """
     temporary = path.with_name(f"{PARTIAL}{os.getpid()}.{uuid.uuid4().hex[:8]}-{path.name}")
-    _BEING_WRITTEN.add(temporary)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        if durable:
-            with temporary.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        temporary.replace(path)
+        with on_sigterm(temporary.unlink):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            if durable:
+                with temporary.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            temporary.replace(path)
     except OSError as error:
-        cause = error.strerror or error
-        raise VoxmixError(f"{path}: cannot be written ({cause}). Free some space or choose another folder.") from error
+        raise unwritable(path, error) from error
     finally:
         with suppress(OSError):
             temporary.unlink()
-        _BEING_WRITTEN.discard(temporary)
+
+
+def unwritable(path: Path, error: OSError) -> VoxmixError:
+    cause = error.strerror or error
+    return VoxmixError(f"{path}: cannot be written ({cause}). Free some space or choose another folder.")
+
+
+@contextmanager
+def on_sigterm(tidy: Callable[[], object]) -> Iterator[None]:
+    """Have :func:`tidy_on_sigterm` call ``tidy`` if the process is told to end during the block."""
+    entry = os.getpid(), tidy
+    _TIDYING.append(entry)
+    try:
+        yield
+    finally:
+        _TIDYING.remove(entry)
 
 
 @contextmanager
@@ -55,10 +70,10 @@ def tidy_on_sigterm() -> Iterator[None]:
     """SIGTERM still ends the process at once, but first removes the files that it was writing."""
 
     def end(number: int, _: object) -> None:
-        for path in _BEING_WRITTEN.copy():
-            if path.name.startswith(f"{PARTIAL}{os.getpid()}."):  # a forked worker inherits the set
-                with suppress(OSError):
-                    path.unlink()
+        for process, tidy in _TIDYING[::-1]:
+            if process == os.getpid():  # a forked worker inherits the list
+                with suppress(OSError, VoxmixError):
+                    tidy()
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
         os._exit(128 + number)  # the first process of a container survives its own signal
@@ -73,11 +88,14 @@ def tidy_on_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def clear_partial(folder: Path) -> None:
-    """Remove the half-written files that a killed process left in ``folder``, but none that another is writing."""
+def clear_partial(folder: Path, *, unused: bool = False) -> None:
+    """Remove the half-written files that a killed process left in ``folder``, but none that another is writing.
+
+    With ``unused``, the caller holds the folder's lock, so no other process is writing there.
+    """
     for path in folder.glob(f"{PARTIAL}*"):
         writer = re.match(r"(\d{1,9})\.", path.name.removeprefix(PARTIAL))
-        if not (writer and _is_another_process(int(writer[1]))):
+        if unused or not (writer and _is_another_process(int(writer[1]))):
             with suppress(OSError):
                 path.unlink()
 
