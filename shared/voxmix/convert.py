@@ -12,6 +12,8 @@ import numpy as np
 
 from .bundle.record import RECORD, read_record
 from .dataset.description import default_names, read_label_description
+from .dataset.layouts import labels_by_case
+from .dataset.layouts import open_dataset as locate_references
 from .dataset.numbering import number_organs
 from .dataset.scans import holds_images
 from .dicom.export import Export, LabelFile, read_files
@@ -28,7 +30,6 @@ from .image.segments import Part, paint
 from .image.volume import Volume
 from .metrics.case import organ_boxes
 from .scoring.labels import label_values
-from .scoring.pairing import labels_by_case, locate_references
 from .util.console import progress, say
 from .util.files import check_writable, child, read_json, write_json
 from .util.names import plain

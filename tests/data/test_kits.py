@@ -5,10 +5,11 @@ import pytest
 from helpers import blobs, save
 from voxmix.dataset.cases import find_cases, item_name
 from voxmix.dataset.check import check_dataset
+from voxmix.dataset.layouts import open_dataset
 from voxmix.dataset.scans import find_scans
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.scoring.pairing import locate_references, pair_cases
+from voxmix.scoring.pairing import pair_cases
 
 NAMES = ["case_00000", "case_00001"]
 WITH_CYST = {1: "kidney", 2: "tumour", 3: "cyst"}
@@ -49,7 +50,7 @@ def test_every_command_finds_the_same_cases(tmp_path, place, files):
     out.mkdir()
     (out / "CASE_00001.nii.gz").touch()
     for given, unpredicted in ((root, NAMES[:1]), (folder / name, []), (label, [])):
-        references = locate_references(given)
+        references = open_dataset(given)
         pairs, left = pair_cases(out, references.masks, references.images)
         assert [(case, each.images, each.reference) for case, each in pairs.items()] == expected[1:]
         assert (left, references.described().labels) == (unpredicted, WITH_CYST)
@@ -74,7 +75,7 @@ def test_images_that_were_not_downloaded(tmp_path, capsys):
     for find in (find_cases, find_scans):
         with pytest.raises(VoxmixError, match="Download the images"):
             find(tmp_path)
-    assert locate_references(tmp_path).images is None
+    assert open_dataset(tmp_path).images is None
     dataset = find_cases(lay_out(tmp_path, cases=NAMES[:1]))
     assert found(dataset) == [("case_00001", "error")] and "Download the images" in dataset.findings[0].message
     assert list(find_scans(tmp_path)) == NAMES[:1]
@@ -88,7 +89,7 @@ def test_the_description_and_the_table_apply(tmp_path):
     (tmp_path / "data/cases.csv").write_text("case,site\nimaging,A\nCASE_00001,B\n")
     dataset = find_cases(tmp_path)
     assert {case.name: case.columns for case in dataset.cases} == {"case_00000": {}, "case_00001": {"site": "B"}}
-    assert dataset.description.labels == locate_references(tmp_path).described().labels == {1: "Niere"}
+    assert dataset.description.labels == open_dataset(tmp_path).described().labels == {1: "Niere"}
     assert found(dataset) == [("case_00002", "warning"), ("", "warning")]
 
 

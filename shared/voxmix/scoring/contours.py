@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..dataset.description import Description
+from ..dataset.layouts import Layout as References
+from ..dataset.layouts import labels_by_case, scans_by_case
 from ..dataset.scans import holds_images, is_dicom
 from ..dicom.export import Export, LabelFile
 from ..dicom.files import case_name, dicom_files, file_code, named, report_unread
@@ -28,7 +30,7 @@ from ..util.files import entries
 from ..util.names import plain
 from .extras import Extras, Options
 from .labels import case_column, label_values, not_contoured, tolerances_by_value
-from .pairing import References, is_dicom_side, labels_by_case, scans_by_case, unpredicted_notes
+from .pairing import is_dicom_side, unpredicted_notes
 from .scored import CaseFiles, Scored, Shapes, box_shape, mask_shapes
 
 #: One side of one case: a label map, or the DICOM files that are drawn on its series.

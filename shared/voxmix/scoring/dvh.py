@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..dataset.description import default_names, own_values
+from ..dataset.layouts import labels_by_case
+from ..dataset.layouts import open_dataset as locate_references
 from ..dicom.files import holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.dose import Shape
@@ -19,7 +21,6 @@ from ..util.files import check_writable, walk
 from .extras import Extras, Options
 from .labels import label_values, match_names
 from .output import check_output_folder, dose_tables, new_results, warn
-from .pairing import labels_by_case, locate_references
 from .scored import mask_shapes, region_members
 
 if TYPE_CHECKING:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..dataset.description import default_names, own_values
+from ..dataset.layouts import labels_by_case
+from ..dataset.layouts import open_dataset as locate_references
 from ..dataset.numbering import mixed_values
 from ..dataset.scans import holds_images, passed_over
 from ..dicom.files import require_libraries
@@ -32,7 +34,7 @@ from .labels import (
     tolerances_by_value,
 )
 from .output import PREDICTION, check_output_folder, report_sets, warn
-from .pairing import is_dicom_side, labels_by_case, locate_references, pair_cases, unpredicted_notes
+from .pairing import is_dicom_side, pair_cases, unpredicted_notes
 from .scored import Placed, Scored
 
 MAX_SETS, MAX_NAME = 12, 40

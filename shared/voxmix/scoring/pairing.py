@@ -1,67 +1,18 @@
 """Matching predictions with their references, and with what the references' data set says of them."""
 
-import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from ..dataset.case_folders import Kits, case_of, find_case_folders, find_kits
-from ..dataset.cases import file_key, require_finished
-from ..dataset.description import Description, read_description, read_label_description
-from ..dataset.scans import channel_groups, holds_images, list_files
+from ..dataset.case_folders import find_case_folders
+from ..dataset.cases import file_key
+from ..dataset.layouts import labels_by_case, scans_by_case
+from ..dataset.scans import holds_images
 from ..dicom.files import holds_dicom
 from ..errors import VoxmixError, some
 from ..image.io import stem
-from ..util.files import child, entries
+from ..util.files import entries
 from ..util.names import plain
 from .scored import CaseFiles
-
-_LABELS = re.compile(r"labels(tr|ts|va|val)?", re.I)
-
-
-@dataclass(frozen=True)
-class References:
-    """The reference label maps, and the parts of their data set that exist."""
-
-    masks: Path
-    images: Path | None = None
-    description: Path | None = None
-    table: Path | None = None
-    kits: Kits | None = None
-
-    def described(self, labels: Path | None = None) -> Description:
-        """What the data set says of its labels, unless the user gives a ``labels`` file."""
-        if labels:
-            return read_label_description(labels)
-        if self.kits:
-            return self.kits.description()
-        return read_description(self.description) if self.description else Description()
-
-    def listed_pairs(self) -> tuple[tuple[str, str], ...]:
-        """The (image, label) paths in the lists of ``dataset.json``."""
-        if self.kits or not self.description:
-            return ()
-        lists = read_description(self.description)
-        return (*lists.pairs, *lists.validation, *lists.test)
-
-
-def locate_references(source: Path) -> References:
-    """Accept a data set, its labels folder, one file in that folder, or any other file or folder."""
-    masks = child(source, "labelsTr", "labels") or source
-    around = masks.parent if masks.is_file() and case_of(masks) else masks
-    if (kits := find_kits(around)) and (kits.scans or masks.is_dir()):  # a lone file's name says too little
-        return References(masks, around if kits.scans else None, kits.described, kits.table, kits)
-    folder = masks.absolute().parent if masks.is_file() else masks.absolute()
-    if part := _LABELS.fullmatch(folder.name):
-        root, images = folder.parent, child(folder.parent, f"images{part[1] or ''}")
-    elif cases := [case for case in find_case_folders(masks) if case.label]:
-        root = folder.parent if cases[0].path == masks else folder
-        images = masks if any(case.scans for case in cases) else None
-    else:
-        return References(masks)
-    require_finished(root)
-    return References(masks, images, child(root, "dataset.json"), child(root, "cases.csv"))
 
 
 def pair_cases(
@@ -136,39 +87,3 @@ def _both_sides(predictions: Path, references: Path, organs: Collection[str]) ->
 def is_dicom_side(source: Path, other: Path) -> bool:
     """Whether one side is DICOM: it has such files and no label map. The ``other`` side may lie within it."""
     return not holds_images(source, skip=other) and holds_dicom(source, skip=other)
-
-
-def labels_by_case(source: Path, *, skip: Path | None = None, cases: Collection[str] = ()) -> dict[str, Path]:
-    """The label maps at or under ``source``, by their case's name.
-
-    A subfolder is a case with one mask per organ if it has the name of one of the ``cases``, or if another subfolder
-    has a mask of the same name.
-    """
-    if kits := find_kits(source):
-        kits.require_labels()
-        return dict(kits.labels)
-    if source.is_file() and (case := case_of(source)):
-        return {case: source}
-    folders = find_case_folders(source, skip=skip)
-    if any(folder.label for folder in folders):
-        files = list_files(source, skip=skip, taken={folder.name: folder.path for folder in folders})
-        labels = files | {folder.name: folder.label for folder in folders}
-        return {name: path for name in sorted(labels) if (path := labels[name])}
-    inside = {entry: set(filter(None, map(stem, entries(entry)))) for entry in entries(source)}
-    counts = Counter(name for names in inside.values() for name in names)
-    repeating = [entry.name for entry, names in inside.items() if any(counts[name] > 1 for name in names)]
-    return list_files(source, skip=skip, cases={name.casefold() for name in (*cases, *repeating)})
-
-
-def scans_by_case(source: Path) -> dict[str, tuple[Path, ...]]:
-    """The scans under ``source``, by their case's name in lower case."""
-    source = child(source, "imagesTr", "images") or source
-    if kits := find_kits(source):
-        kits.require_scans()
-        return {case.casefold(): (path,) for case, path in kits.scans.items()}
-    folders = find_case_folders(source)
-    files = list_files(source, taken={folder.name: folder.path for folder in folders})
-    groups = channel_groups(files)
-    channels = {name.casefold(): tuple(group[channel] for channel in sorted(group)) for name, group in groups.items()}
-    single = {name.casefold(): (path,) for name, path in files.items()}
-    return channels | single | {folder.name.casefold(): tuple(folder.scans.values()) for folder in folders}

@@ -11,6 +11,7 @@ from ..bundle.catalog import WEIGHTS, first_config
 from ..bundle.record import read_record
 from ..dataset.cases import Case, item_organs
 from ..dataset.description import default_names, read_label_description
+from ..dataset.layouts import labels_by_case
 from ..errors import VoxmixError, some
 from ..image.io import read_mask, write_volume
 from ..image.volume import Volume
@@ -19,7 +20,6 @@ from ..inference.saving import mask_path
 from ..metrics.case import score_case, without_ignored
 from ..planning.cohort import Cohort
 from ..scoring.labels import label_values
-from ..scoring.pairing import labels_by_case
 from ..scoring.scored import place, scan_grid
 from ..transforms.plan import Plan
 from ..util.files import child, digest, file_digest, walk

@@ -1,5 +1,6 @@
 """Telling when two spellings mean the same organ, column or channel."""
 
+import re
 import unicodedata
 
 #: The names that BraTS, in its several years, and the Decathlon give to one MR sequence.
@@ -10,6 +11,15 @@ _SEQUENCES = {
     "t2w": "t2",
 }
 _KNOWN_CHANNELS = {*_SEQUENCES.values(), "adc", "dwi"}
+_ORGAN_WORDS = re.compile(
+    "(adrenal|aorta|artery|bladder|body|bone|bowel|brain|brainstem|breast|bulb|canal|cavity|chiasm|cochlea|colon|cord"
+    "|ctv|cyst|duodenum|esophagus|external|eye|femoral|femur|gallbladder|gland|gtv|head|heart|hip|hippocampus|itv"
+    "|kidney|larynx|left|lens|lesion|liver|lung|lymph|mandible|nerve|node|oesophagus|optic|oral|pancreas|parotid|penile"
+    "|prostate|ptv|rectum|right|seminal|sigmoid|skin|small|spinal|spinalcord|spleen|stem|stomach|submandibular|target"
+    "|thyroid|trachea|tumor|tumour|urethra|urinary|uterus|vein|vesicle)s?"
+)
+_SIDES = ("l", "r", "lt", "rt")
+_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 
 def plain(name: object) -> str:
@@ -17,6 +27,12 @@ def plain(name: object) -> str:
     return "".join(
         character for character in unicodedata.normalize("NFKC", str(name)).casefold() if character.isalnum()
     )
+
+
+def is_organ_name(name: str) -> bool:
+    """Whether a name has only words of anatomy and radiotherapy, as ``Parotid_L`` has and ``lung_002`` has not."""
+    words = [word for word in map(plain, _WORD_BREAK.split(name)) if word and word not in _SIDES]
+    return bool(words) and all(map(_ORGAN_WORDS.fullmatch, words))
 
 
 def channel_key(name: str) -> str:
