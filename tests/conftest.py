@@ -10,6 +10,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from helpers import make_dataset, train
 
+if os.name == "nt":  # these need Unix's signals or its limits on a process
+    collect_ignore = ["train/test_recipe.py", "train/test_survival.py", "data/test_walking.py", "store/test_outputs.py"]
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -124,7 +124,7 @@ def test_the_python_example(workplace, monkeypatch, capsys):
     monkeypatch.setattr(voxmix, "train", partial(voxmix.train, max_steps=2, width=4, stages=2))
     for name, array in zip(("scan", "reference"), blobs(0), strict=True):
         save(Path(f"{name}.nii.gz"), array)
-    exec(example("python"), names := {})
+    exec(example("python"), names := {"__name__": "__main__"})
     printed = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [words[0] for words in printed] == ["ball", "cube"]
     assert all(0 <= float(words[1]) <= 1 for words in printed)

@@ -13,6 +13,7 @@ from ..config.settings import read_settings
 from ..config.workflow import Config
 from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..nets.cost import count_flops, count_parameters, time_forward
+from ..nets.hardware import usable_device
 from ..util.console import progress
 from ..zoo.networks import PRETRAINER, PRETRAINER_ABOUT, SEGMENTERS
 from .card import changed_ids
@@ -168,12 +169,7 @@ def _cause(error: BaseException) -> str:
 
 
 def find_device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with suppress(RuntimeError, AssertionError):
-        if torch.device(name).type in ("cpu", "cuda"):
-            return torch.empty(0, device=name).device
-    raise VoxmixError(f"the device '{name}' is not available. Use 'cpu', or 'cuda:0' if there is a GPU.")
+    return usable_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def describe_hardware(device: torch.device) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
-import torch
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ComponentLocator, ConfigComponent
 
 from ..errors import VoxmixError, some, unknown
+from ..nets.hardware import usable_device
 from ..util.console import say
 from .settings import PRESET
 from .tree import is_dynamic, main_ids, part, references, target, walk
@@ -20,10 +20,11 @@ from .workflow import Config
 FROM_MONAI = ("imports", "finalize", *DEFAULT_MLFLOW_SETTINGS["configs"])
 
 
-def check_config(config: Config, kind: str, may_be_unused: Collection[str] = ()) -> None:
+def check_config(config: Config, kind: str, may_be_unused: Collection[str] = (), runs_here: bool = True) -> None:
     """Refuse an id that the bundle did not come with and that nothing refers to, and a part that cannot be built.
 
-    Ids that start with an underscore are free for the user. ``kind`` names the job in messages.
+    Ids that start with an underscore are free for the user. ``kind`` names the job in messages. Unless it
+    ``runs_here``, its device may be another machine's.
     """
     valid = [*config.shipped, *FROM_MONAI, "checksums"]
     used = {"#".join(name.split("#")[:depth]) for name in references(config.tree) for depth in (1, 2)}
@@ -40,12 +41,8 @@ def check_config(config: Config, kind: str, may_be_unused: Collection[str] = ())
     if unused and kind != "evaluation" and config.has_changed_parts:
         say(f"warning: {some(unused)} will have no effect, because an override has replaced the part that reads it.")
     _check_arguments(config.tree, "")
-    device = config.value("device")
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        remedy = "Use 'cpu', or 'cuda:0' if there is a GPU."
-        raise VoxmixError(f"the device '{device}' is not available. {remedy}") from error
+    if runs_here:
+        usable_device(config.value("device"), for_training=kind == "training")
 
 
 def _check_references(config: Config) -> None:

@@ -104,7 +104,7 @@ class Surveyor:
 
     def __init__(self, repair: str | None = None, folder: Path | None = None) -> None:
         self.repair, self.folder = repair, folder
-        self.tick: Callable[[], None] = lambda: None
+        self.tick: Callable[[], object] = int  # does nothing, and unlike a lambda can be sent to a spawned worker
         self._known: dict[tuple[object, ...], Survey | VoxmixError] = {}
         self._read_only = False
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters
-from ..nets.hardware import has_bfloat16
+from ..nets.hardware import has_bfloat16, has_int8
 from ..nets.mixer.network import MixerUNet
 from ..nets.outputs import finest
 from ..nets.unets.compact import CompactUNet
@@ -71,7 +71,7 @@ class Runtime:
             raise VoxmixError(
                 "OpenVINO 2026 or later is not installed. Install 'voxmix[openvino]', or leave the setting out."
             )
-        lacking = {"bfloat16": not has_bfloat16(), "int8": not torch.cpu._is_vnni_supported()}
+        lacking = {"bfloat16": not has_bfloat16(), "int8": not has_int8()}
         if lacking.get(self.precision):
             raise VoxmixError(f"this processor has no instructions for {self.precision}. Pass --precision float32.")
 

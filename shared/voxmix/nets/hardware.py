@@ -1,4 +1,4 @@
-"""What the processor can compute in, and CUDA's process-wide switches."""
+"""Which devices can be used, what the processor can compute in, and CUDA's process-wide switches."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 from torch.overrides import TorchFunctionMode
+
+from ..errors import VoxmixError
+
+
+def usable_device(name: Any, for_training: bool = True) -> torch.device:
+    """The device of this name, once it has run a kernel. Training is planned only for a CPU and for CUDA."""
+    remedy = "Use 'cpu', or 'cuda:0' if there is a GPU."
+    try:
+        if for_training and torch.device(name).type not in ("cpu", "cuda"):
+            raise VoxmixError(f"the device '{name}' is not available for training. {remedy}")
+        return torch.ones(1, device=name).add(1).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        if "no kernel image" not in str(error):
+            raise VoxmixError(f"the device '{name}' is not available. {remedy}") from error
+        major, minor = torch.cuda.get_device_capability(name)
+        raise VoxmixError(
+            f"torch {torch.__version__} has no code for the GPU '{name}', whose compute capability is {major}.{minor}. "
+            "Install a build of torch that has (see pytorch.org), or use the device 'cpu'."
+        ) from error
 
 
 @contextmanager
@@ -28,6 +47,12 @@ def tuned(tf32: bool) -> Iterator[None]:
 def has_bfloat16() -> bool:
     """Whether it has instructions for bfloat16. Without them that type is emulated, and slower than float32."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def has_int8() -> bool:
+    """Whether it has VNNI, with AVX-512 or without. Older releases of torch can tell only of the first."""
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.cpu._is_vnni_supported() or bool(capabilities.get("avx_vnni"))
 
 
 class _KernelSizes(TorchFunctionMode):

@@ -72,7 +72,7 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
 class _Planner:
     def __init__(self, request: Request, dataset: DataSet, surveys: Sequence[Survey], device: torch.device) -> None:
         self.request, self.settings, self.dataset, self.surveys = request, request.settings, dataset, surveys
-        self.family, self.on_gpu, self.choices = request.family, device.type != "cpu", Choices()
+        self.family, self.on_gpu, self.choices = request.family, device.type == "cuda", Choices()
         self.thesis = preset_values(request.config, "thesis")
         self.is_users_network = "network_def#_target_" in request.config.changed
         self.multiple = request.multiple if request.multiple and self.family != "resenc" else [1, 1, 1]

@@ -34,7 +34,12 @@ def memory_limit(settings: Settings, device: torch.device) -> float | None:
     """The GB that a step may take, if there is a limit."""
     if settings.memory_gb or device.type != "cuda":
         return settings.memory_gb
-    return min(round(torch.cuda.get_device_properties(device).total_memory / 2**30), _MOST_GB)
+    return gpu_memory_gb(device)
+
+
+def gpu_memory_gb(device: torch.device, runs: int = 1) -> float:
+    """The GB that each of ``runs`` plans for on a GPU that they share."""
+    return min(round(round(torch.cuda.get_device_properties(device).total_memory / 2**30) / runs, 1), _MOST_GB)
 
 
 def device_planned_for(settings: Settings, device: torch.device) -> str:

@@ -73,7 +73,7 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
         parameters=record.parameters,
         flops=result["flops"],
         step_seconds=measured.get("step_seconds", math.nan),
-        memory_mib=measured.get("memory_mib", math.nan),
+        memory_mib=measured.get("memory_mib") or math.nan,
     )
     if task.given:
         return replace(run, cost=cost)

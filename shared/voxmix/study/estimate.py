@@ -31,7 +31,7 @@ class Trial:
     run_seconds: float
     case_bytes: float
     run_bytes: int
-    memory_mib: float
+    memory_mib: float | None
 
 
 def describe(matrix: Matrix, devices: Sequence[str]) -> str:
@@ -63,7 +63,8 @@ def describe(matrix: Matrix, devices: Sequence[str]) -> str:
     baseline = trials.get(matrix.analysis.baseline, next(iter(trials.values()))).parameters
     rows = [["arm", "parameters", "against the baseline", "s per step", "s per test case", "peak MiB"]]
     for arm, trial in trials.items():
-        figures = [f"{trial.step_seconds:.2f}", f"{trial.case_seconds:.1f}", f"{trial.memory_mib:,.0f}"]
+        memory = f"{trial.memory_mib:,.0f}" if trial.memory_mib else "-"
+        figures = [f"{trial.step_seconds:.2f}", f"{trial.case_seconds:.1f}", memory]
         rows.append([arm, f"{trial.parameters:,}", f"{trial.parameters / baseline - 1:+.1%}", *figures])
     minutes = seconds / at_once / 60
     duration = f"{math.ceil(minutes)} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
@@ -114,6 +115,7 @@ def _trial_name(recipe: ArmRecipe) -> str:
 def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
     plan = plan_component(matrix.recipes[whole.home].blueprint().plan.to_dict())
     changes, cases = {**whole.changes, "max_steps": TRIAL_STEPS, "plan": plan}, whole.training[:TRIAL_CASES]
+    changes.pop("device", None)  # a cluster's login node has no GPU
     test = cases if whole.test else ()
     task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test)
     task.write()

@@ -66,7 +66,7 @@ class Blueprint:
         self.config = self.workflow.config
         self.workflow.get("package")
         request = read_request(self.config)
-        check_config(self.config, "training", may_be_unused=request.given.keys() - {*warn_of})
+        check_config(self.config, "training", may_be_unused=request.given.keys() - {*warn_of}, runs_here=False)
         self.recipe = bind_recipe(self.workflow, resolve(request, cases))
         self.settings, self.plan = self.recipe.settings, self.recipe.plan
 
@@ -307,8 +307,8 @@ class Recipes:
             for name, value in with_changes(self.study.train, extra).items()
             if name not in lacking or (name in _OPTIONAL_AT_DEFAULT and value != DEFAULTS[name])
         }
-        if _is_auto(arm, common):  # auto would give it to some arms only
-            common.setdefault("cpu_bfloat16", False)
+        if _is_auto(arm, common):  # auto would give bfloat16 to some arms only, and plan each for its own card
+            common = {"cpu_bfloat16": False, **self.study.machine, **common}
         with arm.blamed():
             return ArmRecipe(arm, with_channels(common | dict(arm.changes)), data, cases)
 

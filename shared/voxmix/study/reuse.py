@@ -26,7 +26,7 @@ _FILE = "fingerprint.json"
 _UNRECORDED = "were trained by voxmix 0.3 or earlier, which kept no hash of the code. Settings and data are the same"
 _OF_THE_TEST = {name for name, row in SETTINGS.items() if row.affects is Affects.MASKS}
 #: These change neither weights nor scores. They count only where an arm sets them, to measure what they cost.
-_FREE = set(affecting(Affects.NOTHING))
+_FREE = {*affecting(Affects.NOTHING), "device"}
 
 
 def run_name(recipe: ArmRecipe, seed: int, weights: str = "", as_in_0_3: bool = False) -> str:

@@ -3,15 +3,17 @@
 import getpass
 import json
 import os
+import queue
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +23,7 @@ from pydantic import PlainValidator, ValidationInfo
 from ..bundle.catalog import PACKAGE
 from ..config.readers import number
 from ..errors import VoxmixError, some
+from ..planning.memory import gpu_memory_gb
 from ..util.console import say
 from ..util.ranks import cores
 from .entries import Entry, Section, checked
@@ -30,6 +33,9 @@ from .worker import work
 POLL_SECONDS, SLURM_POLL_SECONDS = 2, 10
 #: How long a shared file system may take to show what a job wrote.
 _LAG_SECONDS = 30
+MACHINE = "machine.json"
+#: A login node cannot see the GPUs, so runs are planned for nnU-Net's default, which any of them has.
+CLUSTER_GB = 8
 
 
 def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
@@ -43,10 +49,32 @@ def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
     return devices * jobs
 
 
-class _Worker:
-    """A process that does the tasks whose orders it is sent, and answers each with an exit code."""
+def planned_machine(runs: Path, devices: Sequence[str], cluster: "Slurm | None", keep: bool) -> dict[str, Any]:
+    """The ``device`` and, for a GPU, the ``memory_gb`` that ``auto`` plans all of a study's runs for.
 
-    def __init__(self, device: str, threads: int) -> None:
+    They are stored with the runs, and change only if the study goes to another kind of device, and not with ``keep``.
+    Runs from before voxmix 0.5 each planned for themselves, and go on doing so.
+    """
+    stored = read_stored(runs / MACHINE)
+    gpus = Counter(name for name in devices if name != "cpu")
+    on_gpu = bool(cluster.options.keys() & {"gpus_per_node", "gres"} if cluster else gpus)
+    if stored and (keep or (stored["device"] == "cuda") == on_gpu):
+        return stored
+    if not stored and any(runs.glob("*/model")):
+        return {}
+    if not on_gpu:
+        return {"device": "cpu"}
+    shares = [CLUSTER_GB] if cluster else [gpu_memory_gb(torch.device(name), jobs) for name, jobs in gpus.items()]
+    return {"device": "cuda", "memory_gb": min(shares)}
+
+
+class _Worker:
+    """A process that does the tasks whose orders it is sent, and answers each with an exit code.
+
+    Its answers go into ``answers``, and an empty one once it has ended.
+    """
+
+    def __init__(self, device: str, threads: int, answers: "queue.SimpleQueue[tuple[_Worker, str]]") -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = "".join(re.findall(r"\d+", device))
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "VOXMIX_CORES": str(threads)}
@@ -59,18 +87,27 @@ class _Worker:
             text=True,
             bufsize=1,
             env=environment,
-            start_new_session=True,  # Ctrl-C reaches the study alone, which then lets each run save
+            # Ctrl-C reaches the study alone, which then lets each run save.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         assert self.process.stdin and self.process.stdout
-        self.orders, self.answers = self.process.stdin, self.process.stdout
+        self.orders, output = self.process.stdin, self.process.stdout
 
-    def finish(self, task: Task) -> None:
-        if not (answer := self.answers.readline()):
-            raise VoxmixError("a worker process has died. Run the same command to go on.")
-        if not (task.done or task.error):
-            code = int(answer)
-            end = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"stopped early, with exit code {code}"
-            task.fail(f"its process {end}.{' Did the memory run out?' * (code == -signal.SIGKILL)}")
+        def listen() -> None:  # in a thread, because Windows cannot wait for several pipes at once
+            with output:
+                for line in output:
+                    answers.put((self, line))
+            answers.put((self, ""))
+
+        threading.Thread(target=listen, daemon=True).start()
+
+
+def _explain_silence(task: Task, code: int) -> None:
+    """Give a reason to a task whose process has left neither a result nor a failure, but only an exit code."""
+    if not (task.done or task.error):
+        end = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"stopped early, with exit code {code}"
+        task.fail(f"its process {end}.{' Did the memory run out?' * end.endswith('SIGKILL')}")
 
 
 class Workers:
@@ -78,11 +115,13 @@ class Workers:
 
     def __init__(self, devices: Sequence[str]) -> None:
         self.devices, self._workers = devices, list[_Worker]()
+        self._answers = queue.SimpleQueue[tuple[_Worker, str]]()
 
     def run(self, tasks: Sequence[Task]) -> Generator[Task | None, None, None]:
         """Yield each task as it ends, and ``None`` every few seconds."""
         waiting, busy, threads = list(tasks), dict[_Worker, Task](), max(cores() // len(self.devices), 1)
-        self._workers += [_Worker(device, threads) for device in self.devices[len(self._workers) : len(tasks)]]
+        unstarted = self.devices[len(self._workers) : len(tasks)]
+        self._workers += [_Worker(device, threads, self._answers) for device in unstarted]
         while waiting or busy:
             for worker in (worker for worker in self._workers if worker not in busy):
                 unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
@@ -91,21 +130,24 @@ class Workers:
                 if ready:
                     busy[worker] = ready[0]
                     waiting.remove(ready[0])
-                    with suppress(BrokenPipeError):  # a dead worker is noticed by its missing answer
+                    with suppress(OSError):  # a dead worker is noticed by its missing answer
                         print(json.dumps(str(ready[0].orders)), file=worker.orders)
-            answered = wait([worker.answers.fileno() for worker in busy], POLL_SECONDS)
-            for worker in [worker for worker in busy if worker.answers.fileno() in answered]:
-                worker.finish(busy[worker])
-                yield busy.pop(worker)
-            yield None
+            try:
+                worker, answer = self._answers.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                yield None
+                continue
+            if not answer:
+                raise VoxmixError("a worker process has died. Run the same command to go on.")
+            _explain_silence(busy[worker], int(answer))
+            yield busy.pop(worker)
 
     def close(self) -> None:
         for worker in self._workers:
-            with suppress(BrokenPipeError):
+            with suppress(OSError):
                 worker.orders.close()
         for worker in self._workers:
             worker.process.wait()
-            worker.answers.close()
 
 
 def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task | None, None, None]:
@@ -115,7 +157,10 @@ def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task
 
 
 class Job:
-    """What submitit calls. With ``checkpoint``, a job that is preempted or out of time is queued again."""
+    """What submitit calls. With ``checkpoint``, a job that is preempted or out of time is queued again.
+
+    A training saves its step before submitit hears of the signal. See :meth:`Checkpoint.active`.
+    """
 
     def __call__(self, orders: str) -> None:
         work(orders)
@@ -156,6 +201,7 @@ def read_options(entry: Entry | None) -> dict[str, Any]:
     options |= {"job_name": "voxmix", "time": keys.minutes, "cpus_per_task": keys.cpus}
     options["gpus_per_node"] = 0 if keys.gres else keys.gpus
     options["mem"] = f"{keys.memory_gb}G" if keys.memory_gb else ""
+    options["signal_delay_s"] = min(15 * keys.minutes, 90)  # the time to save in, which must leave a short job some
     options["srun_args"] = [f"--cpus-per-task={keys.cpus}"]  # Slurm 22.05 to 23.02 do not hand it on
     return {name: value for name, value in options.items() if value}
 

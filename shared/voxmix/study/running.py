@@ -22,7 +22,7 @@ from .analysis.results import Results
 from .collect import collect
 from .estimate import describe
 from .matrix import Matrix
-from .runners import Slurm, Workers, find_devices
+from .runners import MACHINE, Slurm, Workers, find_devices, planned_machine
 from .spec import read_study
 from .task import Task, read_stored, write_stored
 
@@ -58,7 +58,14 @@ def run_study(
     runs = runs or out / "runs"
     _check_folder(out, runs)
     cluster = Slurm(study.entries.get("slurm"), runs / "slurm") if slurm else None
-    matrix = Matrix(study, runs, keep_old, retrain)
+    machine = planned_machine(runs, places, cluster, keep=report_only)
+    matrix = Matrix(replace(study, machine=machine), runs, keep_old, retrain)
+    is_planned = any("device" in recipe.changes for recipe in matrix.recipes.values())
+    if is_planned and "memory_gb" in machine and not report_only:
+        if "cpu" in places and not cluster:
+            raise VoxmixError("the preset auto has other recipes for a CPU than for a GPU. Give --devices of one kind.")
+        if "memory_gb" not in study.train:
+            say(f"note: every run is planned for {machine['memory_gb']:g} GB of a GPU. To change that, give memory_gb.")
     if dry_run:
         while _add_runs(matrix, out):
             pass
@@ -69,6 +76,8 @@ def run_study(
     write_stored(out / MARK)
     busy = "another study is running in it. Wait for that, or pass --report_only."
     with nullcontext() if report_only else locked(out, busy=busy), closing(Workers(places)) as workers:
+        if is_planned and not report_only:
+            write_stored(runs / MACHINE, **machine)
         tried: set[Path] = set()
         while missing := _missing(matrix, out, report_only, tried):
             for task in missing:

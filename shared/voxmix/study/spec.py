@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,6 +53,7 @@ class Study:
         entries: its top-level values. Those that name sites and organs are read against the data.
         until_decided: whether ``seeds`` are only used as far as the open comparisons need them.
         learning_rates: those among which each arm chooses its own.
+        machine: the ``device`` and the ``memory_gb`` that the preset ``auto`` plans for.
     """
 
     path: Path
@@ -69,6 +70,7 @@ class Study:
     source: str
     until_decided: bool = False
     learning_rates: Sequence[float] = ()
+    machine: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:

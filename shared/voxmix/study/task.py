@@ -5,6 +5,7 @@ decides the scores. So a changed study finds the runs that still hold, and never
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,9 @@ class Task:
 
     @property
     def steps_done(self) -> int:
-        return self.steps if self.trained else read_stored(self.progress).get("step", 0)
+        with suppress(VoxmixError):  # Windows does not open a file while it is being replaced
+            return self.steps if self.trained else read_stored(self.progress).get("step", 0)
+        return 0
 
     @property
     def dice(self) -> float | None:

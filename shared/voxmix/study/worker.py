@@ -1,22 +1,23 @@
 """Doing a study's tasks through the bundles' own configs. Doing one again takes up where it stopped.
 
-It imports torch once and forks for every task, so each run starts at once, and its memory and its crashes are its own.
+Each task gets a process, so its memory and its crashes are its own. Where processes fork, torch is imported only once.
 """
 
 import json
 import multiprocessing
 import os
-import resource
+import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ def work(orders: str | Path) -> None:
     """Leave the task's result, or its failure. What the run prints is dropped, because it names cases."""
     task, started = Task(**read_stored(Path(orders))), time.monotonic()
     sys.path += task.imports
-    void = Path(os.devnull).open("w")  # noqa: SIM115  # the bundle's logging keeps it until the process ends
+    # The bundle's logging keeps this until the process ends.
+    void = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
     with locked(Path(task.home)), redirect_stdout(void):
         try:
             with redirect_stderr(void):
@@ -88,12 +90,17 @@ class _Meter:
             self.written = self.times[-1]
             since = self.times[0] if len(self.times) > 1 else self.started
             seconds = (self.times[-1] - since) / max(len(self.times) - 1, 1)
-            write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
+            with suppress(VoxmixError):  # Windows does not replace a file while the study reads it
+                write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
 
 
-def _peak_mib() -> float:
+def _peak_mib() -> float | None:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**20
+    try:
+        import resource
+    except ImportError:  # on Windows
+        return None
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
@@ -165,17 +172,42 @@ def _flops(model: Path) -> int | None:
 
 
 def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # a library that prints must not be taken for an answer
-    while line := sys.stdin.readline():
-        process = multiprocessing.get_context("fork").Process(target=work, args=[json.loads(line)])
+    """Do the task on each line of the input, and answer with its exit code. The input's end stops the running task."""
+    # A library that prints must not be taken for an answer. On Windows, a process cannot start with an input that
+    # another is waiting on.
+    lines, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    orders, sender = multiprocessing.Pipe(duplex=False)
+
+    def pass_on() -> None:  # Windows can wait for multiprocessing's pipes, but not for a file's descriptor
+        for line in lines:
+            sender.send(json.loads(line))
+        sender.send(None)
+
+    threading.Thread(target=pass_on, daemon=True).start()
+    while path := orders.recv():
+        stop, stopper = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.Process(target=_work_until, args=[path, stop])
         process.start()
-        if process.sentinel not in wait([process.sentinel, sys.stdin.fileno()]):
-            process.terminate()  # the study is gone; training saves a checkpoint first
+        if orders in wait([process.sentinel, orders]):  # no task comes before the answer, so the study is gone
+            stopper.send(None)
             process.join()
             return
         process.join()
         print(process.exitcode, file=answers)
+
+
+def _work_until(orders: str, stop: Connection) -> None:
+    """Training saves a checkpoint on SIGTERM. The process sends that to itself, since from outside Windows kills it."""
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            stop.recv()
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=listen, daemon=True).start()
+    work(orders)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Saving a run by the clock and on SIGTERM or Ctrl-C, taking it up again, and saying why a machine failed it."""
+"""Saving a run by the clock and on a signal to stop, taking it up again, and saying why a machine failed it."""
 
 import errno
 import math
@@ -26,6 +26,8 @@ from .schedule import Schedule, attached, handlers_of
 
 CHECKPOINT_FORMAT = 2
 LAST, BEST = "last.pt", "best.pt"
+#: Slurm's warning of the time limit, as submitit asks for it. Windows has no such signal.
+_TIME_LIMIT = getattr(signal, "SIGUSR2", None)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -80,10 +82,13 @@ class Checkpoint:
 
     @contextmanager
     def active(self, identity: Mapping[str, Any]) -> Iterator[None]:
-        """Save while the block runs. ``identity`` is stored along, to tell later whether it is the same run."""
+        """Save while the block runs. ``identity`` is stored along, to tell later whether it is the same run.
+
+        An earlier handler of the time limit's signal, such as the one that queues the job again, runs after saving.
+        """
         self._identity = identity
         listening = threading.current_thread() is threading.main_thread()
-        signals = (signal.SIGTERM, signal.SIGINT) if listening else ()
+        signals = filter(None, (signal.SIGTERM, signal.SIGINT, _TIME_LIMIT)) if listening else ()
         previous = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
             yield
@@ -91,6 +96,8 @@ class Checkpoint:
             self._identity = None
             for number, handler in previous.items():
                 signal.signal(number, handler)
+            if self._signalled == _TIME_LIMIT and callable(previous[_TIME_LIMIT]):
+                signal.raise_signal(self._signalled)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self._signalled == number == signal.SIGINT:  # a second Ctrl-C does not wait

@@ -75,7 +75,10 @@ def _why_no_gpu() -> Finding:
 
 def _compare(device: torch.device) -> Iterator[Finding]:
     with torch.cuda.device(device):
-        dtypes = [dtype for dtype in _TOLERANCE if dtype != torch.bfloat16 or torch.cuda.is_bf16_supported()]
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if not has_bfloat16:
+        yield "note", "This GPU has no bfloat16 and would emulate it slowly. Keep --amp_dtype float16."
+    dtypes = [dtype for dtype in _TOLERANCE if dtype != torch.bfloat16 or has_bfloat16]
     errors: dict[torch.dtype, dict[str, float]] = {dtype: {} for dtype in dtypes}
     for name, build in _NETWORKS.items():
         torch.manual_seed(0)
@@ -109,7 +112,8 @@ def _train(
 ) -> Iterator[Finding]:
     on_gpu = device.type == "cuda"
     before = torch.cuda.memory_allocated(device) if on_gpu else 0
-    with tempfile.TemporaryDirectory() as folder, plain_errors():
+    # Windows cannot remove the cache's files while they are mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, plain_errors():
         changes = {"preset": "auto", **given, "device": device, "monitor_batches": 0, "output_dir": Path(folder, "run")}
         if str(changes.get("fold")).strip().lower() == "each":  # one fold's steps are like another's
             changes["fold"] = 0

@@ -216,7 +216,8 @@ def _start_worker(first: Callable[[int], None] | None, worker: int) -> None:
 
     if first:
         first(worker)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, getattr(signal, "SIGUSR2", signal.SIGINT)):
+        signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=wait, daemon=True).start()

@@ -1,6 +1,7 @@
 """Working as one of several processes under ``torchrun``. Every function also works in a lone process."""
 
 import copy
+import inspect
 import os
 from datetime import timedelta
 from typing import Any
@@ -44,7 +45,11 @@ def leave_ranks() -> None:
 
 def distribute(network: nn.Module) -> nn.Module:
     """Wrap a network so that its gradients are averaged over the ranks."""
-    return nn.parallel.DistributedDataParallel(network, broadcast_buffers=False) if count() > 1 else network
+    if count() == 1:
+        return network
+    wrapper: Any = nn.parallel.DistributedDataParallel
+    is_renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters  # since torch 2.13
+    return wrapper(network, **{"forward_sync_buffers" if is_renamed else "broadcast_buffers": False})
 
 
 def gather(value: Any) -> list[Any]:

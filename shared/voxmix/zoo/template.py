@@ -16,6 +16,8 @@ _PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "fu
 _PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
+#: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.
+_PUBLISHED_OPTIMIZERS = {"mednext": {"eps": "$1e-7 if @muon else 1e-4"}}
 _REGIONS = "$@plan.region_classes"
 _HOW_TO_EDIT = "Edit any value here, or give it as a flag. 'presets' may replace the values that you leave as they are."
 ABOUT_PRESETS = (
@@ -83,7 +85,7 @@ def train(variant: Variant) -> Tree:
         "presets": {"_desc_": ABOUT_PRESETS, **presets},
         **run_settings(variant.name, RUN),
         "loss": _loss(variant),
-        "optimizer": optimizer("AdamW" if "beta2" in thesis else "SGD"),
+        "optimizer": optimizer("AdamW" if "beta2" in thesis else "SGD") | _PUBLISHED_OPTIMIZERS.get(variant.name, {}),
         "train": train_section(variant),
         "validate": _validate_section(),
         "monitor": ours(
