@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import run_bundle
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume

@@ -8,7 +8,7 @@ from monai.bundle import ConfigWorkflow, run
 
 from helpers import blobs, load, make_dataset, predict, save, train
 from voxmix.cli import main
-from voxmix.dataset.scans import find_scans
+from voxmix.dataset.layouts import find_scans
 from voxmix.errors import VoxmixError, user_error
 from voxmix.inference.windows import SlidingWindows
 

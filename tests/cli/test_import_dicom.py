@@ -6,7 +6,7 @@ import pytest
 from exports import SECRETS, blank, enhance, write_phases, write_scan, zipped
 from helpers import load, python, rows, save
 from voxmix.cli import main
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dicom import rtstruct
 
 ORGANS = "prostate: [Prostate]\nbladder: [Bladder, Blaas]\n"

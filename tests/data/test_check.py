@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from helpers import blobs, load, make_dataset, save, turned
 from voxmix.cli import main
-from voxmix.dataset.cases import find_cases
 from voxmix.dataset.check import check_dataset
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor, read_case
 from voxmix.errors import VoxmixError
 

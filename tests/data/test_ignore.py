@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from helpers import NARROW, blobs, evaluate, load, predict, record, rows, save, train
 from voxmix.cli import main
-from voxmix.dataset.cases import find_cases
 from voxmix.dataset.check import check_dataset
 from voxmix.dataset.description import read_description
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.planning.preprocessing import make_plan

@@ -3,10 +3,9 @@ import json
 import pytest
 
 from helpers import blobs, save
-from voxmix.dataset.cases import find_cases, item_name
+from voxmix.dataset.cases import item_name
 from voxmix.dataset.check import check_dataset
-from voxmix.dataset.layouts import open_dataset
-from voxmix.dataset.scans import find_scans
+from voxmix.dataset.layouts import find_cases, find_scans, open_dataset
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.scoring.pairing import pair_cases

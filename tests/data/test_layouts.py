@@ -11,9 +11,9 @@ import SimpleITK as sitk
 
 from helpers import blobs, save
 from layouts import AFFINE, LAYOUTS, ORGANS, by_name, channels, save_itk, save_segments, write_layout
-from voxmix.dataset.cases import Case, find_cases
+from voxmix.dataset.cases import Case
 from voxmix.dataset.check import check_dataset, label_names
-from voxmix.dataset.scans import find_scans, unsegmented
+from voxmix.dataset.layouts import find_cases, find_scans, unsegmented
 from voxmix.dataset.survey import Surveyor, read_case
 from voxmix.errors import VoxmixError
 from voxmix.image.io import read_image, read_mask, read_volume

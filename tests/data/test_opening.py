@@ -5,7 +5,9 @@ import os
 
 import pytest
 
-from voxmix.dataset.layouts import labels_by_case, open_dataset
+from voxmix.dataset import layouts
+from voxmix.dataset.case_folders import CaseFolder
+from voxmix.dataset.layouts import find_cases, find_scans, is_dataset, labels_by_case, open_dataset
 from voxmix.util.names import is_organ_name
 
 CODE = "case_0123abcdef"
@@ -74,3 +76,25 @@ def test_folders_are_listed_in_proportion_to_the_cases(tmp_path, monkeypatch):
         assert len(labels_by_case(open_dataset(root).masks, cases=names)) == count
         counts.append(len(listed))
     assert counts[1] <= 10 * counts[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [("imagesTr/a", True), ("Images/a Labels/a", True), ("data/case_00000/imaging", True), ("images/a b", False)],
+)
+def test_the_folders_that_take_no_results(tmp_path, files, expected):
+    assert is_dataset(touch(tmp_path, files)) == expected
+
+
+def test_a_new_layout_is_one_class_and_one_entry(tmp_path, monkeypatch):
+    class Visits(layouts.FolderPerCase):
+        def detect(self):
+            scans = sorted(self.source.glob("*/visit/in.nii.gz"))
+            self.folders = [CaseFolder(scan.parents[1], {"in": scan}, scan.with_name("out.nii.gz")) for scan in scans]
+            return bool(scans)
+
+    monkeypatch.setattr(layouts, "LAYOUTS", (Visits, *layouts.LAYOUTS))
+    touch(tmp_path, "a/visit/in a/visit/out")
+    scan, label = sorted(tmp_path.rglob("*.gz"))
+    assert [(case.name, case.images, case.label) for case in find_cases(tmp_path).cases] == [("a", (scan,), label)]
+    assert (find_scans(tmp_path), labels_by_case(tmp_path)) == ({"a": (scan,)}, {"a": label})

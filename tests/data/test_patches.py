@@ -6,7 +6,7 @@ import torch
 from monai.bundle import ConfigWorkflow
 
 from helpers import BUNDLES, TINY, blobs, make_dataset, make_plan, save
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.transforms import augment
 from voxmix.transforms.augment import SamplePatchd

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from helpers import blobs, load, make_dataset, record, save, train
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.split import assign_folds
 from voxmix.dataset.survey import Surveyor, sided_axes
 from voxmix.planning.preprocessing import make_plan, target_spacing

@@ -11,8 +11,9 @@ import voxmix
 from helpers import BUNDLES, blobs, evaluate, load, make_plan, predict, record, rows, save, train
 from layouts import save_segments
 from voxmix.cli import main
-from voxmix.dataset.cases import Case, find_cases
+from voxmix.dataset.cases import Case
 from voxmix.dataset.description import read_description
+from voxmix.dataset.layouts import find_cases
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.postprocess import KeepLargestd

@@ -7,8 +7,8 @@ import pytest
 from monai.transforms import NormalizeIntensity, ScaleIntensity, ScaleIntensityRange
 
 from helpers import blobs, load, make_dataset, make_plan, predict, record, save, train
-from voxmix.dataset.cases import find_cases
 from voxmix.dataset.check import check_dataset
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume

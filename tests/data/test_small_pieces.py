@@ -9,7 +9,7 @@ import pytest
 from scipy import ndimage
 
 from helpers import record, save, train
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.planning.preprocessing import make_plan
 from voxmix.transforms.cache import Cache

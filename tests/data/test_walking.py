@@ -11,9 +11,9 @@ import pytest
 
 from helpers import blobs, make_dataset, make_plan, python, save
 from voxmix.cli import main
-from voxmix.dataset.cases import find_cases
 from voxmix.dataset.check import check_dataset
-from voxmix.dataset.scans import find_scans, is_dicom_zip, passed_over
+from voxmix.dataset.layouts import find_cases, find_scans
+from voxmix.dataset.scans import is_dicom_zip, passed_over
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.transforms.cache import Cache

@@ -9,7 +9,8 @@ import torch
 
 from helpers import blobs, save
 from nnunet_probe import PROBES, probe
-from voxmix.dataset.cases import Case, find_cases
+from voxmix.dataset.cases import Case
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Survey, Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.nets import PlannedUNet

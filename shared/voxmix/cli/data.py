@@ -97,8 +97,9 @@ def run_check(arguments: argparse.Namespace) -> int:
     example:
       voxmix check data/pelvis
     """
-    from ..dataset.cases import describe, find_cases
+    from ..dataset.cases import describe
     from ..dataset.check import check_dataset
+    from ..dataset.layouts import find_cases
     from ..dataset.split import check_splits
     from ..dataset.survey import Surveyor
 

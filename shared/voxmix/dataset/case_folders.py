@@ -4,14 +4,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import VoxmixError, some
-from ..image.io import stem
+from ..image.io import stem, stems
 from ..util.files import child, entries
 from ..util.names import are_other_sequences, channel_key, plain
-from .description import Description, read_description
 
 _LABEL_FILES = ("seg", "segmentation", "label", "labels", "mask", "gt")
 _LABEL_FOLDERS = ("segmentations", "masks", "labels")
@@ -23,7 +22,6 @@ _KITS_SCAN = ("imaging",)
 _KITS_LABEL = ("segmentation", "aggregated_maj_seg")
 #: Where the repositories of the three years keep their cases.
 _KITS_PLACES = ((), ("data",), ("dataset",), ("kits21", "data"))
-_KITS_ORGANS = {1: "kidney", 2: "tumour"}
 _SINCE_2021 = ("instances", "segmentations", "aggregated_maj_seg")
 _LAST_LABELLED_2019 = 209
 
@@ -35,21 +33,17 @@ class CaseFolder:
     path: Path
     scans: Mapping[str, Path]
     label: Path | None
+    other_masks: Sequence[Path] = ()
 
     @property
     def name(self) -> str:
         return self.path.absolute().name
 
-    def has(self, channels: Sequence[str]) -> bool:
-        """Whether each of ``channels`` has a file of its own here."""
-        keys = set(map(channel_key, channels))
-        return 0 < len(keys) == len(channels) and keys <= set(map(channel_key, self.scans))
-
     def images(self, channels: Sequence[str]) -> tuple[Path, ...]:
         """The files in the order of ``channels``. A lone file is the whole scan, unless its name says otherwise."""
         by_key = {channel_key(role): path for role, path in self.scans.items()}
         keys = list(map(channel_key, channels))
-        if self.has(channels):
+        if keys and len(set(keys)) == len(keys) and set(keys) <= by_key.keys():
             return tuple(by_key[key] for key in keys)
         if len(by_key) == 1 and not any(key in by_key or are_other_sequences(key, *by_key) for key in keys):
             return tuple(by_key.values())
@@ -81,7 +75,7 @@ def read_case_folder(folder: Path) -> CaseFolder:
                 what = "label" if is_label else role
                 raise VoxmixError(f"{other} and {path} would both be the case's {what}. Move one away.")
     masks = child(folder, *_LABEL_FOLDERS)
-    label = masks if masks and _stems(masks) else None
+    label = masks if masks and stems(masks) else None
     if "/" in files:
         _, label = files.pop("/")
     return CaseFolder(folder, dict(files[key] for key in sorted(files)), label)
@@ -98,12 +92,12 @@ def find_case_folders(source: Path, channels: Sequence[str] = (), *, skip: Path 
         return [read_case_folder(source)]
     folders = []
     for folder in inside:
-        folders += [folder] if _stems(folder) or _has_label(folder) else _subfolders(folder, skip)
-    counts = Counter(name.casefold() for folder in folders for name in _stems(folder))
+        folders += [folder] if stems(folder) or _has_label(folder) else _subfolders(folder, skip)
+    counts = Counter(name.casefold() for folder in folders for name in stems(folder))
     keys = set(map(channel_key, channels))
 
     def has_shared_name(folder: Path) -> bool:
-        names = _stems(folder)
+        names = stems(folder)
         return any(counts[name.casefold()] > 1 and (len(names) == 1 or channel_key(name) in keys) for name in names)
 
     sure = {folder for folder in folders if _is_case(folder, channels) or _has_label(folder) or has_shared_name(folder)}
@@ -128,10 +122,6 @@ def _subfolders(folder: Path, skip: Path | None) -> list[Path]:
     return [path for path in folders if not (skip and path.resolve() == skip.resolve())]
 
 
-def _stems(folder: Path) -> list[str]:
-    return [name for name in map(stem, entries(folder)) if name]
-
-
 def _role(folder: Path, name: str) -> str:
     """What a file's name adds to its folder's, such as ``t1ce`` in ``case_7/case_7_t1ce``; or else the whole name."""
     prefix = folder.absolute().name.casefold()
@@ -140,7 +130,7 @@ def _role(folder: Path, name: str) -> str:
 
 
 def _roles(folder: Path) -> list[str]:
-    return [_role(folder, name).lower() for name in _stems(folder)]
+    return [_role(folder, name).lower() for name in stems(folder)]
 
 
 def _has_label(folder: Path) -> bool:
@@ -157,98 +147,44 @@ def _is_case(folder: Path, channels: Sequence[str]) -> bool:
     if len(channels) > 1 and len(set(map(channel_key, channels)) & set(map(channel_key, roles))) > 1:
         return True
     masks = child(folder, _LABEL_FOLDERS[0])
-    named = any(name.lower() != "seg" and _role(folder, name).lower() == "seg" for name in _stems(folder))
+    named = any(name.lower() != "seg" and _role(folder, name).lower() == "seg" for name in stems(folder))
     return named or bool(len(roles) == 1 and masks and _roles(masks))
-
-
-@dataclass(frozen=True)
-class Kits:
-    """Cases in the KiTS layout, by their folders' names.
-
-    Attributes:
-        folder: the one that holds the case folders.
-        unlabelled: the case folders without a label.
-        described, table: the ``dataset.json`` and ``cases.csv``, if any.
-    """
-
-    folder: Path
-    scans: Mapping[str, Path]
-    labels: Mapping[str, Path]
-    unlabelled: Sequence[str]
-    described: Path | None
-    table: Path | None
-
-    def description(self) -> Description:
-        """What ``dataset.json`` says, with KiTS's organs and channel where it is silent."""
-        described = read_description(self.described) if self.described else Description()
-        labels = described.labels or _KITS_ORGANS | ({} if _is_2019(self.folder) else {3: "cyst"})
-        return replace(described, labels=labels, channels=described.channels or ("CT",))
-
-    def lacking_scans(self) -> dict[str, str]:
-        """The message for each case whose label has no scan."""
-        return {
-            case: f"{path} has no imaging.nii.gz beside it. Download the images, which KiTS gives out separately."
-            for case, path in self.labels.items()
-            if case not in self.scans
-        }
-
-    def annotations(self) -> list[Path]:
-        """The single raters' and lesions' masks that KiTS ships beside each label, which is made from them."""
-        inside = (entry for case in self.labels for entry in entries(self.folder / case))
-        return [path for path in inside if _name(path) in _SINCE_2021 or _name(path).startswith("aggregated_")]
-
-    def require_scans(self) -> None:
-        if not self.scans:
-            raise VoxmixError(
-                f"{self.folder}: has KiTS labels but no imaging.nii.gz. "
-                "Download the images, which KiTS gives out separately."
-            )
-
-    def require_labels(self) -> None:
-        if not self.labels:
-            raise VoxmixError(
-                f"{self.folder}: has no label for {some(self.scans, 3)}. "
-                "Put a segmentation.nii.gz or aggregated_MAJ_seg.nii.gz beside each scan."
-            )
 
 
 def case_of(path: Path) -> str | None:
     """The case of a file that is named as a KiTS scan or label, and lies in a folder such as ``case_00000``."""
-    folder = _absolute(path).parent.name
+    folder = absolute(path).parent.name
     return folder if _name(path) in _KITS_SCAN + _KITS_LABEL and _KITS_CASE.fullmatch(folder) else None
 
 
-def find_kits(source: Path) -> Kits | None:
-    """The cases of a repository, of a folder of case folders, or of one case folder; ``None`` for other layouts.
+def find_kits(source: Path) -> list[CaseFolder]:
+    """The cases of a KiTS repository, of a folder of case folders, or of one case folder; none for other layouts.
 
     Raises:
         VoxmixError: if two files or two folders differ only in their letter case or format.
     """
-    absolute = _absolute(source)
-    if _is_kits_case(absolute):
-        return _read_kits(absolute.parent, [absolute], absolute.parent)
-    for place in _KITS_PLACES:
-        folder = _descend(source, place)
-        if folder and any(map(_is_kits_case, entries(folder))):
-            return _read_kits(folder, entries(folder), source)
-        if not place and _stems(source):  # a folder of scans or masks, and no repository
-            break
-    return None
+    if _is_kits_case(absolute(source)):
+        return [_read_kits_case(absolute(source))]
+    for place in _KITS_PLACES[:1] if stems(source) else _KITS_PLACES:  # a repository has no scans at its top
+        folder = source
+        for name in place:
+            folder = next((entry for entry in entries(folder) if entry.name.casefold() == name), folder / name)
+        if any(map(_is_kits_case, entries(folder))):
+            cases = [_read_kits_case(path) for path in entries(folder) if path.is_dir()]
+            cases = [case for case in cases if case.scans or case.label or _KITS_CASE.fullmatch(case.name)]
+            by_case((case.name, case.path) for case in cases)
+            return cases
+    return []
 
 
-def _read_kits(folder: Path, candidates: Sequence[Path], source: Path) -> Kits:
-    scans = {path.name: scan for path in candidates if (scan := _file(path, _KITS_SCAN))}
-    labels = {path.name: label for path in candidates if (label := _file(path, _KITS_LABEL))}
-    cases = by_case(
-        (path.name, path)
-        for path in candidates
-        if path.name in scans or path.name in labels or (_KITS_CASE.fullmatch(path.name) and path.is_dir())
-    )
-    described, table = (_descend(source, [name]) or _descend(folder, [name]) for name in ("dataset.json", "cases.csv"))
-    return Kits(folder, scans, labels, [name for name in cases if name not in labels], described, table)
+def _read_kits_case(folder: Path) -> CaseFolder:
+    """KiTS ships the single raters' and lesions' masks beside each label, which is made from them."""
+    scan, label = _file(folder, _KITS_SCAN), _file(folder, _KITS_LABEL)
+    parts = [path for path in entries(folder) if _name(path) in _SINCE_2021 or _name(path).startswith("aggregated_")]
+    return CaseFolder(folder, {"imaging": scan} if scan else {}, label, parts)
 
 
-def _is_2019(folder: Path) -> bool:
+def is_kits_2019(folder: Path) -> bool:
     """Whether this is recognisably KiTS19, which has no cysts. A bare subset of its cases looks like one of KiTS23.
 
     Neither mistake is silent: the data check warns of an organ that no case has, and refuses an undeclared value.
@@ -262,7 +198,7 @@ def _is_2019(folder: Path) -> bool:
             labelled[int(match[1])] = bool(names.intersection(_KITS_LABEL))
     if any(has_label and number > _LAST_LABELLED_2019 for number, has_label in labelled.items()):
         return False
-    named = any(plain(part).startswith(("kits19", "kits2019")) for part in _absolute(folder).parts[-2:])
+    named = any(plain(part).startswith(("kits19", "kits2019")) for part in absolute(folder).parts[-2:])
     return named or max(labelled, default=0) >= _LAST_LABELLED_2019
 
 
@@ -272,9 +208,8 @@ def _is_kits_case(folder: Path) -> bool:
 
 def _file(folder: Path, names: Sequence[str]) -> Path | None:
     """The image file with the first of ``names`` that the folder has."""
-    files = [path for path in entries(folder) if stem(path)]
     for name in names:
-        matches = [path for path in files if _name(path) == name]
+        matches = [path for path in entries(folder) if stem(path) and _name(path) == name]
         if len(matches) > 1:
             raise VoxmixError(f"{matches[0]} and {matches[1]} would both be the case's {name}. Remove one.")
         if matches:
@@ -282,17 +217,10 @@ def _file(folder: Path, names: Sequence[str]) -> Path | None:
     return None
 
 
-def _absolute(path: Path) -> Path:
+def absolute(path: Path) -> Path:
     """Links are not followed, so a linked file or folder keeps the name that the user sees."""
     return Path(os.path.normpath(path.absolute()))
 
 
 def _name(path: Path) -> str:
     return (stem(path) or path.name).casefold()
-
-
-def _descend(folder: Path, names: Sequence[str]) -> Path | None:
-    if not names:
-        return folder
-    match = next((entry for entry in entries(folder) if entry.name.casefold() == names[0]), None)
-    return match and _descend(match, names[1:])

@@ -1,4 +1,4 @@
-"""Cases, and finding the labelled ones of a data set in any of the layouts that voxmix reads."""
+"""Cases and data sets in any layout: their organs, their rows of ``cases.csv``, and what is wrong with them."""
 
 import difflib
 import re
@@ -13,16 +13,16 @@ from ..image.segments import values_by_name
 from ..image.volume import Volume
 from ..util.files import child
 from ..util.names import plain
-from .case_folders import Kits, case_of, find_case_folders, find_kits, usual_channels
-from .description import Description, doubtful_patients, read_case_table, read_description
+from .case_folders import case_of
+from .description import Description, doubtful_patients, read_case_table
 from .numbering import number_organs
-from .scans import channel_files, channel_groups, contents, holds_images, list_files, passed_over
+from .scans import channel_files, channel_groups
 
 GRADES = ("error", "warning", "note")
 #: The file that lies in a data set while an import is writing it.
 UNFINISHED = ".import-unfinished"
-_UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
-_ABSENT = "dataset.json lists it, but it has no label file."
+UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
+ABSENT = "dataset.json lists it, but it has no label file."
 
 
 @dataclass(frozen=True)
@@ -132,34 +132,6 @@ def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]
     return next((table.pop(name) for name in names if name in table), None)
 
 
-def find_cases(root: Path) -> DataSet:
-    """Pair the scans of ``root`` with their labels. A scan or label without a partner becomes a finding.
-
-    Raises:
-        VoxmixError: if the folder is no data set, or its ``dataset.json`` or ``cases.csv`` cannot be read.
-    """
-    if not root.is_dir():
-        raise VoxmixError(f"{root}: no such folder. Check the path.")
-    require_finished(root)
-    image_folder, label_folder = child(root, "imagesTr", "images"), child(root, "labelsTr", "labels")
-    described, table = child(root, "dataset.json"), child(root, "cases.csv")
-    description = read_description(described) if described else Description()
-    used: list[Path | None]
-    if image_folder and label_folder:
-        images = list_files(image_folder)
-        labels = list_files(label_folder, cases={name.casefold() for name in (*images, *channel_groups(images))})
-        dataset, used = _pair(images, labels, description), [*images.values(), *labels.values()]
-        dataset, used = _without_tests(dataset, root, used)
-    elif kits := find_kits(root):
-        dataset, table = _pair_kits(kits), kits.table
-        used = [*kits.scans.values(), *kits.labels.values(), *kits.annotations()]
-    else:
-        dataset, used = _pair_folders(root, description)
-    unread = [Finding("", "warning", text) for text in passed_over(root, filter(None, used))]
-    dataset = _with_organs(replace(dataset, findings=(*dataset.findings, *unread)))
-    return _with_columns(dataset, table) if table else dataset
-
-
 def require_finished(root: Path) -> None:
     """Refuse what an interrupted import left, which lacks cases and does not say which organs nobody drew."""
     if (root / UNFINISHED).exists() or (child(root, "import.json") and not child(root, "cases.csv")):
@@ -174,44 +146,11 @@ def file_key(path: str) -> str:
     return (stem(name) or name.name).casefold()
 
 
-def _without_tests(dataset: DataSet, root: Path, used: list[Path | None]) -> tuple[DataSet, list[Path | None]]:
-    tests = [folder for name in ("imagesTs", "labelsTs") if (folder := child(root, name)) and holds_images(folder)]
-    notes = [f"the test cases in {some(folder.name for folder in tests)} are not used."] if tests else []
-    held_out = {file_key(label) for _, label in dataset.description.validation}
-    if count := sum(case.name.casefold() in held_out for case in dataset.cases):
-        notes.append(f"the {count} case(s) under 'validation' join the others, since voxmix makes its own folds.")
-    return replace(dataset, findings=(*dataset.findings, *(Finding("", "note", n) for n in notes))), [*used, *tests]
-
-
-def _pair_folders(root: Path, description: Description) -> tuple[DataSet, list[Path | None]]:
-    folders = find_case_folders(root)
-    complete = [folder for folder in folders if folder.label and folder.scans]
-    if not complete:
-        raise VoxmixError(
-            f"{root}: no cases found. It holds {contents(root)}. "
-            "Give a folder with imagesTr/ and labelsTr/, with images/ and labels/, or with a folder for each case: "
-            "as in KiTS, or with the scan beside seg.nii.gz or beside one mask per organ in segmentations/."
-        )
-    channels = description.channels or usual_channels(complete)
-    cases, findings, used = [], [], [folder.label for folder in folders]
-    for folder in folders:
-        try:
-            if folder.label:
-                cases.append(Case(folder.name, folder.images(channels), folder.label))
-                used += cases[-1].images
-                continue
-        except VoxmixError as error:
-            findings.append(Finding(folder.name, "error", str(error)))
-        used += folder.scans.values()
-    findings += _unlabelled([folder.name for folder in folders if not folder.label])
-    if len(channels) > 1 and not description.channels:
-        findings.append(Finding("", "note", f"the channels are {some(channels, 20)}, in this order."))
-    return DataSet(tuple(cases), replace(description, channels=channels), tuple(findings)), used
-
-
-def _unlabelled(names: Sequence[str]) -> list[Finding]:
-    message = f"{len(names)} case(s) have no label and are left out: {some(names)}."
-    return [Finding("", "warning", message)] if names else []
+def complete(dataset: DataSet, warnings: Sequence[str], table: Path | None) -> DataSet:
+    """Add ``warnings`` about the whole data set, and give the cases their organs and their rows of the ``table``."""
+    findings = (*dataset.findings, *(Finding("", "warning", text) for text in warnings))
+    dataset = _with_organs(replace(dataset, findings=findings))
+    return _with_columns(dataset, table) if table else dataset
 
 
 def _with_organs(dataset: DataSet) -> DataSet:
@@ -234,7 +173,7 @@ def _with_organs(dataset: DataSet) -> DataSet:
     return DataSet(cases, replace(described, labels=labels), tuple(findings))
 
 
-def _pair(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
+def pair_by_name(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
     groups = {name.casefold(): group for name, group in channel_groups(images).items()}
     single = {name.casefold(): path for name, path in images.items()}
     labelled = {name.casefold() for name in labels}
@@ -257,7 +196,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
             continue
         used |= set(files)
         if listed and name.casefold() not in listed:
-            findings.append(Finding(name, "warning", _UNLISTED))
+            findings.append(Finding(name, "warning", UNLISTED))
         else:
             cases.append(Case(name, files, path))
     findings += [
@@ -267,29 +206,8 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], description: Descrip
     ]
     # Validation cases in folders of their own are named among the files that are not read.
     absent = listed.keys() - labelled - {file_key(label) for _, label in description.validation}
-    findings += [Finding(name, "warning", _ABSENT) for name in sorted(absent)]
+    findings += [Finding(name, "warning", ABSENT) for name in sorted(absent)]
     return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
-
-
-def _pair_kits(kits: Kits) -> DataSet:
-    kits.require_scans()
-    kits.require_labels()
-    description, lacking = kits.description(), kits.lacking_scans()
-    # A listed label gives its case by its folder, or by its own name if the list was made for another layout.
-    known, listed = {name.casefold() for name in (*kits.labels, *kits.unlabelled)}, set()
-    for path in (Path(label.replace("\\", "/")) for _, label in description.pairs):
-        listed.add(file_key(path.parent.name if path.parent.name.casefold() in known else case_of(path) or path.name))
-    cases, findings = [], []
-    for name, label in kits.labels.items():
-        if listed and name.casefold() not in listed:
-            findings.append(Finding(name, "warning", _UNLISTED))
-        elif name in lacking:
-            findings.append(Finding(name, "error", lacking[name]))
-        else:
-            cases.append(Case(name, (kits.scans[name],), label))
-    findings += [Finding(name, "warning", _ABSENT) for name in sorted(listed - known)]
-    findings += _unlabelled(kits.unlabelled)
-    return DataSet(tuple(cases), description, tuple(findings))
 
 
 def _with_columns(dataset: DataSet, path: Path) -> DataSet:

@@ -1,22 +1,20 @@
-"""Finding the scans in a folder, naming their cases, and saying which files were skipped."""
+"""Listing the image files of a folder, and saying which files were skipped."""
 
 import itertools
 import re
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ..errors import VoxmixError, some
 from ..image.io import PROBABILITIES, SUFFIXES, source_files, stem
-from ..util.console import say
-from ..util.files import child, entries, walk
-from .case_folders import by_case, case_of, find_case_folders, find_kits, usual_channels
+from ..util.files import entries, walk
+from .case_folders import by_case, case_of
 
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
-_SCAN_FOLDERS = ("imagesTs", "images", "imagesTr")
 #: Without a preamble, a DICOM file starts with a tag of group 2 or 8, in either byte order.
 _FIRST_TAG = re.compile(rb"[\x02\x08]\x00.\x00|\x00\x08\x00.", re.S)
 _RAW = (".img", ".img.gz", ".raw", ".raw.gz", ".zraw")
@@ -51,22 +49,19 @@ def holds_images(source: Path, *, skip: Path | None = None) -> bool:
     return any(map(stem, walk(source, skip=skip)))
 
 
-def list_files(
-    source: Path, *, skip: Path | None = None, cases: Collection[str] = (), taken: Mapping[str, Path] | None = None
-) -> dict[str, Path]:
+def list_files(source: Path, *, skip: Path | None = None, taken: Iterable[Path] = ()) -> dict[str, Path]:
     """The image files at or under ``source`` by base name, leaving out hidden ones and the folder ``skip``.
 
-    A subfolder that is named after one of the ``cases`` (in lower case) and holds a mask per organ counts as one file.
-    So does each of the folders that are ``taken`` for a case already.
+    Each of the folders that are ``taken`` for a case counts as one file.
 
     Raises:
         VoxmixError: if there are none, or if two have the same base name.
     """
     if not source.exists():
         raise VoxmixError(f"{source}: no such file or folder. Check the path.")
-    inside = [path for path in entries(source) if path.name.casefold() in cases and path.is_dir()]
-    folders = {path: path.name for path in inside if _holds_organs(path, cases)}
-    folders |= {path: name for name, path in (taken or {}).items()}
+    if source.is_file() and (case := case_of(source)):
+        return {case: source}
+    folders = {path: path.absolute().name for path in taken}
     files = [path for path in walk(source, skip=skip) if folders.keys().isdisjoint(path.parents)]
     listed = by_case((name, path) for path in sorted([*files, *folders]) if (name := folders.get(path) or stem(path)))
     if not listed:
@@ -75,75 +70,20 @@ def list_files(
     return listed
 
 
-def _holds_organs(folder: Path, cases: Collection[str]) -> bool:
-    names = [name.casefold() for name in map(stem, walk(folder)) if name]
-    return bool(names) and not any(name in cases for name in names)
-
-
 def channel_groups(files: dict[str, Path]) -> dict[str, dict[int, Path]]:
-    """The files that end in nnU-Net's ``_0000``, by case and channel number."""
+    """The files that end in nnU-Net's ``_0000``, by case and channel number, in the channels' order."""
     groups: dict[str, dict[int, Path]] = defaultdict(dict)
     for name, path in files.items():
         if match := _CHANNEL_SUFFIX.fullmatch(name):
             groups[match[1]][int(match[2])] = path
-    return dict(groups)
+    return {name: dict(sorted(group.items())) for name, group in groups.items()}
 
 
 def channel_files(group: dict[int, Path]) -> tuple[Path, ...]:
     """One case's files in channel order."""
     if missing := sorted(set(range(max(group))) - set(group)):
         raise VoxmixError(f"{group[max(group)]}: channel _{missing[0]:04d} of this case is missing. Add that file.")
-    return tuple(group[channel] for channel in sorted(group))
-
-
-def find_scans(
-    source: Path, channels: int = 1, *, skip: Path | None = None, names: Sequence[str] = ()
-) -> dict[str, tuple[Path, ...]]:
-    """The scans to segment, by case: one file, a folder, or a data set's ``imagesTs``, ``images`` or ``imagesTr``.
-
-    A four-digit ending counts as a channel number if the model has several ``channels`` or all such endings are
-    ``_0000``. Otherwise it is part of the name, as in ``scan_0017``. Where each case has a folder, it is named after
-    that, and its files are put in the order of the channels' ``names``.
-    """
-    folders = [child(source, name) for name in _SCAN_FOLDERS]
-    source = next((folder for folder in folders if folder and entries(folder)), source)
-    if kits := find_kits(source):
-        kits.require_scans()
-        if bare := kits.lacking_scans():
-            say(f"WARNING: {len(bare)} case(s) have no imaging.nii.gz and get no mask: {some(bare)}. Download them.")
-        return {case: (path,) for case, path in kits.scans.items()}
-    if source.is_file() and (case := case_of(source)):
-        return {case: (source,)}
-    cases = find_case_folders(source, names, skip=skip)
-    cases = cases if any(folder.scans for folder in cases) else []
-    files = list_files(source, skip=skip, taken={folder.name: folder.path for folder in cases})
-    for folder in cases:
-        del files[folder.name]
-    groups = channel_groups(files)
-    if channels == 1 and any(set(group) != {0} for group in groups.values()):
-        groups = {}
-    groups = {name: group for name, group in groups.items() if set(group) <= set(range(channels))}
-    grouped = {path for group in groups.values() for path in group.values()}
-    scans: dict[str, tuple[Path, ...]] = {name: (path,) for name, path in files.items() if path not in grouped}
-    wanted = names or usual_channels(cases)
-    scans |= {folder.name: folder.images(wanted) for folder in cases if folder.scans}
-    taken = {name.casefold(): paths[0] for name, paths in scans.items()}
-    for name, group in groups.items():
-        paths = tuple(group[channel] for channel in sorted(group))
-        if name.casefold() in taken:
-            raise VoxmixError(f"{taken[name.casefold()]} and {paths[0]} would both be the case '{name}'. Rename one.")
-        scans[name] = paths
-    return dict(sorted(scans.items()))
-
-
-def unsegmented(source: Path, scans: Collection[Path], *, skip: Path | None = None) -> list[str]:
-    """Warnings about the files under ``source`` that are neither among the ``scans`` nor a data set's labels."""
-    labels = [child(source, name) for name in ("labelsTr", "labelsTs", "labels")]
-    if kits := find_kits(source):
-        labels += [*kits.labels.values(), *kits.annotations()]
-    elif not child(source, *_SCAN_FOLDERS):
-        labels += [folder.label for folder in find_case_folders(source, skip=skip)]
-    return passed_over(source, [*scans, *filter(None, labels)], skip=skip)
+    return tuple(group.values())
 
 
 def is_dicom(path: Path) -> bool:

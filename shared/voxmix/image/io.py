@@ -15,7 +15,7 @@ from nibabel.spatialimages import HeaderDataError
 from scipy import ndimage
 
 from ..errors import VoxmixError, some, unknown
-from ..util.files import atomic, walk
+from ..util.files import atomic, entries, walk
 from ..util.names import plain
 from .formats import MAX_VOXELS, NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
 from .segments import Part, merge_layers, no_organ, paint, renumber, values_by_name
@@ -41,6 +41,11 @@ def stem(path: Path) -> str | None:
         return None
     suffix = next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
     return None if suffix is None or path.name.startswith(".") else path.name[: -len(suffix)]
+
+
+def stems(folder: Path) -> list[str]:
+    """The ``stem`` of each scan or mask that lies directly in a folder."""
+    return [name for name in map(stem, entries(folder)) if name]
 
 
 def mask_files(folder: Path) -> dict[str, Path]:

@@ -12,7 +12,8 @@ from ..config.settings import Affects, Settings
 from ..config.tree import part
 from ..config.workflow import Config, Workflow
 from ..dataset.cases import item_name
-from ..dataset.scans import find_scans, holds_images, passed_over, unsegmented
+from ..dataset.layouts import find_scans, unsegmented
+from ..dataset.scans import holds_images, passed_over
 from ..dicom.files import dicom_files, holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.io import read_mask, stem

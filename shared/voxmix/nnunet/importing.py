@@ -12,7 +12,7 @@ import torch
 
 from ..bundle.record import Record
 from ..dataset.description import read_description
-from ..dataset.scans import find_scans
+from ..dataset.layouts import find_scans
 from ..errors import VoxmixError, some
 from ..image.io import read_image, stem
 from ..image.volume import axis_indices

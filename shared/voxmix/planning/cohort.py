@@ -12,10 +12,11 @@ import numpy as np
 
 from ..bundle.record import Record
 from ..config.settings import Settings
-from ..dataset.cases import Case, DataSet, Finding, describe, find_cases, take_row
+from ..dataset.cases import Case, DataSet, Finding, describe, take_row
 from ..dataset.check import check_dataset
 from ..dataset.description import Description, default_names, read_case_table, read_description
-from ..dataset.scans import channel_groups, find_scans, holds_images, unsegmented
+from ..dataset.layouts import find_cases, find_scans, unsegmented
+from ..dataset.scans import channel_groups, holds_images
 from ..dataset.split import (
     FOLDS,
     SPLITS,

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
 
-from ..dataset.case_folders import find_kits
 from ..dataset.description import Regions
+from ..dataset.layouts import is_dataset
 from ..errors import VoxmixError, some
 from ..metrics.dvh import DELTA, DoseMeasure, OrganDose, dose_differences
 from ..metrics.pass_levels import Check, check_levels
@@ -86,7 +86,7 @@ def check_output_folder(out: Path, *, dose_alone: bool = False) -> None:
         raise VoxmixError(f"{path}: is not {kind} of scores and would be overwritten. Choose another output folder.")
     if "cases.csv" in names if dose_alone else ("dose.csv" in names and "cases.csv" not in names):
         raise VoxmixError(f"{out}: holds the results of another command, which would be lost. Choose another folder.")
-    if child(out, "labelsTr") or (child(out, "labels") and child(out, "images")) or find_kits(out):
+    if is_dataset(out):
         raise VoxmixError(f"{out}: is a data set, where cases.csv lists the patients. Choose another output folder.")
 
 

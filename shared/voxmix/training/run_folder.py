@@ -9,13 +9,13 @@ from typing import Any
 from ..bundle.catalog import WEIGHTS
 from ..bundle.fingerprint import KEPT, in_code, in_request, run_identity
 from ..bundle.record import RECORD, read_record
-from ..dataset.case_folders import find_kits
+from ..dataset.layouts import is_dataset
 from ..dataset.split import SPLITS
 from ..errors import VoxmixError, some
 from ..migrate.runs import earlier_plans, migrate_fingerprint
 from ..planning.recipe import Recipe
 from ..util import ranks
-from ..util.files import check_writable, child, clear_partial, write_text
+from ..util.files import check_writable, clear_partial, write_text
 from ..util.outputs import locked
 from .checkpoint import BEST, LAST, read_checkpoint
 
@@ -42,11 +42,7 @@ def holding(folder: Path) -> Iterator[None]:
 def check_target(folder: Path, source: Path, overwrite: bool, keeps_split: bool = False) -> None:
     """Refuse a folder whose own files a trained bundle would replace, unless it is the ``source`` bundle or a run."""
     check_writable(folder)
-    if (
-        child(folder, "imagesTr", "labelsTr")
-        or (child(folder, "images") and child(folder, "labels"))
-        or find_kits(folder)
-    ):
+    if is_dataset(folder):
         raise VoxmixError(f"{folder}: is a data set. Give a new folder for the run.")
     is_run = any((folder / name).is_file() for name in (_MARK, RECORD, Path(CHECKPOINTS, LAST)))
     if not (overwrite or is_run or folder.resolve() == source.resolve()):
