@@ -175,6 +175,18 @@ def test_the_zip_has_every_fold_and_no_name(ensemble, halves, tmp_path):
         voxmix.load(tmp_path / "both")
 
 
+def test_repeating_a_finished_cross_validation_keeps_the_site_s_calibration(ensemble, halves, tmp_path):
+    out = shutil.copytree(ensemble, tmp_path / "run")
+    assert main(["calibrate", str(out), str(make_dataset(tmp_path / "site", 1, first_seed=50))]) == 0
+    calibrated, export = record(out), out / "models" / "model.ts"
+    export.write_text("an export")
+    stale = shutil.copy(
+        out / "scores" / "predictions" / "smith0.nii.gz", out / "scores" / "predictions" / "gone.nii.gz"
+    )
+    train("conv", halves, out, **CROSSED)
+    assert record(out) == calibrated != record(ensemble) and export.exists() and not stale.exists()
+
+
 def test_one_fold_of_an_ensemble_s_recipe_is_a_plain_bundle(ensemble, halves, tmp_path):
     run = train(ensemble, halves, tmp_path / "run", **CROSSED | {"fold": 1})
     assert same_weights(run, ensemble / "fold_1")

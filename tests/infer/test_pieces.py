@@ -1,6 +1,5 @@
 """Which pieces of an organ the clean-up keeps, and what it says of the others."""
 
-import json
 from dataclasses import replace
 
 import nibabel as nib
@@ -126,17 +125,6 @@ def test_a_run_that_0_3_planned_without_its_satellite_is_the_same_run(tmp_path):
     before = replace(plan, single_piece=[1, 2])
     assert differences(before) == []
     assert differences(replace(before, spacing=[1, 1, 1])) == ["the plan"]
-
-
-def test_a_survey_that_0_3_stored_is_made_again_under_its_key(tmp_path):
-    case = write_cases(tmp_path / "data", "satellite")
-    survey = Surveyor(folder=tmp_path)(case)
-    (path,) = (tmp_path / "surveys").iterdir()
-    facts = json.loads(str(np.load(path)["facts"]))
-    for organ in facts["organs"]:
-        del organ["pieces"], organ["faces"]
-    np.savez(path, facts=json.dumps(facts), sample=survey.sample)
-    assert [(organ.pieces, organ.faces) for organ in Surveyor(folder=tmp_path)(case).organs] == [(2, ""), (1, "S")]
 
 
 @pytest.mark.slow

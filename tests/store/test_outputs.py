@@ -9,16 +9,24 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from exports import write_scan
-from helpers import rows, save
+from helpers import evaluate, make_dataset, make_plan, rows, save
+from voxmix.bundle.record import read_record
+from voxmix.bundle.writing import write_ensemble
 from voxmix.cli import main
+from voxmix.dataset.cases import find_cases
+from voxmix.dataset.survey import Surveyor
 from voxmix.dicom import identifiers
 from voxmix.errors import VoxmixError
+from voxmix.transforms.cache import Cache
+from voxmix.util import source
 from voxmix.util.files import tidy_on_sigterm, walk, write_text
 from voxmix.util.outputs import replacing, settled
 
@@ -119,12 +127,9 @@ def test_compare_on_a_full_disk_leaves_the_old_verdict_whole(tmp_path, monkeypat
     for name, shift in (("references", 0), ("near", 1), ("far", 4)):
         save(tmp_path / name / "c.nii", bar(shift))
     assert main(["compare", "references", "out", "a=near", "b=far"]) == 0
-    before, limits = content(tmp_path / "out"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before["report.html"]) // 2, limits[1]))  # only the tables fit
-    try:
+    before = content(tmp_path / "out")
+    with disk_full_at(len(before["report.html"]) // 2):  # only the tables fit
         assert main(["compare", "references", "out", "a=far", "b=near"]) == 1
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"{Path('out', 'report.html')}: cannot be written" in capsys.readouterr().err
     assert content(tmp_path / "out") == before
 
@@ -157,3 +162,55 @@ def test_the_mask_of_a_deleted_structure_goes(tmp_path):
     scan.draw({"bladder": box})
     assert main([*words, "--overwrite"]) == 0
     assert content(folder).keys() == {"bladder.nii.gz", "mine.nii.gz"}
+
+
+@contextmanager
+def disk_full_at(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_an_evaluation_replaces_its_masks_and_scores_together(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("voxmix.scoring.output._examples", lambda *_: [])
+    first, second = (make_dataset(tmp_path / str(seed), 1, first_seed=seed) for seed in (20, 21))
+    words = ["evaluate", str(trained), str(second), str(out := tmp_path / "out")]
+    for path in list(first.glob("*/smith*")):
+        path.rename(path.with_name("other.nii.gz"))
+    evaluate(trained, first, out)
+    before = content(out)
+    with disk_full_at(len(before["report.html"]) // 2):
+        assert main(words) == 1
+    assert content(out) == before and "predictions/other.nii.gz" in before
+    assert main(words) == 0
+    assert [path.name for path in (out / "predictions").iterdir()] == [f"{rows(out / 'cases.csv')[0]['case']}.nii.gz"]
+
+
+def test_a_bundle_that_cannot_be_written_leaves_the_old_one_whole(trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "bundle")
+    (out / "models" / "model.ts").write_text("an export of the old weights")
+    before, changed = content(out), replace(read_record(trained), steps=1)
+    with disk_full_at((out / "models" / "model.pt").stat().st_size // 2), pytest.raises(VoxmixError, match="Free some"):
+        write_ensemble(out, [trained], changed, {})
+    assert content(out) == before
+    write_ensemble(out, [trained], changed, {})
+    assert read_record(out).steps == 1 and content(out).keys() == before.keys() - {"models/model.ts"}
+
+
+def test_prepared_cases_are_made_again_after_a_change_to_the_code_that_prepares_them(tmp_path, monkeypatch):
+    package = shutil.copytree(source.PACKAGE, tmp_path / "voxmix", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(source, "PACKAGE", package)
+    (case,) = find_cases(make_dataset(tmp_path / "data", 1)).cases
+
+    def files_after_changing(module):
+        (package / module).write_bytes((package / module).read_bytes() + b"\nCHANGED = True\n")
+        source.source_digest.cache_clear()
+        Cache(tmp_path / "cache", make_plan(), Surveyor(folder=tmp_path / "cache")).fill([case])
+        source.source_digest.cache_clear()
+        return [len(list(tmp_path.glob(f"cache/*/{pattern}"))) for pattern in ("*.image.npy", "*.npz")]
+
+    modules = ("cli/__init__.py", "report/page.py", "transforms/prepare.py", "image/formats.py")
+    assert list(map(files_after_changing, modules)) == [[1, 1], [1, 1], [2, 1], [3, 2]]

@@ -79,14 +79,11 @@ def test_too_little_memory_is_refused():
         plan_like_nnunet(surveys_of(PARITY["abdomen"]["scans"]), 1, 2, 1e-4)
 
 
-def test_the_box_without_zeros_is_surveyed_also_where_an_older_survey_is_cached(tmp_path):
+def test_the_box_without_zeros_is_surveyed_and_cached(tmp_path):
     label = blobs(0)[1]
     image = np.zeros(label.shape, np.float32)
     image[2, 1, 3] = image[5, 7, 4] = -1  # along R, A and S
     case = Case("a", (save(tmp_path / "image.nii", image),), save(tmp_path / "label.nii", label))
     survey = Surveyor(folder=tmp_path)(case)
-    (path,) = (tmp_path / "surveys").iterdir()
-    facts = json.loads(str(np.load(path)["facts"]))
-    assert facts.pop("nonzero_shape") == [2, 7, 4]
-    np.savez(path, facts=json.dumps(facts), sample=survey.sample)
+    assert survey.nonzero_shape == [2, 7, 4]
     assert Surveyor(folder=tmp_path)(case) == survey

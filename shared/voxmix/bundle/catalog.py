@@ -6,6 +6,7 @@ from ..config.tree import Tree
 from ..errors import VoxmixError, unknown
 from ..migrate.configs import is_old, migrate_config
 from ..util.files import read_json
+from ..util.outputs import settled
 
 WEIGHTS = Path("models", "model.pt")
 LOCATOR = Path("models", "locator.pt")
@@ -15,6 +16,8 @@ FOLDS_DONE = Path("checkpoints", "folds.json")
 OLD_CONFIGS = Path("configs", "before_upgrade")
 CONFIGS = tuple(f"configs/{name}.json" for name in ("metadata", "train", "inference", "evaluate", "multi_gpu_train"))
 PACKAGE = Path(__file__).parents[1]
+#: The kind of output that a bundle's files are.
+BUNDLE = "bundle"
 
 
 def shipped() -> dict[str, Path]:
@@ -26,7 +29,9 @@ def shipped() -> dict[str, Path]:
 def find_bundle(name: str | Path) -> Path:
     """A bundle's folder. A folder of that name that holds a bundle comes before a shipped bundle."""
     folder = Path(name)
-    if (folder / "configs" / "metadata.json").is_file():
+    with settled(folder, BUNDLE):
+        is_bundle = (folder / "configs" / "metadata.json").is_file()
+    if is_bundle:
         for config in CONFIGS:  # MONAI would not say which file is damaged
             if not isinstance(read_json(folder / config), dict):
                 raise VoxmixError(f"{folder / config}: is not a config. Copy or download the bundle again.")

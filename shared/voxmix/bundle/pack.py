@@ -11,7 +11,8 @@ from ..bundle.catalog import CONFIGS, PACKAGE, WEIGHTS, read_config
 from ..config.tree import config_text, is_dynamic, walk
 from ..errors import VoxmixError, some
 from ..util.console import say
-from ..util.files import atomic, file_digest, read_json, read_text, write_text
+from ..util.files import file_digest, read_json, read_text, write_text
+from ..util.outputs import replacing
 from ..zoo.metadata import REQUIRED_PACKAGES
 from .record import RECORD, other_folds, read_record
 
@@ -68,7 +69,8 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
     texts = {name: _config_text(files[name]) for name in files if name.endswith(CONFIGS[1:])}
     texts["requirements.txt"] = requirements(metadata)
 
-    with atomic(archive) as temporary:
+    with replacing(archive.parent, "pack", overwrite=True, manifest=False) as staged:
+        temporary = staged / archive.name
         with zipfile.ZipFile(temporary, "w") as target:
             for inside in sorted({*files, *texts}):
                 entry = zipfile.ZipInfo(f"{name or archive.stem}/{inside}")  # dated 1980, whatever the file's time
@@ -78,7 +80,7 @@ def pack(bundle: Path, archive: Path, *, name: str | None = None, overwrite: boo
         checksum = file_digest(temporary)
         if archive.exists() and not overwrite and file_digest(archive) != checksum:
             raise VoxmixError(f"{archive}: exists with other content. Choose another name, or pass --overwrite.")
-    write_text(archive.with_name(f"{archive.name}.sha256"), f"{checksum}  {archive.name}\n")
+        write_text(staged / f"{archive.name}.sha256", f"{checksum}  {archive.name}\n")
     return checksum
 
 

@@ -10,9 +10,8 @@ from ..zoo.metadata import REQUIRED_PACKAGES
 from .catalog import OLD_CONFIGS, find_bundle, read_config
 from .pack import requirements
 from .record import fold_name, listed_folds
-from .writing import copy_package
+from .writing import new_bundle
 
-#: ``train.json`` comes last, since migrating the others needs it. An upgrade that is cut off can then be run again.
 _STEMS = ("evaluate", "multi_gpu_train", "inference", "train")
 
 
@@ -27,17 +26,16 @@ def upgrade(name: str | Path) -> list[Path]:
     if not is_old(read_json(bundle / "configs" / "train.json")):
         return upgraded
     check_writable(bundle / "configs")
-    for stem in (*_STEMS, "metadata"):
-        if not (bundle / OLD_CONFIGS / f"{stem}.json").is_file():
-            with atomic(bundle / OLD_CONFIGS / f"{stem}.json") as copy:
-                shutil.copyfile(bundle / "configs" / f"{stem}.json", copy)
-    configs = {stem: read_config(bundle, stem) for stem in _STEMS}
     metadata = read_json(bundle / "configs" / "metadata.json")
     metadata["required_packages_version"] = REQUIRED_PACKAGES | metadata["required_packages_version"]
-    write_json(bundle / "configs" / "metadata.json", metadata)
-    if (bundle / "requirements.txt").is_file():  # it was packed, and has a copy of the package
-        write_text(bundle / "requirements.txt", requirements(metadata))
-    copy_package(bundle)
-    for stem, tree in configs.items():
-        write_text(bundle / "configs" / f"{stem}.json", config_text(tree))
+    with new_bundle(bundle, stale=lambda _: ()) as staged:
+        for stem in (*_STEMS, "metadata"):
+            if not (bundle / OLD_CONFIGS / f"{stem}.json").is_file():
+                with atomic(staged / OLD_CONFIGS / f"{stem}.json") as copy:
+                    shutil.copyfile(bundle / "configs" / f"{stem}.json", copy)
+        write_json(staged / "configs" / "metadata.json", metadata)
+        if (bundle / "requirements.txt").is_file():  # it was packed, and has a copy of the package
+            write_text(staged / "requirements.txt", requirements(metadata))
+        for stem in _STEMS:
+            write_text(staged / "configs" / f"{stem}.json", config_text(read_config(bundle, stem)))
     return [*upgraded, bundle]

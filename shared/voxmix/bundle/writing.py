@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,12 @@ from ..config.workflow import Config, Workflow
 from ..errors import VoxmixError
 from ..report.curves import draw_learning_curve, draw_pretext_curves
 from ..util.files import atomic, file_digest, read_text, write_json, write_text
+from ..util.outputs import replacing
 from ..util.weights import save_tensors
 from ..zoo.metadata import metadata
 from ..zoo.networks import ISENSEE
 from .card import CURVE, model_card
-from .catalog import LOCATOR, PACKAGE, WEIGHTS, read_config, shipped
+from .catalog import BUNDLE, LOCATOR, PACKAGE, WEIGHTS, read_config, shipped
 from .own_code import own_modules
 from .pack import OWN_CODE, package_files, shareable_files
 from .record import Record
@@ -55,10 +56,7 @@ def write_bundle(
     weights: Mapping[str, Tensor],
     locator: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the bundle of a run whose settings came to ``values``.
-
-    The weights come last, so a folder with weights is always a whole bundle.
-    """
+    """Write the bundle of a run whose settings came to ``values``."""
     config, source = workflow.config, source_bundle(workflow.config)
     train = trained_config(config.tree, values, config.given, record.plan)
     network = _with_literals(workflow, config.tree["network_def"], "network_def")
@@ -66,16 +64,15 @@ def write_bundle(
     code = own_modules(inference)  # such as a mixer, without which it cannot predict
     record = replace(record, data=record.data | {"own_code": list(code)}) if code else record
     scripts = {path.relative_to(source).as_posix(): path for path in source.glob(OWN_CODE)}
-    remove_weights(out)
-    write_configs(out, source, train, inference, record)
-    for name, path in (scripts | code).items():
-        write_text(out / name, read_text(path))
-    copy_package(out)
-    if locator:
-        save_tensors(out / LOCATOR, locator)
-    (draw_pretext_curves if record.self_supervised else draw_learning_curve)(out / CURVE, record.history)
-    write_text(out / "docs" / "README.md", model_card(record))
-    save_tensors(out / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in weights.items()})
+    with new_bundle(out) as staged:
+        write_configs(staged, source, train, inference, record)
+        for name, path in (scripts | code).items():
+            write_text(staged / name, read_text(path))
+        if locator:
+            save_tensors(staged / LOCATOR, locator)
+        (draw_pretext_curves if record.self_supervised else draw_learning_curve)(staged / CURVE, record.history)
+        write_text(staged / "docs" / "README.md", model_card(record))
+        save_tensors(staged / WEIGHTS, {name: tensor.cpu().contiguous() for name, tensor in weights.items()})
 
 
 def write_configs(out: Path, source: Path, train: Tree, inference: Tree, record: Record) -> None:
@@ -90,7 +87,7 @@ def write_configs(out: Path, source: Path, train: Tree, inference: Tree, record:
 
 
 def write_ensemble(out: Path, folds: Sequence[Path], record: Record, chosen: Mapping[str, Any]) -> None:
-    """Make ``out`` the bundle that averages ``folds``, which are trained bundles in it. The weights come last.
+    """Make ``out`` the bundle that averages ``folds``, which are trained bundles in it.
 
     ``chosen`` are the settings of prediction that replace the first fold's.
     """
@@ -100,36 +97,36 @@ def write_ensemble(out: Path, folds: Sequence[Path], record: Record, chosen: Map
         tree["checksums"] |= checksums(tree, [name for name in chosen if tree["checksums"][name] != "given"])
     inference["folds"] = {fold.name: file_digest(fold / WEIGHTS) for fold in folds[1:]}
 
-    def copy(name: str | Path) -> None:
-        with atomic(out / name) as temporary:
-            shutil.copyfile(folds[0] / name, temporary)
-
-    remove_weights(out)
-    for name in shareable_files(folds[0]).keys() - {WEIGHTS.as_posix()}:
-        copy(name)
-    write_configs(out, folds[0], train | {"fold": "each"}, inference, record)
-    write_text(out / "docs" / "README.md", model_card(record))
-    copy_package(out)
-    copy(WEIGHTS)
+    with new_bundle(out) as staged:
+        for name, path in shareable_files(folds[0]).items():
+            with atomic(staged / name, durable=True) as temporary:
+                shutil.copyfile(path, temporary)
+        write_configs(staged, folds[0], train | {"fold": "each"}, inference, record)
+        write_text(staged / "docs" / "README.md", model_card(record))
 
 
-def remove_weights(out: Path) -> None:
-    """Those that are being replaced, with their locator and their exports."""
-    for name in (WEIGHTS, LOCATOR, "models/model.ts", "models/model.onnx"):
-        (out / name).unlink(missing_ok=True)
+def weight_files(bundle: Path) -> list[Path]:
+    """Its weights, with their locator and their exports."""
+    names = (WEIGHTS, LOCATOR, "models/model.ts", "models/model.onnx")
+    return [bundle / name for name in names if (bundle / name).is_file()]
 
 
-def copy_package(out: Path) -> None:
-    """A packed bundle's user may have no other voxmix, and an old copy must not outlive the weights it came with."""
+@contextmanager
+def new_bundle(out: Path, stale: Callable[[Path], Iterable[Path]] = weight_files) -> Iterator[Path]:
+    """Yield a folder for a bundle's files. They replace those in ``out`` together, and the ``stale`` ones go.
+
+    A packed bundle's user may have no other voxmix, so such a bundle gets a copy of this one.
+    """
     packed = (PACKAGE.parent / "configs" / "metadata.json").is_file()
-    if (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve():
-        files = package_files()
-        for stale in [
-            path for path in out.glob(f"{PACKAGE.name}/**/*.py") if path.relative_to(out).as_posix() not in files
-        ]:
-            stale.unlink()
-        for name, path in files.items():
-            write_text(out / name, read_text(path))
+    copies = (packed or (out / PACKAGE.name / "__init__.py").is_file()) and PACKAGE.parent.resolve() != out.resolve()
+
+    def earlier() -> list[Path]:
+        return [*stale(out), *(out.glob(f"{PACKAGE.name}/**/*.py") if copies else ())]
+
+    with replacing(out, BUNDLE, earlier=earlier, overwrite=True, manifest=False) as staged:
+        for name, path in package_files().items() if copies else ():
+            write_text(staged / name, read_text(path))
+        yield staged
 
 
 def trained_metadata(record: Record) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..image.pieces import faces_reached, find_pieces, sizeable
 from ..image.volume import Volume, nonzero_box
 from ..util.console import progress, say
 from ..util.files import atomic, digest, file_digest
+from ..util.source import source_digest
 from .cases import Case
 
 SURVEY_FORMAT = 1
@@ -147,14 +148,13 @@ class Surveyor:
         return digest(SURVEY_FORMAT, self.repair, *map(file_digest, files), *marks)
 
     def _stored(self, case: Case, key: str) -> Survey:
-        path = self.folder / "surveys" / f"{key}.npz" if self.folder else None
+        code = source_digest(__name__, type(self).__module__)[:8]
+        path = self.folder / "surveys" / f"{key}.{code}.npz" if self.folder else None
         if path and path.is_file():
             with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # else survey anew
                 facts = json.loads(str(stored["facts"]))
-                # Older surveys lack these facts. They are redone under the same key, which prepared cases use too.
-                if "nonzero_shape" in facts and all("faces" in organ for organ in facts["organs"]):
-                    organs = [Organ(**organ) for organ in facts["organs"]]
-                    return Survey(**facts | {"organs": organs}, sample=stored["sample"])
+                organs = [Organ(**organ) for organ in facts["organs"]]
+                return Survey(**facts | {"organs": organs}, sample=stored["sample"])
         survey = _survey(*self.read(case), key, self.max_sample, case.ignore)
         if path and not self._read_only:
             facts = asdict(survey)

@@ -42,6 +42,15 @@ def stamped_origin(path: Path) -> str | None:
     return rest.partition(" ")[0] if stamp else None
 
 
+def _is_edited(path: Path, origin: str) -> bool:
+    return _description(path) != make_stamp(read_mask(path), origin)
+
+
+def evaluated_masks(folder: Path) -> list[Path]:
+    """The masks in ``folder`` that are as an evaluation wrote them. Their stamps have no origin."""
+    return [path for path in folder.glob("*.nii.gz") if stamped_origin(path) == "-" and not _is_edited(path, "-")]
+
+
 def is_current(path: Path, origin: str | None) -> bool:
     """Whether ``path`` is a mask of this ``origin``.
 
@@ -52,6 +61,6 @@ def is_current(path: Path, origin: str | None) -> bool:
         return False
     if (written_from := stamped_origin(path)) is None:
         raise in_the_way(path, edited=False)
-    if written_from != origin and _description(path) != make_stamp(read_mask(path), written_from):
+    if written_from != origin and _is_edited(path, written_from):
         raise in_the_way(path, edited=True)
     return written_from == origin

@@ -1,11 +1,13 @@
 """What ``evaluate.json`` runs: predicting the cases that a bundle has not seen, to report or to calibrate on them."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..bundle.catalog import find_trained, read_config
+from ..bundle.catalog import BUNDLE, WEIGHTS, find_trained, read_config
 from ..bundle.launch import open_config, open_workflow, plain_errors
 from ..bundle.record import RECORD, UNKNOWN_SCANS, listed_folds, read_record
 from ..config.checks import check_config
@@ -16,7 +18,7 @@ from ..config.workflow import Workflow
 from ..dataset.cases import Case
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError, some
-from ..image.stamp import is_current
+from ..image.stamp import evaluated_masks, is_current
 from ..planning.cohort import Cohort
 from ..planning.recipe import Recipe, bind_recipe, open_cases, resolve
 from ..planning.request import read_request
@@ -25,9 +27,12 @@ from ..review.confidence import structures
 from ..scoring.extras import Extras
 from ..scoring.output import check_output_folder, write_scores
 from ..scoring.scored import CaseFiles
+from ..util import ranks
 from ..util.console import columns, say
-from ..util.files import check_writable, read_json, write_json
-from .evaluator import ScanEvaluator
+from ..util.files import check_writable, file_digest, read_json, write_json
+from ..util.outputs import locked, replacing
+from .evaluator import ScanEvaluator, ScansFailed
+from .postprocess import SaveImageAsMaskd
 from .predictor import require_our_windows, require_trained
 from .runtime import PLAIN
 
@@ -43,27 +48,49 @@ def evaluate(workflow: Workflow) -> None:
     settings, out = recipe.settings, recipe.settings.output_dir
     dose, measures, levels = map(workflow.get, ("dose", "dose_measures", "pass_levels"))
     extras = Extras.read(out, dose and path(dose), measures, levels and path(levels))
-    files = {
-        case.name: CaseFiles(_mask(out, case), case.label, case.images, organs=case.organs, ignore=case.ignore)
-        for case in cases
-    }
-    extras.pair(files)
     evaluator: ScanEvaluator = workflow.get("validate#evaluator")
-    evaluator.run()
-    notes = [*_notes(recipe, cases), *(f"{name}: {value:.4g}" for name, value in evaluator.other_metrics.items())]
-    summary = write_scores(
-        out,
-        evaluator.case_scores.scores,
-        files,
-        tolerance_mm=settings.tolerance_mm,
-        title=f"Evaluation of {settings.bundle_root.resolve().name}",
-        notes=notes,
-        repair=settings.repair,
-        regions=recipe.plan.regions,
-        inputs={"Bundle": settings.bundle_root, "Data set": settings.dataset_dir},
-        extras=extras,
-    )
+    with _new_masks(out, evaluator, settings.overwrite) as folder:
+        files = {
+            case.name: CaseFiles(_mask(folder, case), case.label, case.images, organs=case.organs, ignore=case.ignore)
+            for case in cases
+        }
+        extras.pair(files)
+        evaluator.run()
+        notes = [*_notes(recipe, cases), *(f"{name}: {value:.4g}" for name, value in evaluator.other_metrics.items())]
+        summary = write_scores(
+            out,
+            evaluator.case_scores.scores,
+            files,
+            tolerance_mm=settings.tolerance_mm,
+            title=f"Evaluation of {settings.bundle_root.resolve().name}",
+            notes=notes,
+            repair=settings.repair,
+            regions=recipe.plan.regions,
+            inputs={"Bundle": settings.bundle_root, "Data set": settings.dataset_dir},
+            extras=extras,
+        )
     say("\n".join([summary.text(), *notes, f"Report: {out / 'report.html'}"]))
+
+
+@contextmanager
+def _new_masks(out: Path, evaluator: ScanEvaluator, overwrite: bool) -> Iterator[Path]:
+    """Yield a stand-in for ``out`` that holds the masks until they are scored, so that both change together."""
+    steps = evaluator.predictor.steps
+    savers = [step for step in steps if isinstance(step, SaveImageAsMaskd) and step.output_dir == out / MASKS]
+    if not savers or ranks.count() > 1:  # a user's own transform saves them, or several processes do
+        yield out
+        return
+    earlier = partial(evaluated_masks, out / MASKS)
+    with replacing(out, MASKS, earlier=earlier, overwrite=overwrite, manifest=False) as staged:
+        for saver in savers:
+            saver.output_dir = staged / MASKS
+        try:
+            yield staged
+        except ScansFailed as error:
+            first = next(iter(error.failures.values()))
+            raise VoxmixError(
+                f"{len(error.failures)} scan(s) failed, so nothing is written. The first: {first}"
+            ) from None
 
 
 def score_cases(workflow: Workflow, cohort: Cohort | None = None) -> ScanEvaluator:
@@ -155,6 +182,7 @@ def calibrate(bundle: str | Path, data: Path, /, overlays: Sequence[Path] = (), 
     if record.self_supervised:
         raise VoxmixError(f"{root}: is an encoder, which segments nothing. Fine-tune it first.")
     check_writable((root / RECORD).parent)
+    weights = file_digest(root / WEIGHTS)
     if not record.scan_hashes:
         say("warning: the bundle's training scans are unknown. If any is among these, confidence will be too high.")
     with tempfile.TemporaryDirectory() as masks, plain_errors():
@@ -163,9 +191,12 @@ def calibrate(bundle: str | Path, data: Path, /, overlays: Sequence[Path] = (), 
         calibration = fit_calibration(score_cases(workflow).case_scores.samples)
     if not calibration:
         raise VoxmixError(f"{data}: the model found no organ here. Give scans like those that it was trained on.")
-    stored = read_json(root / RECORD)  # as it is, so that it keeps its format
-    stored["data"]["calibration"] = calibration
-    write_json(root / RECORD, stored)
+    with locked(root, BUNDLE):
+        if file_digest(root / WEIGHTS) != weights:
+            raise VoxmixError(f"{root}: was trained again while it was being calibrated. Calibrate it again.")
+        stored = read_json(root / RECORD)  # as it is, so that it keeps its format
+        stored["data"]["calibration"] = calibration
+        write_json(root / RECORD, stored)
     rows = [["organ", "cases", "true / expected errors"]]
     for label, (name, _) in structures(workflow.get("plan")).items():
         fit = calibration["organs"].get(str(label))

@@ -1,6 +1,5 @@
 """Writing the trained bundle of a model from nnU-Net, from the configs of the shipped bundle with its network."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from ..bundle.card import imported_card
 from ..bundle.catalog import WEIGHTS, read_config, shipped
+from ..bundle.pack import shareable_files
 from ..bundle.record import Record, fold_name, listed_folds
-from ..bundle.writing import remove_weights, versions, write_configs
+from ..bundle.writing import versions, weight_files, write_configs
 from ..config.settings import SETTINGS
 from ..config.trained import trained_config, trained_inference
 from ..config.tree import Tree
@@ -59,6 +59,15 @@ def imported_record(
     )
 
 
+def replaced_files(bundle: Path) -> list[Path]:
+    """The files of an earlier model in ``bundle`` that must not outlive it: its weights, and its other folds."""
+    files = weight_files(bundle)
+    with suppress(VoxmixError):
+        for name in {*listed_folds(bundle)} & {fold_name(number) for number in range(1, 100)}:
+            files += [*shareable_files(bundle / name).values(), *weight_files(bundle / name)]
+    return files
+
+
 def write_imported(
     out: Path,
     records: Sequence[Record],
@@ -66,11 +75,7 @@ def write_imported(
     states: Sequence[Mapping[str, Tensor]],
     mirror: bool,
 ) -> None:
-    """The first fold's bundle, with the other folds inside it. A folder with weights is always a whole bundle."""
-    remove_weights(out)
-    with suppress(VoxmixError):
-        for name in {*listed_folds(out)} & {fold_name(number) for number in range(1, 100)}:
-            shutil.rmtree(out / name, ignore_errors=True)
+    """Write the first fold's bundle into the empty folder ``out``, with the other folds inside it."""
     folds = {}
     for number in range(1, len(states)):
         write_imported(out / fold_name(number), [records[number]], network, [states[number]], mirror)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..bundle.record import Record
+from ..bundle.writing import new_bundle
 from ..dataset.description import read_description
 from ..dataset.layouts import find_scans
 from ..errors import VoxmixError, some
@@ -21,7 +22,7 @@ from ..nets.unets.nnunet import PlannedUNet
 from ..transforms.plan import Plan
 from ..util.console import progress, say
 from ..util.files import child
-from .bundle import check_target, imported_record, write_imported
+from .bundle import check_target, imported_record, replaced_files, write_imported
 from .plans import clean_up_steps, configuration_of, network_arguments, plan_of, reader_axes, require_paintable
 from .results import Results, open_results, read_checkpoint
 
@@ -104,7 +105,8 @@ def import_nnunet(
         return imported_record(plan, arguments, count_parameters(network), seen, data | {"imported": source | facts})
 
     records = [record(range(len(read))), *(record([member]) for member in range(1, len(read)))]
-    write_imported(bundle, records, arguments, states, mirror=not totalsegmentator)
+    with new_bundle(bundle, replaced_files) as staged:
+        write_imported(staged, records, arguments, states, mirror=not totalsegmentator)
     _caution(plan, records[0].data["imported"], first.has_stock_trainer)
     return records[0]
 

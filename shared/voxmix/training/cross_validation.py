@@ -13,7 +13,7 @@ import torch
 from ..bundle.catalog import FOLDS_DONE, WEIGHTS
 from ..bundle.fingerprint import fingerprint
 from ..bundle.launch import open_config
-from ..bundle.record import Record, fold_name, read_record
+from ..bundle.record import Record, fold_name, listed_folds, read_record
 from ..bundle.writing import write_ensemble
 from ..config.settings import Affects
 from ..config.trained import DATA_LISTS
@@ -21,6 +21,7 @@ from ..config.tree import literal, part
 from ..dataset.cases import Case
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError
+from ..image.stamp import evaluated_masks
 from ..inference.evaluation import MASKS, score_cases
 from ..metrics.table import OrganScore, figure, mean_dice, summarise, summary_table
 from ..planning.cohort import Cohort
@@ -33,6 +34,7 @@ from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import columns, say
 from ..util.files import check_writable, digest, file_digest, read_json, write_csv, write_json
+from ..util.outputs import replacing
 from . import run_folder
 from .tune_postprocessing import best_choice, pooled_trials
 
@@ -83,9 +85,24 @@ class CrossValidation:
             if record.validation:
                 self._report(record, by_fold, plans[0])
             self.cases.write_split(self.out)
-            write_ensemble(self.out, self.folders, record, best_choice(record.data["set_aside"]))
+            self._write_ensemble(record)
             (self.out / FOLDS_DONE).unlink()
         say(f"The ensemble of {len(self.folders)} folds is {self.out}")
+
+    def _write_ensemble(self, record: Record) -> None:
+        """An ensemble of these very folds stays as it is, since the user may have calibrated, edited or exported it."""
+        if not self.settings.overwrite and self._is_joined():
+            stored = read_record(self.out)
+            record = replace(record, data=record.data | {"calibration": stored.data.get("calibration", {})})
+            if digest(record.validation) == digest(stored.validation):
+                return
+        write_ensemble(self.out, self.folders, record, best_choice(record.data["set_aside"]))
+
+    def _is_joined(self) -> bool:
+        if not (self.out / WEIGHTS).is_file():
+            return False
+        joined = [file_digest(self.out / WEIGHTS), *listed_folds(self.out).values()]
+        return joined == [file_digest(folder / WEIGHTS) for folder in self.folders]
 
     def _train(self, first: bool) -> None:
         """A command with ``overwrite`` that is run again after an interruption keeps the folds that it has finished."""
@@ -172,9 +189,10 @@ class CrossValidation:
 
     def _report(self, record: Record, by_fold: Sequence[Sequence[OrganScore]], plan: Plan) -> None:
         out, scores, files = self.out / SCORES, self._pooled(by_fold), {}
+        masks = set()
         for number in range(len(by_fold)):
             for case in map(Case.from_item, self.cases.held_out_of(number)):
-                mask = self._masks(number) / f"{case.name}.nii.gz"
+                masks.add(mask := self._masks(number) / f"{case.name}.nii.gz")
                 files[self._name(case.name, number)] = CaseFiles(mask, case.label, case.images, organs=case.organs)
         notes = [f"Each case is scored by the one of {len(by_fold)} folds that held it out, not by their ensemble."]
         if self.repeated:
@@ -186,19 +204,28 @@ class CrossValidation:
         if self.settings.keep == "best":
             notes.append("These patients also chose the weights, which flatters the scores.")
         notes += ignored_notes(map(self.cases.surveyor, self.cases.require().cases))
-        write_scores(
-            out,
-            scores,
-            files,
-            tolerance_mm=self.settings.tolerance_mm,
-            title=f"Cross-validation of {self.out.resolve().name}",
-            notes=notes,
-            repair=self.settings.repair,
-            regions=plan.regions,
-            inputs={"Predictions": "each fold's model, on its held-out cases", "Data set": self.settings.dataset_dir},
-        )
         rows = [(number, *row) for number, fold_scores in enumerate(by_fold) for row in summarise(fold_scores).items()]
-        write_csv(out / "folds.csv", ["fold", "organ", *rows[0][2]], ([*row[:2], *row[2].values()] for row in rows))
+        with replacing(out, "folds", earlier=lambda: out.glob("folds.csv")) as staged:
+            write_csv(
+                staged / "folds.csv", ["fold", "organ", *rows[0][2]], ([*row[:2], *row[2].values()] for row in rows)
+            )
+            write_scores(
+                out,
+                scores,
+                files,
+                tolerance_mm=self.settings.tolerance_mm,
+                title=f"Cross-validation of {self.out.resolve().name}",
+                notes=notes,
+                repair=self.settings.repair,
+                regions=plan.regions,
+                inputs={
+                    "Predictions": "each fold's model, on its held-out cases",
+                    "Data set": self.settings.dataset_dir,
+                },
+            )
+        for folder in (out / MASKS, *out.glob(f"fold_*/{MASKS}")):
+            for stale in {*evaluated_masks(folder)} - masks:
+                stale.unlink()
         say("\n".join([_fold_table(record), summary_table(scores), *notes, f"Report: {out / 'report.html'}"]))
 
 

@@ -17,6 +17,7 @@ from ..errors import VoxmixError, some
 from ..image.pieces import surviving
 from ..util.console import progress, say
 from ..util.files import atomic, digest
+from ..util.source import source_digest
 from .plan import Plan
 from .prepare import IGNORED, label_classes, prepare_image, prepare_label
 
@@ -56,13 +57,14 @@ class Entry:
 
 
 class Cache:
-    """Where each case's prepared arrays are. A changed file or plan gives a new entry, so none is ever stale."""
+    """Where each case's prepared arrays are. A changed file, plan or code gives a new entry, so none is stale."""
 
     def __init__(self, folder: Path, plan: Plan, surveyor: Surveyor) -> None:
         self.plan, self.surveyor = plan, surveyor
         # Not the whole plan, so that runs with other patches share the prepared cases.
         preparing = ("axes", "spacing", "intensity", "label_values", "nonzero", "own_slices", "nnunet", "scaling")
-        self.folder = folder / digest(CACHE_FORMAT, NUMERICS, [getattr(plan, name) or None for name in preparing])
+        code = source_digest(__name__, type(surveyor).__module__)
+        self.folder = folder / digest(CACHE_FORMAT, NUMERICS, code, [getattr(plan, name) or None for name in preparing])
 
     def entry(self, case: Case) -> Entry:
         return Entry(self.folder / self.surveyor(case).files_hash)

@@ -32,6 +32,7 @@ def locked(folder: Path, name: str = "", *, busy: str | None = None, patience: f
     Args:
         busy: the error to give if another process still holds it after ``patience`` seconds. Without it, wait.
     """
+    is_new = not folder.exists()
     lock = FileLock(folder.resolve() / (f".{name}.lock" if name else ".lock"), is_singleton=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,6 +51,9 @@ def locked(folder: Path, name: str = "", *, busy: str | None = None, patience: f
             with suppress(OSError):  # whoever waits for it notices, and makes a new file
                 Path(lock.lock_file).unlink()
         lock.release()
+        if is_new:
+            with suppress(OSError):  # something has been written into it
+                folder.rmdir()
 
 
 @contextmanager
@@ -71,6 +75,7 @@ def replacing(
     earlier: Callable[[], Iterable[Path]] = tuple,
     adds: bool = False,
     overwrite: bool = False,
+    manifest: bool = True,
 ) -> Iterator[Path]:
     """Yield an empty folder for new results. If the block succeeds, they replace those of this ``kind`` in ``folder``.
 
@@ -81,6 +86,7 @@ def replacing(
         earlier: lists the results in a folder that has no manifest, as versions before 0.5.0 left it.
         adds: the old results stay, except in a subfolder that is written again.
         overwrite: the user has asked to replace whatever is in the way.
+        manifest: whether to leave one. A bundle has none, since ``earlier`` can tell its files by their names.
     """
     staged = _workspace(folder, kind) / "new"
     with locked(folder, kind), on_sigterm(partial(_discard, folder, kind)):
@@ -88,7 +94,7 @@ def replacing(
         try:
             staged.mkdir(parents=True)
             yield staged
-            _commit(folder, kind, _read_manifest(folder, kind, earlier), adds, overwrite)
+            _commit(folder, kind, _read_manifest(folder, kind, earlier), adds, overwrite, manifest)
         except OSError as error:
             raise unwritable(folder, error) from error
         except VoxmixError as error:
@@ -119,15 +125,17 @@ def _stays_inside(name: str) -> bool:
     return not path.anchor and ".." not in path.parts
 
 
-def _commit(folder: Path, kind: str, old: Mapping[str, str], adds: bool, overwrite: bool) -> None:
+def _commit(folder: Path, kind: str, old: Mapping[str, str], adds: bool, overwrite: bool, manifest: bool) -> None:
     """Take out all that is old before putting in anything new, so that the two never stand side by side."""
     workspace = _workspace(folder, kind)
     staged = workspace / "new"
     new = {path.relative_to(staged).as_posix(): file_digest(path) for path in staged.rglob("*") if path.is_file()}
     rewritten = {name.partition("/")[0] for name in new}
     kept = {name: digest for name, digest in old.items() if adds and name.partition("/")[0] not in rewritten}
-    # A page sums up the other files, so it is the first to go and the last to come.
-    names = sorted({*new, *old} - kept.keys(), key=lambda name: (not name.endswith(".html"), name))
+    # A page or a bundle's weights say that the rest is whole, so they are the first to go and the last to come.
+    names = sorted(
+        {*new, *old} - kept.keys(), key=lambda name: (not name.endswith((".html", ".pt")), name.count("/"), name)
+    )
     if not names:
         return
     moves, set_aside, written = [], [], {*old.values(), *new.values()}
@@ -139,15 +147,16 @@ def _commit(folder: Path, kind: str, old: Mapping[str, str], adds: bool, overwri
         else:
             set_aside.append((path, _free_name(path)))
     moves += set_aside
-    if (manifest := _manifest(folder, kind)).exists():
-        moves.append((manifest, workspace / "old.json"))
-    write_json(workspace / "new.json", {"format": OUTPUT_FORMAT, "files": kept | new})
-    moves.append((workspace / "new.json", manifest))
+    if manifest:
+        write_json(workspace / "new.json", {"format": OUTPUT_FORMAT, "files": kept | new})
+        if (path := _manifest(folder, kind)).exists():
+            moves.append((path, workspace / "old.json"))
+        moves.append((workspace / "new.json", path))
     moves += [(staged / name, folder / name) for name in reversed(names) if name in new]
     _move_all(folder, workspace / _JOURNAL, moves)
-    for subfolder in {(folder / name).parent for name in names} - {folder}:
+    for subfolder in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
         with suppress(OSError):  # it is not empty
-            subfolder.rmdir()
+            (folder / subfolder).rmdir()
     for path, aside in set_aside:
         say(f"note: {path} is not as voxmix wrote it, so it is now {aside.name}.")
 

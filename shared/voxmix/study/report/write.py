@@ -13,6 +13,7 @@ from ...report.page import at_scales, counted, listed, printable, write_page
 from ...report.slices import organ_colours
 from ...stats.matched import ENOUGH_FOLDS
 from ...util.files import write_text
+from ...util.outputs import replacing
 from ..analysis.findings import Findings
 from ..analysis.outcome import DICE, TUBULAR, WHOLE, Measure, Outcome
 from ..analysis.results import LEARNT_DICE, MEAN, Results
@@ -23,7 +24,7 @@ from .fairness import fairness_table, unfair_pairs
 
 #: The groups of sentences that the terminal shows too. Each is a macro of ``findings.html``.
 _PRINTED = ("standings", "verdicts", "sensitivity", "open_questions", "caveats")
-# All that any study can write. No file is named after a user's text, and no other file is ever removed.
+# What studies wrote before their folders had a manifest. No file is named after a user's text.
 _TABLES = (
     *(f"{measure.key}_{kind}" for measure in (*WHOLE, *TUBULAR) for kind in ("by_scale", "by_organ", "pairs")),
     *("ablation", "fairness", "volumes", "main", "learning_rates"),
@@ -41,6 +42,18 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
     Returns:
         The verdicts and their caveats, as sentences for the terminal.
     """
+    with replacing(out, "study", earlier=lambda: _earlier_files(out)) as staged:
+        return _write_files(staged, outcome)
+
+
+def _earlier_files(out: Path) -> list[Path]:
+    names = ["results.csv", "comparisons.csv", "runs.csv", "methods.txt", "report.html", "tables/summary.csv"]
+    names += [f"tables/{name}{suffix}" for name in _TABLES for suffix in (".csv", ".tex")]
+    names += [f"figures/{name}{suffix}" for name in _FIGURES for suffix in (".svg", ".pdf")]
+    return [out / name for name in names if (out / name).is_file()]
+
+
+def _write_files(out: Path, outcome: Outcome) -> list[str]:
     results = Results(outcome)
     findings = Findings(results)
     volumes = tables.site_volumes(outcome) if outcome.analysis.trusts_spacing else {}
@@ -52,7 +65,6 @@ def write_study(out: Path, outcome: Outcome) -> list[str]:
         drawn = _figures(findings) | {f"contours_{example.role}": example.figure for example in examples}
         drawn["volumes"] = figures.volume_figure(volumes) if volumes else None
         svgs = {name: save_figure(figure, out / "figures" / name) for name, figure in drawn.items() if figure}
-    _remove(out / "figures", set(_FIGURES) - svgs.keys(), ".svg", ".pdf")
     said = sentences(findings)
     write_text(out / "methods.txt", f"{printable(said['methods'][0])}\n")
     write_page(
@@ -120,7 +132,6 @@ def _write_tables(folder: Path, findings: Findings, volumes: tables.Table) -> di
             write_ablation(folder / "ablation.csv", findings)
         else:
             table.write_csv(folder / f"{name}.csv")
-    _remove(folder, set(_TABLES) - made.keys(), ".csv", ".tex")
     tables.write_summary(folder / "summary.csv", results)
     return made
 
@@ -150,9 +161,3 @@ def _figures(findings: Findings) -> dict[str, Figure | None]:
     if tubular:
         drawn["tubular"] = figures.scale_figure(findings, tubular)
     return drawn
-
-
-def _remove(folder: Path, names: set[str], *suffixes: str) -> None:
-    for name in names:
-        for suffix in suffixes:
-            (folder / f"{name}{suffix}").unlink(missing_ok=True)
