@@ -166,7 +166,7 @@ def test_of_nifti_files_and_a_series_in_one_folder_each_is_segmented_or_named(tr
     series = export(tmp_path / "scans" / place)
     files = [save(tmp_path / "scans" / f"{name}.nii.gz", blobs(1)[0]) for name in ("first", "second")]
     assert main(["predict", str(trained), str(tmp_path / "scans"), str(tmp_path / "out"), "--format", kind]) == 0
-    said, written = capsys.readouterr().err, [path.name for path in sorted((tmp_path / "out").glob("*.*.*"))]
+    said, written = capsys.readouterr().err, [path.name for path in sorted((tmp_path / "out").glob("[!.]*.*.*"))]
     if kind == "nifti":
         assert written == [path.name for path in files]
         assert f"18 DICOM file(s) lie among other scans, and are not read: 18 in {series.folder}." in said

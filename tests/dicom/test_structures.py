@@ -238,7 +238,7 @@ def test_highdicom_reads_our_segmentation(tmp_path):
 def test_an_edited_or_foreign_file_is_never_taken_for_stale(tmp_path, kind):
     scan, path = write_scan(tmp_path), tmp_path / "out.dcm"
     dataset = write(scan, scan.array > 0, kind, origin="one")
-    assert is_current_dicom(path, "one") and not is_current_dicom(path, "two")
+    assert is_current_dicom(path, "one") and not is_current_dicom(path, "one.of_another_scan")
     dataset.SeriesDescription = "checked"
     dataset.save_as(path)
     with pytest.raises(VoxmixError, match="has been edited"):

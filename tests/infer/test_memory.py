@@ -15,7 +15,7 @@ import voxmix
 from helpers import NARROW, evaluate, load, make_plan, predict, save, train
 from voxmix.image import top_k
 from voxmix.image.volume import Volume
-from voxmix.inference.ensemble import AverageEnsembled
+from voxmix.inference.ensemble import AverageEnsembled, Member
 from voxmix.inference.postprocess import ToScanGridd, restore_mask
 from voxmix.inference.predictor import Predictor
 from voxmix.inference.search import Search
@@ -104,8 +104,8 @@ def test_an_ensemble_averages_top_classes_across_grids(spared):
     scores, member = top_k.turned(theirs[spared[1]], "SAR", "LIA"), Mock(prepare=dict)
     pred = scores if spared[1] else torch.from_numpy(scores.copy())
     member.infer.return_value = {"pred": pred, "trace": Mock(axes="LIA")}
-    ensemble = AverageEnsembled(None, plan, "cpu", {})
-    ensemble.members = [member, member]
+    ensemble = AverageEnsembled(Mock(organs=None), plan, "cpu", {})
+    ensemble.members = [Member(member, plan, {})] * 2
     item = {"trace": trace, "scan": Volume(np.ones((1, 20, 24, 17), np.float32), trace.affine)}
     mean = ensemble(item | {"pred": ours[1] if spared[0] else torch.from_numpy(ours[0])})["pred"]
     assert np.mean(top_k.winners(mean)[0] != expected.argmax(0)) <= (0.01 if any(spared) else 0)

@@ -54,7 +54,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
         _predict(arguments)
         return 0
     with tempfile.TemporaryDirectory() as scratch:
-        with watched(status := arguments.status or Path(scratch, "status.json")):
+        with watched(status := arguments.status or Path(scratch, "status.json"), arguments.scans):
             _predict(arguments, status=status)
         return STRICT.get(read_status(status)["state"], 0) if arguments.strict else 0
 

@@ -15,7 +15,7 @@ from pydicom.tag import Tag
 from ..errors import VoxmixError, some
 from ..util.console import progress, say
 from ..util.files import digest, file_digest
-from .files import Member, ZipFault, case_name, dicom_files, is_zip, members, named, report_unread
+from .files import UNDECIDED, Member, ZipFault, case_name, dicom_files, is_zip, members, named, report_unread
 from .images import PHASE_KEYWORDS, Slice, frames_of
 from .reading import damaged, given_uid, nested, own_uid, parsing, read_header, text
 from .rtstruct import read_rtstruct
@@ -342,7 +342,7 @@ class SeriesFilter:
                     value = _key(text(header, keyword))
                     patterns = [_key(pattern).replace("[", "[[]") for pattern in getattr(self, name)]
                     if patterns and not any(fnmatchcase(value, pattern) for pattern in patterns):
-                        verdict = "does not match" if value else "is empty, so it cannot match"
+                        verdict = "does not match" if value else UNDECIDED
                         return f"its {keyword} {verdict} --{name}."
         return ""
 

@@ -22,6 +22,8 @@ MAX_FILE_BYTES = 2**30
 MAX_MEMBERS = 500_000
 #: A zip may unpack to this many times its own size, or to ``MAX_FILE_BYTES`` if that is more. CT shrinks about 3 times.
 MAX_RATIO = 100
+#: What is said of a header that lacks the field by which series are chosen.
+UNDECIDED = "is empty, so it cannot match"
 _FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 #: File names that say nothing of a patient, such as ``IM0012.dcm``.
 _HARMLESS = re.compile(r"(ct|mr|pt|pet|i|im|img|image|slice|scout|rs|rtss|rtstruct|seg)?[-_.]?0*\d{0,3}(\.dcm)?", re.I)

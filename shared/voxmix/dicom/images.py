@@ -13,7 +13,7 @@ from pydicom import Dataset
 
 from ..errors import VoxmixError
 from .files import named
-from .reading import check_pixels, damaged, decoding, numbers, own_uid, parsing, pixels, read_whole, text
+from .reading import check_pixels, damaged, decoding, numbers, own_uid, parsing, pixels, read_header, read_whole, text
 
 #: What may tell phases apart, the most telling first, and its unit. In free text, only a percentage counts.
 PHASE_KEYWORDS = {
@@ -125,6 +125,15 @@ class Slice:
         if self.frame_number:
             item.ReferencedFrameNumber = self.frame_number
         return item
+
+
+def stated_count(image: Slice) -> int:
+    """How many images its header gives its series, or 0. Few scanners say."""
+    keywords = ("NumberOfSeriesRelatedInstances", "ImagesInAcquisition", "NumberOfSlices")
+    with suppress(VoxmixError), parsing(image.path):
+        header = read_header(image.path, keywords)
+        return max(int(header.get(keyword) or 0) for keyword in keywords)
+    return 0
 
 
 def frame_header(header: Dataset, number: int) -> Dataset:

@@ -12,7 +12,7 @@ from pydicom.charset import python_encoding
 
 from .. import __version__
 from ..errors import VoxmixError
-from ..image.stamp import STAMP_FORMAT, in_the_way
+from ..image.stamp import STAMP_FORMAT, in_the_way, model_of
 from ..image.volume import Volume
 from ..util.files import atomic
 from .files import named
@@ -76,7 +76,8 @@ def is_current_dicom(path: Path, origin: str) -> bool:
     """Whether ``path`` is a result of this ``origin``.
 
     Raises:
-        VoxmixError: if it is not, and replacing it would lose something: it is not ours, or it has been edited.
+        VoxmixError: if it is not, and replacing it would lose something: it is not ours, it has been edited,
+            or another model drew it.
     """
     if not path.exists():
         return False
@@ -85,6 +86,11 @@ def is_current_dicom(path: Path, origin: str) -> bool:
         raise in_the_way(path, edited=False)
     if stamp[1] != origin.encode() and _stamped(content) != content:
         raise in_the_way(path, edited=True)
+    if model_of(stamp[1].decode(errors="replace")) != model_of(origin):
+        raise VoxmixError(
+            f"{path}: holds the contours of another model, or of an earlier voxmix. "
+            "Choose another folder, or pass --overwrite True."
+        )
     return stamp[1] == origin.encode()
 
 

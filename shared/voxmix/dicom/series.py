@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import VoxmixError, some
 from ..image.volume import Volume
 from .files import case_name, named
-from .images import PixelReader, Slice, find_phases, is_phase
+from .images import PixelReader, Slice, find_phases, is_phase, stated_count
 from .reading import check_size
 
 #: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
@@ -192,6 +192,7 @@ class Series:
         kept = set(_one_orientation(self.images))
         scouts = [named(image.path) for image in self.images if image not in kept]
         notes = [f"left out as a scout, being of another orientation: {some(scouts)}."] if scouts else []
+        notes += self._signs_of_missing_ends()
         if self.unnamed:
             notes.append(f"it has no series UID, so {len(self.slices)} slices of one folder are taken for a series.")
         if isinstance(self.grid, UnevenGrid):
@@ -216,6 +217,24 @@ class Series:
         affine[:3] = np.column_stack([*first.steps, (last.position - first.position) / (count - 1), first.position])
         empty, affine = np.broadcast_to(np.uint8(0), (*first.size, count)), LPS_TO_RAS @ affine
         return Volume(empty, affine) if places is None else UnevenGrid(empty, affine, heights=places)
+
+    @property
+    def image_numbers(self) -> dict[int, int]:
+        """Each slice's instance or frame number, by its plane of the grid. Where those repeat, a count from 1."""
+        numbers = [image.frame_number or image.number for image in self.slices]
+        given = [number for number in numbers if number is not None]
+        usable = given if len({*given}) == len(numbers) else range(1, len(numbers) + 1)
+        return dict(zip(plane_of_each_slice(self.grid).tolist(), usable, strict=True))
+
+    def _signs_of_missing_ends(self) -> list[str]:
+        """A stack that lacks an end has no gap, so only its headers can tell."""
+        numbers = [image.number for image in self.images if image.number is not None]
+        stated = stated_count(self.images[0])
+        if stated > len(self.images):
+            return [f"it has {len(self.images)} of the {stated} images that its header states. Export it whole."]
+        if numbers and min(numbers) > 1:
+            return [f"its images are numbered from {min(numbers)}, so the first ones may be missing."]
+        return []
 
     def read(self) -> Volume:
         """The rescaled voxels on :attr:`grid`: int16 if that holds them exactly, and else float32."""

@@ -18,10 +18,15 @@ def in_the_way(path: Path, *, edited: bool) -> VoxmixError:
     return VoxmixError(f"{path}: {cause}. Move it, or pass --overwrite True.")
 
 
-def mask_origin(model: str, scan: Sequence[Path]) -> str:
-    """What a mask is made from, where ``model`` is a hash of the weights and settings."""
+def mask_origin(weights: str, settings: str, scan: Sequence[Path]) -> str:
+    """What a mask is made from, given hashes of the model's ``weights`` and of all else that decides a mask."""
     files = [file for path in scan for file in (source_files(path) if stem(path) else [path])]
-    return digest(model, *map(file_digest, files), *reading_marks(files))
+    return f"{weights[:8]}.{digest(weights, settings, *map(file_digest, files), *reading_marks(files))[:23]}"
+
+
+def model_of(origin: str) -> str:
+    """The part of an origin that stands for the weights. Before 0.5.0 there was none, so the whole is returned."""
+    return origin.partition(".")[0]
 
 
 def make_stamp(mask: Volume, origin: str | None = None) -> str:

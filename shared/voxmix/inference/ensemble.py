@@ -1,6 +1,7 @@
 """The transforms that call on other trained bundles: the members of an ensemble, and a coarse model as a locator."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from ..util.names import channel_key, plain
 from .focus import Focus, named_values, narrowed
 from .locating import whole
 from .logits import mixed
-from .predictor import Predictor, load_predictor
+from .predictor import Predictor, load_predictor, training_facts
 from .preprocess import as_tensor
 from .windows import FOCUS, with_findings
 
@@ -49,10 +50,22 @@ def member_config(folder: Path, settings: Settings, device: str | torch.device, 
     return open_config(folder, "inference", {"device": device, "compile": settings.compile, **shared, **changes})
 
 
-def _probabilities(member: Predictor, data: Mapping[str, Any]) -> Scores:
-    """What ``member`` gives for the item's scan, on its own grid but in the axes of the item's ``trace``."""
-    item = member.infer(member.prepare({**data, "image": as_tensor(data["scan"])}))
-    return turned(on_host(item["pred"]), item["trace"].axes, data["trace"].axes)
+@dataclass(frozen=True)
+class Member:
+    """Another bundle. ``training`` are the facts that it holds a scan against, to warn of the unusual."""
+
+    predictor: Predictor
+    plan: Plan
+    training: Mapping[str, Any]
+
+    def predict(self, data: Mapping[str, Any]) -> tuple[Scores, dict[str, Any]]:
+        """Its probabilities, on its grid but in the axes of the item's ``trace``; and the item with its warnings."""
+        item = {**data, "image": as_tensor(data["scan"]), "training": self.training}
+        earlier = item.pop("cut_off", ())
+        item = with_findings(self.predictor.infer(self.predictor.prepare(item)))
+        cut_off = list(dict.fromkeys([*earlier, *item.get("cut_off", ())]))
+        scores = turned(on_host(item["pred"]), item["trace"].axes, data["trace"].axes)
+        return scores, {**data, "warnings": item.get("warnings", [])} | ({"cut_off": cut_off} if cut_off else {})
 
 
 class Focusd(Transform):
@@ -62,7 +75,7 @@ class Focusd(Transform):
         self.settings, self.device, self.kept = settings, device, narrowed(plan, settings.organs)
 
     @cached_property
-    def coarse(self) -> tuple[Predictor, Plan] | None:
+    def coarse(self) -> Member | None:
         if not self.settings.locator:
             return None
         name, fine = self.settings.locator, self.kept
@@ -77,7 +90,7 @@ class Focusd(Transform):
             raise VoxmixError(
                 f"{name}: takes {some(plan.channels)}, not {some(fine.channels)}. Choose another locator."
             )
-        return load_predictor(workflow, with_others=False), plan
+        return Member(load_predictor(workflow, with_others=False), plan, {})
 
     def load_bundles(self) -> None:
         self.coarse  # noqa: B018
@@ -85,26 +98,29 @@ class Focusd(Transform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         item = dict(data)
         if self.settings.organs or self.settings.locator:
-            item["focus"] = Focus(self.kept.label_values, self._located(data), data["trace"].axes)
+            located, item["warnings"] = self._located(data)
+            item["focus"] = Focus(self.kept.label_values, located, data["trace"].axes)
         if "focus" in item:  # an ensemble's member takes that of the first
             item["image"].meta[FOCUS] = item["focus"].turned(item["trace"].axes)
         return item
 
-    def _located(self, data: Mapping[str, Any]) -> list[np.ndarray]:
+    def _located(self, data: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
+        """The map of each organ, and the item's warnings with the locator's."""
         if not self.coarse:
-            return []
-        predictor, plan = self.coarse
-        scores = _probabilities(predictor, {**data, "keep_probabilities": False})
+            return [], data.get("warnings", [])
+        plan, (scores, warned) = self.coarse.plan, self.coarse.predict({**data, "keep_probabilities": False})
         classes, chances = winners(scores if isinstance(scores, TopK) else torch.from_numpy(scores.copy()))
         # The scores of regions need not be probabilities.
         chances, values = np.ones(1, np.float16) if plan.regions else chances.astype(np.float16), named_values(plan)
-        return [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]
+        maps = [np.isin(classes, plan.classes(values[plain(name)])) * chances for name in self.kept.label_names]
+        return maps, warned["warnings"]
 
 
 class AverageEnsembled(MapTransform):
     """Replace the probabilities in ``pred`` by their mean with the other ``folds`` and ``settings.ensemble``.
 
-    The item's ``agreement`` becomes that of the members.
+    The item's ``agreement`` becomes that of the members. It gains their warnings, and the ``other_models`` that its
+    mask is to be held against.
     """
 
     takes_top_k = True
@@ -114,8 +130,9 @@ class AverageEnsembled(MapTransform):
         self.settings, self.plan, self.device, self.folds = settings, plan, device, folds
 
     @cached_property
-    def members(self) -> list[Predictor]:
+    def members(self) -> list[Member]:
         members, first = [], self.settings.bundle_root
+        added = list(map(find_trained, self.settings.ensemble or ()))
         for folder in member_folders(self.settings, self.folds):
             workflow = member_config(folder, self.settings, self.device).start()
             plan: Plan = workflow.get("plan")
@@ -128,7 +145,8 @@ class AverageEnsembled(MapTransform):
                     f"{folder}: turns regions into labels in another way than {first}. "
                     "Average nnU-Net's models of regions only with each other."
                 )
-            members.append(load_predictor(workflow, with_others=False))
+            facts = training_facts(folder if folder in added else folder.parent)  # a fold goes by those of all folds
+            members.append(Member(load_predictor(workflow, with_others=False), plan, facts))
         return members
 
     def load_bundles(self) -> None:
@@ -142,10 +160,14 @@ class AverageEnsembled(MapTransform):
         votes = [mean.classes[0].copy() if isinstance(mean, TopK) else _likeliest(mean)]
         for count, member in enumerate(self.members, start=1):
             painted = self.plan.painted if count <= len(self.folds) else None
-            vote = _include(mean, count, _probabilities(member, data), data["trace"].spacing, painted)
+            theirs, data = member.predict(data)
+            vote = _include(mean, count, theirs, data["trace"].spacing, painted)
+            del theirs  # or it would stay while the next member's are made
             votes = [*votes, vote][:_VOTERS]
         agreement = Agreement("ensemble")
         agreement.add(votes, mean.shape[0])
+        added = self.members[len(self.folds) :]
+        data["other_models"] = [(narrowed(member.plan, self.settings.organs), member.training) for member in added]
         return {**data, "pred": mean if isinstance(mean, TopK) else torch.from_numpy(mean), "agreement": agreement}
 
 

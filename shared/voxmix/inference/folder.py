@@ -14,10 +14,10 @@ from ..config.workflow import Config, Workflow
 from ..dataset.cases import item_name
 from ..dataset.layouts import find_scans, unsegmented
 from ..dataset.scans import holds_images, passed_over
-from ..dicom.files import dicom_files, holds_dicom, require_libraries
+from ..dicom.files import UNDECIDED, dicom_files, holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.io import read_mask, stem
-from ..image.stamp import in_the_way, is_current, mask_origin, stamped_origin
+from ..image.stamp import in_the_way, mask_origin, model_of, stamped_origin
 from ..review.records import PAGE, Review
 from ..transforms.plan import Plan
 from ..util import ranks
@@ -26,8 +26,9 @@ from ..util.files import check_writable, clear_partial, digest, file_digest, wal
 from .ensemble import member_config, member_folders
 from .evaluator import ScansFailed
 from .predictor import check_prediction, training_facts
+from .privacy import PathHider, code_named_cases
 from .runtime import Runtime
-from .saving import mask_path, probabilities_path
+from .saving import is_up_to_date, mask_path, probabilities_path
 from .status import overall_state, write_status
 
 
@@ -47,6 +48,7 @@ def predict(workflow: Workflow) -> None:
     else:
         cases = scans.take(workflow.get("dataset").data)
     workflow.get("predictor").load_others()
+    scans.begin()
     try:
         workflow.get("evaluator").run()
     except ScansFailed as error:
@@ -134,6 +136,7 @@ class Scans:
         self.settings, self.plan, self.config, self._format = settings, plan, config, settings.format
         self.unread: list[str] = []
         self._notes: list[str] = []
+        self._started: list[str] = []
         self._current: dict[str, str] = {}  # the origin of each case whose mask is up to date
 
     @property
@@ -151,6 +154,7 @@ class Scans:
         if self._dicom:
             self._dicom.link_codes(out, self.settings.overwrite)
             self.unread = self._dicom.unread
+            self._notes = passed_over(self._source, skip=self._skip, reads_dicom=True)  # the terminal has had them
             for case, why in self._dicom.skipped.items():
                 say(f"note: {case} is left out: {why}")
             if not self._found:
@@ -162,6 +166,7 @@ class Scans:
                 say(f"warning: {text}")
         if done := len(self._found) - len(self._pending):
             say(f"{done} of {len(self._found)} scans already have an up-to-date mask.")
+        self._started = [item["case"] for item in self._pending]
         return {item["case"] for item in self._found}
 
     def take(self, items: Sequence[dict[str, Any]]) -> set[str]:
@@ -176,27 +181,40 @@ class Scans:
             item.update(self._common | ({"keep_probabilities": True} if self.settings.probabilities else {}))
         return set(map(item_name, items))
 
+    def begin(self) -> None:
+        """Have an earlier review say which masks are under way, so that it stays true if this run is killed."""
+        if not ranks.rank():
+            self._review.begin(self._started)
+
     def conclude(self, cases: set[str], failures: Mapping[str, str]) -> None:
         """Write the review of all masks in the folder, and the status of this run's ``cases``."""
         out, review = self.settings.output_dir, self._review
         if ranks.rank():
             return
+        hide = PathHider(self.settings.dataset_dir) if self.settings.dataset_dir else str
+        failures, notes = {case: hide(why) for case, why in failures.items()}, list(map(hide, self._notes))
+        skipped = self._dicom.skipped if self._filter and self._dicom else {}
         for case, origin in self._current.items():
             review.keep(case, mask_path(out, case, self._format), origin, self._common["training"].get("calibration"))
-        everything = review.write(failures, [*self.unread, *self._notes]) if cases else []
+        undecided = {
+            case: f"{case}: was skipped, since {why}"
+            for case, why in skipped.items()
+            if UNDECIDED in why and not mask_path(out, case, self._format).exists()
+        }
+        review.note_outcomes(cases, {**failures, **undecided})
+        everything = review.write([*self.unread, *notes]) if cases or undecided else []
         reviews = [entry for entry in everything if entry.case in cases]
         if reviews:
             warned = sum(bool(entry.warnings) for entry in reviews)
             say(f"Review {len(reviews)} case(s), {warned} with warnings: {out / PAGE}")
         if self.settings.status:
-            skipped = self._dicom.skipped if self._filter and self._dicom else {}
             states: list[dict[str, Any]] = [
                 {"case": case, "state": "failed", "reason": why} for case, why in failures.items()
             ]
             states += [review.status_of(entry) | {"new": entry.case not in self._current} for entry in reviews]
             states += [{"case": case, "state": "skipped", "reason": why} for case, why in skipped.items()]
             error = next(iter([*failures.values(), *self.unread]), None)
-            write_status(self.settings.status, overall_state(states, self._notes, error), states, self._notes, error)
+            write_status(self.settings.status, overall_state(states, notes, error), states, notes, error)
 
     @cached_property
     def _review(self) -> Review:
@@ -260,53 +278,45 @@ class Scans:
         out = self.settings.output_dir
         if any(path.parent.resolve() == out.resolve() for paths in found.values() for path in paths):
             raise VoxmixError(f"{out}: holds the scans, which masks of the same name would replace. Choose another.")
-        return [{"case": case, "image": list(paths)} for case, paths in found.items()]
+        codes = code_named_cases(found, self._source, self._skip, out)
+        return [{"case": codes.get(case, case), "image": list(paths)} for case, paths in found.items()]
 
-    def _model_key(self) -> str:
-        """A hash of all that decides a mask, apart from the scan."""
+    def _model_keys(self) -> tuple[str, str]:
+        """Hashes of the weights, and of all else that decides a mask apart from the scan."""
         settings = self.settings
         members = [
             member_config(folder, settings, "cpu") for folder in member_folders(settings, self.config.tree["folds"])
         ]
         bundles = [(self.config, settings), *((config, config.start().get("settings")) for config in members)]
         files = [config.bundle_root / name for config, _ in bundles for name in (WEIGHTS, LOCATOR)]
-        return digest(
-            [fingerprint(*bundle, Affects.MASKS) for bundle in bundles],
-            [file_digest(path) for path in files if path.is_file()],
-            Runtime(settings.runtime, settings.precision).identity(),
-        )
+        weights = digest([file_digest(path) for path in files if path.is_file()])
+        runtime = Runtime(settings.runtime, settings.precision).identity()
+        return weights, digest([fingerprint(*bundle, Affects.MASKS) for bundle in bundles], runtime)
 
     @cached_property
     def _pending(self) -> list[dict[str, Any]]:
-        settings, found, model = self.settings, self._found, self._model_key()
+        settings, found, model = self.settings, self._found, self._model_keys()
         common = self._common | {"format": self._format}
         items = []
         for scan in progress(found, "looking for earlier masks", unit="scan"):
             item = scan | common | {"keep_probabilities": settings.probabilities}
             try:
                 paths = [image.path for image in scan["series"].slices] if "series" in scan else scan["image"]
-                origin = mask_origin(model, list(dict.fromkeys(paths)))  # frames share a file
+                origin = mask_origin(*model, list(dict.fromkeys(paths)))  # frames share a file
             except VoxmixError:  # an unreadable scan is reported in its turn, like any other bad one
                 items.append(item)
                 continue
             if settings.overwrite or not self._is_done(scan["case"], origin):
-                items.append(item | {"origin": origin})
+                items.append(item | {"origin": origin, "protect": not settings.overwrite})
             else:
                 self._current[scan["case"]] = origin
         return items
 
     def _is_done(self, case: str, origin: str) -> bool:
-        soft = probabilities_path(self.settings.output_dir, case)
+        out, kind = self.settings.output_dir, self._format
+        path, soft = mask_path(out, case, kind), probabilities_path(out, case)
         if not self.settings.probabilities or (written_from := stamped_origin(soft)) == origin:
-            return self._is_current(case, origin)
+            return is_up_to_date(path, kind, origin)
         if written_from is None and soft.exists():
             raise in_the_way(soft, edited=False)
-        return self._is_current(case, "another")  # the mask will be written again, so it must not have been edited
-
-    def _is_current(self, case: str, origin: str) -> bool:
-        path = mask_path(self.settings.output_dir, case, self._format)
-        if self._format == "nifti":
-            return is_current(path, origin)
-        from ..dicom.output import is_current_dicom
-
-        return is_current_dicom(path, origin)
+        return is_up_to_date(path, kind, f"{model_of(origin)}.another")  # it is written again, so it must be unedited

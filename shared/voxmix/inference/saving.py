@@ -1,5 +1,6 @@
 """Writing one prediction in the format that its item asks for, together with its warnings and its review."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..image.io import PROBABILITIES, write_volume
-from ..image.stamp import STAMP_FORMAT, make_stamp, stamped_origin
+from ..image.stamp import STAMP_FORMAT, is_current, make_stamp, model_of, stamped_origin
 from ..image.volume import Volume
 from ..review.plausibility import mask_warnings
 from ..util.console import say
-from ..util.files import write_text
+from ..util.files import atomic, write_text
+from ..util.names import plain
+from ..util.outputs import locked
 
 T = TypeVar("T")
 
@@ -48,6 +51,8 @@ class OneBehind:
             self.failed(error, last[1])
 
 
+#: The subfolder that keeps each mask that another model has replaced.
+EARLIER = ".earlier"
 _SUFFIXES = {"nifti": ".nii.gz", "rtstruct": ".rtstruct.dcm", "seg": ".seg.dcm"}
 
 
@@ -64,13 +69,47 @@ def mask_doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
     if not mask.array.any():
         return ["no organ was found. Check that the scan is like the training scans."]
     if "plan" in item and item.get("label") is None:
-        return mask_warnings(mask, item["scan"], item["plan"], item.get("training", {}))
+        models = [(item["plan"], item.get("training", {})), *item.get("other_models", ())]
+        warnings = (warning for model in models for warning in mask_warnings(mask, item["scan"], *model))
+        return list(dict.fromkeys(warnings))
     return []
 
 
+def is_up_to_date(path: Path, kind: str, origin: str) -> bool:
+    """Whether ``path`` is a mask of this ``origin``.
+
+    Raises:
+        VoxmixError: if it is not, and must not be replaced unasked.
+    """
+    if kind == "nifti":
+        return is_current(path, origin)
+    from ..dicom.output import is_current_dicom
+
+    return is_current_dicom(path, origin)
+
+
 def save_mask(folder: Path, mask: Volume, item: Mapping[str, Any]) -> Path:
+    """An item that is to ``protect`` its file looks at it again, since it may have changed during the prediction."""
     kind = item.get("format", "nifti")
     path = mask_path(folder, item["case"], kind)
+    if not item.get("protect"):
+        return _write_case(folder, path, kind, mask, item)
+    with locked(folder, "masks"):
+        is_up_to_date(path, kind, f"{model_of(item['origin'])}.another")
+        if kind == "nifti":
+            _keep_other_model(path, item["case"], item["origin"])
+        return _write_case(folder, path, kind, mask, item)
+
+
+def _keep_other_model(path: Path, case: str, origin: str) -> None:
+    """The copy's folder is hidden, so that no command takes it for a second mask of the case."""
+    if (model := model_of(stamped_origin(path) or origin)) != model_of(origin):
+        with atomic(kept := path.parent / EARLIER / f"{case}.{plain(model)[:8] or 'unknown'}.nii.gz") as temporary:
+            shutil.copyfile(path, temporary)
+        say(f"note: {path} was another model's mask, which is kept as {kept}")
+
+
+def _write_case(folder: Path, path: Path, kind: str, mask: Volume, item: Mapping[str, Any]) -> Path:
     warnings = mask_doubts(mask, item)
     for warning in warnings:
         say(f"warning: {path}: {warning}")

@@ -39,13 +39,15 @@ def overall_state(cases: Sequence[Mapping[str, Any]], notes: Sequence[str], erro
 
 
 @contextmanager
-def watched(path: Path) -> Iterator[None]:
+def watched(path: Path, scans: Path) -> Iterator[None]:
     """The status is ``running`` during the block, and ``failed`` after any error, so an older one is never misread."""
     write_status(path, "running")
     try:
         yield
     except BaseException as error:
+        from .privacy import PathHider
+
         reached, known = read_status(path), user_error(error)  # an unknown error's text might name a patient
-        message = str(known or f"stopped by {type(error).__name__}.")
+        message = PathHider(scans)(str(known)) if known else f"stopped by {type(error).__name__}."
         write_status(path, "failed", reached.get("cases", ()), reached.get("notes", ()), message)
         raise

@@ -57,17 +57,23 @@ class About:
     command: str
 
 
-def describe(inputs: Mapping[str, Path | str | None], private: Collection[str] = ()) -> About:
-    """Describe this run. A part of a path that holds a UID, or one of the ``private`` names and IDs, is hidden."""
+def censored(path: str, private: Collection[str]) -> str:
+    """``path`` with each part hidden that holds a UID, or one of the ``private`` names and IDs."""
     secrets = set(filter(None, map(plain, private)))
 
-    def censored(match: re.Match[str]) -> str:
+    def hidden(match: re.Match[str]) -> str:
         words = set(map(plain, re.findall(r"[^\W\d_]+|\d+", match[0]) + re.split(r"[\W_]", match[0])))
         inside = any(secret in words or (len(secret) > 4 and secret in plain(match[0])) for secret in secrets)
         return "HIDDEN" if inside or _UID.search(match[0]) else match[0]
 
+    return re.sub(r"[^/\\=]+", hidden, path)
+
+
+def describe(inputs: Mapping[str, Path | str | None], private: Collection[str] = ()) -> About:
+    """Describe this run, with its paths :func:`censored`."""
+
     def shown(word: Path | str) -> str:
-        return re.sub(r"[^/\\=]+", censored, str(word))
+        return censored(str(word), private)
 
     command = shlex.join(shown(word) if _names_a_path(word) else word for word in command_line())
     return About(

@@ -120,7 +120,7 @@ class OrganReview:
         basis: ``ensemble``, ``mirroring`` or, after a single pass, ``probabilities``.
         expected_dice: the Dice that the probabilities imply.
         agreement: the pairwise Dice of the ensemble's members or of the mirrored passes.
-        slices: where the most error is expected, the worst first, counted from 1 along the scan's slice axis.
+        slices: where the most error is expected, the worst first, by their :func:`slice_numbers`.
         positions: where those slices cross the organ, such as ``"S 12.5"`` for 12.5 mm superior.
     """
 
@@ -161,13 +161,20 @@ def slice_axis(mask: Volume, item: Mapping[str, Any]) -> int:
     return int(np.argmax([side * (1.2 if to in "SI" else 1) for side, to in zip(mask.spacing, mask.axes, strict=True)]))
 
 
+def slice_numbers(mask: Volume, item: Mapping[str, Any]) -> dict[int, int]:
+    """The number that a viewer shows for each slice, by its index: DICOM's image number, or else a count from 1."""
+    if "series" in item and mask.shape == item["series"].grid.shape:
+        return item["series"].image_numbers
+    return {plane: plane + 1 for plane in range(mask.shape[slice_axis(mask, item)])}
+
+
 def measure_organs(mask: Volume, item: Mapping[str, Any]) -> list[OrganReview]:
     """The organs of the finished 3D ``mask`` of an item that has been through :class:`ToScanGridd`, uncalibrated."""
     plan, trace, agreement = item["plan"], item["trace"], item.get("agreement")
     uncertainty = item.get("uncertainty") if mask.same_grid(item["scan"]) else None
     values = reorient(mask.array, mask.axes, trace.axes)
     boxes, voxel_ml, found = organ_boxes(values), mask.voxel_ml, []
-    slices = _Slices(mask, trace.axes, slice_axis(mask, item))
+    slices = _Slices(mask, trace.axes, slice_axis(mask, item), slice_numbers(mask, item))
     for label, (name, members) in structures(plan).items():
         organ = OrganReview(label, name, 0.0, 0.0, basis=agreement.basis if agreement else "probabilities")
         if present := [boxes[value] for value in members if value in boxes]:
@@ -194,19 +201,21 @@ def _expected(uncertainty: Uncertainty, near: Box, classes: list[int], axis: int
 
 
 class _Slices:
-    """Names the planes of a scan that has been turned to ``axes``. ``own`` is the slice axis of the scan as it is."""
+    """Names the planes of a scan that has been turned to ``axes``. ``scan_axis`` is its slice axis before that."""
 
-    def __init__(self, mask: Volume, axes: str, scan_axis: int) -> None:
+    def __init__(self, mask: Volume, axes: str, scan_axis: int, numbers: Mapping[int, int]) -> None:
         direction, turned = mask.axes[scan_axis], mask.oriented(axes)
         self.reversed = direction not in axes
         self.axis = axes.index(_OPPOSITE[direction] if self.reversed else direction)
-        self.affine, self.count, self.step = turned.affine, mask.shape[scan_axis], mask.spacing[scan_axis]
+        self.affine, self.step, last = turned.affine, mask.spacing[scan_axis], mask.shape[scan_axis] - 1
+        self.numbers = {last - plane if self.reversed else plane: number for plane, number in numbers.items()}
         self.world = "RASLPI".index(direction) % 3
 
     def worst(self, errors: np.ndarray, places: np.ndarray, box: Box) -> tuple[list[int], list[str]]:
         chosen: list[int] = []
+        slices = np.array(sorted(self.numbers))
         for plane in np.argsort(-errors, kind="stable"):
-            index = int(np.clip(np.rint(places[plane]), 0, self.count - 1))
+            index = int(slices[np.abs(slices - np.rint(places[plane])).argmin()])
             if len(chosen) == SLICES or not errors[plane]:
                 break
             if all(abs(index - other) * self.step >= APART_MM for other in chosen):
@@ -216,4 +225,4 @@ class _Slices:
             centre[self.axis] = index
             mm = self.affine[self.world] @ [*centre, 1]
             positions.append(f"{('LPI' if mm < 0 else 'RAS')[self.world]} {abs(mm):.1f}")
-        return [self.count - index if self.reversed else index + 1 for index in chosen], positions
+        return [self.numbers[index] for index in chosen], positions

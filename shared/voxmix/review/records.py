@@ -1,6 +1,6 @@
 """The review of a folder of masks: each case's record, ``review.csv`` and ``review.html``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -11,10 +11,10 @@ from ..errors import VoxmixError
 from ..image.volume import Volume
 from ..report.page import write_page
 from ..report.slices import SlicePictures, organ_colours
-from ..util.files import clear_partial, file_digest, read_json, write_csv, write_json
+from ..util.files import clear_partial, entries, file_digest, read_json, write_csv, write_json
 from ..util.outputs import replacing
 from .calibration import calibrated, review_organs
-from .confidence import OrganReview, slice_axis, structures
+from .confidence import OrganReview, slice_axis, slice_numbers, structures
 
 COLUMNS = (
     *("case", "label", "organ", "confidence", "volume_ml", "slices", "positions_mm", "warnings", "calibrated"),
@@ -77,7 +77,7 @@ def write_review_table(path: Path, cases: Sequence[CaseReview]) -> None:
 
 
 def write_review_page(
-    path: Path, cases: Sequence[CaseReview], failures: Mapping[str, str], notes: Sequence[str]
+    path: Path, cases: Sequence[CaseReview], failures: Mapping[str, tuple[str, str]], notes: Sequence[str]
 ) -> None:
     write_page(
         path,
@@ -96,8 +96,9 @@ def write_review_page(
 
 
 REVIEW_FORMAT = 1
-RECORDS, TABLE, PAGE = "review", "review.csv", "review.html"
+RECORDS, FAILURES, TABLE, PAGE = "review", "review/failed", "review.csv", "review.html"
 _PICTURES = 3
+_UNFINISHED = "its prediction is under way, or was stopped. If it was stopped, run the same command again."
 _UNRECORDED = "its review was lost, so its confidence and warnings are unknown. Predict it with --overwrite True."
 
 
@@ -115,6 +116,26 @@ class Review:
         self._write(
             CaseReview(item["case"], path.name, item.get("origin"), self.model, now, [*warnings], organs, pictures)
         )
+        self.note_outcomes([item["case"]], {})
+
+    def begin(self, cases: Sequence[str]) -> None:
+        """If the folder has a review, list these cases in it as unfinished."""
+        if cases and (self.out / RECORDS).is_dir():
+            self.note_outcomes((), dict.fromkeys(cases, _UNFINISHED))
+            self.write(())
+
+    def note_outcomes(self, cases: Iterable[str], failures: Mapping[str, str]) -> None:
+        """Remember the ``failures`` until those cases succeed, as the other ``cases`` have."""
+        for case in {*cases} - failures.keys():
+            (self.out / FAILURES / f"{case}.json").unlink(missing_ok=True)
+        for case, reason in failures.items():
+            failure = {
+                "format": REVIEW_FORMAT,
+                "case": case,
+                "reason": reason,
+                "time": f"{datetime.now():%Y-%m-%d %H:%M}",
+            }
+            write_json(self.out / FAILURES / f"{case}.json", failure)
 
     def keep(self, case: str, path: Path, origin: str, calibration: Mapping[str, Any] | None) -> None:
         """Bring the record of a mask that is up to date in line with the bundle's present calibration."""
@@ -126,12 +147,13 @@ class Review:
         if new != old:
             self._write(new)
 
-    def write(self, failures: Mapping[str, str], notes: Sequence[str]) -> list[CaseReview]:
+    def write(self, notes: Sequence[str]) -> list[CaseReview]:
         """Write the table and the page of every mask that is still there, and return those in order of doubt."""
-        if not ((records := self.out / RECORDS).is_dir() or failures):  # the masks are saved by a user's own transform
+        if not (records := self.out / RECORDS).is_dir():  # the masks are saved by a user's own transform
             return []
         with replacing(self.out, "review", earlier=self._unedited) as staged:
             clear_partial(records)
+            failures = self._failures()
             found = filter(None, map(self._read, records.glob("*.json")))
             cases = in_order_of_doubt(
                 [review for review in found if review.case not in failures and (self.out / review.file).is_file()]
@@ -149,6 +171,15 @@ class Review:
             "confidence": case.confidence and round(case.confidence, 4),
             "warnings": case.warnings,
         }
+
+    def _failures(self) -> dict[str, tuple[str, str]]:
+        """When and why each case has failed."""
+        failures = {}
+        for path in entries(self.out / FAILURES):
+            with suppress(VoxmixError, TypeError, KeyError):
+                if (stored := read_json(path))["format"] == REVIEW_FORMAT:
+                    failures[stored["case"]] = stored["time"], stored["reason"]
+        return failures
 
     def _unedited(self) -> list[Path]:
         """The table and the page, if they are as 0.4 wrote them. It kept their digests among the records."""
@@ -184,10 +215,11 @@ def _pictures(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganRevie
         Volume(scan.array[0], scan.affine), mask, axis, shapes, uncertainty and uncertainty.on_scan, item["trace"].axes
     )
     chosen: dict[int, dict[str, Any]] = {}
+    planes = {number: plane for plane, number in slice_numbers(mask, item).items()}
     places = [(rank, organ) for organ in organs for rank in range(len(organ.slices))]
     for rank, organ in sorted(places, key=lambda place: (place[0], place[1].confidence)):
         if len(chosen) < _PICTURES and (number := organ.slices[rank]) not in chosen:
             caption = f"{organ.organ}, slice {number} ({organ.positions[rank]} mm)"
-            chosen[number] = pictures.draw(number - 1, organ.label) | {"caption": caption}
-    middle = mask.shape[axis] // 2
-    return [*chosen.values()] or [pictures.draw(middle, None) | {"caption": f"The middle slice, {middle + 1}"}]
+            chosen[number] = pictures.draw(planes[number], organ.label) | {"caption": caption}
+    middle, plane = [*planes.items()][len(planes) // 2]
+    return [*chosen.values()] or [pictures.draw(plane, None) | {"caption": f"The middle slice, {middle}"}]
