@@ -23,10 +23,11 @@ from torch import Tensor, nn
 from voxmix.bundle.launch import open_workflow
 from voxmix.config.trained import plan_component
 from voxmix.image.io import read_image, read_mask, write_volume
+from voxmix.image.structures import by_value
 from voxmix.image.volume import Volume
 from voxmix.metrics.case import score_case
 from voxmix.metrics.table import mean_dice
-from voxmix.report.overlay import as_png, overlay_figure
+from voxmix.report.overlay import as_png, overlay_figures
 from voxmix.report.slices import organ_colours
 from voxmix.transforms.plan import Plan
 
@@ -88,7 +89,9 @@ def main(folder: Path) -> None:
     image, moved = Volume(read_image([scan]).array[0], label.affine), Volume(np.roll(mask.array, 2, 0), label.affine)
     contestants = {
         "scoring": lambda: score_case("whole", moved, label, PLAN.labels),
-        "picture": lambda: as_png(overlay_figure(moved, label, image, organ_colours(PLAN.labels))),
+        "picture": lambda: as_png(
+            *overlay_figures(image, True, by_value(label.array), [by_value(moved.array)], organ_colours(PLAN.labels))
+        ),
     }
     alternate(contestants, rounds=3)
 

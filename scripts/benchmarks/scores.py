@@ -13,8 +13,8 @@ from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surf
 
 from voxmix.dataset.description import default_names
 from voxmix.image.io import read_mask
-from voxmix.image.volume import Volume
-from voxmix.metrics.case import organ_boxes, score_case
+from voxmix.image.volume import Volume, organ_boxes
+from voxmix.metrics.case import score_case
 
 TOLERANCE_MM = 2.0
 

@@ -13,19 +13,30 @@ from .bundle.catalog import find_trained
 from .bundle.launch import open_config, plain_errors, run_bundle
 from .config.settings import OUTPUT, PATHS, RUN
 from .config.tree import literal
-from .dataset.description import default_names
-from .errors import VoxmixError, some
+from .dataset.description import Description, describe_labels, read_label_description
+from .dataset.organs import name_key
+from .errors import VoxmixError, some, unknown
+from .image.structures import ContourSet, Structure, Voxels
 from .image.volume import Volume, as_mask, as_scan
 from .inference.focus import narrowed
 from .inference.predictor import check_prediction, load_predictor, training_facts
 from .inference.preprocess import as_tensor, as_volume
 from .inference.saving import mask_doubts
-from .metrics.case import score_case
 from .metrics.table import OrganScore
 from .review.calibration import review_organs
 from .review.confidence import OrganReview
+from .scoring.folders import score_set
+from .scoring.options import Options
+from .scoring.organs import Organs, numbered
+from .scoring.output import warn
+from .scoring.scored import CasePair
+from .scoring.sources import Contours
 
 PathLike = str | os.PathLike[str]
+_SCORE_OPTIONS = (
+    *("images", "organs", "prediction_organs", "structure_set", "prediction_structure_set", "ignore_frame"),
+    *("phase", "task", "repair", "organ_tolerances"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,30 +129,69 @@ def load(bundle: PathLike, **settings: Any) -> Model:
 
 
 def score(
-    prediction: ArrayLike,
-    reference: ArrayLike,
+    prediction: ArrayLike | Mapping[str, ArrayLike] | PathLike,
+    reference: ArrayLike | Mapping[str, ArrayLike] | PathLike,
     affine: ArrayLike | None = None,
-    labels: Mapping[int, str] | None = None,
+    labels: Mapping[Any, Any] | PathLike | None = None,
     *,
     spacing: ArrayLike | None = None,
     tolerance_mm: float = 2.0,
+    **options: Any,
 ) -> list[OrganScore]:
-    """Each organ's scores, as a row of ``cases.csv`` has them, for two label maps on one grid.
+    """Each organ's scores, as ``voxmix score`` writes them to ``cases.csv``.
+
+    Both sides are paths, as the command takes them. Or both are arrays on one grid: a label map, or each organ's mask
+    by its name.
 
     Args:
-        affine, spacing: one of the two: the grid's 4×4 matrix, or the voxel size in mm along each of the arrays' axes.
-        labels: each organ's name by its value; by default every value that either array holds.
+        affine, spacing: for arrays, one of the two: the grid's 4×4 matrix, or the voxel size in mm along each axis.
+        labels: the labels of a ``dataset.json``, such as each organ's name by its value, or the path of such a file.
+        options: for paths, the command's other flags, such as ``images`` and ``organs``.
     """
+    described = Description()
+    if isinstance(labels, Mapping):
+        described = describe_labels({str(key): value for key, value in labels.items()}, Path("labels"))
+    elif labels:
+        described = read_label_description(Path(labels))
+    if isinstance(prediction, str | os.PathLike) and isinstance(reference, str | os.PathLike):
+        for name in options.keys() - {*_SCORE_OPTIONS}:
+            raise unknown("option", name, _SCORE_OPTIONS)
+        options |= {name: Path(options[name]) for name in _SCORE_OPTIONS[:3] if options.get(name)}
+        given = Options(labels=described if labels else None, tolerance_mm=tolerance_mm, **options)
+        scored = score_set(Path(prediction), Path(reference), given)
+        warn(scored.notes)
+        return list(scored.scores)
+    if options:
+        raise VoxmixError(f"{some(options)} can be given only where both sides are paths.")
     if (affine is None) == (spacing is None):
         raise VoxmixError("distances need the voxel size. Give either affine or spacing.")
     grid = np.asarray(affine if spacing is None else spacing, float)
     grid = np.diag([*grid, 1]) if grid.shape == (3,) else grid
-    ours, theirs = as_mask(prediction, grid, "the prediction"), as_mask(reference, grid, "the reference")
-    if ours.shape != theirs.shape:
-        raise VoxmixError(f"the prediction is {ours.shape} and the reference {theirs.shape}. Give both on one grid.")
-    if labels is None:
-        labels = default_names([int(value) for value in np.union1d(ours.array, theirs.array) if value])
-    return score_case("", ours, theirs, labels, tolerance_mm=tolerance_mm)
+    sides = _as_contours(prediction, grid, "the prediction"), _as_contours(reference, grid, "the reference")
+    shapes = [side.grid.shape for side in sides if side.grid]
+    if shapes[0] != shapes[1]:
+        raise VoxmixError(f"the prediction is {shapes[0]} and the reference {shapes[1]}. Give both on one grid.")
+    named = [name for side in (reference, prediction) if isinstance(side, Mapping) for name in side]
+    if named and not labels:
+        described = Description(numbered(list({name_key(name): name for name in reversed(named)}.values())[::-1]))
+    if named and not labels and not (isinstance(prediction, Mapping) and isinstance(reference, Mapping)):
+        raise VoxmixError("one side has names without values, and the other values without names. Give labels.")
+    ours, theirs = (Contours.in_memory(side) for side in sides)
+    rows = CasePair(ours, theirs, Organs(described, "labels")).read().scores("", tolerance_mm=tolerance_mm)
+    return rows if described.labels else sorted(rows, key=lambda row: row.label)
+
+
+def _as_contours(side: Any, affine: np.ndarray, role: str) -> ContourSet:
+    if not isinstance(side, Mapping):
+        return ContourSet.of_label_map(as_mask(side, affine, role), role)
+    structures, grids = [], dict[tuple[int, ...], Volume]()
+    for name, array in side.items():
+        mask = as_mask(array, affine, f"{name} in {role}")
+        grid = grids.setdefault(mask.shape, mask.window((0, 0, 0), mask.shape))
+        structures.append(Structure.of_mask(name, role, Voxels.of(mask.array > 0), grid))
+    if len(grids) != 1:
+        raise VoxmixError(f"{role} has masks of {len(grids)} shapes. Give at least one, and all on one grid.")
+    return ContourSet(structures, role, grid)
 
 
 def train(bundle: PathLike, data: PathLike, out: PathLike, **settings: Any) -> Path:

@@ -52,15 +52,15 @@ def test_a_label_map_in_any_axis_order_comes_back_voxel_for_voxel(tmp_path, conv
     np.testing.assert_allclose(nib.load(path).affine, affine_of(scan), atol=1e-4)
 
 
-def test_masks_find_their_series_by_name_or_by_grid(tmp_path, convert):
+def test_masks_find_their_series_by_name_and_never_by_grid(tmp_path, convert):
     scans = [write_scan(tmp_path / "ct" / name, PatientID=f"id_{name}") for name in "ab"]
     scans.append(write_scan(tmp_path / "ct" / "c", position="FFS", PatientID="id_c"))
-    for stop, name, scan in zip((5, 7, 9), ("A", "id_b", "whatever"), scans, strict=True):
+    for stop, name, scan in zip((5, 7, 9), ("A", "id_b", scans[2].series().case), scans, strict=True):
         save(tmp_path / "masks" / f"{name}.nii.gz", box(1, 2, stop), affine_of(scan))
-    save(tmp_path / "masks" / "either.nii.gz", box(), affine_of(scans[0]))
+    save(tmp_path / "masks" / "either.nii.gz", box(), affine_of(scans[2]))
     (tmp_path / "masks" / "dataset.json").write_text('{"labels": {"background": 0, "prostate": 1, "absent": 2}}')
     code, said = convert("masks", "out", "seg")
-    assert code == 1 and "either.nii.gz: lies on the grid of 2 series" in said and "3 are written" in said
+    assert code == 1 and "either.nii.gz: nothing tells which series" in said and "3 are written" in said
     for stop, scan in zip((5, 7, 9), scans, strict=True):
         seg = hd.seg.segread(tmp_path / "out" / f"{scan.series().case}.seg.dcm")
         assert [one.SegmentLabel for one in seg.SegmentSequence] == ["Prostate"]

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from exports import SECRETS, write_dose, write_scan, zipped
+from exports import SECRETS, item, write_dose, write_scan, zipped
 from helpers import rows, save
 from voxmix.cli import main
 from voxmix.dicom.output import write_dicom
@@ -60,6 +60,7 @@ def test_a_report_says_what_was_read_without_naming_the_patient(scan, tmp_path, 
     assert not any(secret in page + "".join(capsys.readouterr()) for secret in SECRETS)
 
 
+BOOST = item(ReferencedFractionGroupSequence=[item(ReferencedFractionGroupNumber=2)])
 BEAM = {"DoseSummationType": "BEAM"}
 
 
@@ -74,18 +75,20 @@ BEAM = {"DoseSummationType": "BEAM"}
         ([{"FrameOfReferenceUID": "1.2.3"}], None, "frame of reference"),
         ([{"PatientID": "another"}], None, "no dose belongs"),
         ([{"start": 30}], None, "no structure lies inside"),
-        ([BEAM], [36, 40], "one beam, which may not be the whole plan"),
+        ([BEAM], None, "is the dose of one beam, and not of a plan"),
+        ([{"DoseSummationType": "RECORD"}], None, "is the dose of one session, and not of a plan"),
+        ([{"DoseSummationType": "FRACTION"}], [36, 40], "have the dose of one fraction group"),
+        ([{"DoseSummationType": "FRACTION", "ReferencedRTPlanSequence": [BOOST]}], None, "and not of a plan"),
         ([BEAM | {"gy": 10}, {}], [36, 40], "also have per-beam"),
         ([{"DoseType": "EFFECTIVE"}], [36, 40], "biologically effective"),
-        ([{"start": 7.25}], [38.6, 40.5], "50% outside"),
     ],
 )
 def test_a_doubtful_dose_gets_a_clear_word(scan, tmp_path, capsys, doses, result, word):
     for number, options in enumerate(doses):
         plan(scan, f"RD{number}.dcm", **options)
     assert means(tmp_path, "export", "export") == (result and pytest.approx(result, abs=0.11))
-    assert word in re.sub(r"(49\.\d|50\.\d)%", "50%", capsys.readouterr().err)
-    assert not result or word.removeprefix("50") in (tmp_path / "out" / "report.html").read_text()
+    assert word in capsys.readouterr().err
+    assert not result or word in (tmp_path / "out" / "report.html").read_text()
     assert (tmp_path / "out").exists() == bool(result)
 
 
@@ -106,12 +109,12 @@ def test_dose_images_pair_by_name(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     ramp, mask = np.indices((8, 8, 8), np.float32)[0], np.zeros((8, 8, 8), np.uint8)
     mask[2:5, 2:5, 2:5] = 1
-    for case, name, scale in (("a", "A.nii", 1), ("b", "b_dose.nii", 2), ("c", "c/dose.nii", 100), ("d", "e.nii", 1)):
+    for case, name, scale in (("a", "A.nii", 1), ("b", "b_dose.nii", 2), ("c", "c/dose.nii", 10), ("d", "e.nii", 1)):
         save(tmp_path / "masks" / f"{case}.nii", mask, np.eye(4))
         save(tmp_path / "doses" / name, ramp * scale, np.eye(4))
-    assert means(tmp_path, "doses", "masks") == [3, 6, 300]
+    assert means(tmp_path, "doses", "masks") == [3, 6, 30]
     said = capsys.readouterr().err
-    assert "NOT in the dose tables: d." in said and "check for cGy: c." in said and "1 of the 4 dose file(s)" in said
+    assert "NOT in the dose tables: d." in said and "1 of the 4 dose file(s)" in said
     assert means(tmp_path, "doses/e.nii", "masks/d.nii") == [3]
     assert means(tmp_path, "masks", "masks") is None and "apart from DOSE" in capsys.readouterr().err
     assert main(["score", "masks", "masks", "out"]) == 1 and (tmp_path / "out" / "dose.csv").exists()

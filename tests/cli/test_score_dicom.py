@@ -42,10 +42,16 @@ def test_a_vendor_s_contours_against_the_clinic_s(scan, score, tmp_path, capsys)
     assert not any(secret in page + "".join(capsys.readouterr()) + str(found) for secret in SECRETS)
 
 
-def test_standard_names_need_no_file_and_a_miss_lists_the_other_names(scan, score, capsys):
-    found = score("vendor/Müller.dcm", "clinic/Müller/RS.dcm")
-    assert {organ: row["status"] for organ, row in found.items()} == {"prostate": "missed", "bladder": "ok"}
-    assert "has no prostate. Its other structures are AI_gland, Rectum" in capsys.readouterr().err
+def test_standard_names_need_no_file_and_a_structure_without_a_reference_is_counted(scan, score, tmp_path, capsys):
+    (tmp_path / "levels.yaml").write_text("all: {dice: 0.7}")
+    found = score("vendor/Müller.dcm", "clinic/Müller/RS.dcm", "--pass_levels", "levels.yaml")
+    statuses = {"prostate": "missed", "bladder": "ok", "rectum": "not_contoured", "AI_gland": "not_contoured"}
+    assert {organ: row["status"] for organ, row in found.items()} == statuses
+    summary, page = capsys.readouterr().out, (tmp_path / "out" / "report.html").read_text()
+    for text in (summary, page):
+        assert "2 predicted contours without a reference, NOT scored: rectum of case_" in text
+    assert "1 of 2 contours meet all their pass levels. 2 more cannot be judged" in summary
+    assert [row["not_contoured"] for row in rows(tmp_path / "out" / "summary.csv")] == ["0", "1", "0", "1"]
 
 
 @pytest.mark.slow
@@ -55,13 +61,17 @@ def test_two_sets_in_one_file(scan, score, tmp_path, capsys):
     assert score("clinic", "clinic", "--prediction_organs", "auto.yaml")["rectum"]["dice"] == "0.5"
     assert "very same structure" not in capsys.readouterr().err
     assert score("clinic", "clinic")["rectum"]["dice"] == "1.0"
-    assert "for rectum, both sides are the very same structure" in capsys.readouterr().err
+    assert "for rectum, Rectum_DL, both sides are the very same structure" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_a_label_map_on_either_side(scan, score, tmp_path):
     assert main(["import-dicom", "clinic", "data", "--organs", "organs.yaml"]) == 0
-    assert [row["dice"] for row in score("clinic", "data").values()] == ["1.0", "1.0", ""]
+    assert [row["dice"] for row in score("clinic", "data").values()] == [
+        "1.0",
+        "0.9090909091",
+        "",
+    ]  # it lost the overlap
     mask = np.zeros(scan.array.shape, np.uint8)
     mask[1:6, 1:6, 1:3] = 1
     save(tmp_path / "mask.nii", mask.transpose(2, 0, 1), (np.diag([-1, -1, 1, 1]) @ scan.matrix)[:, [2, 0, 1, 3]])
@@ -100,10 +110,11 @@ def test_an_export_in_folders_called_images_and_labels_with_a_bad_series(scan, s
     assert score("vendor", "clinic")["bladder"]["dice"] == "0.75"
 
 
-def test_an_organ_that_a_label_map_cannot_hold_gets_a_warning(scan, score, tmp_path, capsys):
-    save(tmp_path / "mask.nii", np.ones(scan.array.shape, np.uint8), np.diag([-1, -1, 1, 1]) @ scan.matrix)
-    score("vendor", "mask.nii", "--organs", "organs.yaml")
-    assert "in the prediction, 100% of rectum goes to earlier organs" in capsys.readouterr().err
+def test_organs_that_overlap_stay_whole_against_a_label_map(scan, score, tmp_path):
+    mask = np.zeros(scan.array.shape, np.uint8)
+    mask[1:6, 1:6, 1:4] = 3
+    save(tmp_path / "mask.nii", mask, np.diag([-1, -1, 1, 1]) @ scan.matrix)
+    assert score("vendor", "mask.nii", "--organs", "organs.yaml")["rectum"]["dice"] == "1.0"
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_masks_that_are_missing_or_not_scored_are_named(tmp_path, score, capsys)
     (masks / "p1" / "cube.nii.gz").rename(masks / "p1" / "liver.nii.gz")
     assert score(masks, write_layout(tmp_path / "data", "clean"))[3]["status"] == "missed"
     said = capsys.readouterr().err
-    assert "NOT scored: liver" in said and "have no mask for cube, which counts as empty: p1" in said
+    assert "NOT scored: liver" in said and "p1: the prediction has no cube" in said
 
 
 def test_named_masks_do_not_pair_with_unnamed_values(tmp_path, score, capsys):

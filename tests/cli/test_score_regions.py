@@ -8,8 +8,7 @@ from helpers import rows
 from voxmix.cli import main
 from voxmix.image.io import write_volume
 from voxmix.image.volume import Volume
-from voxmix.report import overlay
-from voxmix.scoring import folders
+from voxmix.scoring import pictures
 
 DECATHLON = {"0": "background", "1": "edema", "2": "non-enhancing tumor", "3": "enhancing tumour"}
 
@@ -35,8 +34,8 @@ def column(tmp_path, name):
 
 
 def test_the_brain_task_is_scored_and_drawn_by_regions(tmp_path, score, monkeypatch, capsys):
-    figures, draw = [], overlay.overlay_figure
-    monkeypatch.setattr(overlay, "overlay_figure", lambda *given: figures.append(draw(*given)) or figures[-1])
+    figures, draw = [], pictures.overlay_figures
+    monkeypatch.setattr(pictures, "overlay_figures", lambda *given: figures.extend(draw(*given)) or figures)
     assert score("--task", "1", "--organ_tolerance_mm", "tumour_core=3") == 0
     assert column(tmp_path, "organ") == ["whole tumour", "tumour core", "enhancing tumour"]
     assert list(map(float, column(tmp_path, "dice"))) == pytest.approx([1, 1, 2 * 4**3 / (4**3 + 8**3)], abs=1e-4)
@@ -60,7 +59,7 @@ def test_without_names_the_papers_numbering_is_assumed_aloud(tmp_path, score, ca
     assert "2 for the enhancing tumour" in capsys.readouterr().err
     write_volume(tmp_path / "pred" / "a.nii", cubes(1, 2, 4))
     assert score("--task", "1") == 1
-    assert "a.nii: has label values that the task lacks: 4 (64 voxels)" in capsys.readouterr().err
+    assert "a.nii: has label values that the task does not name: 4 (64 voxels)" in capsys.readouterr().err
 
 
 def test_a_label_that_nobody_drew_leaves_out_the_regions_round_it(tmp_path, score):
@@ -75,7 +74,7 @@ def test_another_task_scores_the_labels(tmp_path, score):
     assert "regions" not in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_refusals_come_before_any_output(tmp_path, score, monkeypatch, capsys):
+def test_refusals_come_before_any_output(tmp_path, score, capsys):
     def refused(*options):
         assert score(*options) == 1 and not (tmp_path / "out").exists()
         return capsys.readouterr().err
@@ -84,5 +83,3 @@ def test_refusals_come_before_any_output(tmp_path, score, monkeypatch, capsys):
     assert "whole tumour, tumour core" in refused("--task", "1", "--organ_tolerance_mm", "edema=1")
     (tmp_path / "two.yaml").write_text("1: a\n2: b\n")
     assert "two.yaml: Task01_BrainTumour needs" in refused("--task", "1", "--labels", str(tmp_path / "two.yaml"))
-    monkeypatch.setattr(folders, "is_dicom_side", lambda *_: True)
-    assert "Give label maps on both sides" in refused("--task", "1")

@@ -8,7 +8,8 @@ from voxmix.dataset.check import check_dataset
 from voxmix.dataset.layouts import find_cases, find_scans, open_dataset
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
-from voxmix.scoring.pairing import pair_cases
+from voxmix.scoring.options import Options
+from voxmix.scoring.sources import open_sources, pair_cases
 
 NAMES = ["case_00000", "case_00001"]
 WITH_CYST = {1: "kidney", 2: "tumour", 3: "cyst"}
@@ -49,10 +50,10 @@ def test_every_command_finds_the_same_cases(tmp_path, place, files):
     out.mkdir()
     (out / "CASE_00001.nii.gz").touch()
     for given, unpredicted in ((root, NAMES[:1]), (folder / name, []), (label, [])):
-        references = open_dataset(given)
-        pairs, left = pair_cases(out, references.masks, references.images)
-        assert [(case, each.images, each.reference) for case, each in pairs.items()] == expected[1:]
-        assert (left, references.described().labels) == (unpredicted, WITH_CYST)
+        (references, predictions), _ = open_sources([given, out], Options(), None)
+        paired, cases = pair_cases(predictions, references), references.cases
+        assert [(case, cases[case].scan, cases[case].mask) for case in paired] == expected[1:]
+        assert ([*cases.keys() - paired.keys()], cases[name].described.labels) == (unpredicted, WITH_CYST)
 
 
 def test_kits19_passes_the_check_without_a_cyst_or_its_test_cases(tmp_path):

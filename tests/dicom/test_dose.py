@@ -11,10 +11,10 @@ from voxmix.dicom.rtdose import read_rtdose
 from voxmix.dicom.rtstruct import read_rtstruct
 from voxmix.dicom.slabs import contour_shape
 from voxmix.errors import VoxmixError
-from voxmix.image.dose import Dose, voxel_samples
+from voxmix.image.dose import Dose, voxel_shape
+from voxmix.image.structures import Voxels
 from voxmix.image.volume import Volume
 from voxmix.metrics.dvh import Histogram, dose_measure
-from voxmix.scoring.scored import mask_shapes
 
 FLIP = np.array([-1, -1, 1])
 UNIFORM = Dose(Volume(np.full((2, 2, 2), 20, np.float32), np.diag([900.0, 900, 900, 1])))
@@ -111,13 +111,14 @@ def test_a_mask_takes_the_voxels_of_its_own_grid_and_is_supersampled_on_another(
     grid = Volume(random.uniform(0, 70, (9, 8, 7)).astype(np.float32), np.diag([2.0, 3, 4, 1]))
     mask = Volume((random.random(grid.shape) < 0.3).astype(np.uint8), grid.affine)
     own = np.sort(grid.array[mask.array > 0])
-    shape = mask_shapes(mask.oriented(ORIENTATIONS[11 * seed]))[1]
+    turned = mask.oriented(ORIENTATIONS[11 * seed])
+    shape = voxel_shape(Voxels.of(turned.array), turned)
     expected = [0.024 * len(own), own.mean(), own[-1], own[-2], 100 * np.mean(own >= 20)]
     found = measured(shape, Dose(grid.oriented(ORIENTATIONS[7 * seed])), "volume", "Dmean", "Dmax", "D0.03cc", "V20Gy")
     assert found == pytest.approx(expected, abs=1e-3)
     ramp = Dose(Volume(np.indices((30, 30, 30), np.float32)[2], np.eye(4)))
     voxel = Volume(np.ones((1, 1, 1), bool), grid.window((3, 3, 3), (1, 1, 1)).affine)  # from z = 10 to 14
-    assert measured(lambda dose: voxel_samples(voxel, dose), ramp, "D25", "Dmean") == pytest.approx([13, 12], 1e-3)
+    assert measured(voxel_shape(Voxels.of(voxel.array), voxel), ramp, "D25", "Dmean") == pytest.approx([13, 12], 1e-3)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from voxmix.dicom.organs import Organ, appearances, draft_organs, organs_text, read_organs
+from voxmix.dataset.organs import Organ, appearances, draft_organs, organs_text, read_organs
 from voxmix.errors import VoxmixError
 
 

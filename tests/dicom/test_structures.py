@@ -8,12 +8,12 @@ import pytest
 from matplotlib.path import Path as Polygon
 
 from exports import POSITIONS, decimals, enhance, itk_series, plastimatch_mask, write_scan
+from voxmix.dataset.matching import match_organs, place_organs
+from voxmix.dataset.organs import Organ
 from voxmix.dicom.export import read_export
-from voxmix.dicom.matching import match_organs, place_organs
-from voxmix.dicom.organs import Organ
 from voxmix.dicom.output import is_current_dicom, write_dicom
-from voxmix.dicom.structures import label_map
 from voxmix.errors import VoxmixError
+from voxmix.image.structures import label_map
 from voxmix.image.volume import Volume
 
 TILTED = {"position": (1, 0, 0, 0, np.cos(0.3), -np.sin(0.3)), "travel": [0, 0, 1]}
@@ -28,8 +28,8 @@ def read(scan, labels=None):
     (file,) = export.labels
     series = export.series_of(file)
     organs = [Organ(value, name) for value, name in (labels or {1: "a"}).items()]
-    regions, notes = place_organs(match_organs(file.structures(), organs), series.grid, series.slices[0].frame)
-    return label_map(regions, series.grid).array, notes
+    placed = place_organs(match_organs(file.structures(), organs), series.grid, series.slices[0].frame)
+    return label_map(placed.voxels, series.grid).array, placed.notes
 
 
 def write(scan, mask, kind="rtstruct", labels=None, **options):

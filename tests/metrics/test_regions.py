@@ -1,10 +1,20 @@
 import numpy as np
 import pytest
 
+from voxmix.dataset.description import Description, default_names
+from voxmix.image.structures import ContourSet
 from voxmix.image.volume import Volume
-from voxmix.metrics.case import score_regions
+from voxmix.scoring.organs import Organs
+from voxmix.scoring.scored import CasePair
+from voxmix.scoring.sources import Contours
 
 REGIONS = {"whole": [1, 2, 3], "core": [2, 3], "enhancing": [2]}
+
+
+def score_regions(case, prediction, reference, regions, not_contoured=(), **options):
+    organs = Organs(Description(default_names([1, 2, 3]), regions=regions))
+    sides = (Contours.in_memory(ContourSet.of_label_map(side, "a mask")) for side in (prediction, reference))
+    return CasePair(*sides, organs).read().scores(case, organs.rows_with(not_contoured), **options)
 
 
 def bar(*values):

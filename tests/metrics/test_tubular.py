@@ -1,10 +1,16 @@
 import numpy as np
 import pytest
 
+from voxmix.image.structures import by_value
 from voxmix.image.volume import Volume
-from voxmix.metrics.case import score_shared_slices
+from voxmix.metrics import case
 
 AFFINE = np.diag([1.0, 1.5, 3.0, 1.0])
+
+
+def score_shared_slices(prediction, reference, label):
+    sides = (by_value(side.array).get(label) for side in (prediction, reference))
+    return case.score_shared_slices(*sides, reference, case.diagonal(reference))
 
 
 def tube(slices, across=slice(4, 24), axes="RAS"):

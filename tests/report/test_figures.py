@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
+from voxmix.image.structures import by_value
 from voxmix.image.volume import Volume
 from voxmix.report.curves import draw_learning_curve
-from voxmix.report.overlay import overlay_figure
+from voxmix.report.overlay import overlay_figures
 from voxmix.report.score_page import distance_scale, fraction_scale
 from voxmix.report.slices import display_window
 
@@ -16,7 +17,7 @@ def test_overlays_are_radiological_and_in_millimetres(axes):
     array = np.zeros((20, 20, 10), np.uint8)
     array[14:18, 14:18, 6:9] = 1  # right, anterior and superior; 4 × 8 × 9 mm
     mask = Volume(array, np.diag([1.0, 2, 3, 1])).oriented(axes)
-    panels = overlay_figure(mask, mask, None, {1: "red"}).axes
+    panels = overlay_figures(mask, False, by_value(mask.array), [by_value(mask.array)], {1: "red"})[0].axes
     assert ["".join(text.get_text() for text in panel.texts[:3]) for panel in panels] == ["RLA", "RLS", "APS"]
     cuts = [float(panel.texts[3].get_text().split()[3]) for panel in panels]  # z, y and x, in DICOM's LPS
     assert 18 <= cuts[0] <= 24 and -34 <= cuts[1] <= -28 and -17 <= cuts[2] <= -14

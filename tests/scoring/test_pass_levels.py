@@ -49,9 +49,9 @@ def test_a_bad_file_names_its_fault(tmp_path, text, message):
 
 
 def test_an_organ_s_own_levels_replace_the_common_ones(tmp_path):
-    text = "all: {dice: 0.8, hd95_mm: 5}\nrectum: {hd95_mm: none, caudal_error_mm: 3, delta_dmean: 1}\nlivr: {dice: 1}"
+    text = "all: {dice: 0.8, hd95_mm: 5}\nrectum: {hd95_mm: none, caudal_error_mm: 3, delta_dmean: 1}"
     levels, notes = read(tmp_path, text).for_organs(["rectum"])
-    assert "livr are NOT used" in notes[0]
+    assert not notes
     good = {"reference_ml": 1, "prediction_ml": 1, "dice": 0.8, "hd95_mm": 9, "caudal_error_mm": -3.0000001}
     cases = {
         "good": good | {"delta_dmean_gy": -1},

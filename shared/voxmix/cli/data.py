@@ -6,6 +6,7 @@ from pathlib import Path
 from ..config.readers import flag
 from ..errors import VoxmixError
 from ..util.console import say
+from .scoring import add_repair, add_structure_set, read_options
 
 
 def import_dicom_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def import_dicom_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--phase", metavar="P", help="which to take of a series with several, such as 50 for 4D-CT's 50%%"
     )
+    add_structure_set(parser)
     parser.add_argument("--identifiers", metavar="FILE", type=Path, help="another place for the table of identifiers")
     parser.add_argument(
         "--overwrite", action="store_true", help="import every case anew, even if edits or organs are lost"
@@ -45,9 +47,9 @@ def run_import_dicom(arguments: argparse.Namespace) -> None:
 
 
 def _list_structures(arguments: argparse.Namespace) -> list[str]:
+    from ..dataset.organs import standard_organ
     from ..dicom.importing import take_inventory
     from ..dicom.ledger import DRAFT
-    from ..dicom.organs import standard_organ
 
     draft = arguments.data / DRAFT
     existed = draft.exists()
@@ -68,7 +70,10 @@ def _list_structures(arguments: argparse.Namespace) -> list[str]:
 def _import_cases(arguments: argparse.Namespace) -> list[str]:
     from ..dicom.importing import import_dicom
 
-    options = {name: getattr(arguments, name) for name in ("modality", "identifiers", "overwrite", "phase")}
+    options = {
+        name: getattr(arguments, name)
+        for name in ("modality", "identifiers", "overwrite", "phase", "structure_set", "ignore_frame")
+    }
     imported = import_dicom(arguments.exports, arguments.data, arguments.organs, **options)
     print(f"Imported {len(imported.cases)} case(s) of {imported.patients} patient(s) into {arguments.data}")
     return imported.problems
@@ -81,11 +86,7 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a Decathlon or nnU-Net folder, images/ and labels/, or a folder per case",
     )
-    parser.add_argument(
-        "--repair",
-        choices=("copy_header", "resample"),
-        help="for a label on another grid than its scan: pair the voxels by index, or by position",
-    )
+    add_repair(parser, "a label on another grid than its scan")
 
 
 def run_check(arguments: argparse.Namespace) -> int:
@@ -128,13 +129,10 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="organ names: a dataset.json (default: the one beside MASKS), lines such as '1: prostate', or a bundle",
     )
-    parser.add_argument("--organs", metavar="FILE", type=Path, help="from DICOM: the organs file, as in import-dicom")
+    parser.add_argument("--organs", metavar="FILE", type=Path, help="the organs to take, as in import-dicom")
     parser.add_argument("--phase", metavar="P", help="which phase of a 4D series, as in import-dicom")
-    parser.add_argument(
-        "--repair",
-        choices=("copy_header", "resample"),
-        help="for a label map on another grid than its series: pair the voxels by index, or by position",
-    )
+    add_structure_set(parser)
+    add_repair(parser, "a mask on another grid than its series")
     for name, text in (
         ("separate", "to NIfTI: one mask per organ, so that they can overlap"),
         ("overwrite", "replace earlier results"),
@@ -145,9 +143,9 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
 def run_convert(arguments: argparse.Namespace) -> None:
     """Write any tool's masks as RTSTRUCT or SEG for their DICOM series, or those as NIfTI.
 
-    MASKS are label maps, folders with one mask per organ, or RTSTRUCT and SEG files. A label map goes
-    to the series whose folder, patient ID or code it is named after, or else to the only one on whose
-    grid it lies. Writes OUT/<case>.rtstruct.dcm, OUT/<case>.seg.dcm or OUT/<case>.nii.gz.
+    MASKS are label maps, folders with one mask per organ, or RTSTRUCT and SEG files. A mask goes
+    to the series whose folder, patient ID or code it is named after. One file and one series pair
+    whatever their names. Writes OUT/<case>.rtstruct.dcm, OUT/<case>.seg.dcm or OUT/<case>.nii.gz.
 
     examples:
       voxmix convert nnunet_predictions exports contours --format rtstruct
@@ -158,7 +156,6 @@ def run_convert(arguments: argparse.Namespace) -> None:
     require_libraries()
     from ..convert import convert
 
-    names = ("labels", "organs", "separate", "repair", "phase", "overwrite")
-    options = {name: getattr(arguments, name) for name in names}
-    written = convert(arguments.masks, arguments.scans, arguments.out, arguments.format, **options)
+    options, how = read_options(arguments, images=arguments.scans), (arguments.separate, arguments.overwrite)
+    written = convert(arguments.masks, arguments.out, arguments.format, options, *how)
     print(f"Wrote {len(written)} case(s) into {arguments.out}")

@@ -2,14 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import VoxmixError
 
 if TYPE_CHECKING:
-    from ..scoring.extras import Options
+    from ..scoring.options import Options
 
 _ROWS_PRINTED = 40
 
@@ -24,6 +24,7 @@ def score_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prediction_organs", metavar="FILE", type=Path, help="an organs file for the predictions alone"
     )
+    parser.add_argument("--prediction_structure_set", metavar="WHICH", help="as --structure_set, for the predictions")
 
 
 def run_score(arguments: argparse.Namespace) -> None:
@@ -43,7 +44,7 @@ def run_score(arguments: argparse.Namespace) -> None:
     """
     from ..scoring.folders import score_and_report
 
-    options = _options(arguments, organ_tolerances=dict(arguments.organ_tolerance_mm))
+    options = read_options(arguments, organ_tolerances=dict(arguments.organ_tolerance_mm))
     findings = score_and_report(arguments.predictions, arguments.references, arguments.out, options)
     print(f"{findings.text()}\n\nReport: {arguments.out / 'report.html'}")
 
@@ -66,6 +67,15 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="an organs file for each set that has structure names of its own",
     )
+    parser.add_argument(
+        "--prediction_structure_set",
+        metavar="NAME=WHICH",
+        type=_named,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="as --structure_set, for each set that needs it",
+    )
 
 
 def run_compare(arguments: argparse.Namespace) -> None:
@@ -83,8 +93,16 @@ def run_compare(arguments: argparse.Namespace) -> None:
     from ..scoring.folders import compare_folders
 
     sets, organs = _by_name(arguments.sets), _by_name(arguments.prediction_organs)
-    options = _options(arguments, organ_tolerances=dict(arguments.organ_tolerance_mm), prediction_organs=None)
-    findings = compare_folders(arguments.references, arguments.out, sets, organs, options)
+    choices = _by_name(arguments.prediction_structure_set)
+    tolerances = dict(arguments.organ_tolerance_mm)
+    options = read_options(
+        arguments, organ_tolerances=tolerances, prediction_organs=None, prediction_structure_set=None
+    )
+    of_sets = {
+        name: replace(options, prediction_organs=organs.get(name), prediction_structure_set=choices.get(name))
+        for name in (*organs, *choices)
+    }
+    findings = compare_folders(arguments.references, arguments.out, sets, of_sets, options)
     print(f"{findings.text()}\n\nReport: {arguments.out / 'report.html'}")
 
 
@@ -109,24 +127,29 @@ def run_dvh(arguments: argparse.Namespace) -> None:
       voxmix dvh exports exports doses
       voxmix dvh dose.nrrd RS.dcm doses --dose_measures D98% V30Gy
     """
-    from ..report.dose_page import dose_table
+    from ..report.dose_page import dose_table, unmeasured
     from ..scoring.dvh import dose_volumes
 
-    rows, measures = dose_volumes(arguments.structures, arguments.out, _options(arguments))
+    rows, measures = dose_volumes(arguments.structures, arguments.out, read_options(arguments))
     print(dose_table(rows[:_ROWS_PRINTED], measures))
     if rows[_ROWS_PRINTED:]:
         print(f"and {len(rows) - _ROWS_PRINTED} more rows in {arguments.out / 'dose.csv'}")
-    print(f"\nReport: {arguments.out / 'report.html'}")
+    print("\n".join(["", *unmeasured(rows), f"Report: {arguments.out / 'report.html'}"]))
+
+
+def _named(word: str) -> tuple[str, str]:
+    name, _, value = word.partition("=")
+    if not (name.strip() and value):
+        raise argparse.ArgumentTypeError(f"'{word}' is not a set's name and a value, such as vendor=contours")
+    return name.strip(), value
 
 
 def _named_path(word: str) -> tuple[str, Path]:
-    name, _, path = word.partition("=")
-    if not (name.strip() and path):
-        raise argparse.ArgumentTypeError(f"'{word}' is not a set's name and a path, such as vendor=contours")
-    return name.strip(), Path(path).expanduser()  # not every shell expands ~ after =
+    name, path = _named(word)
+    return name, Path(path).expanduser()  # not every shell expands ~ after =
 
 
-def _by_name(pairs: Sequence[tuple[str, Path]]) -> dict[str, Path]:
+def _by_name(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise VoxmixError(f"the set '{repeated[0]}' is given twice. Give each set a name of its own.")
@@ -147,11 +170,40 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--labels", metavar="FILE", type=Path, help="organ names: a dataset.json, or YAML lines such as '1: prostate'"
     )
-    parser.add_argument("--organs", metavar="FILE", type=Path, help="for DICOM: the organs file, as in import-dicom")
+    parser.add_argument("--organs", metavar="FILE", type=Path, help="the organs file, as in import-dicom")
     parser.add_argument("--phase", metavar="P", help="for DICOM: which phase of a 4D series, as in import-dicom")
+    add_structure_set(parser)
+
+
+def add_structure_set(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--structure_set",
+        metavar="WHICH",
+        help="which of a series' RTSTRUCT and SEG files: approved, unapproved, latest, earliest, a date or a label",
+    )
+    parser.add_argument(
+        "--ignore_frame",
+        action="store_true",
+        help="accept structures with another frame of reference UID in a file that names the right series",
+    )
+
+
+def add_repair(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--repair",
+        type=str.lower,
+        choices=("copy_header", "resample", "by_index", "by_direction"),
+        help=f"for {what}: pair the voxels by index (copy_header) or by position (resample). "
+        "Where the axis orders differ, by_index and by_direction say whether the header's is right",
+    )
 
 
 def _add_dose_measures(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dose_is",
+        metavar="KIND",
+        help="cGy or Gy, for dose images over 250; or partial, to measure one beam's or one session's RTDOSE",
+    )
     parser.add_argument(
         "--dose_measures",
         metavar="M",
@@ -188,15 +240,11 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="other tolerances for some organs, or for the task's regions",
     )
-    parser.add_argument(
-        "--repair",
-        choices=("copy_header", "resample"),
-        help="for a prediction on another grid than its reference: pair the voxels by index, or by position",
-    )
+    add_repair(parser, "a prediction on another grid than its reference")
 
 
-def _options(arguments: argparse.Namespace, **changes: Any) -> "Options":
-    from ..scoring.extras import Options
+def read_options(arguments: argparse.Namespace, **changes: Any) -> "Options":
+    from ..scoring.options import Options
 
     given = {option.name: getattr(arguments, option.name) for option in fields(Options) if option.name in arguments}
     return Options(**given | changes)

@@ -127,8 +127,8 @@ def run_demo(arguments: argparse.Namespace) -> None:
     from ..bundle.catalog import find_bundle
     from ..bundle.launch import run_bundle
     from ..dataset.phantoms import write_phantoms
-    from ..scoring.extras import Options
     from ..scoring.folders import score_and_report
+    from ..scoring.options import Options
     from ..study.running import run_study
     from ..study.spec import shipped_studies
     from ..util.console import say

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from ..dataset.tasks import read_task
 from ..errors import VoxmixError, unknown
+from ..image.grids import REPAIRS
 from . import readers
 from .readers import count, either, flag, path, real, several, word
 
@@ -114,8 +115,8 @@ class RunSettings(_Frozen):
     keep: Annotated[str, Setting(word("last", "best"), WEIGHTS,
         "the weights to publish: 'last', or 'best' by held-out Dice",
         not_in_study="it would choose weights on the test patients. Remove it")] = "last"
-    repair: Annotated[str | None, Setting(word("copy_header", "resample"), WEIGHTS,
-        "for labels on another grid: copy_header or resample", local=True, equal=True)] = None
+    repair: Annotated[str | None, Setting(word(*REPAIRS), WEIGHTS,
+        "for labels on another grid: copy_header, resample, by_index or by_direction", local=True, equal=True)] = None
     checkpoint_minutes: Annotated[float, Setting(real(0), NOTHING, "time between checkpoints", to_encoder=True)] = 5
     tolerance_mm: Annotated[float, Setting(real(0), MASKS, "the tolerance of surface Dice", equal=True)] = 2
     overwrite: Annotated[bool, Setting(flag, NOTHING,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import VoxmixError, some
+from ..image.flatten import values_by_name
 from ..image.io import read_mask, stem
-from ..image.segments import values_by_name
 from ..image.volume import Volume
 from ..util.files import child
 from ..util.names import plain

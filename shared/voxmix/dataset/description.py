@@ -14,8 +14,8 @@ import numpy as np
 import yaml
 
 from ..errors import VoxmixError, some
+from ..image.flatten import values_by_name
 from ..image.io import MAX_LABEL_VALUE, MAX_ORGANS, stem
-from ..image.segments import values_by_name
 from ..util.files import read_json, read_text, read_yaml
 from ..util.names import plain
 
@@ -180,6 +180,11 @@ def _pairs(content: Mapping[str, Any], key: str, path: Path) -> tuple[tuple[str,
 def read_label_description(path: Path) -> Description:
     """Read the labels of a ``dataset.json``, or of a JSON or YAML file of ``value: name`` or ``name: value``."""
     content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, yaml.BaseLoader)
+    return describe_labels(content, path)
+
+
+def describe_labels(content: Any, path: Path) -> Description:
+    """The labels in what such a file holds. ``path`` is for messages."""
     nested = isinstance(content, Mapping) and "labels" in map(plain, content)
     return _describe_labels(content if nested else {"labels": content}, path)
 

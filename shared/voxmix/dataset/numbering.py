@@ -10,8 +10,8 @@ from pathlib import Path
 from scipy.cluster.hierarchy import DisjointSet
 
 from ..errors import VoxmixError, some
+from ..image.flatten import is_unnamed, values_by_name
 from ..image.io import MAX_ORGANS, mask_files, read_grid
-from ..image.segments import is_unnamed, values_by_name
 from ..util.names import plain
 
 

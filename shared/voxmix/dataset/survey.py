@@ -13,7 +13,8 @@ import numpy as np
 from scipy import ndimage
 
 from ..errors import VoxmixError
-from ..image.io import geometry_warnings, on_grid, read_image, reading_marks, source_files
+from ..image.grids import on_grid
+from ..image.io import geometry_warnings, read_image, reading_marks, source_files
 from ..image.pieces import faces_reached, find_pieces, sizeable
 from ..image.volume import Volume, nonzero_box
 from ..util.console import progress, say

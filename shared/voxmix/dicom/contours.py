@@ -1,6 +1,6 @@
 """Between polygons and voxels. Points are (column, row) indices, with voxel centres at whole numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import contourpy
 import numpy as np
@@ -150,6 +150,11 @@ def _unite(polygons: Sequence[np.ndarray], runs: np.ndarray, touch: float) -> np
 
 def _covers(polygon: np.ndarray, points: np.ndarray, touch: float) -> bool:
     """Whether every point is inside ``polygon``, or within ``touch`` of its outline."""
+    return all((inside | near).all() for inside, near in locate(polygon, points, touch))
+
+
+def locate(polygon: np.ndarray, points: np.ndarray, touch: float) -> Iterator[np.ndarray]:
+    """For batches of ``points``: which are inside ``polygon``, and which are within ``touch`` of its outline."""
     edges = np.roll(polygon, -1, axis=0) - polygon
     lengths, batch = np.maximum((edges**2).sum(axis=1), 1e-12), max(1, 2**16 // len(polygon))
     for start in range(0, len(points), batch):
@@ -157,8 +162,6 @@ def _covers(polygon: np.ndarray, points: np.ndarray, touch: float) -> bool:
         above = offsets[..., 1] < 0
         side = offsets[..., 0] * edges[:, 1] - offsets[..., 1] * edges[:, 0]
         crossings = (above != np.roll(above, -1, axis=1)) & ((side < 0) == above)
-        offsets = offsets[crossings.sum(axis=1) % 2 == 0]
         along = ((offsets * edges).sum(axis=-1) / lengths).clip(0, 1)
-        if (np.linalg.norm(offsets - along[..., None] * edges, axis=-1).min(axis=1) > touch).any():
-            return False
-    return True
+        distances = np.linalg.norm(offsets - along[..., None] * edges, axis=-1).min(axis=1)
+        yield np.array([crossings.sum(axis=1) % 2 == 1, distances <= touch])

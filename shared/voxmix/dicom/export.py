@@ -13,6 +13,7 @@ from pydicom import Dataset, uid
 from pydicom.tag import Tag
 
 from ..errors import VoxmixError, some
+from ..image.structures import Structure
 from ..util.console import progress, say
 from ..util.files import digest, file_digest
 from .files import UNDECIDED, Member, ZipFault, case_name, dicom_files, is_zip, members, named, report_unread
@@ -21,7 +22,6 @@ from .reading import damaged, given_uid, nested, own_uid, parsing, read_header, 
 from .rtstruct import read_rtstruct
 from .seg import read_seg
 from .series import Series
-from .structures import Structure
 
 _IMAGES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", uid.PositronEmissionTomographyImageStorage: "PET"}
 _MULTI_FRAME = {
@@ -37,6 +37,8 @@ _KEYWORDS = (
     *("StructureSetROISequence", "ReferencedFrameOfReferenceSequence", "SegmentSequence", "ReferencedSeriesSequence"),
     *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
     *("SeriesNumber", "InstanceNumber", *PHASE_KEYWORDS),
+    *("ApprovalStatus", "StructureSetLabel", "StructureSetDate", "StructureSetTime", "SoftwareVersions"),
+    *("ContentLabel", "ContentDate", "ContentTime"),
 )
 #: What the files of one series in one folder share, where they have no series UID.
 _OF_A_SERIES = (*IDENTIFIERS, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber")
@@ -47,7 +49,11 @@ _TAGS = [Tag(keyword) for keyword in _KEYWORDS]
 class LabelFile:
     """An RTSTRUCT or SEG: its structures' ``names``, and the UIDs of the ``series`` and ``frames`` that it refers to.
 
-    ``ours`` tells that voxmix wrote it. ``patient`` is its patient's ID, or blank.
+    Attributes:
+        ours, stamp: whether voxmix wrote it, and what it then says of its origin.
+        patient: its patient's ID, or blank.
+        approval, label: in lower case.
+        written: its date and time as DICOM writes them, or blank.
     """
 
     path: Path
@@ -56,7 +62,11 @@ class LabelFile:
     series: list[str]
     frames: set[str]
     ours: bool
-    patient: str = ""
+    stamp: str
+    patient: str
+    approval: str
+    label: str
+    written: str
 
     def structures(self) -> list[Structure]:
         return read_seg(self.path) if self.is_seg else read_rtstruct(self.path)
@@ -318,8 +328,22 @@ def _label_file(path: Path, header: Dataset, is_seg: bool) -> LabelFile:
         used = [frame for frame in listed if text(frame, "FrameOfReferenceUID") in frames] or listed
         series = nested(used, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
     uids = list(dict.fromkeys(filter(None, (given_uid(item, "SeriesInstanceUID") for item in series))))
-    ours = text(header, "Manufacturer") == "voxmix"
-    return LabelFile(path, is_seg, names, uids, frames - {""}, ours, text(header, "PatientID"))
+    label, date, time = (
+        text(header, ("Content" if is_seg else "StructureSet") + part) for part in ("Label", "Date", "Time")
+    )
+    return LabelFile(
+        path,
+        is_seg,
+        names,
+        uids,
+        frames - {""},
+        ours=text(header, "Manufacturer") == "voxmix",
+        stamp=text(header, "SoftwareVersions"),
+        patient=text(header, "PatientID"),
+        approval=text(header, "ApprovalStatus").casefold() or "unapproved",
+        label=_key(label),
+        written=date and date + time,
+    )
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import VoxmixError
 from ..util.console import say
 from ..util.files import write_csv
 from ..util.outputs import locked
-from .export import IDENTIFIERS, Export, read_files
+from .export import IDENTIFIERS, Export
 from .files import case_name, file_code
 
 TABLE = "identifiers.csv"
@@ -36,21 +36,6 @@ def link_results(out: Path, export: Export) -> None:
             say(f"note: the rows of {inside} are moved out of that folder.")
         write_identifiers(table, export)
     say(f"Cases and files go by codes, which {table} links to the patients. Keep it private.")
-
-
-def read_inputs(
-    paths: set[Path], scans: Iterable[Path], out: Path, *, phase: str | None = None, dose: Path | None = None
-) -> Export:
-    """Read the headers of the contours or doses in ``paths`` and of their ``scans``, and write the table for ``out``.
-
-    Raises:
-        VoxmixError: if one of ``paths`` cannot be read.
-    """
-    export = read_files({*paths, *scans}, phase=phase, dose=dose)
-    link_results(out, export)
-    if faults := export.faults_among(paths):
-        raise VoxmixError(faults[0])
-    return export
 
 
 def refuse_reused_uids(table: Path, export: Export) -> None:

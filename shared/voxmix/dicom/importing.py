@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..dataset.matching import match_organs, overlap_notes, place_organs
+from ..dataset.organs import Organ, draft_organs, organs_text, read_organs
 from ..errors import VoxmixError, some
 from ..image.io import geometry_warnings, read_mask, write_volume
+from ..image.structures import label_map
 from ..image.volume import Volume
 from ..util.console import progress, say
 from ..util.files import check_writable, clear_partial, digest, file_digest, write_json, write_text
@@ -17,10 +20,8 @@ from .export import Export, LabelFile, read_export
 from .files import named
 from .identifiers import identifiers_beside, refuse_reused_uids, write_identifiers
 from .ledger import DRAFT, LEDGER, describe, mark_finished, mark_unfinished, open_ledger
-from .matching import match_organs, overlap_notes, place_organs, structures_on
-from .organs import Organ, draft_organs, organs_text, read_organs
 from .series import Series
-from .structures import label_map
+from .structure_sets import choose_files, open_structure_sets
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def import_dicom(
     identifiers: Path | None = None,
     overwrite: bool = False,
     phase: str | None = None,
+    structure_set: str | None = None,
+    ignore_frame: bool = False,
 ) -> Imported:
     """Write a case for each series that has contours. A bad one is reported, and the rest are written.
 
@@ -94,7 +97,8 @@ def import_dicom(
     try:
         for series, files in progress(wanted.items(), "importing"):
             try:
-                if entry := _import_case(series, files, organs, data, ledger, overwrite):
+                chosen = choose_files(files, structure_set)
+                if entry := _import_case(series, chosen, organs, data, ledger, overwrite, ignore_frame):
                     ledger["cases"][series.case] = entry | {"patient": patients[series.case]}
                     write_json(data / LEDGER, ledger)
                 done.append(series)
@@ -169,12 +173,14 @@ def _import_case(
     data: Path,
     ledger: Mapping[str, Any],
     overwrite: bool,
+    ignore_frame: bool,
 ) -> dict[str, Any] | None:
     """Write one case and return its entry for the ledger, unless it is there already."""
     grid, case = series.grid, series.case
-    structures, remarks = structures_on(series, files)
-    matches = match_organs(structures, organs)
-    regions, notes = place_organs(matches, grid, series.slices[0].frame)
+    contours = open_structure_sets(series, files, ignore_frame)
+    matches = match_organs(contours.structures, organs)
+    placed = place_organs(matches, grid, series.slices[0].frame)
+    regions, notes = placed.voxels, placed.notes
     if not regions:
         raise VoxmixError(
             f"{some(named(file.path) for file in files)}: has none of the organs. "
@@ -183,7 +189,7 @@ def _import_case(
     label = label_map(regions, grid)
     notes += overlap_notes(regions, label, organs)
     notes += [f"{named(file.path)} holds voxmix's own automatic contours." for file in files if file.ours]
-    for note in (*series.notes, *geometry_warnings(grid), *remarks, *notes):
+    for note in (*series.notes, *geometry_warnings(grid), *contours.notes, *notes):
         say(f"warning: {case}: {note}")
 
     sources = [file_digest(file.path) for file in files]

@@ -9,11 +9,11 @@ from typing import Any
 
 from ..dataset.cases import UNFINISHED
 from ..dataset.description import read_case_table
+from ..dataset.organs import Organ
 from ..errors import VoxmixError, some
 from ..util.console import say
 from ..util.files import check_writable, read_json, write_csv, write_json, write_text
 from ..util.names import plain
-from .organs import Organ
 
 DRAFT, LEDGER = "organs.yaml", "import.json"
 LEDGER_FORMAT = 1

@@ -11,16 +11,17 @@ from pydicom import Dataset, uid
 from pydicom.charset import python_encoding
 
 from .. import __version__
+from ..dataset.organs import appearances
 from ..errors import VoxmixError
 from ..image.stamp import STAMP_FORMAT, in_the_way, model_of
+from ..image.structures import Voxels, by_value
 from ..image.volume import Volume
 from ..util.files import atomic
 from .files import named
-from .organs import appearances
 from .reading import parsing, read_header, text
 from .rtstruct import build_rtstruct
 from .seg import build_seg
-from .series import Series, plane_of_each_slice
+from .series import Series
 
 _BUILDERS = {"rtstruct": build_rtstruct, "seg": build_seg}
 _ALWAYS_COPIED = (
@@ -37,21 +38,24 @@ def write_dicom(
     path: Path,
     kind: str,
     series: Series,
-    mask: Volume,
+    mask: Volume | Mapping[int, Voxels],
     labels: Mapping[int, str],
     *,
     origin: str | None = None,
     warnings: Sequence[str] = (),
 ) -> None:
-    """Write the label map ``mask`` as ``"rtstruct"`` or ``"seg"``. It lies on the series' grid, in any axis order.
+    """Write ``"rtstruct"`` or ``"seg"``.
 
-    Organs that overlap come as a stack of label maps.
+    ``mask`` is a label map on the series' grid in any axis order, or each organ's voxels on that grid by its value.
     """
-    mask, first = mask.oriented(series.grid.axes), series.slices[0]
-    if not mask.same_grid(series.grid):
-        raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
-    drawn = mask.array[..., plane_of_each_slice(series.grid)]
-    organs, stream = appearances(labels), io.BytesIO()
+    if isinstance(mask, Volume):
+        mask = mask.oriented(series.grid.axes)
+        if not mask.same_grid(series.grid):
+            raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
+        mask = by_value(mask.array)
+    drawn = {value: voxels.on_slices(series.grid) for value, voxels in mask.items()}
+    organs = {organ: drawn.get(value) for value, organ in appearances(labels).items()}
+    first, stream = series.slices[0], io.BytesIO()
     with parsing(first.path):
         source = read_header(first.path)
         common = _common(source, bool(warnings))
@@ -61,10 +65,10 @@ def write_dicom(
                 "Export it again with its UIDs, or choose --format nifti."
             )
         common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}"]
-        dataset = _BUILDERS[kind](series, drawn, organs, common)
+        dataset = _BUILDERS[kind](series, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
-        names = "".join([*(organ.name for organ in organs.values()), *(str(element.value) for element in common)])
+        names = "".join([*(organ.name for organ in organs), *(str(element.value) for element in common)])
         dataset.SpecificCharacterSet, remarks = _character_set(names, remarks, text(source, "SpecificCharacterSet"))
         setattr(dataset, "StructureSetDescription" if kind == "rtstruct" else "ImageComments", remarks)
         dataset.save_as(stream, enforce_file_format=True)

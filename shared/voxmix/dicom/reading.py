@@ -81,10 +81,13 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
         raise VoxmixError(f"{named(path)}: {size} is past the limit of {MAX_VOXELS:,} voxels. Export a smaller part.")
 
 
-def check_pixels(dataset: Dataset, path: Path) -> tuple[int, int, int]:
-    """The (frames, rows, columns) of a file, if it can hold that many grey values."""
+def check_pixels(dataset: Dataset, path: Path, one_frame: bool = False) -> tuple[int, int, int]:
+    """The (frames, rows, columns) of a file, if it can hold that many grey values.
+
+    With ``one_frame``, the limit on the size is for a single frame, since no more is decoded at a time.
+    """
     shape = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    check_size(path, shape)
+    check_size(path, shape[one_frame:])
     if dataset.get("SamplesPerPixel", 1) != 1:
         raise VoxmixError(f"{named(path)}: is a colour image. Export the original scan.")
     syntax = dataset.file_meta.TransferSyntaxUID
@@ -121,11 +124,18 @@ def decoding(dataset: Dataset, path: Path) -> Iterator[None]:
         raise _undecodable(path, syntax) from None
 
 
-def pixels(dataset: Dataset, path: Path) -> np.ndarray:
-    """The stored values as (frames, rows, columns)."""
-    shape = check_pixels(dataset, path)
+def pixels(dataset: Dataset, path: Path, frame: int | None = None) -> np.ndarray:
+    """The stored values as (frames, rows, columns), or those of one ``frame``."""
+    is_single = frame is not None
+    shape = check_pixels(dataset, path, is_single)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if frame is not None and dataset.BitsAllocated == 1 and syntax in uid.UncompressedTransferSyntaxes:
+        count = shape[1] * shape[2]  # a frame may start within a byte, where pydicom cannot find it
+        byte, bit = divmod(frame * count, 8)
+        packed = np.frombuffer(dataset.PixelData, np.uint8)[byte : byte + count // 8 + 2]
+        return np.unpackbits(packed, bitorder="little")[bit : bit + count].reshape(shape[1:])
     with decoding(dataset, path):
-        return get_decoder(dataset.file_meta.TransferSyntaxUID).as_array(dataset)[0].reshape(shape)
+        return get_decoder(syntax).as_array(dataset, index=frame)[0].reshape(shape[is_single:])
 
 
 def own_uid(header: Dataset, keyword: str) -> str:

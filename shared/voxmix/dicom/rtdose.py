@@ -10,13 +10,15 @@ from ..image.dose import Dose
 from ..image.volume import Volume
 from .files import named
 from .images import Slice
-from .reading import damaged, given_uid, numbers, parsing, pixels, read_header, read_whole, text
+from .reading import damaged, given_uid, nested, numbers, parsing, pixels, read_header, read_whole, text
 from .series import LPS_TO_RAS
 
-#: The summation types that are not the whole of a plan, and what they are instead (PS3.3 C.8.8.3).
+#: The summation types that are a plan's dose, and what the others are instead (PS3.3 C.8.8.3).
+_PLANS = ("PLAN", "MULTI_PLAN", "PLAN_OVERVIEW", "")
 _PARTS = {
     "FRACTION": "one fraction group",
     "FRACTION_SESSION": "one session",
+    "RECORD": "one session",
     "BEAM": "one beam",
     "BEAM_SESSION": "one beam in one session",
     "BRACHY": "one brachytherapy setup",
@@ -32,6 +34,8 @@ class DoseFile:
     Attributes:
         frame, patient: the UID of its frame of reference and the patient's ID, or blank.
         part: what it is the dose of, if that is less than a plan.
+        is_first_group: whether that part is a plan's first fraction group. Most plans have no other, and some
+            planning systems export every dose so.
         effective: whether it is corrected for biological effect.
         fault: why it gives no dose-volume histogram, with the remedy, or blank.
     """
@@ -40,6 +44,7 @@ class DoseFile:
     frame: str
     patient: str
     part: str
+    is_first_group: bool
     effective: bool
     fault: str
 
@@ -56,7 +61,10 @@ class DoseFile:
             }
             fault = next((fault for fault, holds in faults.items() if holds), "")
             frame, patient = given_uid(header, "FrameOfReferenceUID"), text(header, "PatientID")
-            return cls(path, frame, patient, _PARTS.get(summed, ""), kind == "EFFECTIVE", fault)
+            part = "" if summed in _PLANS else _PARTS.get(summed, "a part of a plan")
+            groups = nested([header], "ReferencedRTPlanSequence", "ReferencedFractionGroupSequence")
+            is_first = all(int(group.get("ReferencedFractionGroupNumber") or 1) <= 1 for group in groups)
+            return cls(path, frame, patient, part, summed == "FRACTION" and is_first, kind == "EFFECTIVE", fault)
 
 
 def read_rtdose(path: Path) -> Dose:

@@ -15,14 +15,16 @@ from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 from pydicom.tag import Tag
 
+from ..dataset.organs import Appearance
 from ..errors import VoxmixError
-from ..image.volume import Volume, bounding_box
+from ..image.grids import in_slices, slice_heights
+from ..image.structures import ImageReference, Placement, Structure, Voxels
+from ..image.volume import Volume
 from .contours import inside_runs, outlines, united_runs
 from .files import named
-from .organs import Appearance
 from .reading import damaged, nested, parsing, read_whole, text
-from .series import LPS_TO_RAS, Series, in_slices, slice_heights
-from .structures import OFF_SLICE, Reference, Region, Structure, fit_slices, on_planes, references
+from .series import LPS_TO_RAS, Series
+from .structures import OFF_SLICE, fit_slices, references
 
 _CONTOUR_DATA = Tag("ContourData")
 _XOR = "CLOSEDPLANAR_XOR"
@@ -42,11 +44,12 @@ def read_rtstruct(path: Path) -> list[Structure]:
         for roi, drawings in zip(dataset.StructureSetROISequence, items.values(), strict=True):
             name, frame = text(roi, "ROIName"), text(roi, "ReferencedFrameOfReferenceUID")
             place, images = partial(_place, path, name, drawings), partial(_images, path, dataset, drawings)
-            structures.append(Structure(name, path, frame, place, images, partial(_closed, path, drawings)))
+            closed = partial(_closed, path, drawings)
+            structures.append(Structure(name, named(path), place, frame=frame, images=images, outlines=closed))
         return structures
 
 
-def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[Reference]:
+def _images(path: Path, dataset: Dataset, items: Sequence[Dataset]) -> set[ImageReference]:
     """The images that a structure's contours refer to, or else those that the whole file refers to."""
     with parsing(path):
         images = nested(items, "ContourSequence", "ContourImageSequence")
@@ -62,7 +65,7 @@ def _closed(path: Path, items: Sequence[Dataset]) -> tuple[list[np.ndarray], boo
     return [points for points in closed if len(points) > 2], _XOR in kinds
 
 
-def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tuple[Region | None, list[str]]:
+def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> Placement:
     closed, even_odd = _closed(path, items)
     skipped = len(nested(items, "ContourSequence")) - len(closed)
     notes = [f"'{name}' has {skipped} point(s) or line(s), which enclose nothing and are skipped."] if skipped else []
@@ -93,7 +96,7 @@ def _place(path: Path, name: str, items: Sequence[Dataset], grid: Volume) -> tup
     mask = np.zeros([side.stop - side.start for side in box], bool, order="F")
     for plane, row, start, stop in (runs - low[[0, 1, 2, 2]]).tolist():
         mask[start:stop, row, plane] = True
-    return on_planes(Region(box, mask), grid), notes
+    return Voxels(box, mask).on_planes(grid), notes
 
 
 def _points(contour: Dataset, path: Path) -> np.ndarray:
@@ -124,8 +127,8 @@ def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[in
     return planes.astype(int).tolist()
 
 
-def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:
-    """A structure set of the label map ``mask`` on the series' slices. ``common`` has the patient, study and series."""
+def build_rtstruct(series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset) -> Dataset:
+    """A structure set of ``organs``, in indices of the series' slices. ``common`` has the patient, study and series."""
     frame = series.slices[0].frame
     stack = _item(SeriesInstanceUID=series.uid, ContourImageSequence=[image.reference() for image in series.slices])
     study = _item(
@@ -149,13 +152,13 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
         RTROIObservationsSequence=[],
     )
     dataset.update(common)
-    for number, (value, organ) in enumerate(organs.items(), start=1):
+    for number, (organ, voxels) in enumerate(organs.items(), start=1):
         roi = _item(ROINumber=number, ROIName=organ.name, ReferencedFrameOfReferenceUID=frame)
         roi.ROIGenerationAlgorithm = "AUTOMATIC"
         dataset.StructureSetROISequence.append(roi)
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
-        if contours := _contours(mask == value if mask.ndim == 3 else (mask == value).any(axis=0), series):
-            tag = Tag("ContourSequence")
+        if voxels:
+            tag, contours = Tag("ContourSequence"), _contours(voxels, series)
             drawing[tag] = RawDataElement(tag, None, len(contours), contours, 0, True, True)
             drawing.set_original_encoding(True, True, "iso8859")  # so that pydicom writes those bytes as they are
         dataset.ROIContourSequence.append(drawing)
@@ -167,16 +170,14 @@ def build_rtstruct(series: Series, mask: np.ndarray, organs: Mapping[int, Appear
     return dataset
 
 
-def _contours(mask: np.ndarray, series: Series) -> bytes:
+def _contours(voxels: Voxels, series: Series) -> bytes:
     """The items of a contour sequence, in implicit VR. pydicom would take a millisecond to build and write each."""
-    if (box := bounding_box(mask)) is None:
-        return b""
-    items = []
-    for index, image in enumerate(series.slices[box[2]], start=box[2].start):
+    box, mask, items = voxels.box, voxels.mask, []
+    for index, image in enumerate(series.slices[box[2]]):
         stream = DicomBytesIO()
         stream.is_implicit_VR = stream.is_little_endian = True
         write_dataset(stream, _item(ContourImageSequence=[image.reference()], ContourGeometricType="CLOSED_PLANAR"))
-        for polygon in outlines(mask[box[0], box[1], index]):
+        for polygon in outlines(mask[:, :, index]):
             points = image.position + np.add(polygon, (box[0].start, box[1].start)) @ image.steps
             # Nine digits fit a decimal string's 16 characters with a sign, a point and an exponent.
             data = "\\".join(f"{number:.9g}" for number in points.round(6).ravel().tolist())

@@ -10,14 +10,16 @@ from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
 
 from .. import __version__
+from ..dataset.organs import Appearance
 from ..errors import VoxmixError
-from ..image.volume import Volume, bounding_box
+from ..image.grids import in_slices, slice_heights
+from ..image.structures import ImageReference, Placement, Structure, Voxels, united
+from ..image.volume import Volume
 from .files import named
 from .images import Slice, frame_header
-from .organs import Appearance
-from .reading import check_size, nested, numbers, parsing, pixels, read_header, read_whole, text
-from .series import LPS_TO_RAS, Series, in_slices, slice_heights
-from .structures import OFF_SLICE, Reference, Region, Structure, fit_slices, on_planes, references
+from .reading import check_pixels, nested, numbers, parsing, pixels, read_header, read_whole, text
+from .series import LPS_TO_RAS, Series
+from .structures import OFF_SLICE, fit_slices, references
 
 _BLANKED = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
@@ -25,53 +27,59 @@ _BLANKED = (
 )
 
 
+#: The number of a frame's segment, which a label map's frame lacks, and its functional groups.
+Frame = tuple[int | None, list[Dataset]]
+
+
 def read_seg(path: Path) -> list[Structure]:
     """The segments of a binary, fractional or label-map file. A fraction counts from one half up."""
     with parsing(path):
         dataset = read_whole(path)
-        check_size(path, (dataset.Columns, dataset.Rows, int(dataset.NumberOfFrames)))
-        frames, frame = cache(lambda: pixels(dataset, path)), text(dataset, "FrameOfReferenceUID")
-        images = cache(partial(_images, path, dataset))
+        check_pixels(dataset, path, one_frame=True)
+        frame, images = text(dataset, "FrameOfReferenceUID"), cache(partial(_images, path, dataset))
+        frames = cache(partial(_frames, dataset))
         return [
-            Structure(
-                text(segment, "SegmentLabel"), path, frame, partial(_place, path, dataset, frames, number), images
-            )
-            for segment in dataset.SegmentSequence
-            if (number := int(segment.SegmentNumber))  # 0 is a label map's background
+            Structure(name, named(path), partial(_place, path, dataset, frames, number), frame=frame, images=images)
+            for name, number in ((text(part, "SegmentLabel"), part.SegmentNumber) for part in dataset.SegmentSequence)
+            if int(number)  # 0 is a label map's background
         ]
 
 
-def _images(path: Path, dataset: Dataset) -> set[Reference]:
+def _frames(dataset: Dataset) -> list[Frame]:
+    shared, frames = list(dataset.get("SharedFunctionalGroupsSequence", ())), list[Frame]()
+    for _, item in zip(range(int(dataset.NumberOfFrames)), dataset.PerFrameFunctionalGroupsSequence, strict=True):
+        groups = [item, *shared]
+        if dataset.SegmentationType == "LABELMAP":
+            frames.append((None, groups))
+        else:
+            frames.append((int(_group(groups, "SegmentIdentificationSequence").ReferencedSegmentNumber), groups))
+    return frames
+
+
+def _images(path: Path, dataset: Dataset) -> set[ImageReference]:
     with parsing(path):
         images = nested([dataset], "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
         return references(images or nested([dataset], "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
 
 
-def _place(
-    path: Path, dataset: Dataset, frames: Callable[[], np.ndarray], number: int, grid: Volume
-) -> tuple[Region | None, list[str]]:
-    mask = np.zeros((*grid.shape[:2], len(slice_heights(grid))), bool, order="F")
-    heights, step = [], 0.0
+def _place(path: Path, dataset: Dataset, frames: Callable[[], list[Frame]], number: int, grid: Volume) -> Placement:
+    """Only the segment's own frames are decoded, one at a time."""
+    parts, heights, step = [], [], 0.0
     with parsing(path):
-        kind, full = dataset.SegmentationType, int(dataset.get("MaximumFractionalValue") or 1)
-        for frame_groups, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames(), strict=True):
-            groups = [frame_groups, *dataset.get("SharedFunctionalGroupsSequence", ())]
-            if kind == "LABELMAP":
-                inside = frame == number
-            elif _group(groups, "SegmentIdentificationSequence").ReferencedSegmentNumber == number:
-                inside = frame >= full / 2
-            else:
-                continue
-            if inside.any():
-                indices, height, step = _locate(path, groups, inside, grid)
-                mask[tuple(indices.T)] = True
-                heights.append(height)
+        full = int(dataset.get("MaximumFractionalValue") or 1)
+        for index, (segment, groups) in enumerate(frames()):
+            if segment in (None, number):
+                frame = pixels(dataset, path, index)
+                if part := _locate(path, groups, frame == number if segment is None else frame >= full / 2, grid):
+                    voxels, height, step = part
+                    parts.append(voxels)
+                    heights.append(height)
     # Gaps alone may be skipped frames, and a wide step alone a sloppy header. Together they are thicker slices.
     gaps = np.diff(np.unique(np.rint(heights)))
     if not fit_slices(np.array(heights)) or (step > 1.5 and gaps.size and gaps.min() > 1):
         raise _off_grid(path)
-    box = bounding_box(mask)
-    return (on_planes(Region(box, mask[box].copy()), grid) if box else None), []
+    whole = united(parts)
+    return whole and whole.on_planes(grid), []
 
 
 def _group(groups: Sequence[Dataset], keyword: str) -> Dataset:
@@ -82,11 +90,15 @@ def _off_grid(path: Path) -> VoxmixError:
     return VoxmixError(f"{named(path)}: is not on the grid of its series. Export it on that grid, or as RTSTRUCT.")
 
 
-def _locate(path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Volume) -> tuple[np.ndarray, float, float]:
-    """The grid's indices of a frame's true pixels, then the frame's height and its stated step, both in slices.
+def _locate(
+    path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Volume
+) -> tuple[Voxels, float, float] | None:
+    """A frame's true pixels on the grid's slices, if it has any; then its height and its stated step, both in slices.
 
     The frame may be cropped, flipped or transposed, and no more.
     """
+    if not inside.any():
+        return None
     to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
     directions = numbers(_group(groups, "PlaneOrientationSequence").ImageOrientationPatient, 6).reshape(2, 3)
     measures = _group(groups, "PixelMeasuresSequence")
@@ -102,17 +114,21 @@ def _locate(path: Path, groups: Sequence[Dataset], inside: np.ndarray, grid: Vol
         raise VoxmixError(f"{named(path)}: reaches beyond its series, so slices are missing. Export the whole series.")
     across = int(np.abs(steps).sum(axis=0).argmin())
     step = abs(float(measures.get("SpacingBetweenSlices") or 0)) / grid.spacing[across]
-    return indices, float(exact[:, across].mean()), step
+    low, high = indices.min(axis=0), indices.max(axis=0) + 1
+    mask = np.zeros(high - low, bool)
+    mask[tuple((indices - low).T)] = True
+    return Voxels(tuple(map(slice, low.tolist(), high.tolist())), mask), float(exact[:, across].mean()), step
 
 
-def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance], common: Dataset) -> Dataset:
-    """A binary segmentation of the label map ``mask`` on the series' slices. ``common`` has the patient and study."""
+def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset) -> Dataset:
+    """A binary segmentation of ``organs``, in indices of the series' slices. ``common`` has the patient and study."""
     import highdicom as hd  # slow to import, and only this needs it
 
     sources = _sources(series)
-    numbered = np.zeros(max(organs) + 1, np.uint8)
-    numbered[list(organs)] = range(1, len(organs) + 1)
-    array = numbered[mask.T] if mask.ndim == 3 else np.stack([(mask == value).any(0).T for value in organs], -1)
+    stack = np.zeros((len(organs), len(sources), *series.grid.shape[1::-1]), bool)  # only its used pages take memory
+    for layer, voxels in zip(stack, organs.values(), strict=True):
+        if voxels:
+            layer.T[voxels.box] = voxels.mask
     family = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     segments = [
         hd.seg.SegmentDescription(
@@ -124,11 +140,11 @@ def build_seg(series: Series, mask: np.ndarray, organs: Mapping[int, Appearance]
             algorithm_identification=hd.AlgorithmIdentificationSequence("voxmix", family, __version__),
             display_color=hd.color.CIELabColor.from_rgb(*organ.colour),
         )
-        for number, organ in enumerate(organs.values(), start=1)
+        for number, organ in enumerate(organs, start=1)
     ]
     dataset = hd.seg.Segmentation(
         source_images=sources,
-        pixel_array=array,
+        pixel_array=np.moveaxis(stack, 0, -1),
         segmentation_type="BINARY",
         segment_descriptions=segments,
         series_instance_uid=common.SeriesInstanceUID,

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import VoxmixError, some
+from ..image.grids import UnevenGrid
 from ..image.volume import Volume
 from .files import case_name, named
 from .images import PixelReader, Slice, find_phases, is_phase, stated_count
@@ -17,38 +18,6 @@ from .reading import check_size
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: Up to this many images of another orientation are taken for scouts.
 MAX_SCOUTS = 3
-
-
-@dataclass(frozen=True, eq=False)
-class UnevenGrid(Volume):
-    """An even grid at a stack's finest step. ``heights`` are where the real slices lie, as indices of its planes."""
-
-    heights: np.ndarray = field(kw_only=True)
-
-
-def slice_heights(grid: Volume) -> np.ndarray:
-    return grid.heights if isinstance(grid, UnevenGrid) else np.arange(grid.shape[2], dtype=float)
-
-
-def in_slices(grid: Volume, indices: np.ndarray) -> np.ndarray:
-    """Points in the grid's indices, with their last coordinate counted in real slices."""
-    if not isinstance(grid, UnevenGrid):
-        return indices
-    heights = grid.heights
-    below = (np.searchsorted(heights, indices[:, 2]) - 1).clip(0, len(heights) - 2)
-    return np.column_stack([indices[:, :2], below + (indices[:, 2] - heights[below]) / np.diff(heights)[below]])
-
-
-def plane_of_each_slice(grid: Volume) -> np.ndarray:
-    return np.floor(slice_heights(grid) + 0.5).astype(int)
-
-
-def slice_of_each_plane(grid: Volume) -> np.ndarray:
-    """The nearest real slice, and of two the lower, so that no volume is gained."""
-    heights = slice_heights(grid)
-    nearest = np.searchsorted((heights[1:] + heights[:-1]) / 2 + 0.01, np.arange(grid.shape[2]))
-    nearest[plane_of_each_slice(grid)] = np.arange(len(heights))
-    return nearest
 
 
 def interpolated(slices: np.ndarray, grid: UnevenGrid) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Sampling a structure from its contours, with no scan's grid between. Each contour stands for a slab of one slice."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -9,16 +10,29 @@ from nibabel.affines import apply_affine
 
 from ..errors import VoxmixError
 from ..image.dose import MOST_SAMPLES, Dose, Samples, Shape, scatter
+from ..image.grids import in_slices, slice_heights
+from ..image.structures import Structure
 from ..image.volume import Volume
-from .contours import inside_runs, united_runs
-from .files import named
-from .series import LPS_TO_RAS, runs_of, slice_heights
-from .structures import OFF_SLICE, Structure
+from .contours import inside_runs, locate, united_runs
+from .series import LPS_TO_RAS, runs_of
+from .structures import OFF_SLICE
 
 #: In mm: contours this close lie in one plane, and a hole may reach this far past its wall.
 _SAME_PLANE, _TOUCH = 0.08, 0.05
 #: The samples' rows run askew, so that neither a straight edge nor a dose gradient falls in step with them.
 _ASKEW = np.array([0.8506508, 0.5257311, 0.1234567])
+
+
+def follows_voxels(structure: Structure, grid: Volume) -> bool:
+    """Whether an RTSTRUCT's structure was made from a mask on ``grid``: its outlines run between the voxels."""
+    assert structure.outlines
+    if not (contours := structure.outlines()[0]):
+        return False
+    indices = in_slices(grid, apply_affine(np.linalg.inv(grid.affine) @ LPS_TO_RAS, np.concatenate(contours)))
+    sides = np.array([*grid.shape[:2], len(slice_heights(grid))])
+    is_between = (np.abs(indices[:, :2] % 1 - 0.5) < 0.02).any(axis=1)
+    is_on_slice = np.abs(indices[:, 2] - indices[:, 2].round()) < 0.05
+    return bool((is_between & is_on_slice).all() and (np.abs(indices - (sides - 1) / 2) < sides / 2 + 0.02).all())
 
 
 def contour_shape(
@@ -29,8 +43,8 @@ def contour_shape(
     A slab reaches halfway to the next slice of ``grid``, also at the structure's ends. Without a grid that the contours
     lie on, their own spacing gives the slices or, if they are few, that of the ``others`` in the file.
     """
-    assert structure.contours
-    contours, even_odd = structure.contours()
+    assert structure.outlines
+    contours, even_odd = structure.outlines()
     polygons = [apply_affine(LPS_TO_RAS, points) for points in contours]
     areas = [np.cross(ring - ring[0], np.roll(ring, -1, axis=0) - ring[0]).sum(axis=0) / 2 for ring in polygons]
     sizes = np.linalg.norm(np.reshape(areas, (-1, 3)), axis=1)
@@ -50,14 +64,15 @@ def contour_shape(
     thickness = (below + above)[planes]
     if any(np.ptp(ring @ normal) > 2 * OFF_SLICE * thick for ring, thick in zip(polygons, thickness, strict=True)):
         raise VoxmixError(
-            f"{named(structure.path)}: '{structure.name}' has contours that do not lie in parallel planes. "
+            f"{structure.source}: '{structure.name}' has contours that do not lie in parallel planes. "
             "Export it on the slices of its scan."
         )
     slabs, drawn = np.column_stack([slices - below, slices + above]), np.unique(planes)
     gaps = slabs[drawn[1:], 0] - slabs[drawn[:-1], 1]
     notes = [f"'{structure.name}' has {gaps.sum():.3g} mm without contours between its ends, which stay empty."]
     volume = float(sizes @ thickness)
-    shape = partial(_samples, structure, polygons, planes.tolist(), slabs, normal, volume, even_odd)
+    samples = partial(_samples, structure, polygons, planes.tolist(), slabs, normal, volume, even_odd)
+    shape = Shape(samples, partial(_holds, polygons, slabs[planes], normal))
     return shape, notes * bool((gaps > _SAME_PLANE).any())
 
 
@@ -89,10 +104,26 @@ def _usual_step(slices: np.ndarray, normal: np.ndarray, others: Sequence[Structu
     if lasting := [run.mean() for run in runs_of(steps) if len(run) > 2]:
         return float(max(lasting))
     along = [
-        points @ LPS_TO_RAS[:3, :3] @ normal for other in others if other.contours for points in other.contours()[0]
+        points @ LPS_TO_RAS[:3, :3] @ normal for other in others if other.outlines for points in other.outlines()[0]
     ]
     in_file = np.diff(_distinct([heights.mean() for heights in along if np.ptp(heights) <= _SAME_PLANE]))
     return min([*steps, *([np.median(in_file)] if in_file.size else [])], default=None)
+
+
+def _in_plane(normal: np.ndarray) -> np.ndarray:
+    across = np.cross(normal, _ASKEW if abs(normal @ _ASKEW) < 0.9 else np.roll(_ASKEW, 1))
+    return np.array([across, np.cross(normal, across)]) / np.linalg.norm(across)
+
+
+def _holds(polygons: Sequence[np.ndarray], slabs: np.ndarray, normal: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """``slabs`` has the lower and the upper face of each polygon's slab."""
+    axes, heights, held = _in_plane(normal), points @ normal, np.zeros(len(points), bool)
+    for low, high in np.unique(slabs, axis=0):
+        if (here := np.flatnonzero((heights > low - 1e-3) & (heights < high + 1e-3))).size:
+            rings = (ring @ axes.T for ring in itertools.compress(polygons, slabs[:, 0] == low))
+            places = np.array([np.hstack(list(locate(ring, points[here] @ axes.T, 1e-3))) for ring in rings])
+            held[here] |= (places[:, 0].sum(axis=0) % 2 == 1) | places[:, 1].any(axis=0)
+    return held
 
 
 def _samples(
@@ -106,8 +137,7 @@ def _samples(
     dose: Dose,
 ) -> Samples:
     step = dose.step_mm(volume_mm3)
-    across = np.cross(normal, _ASKEW if abs(normal @ _ASKEW) < 0.9 else np.roll(_ASKEW, 1))
-    axes = np.array([across, np.cross(normal, across)]) / np.linalg.norm(across)
+    axes = _in_plane(normal)
     shifts = scatter(0, len(slabs))[:, :2]  # each slice has a lattice of its own, so that their errors cancel
     flat = [polygon @ axes.T / step - shifts[plane] for polygon, plane in zip(polygons, planes, strict=True)]
     try:
@@ -116,7 +146,7 @@ def _samples(
             raise OverflowError
     except OverflowError:
         raise VoxmixError(
-            f"{named(structure.path)}: '{structure.name}' has outlines far larger than any scan. Export it again."
+            f"{structure.source}: '{structure.name}' has outlines far larger than any scan. Export it again."
         ) from None
     for side in slabs.T:  # the slabs' corners have no volume, but the extremes of the dose often lie there
         corners = (

@@ -1,32 +1,32 @@
-"""Reading scans and label maps, putting one on the grid of another, and writing NIfTI."""
+"""Reading scans and masks, and writing NIfTI."""
 
-import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
-from scipy import ndimage
 
-from ..errors import VoxmixError, some, unknown
+from ..errors import VoxmixError, some
 from ..util.files import atomic, entries, walk
 from ..util.names import plain
-from .formats import MAX_VOXELS, NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
-from .segments import Part, merge_layers, no_organ, paint, renumber, values_by_name
-from .volume import SHEAR_LIMIT_DEGREES, Volume, bounding_box
+from .flatten import flatten, no_organ, renumber, values_by_name
+from .formats import NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
+from .grids import on_grid, union_grid
+from .structures import ContourSet, Placement, Structure, Voxels
+from .volume import SHEAR_LIMIT_DEGREES, Volume
 
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd", ".hdr")
 MAX_LABEL_VALUE = 2**16 - 1
 MAX_ORGANS = 254
 #: The ending of the class probabilities that prediction saves beside a mask.
 PROBABILITIES = ".probabilities.nii.gz"
-REPAIRS = ("copy_header", "resample")
 
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -137,34 +137,67 @@ def read_mask(path: Path, organs: Mapping[int, str] | None = None) -> Volume:
     3D Slicer's segments, and the masks of a folder with one for each organ, get the values of the ``organs`` of their
     names. Without those, only a file of one layer can be read, and it keeps its values.
     """
+    organs = organs or {}
     if path.is_dir():
-        return _read_mask_folder(path, organs or {})
+        known = values_by_name(organs)
+        if not any(plain(name) in known for name in mask_files(path)):
+            raise no_organ(path, list(mask_files(path)), organs)
+        return flatten(read_contours(path, lambda name: plain(name) in known), organs)
+    volume = _read_labels(path)
+    return renumber(volume, path, organs) if len(volume.array) == 1 else flatten(_layers(volume, path), organs)
+
+
+def read_contours(path: Path, is_wanted: Callable[[str], bool] = bool) -> ContourSet:
+    """The structures of a label map or a file from 3D Slicer, or the wanted ones of a folder with a mask for each."""
+    if path.is_dir():
+        return _mask_folder(path, {name: file for name, file in mask_files(path).items() if is_wanted(name)})
+    volume = _read_labels(path)
+    if len(volume.array) > 1:
+        return _layers(volume, path)
+    names = {segment.value: segment.name for segment in volume.segments}
+    return ContourSet.of_label_map(replace(volume, array=volume.array[0], names=names), str(path))
+
+
+def _read_labels(path: Path) -> Volume:
     volume = read_volume(path)
     if len(volume.array) != 1 and not volume.segments:
         raise VoxmixError(f"{path}: has {len(volume.array)} channels. Merge them into one map of label values.")
-    volume = replace(volume, array=_label_values(volume.array, path))
-    return (renumber if len(volume.array) == 1 else merge_layers)(volume, path, organs or {})
+    return replace(volume, array=_label_values(volume.array, path))
 
 
-def _read_mask_folder(folder: Path, organs: Mapping[int, str]) -> Volume:
-    known, files = values_by_name(organs), mask_files(folder)
-    wanted = {known[plain(name)]: path for name, path in files.items() if plain(name) in known}
-    if not wanted:
-        raise no_organ(folder, list(files), organs)
-    grids = {path: read_grid(path) for path in wanted.values()}
+def _layers(volume: Volume, path: Path) -> ContourSet:
+    """A segmentation of several layers. Only the names count, since each layer starts at 1."""
+    grid, structures = volume.window((0, 0, 0), volume.shape), []
+    for index, layer in enumerate(volume.array):
+        values = [segment.value for segment in volume.segments if segment.layer == index]
+        if not np.isin(layer, [0, *values]).all():
+            raise VoxmixError(f"{path}: layer {index} has values that belong to no segment. Save it again in Slicer.")
+    for name, value, layer_index in volume.segments:
+        structures.append(Structure.of_mask(name, str(path), Voxels.of(volume.array[layer_index] == value), grid))
+    return ContourSet(structures, str(path), grid, volume.notes)
+
+
+def _mask_folder(folder: Path, files: Mapping[str, Path]) -> ContourSet:
+    grids = {path: read_grid(path) for path in files.values() or list(mask_files(folder).values())[:1]}
     widest = max(grids, key=lambda path: math.prod(grids[path].shape))
     for path, mask_grid in grids.items():
         if mask_grid.offset_in(grids[widest]) is None:
             raise VoxmixError(f"{path}: not on the grid of {widest}. Export all of a case's masks on its scan's grid.")
-    grid, parts = union_grid(grids[widest], list(grids.values()), folder), []
-    for value, path in wanted.items():
-        mask = read_mask(path).boxed(grid).array
-        part = Part.of(value, mask > 0)
-        parts.append(part)
-        if part.box and len(values := np.unique(mask[part.box][part.inside])) > 1:
-            raise VoxmixError(f"{path}: has the values {some(values)}. A mask of one organ has one value beside 0.")
+    grid = union_grid(grids[widest], list(grids.values()), folder)
+    structures = [Structure(name, str(path), partial(_place_organ_mask, path)) for name, path in files.items()]
     notes = dict.fromkeys(note for mask_grid in grids.values() for note in mask_grid.notes)
-    return paint(parts, replace(grid, notes=list(notes)), organs)
+    return ContourSet(structures, str(folder), replace(grid, array=grid.window((0, 0, 0), grid.shape).array), [*notes])
+
+
+def _place_organ_mask(path: Path, grid: Volume) -> Placement:
+    mask = read_mask(path)
+    if (voxels := Voxels.of(mask.array)) is None:
+        return None, []
+    cut = mask.array[voxels.box]
+    if np.count_nonzero(cut == cut.max()) < voxels.count:
+        values = some(np.unique(cut[cut > 0]))
+        raise VoxmixError(f"{path}: has the values {values}. A mask of one organ has one value beside 0.")
+    return voxels.moved(mask, grid, str(path)), []
 
 
 def _label_values(array: np.ndarray, path: Path) -> np.ndarray:
@@ -190,86 +223,6 @@ def _label_values(array: np.ndarray, path: Path) -> np.ndarray:
             f"(the limit is {MAX_ORGANS}). Check that the files are not swapped."
         )
     return array
-
-
-def union_grid(grid: Volume, others: Sequence[Volume], path: Path) -> Volume:
-    """``grid``, extended until it holds all of ``others``. ``path`` is for the error message."""
-    ends = np.concatenate([_edges_in(grid, other) for other in (grid, *others)])
-    low, high = np.ceil(ends.min(axis=0) + 0.01), np.floor(ends.max(axis=0) - 0.01)
-    if math.prod(high - low + 1) > MAX_VOXELS:
-        raise VoxmixError(
-            f"{path}: lies so far off that one grid round all is past the limit of {MAX_VOXELS:,} voxels. "
-            "Check that the files belong together."
-        )
-    return grid if tuple(high - low + 1) == grid.shape else grid.window(low, high - low + 1)
-
-
-def _edges_in(grid: Volume, volume: Volume) -> np.ndarray:
-    """The outer corners of ``volume``, as indices of ``grid``."""
-    corners = list(itertools.product(*[(-0.5, side - 0.5) for side in volume.shape]))
-    return nib.affines.apply_affine(np.linalg.inv(grid.affine) @ volume.affine, corners)
-
-
-def _outside_ml(mask: Volume, grid: Volume) -> float:
-    """The volume of the organs' voxels that lie wholly outside ``grid``."""
-    to_grid = np.linalg.inv(grid.affine) @ mask.affine
-    centre = (np.array(grid.shape) - 1) / 2
-    reach = centre + 0.49 + np.abs(to_grid[:3, :3]).sum(axis=1) / 2
-    if not (box := bounding_box(mask.array)) or (np.abs(_edges_in(grid, mask) - centre) < reach).all():
-        return 0.0
-    count = 0
-    for index in range(box[0].start, box[0].stop):
-        voxels = np.argwhere(mask.array[index : index + 1]) + np.array([index, 0, 0])
-        count += int((np.abs(nib.affines.apply_affine(to_grid, voxels) - centre) > reach).any(axis=1).sum())
-    return count * mask.voxel_ml
-
-
-def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: str | None = None) -> Volume:
-    """Put ``volume`` on ``grid``. Another axis order is free, and so is a label map that is cropped or padded.
-
-    Anything more needs a named ``repair``: ``copy_header`` pairs the voxels by index; ``resample`` pairs them by
-    position, taking the nearest. The paths are for the error message.
-
-    Raises:
-        VoxmixError: also if a part of an organ would be cut off.
-    """
-    if repair is not None and repair not in REPAIRS:
-        raise unknown("repair", repair, REPAIRS)
-    turned = volume.oriented(grid.axes)
-    if turned.same_grid(grid):
-        array = turned.array
-    elif repair == "copy_header" and volume.shape == grid.shape:
-        array = volume.array
-    elif (is_box := volume.array.ndim == 3 and volume.is_box_of(grid)) or repair == "resample":
-        if lost := _outside_ml(volume, grid):
-            raise VoxmixError(
-                f"{path}: {lost:.3g} ml of its organs lie outside {grid_path}, and would be cut off. "
-                "Check that the two files belong together; if they do, crop the label map to the scan."
-            )
-        if is_box:
-            return volume.boxed(grid)
-        array = ndimage.affine_transform(
-            volume.array,
-            np.linalg.inv(volume.affine) @ grid.affine,
-            output_shape=grid.shape,
-            order=0,
-            mode="grid-constant",
-        )
-        if volume.array.any() and not array.any():
-            raise VoxmixError(f"{path}: lies wholly outside {grid_path}. Check that the two files belong together.")
-    else:
-        sizes = f", and {_size(turned)} voxels against {_size(grid)}" if turned.shape != grid.shape else ""
-        remedy = (
-            "If only its header is wrong, pass --repair copy_header (equal sizes only); "
-            "if it was drawn on another grid, pass --repair resample."
-            if volume.array.ndim == 3
-            else "Register and resample the channels to one grid."
-        )
-        offset = turned.corner_offset_mm(grid)
-        raise VoxmixError(
-            f"{path}: not on the grid of {grid_path}: corners up to {offset:.2f} mm apart{sizes}. {remedy}"
-        )
-    return replace(volume, array=array, affine=grid.affine, header=grid.header)
 
 
 def geometry_warnings(volume: Volume) -> list[str]:
@@ -301,7 +254,3 @@ def write_volume(path: Path, volume: Volume, description: str = "") -> None:
     image.header["descrip"] = description
     with atomic(path) as temporary:
         nib.save(image, temporary)
-
-
-def _size(volume: Volume) -> str:
-    return "×".join(map(str, volume.shape))

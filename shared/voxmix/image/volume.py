@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from nibabel import orientations
+from scipy import ndimage
 
 from ..errors import VoxmixError
 
@@ -103,6 +104,10 @@ class Volume:
         affine[:, 3] = self.affine @ [*start, 1]
         return Volume(np.broadcast_to(np.uint8(0), tuple(map(int, shape))), affine)
 
+    def unbounded(self) -> "Volume":
+        """An empty box of this lattice that reaches past the array by more than any scan's side."""
+        return self.window([-1000] * 3, np.add(self.shape, 2000))
+
     def boxed(self, grid: "Volume") -> "Volume":
         """A 3D map cropped and padded to ``grid``, whose lattice it shares."""
         turned = self.oriented(grid.axes)
@@ -177,6 +182,19 @@ def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
             return None
         box.append(slice(max(int(hits[0]) - margin, 0), min(int(hits[-1]) + 1 + margin, side)))
     return tuple(box)
+
+
+def organ_boxes(mask: np.ndarray) -> dict[int, Box]:
+    """The bounding box of each label value in ``mask``, without the background."""
+    if (outer := bounding_box(mask)) is None:
+        return {}
+    return {
+        value: tuple(
+            slice(whole.start + side.start, whole.start + side.stop) for whole, side in zip(outer, box, strict=True)
+        )
+        for value, box in enumerate(ndimage.find_objects(mask[outer].astype(np.uint16, order="C")), start=1)
+        if box
+    }
 
 
 def nonzero_box(channels: np.ndarray) -> Box:

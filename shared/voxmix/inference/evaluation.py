@@ -16,6 +16,7 @@ from ..config.settings import PREDICTION
 from ..config.tree import needed, references
 from ..config.workflow import Workflow
 from ..dataset.cases import Case
+from ..dataset.description import Description
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError, some
 from ..image.stamp import evaluated_masks, is_current
@@ -25,8 +26,10 @@ from ..planning.request import read_request
 from ..review.calibration import fit_calibration
 from ..review.confidence import structures
 from ..scoring.extras import Extras
-from ..scoring.output import check_output_folder, write_scores
-from ..scoring.scored import CaseFiles
+from ..scoring.options import Options
+from ..scoring.organs import Organs
+from ..scoring.output import ONLY_SET, check_output_folder, report_sets
+from ..scoring.scored import CasePair, Scored
 from ..util import ranks
 from ..util.console import columns, say
 from ..util.files import check_writable, file_digest, read_json, write_json
@@ -46,29 +49,19 @@ def evaluate(workflow: Workflow) -> None:
     """Score a trained bundle on the patients of a data set that it was not trained on, and write the report."""
     recipe, cases = prepare_evaluation(workflow)
     settings, out = recipe.settings, recipe.settings.output_dir
-    dose, measures, levels = map(workflow.get, ("dose", "dose_measures", "pass_levels"))
-    extras = Extras.read(out, dose and path(dose), measures, levels and path(levels))
+    paths: dict[str, Any] = {name: path(given) for name in ("dose", "pass_levels") if (given := workflow.get(name))}
+    extras = Extras.read(out, Options(**{name: workflow.get(name) for name in ("dose_is", "dose_measures")} | paths))
+    described = Description(recipe.plan.labels, regions=recipe.plan.regions)
     evaluator: ScanEvaluator = workflow.get("validate#evaluator")
     with _new_masks(out, evaluator, settings.overwrite) as folder:
-        files = {
-            case.name: CaseFiles(_mask(folder, case), case.label, case.images, organs=case.organs, ignore=case.ignore)
-            for case in cases
-        }
-        extras.pair(files)
+        pairs = {case.name: CasePair.of_case(_mask(folder, case), case, described, settings.repair) for case in cases}
+        extras.prepare(pairs, Organs(described).rows.values())
         evaluator.run()
         notes = [*_notes(recipe, cases), *(f"{name}: {value:.4g}" for name, value in evaluator.other_metrics.items())]
-        summary = write_scores(
-            out,
-            evaluator.case_scores.scores,
-            files,
-            tolerance_mm=settings.tolerance_mm,
-            title=f"Evaluation of {settings.bundle_root.resolve().name}",
-            notes=notes,
-            repair=settings.repair,
-            regions=recipe.plan.regions,
-            inputs={"Bundle": settings.bundle_root, "Data set": settings.dataset_dir},
-            extras=extras,
-        )
+        sets = {ONLY_SET: Scored(evaluator.case_scores.scores, pairs, notes)}
+        inputs = {"Bundle": settings.bundle_root, "Data set": settings.dataset_dir}
+        title = f"Evaluation of {settings.bundle_root.resolve().name}"
+        summary = report_sets(out, sets, settings.tolerance_mm, title, inputs, extras)
     say("\n".join([summary.text(), *notes, f"Report: {out / 'report.html'}"]))
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..dataset.cases import item_images, item_name, parse_not_contoured
+from ..dataset.description import Description
 from ..errors import VoxmixError, out_of_memory, user_error
+from ..image.structures import ContourSet
 from ..image.volume import Volume
-from ..metrics.case import score_case, score_regions, without_ignored
 from ..metrics.table import OrganScore, mean_dice
 from ..review.calibration import Sample, samples_of
+from ..scoring.organs import Organs
+from ..scoring.scored import CasePair
+from ..scoring.sources import Contours
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import progress, say
@@ -215,19 +220,22 @@ class ScoreCased(Transform):
     """
 
     def __init__(self, plan: Plan, tolerance_mm: float = 2.0) -> None:
-        self.labels, self.regions, self.tolerance_mm = plan.labels, plan.regions, tolerance_mm
+        self.described, self.tolerance_mm = Description(plan.labels, regions=plan.regions), tolerance_mm
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         pred, label = (Volume(mask.array[0], mask.affine) for mask in map(as_volume, (data["pred"], data["label"])))
-        whole, (pred, label) = pred, without_ignored(pred, label, data.get("ignore_label"))
-        undrawn = parse_not_contoured(data.get("columns", {}).get("not_contoured", ""), self.labels, data["case"])
-        options: dict[str, Any] = {"tolerance_mm": self.tolerance_mm, "not_contoured": undrawn}
-        if self.regions:
-            scores = score_regions(data["case"], pred, label, self.regions, **options)
+        described = replace(self.described, ignore=data.get("ignore_label"))
+        if data.get("named_organs"):  # they may overlap, which the label map that training uses has lost
+            reference = Contours.of_mask(data["label_path"], described, data["paths"])
         else:
-            scores = score_case(data["case"], pred, label, self.labels, **options)
+            reference = Contours.in_memory(ContourSet.of_label_map(label, "the label"))
+        organs, cell = Organs(described), data.get("columns", {}).get("not_contoured", "")
+        prediction = Contours.in_memory(ContourSet.of_label_map(pred, "the mask"))
+        pair = CasePair(prediction, reference, organs, data.get("repair"))
+        undrawn = organs.rows_with(parse_not_contoured(cell, described.labels, data["case"]))
+        scores = pair.read().scores(data["case"], undrawn, tolerance_mm=self.tolerance_mm)
         data = {**data, "scores": scores}
-        return data | {"samples": samples_of(whole, data)}
+        return data | {"samples": samples_of(pred, data)}
 
 
 class MeanCaseDice(Metric):

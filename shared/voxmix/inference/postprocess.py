@@ -16,8 +16,7 @@ from ..errors import VoxmixError
 from ..image.pieces import find_pieces, sizeable
 from ..image.resample import apply_matrices, axis_matrices
 from ..image.top_k import BLOCK, Scores, TopK, blocks, on_host
-from ..image.volume import Volume, bounding_box, reorient, union
-from ..metrics.case import organ_boxes
+from ..image.volume import Volume, bounding_box, organ_boxes, reorient, union
 from ..nets.outputs import class_probabilities
 from ..review.confidence import Uncertainty
 from ..transforms.plan import Plan

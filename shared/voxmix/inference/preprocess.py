@@ -12,7 +12,8 @@ from monai.transforms import MapTransform, Transform
 from ..dataset.cases import item_images, item_name, item_organs
 from ..dicom.files import dicom_files, require_libraries
 from ..errors import VoxmixError
-from ..image.io import geometry_warnings, on_grid, read_image, read_mask
+from ..image.grids import on_grid
+from ..image.io import geometry_warnings, read_image, read_mask
 from ..image.volume import Volume
 from ..review.plausibility import scan_warnings
 from ..transforms.plan import Plan
@@ -102,7 +103,12 @@ class LoadLabeld(Transform):
         label = on_grid(
             read_mask(path, item_organs(data)), as_volume(data["image"]), path, data["paths"][0], self.repair
         )
-        return {**data, "label_path": path, "label": as_tensor(Volume(label.array[None], label.affine))}
+        return {
+            **data,
+            "label_path": path,
+            "repair": self.repair,
+            "label": as_tensor(Volume(label.array[None], label.affine)),
+        }
 
 
 class ToPlanGridd(MapTransform):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, Strict, TypeAdapter, ValidationError
 
+from ..dataset.organs import Organ
 from ..errors import VoxmixError, some, unknown
 from ..util.files import read_yaml
 from ..util.names import plain
@@ -42,6 +43,10 @@ class Level:
         return value >= self.limit - rounding if self.at_least else abs(value) <= self.limit + rounding
 
 
+#: Levels on shared slices say nothing of the other slices, so this one comes with them.
+_MOST_OF_IT = Level("covered_share", 0.5, True, "Covers at least half of the reference")
+
+
 @dataclass(frozen=True)
 class Check:
     """One contour against one level. ``passed`` is ``None`` where there is no value to judge, as without a dose."""
@@ -55,14 +60,19 @@ class Check:
 
 
 def check_levels(name: str, measured: Measured, levels: Mapping[str, Sequence[Level]]) -> list[Check]:
-    """Judge the set ``name`` by each organ's ``levels``. A missed or false-positive organ fails them all."""
+    """Judge the set ``name`` by each organ's ``levels``. A missed or false-positive organ fails them all.
+
+    A contour with no measure at all has no reference, and is not judged.
+    """
     checks = []
     for (case, organ), values in measured.items():
-        both = bool(values["reference_ml"] and values["prediction_ml"])
+        drawn, predicted = values.get("reference_ml"), values.get("prediction_ml")
+        if drawn and predicted is not None:
+            values = {**values, _MOST_OF_IT.key: (values["dice"] or 0) * (drawn + predicted) / 2 / drawn}
         for level in levels.get(organ, ()):
             value = values.get(level.key)
-            passed = both and (None if value is None else level.is_met(value))
-            checks.append(Check(name, case, organ, level, value, passed))
+            passed = None if value is None else level.is_met(value)
+            checks.append(Check(name, case, organ, level, value, False if 0 in (drawn, predicted) else passed))
     return checks
 
 
@@ -116,13 +126,22 @@ class PassLevels:
         return levels
 
     def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
-        """Each organ's levels, its own replacing those under ``all``; and warnings on names that match nothing."""
-        named = {plain(name): levels for name, levels in self.by_name.items()}
-        merged = {organ: named.get(_EVERY_ORGAN, {}) | named.get(plain(organ), {}) for organ in organs}
-        by_organ = {organ: list(filter(None, levels.values())) for organ, levels in merged.items()}
-        notes = []
-        if strange := [name for name in self.by_name if plain(name) not in (_EVERY_ORGAN, *map(plain, organs))]:
-            notes.append(f"The pass levels for {some(strange)} are NOT used. The organs here are {some(organs, 10)}.")
+        """Each organ's levels, its own replacing those under ``all``; and a warning on organs without any.
+
+        Raises:
+            VoxmixError: if the file names an organ that is not among these.
+        """
+        for name in self.by_name:
+            if not (plain(name) == _EVERY_ORGAN or any(Organ(0, organ).matches(name) for organ in organs)):
+                raise VoxmixError(f"{self.path}: {unknown('organ', name, organs)}")
+        by_organ, notes = {}, []
+        for organ in organs:
+            common = [name for name in self.by_name if plain(name) == _EVERY_ORGAN]
+            names = [*common, *filter(Organ(0, organ).matches, self.by_name)]
+            levels = {key: level for name in names for key, level in self.by_name[name].items()}
+            by_organ[organ] = list(filter(None, levels.values()))
+            if any(level.key.startswith("shared_") for level in by_organ[organ]):
+                by_organ[organ].append(_MOST_OF_IT)
         if lacking := [organ for organ, levels in by_organ.items() if not levels]:
             notes.append(f"There are no pass levels for {some(lacking)}.")
         return by_organ, notes

@@ -4,7 +4,9 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ..util.console import columns
@@ -105,6 +107,14 @@ SHORT = {"n": "d", **{key: metric.form for key, metric in HEADLINE.items()}, "mi
 #: The measures that reports give only for labels that come in pieces: counts, which they add up, and the others.
 LESION_COUNTS = ("lesions", "lesions_missed", "lesions_false")
 LESION_SCORES = ("lesion_f1", "lesion_dice", "false_positive_ml")
+
+
+def is_score_table(path: Path) -> bool:
+    """Whether a ``cases.csv`` is one of scores, and not a data set's."""
+    with suppress(OSError), path.open("rb") as stream:
+        start = stream.read(200).decode("utf-8-sig", "replace")
+        return start.removeprefix("set,").startswith(",".join(COLUMNS[:6]))
+    return False
 
 
 def grouped(rows: Iterable[Row], field: str) -> dict[str, list[Row]]:

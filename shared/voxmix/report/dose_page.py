@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from ..errors import some
 from ..metrics.dvh import DELTA, DMEAN, Differences, DoseMeasure, OrganDose
 from ..metrics.table import figure, grouped
 from ..util.console import columns
@@ -64,6 +65,15 @@ def write_dose_page(
     content = {"cases": grouped(rows, "case"), "dose_measures": measures, "dvh": dose_plots(rows, {})}
     colours = organ_colours(dict.fromkeys(row.organ for row in rows))
     write_page(path, "dvh.html", title=title, about=about, notes=notes, colours=colours, **content)
+
+
+def unmeasured(rows: Sequence[OrganDose]) -> list[str]:
+    """A sentence that counts the structures which lack some or all of their doses, if any do."""
+    lacking = [
+        f"{row.organ} of {row.case} ({f'{row.set}, ' * bool(row.set)}{row.reason})" for row in rows if row.reason
+    ]
+    sentence = f"{len(lacking)} of {len(rows)} structures have no mean dose and no shares: {some(lacking, 3)}."
+    return [sentence] if lacking else []
 
 
 def dose_table(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure]) -> str:

@@ -1,39 +1,26 @@
 """A case's reference and predicted contours in three planes. The picture holds no names; the page adds the legend."""
 
 import io
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
-from ..image.io import union_grid
+from ..image.structures import Voxels, moved
 from ..image.volume import Box, Volume, bounding_box, union
-from ..metrics.case import organ_boxes
 from .slices import display_window
 
 _DARK_EDGE = withStroke(linewidth=2.3, foreground="black", alpha=0.55)  # keeps a line visible on bone
 _MARGIN_MM = 20.0
 _WIDTH_INCHES, _MAX_HEIGHT_INCHES = 11.0, 4.6
 
-#: The label values that are drawn as one shape, by the value that has the shape's colour.
-Members = Mapping[int, Collection[int]]
+#: Each organ's voxels, by its label value.
+Organs = Mapping[int, Voxels]
 #: What marks a PNG file as one of these pictures.
 PNG_MARK = b"Software\0voxmix"
-
-
-@dataclass(frozen=True)
-class View:
-    """A prediction, its reference and any scan, on one grid. ``fault`` tells that the scan cannot be shown."""
-
-    prediction: Volume
-    reference: Volume
-    image: Volume | None
-    fault: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,8 +33,13 @@ class _Plane:
     across: int
     sides: str
 
-    def section(self, array: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
-        return array.transpose(self.cut, self.down, self.across)[cuts[self.cut]]
+    def part(self, box: Box, cuts: Sequence[int]) -> Box:
+        """The slice of ``box`` that this view shows."""
+        at = slice(cuts[self.cut], cuts[self.cut] + 1)
+        return (*box[: self.cut], at, *box[self.cut + 1 :])
+
+    def flat(self, part: np.ndarray) -> np.ndarray:
+        return part.transpose(self.cut, self.down, self.across)[0]
 
 
 _PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _Plane("sagittal", 1, 0, 2, "APS"))
@@ -56,7 +48,8 @@ _PLANES = (_Plane("axial", 0, 2, 1, "RLA"), _Plane("coronal", 2, 0, 1, "RLS"), _
 class SharedSlices:
     """Slices on which to draw several predictions, by default an axial and a sagittal one.
 
-    They are chosen to show the organs of the reference, and of the predictions in ``together``.
+    They are chosen to show the organs of the reference, and of the predictions in ``together``. All are on ``grid``,
+    which is the scan itself if ``has_scan``.
 
     Attributes:
         aspects: each slice's height over its width.
@@ -66,55 +59,53 @@ class SharedSlices:
 
     def __init__(
         self,
-        reference: Volume,
-        image: Volume | None,
+        grid: Volume,
+        has_scan: bool,
+        reference: Organs,
         colours: Mapping[int, str],
-        members: Members | None = None,
-        together: Sequence[Volume] = (),
+        together: Sequence[Organs] = (),
         planes: Sequence[_Plane] = _PLANES[::2],
     ) -> None:
-        reference, together = reference.oriented("ILP"), [mask.oriented("ILP") for mask in together]
-        self._planes, self._colours, self._spacing = planes, colours, reference.spacing
-        self._shapes = {label: list((members or {}).get(label, [label])) for label in colours}
-        self._box = box = _zoom([*together, reference], self._shapes)
-        self._drawn = drawn = reference.array[box]
-        self._grey = image.oriented("ILP").array[box] if image else np.zeros(drawn.shape, np.uint8)
-        self._window = display_window(image.array, self._grey) if image else (0.0, 1.0)
-        self._cuts = _telling_slices([mask.array[box] for mask in together] or [drawn], drawn, self._shapes)
-        voxel = [(side.start or 0) + cut for side, cut in zip(box, self._cuts, strict=True)]
-        self.position = reference.affine[:3] @ [*voxel, 1] * [-1, -1, 1]
-        self.size_mm = np.multiply(drawn.shape, self._spacing)
+        self._given, self._grid, self._planes, self._colours = grid, grid.oriented("ILP"), planes, colours
+        self._drawn, predictions = self._turned(reference), list(map(self._turned, together))
+        self._box = _zoom([*predictions, self._drawn], self._grid)
+        self._window = display_window(grid.array, self._grid.array[self._box]) if has_scan else (0.0, 1.0)
+        self._cuts = _telling_slices(predictions or [self._drawn], self._drawn, self._box)
+        self.position = self._grid.affine[:3] @ [*self._cuts, 1] * [-1, -1, 1]
+        self.size_mm = np.multiply([side.stop - side.start for side in self._box], self._grid.spacing)
         self.aspects = [float(self.size_mm[plane.down] / self.size_mm[plane.across]) for plane in planes]
 
-    def draw(self, panels: Sequence[Axes], prediction: Volume) -> None:
-        """Draw a prediction on the reference's grid into a panel for each slice."""
-        arrays = self._grey, prediction.oriented("ILP").array[self._box], self._drawn
+    def _turned(self, organs: Organs) -> dict[int, Voxels]:
+        return moved({label: organs[label] for label in self._colours if label in organs}, self._given, self._grid)
+
+    def draw(self, panels: Sequence[Axes], prediction: Organs) -> None:
+        """Draw a prediction into a panel for each slice."""
+        sides, spacing = (self._turned(prediction), self._drawn), self._grid.spacing
         for panel, plane in zip(panels, self._planes, strict=True):
-            grey, predicted, drawn = (plane.section(array, self._cuts) for array in arrays)
+            part = plane.part(self._box, self._cuts)
+            grey = plane.flat(self._grid.array[part])
+            predicted, drawn = ({label: plane.flat(side[label].within(part)) for label in side} for side in sides)
             across, down = self.size_mm[plane.across], self.size_mm[plane.down]
             low, high = self._window
             panel.imshow(grey, "gray", vmin=low, vmax=high, extent=(0, across, down, 0), interpolation="bilinear")
-            steps = self._spacing[plane.down], self._spacing[plane.across]
-            _contours(panel, predicted, drawn, steps, self._colours, self._shapes)
+            _contours(panel, predicted, drawn, (spacing[plane.down], spacing[plane.across]), self._colours)
             panel.set(xlim=(0, across), ylim=(down, 0))
             panel.set_axis_off()
 
 
-def overlay_figure(
-    prediction: Volume,
-    reference: Volume,
-    image: Volume | None,
-    colours: Mapping[int, str],
-    members: Members | None = None,
-    together: Sequence[Volume] = (),
-) -> Figure:
-    """Draw the organs in ``colours`` as a radiologist views them: the reference tinted, the prediction as a line.
+def overlay_figures(
+    grid: Volume, has_scan: bool, reference: Organs, predictions: Sequence[Organs], colours: Mapping[int, str]
+) -> list[Figure]:
+    """A figure of each prediction, all on the same slices, as a radiologist views them.
 
-    All volumes are 3D and share a grid. The three panels share one scale in millimetres. With ``members``, each colour
-    stands for a region, and a region inside another has a dashed line. ``together`` are all the predictions that
-    are to be drawn on the same slices.
+    The reference is tinted and the prediction is a line, which is dashed for an organ inside another. The three panels
+    share one scale in millimetres.
     """
-    slices = SharedSlices(reference, image, colours, members, together or [prediction], _PLANES)
+    slices = SharedSlices(grid, has_scan, reference, colours, predictions, _PLANES)
+    return [_three_planes(slices, prediction) for prediction in predictions]
+
+
+def _three_planes(slices: SharedSlices, prediction: Organs) -> Figure:
     size = slices.size_mm
     widths, height = [size[plane.across] for plane in _PLANES], max(size[0], size[2])
     inches = min(_MAX_HEIGHT_INCHES, _WIDTH_INCHES * height / sum(widths))
@@ -135,73 +126,49 @@ def as_png(figure: Figure) -> bytes:
     return stream.getvalue()
 
 
-def draw_views(views: Sequence[View], colours: Sequence[Mapping[int, str]], members: Members) -> list[bytes]:
-    """A PNG of each set's view of one case, all on the same slices and with the scan of any that has it."""
-    base = next((view for view in views if view.image), views[0])
-    if any(view.reference.offset_in(base.reference) is None for view in views):  # one was repaired onto another grid
-        return [
-            as_png(overlay_figure(view.prediction, view.reference, view.image, shown, members))
-            for view, shown in zip(views, colours, strict=True)
-        ]
-    grid = base.image or union_grid(base.reference, [view.reference for view in views], Path("a prediction"))
-    together = [view.prediction.boxed(grid) for view in views]
-    return [
-        as_png(overlay_figure(prediction, view.reference.boxed(grid), base.image, shown, members, together))
-        for prediction, view, shown in zip(together, views, colours, strict=True)
-    ]
-
-
-def _zoom(masks: Sequence[Volume], shapes: Mapping[int, list[int]]) -> Box:
-    shown = {value for values in shapes.values() for value in values}
-    boxes = [box for side in masks for value, box in organ_boxes(side.array).items() if value in shown]
-    if not boxes:
-        return (slice(None),) * 3
-    margins = [int(np.ceil(_MARGIN_MM / step)) for step in masks[0].spacing]
+def _zoom(sides: Sequence[Organs], grid: Volume) -> Box:
+    if not (boxes := [voxels.box for side in sides for voxels in side.values()]):
+        return tuple(slice(0, min(length, 512)) for length in grid.shape)
+    margins = [int(np.ceil(_MARGIN_MM / step)) for step in grid.spacing]
     return tuple(
-        slice(max(min(side.start for side in sides) - margin, 0), max(side.stop for side in sides) + margin)
-        for margin, *sides in zip(margins, *boxes, strict=True)
+        slice(max(side.start - margin, 0), min(side.stop + margin, length))
+        for side, margin, length in zip(union(boxes), margins, grid.shape, strict=True)
     )
 
 
-def _telling_slices(predictions: Sequence[np.ndarray], drawn: np.ndarray, shapes: Mapping[int, list[int]]) -> list[int]:
+def _telling_slices(predictions: Sequence[Organs], drawn: Organs, shown: Box) -> list[int]:
     """Along each axis, the slice that shows most of the organs, those with a poor overlap counting for more."""
-    merits = [np.zeros(side) for side in drawn.shape]
-    sides, drawn_boxes = [(mask, organ_boxes(mask)) for mask in predictions], organ_boxes(drawn)
-    for (predicted, predicted_boxes), values in itertools.product(sides, shapes.values()):
-        boxes = [side[value] for side in (predicted_boxes, drawn_boxes) for value in values if value in side]
-        if not boxes:
-            continue
-        box = union(boxes)
-        ours, theirs = _union(predicted[box], values), _union(drawn[box], values)
-        either = ours | theirs
-        weight = 0.25 + np.count_nonzero(ours ^ theirs) / np.count_nonzero(either)
-        for axis, merit in enumerate(merits):
-            areas = either.sum(axis=tuple(other for other in range(3) if other != axis))
-            merit[box[axis]] += weight * np.sqrt(areas / areas.max())
+    merits = [np.zeros(side.stop) for side in shown]
+    for predicted in predictions:
+        for label in {*predicted, *drawn}:
+            sides = [side[label] for side in (predicted, drawn) if label in side]
+            box = union([voxels.box for voxels in sides])
+            either = sides[0].within(box) | sides[-1].within(box)
+            shared = sum(voxels.count for voxels in sides) / np.count_nonzero(either) - 1
+            for axis, merit in enumerate(merits):
+                areas = either.sum(axis=tuple(other for other in range(3) if other != axis))
+                merit[box[axis]] += (1.25 - shared) * np.sqrt(areas / areas.max())
     ties = [np.flatnonzero(merit == merit.max()) for merit in merits]
     return [int(best[len(best) // 2]) for best in ties]
 
 
-def _union(array: np.ndarray, values: list[int]) -> np.ndarray:
-    return np.isin(array, values, kind="sort")  # for a few values this only compares, and builds no table
-
-
 def _contours(
     panel: Axes,
-    predicted: np.ndarray,
-    drawn: np.ndarray,
+    predicted: Mapping[int, np.ndarray],
+    drawn: Mapping[int, np.ndarray],
     steps: tuple[float, float],
     colours: Mapping[int, str],
-    shapes: Mapping[int, list[int]],
 ) -> None:
+    # Stacked tints would match no colour of the legend, so an organ is tinted only where no smaller one lies.
+    tints, covered = {}, np.zeros((), bool)
+    for label in sorted(drawn, key=lambda label: -np.count_nonzero(drawn[label]))[::-1]:
+        tints[label], covered = drawn[label] & ~covered, covered | drawn[label]
+    outer_first = sorted(predicted, key=lambda label: -np.count_nonzero(predicted[label]))
     for label, colour in colours.items():
-        members = set(shapes[label])
-        # Stacked tints would match no colour of the legend, so a region is tinted only where none lies inside it.
-        uncovered = members.difference(*(values for values in shapes.values() if set(values) < members))
-        if shape := _cut_out(_union(drawn, list(uncovered)), steps):
+        if label in tints and (shape := _cut_out(tints[label], steps)):
             panel.contourf(*shape, levels=[0.5, 1.5], colors=[colour], alpha=0.4, antialiased=True)
-        if shape := _cut_out(_union(predicted, shapes[label]), steps):
-            depth = sum(members < set(values) for values in shapes.values())
+        if label in predicted and (shape := _cut_out(predicted[label], steps)):
+            depth = sum(predicted[outer][predicted[label]].all() for outer in outer_first[: outer_first.index(label)])
             style = (0, (6 / depth, 2.5)) if depth else "solid"  # an outer line in the same place shows in the gaps
             line = panel.contour(*shape, levels=[0.5], colors=[colour], linewidths=1.3)
             line.set(linestyle=[style], path_effects=[_DARK_EDGE])

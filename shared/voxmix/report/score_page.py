@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..dataset.description import Regions
+from ..errors import some
 from ..metrics.dvh import DELTA, DMEAN, REFERENCE, Differences, DoseMeasure, OrganDose
 from ..metrics.pass_levels import Check, contour_results
 from ..metrics.table import (
@@ -30,7 +31,7 @@ from ..metrics.table import (
 )
 from ..stats.between_sets import ALPHA, MEAN, TESTED, SetDifference
 from ..util.console import columns
-from .dose_page import dose_plots
+from .dose_page import dose_plots, unmeasured
 from .page import About, counted, listed, write_page
 from .slices import organ_colours
 
@@ -87,6 +88,7 @@ class Findings:
     Attributes:
         scores: by the set's name.
         dose_measures: those that the page shows.
+        without_reference: by set, each case and organ that is predicted although nobody drew it in the reference.
     """
 
     scores: Mapping[str, Sequence[OrganScore]]
@@ -96,6 +98,15 @@ class Findings:
     doses: Sequence[OrganDose]
     differences: Differences
     dose_measures: Sequence[DoseMeasure]
+    without_reference: Mapping[str, Sequence[tuple[str, str]]]
+
+    def left_out(self, name: str) -> list[str]:
+        """Sentences that count a set's contours which have no scores, or lack doses."""
+        sentences = unmeasured([row for row in self.doses if row.set in (name, REFERENCE)])
+        if keys := self.without_reference[name]:
+            organs = some(f"{organ} of {case}" for case, organ in keys)
+            sentences.insert(0, f"{counted(len(keys), 'predicted contour')} without a reference, NOT scored: {organs}.")
+        return sentences
 
     def dose_summary(self, name: str, organ: str, measure: DoseMeasure) -> dict[str, Any] | None:
         """A set's differences in one organ: their ``n``, ``mean``, ``sd`` and ``largest``."""
@@ -144,9 +155,12 @@ class Findings:
             ]
             if rows:
                 lines += ["", columns([["Dmean minus the reference's", "n", "mean Gy", "largest Gy"], *rows])]
+            lines += self.left_out(name)
             if count := passes[name]:
                 judged = count[True] + count[False]
-                unjudged = f" {count[None]} more lack a dose measure to be judged by." if count[None] else ""
+                unjudged = (
+                    f" {count[None]} more cannot be judged, for want of a reference or a dose." if count[None] else ""
+                )
                 lines.append(f"{count[True]} of {judged} contours meet all their pass levels.{unjudged}")
             parts.append("\n".join(lines))
         if self.tests:

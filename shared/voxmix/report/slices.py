@@ -14,8 +14,7 @@ import contourpy
 import numpy as np
 from PIL import Image
 
-from ..image.volume import Box, Volume, reorient, union
-from ..metrics.case import organ_boxes
+from ..image.volume import Box, Volume, organ_boxes, reorient, union
 
 T = TypeVar("T")
 

@@ -9,8 +9,7 @@ from scipy.special import softmax
 
 from ..dataset.description import own_values
 from ..image.top_k import Scores, TopK
-from ..image.volume import Box, Volume, bounding_box, reorient, union
-from ..metrics.case import organ_boxes
+from ..image.volume import Box, Volume, bounding_box, organ_boxes, reorient, union
 from ..nets.outputs import class_probabilities
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace

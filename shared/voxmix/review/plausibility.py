@@ -14,8 +14,7 @@ import numpy as np
 
 from ..dataset.survey import Survey
 from ..image.pieces import faces_reached, find_pieces, sizeable
-from ..image.volume import Box, Volume, bounding_box
-from ..metrics.case import organ_boxes
+from ..image.volume import Box, Volume, bounding_box, organ_boxes
 from ..transforms.plan import Plan
 from ..util.names import plain
 

@@ -1,27 +1,65 @@
-"""Finding the dose of each case."""
+"""Finding the dose of each case, and measuring it in that case's structures."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..dicom.files import dicom_files, named, require_libraries
-from ..errors import VoxmixError, some
-from ..image.dose import Dose, read_dose_image
+from ..errors import VoxmixError, some, unknown
+from ..image.dose import Dose, Shape, read_dose_image, voxel_shape
 from ..image.io import stem
-from ..metrics.dvh import OrganDose
+from ..image.structures import Structure, Voxels
+from ..image.volume import Volume
+from ..metrics.dvh import DoseMeasure, OrganDose, measure_shapes
 from ..util.files import walk
+from .pairing import namesakes
+from .sources import Contours
 
 if TYPE_CHECKING:
-    from ..dicom.export import LabelFile
     from ..dicom.rtdose import DoseFile
 
-#: No course of treatment reaches this in a whole voxel, except next to a brachytherapy source.
-_LIKELY_CGY = 250.0
-#: Less than this share of a structure outside the dose grid is a matter of rounding.
-_OUTSIDE_PERCENT = 0.05
+DOSE_KINDS = ("gy", "cgy", "partial")
+#: No course of treatment reaches this many Gy in a whole voxel, except next to a brachytherapy source.
+_MOST_GY = 250.0
 _WORD = re.compile(r"^(rt)?dose[-_. ]|[-_. ](rt)?dose$")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A structure, with the grid of its scan or its mask and its voxels there, as far as those are known.
+
+    ``others`` are the structures of its file, from which an RTSTRUCT without a scan gets its slices.
+    """
+
+    structure: Structure
+    grid: Volume | None
+    voxels: Voxels | None = None
+    others: Sequence[Structure] = ()
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it is made of voxels. An RTSTRUCT's structure is, if it was written from a mask of its scan."""
+        if not self.structure.outlines:
+            return True
+        from ..dicom.slabs import follows_voxels
+
+        return bool(self.grid and follows_voxels(self.structure, self.grid))
+
+    def shape(self, by_voxels: bool) -> tuple[Shape | None, list[str]]:
+        """``None`` if it encloses nothing; and warnings."""
+        if not by_voxels:
+            from ..dicom.slabs import contour_shape
+
+            return contour_shape(self.structure, self.grid, self.others)
+        if self.grid is None:
+            raise VoxmixError(
+                f"{self.structure.source}: the series that it was drawn on is missing. Give it with --images."
+            )
+        voxels, notes = (self.voxels, []) if self.voxels else self.structure.place(self.grid)
+        return voxel_shape(voxels, self.grid) if voxels else None, notes
 
 
 class Doses:
@@ -29,18 +67,24 @@ class Doses:
 
     Attributes:
         images: the dose images.
+        remarks: warnings on the structures that have been measured.
         private: what identifies the patients of its DICOM files.
     """
 
-    def __init__(self, source: Path, out: Path) -> None:
+    def __init__(self, source: Path, out: Path, kind: str | None = None) -> None:
+        self._kind = kind and str(kind).strip().lower()
+        if self._kind and self._kind not in DOSE_KINDS:
+            raise unknown("kind of dose", kind, DOSE_KINDS)
         if not source.exists():
             raise VoxmixError(f"{source}: no such file or folder. Check the path of the dose.")
         self.source, self.images = source, [path for path in walk(source, skip=out) if stem(path)]
         self._files: dict[Path, DoseFile] = {}
         self._places: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._frames: dict[str, str] = {}
         self._chosen: dict[str, Path] = {}
         self._findings: dict[str, dict[str, None]] = defaultdict(dict)
         self._refusals: dict[str, str] = {}
+        self.remarks: list[str] = []
         self.private: set[str] = set()
         if paths := set(dicom_files(source, skip=out)):
             self._survey(paths, out)
@@ -51,10 +95,14 @@ class Doses:
 
     def _survey(self, paths: set[Path], out: Path) -> None:
         require_libraries()
-        from ..dicom.identifiers import read_inputs
+        from ..dicom.export import read_files
+        from ..dicom.identifiers import link_results
         from ..dicom.rtdose import DoseFile
 
-        export = read_inputs(paths, (), out, dose=self.source)
+        export = read_files(paths, dose=self.source)
+        link_results(out, export)
+        for fault in export.faults_among(paths):
+            raise VoxmixError(fault)
         self._files = {path: DoseFile.read(path) for path in export.doses}
         self.private = export.private
         # An imported data set knows its cases by code alone. The series or contours beside a dose give their frames.
@@ -63,18 +111,40 @@ class Doses:
             case, patient, *_ = export.identifiers[path]
             self._places[case] |= {(frame, patient) for frame in frame_uids if frame}
 
-    def pair(self, cases: Mapping[str, Sequence["LabelFile"]]) -> None:
-        """Choose the dose of each case, given the DICOM files of its contours, if any.
+    def names(self) -> dict[Path, list[str]]:
+        """The names of the cases that each file would belong to by its name or its folder's."""
+        names = {}
+        for path in (*self.images, *self._files):
+            name = (stem(path) or path.stem).casefold()
+            folders = path.relative_to(self.source).parts[:-1] if path in self._files or "dose" in name else ()
+            names[path] = [name, _WORD.sub("", name), *folders]
+        return names
+
+    def pair(self, cases: Mapping[str, Sequence[Contours]]) -> None:
+        """Choose each case's dose, given its contours: by frame of reference where both have one, or else by name.
 
         Raises:
             VoxmixError: if no case has one dose that can be used.
         """
-        for case, contours in cases.items():
-            if case in self._chosen:  # for another set of contours
-                continue
-            places = {(frame, file.patient) for file in contours for frame in file.frames}
-            places = places or self._places[case.partition("_phase")[0]]
-            self._choose(case, self._candidates(case, places, alone=len(cases) == 1))
+        aliases = {case: [case, *(name for side in sides for name in side.aliases)] for case, sides in cases.items()}
+        places = {
+            case: {(frame, side.patient) for side in sides for frame in side.frames}
+            or self._places[case.partition("_phase")[0]]
+            for case, sides in cases.items()
+        }
+        by_name = namesakes(aliases, self.names())
+        frames = {case: [frame for frame, _ in places[case]] for case in cases}
+        by_frame = namesakes(frames, {path: [file.frame] for path, file in self._files.items()})
+        for case in (case for case in cases if case not in self._chosen):  # another set of contours may have it
+            named_so = (
+                [self.source] if len(cases) == 1 and self.source in (*self.images[:1], *self._files) else by_name[case]
+            )
+            paths = [path for path in named_so if not (places[case] and self._frame(path))]
+            patients = {patient for _, patient in places[case]}
+            paths += [path for path in by_frame[case] if "" in patients or self._files[path].patient in ("", *patients)]
+            self._choose(case, paths)
+            known = {side.frame for side in cases[case]} - {""} or {*frames[case]}
+            self._frames[case] = known.pop() if len(known) == 1 else ""
         if not self._chosen:
             raise VoxmixError(
                 next((f"{case}: {reason}" for case, reason in self._refusals.items()), None)
@@ -82,22 +152,8 @@ class Doses:
                 "of the contours. A dose image must have the name of its case, or be given as the one file."
             )
 
-    def _candidates(self, case: str, places: set[tuple[str, str]], alone: bool) -> list[Path]:
-        def has_name(path: Path) -> bool:
-            name = (stem(path) or path.stem).casefold()
-            folders = path.relative_to(self.source).parts[:-1] if path in self._files or "dose" in name else ()
-            names = (name, _WORD.sub("", name), *map(str.casefold, folders))
-            return case.casefold() in names or (alone and path == self.source)
-
-        def belongs(file: "DoseFile") -> bool:
-            if not (places and file.frame):
-                return has_name(file.path)
-            return any(
-                frame == file.frame and (patient == file.patient or not (patient and file.patient))
-                for frame, patient in places
-            )
-
-        return [*filter(has_name, self.images), *(path for path, file in self._files.items() if belongs(file))]
+    def _frame(self, path: Path) -> str:
+        return self._files[path].frame if path in self._files else ""
 
     def _choose(self, case: str, paths: Sequence[Path]) -> None:
         files = [self._files[path] for path in paths if path in self._files]
@@ -105,11 +161,16 @@ class Doses:
         parts = {file.path: file.part for file in files if file.part}
         usable = [path for path in paths if path not in faults]
         best = [path for path in usable if path not in parts] or usable
-        if len(best) == 1:
+        if len(best) == 1 and best[0] in parts and not (self._kind == "partial" or self._files[best[0]].is_first_group):
+            self._refusals[case] = (
+                f"{named(best[0])} is the dose of {parts[best[0]]}, and not of a plan. Export the plan's total dose, "
+                "or pass --dose_is partial to measure this one."
+            )
+        elif len(best) == 1:
             (path,) = best
             self._chosen[case] = path
             if path in parts:
-                self._note(case, f"have the dose of {parts[path]}, which may not be the whole plan")
+                self._note(case, f"have the dose of {parts[path]}")
             if path in self._files and self._files[path].effective:
                 self._note(case, "have a biologically effective dose, not a physical one")
             if len(paths) > 1:
@@ -128,22 +189,60 @@ class Doses:
     def _note(self, case: str, finding: str) -> None:
         self._findings[finding][case] = None
 
-    def read(self, case: str) -> Dose | None:
-        """The dose that :meth:`pair` chose."""
-        if (path := self._chosen.get(case)) is None:
-            if case not in self._refusals:
-                self._note(case, "have no dose, and are NOT in the dose tables")
-            return None
-        if path in self._files:
+    def has(self, case: str) -> bool:
+        """Whether :meth:`pair` chose a dose for ``case``. A case without one is counted in the notes."""
+        if case not in self._chosen and case not in self._refusals:
+            self._note(case, "have no dose, and are NOT in the dose tables")
+        return case in self._chosen
+
+    def measure(
+        self, case: str, structures: Mapping[tuple[str, str], Drawn], measures: Sequence[DoseMeasure]
+    ) -> list[OrganDose]:
+        """The dose in a case's structures, which are by set and organ. All sets of one organ are sampled in one way.
+
+        That is by their voxels if any is a mask, since it knows no finer edge. Otherwise it is by their outlines.
+        """
+        dose, frame = self._read(case), self._frame(self._chosen[case]) or self._frames[case]
+        is_mixed = len({drawn.structure.frame for drawn in structures.values()} - {""}) > 1
+        by_voxels = {organ for (_, organ), drawn in structures.items() if drawn.is_mask}
+        rows, shapes, empty = {}, {}, []
+        for (name, organ), drawn in structures.items():
+            if drawn.structure.frame not in ("", frame) and (frame or is_mixed):
+                reason = (
+                    "in another frame of reference than the dose" if frame else "in one of several frames of reference"
+                )
+                rows[name, organ] = OrganDose(
+                    name, case, organ, {measure.key: None for measure in measures}, reason=reason
+                )
+                continue
+            shape, notes = drawn.shape(organ in by_voxels)
+            self.remarks += [f"{case}: {note}" for note in notes if not drawn.voxels]  # scoring has said its own
+            if shape:
+                shapes[name, case, organ] = shape
+            elif not notes:
+                empty.append(organ)
+        if empty:
+            self.remarks.append(
+                f"{case}: {len(empty)} structure(s) are empty or only points, and are left out: {some(empty, 10)}."
+            )
+        rows |= {(row.set, row.organ): row for row in measure_shapes(shapes, dose, measures)}
+        return [rows[key] for key in structures if key in rows]
+
+    def _read(self, case: str) -> Dose:
+        if (path := self._chosen[case]) in self._files:
             from ..dicom.rtdose import read_rtdose
 
             return read_rtdose(path)
-        dose = read_dose_image(path)
-        if dose.volume.array.max() > _LIKELY_CGY:
-            self._note(case, f"have a dose image that exceeds {_LIKELY_CGY:g}. It is read as Gy, so check for cGy")
-        for note in dose.volume.notes:
+        volume = read_dose_image(path).volume
+        if self._kind == "cgy":
+            volume = replace(volume, array=volume.array / 100)
+        elif self._kind != "gy" and (highest := volume.array.max()) > _MOST_GY:
+            raise VoxmixError(
+                f"{path}: reaches {highest:g}, which is too much for Gy. Pass --dose_is cGy, or --dose_is Gy if it is."
+            )
+        for note in volume.notes:
             self._note(case, f"have a dose image of which {note.rstrip('.').replace('its header', 'the header')}")
-        return dose
+        return Dose(volume)
 
     def notes(self, rows: Sequence[OrganDose]) -> list[str]:
         """The warnings on the doses, and on the ``rows`` that were measured in them.
@@ -151,7 +250,7 @@ class Doses:
         Raises:
             VoxmixError: if no structure lies in its dose.
         """
-        if not any(row.curve.size for row in rows):
+        if not any(row.outside_percent is not None and row.outside_percent < 100 - 1e-6 for row in rows):
             raise VoxmixError(
                 "no structure lies inside its dose grid. Check that the dose and the contours belong together."
             )
@@ -159,13 +258,4 @@ class Doses:
         notes += [f"{len(cases)} case(s) {finding}: {some(cases)}." for finding, cases in self._findings.items()]
         if unused := len(self.images) + len(self._files) - len(set(self._chosen.values())):
             notes.append(f"{unused} of the {len(self.images) + len(self._files)} dose file(s) are not used.")
-        if cut := [row for row in rows if row.outside_percent >= _OUTSIDE_PERCENT]:
-            named_cut = (
-                f"{row.organ} of {row.case} ({f'{row.set}, ' if row.set else ''}{row.outside_percent:.3g}% outside)"
-                for row in sorted(cut, key=lambda row: -row.outside_percent)
-            )
-            notes.append(
-                f"{len(cut)} structure(s) leave the dose grid, and their doses are of the part inside it: "
-                f"{some(named_cut, 3)}."
-            )
-        return notes
+        return notes + self.remarks

@@ -1,100 +1,88 @@
 """``voxmix dvh``: the dose in one set of structures, which are compared with no others."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..dataset.description import default_names, own_values
-from ..dataset.layouts import labels_by_case
-from ..dataset.layouts import open_dataset as locate_references
-from ..dicom.files import holds_dicom, require_libraries
-from ..errors import VoxmixError
-from ..image.dose import Shape
-from ..image.io import read_mask, stem
-from ..metrics.dvh import DoseMeasure, Histogram, OrganDose
-from ..report.dose_page import write_dose_page
+from ..dataset.organs import read_organs
+from ..errors import VoxmixError, some
+from ..image.grids import stack_of_slices
+from ..image.structures import Structure
+from ..metrics.dvh import DoseMeasure, OrganDose
+from ..report.dose_page import unmeasured, write_dose_page
 from ..report.page import describe
 from ..util.console import progress, said_once
-from ..util.files import check_writable, walk
-from .extras import Extras, Options
-from .labels import label_values, match_names
+from ..util.files import check_writable
+from ..util.names import plain
+from .doses import Drawn
+from .extras import Extras
+from .options import Options
+from .organs import IGNORE, Organs, choose_organs
 from .output import check_output_folder, dose_tables, new_results, warn
-from .scored import mask_shapes, region_members
-
-if TYPE_CHECKING:
-    from ..dicom.export import LabelFile
-
-
-@dataclass(frozen=True)
-class _Case:
-    """``read`` gives the case's structures by name, and warnings."""
-
-    read: Callable[[], tuple[dict[str, Shape], list[str]]]
-    contours: Sequence["LabelFile"] = ()
+from .sources import Contours, open_sources
 
 
 @said_once()
 def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[OrganDose], list[DoseMeasure]]:
-    """Write ``dose.csv``, ``dvh.csv`` and a report for RTSTRUCT or SEG files, or label maps.
+    """Write ``dose.csv``, ``dvh.csv`` and a report for contours in any format.
 
     Returns:
         The rows, and the measures that the report shows.
     """
     check_output_folder(out, dose_alone=True)
     check_writable(out)
-    for path in (structures, options.images):
-        if path and not path.exists():
-            raise VoxmixError(f"{path}: no such file or folder. Check the path.")
-    extras = Extras.read(out, options.dose, options.dose_measures)
+    extras = Extras.read(out, options)
     doses = extras.doses
     assert doses
-    private = set(doses.private)
-    dose_images = set(map(Path.resolve, doses.images))  # a dose image may lie among the structures
-    if not any(stem(path) and path.resolve() not in dose_images for path in walk(structures, skip=out)):
-        if not holds_dicom(structures):
-            raise VoxmixError(f"{structures}: holds no RTSTRUCT, SEG or label map apart from DOSE. Check both paths.")
-        require_libraries()
-        from .contours import StructureSets
-
-        sets = StructureSets(structures, out, options)
-        cases = {case: _Case(partial(sets.shapes, case), files) for case, files in sets.cases.items()}
-        private |= sets.export.private
-    elif options.organs:
-        raise VoxmixError(f"{options.organs}: matches DICOM structures, and these are label maps. Use --labels.")
-    else:
-        cases = _mask_cases(structures, options.labels, doses.source)
-    doses.pair({name: case.contours for name, case in cases.items()})
+    cases = [name for names in doses.names().values() for name in names if doses.source.is_dir()]
+    listed = [organ.name for organ in read_organs(options.organs)] if options.organs else []
+    (source,), export = open_sources(
+        [structures], options, out, skip=doses.source, doses=doses.images, cases=cases, organs=listed
+    )
+    for fault in source.faults:
+        raise VoxmixError(fault)
+    organs, _ = choose_organs(source, None, options)
+    doses.pair({case: [contours] for case, contours in source.cases.items()})
     rows, notes = [], []
-    for name, case in progress(cases.items(), "dose"):
-        if grid := doses.read(name):
-            shapes, said = case.read()
-            notes += [f"{name}: {note}" for note in said]
-            for organ, shape in shapes.items():
-                rows.append(OrganDose.of(("", name, organ), Histogram(shape, grid), extras.columns))
+    for case, contours in progress(source.cases.items(), "dose"):
+        if doses.has(case):
+            drawn, said = _structures(contours, organs)
+            notes += [f"{case}: {note}" for note in said]
+            rows += doses.measure(case, {("", name): structure for name, structure in drawn.items()}, extras.columns)
     if not rows:
+        notes += doses.remarks
         raise VoxmixError(" ".join(["there is no structure with a volume. Check STRUCTURES and --organs.", *notes[:2]]))
-    notes = doses.notes(rows) + notes
+    notes = [*doses.notes(rows), *unmeasured(rows), *notes]
     warn(notes)
+    private = {*doses.private, *(export.private if export else ())}
     about = describe({"Dose": options.dose, "Structures": structures, "Organs file": options.organs}, private)
     with new_results(out, dose_tables(rows, extras.columns, by_set=False), {}) as page:
         write_dose_page(page, rows, extras.shown, about, options.title or "Dose-volume histograms", notes)
     return rows, extras.shown
 
 
-def _mask_cases(source: Path, labels: Path | None, dose: Path) -> dict[str, _Case]:
-    located = locate_references(source)
-    described = located.described(labels)
-    masks = {case: path for case, path in labels_by_case(located.masks, skip=dose).items() if not path.samefile(dose)}
-    organs, _ = match_names(list(masks.values()), [], described.mask_names)
-    regions = dict(zip(own_values(described.regions), described.regions, strict=True))
-
-    def read(path: Path) -> tuple[dict[str, Shape], list[str]]:
-        mask = read_mask(path, organs)
-        values = label_values(mask, path, described.mask_names, labels or located.description)
-        names = regions or default_names(values) | mask.names | organs | described.labels
-        shapes = mask_shapes(mask, region_members(described.regions))
-        return {names[value]: shape for value, shape in shapes.items() if value != described.ignore}, list(mask.notes)
-
-    return {case: _Case(partial(read, path)) for case, path in masks.items()}
+def _structures(contours: Contours, organs: Organs) -> tuple[dict[str, Drawn], list[str]]:
+    """A case's organs if any are listed, or else all its structures; and warnings. Namesakes are numbered."""
+    read = organs.open(contours)
+    grid, notes = read.grid, list(read.notes)
+    try:
+        if contours.series and (grid is None or stack_of_slices(contours.series.grid, grid)):
+            grid, read = contours.series.grid, read.fitted_to(contours.series.grid, "its series", None)
+    except VoxmixError as error:
+        notes.append(f"the slices are taken from the contours, because the series cannot be used. {error}")
+    by_name: dict[str, list[Structure]] = defaultdict(list)
+    if organs.rows:
+        by_name |= {organ.name: matched for organ, matched in organs.match(contours, read.structures).items()}
+    else:
+        for structure in (structure for structure in read.structures if plain(structure.name) != IGNORE):
+            by_name[structure.name].append(structure)
+    if contours.files and (lacking := [name for name in by_name if not by_name[name]]):
+        notes.append(f"has no {some(lacking)}. Its structures are {some((part.name for part in read.structures), 20)}.")
+    drawn = {}
+    for name, namesakes in by_name.items():
+        if namesakes[1:]:
+            which = some(f"'{structure.name}' in {structure.source}" for structure in namesakes)
+            notes.append(f"{name} is there {len(namesakes)} times, and is numbered in this order: {which}.")
+        for number, structure in enumerate(namesakes, start=1):
+            others = [other for other in read.structures if other.source == structure.source]
+            drawn[f"{name} ({number})" if namesakes[1:] else name] = Drawn(structure, grid, others=others)
+    return drawn, notes

@@ -1,40 +1,17 @@
-"""The options of scoring, and what it adds on request: the dose in each set of contours, and pass levels."""
+"""What scoring adds on request: the dose in each set of contours, and pass levels."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import VoxmixError
-from ..metrics.dvh import DMEAN, REFERENCE, SHOWN, STANDARD, VOLUME, DoseMeasure, Histogram, OrganDose, dose_measures
+from ..metrics.dvh import DMEAN, REFERENCE, SHOWN, STANDARD, VOLUME, DoseMeasure, OrganDose, dose_measures
 from ..metrics.pass_levels import PassLevels
+from ..metrics.table import grouped
 from ..util.console import progress
-from .doses import Doses
-from .scored import CaseFiles, Scored
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The flags of ``voxmix score``, ``compare`` and ``dvh``.
-
-    Attributes:
-        organs, prediction_organs: the organs files that match the names in RTSTRUCT and SEG files.
-        organ_tolerances: replace ``tolerance_mm`` for the organs or regions that they name.
-        task: a task that has overlapping regions is scored by those. Any other changes nothing.
-    """
-
-    title: str | None = None
-    images: Path | None = None
-    labels: Path | None = None
-    organs: Path | None = None
-    prediction_organs: Path | None = None
-    phase: str | None = None
-    task: str | None = None
-    repair: str | None = None
-    tolerance_mm: float = 2.0
-    organ_tolerances: Mapping[str, float] = field(default_factory=dict)
-    dose: Path | None = None
-    dose_measures: Sequence[str] = ()
-    pass_levels: Path | None = None
+from .doses import Doses, Drawn
+from .options import Options
+from .scored import CasePair, Scored
 
 
 @dataclass(frozen=True)
@@ -46,13 +23,13 @@ class Extras:
     asked: Sequence[DoseMeasure] = ()
 
     @classmethod
-    def read(cls, out: Path, dose: Path | None, measures: Sequence[str], pass_levels: Path | None = None) -> "Extras":
+    def read(cls, out: Path, options: Options) -> "Extras":
         """Check what was asked for, before the long work starts."""
-        levels = PassLevels.read(pass_levels) if pass_levels else None
-        asked = [*dose_measures(measures), *(levels.dose_measures if levels else ())]
-        if asked and not dose:
+        levels = PassLevels.read(options.pass_levels) if options.pass_levels else None
+        asked = [*dose_measures(options.dose_measures), *(levels.dose_measures if levels else ())]
+        if asked and not options.dose:
             raise VoxmixError(f"{asked[0].name} is asked for, but there is no dose. Give it with --dose.")
-        return cls(Doses(dose, out) if dose else None, levels, asked)
+        return cls(Doses(options.dose, out, options.dose_is) if options.dose else None, levels, asked)
 
     @property
     def columns(self) -> list[DoseMeasure]:
@@ -70,23 +47,28 @@ class Extras:
     def inputs(self) -> dict[str, Path | None]:
         return {"Dose": self.dose, "Pass levels": self.levels.path if self.levels else None}
 
-    def pair(self, sources: Mapping[str, CaseFiles]) -> None:
+    def prepare(self, pairs: Mapping[str, CasePair], organs: Collection[str]) -> None:
+        """Pair the doses with these cases, and refuse pass levels for other organs than these, if they are known."""
+        if self.levels and organs:
+            self.levels.for_organs(organs)
         if self.doses:
-            self.doses.pair({case: files.contours for case, files in sources.items()})
+            self.doses.pair({case: [pair.reference, pair.prediction] for case, pair in pairs.items()})
 
     def measure_doses(self, sets: Mapping[str, Scored], cases: Sequence[str]) -> list[OrganDose]:
         """The dose in each organ that is scored, as the reference and each set have it. Each dose is read once."""
         if not self.doses:
             return []
-        rows: dict[tuple[str, str, str], OrganDose] = {}
+        rows, scores = [], {name: grouped(scored.scores, "case") for name, scored in sets.items()}
         for case in progress(cases, "dose"):
-            dose = self.doses.read(case)
-            if not dose:
+            if not self.doses.has(case):
                 continue
+            structures: dict[tuple[str, str], Drawn] = {}
             for name, scored in sets.items():
-                predicted, drawn = scored.shapes(case)
-                for row in (row for row in scored.scores if row.case == case and row.scored):
-                    for key, shapes in (((REFERENCE, case, row.organ), drawn), ((name, case, row.organ), predicted)):
-                        if key not in rows and row.label in shapes:
-                            rows[key] = OrganDose.of(key, Histogram(shapes[row.label], dose), self.columns)
-        return list(rows.values())
+                placed = scored.pairs[case].read()
+                for row in (row for row in scores[name][case] if row.scored):
+                    for role, side in ((REFERENCE, placed.reference), (name, placed.prediction)):
+                        if row.label in side.voxels:
+                            drawn = Drawn(side.structures[row.label], placed.grid, side.voxels[row.label])
+                            structures.setdefault((role, row.organ), drawn)
+            rows += self.doses.measure(case, structures, self.columns)
+        return rows

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
 
-from ..dataset.description import Regions
 from ..dataset.layouts import is_dataset
 from ..errors import VoxmixError, some
-from ..metrics.dvh import DELTA, DoseMeasure, OrganDose, dose_differences
+from ..metrics.dvh import DELTA, REFERENCE, DoseMeasure, OrganDose, dose_differences
 from ..metrics.pass_levels import Check, check_levels
 from ..metrics.table import COLUMNS, COUNTS, METRICS, OrganScore, grouped, mean_dice, summarise
-from ..report.overlay import PNG_MARK, draw_views
+from ..report.overlay import PNG_MARK
 from ..report.page import describe
 from ..report.score_page import Example, Findings, write_score_page
 from ..report.slices import organ_colours
@@ -23,12 +22,13 @@ from ..util.files import atomic, child, entries, write_csv
 from ..util.names import plain
 from ..util.outputs import replacing, settled
 from .extras import Extras
-from .scored import CaseFiles, Scored
+from .pictures import draw_case
+from .scored import Scored
 
 PAGE, PICTURES = "report.html", "pictures"
 _KIND = "scores"
 #: The name of the set where there is only one.
-PREDICTION = "prediction"
+ONLY_SET = "prediction"
 #: How each table starts, after the column ``set`` if it has one.
 _TABLES = {
     "cases.csv": ",".join(COLUMNS[:6]),
@@ -45,11 +45,6 @@ _PICTURE = re.compile(r"(case|best|median|worst)(_\w+)?\.png", re.I)
 
 #: The columns and the rows of a CSV file.
 Table = tuple[Sequence[str], Iterable[Iterable[object]]]
-
-
-def is_score_table(path: Path) -> bool:
-    """Whether ``path`` starts as the ``cases.csv`` that scoring writes."""
-    return _is_ours(path, "cases.csv")
 
 
 def _is_ours(path: Path, name: str) -> bool:
@@ -101,28 +96,6 @@ def new_results(out: Path, tables: Mapping[str, Table], pictures: Mapping[str, b
             with atomic(staged / PICTURES / name) as temporary:
                 temporary.write_bytes(picture)
         yield staged / PAGE
-
-
-def write_scores(
-    out: Path,
-    scores: Sequence[OrganScore],
-    sources: Mapping[str, CaseFiles],
-    *,
-    tolerance_mm: float,
-    title: str = "Segmentation scores",
-    notes: Sequence[str] = (),
-    repair: str | None = None,
-    regions: Regions | None = None,
-    inputs: Mapping[str, Path | str | None] | None = None,
-    extras: Extras | None = None,
-) -> Findings:
-    """Write the tables and the report of one set of scores, with ``notes`` at its top.
-
-    Only the best, median and worst of the cases in ``sources`` are read again, to draw them. Give ``regions`` with
-    the scores of ``score_regions``, so that the pictures show the regions and not the single labels.
-    """
-    sets = {PREDICTION: Scored(scores, sources, notes, repair, regions)}
-    return report_sets(out, sets, tolerance_mm, title, inputs or {}, extras or Extras())
 
 
 def report_sets(
@@ -180,7 +153,7 @@ def report_sets(
             | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
             tolerance_mm=tolerance_mm,
             title=title,
-            regions=first.regions,
+            regions=next((pair.organs.described.regions for pair in first.pairs.values()), None),
         )
     return findings
 
@@ -191,8 +164,8 @@ def warn(notes: Iterable[str], name: str = "") -> None:
 
 
 def dose_tables(rows: Sequence[OrganDose], measures: Sequence[DoseMeasure], by_set: bool) -> dict[str, Table]:
-    columns = ["case", "organ", *(measure.key for measure in measures), "outside_percent"]
-    doses = ((row.set, row.case, row.organ, *row.values.values(), row.outside_percent) for row in rows)
+    columns = ["case", "organ", *(measure.key for measure in measures), "outside_percent", "reason"]
+    doses = ((row.set, row.case, row.organ, *row.values.values(), row.outside_percent, row.reason) for row in rows)
     curves = ((row.set, row.case, row.organ, *point) for row in rows for point in row.curve.round(4).tolist())
     return {
         "dose.csv": _by_set(columns, doses, by_set),
@@ -221,25 +194,24 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
         notes.append(f"{len(partial)} case(s) are not in every set, and are only in cases.csv: {some(partial)}.")
     doses = extras.measure_doses(sets, list(shared))
     notes += extras.doses.notes(doses) if extras.doses else []
-    differences = dose_differences(doses)
-    measured = {
-        name: {
-            (row.case, row.organ): {key: getattr(row, key) for key in METRICS}
-            | differences.get(name, {}).get((row.case, row.organ), {})
-            for row in rows
-            if row.scored
-        }
-        for name, rows in scores.items()
-    }
+    differences, unknown = dose_differences(doses), {(row.set, row.case, row.organ) for row in doses if row.reason}
+    measured: dict[str, dict[tuple[str, str], dict[str, float | None]]] = {name: {} for name in sets}
+    for name, row in ((name, row) for name, rows in scores.items() for row in rows if row.scored):
+        key = row.case, row.organ
+        measured[name][key] = {measure: getattr(row, measure) for measure in METRICS}
+        if unknown.isdisjoint({(name, *key), (REFERENCE, *key)}):
+            measured[name][key] |= differences.get(name, {}).get(key, {})
+    unjudged = {name: [key for key in sets[name].without_reference if key[0] in shared] for name in sets}
     checks = []
     if extras.levels:
         levels, said = extras.levels.for_organs(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
         notes += said
-        checks = [check for name, values in measured.items() for check in check_levels(name, values, levels)]
+        for name, values in measured.items():
+            checks += check_levels(name, values | {key: {} for key in unjudged[name]}, levels)
     warn(notes)
     patients = {case: patient for scored in sets.values() for case, patient in scored.patients.items()}
     tests = compare_sets(measured, patients) if len(sets) > 1 else []
-    return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown)
+    return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown, unjudged)
 
 
 def _notes(sets: Mapping[str, Scored]) -> list[str]:
@@ -256,9 +228,7 @@ def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganSco
     """The best, median and worst case by the mean Dice of all sets, with each set drawn on the same slices."""
     pooled = grouped((row for rows in scores.values() for row in rows), "case")
     dice = {
-        case: mean_dice(rows)
-        for case, rows in pooled.items()
-        if all(case in scored.sources for scored in sets.values())
+        case: mean_dice(rows) for case, rows in pooled.items() if all(case in scored.pairs for scored in sets.values())
     }
     ranked = sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
     if len(ranked) > 2:
@@ -271,10 +241,9 @@ def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganSco
     examples = []
     for role, case in roles.items():
         rows = {name: [row for row in all_rows if row.case == case and row.scored] for name, all_rows in scores.items()}
-        views = [scored.view(case) for scored in sets.values()]
         shown = [{row.label: colours[row.organ] for row in set_rows} for set_rows in rows.values()]
-        pictures = draw_views(views, shown, next(iter(sets.values())).members)
-        for name, view, picture in zip(sets, views, pictures, strict=True):
+        pictures, fault = draw_case([scored.pairs[case] for scored in sets.values()], shown)
+        for name, picture in zip(sets, pictures, strict=True):
             file = f"{role.lower()}_{plain(name)}.png" if len(sets) > 1 else f"{role.lower()}.png"
-            examples.append(Example(role, case, name, rows[name], picture, file, view.fault))
+            examples.append(Example(role, case, name, rows[name], picture, file, fault))
     return examples

@@ -1,106 +1,193 @@
-"""One set of predictions with its scores, and each case's prediction and reference on one grid."""
+"""A case's prediction and reference on one grid, and their scores. Every caller scores through :class:`CasePair`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-import numpy as np
-
-from ..dataset.description import Regions, own_values
-from ..errors import VoxmixError
-from ..image.dose import Shape, voxel_samples
-from ..image.io import on_grid, read_grid, read_image, read_mask, union_grid
-from ..image.volume import Volume, bounding_box, union
-from ..metrics.case import diagonal, organ_boxes, without_ignored
+from ..dataset.cases import Case
+from ..dataset.description import Description
+from ..dataset.matching import PlacedOrgans, place_organs
+from ..errors import VoxmixError, some
+from ..image.grids import stack_of_slices, union_grid
+from ..image.io import read_grid, read_image
+from ..image.structures import ContourSet, Voxels, united
+from ..image.volume import SHEAR_LIMIT_DEGREES, Volume
+from ..metrics.case import diagonal, score_structures
 from ..metrics.table import OrganScore
-from ..report.overlay import Members, View
-from ..util.console import say
-
-if TYPE_CHECKING:
-    from ..dicom.export import LabelFile
-
-#: The prediction's organs and the reference's, by label value.
-Shapes = tuple[dict[int, Shape], dict[int, Shape]]
+from ..util.names import plain
+from .organs import IGNORE, Organs
+from .sources import Contours
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A prediction and its reference on one grid.
+    """A prediction's and a reference's organs on one grid.
 
     Attributes:
+        labels: the organs' names by value.
         diagonal_mm: the scan's diagonal or, without a scan on this grid, that of the box round both files.
-        repaired: whether the prediction needed the repair.
-        staggered: whether each file reaches past the other, with no scan to show that both are parts of it.
+        not_contoured: the organs that a DICOM reference lacks.
+        unscored: the names of the structures that are none of the organs.
     """
 
-    prediction: Volume
-    reference: Volume
+    grid: Volume
+    labels: Mapping[int, str]
+    prediction: PlacedOrgans
+    reference: PlacedOrgans
     diagonal_mm: float
-    repaired: bool
-    staggered: bool
+    not_contoured: Collection[int]
+    notes: Sequence[str]
+    unscored: Collection[str]
 
-
-def scan_grid(images: Sequence[Path]) -> Volume | None:
-    """The grid of a case's scan. The scores do not need it, so a damaged scan is left for its picture to report."""
-    with suppress(VoxmixError):
-        return read_grid(images[0]) if images else None
-    return None
-
-
-def place(
-    prediction: Volume, reference: Volume, scan: Volume | None, paths: tuple[Path, Path], repair: str | None
-) -> Placed:
-    """Extend the reference's grid over both. Either may be cropped or padded; anything more needs the ``repair``."""
-    scan = scan if scan and reference.is_box_of(scan) else None
-    sides = (prediction, reference)
-    # Two boxes of one size in different places are a wrong header, unless something shows that both were cropped.
-    anchored = bool(scan and prediction.is_box_of(scan))
-    free = prediction.is_box_of(reference) or (
-        prediction.offset_in(reference) is not None and (anchored or all(map(_is_tight, sides)))
-    )
-    grid = reference
-    if free or repair == "resample":
-        grid = union_grid(reference, [prediction], paths[0])
-    staggered = free and not anchored and all(sorted(side.shape) != sorted(grid.shape) for side in sides)
-    predicted = prediction.boxed(grid) if free else on_grid(prediction, grid, *paths, repair)
-    whole = scan or (grid if free else reference)
-    return Placed(predicted, reference.boxed(grid), diagonal(whole), not free, staggered)
-
-
-def _is_tight(mask: Volume) -> bool:
-    return bounding_box(mask.array) in (None, tuple(slice(0, side) for side in mask.shape))
+    def scores(self, case: str, not_contoured: Collection[int] = (), **options: Any) -> list[OrganScore]:
+        """``options`` are the tolerances of :func:`score_structures`."""
+        sides, undrawn = (self.prediction.voxels, self.reference.voxels), {*not_contoured, *self.not_contoured}
+        options |= {"not_contoured": undrawn, "diagonal_mm": self.diagonal_mm}
+        return score_structures(case, *sides, self.grid, self.labels, **options)
 
 
 @dataclass(frozen=True)
-class CaseFiles:
-    """Where a case's label maps are, and its scan (one file, or one a channel) if there is one.
+class CasePair:
+    """A case's prediction and its reference, each in any format."""
 
-    Attributes:
-        load: gives the prediction, the reference and any scan on one grid, where the files are not plain label maps.
-        organs: the label values for masks that come with names.
-        ignore: the reference's value for voxels that nobody has annotated.
-        contours: the case's RTSTRUCT and SEG files.
-        shapes: gives both sides' organs for measuring a dose, where there are such files.
-    """
+    prediction: Contours
+    reference: Contours
+    organs: Organs
+    repair: str | None = None
 
-    prediction: Path
-    reference: Path
-    images: tuple[Path, ...] = ()
-    load: Callable[[], tuple[Volume, Volume, Volume | None]] | None = None
-    organs: Mapping[int, str] = field(default_factory=dict)
-    ignore: int | None = None
-    contours: Sequence["LabelFile"] = ()
-    shapes: Callable[[], Shapes] | None = None
+    @classmethod
+    def of_case(cls, prediction: Contours | Path, case: Case, described: Description, repair: str | None) -> "CasePair":
+        """A prediction for a case of a data set. A mask without a description of its own has the data set's values."""
+        described = replace(described, ignore=case.ignore)
+        prediction = Contours.of_mask(prediction, described) if isinstance(prediction, Path) else prediction
+        return cls(prediction, Contours.of_mask(case.label, described, case.images), Organs(described), repair)
 
-    def read(self) -> tuple[Volume, Volume]:
-        """The prediction and the reference, each on its own grid."""
-        return read_mask(self.prediction, self.organs), read_mask(self.reference, self.organs)
+    def read(self) -> Placed:
+        sides = self.prediction, self.reference
+        grid, diagonal_mm, sets, notes = self._on_one_grid(*map(self.organs.open, sides))
+        placed, unscored, labels = [], list[str](), dict(self.organs.rows)
+        for role, contours, read in zip(("prediction", "reference"), sides, sets, strict=True):
+            matches = self.organs.match(contours, read.structures, role == "prediction")
+            placed.append(place_organs(matches, grid, contours.frame))
+            labels |= {organ.value: organ.name for organ in matches}
+            notes += [f"in the {role}, {note}" for note in (*read.notes, *placed[-1].notes)]
+            matched = {structure.name for structures in matches.values() for structure in structures}
+            names = contours.mask_names() if contours.is_folder else [structure.name for structure in read.structures]
+            others = [name for name in names if name not in matched and plain(name) != IGNORE]
+            others = [] if self.organs.described.regions and matched else others  # they are parts of the regions
+            unscored += others
+            is_named = contours.files or not any(structure.value for structure in read.structures)
+            if is_named and names and (lacking := [organ.name for organ in matches if not matches[organ]]):
+                more = f" Its other structures are {some(others, 10)}." if others else ""
+                notes.append(f"the {role} has no {some(lacking)}.{more}")
+        if ignored := _all_voxels(sets[1], grid, IGNORE):
+            notes.append("voxels with the ignore label are left out of the scores.")
+            placed = [_without(side, ignored) for side in placed]
+        if grid.shear_degrees > SHEAR_LIMIT_DEGREES:
+            notes.append(f"its axes are sheared by over {SHEAR_LIMIT_DEGREES}°, so its distances are approximate.")
+        notes += self._leave_out_shared(*placed)
+        undrawn = labels.keys() - placed[1].structures if self.reference.files else set()
+        return Placed(grid, labels, placed[0], placed[1], diagonal_mm, undrawn, notes, unscored)
 
-    def place(self, prediction: Volume, reference: Volume, repair: str | None) -> Placed:
-        return place(prediction, reference, scan_grid(self.images), (self.prediction, self.reference), repair)
+    def _on_one_grid(
+        self, prediction: ContourSet, reference: ContourSet
+    ) -> tuple[Volume, float, list[ContourSet], list[str]]:
+        """The series' grid or the reference's, its diagonal, both sets fitted to it, and warnings."""
+        series, sets = self.reference.series or self.prediction.series, [prediction, reference]
+        grids = [read.grid for read in sets if read.grid]
+        if series and (len(grids) < 2 or any(stack_of_slices(series.grid, grid) for grid in grids)):
+            grid, diagonal_mm, notes = series.grid, diagonal(series.grid), list(series.notes)
+        elif len(grids) == 2:
+            return self._two_masks(prediction, reference, series.grid if series else _scan_grid(self.reference.scan))
+        elif grids:  # DICOM contours without their series, which may reach past a cropped mask
+            scan, notes = _scan_grid(self.reference.scan), []
+            is_on_scan = scan and grids[0].is_box_of(scan)
+            grid = scan.oriented("LPS") if scan and is_on_scan else grids[0].oriented("LPS").unbounded()
+            diagonal_mm = diagonal(grid if is_on_scan else grids[0])
+        else:
+            raise no_series(self.reference)
+        for role, read in zip(("prediction", "reference"), sets, strict=True):
+            if self.repair and read.grid and not read.grid.is_box_of(grid):
+                notes.append(f"the {role} lay on another grid and was repaired by {self.repair}.")
+        return grid, diagonal_mm, [read.fitted_to(grid, "its series", self.repair) for read in sets], notes
+
+    def _two_masks(
+        self, prediction: ContourSet, reference: ContourSet, scan: Volume | None
+    ) -> tuple[Volume, float, list[ContourSet], list[str]]:
+        """Extend the reference's grid over both. Either may be cropped or padded; anything more needs the repair."""
+        ours, theirs, notes = prediction.grid, reference.grid, []
+        assert ours and theirs
+        if scan and self.repair and not theirs.is_box_of(scan) and ours.is_box_of(scan):  # as training repairs it
+            fitted = [prediction, reference.fitted_to(scan, "its scan", self.repair)]
+            return scan, diagonal(scan), fitted, [f"the reference was put on its scan's grid by {self.repair}."]
+        scan = scan if scan and theirs.is_box_of(scan) else None
+        # Two boxes of one size in different places are a wrong header, unless something shows that both were cropped.
+        is_anchored = bool(scan and ours.is_box_of(scan))
+        is_free = ours.is_box_of(theirs) or (
+            ours.offset_in(theirs) is not None and (is_anchored or (_is_tight(prediction) and _is_tight(reference)))
+        )
+        grid = union_grid(theirs, [ours], prediction.source) if is_free or self.repair == "resample" else theirs
+        if not is_free:
+            prediction = prediction.fitted_to(grid, reference.source, self.repair)
+            notes.append(f"the prediction lay on another grid and was repaired by {self.repair}.")
+        elif not is_anchored and all(sorted(side.shape) != sorted(grid.shape) for side in (ours, theirs)):
+            notes.append("the two masks cover different boxes, and are taken for crops of one scan.")
+        return grid, diagonal(scan or (grid if is_free else theirs)), [prediction, reference], notes
+
+    def _leave_out_shared(self, prediction: PlacedOrgans, reference: PlacedOrgans) -> list[str]:
+        """Warn of a DICOM structure that is on both sides. With ``--prediction_organs``, take it out of both too."""
+        listed, same = {plain(organ.name) for organ in self.organs.predicted_patterns}, []
+        for value, ours in prediction.structures.items():
+            theirs = reference.structures.get(value)
+            if ours.is_dicom and theirs and theirs.is_dicom and ours.name == theirs.name:
+                is_omitted = listed and plain(self.organs.rows[value]) not in listed
+                is_copy = is_omitted and prediction.voxels[value].same_as(reference.voxels[value])
+                same += [value] if ours.source == theirs.source or is_copy else []
+        names = some(self.organs.rows[value] for value in same)
+        if not (same and listed):
+            return [f"for {names}, both sides are the very same structure. Check --prediction_organs."] * bool(same)
+        for side in (prediction, reference):
+            for value in same:
+                del side.voxels[value], side.structures[value]
+        return [f"NOT scored, both sides being the very same structure: {names}. Add to --prediction_organs."]
+
+    def read_scan(self) -> Volume | None:
+        """The first channel of the case's scan, if it has one."""
+        if series := self.reference.series or self.prediction.series:
+            return series.read()
+        scan = read_image(self.reference.scan[:1]) if self.reference.scan else None
+        return scan and Volume(scan.array[0], scan.affine)
+
+
+def no_series(contours: Contours) -> VoxmixError:
+    return VoxmixError(f"{contours}: the series that it was drawn on is missing. Give it with --images.")
+
+
+def _scan_grid(images: Sequence[Path]) -> Volume | None:
+    """The grid of a case's scan. The scores do not need it, so a damaged scan is left for its picture to report."""
+    with suppress(VoxmixError):
+        header = read_grid(images[0]) if images else None
+        return header and header.window((0, 0, 0), header.shape)
+    return None
+
+
+def _all_voxels(contours: ContourSet, grid: Volume, name: str = "") -> Voxels | None:
+    placed = (part.place(grid)[0] for part in contours.structures if not name or plain(part.name) == name)
+    return united([voxels for voxels in placed if voxels])
+
+
+def _is_tight(mask: ContourSet) -> bool:
+    assert mask.grid
+    voxels = _all_voxels(mask, mask.grid)
+    return voxels is None or voxels.box == tuple(slice(0, side) for side in mask.grid.shape)
+
+
+def _without(side: PlacedOrgans, ignored: Voxels) -> PlacedOrgans:
+    """What is left has no outlines any more."""
+    voxels = {value: left for value in side.voxels if (left := side.voxels[value].without(ignored))}
+    return PlacedOrgans(voxels, {value: replace(side.structures[value], outlines=None) for value in voxels})
 
 
 @dataclass(frozen=True)
@@ -111,62 +198,14 @@ class Scored:
         notes: the warnings for the top of the report.
         patients: the patient of each case for which that is known.
         structures: for the ``"prediction"`` and the ``"reference"``, the names of each organ's DICOM structures.
+        without_reference: each case and organ that is predicted although nobody drew it in the reference.
         private: what identifies the patients of DICOM files, and must stay out of the report.
     """
 
     scores: Sequence[OrganScore]
-    sources: Mapping[str, CaseFiles]
+    pairs: Mapping[str, CasePair]
     notes: Sequence[str] = ()
-    repair: str | None = None
-    regions: Regions | None = None
     patients: Mapping[str, str] = field(default_factory=dict)
     structures: Mapping[str, Mapping[str, Collection[str]]] = field(default_factory=dict)
+    without_reference: Collection[tuple[str, str]] = ()
     private: Collection[str] = ()
-
-    @property
-    def members(self) -> Members:
-        return region_members(self.regions)
-
-    def shapes(self, case: str) -> Shapes:
-        files = self.sources[case]
-        if files.shapes:
-            return files.shapes()
-        placed = files.place(*files.read(), self.repair)
-        prediction, reference = without_ignored(placed.prediction, placed.reference, files.ignore)
-        return mask_shapes(prediction, self.members), mask_shapes(reference, self.members)
-
-    def view(self, case: str) -> View:
-        """A case as it is drawn. The scan is only a backdrop, so a fault in it costs a warning and not the report."""
-        files = self.sources[case]
-        if files.load:
-            return View(*files.load())
-        prediction, reference = files.read()
-        if files.images:
-            try:
-                scan = read_image(files.images[:1])
-                image = Volume(scan.array[0], scan.affine)
-                drawn = on_grid(reference, image, files.reference, files.images[0], self.repair)
-                return View(on_grid(prediction, image, files.prediction, files.images[0], self.repair), drawn, image)
-            except VoxmixError as error:
-                say(f"warning: drawing a case without its scan. {error}")
-        placed = files.place(prediction, reference, self.repair)
-        return View(placed.prediction, placed.reference, None, fault=bool(files.images))
-
-
-def region_members(regions: Regions | None) -> Members:
-    return dict(zip(own_values(regions), regions.values(), strict=True)) if regions else {}
-
-
-def mask_shapes(mask: Volume, members: Members | None = None) -> dict[int, Shape]:
-    """The organs of a label map or, with ``members``, its regions."""
-    boxes, shapes = organ_boxes(mask.array), {}
-    for label, values in (members or {value: [value] for value in boxes}).items():
-        if present := [boxes[value] for value in values if value in boxes]:
-            box = union(present)
-            shapes[label] = box_shape(np.isin(mask.array[box], list(values), kind="sort"), box, mask)
-    return shapes
-
-
-def box_shape(inside: np.ndarray, box: Sequence[slice], grid: Volume) -> Shape:
-    """The true voxels of a mask that fills the part ``box`` of ``grid``."""
-    return partial(voxel_samples, Volume(inside, grid.window([side.start for side in box], inside.shape).affine))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,10 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
     subjects = []
     for name, case in patients.cases.items():
         survey = matrix.data.surveyor(case)
-        ml = {matrix.labels[organ.value]: organ.voxels * math.prod(survey.spacing) / 1000 for organ in survey.organs}
+        ml: dict[str, float] = defaultdict(float)
+        for organ in survey.organs:
+            for row in matrix.organs.rows_with([organ.value]):
+                ml[matrix.organs.rows[row]] += organ.voxels * math.prod(survey.spacing) / 1000
         subjects.append(Subject(case=name, site=patients.site[name], images=case.images, label=case.label, volumes=ml))
     trained = [cell.task for cell in cells if cell.task.done and not cell.task.given]
     erased = [read_record(task.model).data.get("erased") for task in trained]
@@ -35,7 +39,8 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
     return Outcome(
         title=study.title,
         test=patients.phrase,
-        labels=matrix.labels,
+        labels=matrix.organs.rows,
+        described=replace(matrix.organs.described, ignore=matrix.data.require().description.ignore),
         analysis=matrix.analysis,
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,

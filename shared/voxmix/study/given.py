@@ -1,96 +1,106 @@
 """Arms that a study does not train: another tool's masks, and trained bundles that are used as they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..bundle.catalog import WEIGHTS, first_config
 from ..bundle.record import read_record
-from ..dataset.cases import Case, item_organs
-from ..dataset.description import default_names, read_label_description
-from ..dataset.layouts import labels_by_case
+from ..dataset.cases import Case
+from ..dataset.description import Description, default_names
+from ..dataset.scans import is_dicom
 from ..errors import VoxmixError, some
-from ..image.io import read_mask, write_volume
+from ..image.flatten import paint
+from ..image.io import write_volume
 from ..image.volume import Volume
 from ..inference.evaluation import MASKS
 from ..inference.saving import mask_path
-from ..metrics.case import score_case, without_ignored
+from ..metrics.case import SHARED_SLICES, score_shared_slices
 from ..planning.cohort import Cohort
-from ..scoring.labels import label_values
-from ..scoring.scored import place, scan_grid
+from ..scoring.options import Options
+from ..scoring.organs import Organs
+from ..scoring.pairing import namesakes
+from ..scoring.scored import CasePair, Placed
+from ..scoring.sources import Contours, open_sources
 from ..transforms.plan import Plan
-from ..util.files import child, digest, file_digest, walk
+from ..util.files import digest, file_digest, walk
 from ..util.names import plain
 from .arms import Arm
 from .patients import Cases, Patients
 from .task import Task
 
 
-def describe_given(
-    arm: Arm, data: Cohort, labels: Mapping[int, str], patients: Patients, test: Cases
-) -> dict[str, Any]:
+def describe_given(arm: Arm, data: Cohort, organs: Organs, patients: Patients, test: Cases) -> dict[str, Any]:
     """A task's ``given``, once the arm is known to fit these test cases. Its ``key`` changes with the masks."""
     assert arm.given
+    labels = organs.described.labels
     if arm.bundle:
         record = read_record(arm.given)
         scans = [(None, scan) for scan in record.scan_hashes]
         patients.refuse_leaks(arm.entry, f"the trained bundle {arm.name}", scans, test)
     with arm.blamed():
         if arm.bundle:
-            if record.self_supervised or record.plan.get("regions"):
-                raise VoxmixError("it does not predict organs one by one. Use another bundle.")
+            if record.self_supervised:
+                raise VoxmixError("it is an encoder, which segments nothing. Use another bundle.")
             plan, masks = Plan(**record.plan), dict[str, Path]()
-            data.require_fit(data.require(), replace(plan, label_values=[*labels], label_names=[*labels.values()]))
+            described = data.require().description
+            like_the_data: dict[str, Any] = {"label_values": [*labels], "label_names": [*labels.values()]}
+            like_the_data |= {"regions": described.regions, "region_order": described.region_order}
+            data.require_fit(data.require(), replace(plan, **like_the_data))
             names, files = plan.labels, [arm.given / WEIGHTS, first_config(arm.given, "inference")]
         else:
-            masks = _masks(arm.given, test)
-            names = read_label_description(path).labels if (path := child(arm.given, "dataset.json")) else {}
+            masks, names = _masks(arm.given, test, labels)
             files = [file for mask in masks.values() for file in (sorted(walk(mask)) if mask.is_dir() else [mask])]
         values = _values(names, labels)
     key = digest(list(map(file_digest, files)), values, arm.changes)
-    return {"key": key, "labels": [*labels.items()], "values": values, "masks": {c: str(p) for c, p in masks.items()}}
+    given: dict[str, Any] = {"key": key, "labels": [*labels.items()], "values": values}
+    given["masks"] = {case: str(path) for case, path in masks.items()}
+    given |= {"regions": [*organs.described.regions.items()]} if organs.described.regions else {}
+    return given | ({"names": [*names.items()]} if values else {})
 
 
 def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:
-    """Score the user's masks, or else those in ``predicted``, and keep each with the study's label values."""
-    labels, values = dict(task.given["labels"]), dict(task.given["values"])
-    rows: list[dict[str, Any]] = []
-    for item in task.test:
-        case = Case.from_item(item)
-        if case.name in task.given["masks"]:
-            mask = read_mask(path := Path(task.given["masks"][case.name]), None if values else labels)
+    """Score the user's contours, or else the masks in ``predicted``, and keep each with the study's label values."""
+    rows, organs = [], Organs(Description(dict(task.given["labels"]), regions=dict(task.given.get("regions", ()))))
+    described = Description(dict(task.given["names"])) if task.given["values"] else organs.described
+    for case in map(Case.from_item, task.test):
+        path = Path(task.given["masks"].get(case.name) or mask_path(predicted, case.name, "nifti"))
+        if is_dicom(path):
+            (source,), _ = open_sources([path], Options(), None)
+            (contours,) = source.cases.values()
         else:
-            mask = read_mask(path := mask_path(predicted, case.name, "nifti"))
-        if values:
-            table = np.array([values.get(value, 0) for value in range(int(mask.array.max()) + 1)], np.uint16)
-            mask = Volume(table[mask.array], mask.affine)
-        label_values(mask, path, labels, Path(task.dataset))
-        reference = read_mask(case.label, item_organs(item))
-        placed = place(mask, reference, scan_grid(case.images), (path, case.label), task.changes.get("repair"))
-        write_volume(task.folder / MASKS / f"{case.name}.nii.gz", placed.prediction)
-        scores = score_case(
-            case.name,
-            *without_ignored(placed.prediction, placed.reference, case.ignore),
-            labels,
-            tolerance_mm=task.changes["tolerance_mm"],
-            not_contoured=case.not_contoured(labels),
-            diagonal_mm=placed.diagonal_mm,
-        )
-        rows += map(asdict, scores)
+            contours = Contours.of_mask(path, described)
+        placed = CasePair.of_case(contours, case, organs.described, task.changes.get("repair")).read()
+        painted = paint(dict.fromkeys(organs.rows) | placed.prediction.voxels, placed.grid, organs.rows)
+        write_volume(task.folder / MASKS / f"{case.name}.nii.gz", Volume(painted.array, painted.affine))
+        undrawn = organs.rows_with(case.not_contoured(organs.described.labels))
+        scores = placed.scores(case.name, undrawn, tolerance_mm=task.changes["tolerance_mm"])
+        rows += [with_shared_slices(asdict(score), placed, task.tubular) for score in scores]
     return rows
 
 
-def _masks(folder: Path, test: Cases) -> dict[str, Path]:
-    found = {name.casefold(): path for name, path in labels_by_case(folder, cases=test).items()}
-    if lacking := [name for name in sorted(test) if name.casefold() not in found]:
+def with_shared_slices(row: dict[str, Any], placed: Placed, tubular: Collection[str]) -> dict[str, Any]:
+    """Where a study has ``tubular`` organs, those get the scores on shared slices, and the others get blanks."""
+    if row["organ"] not in tubular or row["dice"] is None:
+        return row | (dict.fromkeys(SHARED_SLICES) if tubular else {})
+    predicted, drawn = (side.voxels.get(row["label"]) for side in (placed.prediction, placed.reference))
+    return row | score_shared_slices(predicted, drawn, placed.grid, placed.diagonal_mm)
+
+
+def _masks(folder: Path, test: Cases, labels: Mapping[int, str]) -> tuple[dict[str, Path], dict[int, str]]:
+    """Each test case's file or folder, and the names that the masks' own ``dataset.json`` gives their values."""
+    (source,), _ = open_sources([folder], Options(), None, cases=test, organs=labels.values())
+    fitting = namesakes({name: [name] for name in sorted(test)}, {case: [name] for name, case in source.cases.items()})
+    if lacking := [name for name in fitting if not fitting[name]]:
         raise VoxmixError(
             f"{folder} has no mask for {len(lacking)} test case(s): {some(lacking)}. Predict them, named as their "
             "labels are, or test on the cases that it has: 'folds' takes a splits_final.json."
         )
-    return {name: found[name.casefold()] for name in sorted(test)}
+    if several := [name for name, (contours,) in fitting.items() if contours.files[1:]]:
+        raise VoxmixError(f"{folder} has several structure sets for {some(several)}. Keep one for each.")
+    masks = {name: contours.mask or contours.files[0].path for name, (contours,) in fitting.items()}
+    return masks, source.layout.described().labels
 
 
 def _values(names: Mapping[int, str], labels: Mapping[int, str]) -> Sequence[tuple[int, int]]:

@@ -116,14 +116,14 @@ class Matrix:
         self.imports = list(dict.fromkeys([str(study.folder), str(Path.cwd())]))
         sys.path += [folder for folder in self.imports if folder not in sys.path]
         self._sources = sources = Sources(study)
-        self.data, self.labels, self.patients, self.notes = (
+        self.data, self.patients, self.notes, self.organs = (
             sources.data,
-            sources.labels,
             sources.patients,
             sources.notes,
+            sources.organs,
         )
         listed = study.entries["tubular"].items() if "tubular" in study.entries else ()
-        self.tubular = list(dict.fromkeys(item.choice("organ", self.labels.values()) for item in listed))
+        self.tubular = list(dict.fromkeys(item.choice("organ", self.organs.rows.values()) for item in listed))
         self.tasks: dict[Path, tuple[str, Task]] = {}
         self.recipes: dict[str, ArmRecipe] = {}
         self.earlier, self.search = EarlierRuns(self.runs, keep_old, retrain), RateSearch()
@@ -279,7 +279,7 @@ class Matrix:
 
     def _given(self, row: _Row) -> Task:
         arm, tested = row.arm, self._sources.cases(row.split.test)
-        given = describe_given(arm, self.data, self.labels, self.patients, row.split.test)
+        given = describe_given(arm, self.data, self.organs, self.patients, row.split.test)
         changes = {**arm.changes, "tolerance_mm": self.analysis.tolerance_mm, "repair": self.study.train.get("repair")}
         return Task(
             home=str(self.runs / f"{folder_name(arm.name)}-given-{digest(given, changes)[:12]}"),

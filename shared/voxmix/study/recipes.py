@@ -105,10 +105,11 @@ class Blueprint:
         """Refuse a network that cannot learn, or cannot start as the other arms do."""
         if not self.parameters:
             raise VoxmixError("its network has no parameters to train. Check its _target_.")
-        if self.plan.region_order:
-            raise VoxmixError("the labels are regions, and a study compares organs. Name each value in dataset.json.")
-        if self.plan.regions:
-            raise VoxmixError(f"{self.settings.task} predicts regions, and a study compares labels. Leave task out.")
+        if self.plan.regions and not self.plan.region_order:
+            raise VoxmixError(
+                f"{self.settings.task} is scored by its own regions, and the other arms are not. "
+                "Leave task out, and write the regions in dataset.json."
+            )
         if self.settings.background_logit and not output_biases(self.get("network_def"), self.plan.out_channels):
             raise VoxmixError(
                 f"its network has no output layer with {self.plan.out_channels} biases, one a class. Check its "

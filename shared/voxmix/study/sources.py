@@ -10,9 +10,11 @@ from ..bundle.record import read_record
 from ..config.settings import read_settings
 from ..dataset.cases import Case
 from ..dataset.check import label_names
+from ..dataset.description import Description
 from ..dataset.split import describe_file, split_files
 from ..errors import some
 from ..planning.cohort import Cohort, UnlabelledCohort, without_label
+from ..scoring.organs import Organs
 from ..util.files import child
 from .entries import Entry
 from .patients import Cases, Patients, Split
@@ -31,6 +33,7 @@ class Sources:
         self.data = self._cohort(study.dataset, study.entries.get("dataset"))
         dataset = self.data.require()
         self.labels = label_names(dataset, self.data.surveyor.all(dataset.cases))
+        self.organs = Organs(Description(self.labels, regions=dataset.description.regions))
         self.patients = Patients(dataset.cases, self.data.surveyor, study.entries, (study.folder, study.dataset))
         for path in split_files(study.dataset, dataset.cases):
             if path.resolve() != self.patients.split_file.resolve():

@@ -30,21 +30,24 @@ from monai.engines import IterationEvents
 from ..bundle.catalog import WEIGHTS
 from ..bundle.launch import open_workflow
 from ..bundle.listing import bundle_cost
+from ..bundle.record import read_record
 from ..config.settings import PATHS, PREDICTION
 from ..config.tree import literal
 from ..config.workflow import Workflow
-from ..dataset.cases import item_name, item_organs
+from ..dataset.cases import Case, item_name
+from ..dataset.description import Description
 from ..dataset.split import SPLITS, Fold, write_splits
 from ..errors import Stopped, VoxmixError, root_cause, user_error
-from ..image.io import on_grid, read_mask
 from ..inference.evaluation import MASKS, score_cases
 from ..inference.folder import predict
-from ..metrics.case import SHARED_SLICES, score_shared_slices, without_ignored
+from ..metrics.table import OrganScore, grouped
+from ..scoring.scored import CasePair
 from ..training.run import train
+from ..transforms.plan import Plan
 from ..util.outputs import locked
 from ..zoo.networks import PRETRAINER
 from .analysis.outcome import Analysis
-from .given import score_given
+from .given import score_given, with_shared_slices
 from .task import Task, read_stored, write_stored
 
 
@@ -61,7 +64,6 @@ def work(orders: str | Path) -> None:
                     _train(task)
                 if not task.result.is_file():
                     result = _test_given(task) if task.given else _test(task) if task.test else {}
-                    _add_tubular(task, result.get("scores", ()))
                     write_stored(task.result, **result, scoring=task.scoring, seconds=time.monotonic() - started)
         except Exception as error:
             known, cause = user_error(error), root_cause(error)
@@ -146,22 +148,22 @@ def _test(task: Task) -> dict[str, Any]:
     training, test = (frozenset(map(item_name, items)) for items in (task.training, task.test))
     write_splits(task.folder / SPLITS, [Fold(training, test)])
     return {
-        "scores": [asdict(score) for score in evaluator.case_scores.scores],
+        "scores": _rows(task, evaluator.case_scores.scores, Plan(**read_record(task.model).plan)),
         "prediction": {name: changes[name] for name in PREDICTION},
         "scan_seconds": evaluator.state.times["COMPLETED"],
         "flops": _flops(task.model),
     }
 
 
-def _add_tubular(task: Task, rows: Sequence[dict[str, Any]]) -> None:
-    for item in task.test if task.tubular else ():
-        path = task.folder / MASKS / f"{item['case']}.nii.gz"
-        mask, label = read_mask(path), Path(item["label"])
-        reference = on_grid(read_mask(label, item_organs(item)), mask, label, path, task.changes.get("repair"))
-        mask, reference = without_ignored(mask, reference, item.get("ignore_label"))
-        for row in (row for row in rows if row["case"] == item["case"]):
-            tubular = row["organ"] in task.tubular and row["dice"] is not None
-            row |= score_shared_slices(mask, reference, row["label"]) if tubular else dict.fromkeys(SHARED_SLICES)
+def _rows(task: Task, scores: Sequence[OrganScore], plan: Plan) -> list[dict[str, Any]]:
+    if not task.tubular:
+        return list(map(asdict, scores))
+    rows, by_case, described = [], grouped(scores, "case"), Description(plan.labels, regions=plan.regions)
+    for case in sorted(map(Case.from_item, task.test), key=lambda case: case.name):
+        mask = task.folder / MASKS / f"{case.name}.nii.gz"
+        placed = CasePair.of_case(mask, case, described, task.changes.get("repair")).read()
+        rows += [with_shared_slices(asdict(score), placed, task.tubular) for score in by_case.get(case.name, ())]
+    return rows
 
 
 def _flops(model: Path) -> int | None:

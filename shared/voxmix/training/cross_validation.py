@@ -19,6 +19,7 @@ from ..config.settings import Affects
 from ..config.trained import DATA_LISTS
 from ..config.tree import literal, part
 from ..dataset.cases import Case
+from ..dataset.description import Description
 from ..dataset.survey import ignored_notes
 from ..errors import VoxmixError
 from ..image.stamp import evaluated_masks
@@ -28,8 +29,9 @@ from ..planning.cohort import Cohort
 from ..planning.request import Request, read_request
 from ..review.calibration import pooled_calibration
 from ..review.plausibility import volume_ranges
-from ..scoring.output import check_output_folder, write_scores
-from ..scoring.scored import CaseFiles
+from ..scoring.extras import Extras
+from ..scoring.output import ONLY_SET, check_output_folder, report_sets
+from ..scoring.scored import CasePair, Scored
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import columns, say
@@ -188,12 +190,12 @@ class CrossValidation:
         )
 
     def _report(self, record: Record, by_fold: Sequence[Sequence[OrganScore]], plan: Plan) -> None:
-        out, scores, files = self.out / SCORES, self._pooled(by_fold), {}
-        masks = set()
+        out, scores, pairs = self.out / SCORES, self._pooled(by_fold), {}
+        masks, described = set(), Description(plan.labels, regions=plan.regions)
         for number in range(len(by_fold)):
             for case in map(Case.from_item, self.cases.held_out_of(number)):
                 masks.add(mask := self._masks(number) / f"{case.name}.nii.gz")
-                files[self._name(case.name, number)] = CaseFiles(mask, case.label, case.images, organs=case.organs)
+                pairs[self._name(case.name, number)] = CasePair.of_case(mask, case, described, self.settings.repair)
         notes = [f"Each case is scored by the one of {len(by_fold)} folds that held it out, not by their ensemble."]
         if self.repeated:
             notes = ["The folds' held-out cases overlap. A case counts once for each fold that held it out."]
@@ -209,20 +211,9 @@ class CrossValidation:
             write_csv(
                 staged / "folds.csv", ["fold", "organ", *rows[0][2]], ([*row[:2], *row[2].values()] for row in rows)
             )
-            write_scores(
-                out,
-                scores,
-                files,
-                tolerance_mm=self.settings.tolerance_mm,
-                title=f"Cross-validation of {self.out.resolve().name}",
-                notes=notes,
-                repair=self.settings.repair,
-                regions=plan.regions,
-                inputs={
-                    "Predictions": "each fold's model, on its held-out cases",
-                    "Data set": self.settings.dataset_dir,
-                },
-            )
+            title, sets = f"Cross-validation of {self.out.resolve().name}", {ONLY_SET: Scored(scores, pairs, notes)}
+            inputs = {"Predictions": "each fold's model, on its held-out cases", "Data set": self.settings.dataset_dir}
+            report_sets(out, sets, self.settings.tolerance_mm, title, inputs, Extras())
         for folder in (out / MASKS, *out.glob(f"fold_*/{MASKS}")):
             for stale in {*evaluated_masks(folder)} - masks:
                 stale.unlink()

@@ -344,6 +344,7 @@ def evaluate() -> Tree:
         "runtime": "torch",
         "precision": "float32",
         "dose": None,
+        "dose_is": None,
         "dose_measures": [],
         "pass_levels": None,
         "folds": {},

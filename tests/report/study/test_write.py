@@ -336,6 +336,7 @@ def test_fairness_gives_the_gap_and_warns_of_other_patches():
 @pytest.mark.slow
 def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     image, label = make_phantom(spacing=(8, 8, 8))
+    label = Volume(label.array.clip(0, 1), label.affine)
     paths = [tmp_path / folder / "c0.nii.gz" for folder in ("images", "labels", "masks")]
     for path, volume in zip(paths, (image, label, Volume(np.roll(label.array, 1, 0), label.affine)), strict=True):
         write_volume(path, volume)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ...dataset.description import Description
 from ...metrics.case import SHARED_SLICES
 from ...metrics.table import HEADLINE, MARGINS, METRICS, figure
 
@@ -156,7 +157,8 @@ class Outcome:
 
     Attributes:
         test: who was tested on, as a phrase such as "the 12 patients of the unseen site HK".
-        labels: each organ's name by label value.
+        labels: each organ's or region's name by label value.
+        described: what the values of the data set's labels mean, if that is more than ``labels`` say.
         notes: what a reader must know first, such as that the data are synthetic.
         source: the text of the study file.
         repair: how labels on another grid than their scan were repaired, if at all.
@@ -170,6 +172,7 @@ class Outcome:
     analysis: Analysis
     runs: Sequence[Run]
     subjects: Sequence[Subject]
+    described: Description | None = None
     notes: Sequence[str] = ()
     credit: str = ""
     source: str = ""

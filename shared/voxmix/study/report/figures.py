@@ -12,12 +12,16 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
+from ...dataset.cases import Case
+from ...dataset.description import Description
 from ...errors import VoxmixError
-from ...image.io import on_grid, read_image, read_mask
+from ...image.io import read_image
+from ...image.structures import moved
 from ...image.volume import Volume
 from ...report.overlay import SharedSlices
 from ...report.page import at_scales, printable
 from ...report.slices import organ_colours
+from ...scoring.scored import CasePair
 from ..analysis.findings import Findings
 from ..analysis.outcome import DICE, Measure, Outcome, Run, Subject
 from ..analysis.results import Results, Sample
@@ -280,13 +284,16 @@ def examples(results: Results) -> Iterator[Example]:
 def _contours(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, float]]) -> Figure:
     scan = read_image(subject.images[:1])
     image = Volume(scan.array[0], scan.affine)
-    label = read_mask(subject.label, outcome.labels)
-    reference = on_grid(label, image, subject.label, subject.images[0], outcome.repair)
+    described = outcome.described or Description(dict(outcome.labels))
+    case = Case(subject.case, subject.images, subject.label, ignore=described.ignore)
+    masks = {arm: run.masks / f"{subject.case}.nii.gz" for arm, (run, _) in arms.items() if run.masks}
+    placed = {arm: CasePair.of_case(mask, case, described, outcome.repair).read() for arm, mask in masks.items()}
+    first = next(iter(placed.values()))
     rows = next(iter(arms.values()))[0].scores
     left_out = {row["organ"] for row in rows if row["case"] == subject.case and row.get("status") == "not_contoured"}
     colours = organ_colours(outcome.labels)
     drawn = {value: colours[value] for value in colours if outcome.labels[value] not in left_out}
-    slices = SharedSlices(reference, image, drawn)
+    slices = SharedSlices(image, True, moved(first.reference.voxels, first.grid, image), drawn)
 
     lines, columns = even_grid(len(arms), _COLUMNS_OF_PAIRS if outcome.analysis.ablations else _COLUMNS)
     if outcome.analysis.ablations and lines > 1:  # an even number keeps each pair on one line
@@ -298,10 +305,8 @@ def _contours(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, 
     grid = figure.add_gridspec(3 * lines, columns, height_ratios=heights * lines, wspace=0.03, hspace=0.04)
     grid.update(left=side, right=1 - side, top=1, bottom=0.01)
     for index, (arm, (run, dice)) in enumerate(arms.items()):
-        assert run.masks is not None
-        path = run.masks / f"{subject.case}.nii.gz"
         axes = [figure.add_subplot(grid[3 * (index // columns) + row, index % columns]) for row in (1, 2)]
-        slices.draw(axes, on_grid(read_mask(path), image, path, subject.images[0]))
+        slices.draw(axes, moved(placed[arm].prediction.voxels, placed[arm].grid, image))
         seed = "" if run.given else f"seed {run.seed}, "
         title = f"{printable(arm, 28 if columns <= _COLUMNS else 24)}\n{seed}Dice {DICE.text(dice)}"
         axes[0].set_title(title, color="0.9", fontsize=9, pad=4)

@@ -6,14 +6,15 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 import yaml
 
-from ..dataset.description import parse_labels
 from ..errors import VoxmixError
 from ..util.files import read_yaml
 from ..util.names import plain
+from .description import parse_labels
 
 MAX_NAMES = 1000
 
@@ -82,6 +83,7 @@ _COLOURS = ((230, 25, 75), (60, 180, 75), (0, 130, 200), (245, 130, 48), (145, 3
 _KINDS = {"gtv": "GTV", "ctv": "CTV", "ptv": "PTV"}
 
 
+@lru_cache(maxsize=2**12)
 def standard_organ(name: str) -> str | None:
     """The organ that a structure's name stands for. A sign such as ``+``, or a leading ``_``, marks a derived one."""
     derived = name.startswith("_") or any(not sign.isalnum() and sign not in " _-.()" for sign in name)
@@ -116,7 +118,15 @@ class Organ:
         if self.patterns:
             return any(fnmatchcase(_key(structure), _key(pattern).replace("[", "[[]")) for pattern in self.patterns)
         standard = standard_organ(structure)
-        return _key(structure) == _key(self.name) or (standard is not None and standard == standard_organ(self.name))
+        if standard is not None and standard == standard_organ(self.name):
+            return True
+        return name_key(structure) == name_key(self.name)
+
+
+@lru_cache(maxsize=2**12)
+def name_key(name: str) -> str:
+    """A name without its case and punctuation, as a file's name may have it. ``PTV-5`` and ``PTV+5`` stay apart."""
+    return re.sub(r"(?<!^)_|[^\w+-]", "", _key(name))
 
 
 def _key(name: str) -> str:
