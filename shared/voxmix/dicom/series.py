@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import VoxmixError, some
-from ..image.grids import UnevenGrid
+from ..image.grids import UnevenGrid, plane_of_each_slice
 from ..image.volume import Volume
 from .files import case_name, named
 from .images import PixelReader, Slice, find_phases, is_phase, stated_count
