@@ -18,6 +18,7 @@ from .dicom.series import Series
 from .errors import VoxmixError, some
 from .image.flatten import paint
 from .image.io import MAX_ORGANS, stem, write_volume
+from .image.stamp import TRAINED_ON
 from .image.structures import Voxels, label_map
 from .image.volume import Volume
 from .scoring.options import Options
@@ -65,12 +66,18 @@ def convert(masks: Path, out: Path, kind: str, options: Options, separate: bool,
                     raise VoxmixError(f"{target} exists. Choose another folder, or pass --overwrite if it is no input.")
                 contours = replace(contours, described=given) if given.labels else contours
                 voxels, labels, notes = _read(contours, series, organs, options.repair)
+                trained_on = contours.is_of_training_scan
+                mark = TRAINED_ON * trained_on
                 if kind != "nifti":
-                    write_dicom(staged / name, kind, series, voxels, {value: labels[value] for value in voxels})
+                    present = {value: labels[value] for value in voxels}
+                    write_dicom(staged / name, kind, series, voxels, present, trained_on=trained_on)
                 elif separate:
-                    _write_masks(staged / name, voxels, labels, series.grid)
+                    _write_masks(staged / name, voxels, labels, series.grid, mark)
                 else:
-                    notes += _write_label_map(staged / name, out, voxels, labels, series.grid, bool(patterns))
+                    _describe(staged, out, labels)
+                    mask = _flattened(voxels, labels, series.grid, bool(patterns))
+                    write_volume(staged / name, mask, mark)
+                    notes += mask.notes
                 written.append(target)
             except VoxmixError as error:
                 shutil.rmtree(staged / series.case, ignore_errors=True)  # some of its organs may be written
@@ -153,30 +160,33 @@ def _read(
     return placed.voxels, labels, notes + placed.notes
 
 
-def _write_masks(folder: Path, organs: Mapping[int, Voxels], names: Mapping[int, str], grid: Volume) -> None:
+def _write_masks(folder: Path, organs: Mapping[int, Voxels], names: Mapping[int, str], grid: Volume, mark: str) -> None:
     files = {value: re.sub(r"[^\w+-]+", "_", names[value])[:100] for value in organs}
     for value, name in files.items():
         if list(map(plain, files.values())).count(plain(name)) > 1:
             name += f"_{value}"
-        write_volume(folder / f"{name}.nii.gz", label_map({1: organs[value]}, grid))
+        write_volume(folder / f"{name}.nii.gz", label_map({1: organs[value]}, grid), mark)
 
 
-def _write_label_map(
-    target: Path, out: Path, organs: Mapping[int, Voxels], names: Mapping[int, str], grid: Volume, in_order: bool
-) -> list[str]:
-    """The smaller organ keeps shared voxels or, ``in_order``, the earlier. Returns what was lost."""
-    description = {"labels": {"background": 0} | {name: value for value, name in names.items()}}
-    beside = out / "dataset.json"
-    for path in filter(Path.exists, (beside, target.with_name(beside.name))):
+def _describe(staged: Path, out: Path, names: Mapping[int, str]) -> None:
+    """Write the ``dataset.json`` that names the values of all label maps in the folder, unless it is there."""
+    description, beside = (
+        {"labels": {"background": 0} | {name: value for value, name in names.items()}},
+        out / "dataset.json",
+    )
+    for path in filter(Path.exists, (beside, staged / beside.name)):
         if read_json(path) != description and read_label_description(path).labels != names:
             raise VoxmixError(f"{beside} numbers the organs otherwise. Pass it as --labels, or choose another folder.")
+    if not beside.exists():
+        write_json(staged / beside.name, description)
+
+
+def _flattened(organs: Mapping[int, Voxels], names: Mapping[int, str], grid: Volume, in_order: bool) -> Volume:
+    """The smaller organ keeps shared voxels or, ``in_order``, the earlier. The notes say what was lost."""
     if in_order:
         mask = label_map(organs, grid)
         notes = overlap_notes(organs, mask, [Organ(value, name) for value, name in names.items()])
     else:
         mask = paint(organs, Volume(grid.array, grid.affine), names)
-        notes = [f"{note} --separate keeps each whole." for note in mask.notes]
-    if not beside.exists():
-        write_json(target.with_name(beside.name), description)
-    write_volume(target, mask)
-    return notes
+        notes = list(mask.notes)
+    return replace(mask, notes=[f"{note} --separate keeps each whole." for note in notes])

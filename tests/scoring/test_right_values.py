@@ -329,3 +329,37 @@ def test_regions_are_scored_against_dicom_structures(run, tmp_path):
         assert run(f"score {sides} out")[0] == 0
         scores = by_organ(tmp_path / "out/cases.csv", "dice", "reference_ml")
         assert {name.lower(): scores[name] for name in scores} == {"kidney": [1, 1.44], "tumour": [1, 0.096]}
+
+
+def test_another_spelling_in_the_predictions_description_is_not_scored_as_a_miss(run, tmp_path):
+    for folder, name in (("ref", "spleen"), ("pred", "Milz")):
+        save(tmp_path / folder / "c.nii", box((1, 6), (1, 6), (1, 6)) + 2 * box((9, 16), (1, 6), (1, 6)))
+        (tmp_path / folder / "dataset.json").write_text(json.dumps({"labels": {"liver": 1, name: 2}}))
+    status, said = run("score pred ref out")
+    assert status == 1 and "has no spleen, only liver, Milz" in said
+    (tmp_path / "theirs.yaml").write_text("spleen: Milz")
+    assert run("score pred ref out --prediction_organs theirs.yaml")[0] == 0
+    assert by_organ(tmp_path / "out/cases.csv", "dice") == {"liver": [1], "spleen": [1]}
+
+
+@pytest.mark.slow
+def test_a_model_s_own_training_patients_are_left_out(run, tmp_path, trained, data):
+    held_out = sorted(json.loads((trained / "splits_final.json").read_text())[0]["val"])
+    assert run(f"predict {trained} {data} new")[0] == 0
+    assert json.loads((tmp_path / "new/dataset.json").read_text())["labels"] == {"background": 0, "ball": 1, "cube": 2}
+    status, said = run(f"compare {data} out new=new old={data}/labelsTr")
+    assert status == 0 and "8 of 10 cases are of patients that a model was trained on, and are left out" in said
+    assert sorted({row["case"] for row in rows(tmp_path / "out/cases.csv")}) == held_out
+    assert run(f"score new {data} scores")[0] == 0
+    assert [row["n"] for row in rows(tmp_path / "scores/summary.csv")] == ["2", "2"]
+    for case in held_out:
+        (tmp_path / "new" / f"{case}.nii.gz").unlink()
+    status, said = run(f"compare {data} out new=new old={data}/labelsTr")
+    assert status == 1 and "the comparison would be biased" in said
+
+    (mask, *_) = sorted(tmp_path.glob("new/*.nii.gz"))
+    write_scan(tmp_path / "ct", np.arange(20 * 22 * 18).reshape(20, 22, 18) % 99, spacing=(1.5, 1.5, 2))
+    assert run(f"convert {mask} ct dicom --format rtstruct --repair by_index")[0] == 0
+    assert run("convert dicom ct back --format nifti --separate")[0] == 0
+    status, said = run("compare dicom again a=back b=back --images ct")
+    assert status == 1 and "1 of 1 cases are of patients that a model was trained on" in said

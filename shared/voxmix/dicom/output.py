@@ -13,7 +13,7 @@ from pydicom.charset import python_encoding
 from .. import __version__
 from ..dataset.organs import appearances
 from ..errors import VoxmixError
-from ..image.stamp import STAMP_FORMAT, in_the_way, model_of
+from ..image.stamp import STAMP_FORMAT, TRAINED_ON, in_the_way, model_of
 from ..image.structures import Voxels, by_value
 from ..image.volume import Volume
 from ..util.files import atomic
@@ -43,6 +43,7 @@ def write_dicom(
     *,
     origin: str | None = None,
     warnings: Sequence[str] = (),
+    trained_on: bool = False,
 ) -> None:
     """Write ``"rtstruct"`` or ``"seg"``.
 
@@ -64,7 +65,7 @@ def write_dicom(
                 f"{named(first.path)}: has no study or frame of reference or image UID to refer to. "
                 "Export it again with its UIDs, or choose --format nifti."
             )
-        common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}"]
+        common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}", *[TRAINED_ON] * trained_on]
         dataset = _BUILDERS[kind](series, organs, common)
         remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")

@@ -7,10 +7,12 @@ import nibabel as nib
 
 from ..errors import VoxmixError
 from ..util.files import digest, file_digest
-from .io import READ_FAULTS, read_mask, reading_marks, source_files, stem
+from .io import READ_FAULTS, mask_files, read_mask, reading_marks, source_files, stem
 from .volume import Volume
 
 STAMP_FORMAT = "voxmix mask 1"
+#: What follows the stamp if the model was trained on the very scan.
+TRAINED_ON = "trained on it"
 
 
 def in_the_way(path: Path, *, edited: bool) -> VoxmixError:
@@ -29,9 +31,9 @@ def model_of(origin: str) -> str:
     return origin.partition(".")[0]
 
 
-def make_stamp(mask: Volume, origin: str | None = None) -> str:
+def make_stamp(mask: Volume, origin: str | None = None, trained_on: bool = False) -> str:
     """The origin tells a stale mask from a current one, and the voxels' hash shows that someone has edited it."""
-    return f"{STAMP_FORMAT} {origin or '-'} {mask.content_hash()[:16]}"
+    return f"{STAMP_FORMAT} {origin or '-'} {mask.content_hash()[:16]}" + f" {TRAINED_ON}" * trained_on
 
 
 def _description(path: Path) -> str:
@@ -47,8 +49,14 @@ def stamped_origin(path: Path) -> str | None:
     return rest.partition(" ")[0] if stamp else None
 
 
+def is_of_training_scan(path: Path) -> bool:
+    """Whether a mask, or one of a folder's, says that its model was trained on its scan."""
+    files = list(mask_files(path).values())[:1] if path.is_dir() else [path]
+    return any(_description(file).endswith(TRAINED_ON) for file in files)
+
+
 def _is_edited(path: Path, origin: str) -> bool:
-    return _description(path) != make_stamp(read_mask(path), origin)
+    return not _description(path).startswith(make_stamp(read_mask(path), origin))
 
 
 def evaluated_masks(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..bundle.catalog import LOCATOR, WEIGHTS
 from ..bundle.fingerprint import fingerprint
+from ..bundle.record import RECORD, read_record
 from ..config.settings import Affects, Settings
 from ..config.tree import part
 from ..config.workflow import Config, Workflow
@@ -28,7 +29,7 @@ from .evaluator import ScansFailed
 from .predictor import check_prediction, training_facts
 from .privacy import PathHider, code_named_cases
 from .runtime import Runtime
-from .saving import is_up_to_date, mask_path, probabilities_path
+from .saving import is_up_to_date, mask_path, name_values, probabilities_path
 from .status import overall_state, write_status
 
 
@@ -184,6 +185,8 @@ class Scans:
     def begin(self) -> None:
         """Have an earlier review say which masks are under way, so that it stays true if this run is killed."""
         if not ranks.rank():
+            if self._started and self._format == "nifti":
+                name_values(self.settings.output_dir, self.plan, self._started)
             self._review.begin(self._started)
 
     def conclude(self, cases: set[str], failures: Mapping[str, str]) -> None:
@@ -224,7 +227,11 @@ class Scans:
 
     @cached_property
     def _common(self) -> dict[str, Any]:
-        return {"training": training_facts(self.settings.bundle_root), "review": self._review}
+        bundles = [self.settings.bundle_root, *member_folders(self.settings, {})]
+        scans = frozenset(
+            scan for bundle in bundles if (bundle / RECORD).is_file() for scan in read_record(bundle).scan_hashes
+        )
+        return {"training": training_facts(bundles[0]), "training_scans": scans, "review": self._review}
 
     @property
     def _filter(self) -> dict[str, list[str]]:

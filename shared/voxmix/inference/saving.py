@@ -1,19 +1,22 @@
 """Writing one prediction in the format that its item asks for, together with its warnings and its review."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..image.io import PROBABILITIES, write_volume
+from ..dataset.description import read_description
+from ..errors import VoxmixError
+from ..image.io import PROBABILITIES, stem, write_volume
 from ..image.stamp import STAMP_FORMAT, is_current, make_stamp, model_of, stamped_origin
 from ..image.volume import Volume
 from ..review.plausibility import mask_warnings
+from ..transforms.plan import Plan
 from ..util.console import say
-from ..util.files import atomic, write_text
+from ..util.files import atomic, entries, read_json, write_json, write_text
 from ..util.names import plain
 from ..util.outputs import locked
 
@@ -62,6 +65,25 @@ def mask_path(folder: Path, case: str, kind: str) -> Path:
 
 def probabilities_path(folder: Path, case: str) -> Path:
     return folder / f"{case}{PROBABILITIES}"
+
+
+def name_values(folder: Path, plan: Plan, cases: Collection[str]) -> None:
+    """Write the ``dataset.json`` that tells what the values of the masks of ``cases`` mean, as nnU-Net does.
+
+    Raises:
+        VoxmixError: if the folder has one with other names, which its owner or its other masks still need.
+    """
+    path = folder / "dataset.json"
+    labels = plan.regions if plan.region_order else {name: value for value, name in plan.labels.items()}
+    content: dict[str, Any] = {"format": 1, "written_by": "voxmix predict", "labels": {"background": 0, **labels}}
+    content |= {"regions_class_order": list(plan.region_order)} if plan.region_order else {}
+    if path.exists():
+        if read_description(path).labels in (plan.labels, {}):
+            return
+        has_others = {*map(stem, entries(folder))} - {None, *cases}
+        if has_others or read_json(path).get("written_by") != content["written_by"]:
+            raise VoxmixError(f"{path}: gives the label values other names than this model. Choose another folder.")
+    write_json(path, content)
 
 
 def mask_doubts(mask: Volume, item: Mapping[str, Any]) -> list[str]:
@@ -128,10 +150,13 @@ def _write_case(folder: Path, path: Path, kind: str, mask: Volume, item: Mapping
         soft.unlink()
     if "review" in item:
         item["review"].record(path, mask, item, warnings)
+    origin, training_scans = item.get("origin"), item.get("training_scans")
+    trained_on = bool(training_scans and "scan" in item and item["scan"].content_hash() in training_scans)
     if kind == "nifti":
-        write_volume(path, mask, make_stamp(mask, item.get("origin")))
+        write_volume(path, mask, make_stamp(mask, origin, trained_on))
     else:
         from ..dicom.output import write_dicom
 
-        write_dicom(path, kind, item["series"], mask, item["plan"].labels, origin=item.get("origin"), warnings=warnings)
+        labels = item["plan"].labels
+        write_dicom(path, kind, item["series"], mask, labels, origin=origin, warnings=warnings, trained_on=trained_on)
     return path

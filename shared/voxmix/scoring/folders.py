@@ -164,7 +164,8 @@ def _score_pairs(
     notes = [f"{some(cases)}: {note}" for note, cases in cases_by_note.items()]
     if unscored and not (options.organs or options.prediction_organs):
         notes.append(f"These structures are not among the organs, and are NOT scored: {some(sorted(unscored), 20)}.")
-    return Scored(scores, pairs, notes, structures=structures, without_reference=without_reference)
+    trained_on = [case for case, pair in pairs.items() if pair.prediction.is_of_training_scan]
+    return Scored(scores, pairs, notes, {}, structures, without_reference, trained_on)
 
 
 def _with_every_value(scores: Sequence[OrganScore], drawn: Source, cases: Collection[str]) -> list[OrganScore]:

@@ -64,7 +64,8 @@ class Organs:
         Raises:
             VoxmixError: for a value without a name.
         """
-        described = contours.described if contours.described.labels else self.described
+        is_by_value = not _has_names(contours.described) or (self.rows and not _has_names(self.described))
+        described = self.described if is_by_value and self.rows else contours.described
         names = described.labels | ({described.ignore: IGNORE} if described.ignore else {})
         known = [Organ(0, name) for name in (*names.values(), *described.regions, *self.rows.values())]
         known += [*self.patterns, *self.predicted_patterns]
@@ -112,6 +113,10 @@ class Organs:
         return match_organs(structures, organs)
 
 
+def _has_names(described: Description) -> bool:
+    return described.labels != default_names(described.labels)
+
+
 def _count(structure: Structure, contours: ContourSet) -> int:
     voxels = contours.grid and structure.place(contours.grid)[0]
     return voxels.count if voxels else 0
@@ -142,7 +147,27 @@ def choose_organs(references: Source, predictions: Source | None, options: Optio
     listed = dict(enumerate([*organs.described.labels.values(), *organs.described.regions], start=1))
     for organ in (*patterns, *predicted):
         _value_of(organ.name, listed, "organ in the organs file")
+    if predictions and not (predictions.is_dicom or predicted) and _has_names(organs.described):
+        notes += _check_names(organs, predictions)
     return organs, notes
+
+
+def _check_names(organs: Organs, predictions: Source) -> list[str]:
+    """Refuse predictions whose ``dataset.json`` may only spell an organ otherwise, since that would score 0."""
+    contours = next(iter(predictions.cases.values()))
+    if not _has_names(theirs := contours.described):
+        return []
+    declared = [Structure(name, "", lambda _: (None, []), value) for value, name in theirs.labels.items()]
+    matches = organs.match(contours, declared, is_prediction=True)
+    matched = {structure.value for structures in matches.values() for structure in structures}
+    lacking = [organ for organ in matches if not matches[organ]]
+    for organ in lacking:
+        if not matched or (organ.value in theirs.labels.keys() - matched and not theirs.regions):
+            raise VoxmixError(
+                f"{predictions.layout.description}: has no {organ.name}, only {some(theirs.labels.values())}. Use the "
+                "references' names there, or say which is which with --prediction_organs."
+            )
+    return [f"The predictions' dataset.json has no {some(organ.name for organ in lacking)}."] if lacking else []
 
 
 def _from_contours(organs: Organs, references: Source, predictions: Source) -> Organs:
@@ -166,7 +191,7 @@ def _from_contours(organs: Organs, references: Source, predictions: Source) -> O
         is_guessed = bool(drawn.chosen and has_values[1] and not theirs.labels)
         return replace(organs, described=Description(drawn.organs), named_by="the references", is_guessed=is_guessed)
     if theirs.labels:
-        is_guessed = theirs.labels != default_names(theirs.labels)
+        is_guessed = _has_names(theirs)
         return replace(organs, described=theirs, named_by=str(predictions.layout.description), is_guessed=is_guessed)
     if predictions.is_dicom:
         if not (numbers := _numbers(structure_names(predictions))):

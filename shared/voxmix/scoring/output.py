@@ -108,15 +108,17 @@ def report_sets(
 ) -> Findings:
     """Write the results of one or several sets. ``inputs`` name what was read, by its role.
 
-    ``cases.csv`` has every row. All else is of the cases that every set has, so that the sets can be compared.
+    All but ``cases.csv`` is of the cases that every set has and that no model was trained on.
     """
     check_output_folder(out)
     findings = _find(sets, extras)
     several = len(sets) > 1
     summaries = {name: summarise(scores) for name, scores in findings.scores.items()}
     entries = [(name, organ, entry) for name, summary in summaries.items() for organ, entry in summary.items()]
+    rows = [(name, row) for name, scored in sets.items() for row in scored.scores]
+    biased = _of_training_patients(sets, (row.case for _, row in rows)) if several else {}
     tables: dict[str, Table] = {
-        "cases.csv": (COLUMNS, ((name, *astuple(row)) for name, scored in sets.items() for row in scored.scores)),
+        "cases.csv": (COLUMNS, ((name, *astuple(row)) for name, row in rows if row.case not in biased)),
         "summary.csv": (
             ["organ", *(entries[0][2] if entries else ())],
             ((name, organ, *entry.values()) for name, organ, entry in entries),
@@ -133,8 +135,8 @@ def report_sets(
     if extras.doses:
         written |= dose_tables(findings.doses, extras.columns, by_set=True)
     if several:
-        rows = ([None if cell != cell else cell for cell in astuple(test)] for test in findings.tests)  # NaN is blank
-        written["comparisons.csv"] = [column.name for column in fields(SetDifference)], rows
+        tests = ([None if cell != cell else cell for cell in astuple(test)] for test in findings.tests)  # NaN is blank
+        written["comparisons.csv"] = [column.name for column in fields(SetDifference)], tests
     examples = _examples(sets, findings.scores)
 
     first = next(iter(sets.values()))
@@ -188,10 +190,20 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     shared = dict.fromkeys(case for case in cases[0] if all(case in in_set for in_set in cases))
     if len(sets) > 1 and not shared:
         raise VoxmixError("no case is in every set, so nothing can be compared. Give the sets the same cases.")
-    scores = {name: [row for row in scored.scores if row.case in shared] for name, scored in sets.items()}
     notes = []
     if partial := sorted({case for in_set in cases for case in in_set} - shared.keys()):
         notes.append(f"{len(partial)} case(s) are not in every set, and are only in cases.csv: {some(partial)}.")
+    if biased := _of_training_patients(sets, shared):
+        which = f"{len(biased)} of {len(shared)} cases are of patients that a model was trained on"
+        if len(biased) < len(shared):
+            where = "are left out" if len(sets) > 1 else "are only in cases.csv"
+            notes.append(f"{which}, and {where}: {some(biased)}.")
+            shared = {case: None for case in shared if case not in biased}
+        elif len(sets) > 1:
+            raise VoxmixError(f"{which}, so the comparison would be biased. Compare on other patients.")
+        else:
+            notes.append(f"{which}. These scores show how well it fits them, and not how it does on others.")
+    scores = {name: [row for row in scored.scores if row.case in shared] for name, scored in sets.items()}
     doses = extras.measure_doses(sets, list(shared))
     notes += extras.doses.notes(doses) if extras.doses else []
     differences, unknown = dose_differences(doses), {(row.set, row.case, row.organ) for row in doses if row.reason}
@@ -212,6 +224,12 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     patients = {case: patient for scored in sets.values() for case, patient in scored.patients.items()}
     tests = compare_sets(measured, patients) if len(sets) > 1 else []
     return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown, unjudged)
+
+
+def _of_training_patients(sets: Mapping[str, Scored], cases: Iterable[str]) -> dict[str, None]:
+    patient = {case: name.casefold() for scored in sets.values() for case, name in scored.patients.items()}
+    trained = {patient.get(case, case) for scored in sets.values() for case in scored.trained_on}
+    return {case: None for case in cases if patient.get(case, case) in trained}
 
 
 def _notes(sets: Mapping[str, Scored]) -> list[str]:

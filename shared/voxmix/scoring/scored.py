@@ -199,6 +199,7 @@ class Scored:
         patients: the patient of each case for which that is known.
         structures: for the ``"prediction"`` and the ``"reference"``, the names of each organ's DICOM structures.
         without_reference: each case and organ that is predicted although nobody drew it in the reference.
+        trained_on: the cases on whose scans the predicting model was trained.
         private: what identifies the patients of DICOM files, and must stay out of the report.
     """
 
@@ -208,4 +209,5 @@ class Scored:
     patients: Mapping[str, str] = field(default_factory=dict)
     structures: Mapping[str, Mapping[str, Collection[str]]] = field(default_factory=dict)
     without_reference: Collection[tuple[str, str]] = ()
+    trained_on: Collection[str] = ()
     private: Collection[str] = ()

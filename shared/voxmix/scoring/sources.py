@@ -16,6 +16,7 @@ from ..dicom.files import case_name, dicom_files, file_code, named, report_unrea
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices
 from ..image.io import mask_files, read_contours, read_grid, stem
+from ..image.stamp import TRAINED_ON, is_of_training_scan
 from ..image.structures import ContourSet
 from ..metrics.table import is_score_table
 from ..util.console import say
@@ -65,6 +66,11 @@ class Contours:
     def frame(self) -> str:
         """The frame of reference of its series, if that is at hand."""
         return self.series.images[0].frame if self.series and self.series.images else ""
+
+    @property
+    def is_of_training_scan(self) -> bool:
+        """Whether voxmix predicted it with a model that was trained on this very scan."""
+        return is_of_training_scan(self.mask) if self.mask else any(TRAINED_ON in file.stamp for file in self.files)
 
     @property
     def is_folder(self) -> bool:

@@ -99,6 +99,8 @@ def _masks(folder: Path, test: Cases, labels: Mapping[int, str]) -> tuple[dict[s
         )
     if several := [name for name, (contours,) in fitting.items() if contours.files[1:]]:
         raise VoxmixError(f"{folder} has several structure sets for {some(several)}. Keep one for each.")
+    if trained := [name for name, (contours,) in fitting.items() if contours.is_of_training_scan]:
+        raise VoxmixError(f"its model was trained on the test case(s) {some(trained)}. Test on other patients.")
     masks = {name: contours.mask or contours.files[0].path for name, (contours,) in fitting.items()}
     return masks, source.layout.described().labels
 
