@@ -237,3 +237,18 @@ def write_scan(folder, array=None, position="HFS", spacing=(0.9765625, 1.25, 3.0
         scan.slices.append(dataset)
         store(dataset, scan.path(index))
     return scan
+
+
+def write_pet(folder, suv, spacing=(4.0, 4.0, 3.0), **options):
+    """A PET in Bq/ml of a patient of 70 kg, an hour after 350 MBq. ``options`` are those of :func:`write_scan`."""
+    per_suv = 350e6 * 0.5 ** (3600 / 6586.2) / 70_000
+    tracer = item(RadionuclideTotalDose=350e6, RadionuclideHalfLife=6586.2, RadiopharmaceuticalStartTime="100000")
+    tags = {"Units": "BQML", "DecayCorrection": "START", "SeriesTime": "110000", "PatientWeight": 70}
+    tags |= {"RescaleSlope": f"{per_suv / 1000:.10g}", "RescaleIntercept": 0, "CorrectedImage": ["DECY", "ATTN"]}
+    tags["RadiopharmaceuticalInformationSequence"] = [tracer]
+    return write_scan(folder, np.rint(suv * 1000) - 1024, spacing=spacing, modality="PT", **tags | options)
+
+
+def same_examination(scan):
+    """The options that put another series into the study and the frame of reference of ``scan``."""
+    return {name: scan.slices[0].get(name) for name in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID")}

@@ -76,6 +76,7 @@ class Model:
     def __init__(self, bundle: PathLike, **settings: Any) -> None:
         self.folder = find_trained(Path(bundle))
         of_runs = {*RUN, *OUTPUT} - {"ensemble", "organs", "locator", "runtime", "precision"}
+        of_runs -= {"channels", "grid", "pet_units", "repair"}
         if unusable := [name for name in settings if name in of_runs]:
             raise VoxmixError(f"load takes no {some(unusable)}. Give it the settings of prediction, such as mirror.")
         workflow = open_config(self.folder, "inference", settings).start()

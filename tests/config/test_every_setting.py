@@ -21,7 +21,7 @@ from ignite.engine import Events
 from monai.bundle import ComponentLocator
 from torch import nn
 
-from exports import write_phases, write_scan
+from exports import write_pet, write_phases, write_scan
 from helpers import blobs, load, make_dataset, predict, save
 from voxmix.bundle.fingerprint import OUR_CODE
 from voxmix.bundle.launch import open_config, plain_errors, run_bundle
@@ -102,6 +102,12 @@ class Bench:
         return make_dataset(self.root / "more", 5, first_seed=30)
 
     @cached_property
+    def pet_data(self):
+        described = make_dataset(self.root / "suv", 5) / "dataset.json"
+        described.write_text(json.dumps({"modality": {"0": "PET"}, "channel_units": {"0": "SUV"}}))
+        return described.parent
+
+    @cached_property
     def new_patients(self):
         return make_dataset(self.root / "new", 10, first_seed=60)
 
@@ -143,6 +149,16 @@ class Bench:
     @cached_property
     def series(self):
         return write_scan(self.root / "series", blobs(0)[0].round(), "HFP", (1.5, 1.5, 2)).folder
+
+    @cached_property
+    def two_series(self):
+        for text in ("lung", "body"):
+            write_scan(self.root / "two" / text, blobs(0)[0].round(), "HFP", (1.5, 1.5, 2), SeriesDescription=text)
+        return self.root / "two"
+
+    @cached_property
+    def pet(self):
+        return write_pet(self.root / "pet", blobs(0)[1] + 0.01, (1.5, 1.5, 2)).folder
 
     @cached_property
     def phases(self):
@@ -509,6 +525,7 @@ EVIDENCE = {
     "own_slices": Evidence(patches, (True,), {"patch_size": [1, 32, 32], "spacing": [3, 1.5, 1.5]},
                            "for patches of one slice, at another spacing than the scans'"),
     "ct_window": Evidence(patches, ([-50, 50],)),
+    "suv_scale": Evidence(patches, (True,), {"dataset_dir": at("pet_data"), "suv_scale": False}, "on PET in SUV"),
     "background_logit": Evidence(logits, (1,)),
     "checkpointing": Evidence(activations_kept, EITHER),
     "foreground_share": Evidence(patches, (0,)),
@@ -563,6 +580,9 @@ EVIDENCE = {
     "modality": Evidence(written, (["MR"],), *DICOM),
     "description": Evidence(written, (["*knee*"],), *DICOM),
     "body_part": Evidence(written, (["KNEE"],), *DICOM),
+    "channels": Evidence(written, (["CT=*lung*"],), {"dataset_dir": at("two_series")}, "on several DICOM series"),
+    "grid": Evidence(written, ("CT",), *DICOM),
+    "pet_units": Evidence(written, ("suv",), SOFT | {"dataset_dir": at("pet")}, "on a DICOM series of PET"),
     "status": Evidence(written, (in_scratch("status.json"),)),
     "probabilities": Evidence(written, (True,)),
     "phase": Evidence(written, (2,), {"dataset_dir": at("phases"), "phase": 1}, "on a DICOM series with phases"),
@@ -574,6 +594,7 @@ EVIDENCE_OF_STAGE = {
     ("inference", "dataset_dir"): Evidence(written, (at("series"),)),
     ("inference", "output_dir"): Evidence(written, (in_scratch("elsewhere"),)),
     ("inference", "largest_component"): Evidence(written, (True,), {"largest_component": False}),
+    ("inference", "repair"): Evidence(written, ("resample",)),
     ("evaluation", "dataset_dir"): Evidence(evaluated, (at("other_data"),)),
     ("evaluation", "output_dir"): Evidence(evaluated, (in_scratch("elsewhere"),)),
     ("evaluation", "cache_dir"): Evidence(evaluated, (in_scratch("cache"),)),
@@ -597,6 +618,9 @@ REFUSED = {
     "kernels": ["unet"],
     "layout": ["unet", "pretraining"],
     "keep_plan": ["pretraining"],
+    # These need a bundle with two channels, which tests/cli/test_channels.py has.
+    "grid": ["inference"],
+    "repair": ["inference"],
 }
 #: What an evaluation has a use for. Its config also holds all the settings of training.
 OF_EVALUATION = {name for stage, name in EVIDENCE_OF_STAGE if stage == "evaluation"}

@@ -15,19 +15,19 @@ PLAN = make_plan(intensity=[{"low": -240, "high": 240, "mean": 0, "std": 200}], 
 TRAINING = {"spacing_range": [[2, 1.4, 1.4], [2.5, 1.5, 1.5]], "volume_range_ml": {"1": [1, 2], "2": [1.5, 1.6]}}
 
 
-def warnings(image=IMAGE, label=LABEL, affine=AFFINE, plan=PLAN, modality=None, training=TRAINING):
+def warnings(image=IMAGE, label=LABEL, affine=AFFINE, plan=PLAN, modality=(), training=TRAINING):
     scan = Volume(image[None], affine)
     return scan_warnings(scan, plan, training, modality) + mask_warnings(Volume(label, affine), scan, plan, training)
 
 
 def test_a_usual_scan_gets_none_in_any_axis_order():
-    assert warnings(modality="CT") == warnings(IMAGE.T, LABEL.T, AFFINE[:, [2, 1, 0, 3]]) == []
+    assert warnings(modality=["CT"]) == warnings(IMAGE.T, LABEL.T, AFFINE[:, [2, 1, 0, 3]]) == []
 
 
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"modality": "MR"}, "is MR, but the model was trained on CT"),
+        ({"modality": ["MR"]}, "is MR, but the model was trained on CT"),
         ({"plan": make_plan(channels=["T2"], intensity=[{}])}, "values of air in a CT"),
         ({"affine": np.diag([1.5, 3, 1, 1])}, "voxels of 1×3×1.5 mm are outside the training range"),
         ({"image": IMAGE + 100}, "organs' voxels are outside the training range of -240 to 240 HU"),

@@ -10,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from .. import __version__
 from ..errors import root_cause, user_error
@@ -61,6 +62,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse itself would silently keep the last of several."""
+
+    given = False
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if self.given and getattr(namespace, self.dest) != values:
+            parser.error(f"{flag} is given twice. Keep one.")
+        self.given = True
+        setattr(namespace, self.dest, values)
+
+
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="voxmix",
@@ -77,6 +90,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        command.register("action", None, _Once)
         add_arguments(command)
         command.set_defaults(run=run, parser=command)
 

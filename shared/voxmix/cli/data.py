@@ -2,8 +2,10 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from ..config.readers import flag
+from ..config.readers import Reader, flag, modality, several, word
+from ..dataset.channels import read_channels
 from ..errors import VoxmixError
 from ..util.console import say
 from .scoring import add_repair, add_structure_set, read_options
@@ -14,7 +16,17 @@ def import_dicom_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="a new folder, or an earlier import to add to")
     parser.add_argument("--organs", metavar="FILE", type=Path, help="YAML lines such as 'rectum: [Rectum, Retto*]'")
     parser.add_argument(
-        "--modality", type=str.upper, choices=("CT", "MR", "PET"), help="which to take, if several have contours"
+        "--modality", metavar="{CT,MR,PET}", action="append", help="which to take, if several have contours"
+    )
+    parser.add_argument(
+        "--channels",
+        metavar="NAMES",
+        action="append",
+        help="join a patient's series as one case: PET,CT, or by description, as in 'T2=*t2*,ADC=*adc*'",
+    )
+    parser.add_argument("--grid", metavar="NAME", help="the channel whose grid the cases take (default: the first)")
+    parser.add_argument(
+        "--pet_units", "--pet-units", metavar="{suv,stored}", help="convert PET to SUV (default), or take it as it is"
     )
     parser.add_argument(
         "--phase", metavar="P", help="which to take of a series with several, such as 50 for 4D-CT's 50%%"
@@ -30,20 +42,43 @@ def run_import_dicom(arguments: argparse.Namespace) -> None:
     """Turn DICOM series with RTSTRUCT or SEG files into a data set.
 
     Without --organs, lists the structure names and drafts DATA/organs.yaml. With it, writes a case
-    for each series that has contours. A bad patient is reported and the rest are imported.
+    for each series that has contours, with PET in SUV. A bad patient is reported and the rest are imported.
     Cases and files go by codes; DATA.identifiers.csv, beside DATA, links those to the patients.
 
     examples:
       voxmix import-dicom exports data
       voxmix import-dicom exports data --organs data/organs.yaml
+      voxmix import-dicom exports data --organs data/organs.yaml --channels PET,CT
     """
     from ..dicom.identifiers import identifiers_beside
 
-    problems = _import_cases(arguments) if arguments.organs else _list_structures(arguments)
+    options = _series_options(arguments)
+    problems = _import_cases(arguments, options) if arguments.organs else _list_structures(arguments)
     table = arguments.identifiers or identifiers_beside(arguments.data)
     print(f"{table} links the codes of cases and files to the patients. Keep it private.")
     if problems:
         raise VoxmixError(f"{len(problems)} series or file(s) cannot be imported. The first: {problems[0]}")
+
+
+def _series_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Which series make a case, and how they are read."""
+    options = {"grid": arguments.grid}
+    readers: dict[str, Reader] = {"modality": several(modality), "channels": read_channels}
+    for name, read in (readers | {"pet_units": word("suv", "stored")}).items():
+        given = getattr(arguments, name)
+        text = ",".join(given) if isinstance(given, list) else given
+        try:
+            options[name] = None if given is None else read(text)
+        except ValueError as error:
+            raise VoxmixError(f"--{name} is '{text}'. It must be {error}.") from None
+    modalities = list(dict.fromkeys(options["modality"] or ()))
+    if len(modalities) > 1:
+        raise VoxmixError(
+            f"--modality takes one kind of series. To join several as one case, pass --channels {','.join(modalities)}."
+        )
+    if modalities and options["channels"]:
+        raise VoxmixError("--channels says which series to take. Leave --modality out.")
+    return options | {"modality": modalities[0] if modalities else None}
 
 
 def _list_structures(arguments: argparse.Namespace) -> list[str]:
@@ -67,13 +102,11 @@ def _list_structures(arguments: argparse.Namespace) -> list[str]:
     return inventory.problems
 
 
-def _import_cases(arguments: argparse.Namespace) -> list[str]:
+def _import_cases(arguments: argparse.Namespace, series_options: dict[str, Any]) -> list[str]:
     from ..dicom.importing import import_dicom
 
-    options = {
-        name: getattr(arguments, name)
-        for name in ("modality", "identifiers", "overwrite", "phase", "structure_set", "ignore_frame")
-    }
+    names = ("identifiers", "overwrite", "phase", "structure_set", "ignore_frame")
+    options = series_options | {name: getattr(arguments, name) for name in names}
     imported = import_dicom(arguments.exports, arguments.data, arguments.organs, **options)
     print(f"Imported {len(imported.cases)} case(s) of {imported.patients} patient(s) into {arguments.data}")
     return imported.problems

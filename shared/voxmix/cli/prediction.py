@@ -15,7 +15,7 @@ from .scoring import add_extras
 #: The exit status that ``--strict`` gives a run without failures, by its state. 1 is a failure, and 2 a wrong command.
 STRICT = {"warnings": 3, "skipped": 4}
 _FILTERS = {"modality": "NAME", "description": "PATTERN", "body_part": "PATTERN"}
-_OWN_FLAGS = ("format", "ensemble", "status", *_FILTERS)
+_OWN_FLAGS = ("format", "ensemble", "status", "channels", *_FILTERS)
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,12 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
     for name, value in _FILTERS.items():
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(*spellings, metavar=value, nargs="+", action="extend", help=OUTPUT[name].help)
+    parser.add_argument("--channels", metavar="NAMES", nargs="+", action="extend", help=OUTPUT["channels"].help)
     parser.add_argument("--status", metavar="FILE", type=Path, help=OUTPUT["status"].help)
     strict = "exit with 3 if there are warnings, and with 4 if no series matches; a failure is always 1"
     parser.add_argument("--strict", nargs="?", const=True, type=flag, metavar="True", help=strict)
-    add_overrides(parser, [*INHERITED, *(name for name in OUTPUT if name not in _OWN_FLAGS), "compile", "overwrite"])
+    others = [name for name in OUTPUT if name not in _OWN_FLAGS]
+    add_overrides(parser, [*INHERITED, *others, "repair", "compile", "overwrite"])
 
 
 def run_predict(arguments: argparse.Namespace) -> int:
@@ -64,7 +66,8 @@ def _predict(arguments: argparse.Namespace, **more: Any) -> None:
     overrides |= {"format": arguments.format} if arguments.format else {}
     if arguments.modality:
         overrides["modality"] = ",".join(arguments.modality)
-    overrides |= {name: literal(given) for name in ("description", "body_part") if (given := getattr(arguments, name))}
+    for name in ("description", "body_part", "channels"):
+        overrides |= {name: literal(given)} if (given := getattr(arguments, name)) else {}
     from ..bundle.launch import run_bundle
 
     run_bundle("inference", arguments.bundle, arguments.scans, arguments.out, arguments.config, **overrides | more)

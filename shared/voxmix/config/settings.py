@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from ..dataset.channels import read_channels
 from ..dataset.tasks import read_task
 from ..errors import VoxmixError, unknown
 from ..image.grids import REPAIRS
@@ -67,6 +68,7 @@ _AXES = ["left-right", "anterior-posterior", "superior-inferior"]
 _STUDY_SETS_IT, _NO_TEST_PATIENT = "the study sets it", "a run sees no test patient while it trains. Remove it"
 _STUDY_SPLITS = "the study splits the patients. Use 'test' or 'folds'"
 _SAME_EVERYWHERE = "a study scores with torch in float32, so that all machines agree. Remove it"
+_NO_DICOM = "a study reads no DICOM. Give it to 'voxmix import-dicom'"
 _ENDLESS = 10**7
 
 
@@ -116,7 +118,8 @@ class RunSettings(_Frozen):
         "the weights to publish: 'last', or 'best' by held-out Dice",
         not_in_study="it would choose weights on the test patients. Remove it")] = "last"
     repair: Annotated[str | None, Setting(word(*REPAIRS), WEIGHTS,
-        "for labels on another grid: copy_header, resample, by_index or by_direction", local=True, equal=True)] = None
+        "for labels on another grid: copy_header, resample, by_index or by_direction; for channels, resample",
+        local=True, equal=True)] = None
     checkpoint_minutes: Annotated[float, Setting(real(0), NOTHING, "time between checkpoints", to_encoder=True)] = 5
     tolerance_mm: Annotated[float, Setting(real(0), MASKS, "the tolerance of surface Dice", equal=True)] = 2
     overwrite: Annotated[bool, Setting(flag, NOTHING,
@@ -163,6 +166,8 @@ class RecipeSettings(_Frozen):
         "leave each scan's slices as they are, for patches of one slice", in_code=True)] = False
     ct_window: Annotated[list[float] | Auto, Setting(either(_AUTO, readers.limits), PATCHES,
         "the lowest and highest HU kept; 'auto' spans the organs", in_code=True)] = "auto"
+    suv_scale: Annotated[bool, Setting(flag, PATCHES,
+        "give PET in SUV one scale for all scans, instead of standardising each", in_code=True)] = False
     background_logit: Annotated[float, Setting(real(0, 20), WEIGHTS,
         "how far the untrained network leans to the background; 0 for not at all", in_code=True)] = 0.0
     checkpointing: Annotated[bool, Setting(flag, NOTHING,
@@ -279,6 +284,12 @@ class OutputSettings(_Frozen):
         "segment only the DICOM series whose description matches, such as '*pelvis*'")] = None
     body_part: Annotated[list[str] | None, Setting(readers.patterns, NOTHING,
         "segment only the DICOM series whose BodyPartExamined matches")] = None
+    channels: Annotated[list[str] | None, Setting(read_channels, MASKS,
+        "each channel's DICOM series, as in import-dicom (default: the bundle's)", not_in_study=_NO_DICOM)] = None
+    grid: Annotated[str | None, Setting(str, MASKS,
+        "the channel whose DICOM series gets the contours (default: the bundle's)", not_in_study=_NO_DICOM)] = None
+    pet_units: Annotated[str | None, Setting(word("suv", "stored"), MASKS,
+        "read DICOM PET as 'suv', or as it is 'stored' (default: as in training)", not_in_study=_NO_DICOM)] = None
     status: Annotated[Path | None, Setting(path, NOTHING,
         "a JSON file that tells a script what became of each scan")] = None
     probabilities: Annotated[bool, Setting(flag, NOTHING,

@@ -45,11 +45,19 @@ class CaseFolder:
         keys = list(map(channel_key, channels))
         if keys and len(set(keys)) == len(keys) and set(keys) <= by_key.keys():
             return tuple(by_key[key] for key in keys)
+        numbered = {role[-4:]: path for role, path in self.scans.items()}
+        endings = [f"{number:04d}" for number in range(len(channels))]
+        if len(self.scans) == len(endings) > 1 and sorted(numbered) == endings:
+            return tuple(numbered[ending] for ending in endings)
         if len(by_key) == 1 and not any(key in by_key or are_other_sequences(key, *by_key) for key in keys):
             return tuple(by_key.values())
+        remedy = "Give one file a channel, named after the channel."
+        if len(set(keys)) < len(keys):
+            names = some((f"{self.name}_{ending}" for ending in endings), 10)
+            remedy = f"Their names do not tell them apart, so call the files {names}, in the channels' order."
         raise VoxmixError(
             f"{self.path}: has {some(path.name for path in self.scans.values()) or 'no scan'}, but the channels are "
-            f"{some(channels, 10) or 'not named'}. Give one file a channel, named after the channel."
+            f"{some(channels, 10) or 'not named'}. {remedy}"
         )
 
 

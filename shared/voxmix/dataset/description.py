@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ..image.flatten import values_by_name
 from ..image.io import MAX_LABEL_VALUE, MAX_ORGANS, stem
 from ..util.files import read_json, read_text, read_yaml
 from ..util.names import plain
+from .channels import AS_STORED, SUV, read_channels
 
 Regions = Mapping[str, Sequence[int]]
 
@@ -41,6 +43,8 @@ class Description:
     Attributes:
         labels: organ names by label value, without the background.
         channels: the channels' names, such as ``"CT"``.
+        units: if any is stated, each channel's unit: ``SUV``, ``AS_STORED`` or blank.
+        series, grid: the ``--channels`` of an import, and the place of the one whose grid the cases have.
         pairs: the (image, label) paths that a Decathlon file lists for training and validation.
         credit: the data set's name, reference and licence.
         validation, test: the pairs of those two lists alone.
@@ -59,6 +63,9 @@ class Description:
     ignore: int | None = None
     regions: Regions = field(default_factory=dict)
     region_order: tuple[int, ...] = ()
+    units: tuple[str, ...] = ()
+    series: tuple[str, ...] = ()
+    grid: int = 0
 
     @property
     def mask_names(self) -> dict[int, str]:
@@ -111,6 +118,8 @@ def scaling_of(channel: str) -> str:
 
 def scaled(channel: np.ndarray, scaling: str, name: object) -> np.ndarray:
     """Scale one channel. That comes before resampling, which would move its extremes. ``name`` is for errors."""
+    if scaling == SUV:  # the same for every scan, and the bladder's hundreds do not drown a lesion's units
+        return np.log1p(np.maximum(channel, 0))
     low, high, (least, greatest) = float(channel.min()), float(channel.max()), _RANGES[scaling]
     if low < least or high > greatest:
         raise VoxmixError(
@@ -157,6 +166,28 @@ def read_description(path: Path) -> Description:
         pairs=tuple(dict.fromkeys(training + validation)) if training else (),
         validation=validation,
         test=_pairs(content, "test", path),
+        units=_units(content.get("channel_units") or {}, len(channels), path),
+        **_series(content, len(channels), path),
+    )
+
+
+def _units(stated: Any, count: int, path: Path) -> tuple[str, ...]:
+    if not isinstance(stated, Mapping) or any(_whole(key) not in range(count) for key in stated):
+        raise VoxmixError(f'{path}: channel_units must go by the channels\' numbers, as in {{"0": "SUV"}}. Correct it.')
+    units = {_whole(key): SUV if plain(unit) in ("suv", "suvbw") else AS_STORED for key, unit in stated.items()}
+    return tuple(units.get(channel, "") for channel in range(count)) if units else ()
+
+
+def _series(content: Mapping[str, Any], count: int, path: Path) -> dict[str, Any]:
+    if not content.get("channel_series"):
+        return {}
+    with suppress(ValueError):
+        series, grid = tuple(read_channels(content["channel_series"])), _whole(content.get("channel_grid", 0))
+        if len(series) == count and grid in range(count):
+            return {"series": series, "grid": grid}
+    raise VoxmixError(
+        f"{path}: channel_series must have an entry for each of the {count} channel(s), and channel_grid be the number "
+        "of one. Correct or remove them."
     )
 
 

@@ -92,7 +92,7 @@ def ignored_notes(surveys: Iterable[Survey]) -> list[str]:
 
 def read_case(case: Case, repair: str | None = None) -> tuple[Volume, Volume]:
     """A case's scan and its label map, on the scan's grid."""
-    image = read_image(case.images)
+    image = read_image(case.images, repair)
     return image, on_grid(case.read_label(), image, case.label, case.images[0], repair)
 
 

@@ -136,15 +136,18 @@ def stated_count(image: Slice) -> int:
     return 0
 
 
-def frame_header(header: Dataset, number: int) -> Dataset:
-    """The header of a multi-frame file as that frame would have it in a file of its own."""
+def frame_header(header: Dataset, number: int, every_tag: bool = False) -> Dataset:
+    """The header of a multi-frame file as that frame would have it in a file of its own.
+
+    Of the frame's own tags it has those of its place and phase, or ``every_tag``.
+    """
     flat = Dataset()
     flat.file_meta = header.file_meta
     flat.update({element.tag: element for element in header if "FunctionalGroups" not in element.keyword})
     shared = header.get("SharedFunctionalGroupsSequence", ())
     for groups in (*shared, header.PerFrameFunctionalGroupsSequence[number - 1]):
         for group in (item.value[0] for item in groups if item.VR == "SQ" and item.value and not item.is_private):
-            for keyword in (*_OF_A_FRAME, "SliceThickness"):
+            for keyword in list(group.keys()) if every_tag else (*_OF_A_FRAME, "SliceThickness"):
                 if keyword in group:
                     flat.add(group[keyword])
     return flat

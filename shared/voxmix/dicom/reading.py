@@ -146,7 +146,11 @@ def own_uid(header: Dataset, keyword: str) -> str:
 def given_uid(dataset: Dataset, keyword: str) -> str:
     """A UID, or blank if an anonymiser has emptied it or left a filler such as "0" or "ANONYMIZED"."""
     value = text(dataset, keyword)
-    return value if re.search("[1-9]", value) and len(value) > 1 else ""
+    return value if is_uid(value) else ""
+
+
+def is_uid(value: str) -> bool:
+    return bool(re.search("[1-9]", value)) and len(value) > 1
 
 
 def numbers(values: Any, count: int) -> np.ndarray:

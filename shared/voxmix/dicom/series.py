@@ -13,6 +13,7 @@ from ..image.volume import Volume
 from .files import case_name, named
 from .images import PixelReader, Slice, find_phases, is_phase, stated_count
 from .reading import check_size
+from .suv import suv_factors
 
 #: DICOM's world is LPS and ours RAS. The matrix is its own inverse.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -151,9 +152,11 @@ class Series:
             )
         return stack
 
-    def check(self) -> None:
-        """Raise what :attr:`slices` raises."""
-        _ = self.slices
+    def check(self, suv: bool = False) -> None:
+        """Raise what :attr:`slices` raises and, with ``suv``, why a PET cannot be converted."""
+        slices = self.slices
+        if suv and self.modality == "PET":
+            suv_factors(slices)
 
     @property
     def notes(self) -> list[str]:
@@ -205,11 +208,15 @@ class Series:
             return [f"its images are numbered from {min(numbers)}, so the first ones may be missing."]
         return []
 
-    def read(self) -> Volume:
-        """The rescaled voxels on :attr:`grid`: int16 if that holds them exactly, and else float32."""
+    def read(self, suv: bool = False) -> Volume:
+        """The rescaled voxels on :attr:`grid`: int16 if that holds them exactly, and else float32.
+
+        With ``suv``, PET comes as body-weight SUV, or is refused. The volume's notes are about that conversion.
+        """
+        factors, notes = suv_factors(self.slices) if suv and self.modality == "PET" else ([], [])
         array, rescaled = np.empty(0, np.int16), PixelReader()
         for index, image in sorted(enumerate(self.slices), key=lambda pair: pair[1].path):
-            plane = rescaled(image)
+            plane = rescaled(image) * np.float32(factors[index]) if factors else rescaled(image)
             if not array.size:  # only now has a file shown that it is as large as its header says
                 array = np.zeros((len(self.slices), *image.size[::-1]), np.int16)
             if array.dtype == np.int16 and not _fits_int16(plane):
@@ -219,7 +226,7 @@ class Series:
             raise VoxmixError(f"{named(self.slices[0].path)}: every voxel of its series is the same. Export it again.")
         if isinstance(self.grid, UnevenGrid):
             array = interpolated(array, self.grid)
-        return Volume(array.T, self.grid.affine)
+        return Volume(array.T, self.grid.affine, notes=notes)
 
 
 def _heights(images: Sequence[Slice]) -> np.ndarray:

@@ -15,6 +15,7 @@ from .formats import MAX_VOXELS
 from .volume import Volume, bounding_box
 
 REPAIRS = ("copy_header", "resample", "by_index", "by_direction")
+AIR_HU = -1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +147,7 @@ def repaired(volume: Volume, grid: Volume, path: Path | str, grid_path: Path | s
         "If only its header is wrong, pass --repair copy_header (equal sizes only); "
         "if it was drawn on another grid, pass --repair resample."
         if volume.array.ndim == 3
-        else "Register and resample the channels to one grid."
+        else "If the channels are registered, pass --repair resample, which pairs their voxels by position."
     )
     raise VoxmixError(f"{path}: not on the grid of {grid_path}: {', and '.join(differences)}. {remedy}")
 
@@ -166,6 +167,34 @@ def on_grid(volume: Volume, grid: Volume, path: Path, grid_path: Path, repair: s
         if volume.array.any() and not array.any():
             raise VoxmixError(f"{path}: lies wholly outside {grid_path}. Check that the two files belong together.")
     return replace(volume, array=array, affine=grid.affine, header=grid.header)
+
+
+def covered_by(scan: Volume, grid: Volume) -> np.ndarray:
+    """For each voxel of ``grid``, whether its centre lies in ``scan``."""
+    return by_position(Volume(np.ones(scan.shape, np.uint8), scan.affine), grid) > 0
+
+
+def interpolated_on(scan: Volume, grid: Volume, name: object, outside: float | None = None) -> Volume:
+    """A scan interpolated linearly at the voxel centres of ``grid``, with a note if it leaves much of that bare.
+
+    Those voxels get ``outside``: by default air in a channel that has air, and else 0. ``name`` is for messages.
+    """
+    if (turned := scan.oriented(grid.axes)).same_grid(grid):
+        return replace(scan, array=turned.array, affine=grid.affine, header=grid.header)
+    covered = covered_by(scan, grid)
+    if not covered.any():
+        raise VoxmixError(f"{name} lies wholly outside the grid of its case. Check that the scans belong together.")
+    to_source, channels = np.linalg.inv(scan.affine) @ grid.affine, []
+    for channel in scan.array.reshape(-1, *scan.shape):
+        moved = ndimage.affine_transform(channel, to_source, 0, grid.shape, np.float32, order=1, mode="nearest")
+        moved[~covered] = AIR_HU * (channel.min() <= -800) if outside is None else outside
+        channels.append(moved)
+    notes = list(scan.notes)
+    # A PET is often half as wide again as its CT, so a bare rim is usual. Bare slices are not.
+    if covered.mean() < 0.4 or covered.any(axis=(0, 1)).mean() < 0.9:
+        notes.append(f"{name} covers only {covered.mean():.0%} of the case's grid. The rest is taken for air.")
+    array = np.stack(channels) if scan.array.ndim == 4 else channels[0]
+    return Volume(array, grid.affine, grid.header, notes=notes)
 
 
 def _says_nothing(volume: Volume) -> bool:

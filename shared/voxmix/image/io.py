@@ -18,7 +18,7 @@ from ..util.files import atomic, entries, walk
 from ..util.names import plain
 from .flatten import flatten, no_organ, renumber, values_by_name
 from .formats import NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
-from .grids import on_grid, union_grid
+from .grids import interpolated_on, on_grid, union_grid
 from .structures import ContourSet, Placement, Structure, Voxels
 from .volume import SHEAR_LIMIT_DEGREES, Volume
 
@@ -112,14 +112,20 @@ def _read(path: Path, voxels: bool) -> Volume:
     return volume
 
 
-def read_image(paths: Sequence[Path]) -> Volume:
+def read_image(paths: Sequence[Path], repair: str | None = None) -> Volume:
     """Read a scan as float32 (channels, x, y, z), from one file or from one file a channel.
+
+    The ``repair`` called ``resample`` brings the other channels to the grid of the first.
 
     Raises:
         VoxmixError: also if the channels lie on different grids, a voxel is not finite or the scan is blank.
     """
-    first = read_volume(paths[0])
-    parts = [first] + [on_grid(read_volume(path), first, path, paths[0]) for path in paths[1:]]
+    parts = [first := read_volume(paths[0])]
+    for path in paths[1:]:
+        part = read_volume(path)
+        parts.append(
+            interpolated_on(part, first, path) if repair == "resample" else on_grid(part, first, path, paths[0])
+        )
     array = np.concatenate([part.array for part in parts], dtype=np.float32)
     low, high = array.min(axis=(1, 2, 3)), array.max(axis=(1, 2, 3))
     if not np.isfinite([low, high]).all():

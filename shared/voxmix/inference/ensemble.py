@@ -15,6 +15,7 @@ from ..bundle.launch import open_config
 from ..bundle.record import other_folds
 from ..config.settings import INHERITED, Settings
 from ..config.workflow import Config
+from ..dataset.channels import SUV
 from ..errors import VoxmixError, some
 from ..image.resample import apply_matrices, axis_matrices
 from ..image.top_k import Scores, TopK, blocks, on_host, turned, winners
@@ -68,6 +69,14 @@ class Member:
         return scores, {**data, "warnings": item.get("warnings", [])} | ({"cut_off": cut_off} if cut_off else {})
 
 
+def _require_same_units(name: Path, plan: Plan, first: Plan) -> None:
+    """A scan is read once, as the ``first`` bundle needs it."""
+    if any(unit == SUV and not converted for unit, converted in zip(plan.units, first.takes_suv, strict=False)):
+        raise VoxmixError(
+            f"{name}: takes PET in SUV, which the first bundle does not ask for. Put it first, or omit it."
+        )
+
+
 class Focusd(Transform):
     """Tell the search which ``organs`` are wanted, and where the bundle ``locator`` sees them in a prepared item."""
 
@@ -90,6 +99,7 @@ class Focusd(Transform):
             raise VoxmixError(
                 f"{name}: takes {some(plan.channels)}, not {some(fine.channels)}. Choose another locator."
             )
+        _require_same_units(name, plan, fine)
         return Member(load_predictor(workflow, with_others=False), plan, {})
 
     def load_bundles(self) -> None:
@@ -140,6 +150,7 @@ class AverageEnsembled(MapTransform):
                 raise VoxmixError(
                     f"{folder}: has other organs or channels than {first}. An ensemble's bundles must agree in both."
                 )
+            _require_same_units(folder, plan, self.plan)
             if self.plan.regions and plan.painted != self.plan.painted:
                 raise VoxmixError(
                     f"{folder}: turns regions into labels in another way than {first}. "

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..bundle.catalog import LOCATOR, WEIGHTS
 from ..bundle.fingerprint import fingerprint
@@ -27,10 +27,14 @@ from ..util.files import check_writable, clear_partial, digest, file_digest, wal
 from .ensemble import member_config, member_folders
 from .evaluator import ScansFailed
 from .predictor import check_prediction, training_facts
+from .preprocess import dicom_cases
 from .privacy import PathHider, code_named_cases
 from .runtime import Runtime
 from .saving import is_up_to_date, mask_path, name_values, probabilities_path
 from .status import overall_state, write_status
+
+if TYPE_CHECKING:
+    from ..dicom.joining import Joined
 
 
 def predict(workflow: Workflow) -> None:
@@ -67,7 +71,7 @@ class DicomScans:
 
     Attributes:
         unread: what is wrong with each file that belongs to no series.
-        skipped: why each case that :meth:`choose` has left out does not match.
+        cases, skipped: the cases that :meth:`choose` has taken, and why it has left out each other series.
     """
 
     def __init__(self, source: Path, skip: Path | None, phase: float | None = None) -> None:
@@ -82,6 +86,7 @@ class DicomScans:
         claimed = {fault for series in self.export.series.values() for fault in series.faults}
         self.unread = [fault for fault in self.export.faults.values() if fault not in claimed]
         self.skipped: dict[str, str] = {}
+        self.cases: list[Joined] = []
 
     @classmethod
     def find(cls, source: Path, skip: Path | None, kind: str, phase: float | None = None) -> "DicomScans | None":
@@ -96,24 +101,27 @@ class DicomScans:
             raise VoxmixError("the output folder holds the scans, so masks would be taken for scans. Choose another.")
         return cls(source, skip, phase)
 
-    def choose(self, **wanted: Sequence[str]) -> None:
-        """Leave out of :attr:`items` the series that do not pass the :class:`SeriesFilter` of ``wanted``."""
+    def choose(self, cases: Sequence["Joined"], **wanted: Sequence[str]) -> None:
+        """Take the ``cases`` of which a series passes the :class:`SeriesFilter` of ``wanted``."""
         from ..dicom.export import SeriesFilter
 
         objection = SeriesFilter(**wanted).objection
-        self.skipped = {series.case: why for series in self.export.series.values() if (why := objection(series))}
+        self.cases = [case for case in cases if not all(map(objection, case.channels))]
+        taken = {series for case in self.cases for series in case.channels}
+        others = [series for series in self.export.series.values() if series not in taken]
+        self.skipped = {series.case: objection(series) or "it is none of a case's channels." for series in others}
 
     @property
     def items(self) -> list[dict[str, Any]]:
         return [
             {
-                "case": series.case,
-                "image": [image.path for image in series.images],
-                "paths": [series.case],
-                "series": series,
+                "case": case.base.case,
+                "image": [image.path for series in case.channels for image in series.images],
+                "paths": [case.base.case],
+                "series": case.base,
+                "joined_series": case,
             }
-            for series in self.export.series.values()
-            if series.case not in self.skipped
+            for case in self.cases
         ]
 
     def link_codes(self, out: Path, overwrite: bool = False) -> None:
@@ -152,6 +160,8 @@ class Scans:
         """Refuse faulty input, and say what is left out. Returns all cases, whether or not they need a mask."""
         out = self.settings.output_dir
         self._require_no_scans_in(out)
+        if self.settings.repair and (self.settings.repair != "resample" or self.plan.in_channels == 1):
+            raise VoxmixError("in prediction, --repair can only resample a scan's further channels. Leave it out.")
         if self._dicom:
             self._dicom.link_codes(out, self.settings.overwrite)
             self.unread = self._dicom.unread
@@ -270,7 +280,7 @@ class Scans:
     def _dicom(self) -> DicomScans | None:
         found = DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
         if found:
-            found.choose(**self._filter)
+            found.choose(dicom_cases(found.export, self.plan, self.settings), **self._filter)
         return found
 
     @cached_property
@@ -278,10 +288,9 @@ class Scans:
         if self._dicom:
             return self._dicom.items
         found = find_scans(self._source, self.plan.in_channels, skip=self._skip, names=self.plan.channels)
-        if self._filter:
-            raise VoxmixError(
-                f"--{next(iter(self._filter))} chooses among DICOM series, but these scans are not DICOM. Leave it out."
-            )
+        of_dicom = (*self._filter, "channels", "grid", "pet_units")
+        if given := [name for name in of_dicom if getattr(self.settings, name)]:
+            raise VoxmixError(f"--{given[0]} is for DICOM series, but these scans are not DICOM. Leave it out.")
         out = self.settings.output_dir
         if any(path.parent.resolve() == out.resolve() for paths in found.values() for path in paths):
             raise VoxmixError(f"{out}: holds the scans, which masks of the same name would replace. Choose another.")
@@ -308,8 +317,7 @@ class Scans:
         for scan in progress(found, "looking for earlier masks", unit="scan"):
             item = scan | common | {"keep_probabilities": settings.probabilities}
             try:
-                paths = [image.path for image in scan["series"].slices] if "series" in scan else scan["image"]
-                origin = mask_origin(*model, list(dict.fromkeys(paths)))  # frames share a file
+                origin = mask_origin(*model, scan["joined_series"].files if "series" in scan else scan["image"])
             except VoxmixError:  # an unreadable scan is reported in its turn, like any other bad one
                 items.append(item)
                 continue

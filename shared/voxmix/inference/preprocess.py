@@ -9,9 +9,11 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 
+from ..config.settings import Settings
 from ..dataset.cases import item_images, item_name, item_organs
+from ..dataset.channels import SUV, Channel, grid_index
 from ..dicom.files import dicom_files, require_libraries
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..image.grids import on_grid
 from ..image.io import geometry_warnings, read_image, read_mask
 from ..image.volume import Volume
@@ -19,9 +21,11 @@ from ..review.plausibility import scan_warnings
 from ..transforms.plan import Plan
 from ..transforms.prepare import prepare_image
 from ..util.console import say
+from ..util.names import channel_key, modality_of
 
 if TYPE_CHECKING:
-    from ..dicom.series import Series
+    from ..dicom.export import Export
+    from ..dicom.joining import Joined
 
 UNKNOWN_AXES = (
     "the model's axis order is unknown, so the scan is taken as it is stored, {}. If the training scans had another, "
@@ -39,49 +43,86 @@ def as_tensor(volume: Volume) -> MetaTensor:
 
 
 class LoadImageAsScand(MapTransform):
-    """Read ``image``, a file a channel or a DICOM series, into a MetaTensor, and keep its ``paths``.
+    """Read ``image``, a file or a DICOM series a channel, into a MetaTensor, and keep its ``paths``.
 
+    ``plan`` and ``settings`` say which series are the channels, and whether PET is read as SUV.
     An image that is a MetaTensor already is left as it is.
     MONAI Deploy leaves out transforms whose name contains "LoadImage", and supplies the MetaTensor itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan | None = None, settings: Settings | None = None) -> None:
         super().__init__("image")
+        self.plan, self.settings = plan, settings or Settings()
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(data["image"], MetaTensor):
             return dict(data)
         paths = item_images(data)
-        if not hasattr(data.get("series"), "modality"):  # a user's data list may have a note of that name
-            data = {key: value for key, value in data.items() if key != "series"}
-        if series := data.get("series") or _only_series(paths):
+        data = {key: value for key, value in data.items() if key != "series"}  # a user's list may have such a note
+        if joined := data.get("joined_series") or self._only_case(paths):
             # Later messages name the scan by its "paths", and a DICOM file's own path may identify the patient.
-            data = {"case": series.case, **data, "series": series, "paths": (Path(series.case),)}
-            scan, notes = _read_series(series)
+            base = joined.base
+            data = {"case": base.case, **data, "series": base, "joined_series": joined, "paths": (Path(base.case),)}
+            scan = self._read_series(joined)
         else:
-            data, scan, notes = {**data, "case": item_name(data), "paths": paths}, read_image(paths), []
-        return {**warned(data, [*notes, *geometry_warnings(scan)]), "image": as_tensor(scan)}
+            data, scan = {**data, "case": item_name(data), "paths": paths}, read_image(paths, self.settings.repair)
+        return {**warned(data, geometry_warnings(scan)), "image": as_tensor(scan)}
+
+    def _only_case(self, paths: Sequence[Path]) -> "Joined | None":
+        """The case in a data list's ``image``, if that is a folder or a list of DICOM files."""
+        if not (files := [file for path in paths for file in dicom_files(path)]):
+            return None
+        require_libraries()
+        from ..dicom.export import read_files
+
+        cases = dicom_cases(read_files(files), self.plan, self.settings)
+        if len(cases) != 1:
+            raise VoxmixError(f"an image of the data list holds {len(cases)} CT, MR or PET series. Give one an item.")
+        return cases[0]
+
+    def _read_series(self, joined: "Joined") -> Volume:
+        asked = self.settings.pet_units
+        suv = self.plan.takes_suv if self.plan and not asked else [asked == "suv"] * len(joined.channels)
+        try:
+            channels = joined.read(suv)
+        except VoxmixError as error:
+            raise VoxmixError(f"{joined.base.case}: {error}") from None
+        array = np.stack([channel.array for channel in channels], dtype=np.float32)
+        return Volume(array, channels[0].affine, notes=[note for channel in channels for note in channel.notes])
 
 
-def _only_series(paths: Sequence[Path]) -> "Series | None":
-    """The series in a data list's ``image``, if that is a folder or a list of DICOM files."""
-    if not (files := [file for path in paths for file in dicom_files(path)]):
-        return None
-    require_libraries()
-    from ..dicom.export import read_files
+def dicom_cases(export: "Export", plan: Plan | None, settings: Settings) -> list["Joined"]:
+    """An export's cases: the series that make the model's channels together, or else each series by itself."""
+    from ..dicom.joining import Joined, Joiner
 
-    found = list(read_files(files).series.values())
-    if len(found) != 1:
-        raise VoxmixError(f"an image of the data list holds {len(found)} CT, MR or PET series. Give one an item.")
-    return found[0]
+    channels = settings.channels or (plan.series if plan else ())
+    if plan and not channels and (plan.in_channels > 1 or SUV in plan.units):
+        named = zip(plan.channels, plan.units or [""] * plan.in_channels, strict=True)
+        channels = ["PET" if unit == SUV else modality_of(name) or "MR" for name, unit in named]
+        if len(set(channels)) < len(channels):
+            raise VoxmixError(
+                f"the model's channels, {some(plan.channels, 10)}, do not say which DICOM series they are. "
+                "Name those in order, as in --channels CT,PET or --channels 'T2=*t2*,ADC=*adc*'."
+            )
+    if not channels:
+        if settings.grid:
+            raise VoxmixError("--grid chooses among several channels, and the model has one. Leave it out.")
+        return list(map(Joined.single, export.series.values()))
+    if plan and settings.channels:
+        _require_fitting(channels, plan)
+    grid = grid_index(channels, settings.grid) if settings.grid else plan.grid if plan else 0
+    return Joiner(export.series.values(), channels, grid).every_case()
 
 
-def _read_series(series: "Series") -> tuple[Volume, list[str]]:
-    try:
-        scan = series.read()
-    except VoxmixError as error:
-        raise VoxmixError(f"{series.case}: {error}") from None
-    return Volume(scan.array[None].astype(np.float32), scan.affine), series.notes
+def _require_fitting(channels: Sequence[str], plan: Plan) -> None:
+    """Refuse another number of channels than the model's, or its own in another order."""
+    given = [channel_key(Channel.from_text(channel).name) for channel in channels]
+    trained = list(map(channel_key, plan.channels))
+    if len(given) != len(trained) or (given != trained and sorted(given) == sorted(trained)):
+        raise VoxmixError(
+            f"--channels is {some(channels, 10)}, but the model takes {some(plan.channels, 10)}. "
+            "Give as many, in that order."
+        )
 
 
 def warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
@@ -125,8 +166,9 @@ class ToPlanGridd(MapTransform):
         if "transpose" in self.plan.nnunet:
             data = warned(data, [UNKNOWN_AXES.format(scan.axes)])
         image, trace = prepare_image(scan, self.plan, name)
-        modality = data["series"].modality if "series" in data else None
-        data = warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modality))
+        series = data["joined_series"].channels if "joined_series" in data else ()
+        modalities, grid = [part.modality for part in series], series[self.plan.grid].grid if series[1:] else None
+        data = warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modalities, grid))
         # MONAI Deploy and Label describe the mask by this tensor's metadata, so it stays that of the scan.
         prepared = MetaTensor(torch.from_numpy(image), meta=dict(data["image"].meta))
         return {**data, "image": prepared, "scan": scan, "trace": trace, "plan": self.plan}

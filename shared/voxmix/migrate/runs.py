@@ -23,6 +23,8 @@ from .configs import BEFORE_THE_SETTING
 _CODE, _OUR_CODE, _PART = "the code", "the numerics of voxmix", "the config's "
 #: What releases before 0.4 left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = ("keep", "the voxel sizes", "amp_dtype", "locator_steps", "ct_window", "background_logit")
+#: Those releases planned PET as they did MRI, and so chose other values for these.
+_PLANNED_FOR_PET = ("suv_scale", "shading")
 
 
 def migrate_fingerprint(before: Mapping[str, Any], now: Mapping[str, Any], plans: Sequence[str] = ()) -> dict[str, Any]:
@@ -44,9 +46,19 @@ def migrate_fingerprint(before: Mapping[str, Any], now: Mapping[str, Any], plans
     # Except in swin_unetr, batch_dice never reached the loss: such a run pooled the batch although it was told not to.
     ignored_batch_dice = before.get("batch_dice") is False and "flip_prob" not in before
     migrated |= {_CODE: own_code, _OUR_CODE: 0 if ignored_batch_dice else 1}
+    replanned = [name for name in _PLANNED_FOR_PET if migrated.get(name) != now.get(name)]
+    if replanned and "the plan" not in before:
+        # A study's folder is named after what the user gave, so the planner has changed. The user decides what follows.
+        migrated |= {name: now.get(name) for name in replanned} | {_OUR_CODE: 0}
     for name in ("the config", "the plan of 0.3"):
         migrated.pop(name, None)
     return _with_parts(migrated, now, is_run="the plan" in before)
+
+
+def earlier_pet_choices(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with which a run on PET goes on, if one of those releases began it."""
+    is_earlier = identity and _OUR_CODE not in identity
+    return {name: identity.get(name, DEFAULTS[name]) for name in _PLANNED_FOR_PET} if is_earlier else {}
 
 
 def _with_parts(before: dict[str, Any], now: Mapping[str, Any], is_run: bool) -> dict[str, Any]:

@@ -5,8 +5,10 @@ Any option that would make nnU-Net predict differently from voxmix is refused, a
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from ..dataset.channels import MOST_SUV, SUV
 from ..dataset.description import Description
 from ..dataset.survey import AXES
 from ..errors import VoxmixError, some
@@ -14,6 +16,7 @@ from ..image.volume import axis_indices
 from ..nets.unets.nnunet import stage_widths
 from ..transforms.plan import Plan
 from ..transforms.prepare import network_axes
+from ..util.names import modality_of
 
 Json = Mapping[str, Any]
 
@@ -134,6 +137,7 @@ def plan_of(
         **_splines(configuration),
     }
     scaling, axes = [_SCALINGS[name] for name in schemes], network_axes(stored or "RAS", transpose)
+    units = [_unit(plans, channel, name) for channel, name in enumerate(described.channels)]
     return Plan(
         label_values=list(described.labels),
         label_names=list(described.labels.values()),
@@ -149,6 +153,7 @@ def plan_of(
         scaling=scaling if any(scaling) else (),
         nnunet=rules | ({} if stored else {"transpose": transpose}),
         logits=True,
+        units=units if any(units) else (),
     )
 
 
@@ -180,6 +185,13 @@ def _window(plans: Json, channel: int) -> dict[str, float]:
     if not all(map(math.isfinite, window.values())):
         raise ValueError(window)
     return window
+
+
+def _unit(plans: Json, channel: int, name: str) -> str:
+    """SUV, for a PET channel whose training values were such."""
+    with suppress(KeyError, TypeError, ValueError):
+        return SUV if modality_of(name) == "PET" and _window(plans, channel)["mean"] <= MOST_SUV else ""
+    return ""
 
 
 def _splines(configuration: Json) -> dict[str, Any]:

@@ -10,13 +10,14 @@ import torch
 
 from ..config.settings import ARCHITECTURE
 from ..dataset.cases import DataSet
+from ..dataset.channels import SUV
 from ..dataset.description import scaling_of
 from ..dataset.survey import Survey
 from ..nets.unets.nnunet import token_size
-from ..util.names import plain
+from ..util.names import modality_of, plain
 from .memory import is_short, memory_limit
 from .nnunet_plan import plan_like_nnunet
-from .preprocessing import channel_names, usual_sizes
+from .preprocessing import channel_names, channel_units, usual_sizes
 from .request import Request, preset_values
 from .short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 
@@ -62,6 +63,8 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.plan_full_run(memory_gb)
     else:
         planner.plan_short_run()
+    if SUV in channel_units(dataset.description, surveys):
+        planner.decide("the PET is in SUV, which means the same in every scan", suv_scale=True)
     if planner.on_gpu:
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
     if not request.left_to_trial:
@@ -129,8 +132,8 @@ class _Planner:
         why = "this share of the patches is centred on an organ; the rest show the background"
         decide(why, foreground_share=0.5 if patch[0] == 1 else 0.75)
         channels = channel_names(self.surveys, self.dataset.description.channels)
-        if all(plain(name) != "ct" and not scaling_of(name) for name in channels):
-            decide("the scans are not CT, so their brightness depends on the coil", shading=0.6)
+        if all(plain(name) != "ct" and modality_of(name) != "PET" and not scaling_of(name) for name in channels):
+            decide("the scans are neither CT nor PET, so their brightness depends on the coil", shading=0.6)
         if self.is_users_network:
             return
         tree, is_compact = self.request.config.tree, settings.layout == "compact"

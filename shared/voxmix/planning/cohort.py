@@ -13,6 +13,7 @@ import numpy as np
 from ..bundle.record import Record
 from ..config.settings import Settings
 from ..dataset.cases import Case, DataSet, Finding, describe, take_row
+from ..dataset.channels import AS_STORED, SUV
 from ..dataset.check import check_dataset
 from ..dataset.description import Description, default_names, read_case_table, read_description
 from ..dataset.layouts import find_cases, find_scans, unsegmented
@@ -191,6 +192,8 @@ class Cohort:
                 f"{self.settings.dataset_dir}: its channels are {some(dataset.description.channels)}, but the model "
                 f"takes {some(plan.channels)}. Give the same channels in the same order."
             )
+        if any(unit == AS_STORED and suv for unit, suv in zip(dataset.description.units, plan.takes_suv, strict=False)):
+            raise VoxmixError(f"{self.settings.dataset_dir}: its PET is not in SUV, as the model's is. Import it so.")
         if extra := [name for value, name in declared.items() if value not in plan.labels]:
             say(f"note: {some(extra)} will be ignored, being unknown to the model.")
 
@@ -267,16 +270,20 @@ class UnlabelledSurveyor(Surveyor):
         super().__init__()
         self.series: dict[Path, Series] = {}
 
+    def _key(self, case: Case) -> str:
+        series = self.series.get(case.images[0])
+        return digest(super()._key(case), SUV) if series and series.modality == "PET" else super()._key(case)
+
     def files(self, case: Case) -> Sequence[Path]:
         series = self.series.get(case.images[0])
         return list(dict.fromkeys(image.path for image in series.slices)) if series else case.images
 
     def read(self, case: Case) -> tuple[Volume, Volume]:
         if series := self.series.get(case.images[0]):
-            stack = series.read()
+            stack = series.read(suv=True)
             scan = Volume(stack.array[None].astype(np.float32), stack.affine)
         else:
-            scan = read_image(case.images)
+            scan = read_image(case.images, self.repair)
         if not (mask := foreground(scan.array)).any():
             raise VoxmixError(f"{case.images[0]}: shows nothing but air, or one flat value. Remove it.")
         return scan, Volume(mask.astype(np.uint8), scan.affine)
@@ -328,7 +335,7 @@ class UnlabelledCohort(Cohort):
         usable, faults = [], list(export.faults.values())
         for series in sorted(export.series.values(), key=lambda series: series.case):
             try:
-                series.check()
+                series.check(suv=True)
                 usable.append(series)
             except VoxmixError as error:
                 faults.append(str(error))
@@ -341,7 +348,7 @@ class UnlabelledCohort(Cohort):
         self.surveyor.series |= {Path(series.case): series for series in usable}
         patients = {series.patient: series.case for series in reversed(usable)}
         cases = [Case(scan.case, (Path(scan.case),), _NO_LABEL, {"patient": patients[scan.patient]}) for scan in usable]
-        return DataSet(tuple(cases), Description(FOREGROUND, tuple(kinds)))
+        return DataSet(tuple(cases), Description(FOREGROUND, tuple(kinds), units=(SUV,) * ("PET" in kinds)))
 
 
 def _files(folder: Path) -> DataSet:

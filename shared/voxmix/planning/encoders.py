@@ -19,7 +19,7 @@ from ..zoo import template
 from ..zoo.networks import NETWORKS
 from ..zoo.variants import VARIANTS
 from .cohort import FOREGROUND
-from .preprocessing import coarsen, make_plan
+from .preprocessing import coarsen, make_plan, with_units
 from .request import Request, read_request
 
 ENCODERS = {name: network for name, network in NETWORKS.items() if network.target == "SwinUNETR"} | VARIANTS
@@ -74,6 +74,7 @@ def plan_for_scans(settings: Settings, dataset: DataSet, surveys: Sequence[Surve
         ct_window=None if settings.ct_window == "auto" else settings.ct_window,
         normalise="unit",
     )
+    plan = with_units(plan, dataset.description, surveys, settings.suv_scale)
     sides = np.array([plan.spacing[0], *[max(plan.spacing[1:])] * 2])
     if patch_size:
         patch_size = [patch_size[0], *[min(patch_size[1:])] * 2]

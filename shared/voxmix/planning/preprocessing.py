@@ -8,13 +8,14 @@ import numpy as np
 
 from ..config.settings import Settings
 from ..dataset.cases import DataSet
-from ..dataset.description import scaling_of
+from ..dataset.channels import MOST_SUV, SUV
+from ..dataset.description import Description, scaling_of
 from ..dataset.survey import AXES, Survey, sided_axes
 from ..dataset.tasks import task_regions
 from ..errors import VoxmixError, some
 from ..transforms.plan import Plan
 from ..util.console import say
-from ..util.names import plain
+from ..util.names import modality_of, plain
 from .request import Request, preset_values
 
 
@@ -35,6 +36,7 @@ def plan_for_cases(
         normalise=settings.normalise,
         multiple=request.multiple,
     )
+    plan = with_units(plan, dataset.description, surveys, settings.suv_scale)
     before = request.pretrained.plan if request.pretrained else {"axes": plan.axes}
     if before.get("nnunet") or not set(before["axes"]) <= set("SAR"):
         plan = plan.facing(before["axes"])  # weights that began in nnU-Net know only its axes
@@ -155,6 +157,26 @@ def channel_names(surveys: Sequence[Survey], declared: Sequence[str]) -> Sequenc
     return declared or [
         "CT" if share > 0.5 else "MR" for share in np.mean([survey.has_air for survey in surveys], axis=0)
     ]
+
+
+def channel_units(described: Description, surveys: Sequence[Survey]) -> list[str]:
+    """Each channel's stated unit. If none is stated, a PET channel is in SUV if every case has such values."""
+    if described.units:
+        return list(described.units)
+    samples = [survey.sample for survey in surveys if survey.sample.size]
+    highest = np.max([np.median(sample, axis=1) for sample in samples], axis=0)
+    channels = zip(described.channels, highest, strict=False)
+    return [SUV if modality_of(name) == "PET" and level <= MOST_SUV else "" for name, level in channels]
+
+
+def with_units(plan: Plan, described: Description, surveys: Sequence[Survey], suv_scale: bool) -> Plan:
+    """``plan`` with the data set's units and series. With ``suv_scale``, SUV gets one scale for all scans."""
+    units = channel_units(described, surveys) if suv_scale else described.units
+    plan = replace(plan, units=units if any(units) else (), series=described.series, grid=described.grid)
+    if not (suv_scale and SUV in units):
+        return plan
+    channels = zip(plan.scaling or [""] * len(units), plan.intensity, units, strict=True)
+    return replace(plan, scaling=[way or (SUV if unit == SUV and not window else "") for way, window, unit in channels])
 
 
 def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:

@@ -149,7 +149,8 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
     plan = _fixed_plan(request, settings, data)
     if not plan and data:
         dataset = cases.dataset_of(data)
-        plan = plan_for_scans(settings, dataset, cases.surveyor.all(dataset.cases))
+        scaled = settings.changed(suv_scale=chosen.get("suv_scale", False))
+        plan = plan_for_scans(scaled, dataset, cases.surveyor.all(dataset.cases))
     plan = plan or plan_without_data(request, settings)
     mixing = encoder_mixing(settings.encoder, _mixing(request, settings))
     architecture = fit_architecture(encoder.settings_with(chosen), labelled.plan if labelled else plan, mixing)

@@ -5,22 +5,21 @@
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..dataset.channels import MOST_SUV
 from ..dataset.survey import Survey
 from ..image.pieces import faces_reached, find_pieces, sizeable
 from ..image.volume import Box, Volume, bounding_box, organ_boxes
 from ..transforms.plan import Plan
-from ..util.names import plain
+from ..util.names import modality_of
 
 #: The factors by which a voxel's side and an organ's volume may pass the training range.
 SPACING_MARGIN, VOLUME_MARGIN = 1.25, 1.1
-_MODALITIES = {"CT": r"ct", "MR": r"mri?|t[12]\w*|flair|adc|dwi", "PET": r"pe?t|suv"}
 _AIR_HU = -800
 _FACES = {"S": "superior", "I": "inferior", "A": "anterior", "P": "posterior", "R": "right", "L": "left"}
 
@@ -48,20 +47,39 @@ def usual_faces(surveys: Sequence[Survey]) -> dict[str, str]:
     }
 
 
-def scan_warnings(scan: Volume, plan: Plan, training: Mapping[str, Any], modality: str | None = None) -> list[str]:
-    """How a (channels, x, y, z) scan differs from the training scans. ``modality`` is its header's, if it has one."""
-    warnings = []
-    for channel, name, window in zip(scan.array, plan.channels, plan.intensity, strict=True):
-        trained_on = next((kind for kind, form in _MODALITIES.items() if re.fullmatch(form, plain(name))), None)
-        lowest = channel.min()
-        if modality and trained_on and modality != trained_on:
-            warnings.append(f"is {modality}, but the model was trained on {trained_on}.")
-        elif window and window["low"] < 0 <= lowest:
-            warnings.append("has no negative value, but the model was trained on CT in Hounsfield units.")
-        elif not modality and trained_on in ("MR", "PET") and np.mean(channel[::4, ::4, ::4] <= _AIR_HU) > 0.01:
-            warnings.append(f"has the values of air in a CT, but the model was trained on {trained_on}.")
+def scan_warnings(
+    scan: Volume, plan: Plan, training: Mapping[str, Any], modalities: Sequence[str] = (), grid: Volume | None = None
+) -> list[str]:
+    """How a (channels, x, y, z) scan differs from the training scans.
 
-    spacing, upright = scan.oriented(plan.axes).spacing, np.array(scan.oriented("SAR").spacing)
+    ``modalities`` are those of its DICOM series, and ``grid`` is that of the one whose grid the training scans had.
+    """
+    warnings = []
+    for index, (name, window, suv) in enumerate(zip(plan.channels, plan.intensity, plan.takes_suv, strict=True)):
+        channel, modality, trained_on = scan.array[index], modalities[index] if modalities else None, modality_of(name)
+        lowest, highest, sample = channel.min(), channel.max(), channel[::4, ::4, ::4]
+        subject = f"its channel {index} ({name}) " if plan.in_channels > 1 else ""
+        # Models from nnU-Net call PET "CT" to get a fixed window, so beside a real CT that name tells nothing.
+        is_alias = suv and modality == "PET" and plan.in_channels > 1
+        if modality and trained_on and modality != trained_on and not is_alias:
+            warnings.append(f"{subject}is {modality}, but the model was trained on {trained_on}.")
+        elif window and (lowest >= window["high"] or highest <= window["low"]):
+            warnings.append(
+                f"{subject}has values from {lowest:.4g} to {highest:.4g}, wholly outside the model's range of "
+                f"{window['low']:.4g} to {window['high']:.4g}, so the model sees nothing of it. Check its units."
+            )
+        elif window and window["low"] < 0 <= lowest:
+            warnings.append(f"{subject}has no negative value, but the model was trained on CT in Hounsfield units.")
+        elif suv and lowest > _AIR_HU and "PET" in (trained_on, modality) and np.mean(sample > MOST_SUV) > 0.01:
+            warnings.append(
+                f"{subject}has values up to {highest:.4g}, far outside the model's range, which is in SUV. "
+                "Check its units."
+            )
+        elif not modality and trained_on in ("MR", "PET") and np.mean(sample <= _AIR_HU) > 0.01:
+            warnings.append(f"{subject}has the values of air in a CT, but the model was trained on {trained_on}.")
+
+    grid = grid or scan
+    spacing, upright = grid.oriented(plan.axes).spacing, np.array(grid.oriented("SAR").spacing)
     if max(np.divide(spacing, plan.spacing)) > 3:
         warnings.append(
             f"its voxels of {_sides(spacing)} mm are far coarser than the model's {_sides(plan.spacing)} mm."
@@ -100,12 +118,14 @@ def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str,
             warnings.append(f"{name} is {volume:.4g} ml, outside the training range of {low:g} to {high:g} ml.")
         if scan.shape == mask.shape:  # a user's own transform may have changed the mask's grid
             samples.append(scan.array[(slice(None), *boxes[value])][:, inside])
-    for values, window in zip(np.concatenate(samples, axis=1) if samples else (), plan.intensity, strict=False):
+    inside_organs = np.concatenate(samples, axis=1) if samples else ()
+    for values, window, name in zip(inside_organs, plan.intensity, plan.channels, strict=False):
+        unit = " HU" if modality_of(name) == "CT" else f" in {name}"
         # The window holds 99% of the training organs' voxels.
         if window and (outside := np.mean((values < window["low"]) | (values > window["high"]))) > 0.2:
             warnings.append(
                 f"{outside:.0%} of the organs' voxels are outside the training range of {window['low']:.0f} to "
-                f"{window['high']:.0f} HU, as with contrast, metal or another calibration."
+                f"{window['high']:.0f}{unit}, as with contrast, metal or another calibration."
             )
     return warnings
 

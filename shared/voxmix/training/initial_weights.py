@@ -14,6 +14,7 @@ from ..bundle.catalog import WEIGHTS
 from ..bundle.record import UNKNOWN_SCANS, Record
 from ..config.settings import DEFAULTS, MIXING, Settings
 from ..config.tree import checksum
+from ..dataset.channels import SUV
 from ..errors import VoxmixError, some
 from ..nets.ablation import remove_modules, transformer_modules
 from ..planning.recipe import Recipe
@@ -181,8 +182,8 @@ def _require_heads(source: Path, old: Record, architecture: Mapping[str, Any]) -
 
 
 def _warn_of_other_scans(source: Path, then: Plan, now: Plan) -> None:
-    if any(then.intensity) != any(now.intensity):
-        say(f"warning: {source} was pretrained on {some(then.channels)}, but these scans are {some(now.channels)}.")
+    if any(then.intensity) != any(now.intensity) or (SUV in then.scaling) != (SUV in now.scaling):
+        say(f"warning: {source} was pretrained on {some(then.inputs)}, but these scans are {some(now.inputs)}.")
     if not all(2 / 3 <= old / new <= 1.5 for old, new in zip(then.spacing, now.spacing, strict=True)):
         old, new = ("×".join(f"{side:.3g}" for side in plan.spacing) for plan in (then, now))
         say(f"note: {source} was pretrained at {old} mm, and this run is at {new} mm. --spacing sets either.")

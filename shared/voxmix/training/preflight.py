@@ -13,6 +13,7 @@ from torch import Tensor
 from ..bundle.writing import source_bundle
 from ..config.checks import check_config, find_target, unread_settings
 from ..config.tree import part, target
+from ..dataset.channels import SUV
 from ..errors import VoxmixError, out_of_memory, root_cause, user_error
 from ..inference.evaluator import ScanEvaluator
 from ..inference.windows import SlidingWindows
@@ -99,6 +100,8 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
         reasons["in_plane"] = "a patch of one slice is always warped within it"
     if not any(recipe.plan.intensity):
         reasons["ct_window"] = "no channel is CT"
+    if settings.suv_scale and SUV not in recipe.plan.scaling:
+        reasons["suv_scale"] = "no channel is PET in SUV"
     for name in (name for name in reasons if name in names and name in settings.given):
         is_inherited = recipe.config.trained and name not in (recipe.config.overridden or ())
         usual = tree["presets"][request.preset].get(name)

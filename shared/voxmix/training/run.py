@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..bundle.catalog import LOCATOR, read_config
@@ -11,6 +12,7 @@ from ..config.settings import PREDICTION
 from ..config.workflow import Workflow
 from ..dataset.split import SPLITS
 from ..errors import VoxmixError, some
+from ..migrate.runs import earlier_pet_choices
 from ..nets.cost import count_parameters
 from ..nets.hardware import tuned
 from ..planning.cohort import Cohort
@@ -18,6 +20,7 @@ from ..planning.recipe import Recipe, bind_recipe, open_cases, resolve
 from ..planning.request import read_request
 from ..util import ranks
 from ..util.console import say
+from ..util.names import modality_of
 from .checkpoint import BEST, LAST, plain_failures, read_checkpoint
 from .cross_validation import CrossValidation
 from .dry_run import describe_run
@@ -94,12 +97,24 @@ def prepare_recipe(workflow: Workflow, cases: Cohort | None = None, may_be_idle:
     check_request(request, cases)
     cases.surveyor.tick = workflow.get("budget").check_preparation
     check_cases(request, cases)
-    recipe = earlier or bind_recipe(workflow, resolve(request, cases))
+    recipe = earlier or bind_recipe(workflow, _as_begun(resolve(request, cases)))
     if not RunFolder(recipe).holds_run:  # an earlier release may have begun it with such a setting
         refuse_idle_settings(recipe, request.given.keys() - {*may_be_idle})
     if recipe.settings.keep_plan:
         cases.require_fit(recipe.dataset, recipe.plan)
     return recipe
+
+
+def _as_begun(recipe: Recipe) -> Recipe:
+    """A run on PET keeps the recipe with which an earlier release began it."""
+    request = recipe.request
+    if not (request.undecided and "PET" in map(modality_of, recipe.plan.channels)):
+        return recipe
+    stored = ranks.from_first(RunFolder(recipe).stored_identity() if ranks.rank() == 0 else None)
+    if not (kept := earlier_pet_choices(stored)):
+        return recipe
+    request = replace(request, defaults={**request.defaults, **kept}, undecided=request.undecided.difference(kept))
+    return resolve(request, recipe.cases)
 
 
 def build_task(workflow: Workflow, recipe: Recipe) -> TrainingTask:

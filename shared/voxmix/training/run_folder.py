@@ -80,6 +80,13 @@ class RunFolder:
         """Whether it holds a run, finished or not, that is not to be overwritten."""
         return not self.overwrite and (self._checkpoint.is_file() or (self.path / WEIGHTS).is_file())
 
+    def stored_identity(self) -> Mapping[str, Any]:
+        """That of the run that it holds, if any."""
+        if not self.holds_run:
+            return {}
+        is_unfinished = self._checkpoint.is_file()
+        return read_checkpoint(self._checkpoint)["identity"] if is_unfinished else read_record(self.path).identity
+
     def is_finished(self) -> bool:
         """Whether this very run is complete."""
         if not self.holds_run or self._checkpoint.is_file():

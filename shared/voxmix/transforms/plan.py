@@ -6,12 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from ..dataset.channels import MOST_SUV, SUV
 from ..dataset.description import Regions
 from ..dataset.survey import AXES
 from ..image.volume import axis_indices
+from ..util.names import plain
 
 #: Fields that most plans do not use.
-_OPTIONAL = ("own_slices", "nonzero", "regions", "scaling", "region_order", "nnunet", "logits", "clean_up")
+_OPTIONAL: tuple[str, ...] = (
+    "own_slices",
+    "nonzero",
+    "regions",
+    "scaling",
+    "region_order",
+    "nnunet",
+    "logits",
+    "clean_up",
+)
+_OPTIONAL += ("units", "series", "grid")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +43,14 @@ class Plan:
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
         own_slices: whether each scan keeps its slices, which suits a 2D network. ``spacing`` then has the usual step.
-        scaling: if any channel is scaled in one of nnU-Net's other ways, that way for each channel, or ``""``.
+        scaling: if any channel is scaled as ``SUV`` or in one of nnU-Net's other ways, each channel's way or ``""``.
         region_order: if the regions are a data set's own, its ``regions_class_order``.
         nnunet: if scans are prepared as nnU-Net does, its rules: for each channel whether it is ``masked``, the
             splines' ``order`` and ``order_z``, and ``separate_z``. With ``transpose``, the axis order of training is
             unknown, so each scan is taken as it is stored, and ``axes`` are those of an RAS file.
         logits: whether windows, folds and the way back work on logits, as nnU-Net's do.
         clean_up: nnU-Net's post-processing: in turn, the label values that together keep only their largest piece.
+        units, series, grid: the channels' units, and which DICOM series they are, as in the data set's description.
     """
 
     label_values: Sequence[int]
@@ -57,6 +70,9 @@ class Plan:
     nnunet: Mapping[str, Any] = field(default_factory=dict)
     logits: bool = False
     clean_up: Sequence[Sequence[int]] = ()
+    units: Sequence[str] = ()
+    series: Sequence[str] = ()
+    grid: int = 0
 
     @property
     def labels(self) -> dict[int, str]:
@@ -65,6 +81,28 @@ class Plan:
     @property
     def in_channels(self) -> int:
         return len(self.channels)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The channels' names, with the unit of those in SUV."""
+        units = self.units or [""] * self.in_channels
+        return [
+            f"{name} (SUV)" if unit == SUV != name else name for name, unit in zip(self.channels, units, strict=True)
+        ]
+
+    @property
+    def takes_suv(self) -> list[bool]:
+        """For each channel, whether PET is to reach it as SUV.
+
+        Without ``units``, a fixed window or a name may show it. PET that is standardised scan by scan stays as it is.
+        """
+        if self.units:
+            return [unit == SUV for unit in self.units]
+        channels = zip(self.channels, self.intensity, self.scaling or [""] * self.in_channels, strict=True)
+        return [
+            0 <= window["low"] <= window["high"] <= MOST_SUV if window else way == "noNorm" and "suv" in plain(name)
+            for name, window, way in channels
+        ]
 
     @property
     def class_count(self) -> int:

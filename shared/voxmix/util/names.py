@@ -20,6 +20,7 @@ _ORGAN_WORDS = re.compile(
 )
 _SIDES = ("l", "r", "lt", "rt")
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_MODALITIES = {"PET": r"(fdg|psma)?pet|pt|suv(bw)?", "CT": r"ct", "MR": r"mri?|t[12]\w*|flair|adc|dwi"}
 
 
 def plain(name: object) -> str:
@@ -43,3 +44,9 @@ def channel_key(name: str) -> str:
 def are_other_sequences(name: str, other: str) -> bool:
     """Whether two channels' names are those of different MR sequences. A name such as ``mri`` may mean any."""
     return len({channel_key(name), channel_key(other)} & _KNOWN_CHANNELS) == 2
+
+
+def modality_of(channel: str) -> str | None:
+    """``CT``, ``MR`` or ``PET``, if a channel's name or a word of it says so, as ``t1ce`` and ``FDG-PET`` do."""
+    words = [plain(channel), *map(plain, re.split(r"[\W_]+", channel))]
+    return next((kind for word in words for kind, form in _MODALITIES.items() if re.fullmatch(form, word)), None)

@@ -51,7 +51,7 @@ def metadata(
         }
 
     modality = ", ".join(dict.fromkeys(plan["channels"]))
-    image = tensor(modality, "hounsfield" if modality == "CT" else "magnitude", plan["channels"])
+    image = tensor(modality, "hounsfield" if modality == "CT" else "magnitude", Plan(**plan).inputs)
     task, source = "3D segmentation of", NETWORKS[name].source if name in NETWORKS else THESIS
     output = tensor("n/a", "segmentation", Plan(**plan).outputs)
     # MONAI Label takes these keys for the values of the mask, which need not be the channels' numbers.

@@ -13,7 +13,7 @@ from .variants import Variant, short_run
 
 #: Settings that the planner decides even where its short run has the thesis's value.
 _PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice"}
-_PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror"}
+_PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "suv_scale"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 #: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.
@@ -41,7 +41,7 @@ def refs(*names: str) -> Tree:
     return {name: f"@{name}" for name in names}
 
 
-_LOAD, _TO_PLAN = ours("LoadImageAsScand"), ours("ToPlanGridd", **refs("plan"))
+_LOAD, _TO_PLAN = ours("LoadImageAsScand", **refs("plan", "settings")), ours("ToPlanGridd", **refs("plan"))
 _TO_MASK = [ours("ToScanGridd", **refs("plan")), ours("KeepLargestd", **refs("plan"), organs="@largest_component")]
 _SCORE = ours("ScoreCased", **refs("plan", "tolerance_mm"))
 _ENSEMBLE = ours("AverageEnsembled", **refs("settings", "plan", "device", "folds"))
@@ -380,6 +380,7 @@ def inference(variant: Variant, **replaced: Any) -> Tree:
         "dataset_dir": None,
         "output_dir": "predictions",
         "overwrite": False,
+        "repair": None,
         **{name: thesis[name] for name in (*INHERITED, "compile")},
         **{name: DEFAULTS[name] for name in OUTPUT},
         "trained": False,
