@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import TINY, make_dataset, record, rows, train
+from exports import write_scan
+from helpers import TINY, make_dataset, record, rows, save, train
 from studies import SMALL, plan, write
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
@@ -183,3 +184,29 @@ def test_what_cannot_stand_as_an_arm_is_refused(sites, tmp_path):
     ]:
         with pytest.raises(VoxmixError, match=rf"line \d+: .*{message}"):
             plan(tmp_path, sites, arms={"x": arm})
+
+
+@pytest.mark.slow
+def test_a_study_compares_regions_and_takes_contours_in_any_format(sites, tmp_path):
+    data = shutil.copytree(sites, tmp_path / "data")
+    described = {"modality": {"0": "CT"}, "labels": {"both": [1, 2], "cube": 2}, "regions_class_order": [1, 2]}
+    (data / "dataset.json").write_text(json.dumps(described))
+    for case in ("smith5", "smith6"):
+        label = nibabel.load(data / "labelsTr" / f"{case}.nii.gz")
+        voxels = np.asarray(label.dataobj)
+        for name, mask in (("Both", voxels > 0), ("CUBE", voxels == 2)):
+            save(tmp_path / "masks" / case / f"{name}.nii.gz", mask.astype(np.uint8), label.affine)
+        scan = write_scan(tmp_path / "ct" / case, voxels.astype(int), "HFP", (1.5, 1.5, 2), PatientID=case)
+        scan.matrix = np.diag([-1, -1, 1, 1]) @ label.affine
+        squares = [(name, np.argwhere(mask)) for name, mask in (("both", voxels > 0), ("cube", voxels == 2))]
+        drawn = {name: [scan.box((x, x + 1), (y, y + 1), (z, z + 1))[0] for x, y, z in at] for name, at in squares}
+        (tmp_path / "dicom").mkdir(exist_ok=True)
+        scan.draw(drawn).rename(tmp_path / "dicom" / f"{case}.dcm")
+    arms = ["conv", {"masks": {"predictions": "masks"}}, {"dicom": {"predictions": "dicom"}}]
+    run_study(write(tmp_path, data, arms=arms, tubular=["both"]), tmp_path / "out")
+    results = rows(tmp_path / "out" / "results.csv")
+    assert [row["organ"] for row in results] == ["both", "cube"] * 6
+    assert {(row["dice"], row["length_error_mm"]) for row in results[4:]} == {("1.0", "0.0"), ("1.0", "")}
+    whole = np.count_nonzero(voxels) * 0.0045
+    assert [float(row["reference_ml"]) for row in results[2::4]] == pytest.approx([whole] * 3)
+    assert "so it is not drawn" not in (tmp_path / "out" / "report.html").read_text()

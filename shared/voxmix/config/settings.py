@@ -12,7 +12,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from ..dataset.channels import read_channels
 from ..dataset.tasks import read_task
 from ..errors import VoxmixError, unknown
-from ..image.grids import REPAIRS
 from . import readers
 from .readers import count, either, flag, path, real, several, word
 
@@ -117,7 +116,7 @@ class RunSettings(_Frozen):
     keep: Annotated[str, Setting(word("last", "best"), WEIGHTS,
         "the weights to publish: 'last', or 'best' by held-out Dice",
         not_in_study="it would choose weights on the test patients. Remove it")] = "last"
-    repair: Annotated[str | None, Setting(word(*REPAIRS), WEIGHTS,
+    repair: Annotated[str | None, Setting(word("copy_header", "resample", "by_index", "by_direction"), WEIGHTS,
         "for labels on another grid: copy_header, resample, by_index or by_direction; for channels, resample",
         local=True, equal=True)] = None
     checkpoint_minutes: Annotated[float, Setting(real(0), NOTHING, "time between checkpoints", to_encoder=True)] = 5

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class Placed:
         return score_structures(case, *sides, self.grid, self.labels, **options)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CasePair:
     """A case's prediction and its reference, each in any format."""
 
@@ -64,6 +65,7 @@ class CasePair:
         prediction = Contours.of_mask(prediction, described) if isinstance(prediction, Path) else prediction
         return cls(prediction, Contours.of_mask(case.label, described, case.images), Organs(described), repair)
 
+    @lru_cache(maxsize=4)  # noqa: B019  # one patient's sets are then read once for scores, doses and pictures
     def read(self) -> Placed:
         sides = self.prediction, self.reference
         grid, diagonal_mm, sets, notes = self._on_one_grid(*map(self.organs.open, sides))

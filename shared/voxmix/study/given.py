@@ -91,8 +91,11 @@ def with_shared_slices(row: dict[str, Any], placed: Placed, tubular: Collection[
 def _masks(folder: Path, test: Cases, labels: Mapping[int, str]) -> tuple[dict[str, Path], dict[int, str]]:
     """Each test case's file or folder, and the names that the masks' own ``dataset.json`` gives their values."""
     (source,), _ = open_sources([folder], Options(), None, cases=test, organs=labels.values())
-    fitting = namesakes({name: [name] for name in sorted(test)}, {case: [name] for name, case in source.cases.items()})
-    if lacking := [name for name in fitting if not fitting[name]]:
+    fitting = namesakes(
+        {name: [name] for name in sorted(test)},
+        {case: [name, *_file_names(case)] for name, case in source.cases.items()},
+    )
+    if lacking := [name for name in fitting if len(fitting[name]) != 1]:
         raise VoxmixError(
             f"{folder} has no mask for {len(lacking)} test case(s): {some(lacking)}. Predict them, named as their "
             "labels are, or test on the cases that it has: 'folds' takes a splits_final.json."
@@ -103,6 +106,11 @@ def _masks(folder: Path, test: Cases, labels: Mapping[int, str]) -> tuple[dict[s
         raise VoxmixError(f"its model was trained on the test case(s) {some(trained)}. Test on other patients.")
     masks = {name: contours.mask or contours.files[0].path for name, (contours,) in fitting.items()}
     return masks, source.layout.described().labels
+
+
+def _file_names(contours: Contours) -> list[str]:
+    """A data set that was not imported from DICOM knows no series, so a structure set goes by its file's name."""
+    return [file.path.name.partition(".")[0] for file in contours.files]
 
 
 def _values(names: Mapping[int, str], labels: Mapping[int, str]) -> Sequence[tuple[int, int]]:
