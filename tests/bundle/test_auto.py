@@ -18,7 +18,7 @@ from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_sh
 from voxmix.training import tune_postprocessing
 from voxmix.training.losses import DiceCrossEntropy
 from voxmix.training.step import StepInferer
-from voxmix.training.tune_postprocessing import are_whole, best_choice, cases_to_set_aside
+from voxmix.training.tune_postprocessing import cases_to_set_aside
 from voxmix.transforms.augment import RandShadingd, SamplePatchd
 from voxmix.transforms.patches import PatchDataset
 from voxmix.zoo.networks import SEGMENTERS
@@ -318,20 +318,3 @@ def test_dice_by_sample_is_the_mean_of_each_sample_s_loss():
 def test_a_dry_run_of_all_folds_describes_the_first(stacks, tmp_path, capsys):
     printed = dry_run("unet", stacks, tmp_path / "run", capsys, fold="each", width=4)
     assert "5 folds" in printed and "for 8 training cases" in printed
-
-
-@pytest.mark.parametrize(("second", "whole"), [(0, True), (1, True), (5, False)])
-def test_one_piece_per_organ_is_tried_only_where_the_labels_would_lose_next_to_nothing(tmp_path, second, whole):
-    for index in range(4):
-        label = np.zeros((24, 24, 24), np.uint8)
-        label[2:10, 2:10, 2:10], label[12:16, 2:6, 2:6] = 1, 2
-        label[16 : 16 + second, 16 : 16 + second, 16 : 16 + second] = index == 0
-        save(tmp_path / "images" / f"case{index}.nii.gz", label + np.float32(index), np.eye(4))
-        save(tmp_path / "labels" / f"case{index}.nii.gz", label, np.eye(4))
-    assert are_whole(Surveyor().all(find_cases(tmp_path).cases)) == whole
-
-
-@pytest.mark.parametrize(("dice", "chosen"), [(0.8005, "auto"), (0.802, True)])
-def test_one_piece_per_organ_must_win_clearly(dice, chosen):
-    choices = [{"largest_component": "auto", "dice": 0.8}, {"largest_component": True, "dice": dice}]
-    assert best_choice({"choices": choices}) == {"largest_component": chosen}

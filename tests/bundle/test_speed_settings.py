@@ -40,7 +40,10 @@ def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, de
     for seed in range(6):
         for part, array in zip(("images", "labels"), wide_scan(seed), strict=True):
             save(tmp_path / "data" / part / f"{seed}.nii.gz", array)
-    run = train("conv", tmp_path / "data", tmp_path / "run", max_steps=150, fold="all", stages=2, device=device)
+    organs = {"largest_component": "1=True,2=True"}  # labels without names might be lesions
+    run = train(
+        "conv", tmp_path / "data", tmp_path / "run", max_steps=150, fold="all", stages=2, device=device, **organs
+    )
     assert main(["pack", str(run), str(tmp_path / "m.zip")]) == 0
     assert "m/models/locator.pt" in zipfile.ZipFile(tmp_path / "m.zip").namelist()
 

@@ -272,10 +272,11 @@ def test_a_run_on_pet_goes_on_as_an_earlier_release_planned_it(tmp_path):
         run_bundle("training", "unet", data, out, **settings, shading=0.6, suv_scale=False)
     state = torch.load(path := out / "checkpoints" / "last.pt", weights_only=True)
     with pytest.raises(VoxmixError, match="suv_scale"):
-        run_bundle("training", "unet", data, out, **settings)
+        run_bundle("training", "unet", data, out, **settings, suv_scale=True)
     del state["identity"]["suv_scale"], state["identity"][OUR_CODE]
     torch.save(state, path)
-    run_bundle("training", "unet", data, out, **settings)
+    for _ in range(2):  # the second time, the record is this release's
+        run_bundle("training", "unet", data, out, **settings)
     assert record(out)["identity"]["shading"] == 0.6 and "scaling" not in record(out)["plan"]
 
 

@@ -3,8 +3,9 @@
 import re
 import statistics
 from pathlib import Path
+from typing import Any
 
-from ..metrics.table import HEADLINE, SHORT, figure
+from ..metrics.table import HEADLINE, LESION_COUNTS, SHORT, figure
 from ..transforms.plan import Plan
 from ..zoo.networks import SEGMENTERS
 from .fingerprint import KEPT, changed_parts
@@ -82,6 +83,9 @@ def model_card(record: Record) -> str:
         ("Voxel size, mm (superior, anterior, right)", low if low == high else f"{low} to {high}"),
     )
     sizes = [f"{name} {text(size) if name == 'ablate' else size}" for name, size in record.architecture.items() if size]
+    whole = [
+        plan["label_names"][plan["label_values"].index(value)] for body in plan.get("organs", ()) for value in body
+    ]
     recipe_table = _table(
         ("Item", "Value"),
         ("Preset", text(record.preset)),
@@ -89,6 +93,7 @@ def model_card(record: Record) -> str:
         ("Network", text(built["network"])) if built else ("Architecture", ", ".join(sizes)),
         ("Patch", f"{_sides(plan['patch_size'])} voxels of {_sides(plan['spacing'])} mm"),
         *[("Lost to resampling", text(data.get("erased", "")))] * ("erased" in data),
+        *[("Organs of one piece", text(", ".join(whole)))] * bool(whole),
         ("Mirrored along", ", ".join(plan["mirror_axes"]) or "no axis"),
         *[("Set aside", _set_aside(record))] * bool(data.get("set_aside")),
         ("Start", "pretrained weights" if "the pretrained weights" in identity else "random weights"),
@@ -181,8 +186,17 @@ def _validation(record: Record) -> str:
     return (
         f"Means over {record.data['validated']} of the {record.data['held_out']} held-out cases, "
         f"on each scan's own grid. HD95 is the larger one-way percentile.{chosen}\n\n{table}"
+        + "".join(_lesions(organ, row) for organ, row in record.validation.items())
         + "".join(f"\n\n{text(name)}: {value:.4g}" for name, value in record.data.get("metrics", {}).items())
     )
+
+
+def _lesions(organ: str, summary: dict[str, Any]) -> str:
+    """A paragraph on a label that had more pieces than cases in the held-out references."""
+    lesions, missed, false = (round((summary.get(key) or 0) * summary["n"]) for key in LESION_COUNTS)
+    if lesions <= summary["n"] - summary["invented"]:
+        return ""
+    return f"\n\n{text(organ)} came in {lesions} pieces. The model missed {missed}, and added {false} false ones."
 
 
 def _set_aside(record: Record) -> str:

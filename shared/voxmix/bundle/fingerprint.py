@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ def run_identity(
     undrawn = [case.not_contoured(plan.labels) for case in cases]
     identity["the training cases"] = digest([(survey.scan_hash, survey.label_hash) for survey in surveys], undrawn)
     identity["the voxel sizes"] = digest([[round(side, 3) for side in survey.spacing] for survey in surveys])
-    identity["the plan"] = digest(plan.to_dict())
+    identity["the plan"] = digest(replace(plan, organs=()).to_dict())  # they change no weight
     return _as_stored(identity | dict(architecture))
 
 

@@ -118,6 +118,19 @@ def organ_names(value: Any) -> list[str]:
     return names
 
 
+def flags_by_label(value: Any) -> dict[str, bool]:
+    """``liver=True,tumour=False``, or the same as a mapping."""
+    pairs = value.items() if isinstance(value, dict) else [part.split("=") for part in re.split("[,;]", str(value))]
+    try:
+        return {str(name).strip(): flag(choice) for name, choice in pairs}
+    except ValueError:
+        raise ValueError("a choice for some labels, as in liver=True,tumour=False") from None
+
+
+def flags_as_text(value: Any) -> str:
+    return ",".join(f"{name}={choice}" for name, choice in flags_by_label(value).items()) or "auto"
+
+
 def patterns(value: Any) -> list[str]:
     parts = value if isinstance(value, list | tuple) else [value]
     if not parts or not all(isinstance(part, str | int) and str(part).strip() for part in parts):

@@ -156,7 +156,7 @@ class RecipeSettings(_Frozen):
     locator_steps: Annotated[int, Setting(count(0, 10**6), WEIGHTS,
         "steps for the coarse locator of large scans; 0 for none", in_code=True)] = 3000
     spacing: Annotated[list[float] | Auto, Setting(either(_AUTO, several(_POSITIVE, 3)), PATCHES,
-        "voxel size in mm: superior (or a much coarser axis) first", in_code=True, to_encoder=True)] = "auto"
+        "voxel size in mm: superior, anterior, right", in_code=True, to_encoder=True)] = "auto"
     patch_size: Annotated[list[int] | Auto, Setting(either(_AUTO, several(count(1, 1024), 3)), PATCHES,
         "in voxels, in the order of spacing", in_code=True)] = [64, 128, 128]
     patch_voxels: Annotated[int, Setting(_COUNT, PATCHES,
@@ -235,8 +235,8 @@ class PredictionSettings(_Frozen):
     overlap: Annotated[float, Setting(real(0, 0.95), MASKS, "the least overlap of neighbouring windows")] = 0.5
     window_scale: Annotated[float, Setting(real(1, 8), MASKS,
         "a window may be this many patches long, so that fewer cover a scan")] = 1.0
-    largest_component: Annotated[bool | str, Setting(either(word("auto", "doubtful"), flag), MASKS,
-        "keep one piece of each organ; 'auto' and 'doubtful' spare sure pieces")] = False
+    largest_component: Annotated[bool | str, Setting(either(word("auto", "doubtful"), flag, readers.flags_as_text),
+        MASKS, "keep one piece of each label; 'auto' spares lesions; by label: liver=True,tumour=False")] = False
 
 
 class SpecialSettings(_Frozen):

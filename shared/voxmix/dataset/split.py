@@ -79,13 +79,17 @@ def check_splits(folder: Path, cases: Sequence[Case], scan_hashes: Sequence[str]
             yield Finding("", "warning", f"--splits would refuse {error}")
 
 
-def read_splits(path: Path, cases: Sequence[Case], scan_hashes: Sequence[str]) -> list[Fold]:
-    """The folds of ``path``, with each name as the data set spells it.
+def read_splits(path: Path, cases: Sequence[Case], scan_hashes: Sequence[str], used: int | str = "each") -> list[Fold]:
+    """The folds of ``path``, with each name as the data set spells it. Only the ``used`` fold needs cases.
+
+    Empty folds at the end are dropped: people pad their one split to the five that nnU-Net expects.
 
     Raises:
         VoxmixError: if it names an unknown case, or has a patient or a scan on both sides of a fold.
     """
     written = _from_json(path) if _is_json(path) else _from_table(path)
+    while len(written) > 1 and not any(written[-1]):
+        written.pop()
     known = {file_key(case_of(case.images[0]) or case.images[0].name): case.name for case in cases}
     known |= {case.name.casefold(): case.name for case in cases}
     spelt = {
@@ -101,7 +105,7 @@ def read_splits(path: Path, cases: Sequence[Case], scan_hashes: Sequence[str]) -
     folds = [Fold(*(frozenset(spelt[name] for name in side) for side in fold)) for fold in written]
     groups, hashes = patient_groups(cases, scan_hashes), dict(zip((c.name for c in cases), scan_hashes, strict=True))
     for number, fold in enumerate(folds):
-        if not fold.train:
+        if not fold.train and used in (number, "each"):
             raise VoxmixError(f"{path}: fold {number} has no case to train on. Give it some.")
         if leaks := [leak for group in groups if (leak := _leak(group, fold, hashes))]:
             raise VoxmixError(

@@ -15,8 +15,8 @@ from scipy import ndimage
 from ..errors import VoxmixError
 from ..image.grids import on_grid
 from ..image.io import geometry_warnings, read_image, reading_marks, source_files
-from ..image.pieces import faces_reached, find_pieces, sizeable
-from ..image.volume import Volume, nonzero_box
+from ..image.pieces import faces_reached, find_pieces, keeping_spacings, sizeable, touching, widest_gap
+from ..image.volume import Box, Volume, nonzero_box
 from ..util.console import progress, say
 from ..util.files import atomic, digest, file_digest
 from ..util.source import source_digest
@@ -44,6 +44,9 @@ class Organ:
         largest_piece: its share of the voxels.
         pieces: how many connected pieces are more than specks.
         faces: the directions in which it reaches the edge of the scan, such as ``"IS"``.
+        neighbours: the label values that it touches.
+        gap: the widest gap between its pieces.
+        kept_by, specks_kept_by: the largest voxel that keeps its sizeable pieces, and its specks if it has any.
     """
 
     value: int
@@ -52,6 +55,10 @@ class Organ:
     largest_piece: float
     pieces: int = 1
     faces: str = ""
+    neighbours: Sequence[int] = ()
+    gap: float = 0.0
+    kept_by: Sequence[float] = ()
+    specks_kept_by: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -176,13 +183,7 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
     if ignored := float(np.mean(values == ignore)) if ignore else 0.0:
         values = np.where(values == ignore, 0, values)
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}
-    organs = []
-    for value, box in boxes.items():
-        mask = values[box] == value
-        sizes = find_pieces(mask)[1]
-        centre = (np.array(ndimage.center_of_mass(mask)) + [axis.start for axis in box]) * label.spacing
-        pieces, faces = int(sizeable(sizes, label.voxel_ml).sum()), faces_reached(box, label.shape, "SAR")
-        organs.append(Organ(value, int(sizes.sum()), centre.tolist(), float(sizes.max() / sizes.sum()), pieces, faces))
+    organs = [_organ(values, value, box, label) for value, box in boxes.items()]
     ends = np.array([[(axis.start, axis.stop) for axis in box] for box in boxes.values()] or [[(0, 0)] * 3])
     inside = image.array[:, values > 0]
     return Survey(
@@ -202,6 +203,29 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
     )
 
 
+def _organ(values: np.ndarray, value: int, box: Box, grid: Volume) -> Organ:
+    mask = values[box] == value
+    pieces, sizes = find_pieces(mask)
+    kept_by, specks_kept_by = keeping_spacings(pieces, sizes, grid.spacing)
+    return Organ(
+        value=value,
+        voxels=int(sizes.sum()),
+        centre=((np.array(ndimage.center_of_mass(mask)) + [axis.start for axis in box]) * grid.spacing).tolist(),
+        largest_piece=float(sizes.max() / sizes.sum()),
+        pieces=int(sizeable(sizes, grid.voxel_ml).sum()),
+        faces=faces_reached(box, grid.shape, "SAR"),
+        neighbours=touching(values, value, box),
+        gap=widest_gap(mask, grid.spacing),
+        kept_by=kept_by,
+        specks_kept_by=specks_kept_by,
+    )
+
+
+def name_words(name: str) -> list[str]:
+    """The words of a label's name, in lower case: ``FemurHead_L`` has three."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
+
+
 def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str, str]:
     """The axes along which scans must not be mirrored, each with its reason.
 
@@ -211,8 +235,7 @@ def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str
     reasons = {}
     for axis, pattern in _WORDS.items():
         for name in labels.values():
-            words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
-            if any(re.fullmatch(pattern, word) for word in words):
+            if any(re.fullmatch(pattern, word) for word in name_words(name)):
                 reasons[axis] = f"the label '{name}' names a direction"
                 break
     if "left-right" not in reasons and (pair := _lateral_pair(labels, surveys)):

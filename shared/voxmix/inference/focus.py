@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from monai.transforms import MapTransform
 
+from ..config.readers import flags_by_label
 from ..errors import unknown
 from ..image.volume import Box, reorient
 from ..transforms.plan import Plan
@@ -29,6 +30,14 @@ def narrowed(plan: Plan, organs: Sequence[str] | None) -> Plan:
         if plain(name) not in known:
             raise unknown("organ", name, dict.fromkeys([*plan.regions, *plan.label_names]))
     return _with_values(plan, sorted({value for name in organs for value in known[plain(name)]}))
+
+
+def stated_organs(plan: Plan, largest_component: bool | str) -> dict[int, bool]:
+    """For each label value that the setting names, whether the user wants only its largest piece."""
+    if largest_component in (True, False, "auto", "doubtful"):
+        return {}
+    stated = flags_by_label(largest_component)
+    return {value: choice for name, choice in stated.items() for value in narrowed(plan, [name]).label_values}
 
 
 def _with_values(plan: Plan, values: Sequence[int]) -> Plan:

@@ -16,16 +16,23 @@ from ..errors import VoxmixError
 from ..image.pieces import find_pieces, sizeable
 from ..image.resample import apply_matrices, axis_matrices
 from ..image.top_k import BLOCK, Scores, TopK, blocks, on_host
-from ..image.volume import Volume, bounding_box, organ_boxes, reorient, union
+from ..image.volume import Box, Volume, bounding_box, organ_boxes, reorient, union
 from ..nets.outputs import class_probabilities
 from ..review.confidence import Uncertainty
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace
+from .focus import stated_organs
 from .locating import SURE
 from .logits import probabilities_from_logits, restore_from_logits
 from .preprocess import as_tensor, as_volume, warned
 from .saving import OneBehind, mask_path, save_mask
 from .windows import with_findings
+
+#: An organ's piece is a stray if it has less than this share of the largest. Where organs form one body, a piece that
+#: is apart from that body counts for the same share of its size.
+_LARGE_SHARE = 0.25
+#: A piece is no stray either if it goes on from the largest, upwards or downwards, after a gap of no more than this.
+_GAP_MM = 20
 
 
 def restore_mask(scores: Scores, trace: Trace, label_values: Sequence[int]) -> tuple[Volume, np.ndarray]:
@@ -116,25 +123,30 @@ class ToScanGridd(MapTransform):
 
 
 class KeepLargestd(MapTransform):
-    """Remove pieces of organs from the mask ``pred``, and warn of the volume removed.
+    """Remove pieces of labels from the mask ``pred``, and warn of the volume removed.
 
     Args:
-        organs: true keeps only the largest connected piece of each organ, and false keeps everything. ``"auto"``
-            cleans the organs that were one piece in the training cases, and of those it also keeps each sizeable piece
-            that has a ``sure`` voxel. ``"doubtful"`` cleans every organ in that way. For a model from nnU-Net,
-            ``"auto"`` is the post-processing that came with it.
+        organs: true keeps only the largest connected piece of each label, and false keeps everything. ``"auto"``
+            removes the stray pieces of the plan's organs. From other labels that were one piece in the training cases
+            it removes specks, and pieces without a ``sure`` voxel. ``"doubtful"`` removes those from every label.
+            ``"liver=True,tumour=False"`` decides for the labels that it names, and is ``"auto"`` for the rest.
+            For a model from nnU-Net, ``"auto"`` is the post-processing that came with it.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
         super().__init__("pred")
-        self.values = plan.single_piece if organs == "auto" else plan.label_values if organs else ()
+        stated = stated_organs(plan, organs)
+        choice = "auto" if stated else organs
+        self.bodies = plan.organs if choice in ("auto", "doubtful") else ()
+        usual = set(plan.single_piece if choice == "auto" else plan.label_values if choice else ()).union(*self.bodies)
+        self.cleaned = {value for value in plan.label_values if stated.get(value, value in usual)}
+        self.one_piece = self.cleaned & stated.keys() if isinstance(choice, str) else self.cleaned
         self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
-        self.names = dict(enumerate(self.groups, start=1)) or {value: plan.labels[value] for value in self.values}
-        self.careful = organs in ("auto", "doubtful")
-        self.steps, self.labels = plan.clean_up if organs == "auto" else (), plan.labels
+        steps = plan.clean_up if choice == "auto" else ()
+        self.steps, self.labels = [step for step in steps if stated.keys().isdisjoint(step)], plan.labels
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        if not (self.values or self.steps):
+        if not (self.cleaned or self.steps):
             return dict(data)
         pred = data["pred"].clone()
         mask = as_volume(pred)
@@ -142,9 +154,9 @@ class KeepLargestd(MapTransform):
         sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
         # Turned, so that a tie does not depend on the file's axis order.
         turned, sure = (reorient(array, mask.axes, "SAR") for array in (mask.array[0], sure))
-        organs, removed = np.zeros(turned.shape, np.uint8) if self.groups else turned, []
         focus = data.get("focus")
         wanted, boxes = set(focus.values if focus else self.labels), organ_boxes(turned) if self.steps else {}
+        removed = []
         # Organs that are joined only outside the located boxes would seem apart.
         for step in (values for values in self.steps if not (focus and focus.located) or wanted.issuperset(values)):
             present = [boxes[value] for value in step if value in boxes]
@@ -152,25 +164,69 @@ class KeepLargestd(MapTransform):
             removed += [
                 f"{gone[value] * mask.voxel_ml:.4g} ml of {self.labels[value]}" for value in gone if value in wanted
             ]
-        for number, values in enumerate(self.groups.values(), start=1):
-            organs[np.isin(turned, list(values))] = number
-        members = dict(enumerate(self.groups.values(), start=1))
-        for value, box in enumerate(ndimage.find_objects(organs) if self.values else (), start=1):
-            if box and value in self.names and wanted & members.get(value, {value}):
-                pieces, sizes = find_pieces(inside := organs[box] == value)
-                kept = np.zeros(len(sizes), bool)
-                if self.careful:
-                    kept[pieces[inside & sure[box]]] = True
-                    kept &= sizeable(sizes, mask.voxel_ml)
-                kept[0] = kept[sizes.argmax()] = True
-                if (lost := sizes[~kept]).size:
-                    turned[box][inside] *= kept[pieces[inside]]
-                    count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
-                    removed.append(f"{lost.sum() * mask.voxel_ml:.4g} ml of {self.names[value]} ({count})")
+        if self.cleaned:
+            removed += self._clean(turned, sure, mask.oriented("SAR"), wanted)
         if removed:
             advice = "To keep everything, set largest_component to False."
             data = warned(data, [f"the clean-up removed {', '.join(removed)}. {advice}"])
         return {**data, "pred": pred}
+
+    def _clean(self, mask: np.ndarray, sure: np.ndarray, grid: Volume, wanted: set[int]) -> list[str]:
+        """Clean the ``wanted`` labels of ``mask`` in place. Returns a phrase for each that has lost something."""
+        numbered = np.zeros(mask.shape, np.uint8) if self.groups else mask
+        parts = {} if self.groups else {value: (name, {value}) for value, name in self.labels.items()}
+        for number, (name, values) in enumerate(self.groups.items(), start=1):
+            numbered[np.isin(mask, list(values))], parts[number] = number, (name, set(values))
+        boxes = {number: box for number, box in enumerate(ndimage.find_objects(numbered), start=1) if box}
+        attached, removed = _attached(mask, boxes, self.bodies), []
+        for number, (name, values) in parts.items():
+            if not ((box := boxes.get(number)) and values & wanted and values <= self.cleaned):
+                continue
+            pieces, sizes = find_pieces(inside := numbered[box] == number)
+            kept, main = np.zeros(len(sizes), bool), sizes.argmax()
+            if not values <= self.one_piece:
+                kept[pieces[inside & sure[box]]] = True
+                kept &= sizeable(sizes, grid.voxel_ml)
+                if number in attached and len(sizes) > 2:
+                    main, belongs = _belonging(pieces, sizes, attached[number], grid.spacing[0])
+                    kept &= belongs
+            kept[0] = kept[main] = True
+            if (lost := sizes[~kept]).size:
+                mask[box][inside] *= kept[pieces[inside]]
+                count = f"{len(lost)} piece{'s' * (len(lost) > 1)}"
+                removed.append(f"{lost.sum() * grid.voxel_ml:.4g} ml of {name} ({count})")
+        return removed
+
+
+def _attached(mask: np.ndarray, boxes: Mapping[int, Box], bodies: Sequence[Sequence[int]]) -> dict[int, np.ndarray]:
+    """For each organ of ``bodies``, which voxels of its box belong to the largest piece of its body."""
+    attached = {}
+    for body in bodies:
+        present = [value for value in body if value in boxes]
+        if len(present) == 1:
+            attached[present[0]] = mask[boxes[present[0]]] == present[0]
+        elif present:
+            outer = union([boxes[value] for value in present])
+            pieces, sizes = find_pieces(np.isin(mask[outer], present))
+            largest = np.zeros(mask.shape, bool)
+            largest[outer] = pieces == sizes.argmax()
+            attached |= {value: largest[boxes[value]] for value in present}
+    return attached
+
+
+def _belonging(pieces: np.ndarray, sizes: np.ndarray, attached: np.ndarray, slice_mm: float) -> tuple[Any, np.ndarray]:
+    """The number of an organ's main piece, and for each piece whether it is no stray. The first axis is superior."""
+    weights = sizes * np.where(np.bincount(pieces[attached], minlength=len(sizes)) > 0, 1, _LARGE_SHARE)
+    main = weights.argmax()
+    in_line = ndimage.maximum_filter1d(pieces == main, 2 * round(_GAP_MM / slice_mm) + 3, axis=0)
+    # The part of a piece that is within reach is held against the piece's cross-section.
+    reached, seen = (_cross_sections(pieces * part, len(sizes)) for part in (in_line, True))
+    return main, (weights >= _LARGE_SHARE * weights[main]) | (2 * reached > seen)
+
+
+def _cross_sections(pieces: np.ndarray, count: int) -> np.ndarray:
+    """The voxels of each piece in the slice that has most of them."""
+    return np.max([np.bincount(plane.ravel(), minlength=count) for plane in pieces], axis=0)
 
 
 def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..config.settings import DEFAULTS
+from ..config.settings import DEFAULTS, PRESET
 from ..config.tree import target, walk
 from ..dataset.survey import Survey
 from ..transforms.plan import Plan
@@ -23,8 +23,8 @@ from .configs import BEFORE_THE_SETTING
 _CODE, _OUR_CODE, _PART = "the code", "the numerics of voxmix", "the config's "
 #: What releases before 0.4 left out of a run's identity, or had in it only from 0.2 on.
 _UNRECORDED = ("keep", "the voxel sizes", "amp_dtype", "locator_steps", "ct_window", "background_logit")
-#: Those releases planned PET as they did MRI, and so chose other values for these.
-_PLANNED_FOR_PET = ("suv_scale", "shading")
+#: Those releases chose other values for these on PET, which they planned as MRI, and on small lesions.
+_PLANNED_OTHERWISE = ("suv_scale", "shading", "spacing", "patch_size")
 
 
 def migrate_fingerprint(before: Mapping[str, Any], now: Mapping[str, Any], plans: Sequence[str] = ()) -> dict[str, Any]:
@@ -46,19 +46,12 @@ def migrate_fingerprint(before: Mapping[str, Any], now: Mapping[str, Any], plans
     # Except in swin_unetr, batch_dice never reached the loss: such a run pooled the batch although it was told not to.
     ignored_batch_dice = before.get("batch_dice") is False and "flip_prob" not in before
     migrated |= {_CODE: own_code, _OUR_CODE: 0 if ignored_batch_dice else 1}
-    replanned = [name for name in _PLANNED_FOR_PET if migrated.get(name) != now.get(name)]
-    if replanned and "the plan" not in before:
+    if "the plan" not in before and any(migrated.get(name) != now.get(name) for name in _PLANNED_OTHERWISE):
         # A study's folder is named after what the user gave, so the planner has changed. The user decides what follows.
-        migrated |= {name: now.get(name) for name in replanned} | {_OUR_CODE: 0}
+        migrated |= {name: now[name] for name in now.keys() & PRESET.keys()} | {_OUR_CODE: 0}
     for name in ("the config", "the plan of 0.3"):
         migrated.pop(name, None)
     return _with_parts(migrated, now, is_run="the plan" in before)
-
-
-def earlier_pet_choices(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The values with which a run on PET goes on, if one of those releases began it."""
-    is_earlier = identity and _OUR_CODE not in identity
-    return {name: identity.get(name, DEFAULTS[name]) for name in _PLANNED_FOR_PET} if is_earlier else {}
 
 
 def _with_parts(before: dict[str, Any], now: Mapping[str, Any], is_run: bool) -> dict[str, Any]:
@@ -77,7 +70,7 @@ def earlier_plans(plan: Plan, surveys: Sequence[Survey]) -> list[str]:
         value: [organ.largest_piece >= 0.95 for organ in organs if organ.value == value] for value in plan.labels
     }
     single = [value for value, cases in is_whole.items() if cases and np.mean(cases) >= 0.95]
-    return [digest(replace(plan, single_piece=single).to_dict())]
+    return [digest(replace(plan, single_piece=single, organs=()).to_dict())]
 
 
 def files_in_old_run_name(configs: object) -> list[Path]:

@@ -11,13 +11,15 @@ import torch
 from ..config.settings import ARCHITECTURE
 from ..dataset.cases import DataSet
 from ..dataset.channels import SUV
+from ..dataset.check import label_names
 from ..dataset.description import scaling_of
 from ..dataset.survey import Survey
 from ..nets.unets.nnunet import token_size
 from ..util.names import modality_of, plain
+from .label_kinds import coarsest_spacing
 from .memory import is_short, memory_limit
 from .nnunet_plan import plan_like_nnunet
-from .preprocessing import channel_names, channel_units, usual_sizes
+from .preprocessing import axis_order, channel_names, channel_units, target_spacing, usual_sizes
 from .request import Request, preset_values
 from .short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 
@@ -39,6 +41,7 @@ _NNUNET_RUN: dict[str, Any] = {
 }
 _NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
 _NNUNET_SGD |= {"warmup": 0, "decay_per_epoch": True}
+_FOR_LESIONS = "larger voxels could erase the smallest lesions of the training labels"
 _PUBLISHED_RECIPE = "learning_rate weight_decay beta2 warmup decay_per_epoch clip_norm checkpointing"
 
 
@@ -63,7 +66,7 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.plan_full_run(memory_gb)
     else:
         planner.plan_short_run()
-    if SUV in channel_units(dataset.description, surveys):
+    if SUV in channel_units(dataset.description, surveys) and not request.begun_earlier:
         planner.decide("the PET is in SUV, which means the same in every scan", suv_scale=True)
     if planner.on_gpu:
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
@@ -85,6 +88,12 @@ class _Planner:
         }
         #: The spacing and the patch, where they are not the planner's to choose.
         self.fixed = geometry | {name: kept[name] for name in ("spacing", "patch_size") if kept}
+        self.order = axis_order(surveys, request.begun_earlier)
+        #: The largest voxel that erases no lesion.
+        self.coarsest = [math.inf] * 3
+        if dataset.cases[0].label.name and not request.begun_earlier:
+            labels = label_names(dataset, surveys)
+            self.coarsest = coarsest_spacing(labels, surveys, target_spacing(surveys))[self.order].tolist()
 
     def decide(self, reason: str, **values: Any) -> None:
         undecided = {name: value for name, value in values.items() if name in self.request.undecided}
@@ -132,7 +141,8 @@ class _Planner:
         why = "this share of the patches is centred on an organ; the rest show the background"
         decide(why, foreground_share=0.5 if patch[0] == 1 else 0.75)
         channels = channel_names(self.surveys, self.dataset.description.channels)
-        if all(plain(name) != "ct" and modality_of(name) != "PET" and not scaling_of(name) for name in channels):
+        has_pet = "PET" in map(modality_of, channels) and not self.request.begun_earlier
+        if not has_pet and all(plain(name) != "ct" and not scaling_of(name) for name in channels):
             decide("the scans are neither CT nor PET, so their brightness depends on the coil", shading=0.6)
         if self.is_users_network:
             return
@@ -155,16 +165,18 @@ class _Planner:
         drawn = [case for case, survey in zip(self.dataset.cases, self.surveys, strict=True) if survey.organs]
         thinnest = thinnest_organ(case.read_label() for case in drawn[:: math.ceil(len(drawn) / 8)] if case.label.name)
         options: dict[str, Any] = {"flat": self._flat, "spacing": self.fixed.get("spacing"), "multiple": self.multiple}
-        plan = plan_short_run(self.surveys, thinnest, size, **options)
+        plan = plan_short_run(self.surveys, thinnest, size, order=self.order, coarsest=self.coarsest, **options)
         patch = self.fixed.get("patch_size", plan.patch_size)
         size_mm, extent_mm = usual_sizes(self.surveys)
         organs = f"the thinnest organ is {thinnest:.0f} mm wide, and all organs span {extent_mm.max():.0f} mm"
         decide(f"the scans have {_sides(plan.native)} mm; {organs}", spacing=plan.spacing)
+        if np.isclose(plan.spacing, self.coarsest, rtol=1e-4).any():
+            decide(_FOR_LESIONS, spacing=plan.spacing)
         decide(f"what {budget} affords, shaped like the organs", patch_size=patch, batch_size=plan.batch_size, slices=1)
         if plan.spacing[0] >= THICK * max(plan.spacing[1:]):
             why = f"the slices are {plan.spacing[0] / max(plan.spacing[1:]):.1f} times as thick as the pixels"
             decide(why, in_plane=True, own_slices=patch[0] == 1)
-        if (turned := turned_share(self.surveys)) > 0.05:
+        if (turned := turned_share(self.surveys, self.order)) > 0.05:
             decide(f"in {turned:.0%} of the cases the organs lie over 45° from the usual way", full_turn=0.3)
         if np.prod(size_mm) / np.prod(plan.spacing) < _LARGE_SCAN:
             decide("the scans are small enough to be searched whole", locator_steps=0)
@@ -173,7 +185,7 @@ class _Planner:
     def plan_full_run(self, memory_gb: float) -> None:
         decide, thesis, residual = self.decide, self.thesis, self.family == "resenc"
         classes = len({organ.value for survey in self.surveys for organ in survey.organs}) + 1
-        plan = plan_like_nnunet(self.surveys, len(self.surveys[0].has_air), classes, memory_gb, residual)
+        plan = plan_like_nnunet(self.surveys, len(self.surveys[0].has_air), classes, memory_gb, residual, self.order)
         spacing, batch = self.fixed.get("spacing", plan.spacing), plan.batch_size
         patch = [max(round(side / step), 1) * step for side, step in zip(plan.patch_size, self.multiple, strict=True)]
         if self._flat:  # as many slices as the block had, in all
@@ -182,6 +194,8 @@ class _Planner:
         planner = f"nnU-Net's {plan.planner}" if residual else "nnU-Net"
         planned = f"as {planner} plans {memory_gb:g} GB for scans of {_sides(plan.median_shape)} voxels"
         decide(planned, spacing=spacing, patch_size=patch, batch_size=batch, batch_dice=plan.batch_dice, slices=1)
+        if "spacing" not in self.fixed and np.greater(spacing, np.multiply(self.coarsest, 1.001)).any():
+            decide(_FOR_LESIONS, spacing=np.minimum(spacing, self.coarsest).round(4).tolist())
         decide("nnU-Net's length, sampling and augmentation", **_NNUNET_RUN, mirror_axes=thesis["mirror_axes"])
         if max(patch) > 3 * patch[0]:
             decide("the patch is over three times as wide as deep", in_plane=True, full_turn=1.0)

@@ -234,7 +234,7 @@ class Cohort:
         hashes = [self.surveyor(case).scan_hash for case in cases]
         if self._given:
             try:
-                return read_splits(self._given, cases, hashes)
+                return read_splits(self._given, cases, hashes, self.settings.fold)
             except VoxmixError as error:
                 return error
         folds = assign_folds(cases, hashes, self.folds)

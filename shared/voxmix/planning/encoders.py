@@ -60,7 +60,7 @@ def require_square(settings: Settings) -> None:
             raise VoxmixError(f"{name} is {triple}, which would give a quarter turn away. Make its last two equal.")
 
 
-def plan_for_scans(settings: Settings, dataset: DataSet, surveys: Sequence[Survey]) -> Plan:
+def plan_for_scans(settings: Settings, dataset: DataSet, surveys: Sequence[Survey], order: list[int]) -> Plan:
     """The plan of unlabelled scans. Crops and voxels are square in the slice plane, in which views turn."""
     spacing = None if settings.spacing == "auto" else settings.spacing
     patch_size = None if settings.patch_size == "auto" else settings.patch_size
@@ -73,6 +73,7 @@ def plan_for_scans(settings: Settings, dataset: DataSet, surveys: Sequence[Surve
         mirror_axes=(),
         ct_window=None if settings.ct_window == "auto" else settings.ct_window,
         normalise="unit",
+        order=order,
     )
     plan = with_units(plan, dataset.description, surveys, settings.suv_scale)
     sides = np.array([plan.spacing[0], *[max(plan.spacing[1:])] * 2])

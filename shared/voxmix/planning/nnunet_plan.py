@@ -39,7 +39,12 @@ class NNUNetPlan:
 
 
 def plan_like_nnunet(
-    surveys: Sequence[Survey], channels: int, classes: int, memory_gb: float, residual: bool = False
+    surveys: Sequence[Survey],
+    channels: int,
+    classes: int,
+    memory_gb: float,
+    residual: bool = False,
+    axes: list[int] | None = None,
 ) -> NNUNetPlan:
     """What nnU-Net plans for these cases at a memory target. ``classes`` counts the background.
 
@@ -53,7 +58,7 @@ def plan_like_nnunet(
     )
     # nnU-Net puts the coarsest axis first however little coarser it is, and the order settles ties between axes.
     order = sorted(range(3), key=lambda axis: axis != spacing.argmax())
-    back = [order.index(axis) for axis in axis_order(surveys)]
+    back = [order.index(axis) for axis in axes or axis_order(surveys)]
     spacing, shape = spacing[order], shape[order]
 
     planner = "plain" if not residual else "ResEnc M" if memory_gb < 24 else "ResEnc L"

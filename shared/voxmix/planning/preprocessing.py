@@ -13,9 +13,11 @@ from ..dataset.description import Description, scaling_of
 from ..dataset.survey import AXES, Survey, sided_axes
 from ..dataset.tasks import task_regions
 from ..errors import VoxmixError, some
+from ..image.volume import axis_indices
 from ..transforms.plan import Plan
 from ..util.console import say
 from ..util.names import modality_of, plain
+from .label_kinds import whole_organs
 from .request import Request, preset_values
 
 
@@ -35,6 +37,7 @@ def plan_for_cases(
         ct_window=None if settings.ct_window == "auto" else settings.ct_window,
         normalise=settings.normalise,
         multiple=request.multiple,
+        order=axis_order(surveys, request.begun_earlier),
     )
     plan = with_units(plan, dataset.description, surveys, settings.suv_scale)
     before = request.pretrained.plan if request.pretrained else {"axes": plan.axes}
@@ -51,7 +54,7 @@ def plan_for_cases(
         return replace(plan, regions=described.regions, region_order=described.region_order, single_piece=[])
     regions = task_regions(settings.task, labels)
     if not regions:
-        return plan
+        return replace(plan, organs=whole_organs(labels, surveys))
     members = "; ".join(f"{name} is {' + '.join(labels[v] for v in values)}" for name, values in regions.items())
     say(f"note: {members}. If that is wrong, call the labels 'edema' and 'enhancing tumour' in dataset.json.")
     return replace(plan, regions=regions, single_piece=[])
@@ -105,6 +108,7 @@ def make_plan(
     ct_window: Sequence[float] | None = None,
     normalise: str = "standard",
     multiple: Sequence[int] | None = None,
+    order: list[int] | None = None,
 ) -> Plan:
     """Plan for the surveyed cases. ``channels`` are guessed if empty: CT is what contains air.
 
@@ -113,7 +117,7 @@ def make_plan(
     to the range of the organs. ``normalise`` may be ``unit``, which maps that window to 0..1, or ``nonzero``.
     A fitted patch's sides are multiples of ``multiple``; if that starts with 1, the patch is a slice.
     """
-    native, order = target_spacing(surveys), axis_order(surveys)
+    native, order = target_spacing(surveys), order or axis_order(surveys)
     target = native[order] if spacing is None else np.array(spacing, dtype=float)
     if patch_size is None:
         size_mm, extent_mm = (sizes[order] for sizes in usual_sizes(surveys))
@@ -189,11 +193,33 @@ def target_spacing(surveys: Sequence[Survey]) -> np.ndarray:
     return spacing
 
 
-def axis_order(surveys: Sequence[Survey]) -> list[int]:
-    """The plan's axes as indices into S, A and R. An axis that is clearly coarser than S comes first."""
+def axis_order(surveys: Sequence[Survey], begun_earlier: bool = False) -> list[int]:
+    """The plan's axes as indices into S, A and R. That of thick sagittal or coronal slices comes first.
+
+    Releases before 0.5 also took wide pixels for such slices, as in a PET of 3.27×5.47×5.47 mm.
+    """
     native = target_spacing(surveys)
-    first = int(native.argmax()) if native[0] < native.max() / 1.5 else 0
+    coarsest = int(native.argmax())
+    others = native[0] if begun_earlier else np.delete(native, coarsest).max()
+    first = coarsest if others < native[coarsest] / 1.5 else 0
     return [first, *(axis for axis in range(3) if axis != first)]
+
+
+def in_plan_order(request: Request, surveys: Sequence[Survey]) -> Request:
+    """``request``, with the spacing and the patch that the user has given along S, A and R put in the plan's order.
+
+    A triple that begins with what suits thick slices, the largest spacing or the shortest side, is in that order
+    already. A trained bundle's own follow the axes of its plan.
+    """
+    axes, given = "".join("SAR"[axis] for axis in axis_order(surveys)), dict(request.given)
+    for name, across_slices in (("spacing", max), ("patch_size", min)):
+        if (triple := given.get(name, "auto")) == "auto":
+            continue
+        if request.config.tree[name] == f"@stored_plan#{name}":
+            given[name] = [triple[axis] for axis in axis_indices(axes, request.config.value("stored_plan#axes"))]
+        elif triple[0] != across_slices(triple):
+            given[name] = [triple[axis] for axis in axis_indices(axes)]
+    return request if given == request.given else replace(request, given=given)
 
 
 def usual_sizes(surveys: Sequence[Survey]) -> tuple[np.ndarray, np.ndarray]:

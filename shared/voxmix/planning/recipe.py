@@ -1,7 +1,7 @@
 """The recipe of a run: its settings, plan and architecture, resolved once from a config and the training cases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ from .auto import Choices, choose
 from .cohort import IMAGE_FOLDERS, Cohort, Items, UnlabelledCohort
 from .encoders import encoder_mixing, encoder_request, plan_for_scans, require_square
 from .memory import fit_to_memory, fit_to_network
-from .preprocessing import kept_plan, plan_for_cases, plan_without_data
+from .preprocessing import axis_order, in_plan_order, kept_plan, plan_for_cases, plan_without_data
 from .request import Request, read_request
 
 
@@ -96,6 +96,9 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     """
     cases = cases or open_cases(request)
     data = training_list(request, cases)
+    keeps_axes = request.begun_earlier or request.settings.keep_plan
+    if data and request.given.keys() & {"spacing", "patch_size"} and not keeps_axes:
+        request = in_plan_order(request, cases.surveyor.all(cases.dataset_of(data).cases))
     if request.family == "encoder":
         return _resolve_pretraining(request, cases, data)
     choices = _plan_undecided(request, cases, data)
@@ -139,7 +142,7 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
     """The architecture is what the encoder's own bundle gets. Under ``auto``, so are the spacing and the patch."""
     settings = request.settings
     require_square(settings)
-    encoder = encoder_request(settings)
+    encoder = replace(encoder_request(settings), begun_earlier=request.begun_earlier)
     labelled = _recipe_for_labels_beside(encoder, settings)
     if labelled:
         chosen = {name: labelled.values[name] for name in labelled.reasons}
@@ -150,7 +153,8 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
     if not plan and data:
         dataset = cases.dataset_of(data)
         scaled = settings.changed(suv_scale=chosen.get("suv_scale", False))
-        plan = plan_for_scans(scaled, dataset, cases.surveyor.all(dataset.cases))
+        surveys = cases.surveyor.all(dataset.cases)
+        plan = plan_for_scans(scaled, dataset, surveys, axis_order(surveys, request.begun_earlier))
     plan = plan or plan_without_data(request, settings)
     mixing = encoder_mixing(settings.encoder, _mixing(request, settings))
     architecture = fit_architecture(encoder.settings_with(chosen), labelled.plan if labelled else plan, mixing)
@@ -166,7 +170,7 @@ def _recipe_for_labels_beside(encoder: Request, settings: Settings) -> Recipe | 
     request = read_request(encoder.config.override(dataset_dir=folder, cache_dir=settings.cache_dir))
     cases = Cohort(request.settings)
     cases.use_cache()
-    return resolve(request, cases) if cases.training else None
+    return resolve(replace(request, begun_earlier=encoder.begun_earlier), cases) if cases.training else None
 
 
 def bind_recipe(workflow: Workflow, recipe: Recipe | None = None) -> Recipe:

@@ -26,6 +26,7 @@ class Request:
         defaults, given: the values of the config with its preset applied, and those that the user has set.
         undecided: the settings that are left to the planner. ``defaults`` has the values that it starts from.
         next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
+        begun_earlier: whether voxmix 0.4 or earlier began the run, so that it keeps that release's rules of planning.
     """
 
     config: Config
@@ -34,6 +35,7 @@ class Request:
     given: Mapping[str, Any]
     undecided: frozenset[str] = frozenset()
     next_round: bool = False
+    begun_earlier: bool = False
 
     @property
     def family(self) -> str:

@@ -41,15 +41,22 @@ def plan_short_run(
     flat: bool | None = None,
     spacing: Sequence[float] | None = None,
     multiple: Sequence[int] = (1, 1, 1),
+    order: list[int] | None = None,
+    coarsest: Sequence[float] = (math.inf,) * 3,
 ) -> ShortPlan:
-    """``size`` multiplies the voxels of a patch. ``flat`` asks for patches of one slice, or forbids them."""
-    order = axis_order(surveys)
+    """``size`` multiplies the voxels of a patch. ``flat`` asks for patches of one slice, or forbids them.
+
+    A spacing that is not given is nowhere larger than ``coarsest``.
+    """
+    order = order or axis_order(surveys)
     native = target_spacing(surveys)[order]
     size_mm, extent_mm = (sizes[order] for sizes in usual_sizes(surveys))
     finest = np.maximum(native, _FINENESS * thinnest_mm / size**0.25)
     in_slice = np.maximum(finest[1:], extent_mm[1:].max() / _SPAN / math.sqrt(SLICE_PIXELS * size))
     usual_step = np.median([survey.spacing[order[0]] for survey in surveys])
-    sliced = np.array(spacing or [usual_step, *in_slice])
+    in_slice = np.minimum(in_slice, coarsest[1:])
+    is_thick = usual_step >= THICK * in_slice.max()  # then each scan keeps its own slices
+    sliced = np.array(spacing or [usual_step if is_thick else min(usual_step, coarsest[0]), *in_slice])
     single = size_mm[0] < 4 * sliced[0]  # a block of so few slices would be nearly all padding
     if (single or sliced[0] >= THICK * sliced[1:].max()) if flat is None else flat:
         step = max(16, *multiple)
@@ -58,6 +65,8 @@ def plan_short_run(
     target = np.array(spacing) if spacing else coarsen(finest, extent_mm, round(BLOCK_VOXELS * size))
     if not spacing and (target < _HARDLY * native).all():
         target = native
+    if not spacing:
+        target = np.minimum(target, coarsest)
     # A side is not made a step longer for the sake of a few voxels.
     patch = fit_patch(size_mm / target - 3, extent_mm / target, BLOCK_VOXELS * size)
     steps = np.lcm(total_stride(topology(target.tolist(), patch)[0][:5]), multiple)
@@ -80,9 +89,9 @@ def thinnest_organ(labels: Iterable[Volume]) -> float:
     return float(min(map(np.median, widths.values()), default=0))
 
 
-def turned_share(surveys: Sequence[Survey]) -> float:
+def turned_share(surveys: Sequence[Survey], order: list[int] | None = None) -> float:
     """The share of cases whose organs lie over 45° from the usual way round, within the slices."""
-    in_plane = axis_order(surveys)[1:]
+    in_plane = (order or axis_order(surveys))[1:]
     centres = [
         {organ.value: complex(*np.take(organ.centre, in_plane)) for organ in survey.organs} for survey in surveys
     ]

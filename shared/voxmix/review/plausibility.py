@@ -13,15 +13,18 @@ import numpy as np
 
 from ..dataset.channels import MOST_SUV
 from ..dataset.survey import Survey
-from ..image.pieces import faces_reached, find_pieces, sizeable
+from ..image.pieces import DIRECTIONS, faces_reached, find_pieces, sizeable, widest_gap
 from ..image.volume import Box, Volume, bounding_box, organ_boxes
 from ..transforms.plan import Plan
 from ..util.names import modality_of
 
 #: The factors by which a voxel's side and an organ's volume may pass the training range.
 SPACING_MARGIN, VOLUME_MARGIN = 1.25, 1.1
+#: A gap between an organ's pieces may be so many times the usual one, and so many mm more.
+GAP_MARGIN, GAP_MARGIN_MM = 1.5, 20
+#: The usual gap of a label that may come in pieces, where the record does not say: that between a pair of organs.
+_PAIR_GAP_MM = 80
 _AIR_HU = -800
-_FACES = {"S": "superior", "I": "inferior", "A": "anterior", "P": "posterior", "R": "right", "L": "left"}
 
 
 def volume_ranges(surveys: Sequence[Survey]) -> dict[str, list[float]]:
@@ -42,9 +45,20 @@ def usual_faces(surveys: Sequence[Survey]) -> dict[str, str]:
         for organ in survey.organs:
             cases[organ.value].append(organ.faces)
     return {
-        str(value): "".join(face for face in _FACES if 2 * "".join(faces).count(face) >= len(faces))
+        str(value): "".join(face for face in DIRECTIONS if 2 * "".join(faces).count(face) >= len(faces))
         for value, faces in sorted(cases.items())
     }
+
+
+def usual_gaps(surveys: Sequence[Survey]) -> dict[str, float]:
+    """For each label value, the gap in mm between its pieces that nine cases in ten stay within."""
+    if any(survey.ignored for survey in surveys):
+        return {}
+    gaps = defaultdict(list)
+    for survey in surveys:
+        for organ in survey.organs:
+            gaps[organ.value].append(organ.gap)
+    return {str(value): round(float(np.percentile(cases, 90)), 1) for value, cases in sorted(gaps.items())}
 
 
 def scan_warnings(
@@ -109,9 +123,12 @@ def mask_warnings(mask: Volume, scan: Volume, plan: Plan, training: Mapping[str,
             warnings.append(
                 f"{name} is in {len(sizes) - 1} pieces, the largest {share:.0%} of it; in training it was one."
             )
+        usual_gap = training.get("gap_mm", {}).get(str(value), 0 if value in plan.single_piece else _PAIR_GAP_MM)
+        if (gap := widest_gap(inside, mask.spacing)) > GAP_MARGIN * usual_gap + GAP_MARGIN_MM:
+            warnings.append(f"{name} has a gap of {gap:.0f} mm between its pieces. Check that they all belong to it.")
         usual = training.get("faces_reached", {}).get(str(value), "")
         if cut := [face for face in _faces(mask, boxes[value], pieces, sizes) if face not in usual]:
-            sides = ", ".join(side for face, side in _FACES.items() if face in cut)
+            sides = ", ".join(side for face, side in DIRECTIONS.items() if face in cut)
             warnings.append(f"{name} reaches the edge of the scan ({sides}), so part of it may be missing.")
         volume, (low, high) = sizes.sum() * mask.voxel_ml, ranges.get(str(value), (0, math.inf))
         if not low / VOLUME_MARGIN <= volume <= high * VOLUME_MARGIN:

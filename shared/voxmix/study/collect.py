@@ -105,6 +105,8 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     if record.built:
         changes = {name: value for name, value in changes.items() if not name.lstrip("+").startswith(_DESCRIBED)}
     settings = changes | identity | record.built | {name: record.plan[name] for name in ("spacing", "patch_size")}
+    if organs := record.plan.get("organs"):  # a run from before the plan had them keeps its stray pieces
+        settings["organs of one piece"] = organs
     if "network_def" in settings:  # the bundle's own architecture went unused
         hidden |= {*record.architecture, "variant", *MIXING}
     if settings.get("normalise") == "standard":  # as in the bundles that lack the setting

@@ -12,6 +12,9 @@ from torch import nn
 
 from ..config.settings import PRESET
 from ..dataset.survey import sided_axes
+from ..errors import some
+from ..image.pieces import DIRECTIONS
+from ..inference.focus import stated_organs
 from ..nets.cost import count_parameters
 from ..nets.published import MedNeXt, ResEnc, SegResNet
 from ..planning.memory import device_planned_for, memory_of
@@ -29,6 +32,7 @@ def describe_run(recipe: Recipe, network: nn.Module, trainer: SupervisedTrainer)
     for reason in dict.fromkeys(reasons.values()):
         chosen = "; ".join(f"{name} {_shown(values[name])}" for name in reasons if reasons[name] == reason)
         lines += [*textwrap.wrap(chosen, 110, initial_indent="  ", subsequent_indent="  "), f"      {reason}"]
+    lines += [f"  {_geometry(plan)}", *(f"  {line}" for line in _clean_up(recipe))]
 
     device, batch = trainer.state.device, trainer.data_loader.dataset.patches_per_step
     kind = device_planned_for(settings, device)
@@ -46,6 +50,28 @@ def describe_run(recipe: Recipe, network: nn.Module, trainer: SupervisedTrainer)
         f"{count_parameters(network):,} parameters. A step needs {needs}, and takes {seconds:.2g} s here on {device}.",
         f"That makes {steps:,.0f} steps in {duration}, besides preparing the cases and cutting the patches.",
     ])  # fmt: skip
+
+
+def _geometry(plan: Plan) -> str:
+    sides = zip(plan.axes, plan.patch_size, plan.spacing, strict=True)
+    axes = [f"{DIRECTIONS[axis]} {count} × {mm:.3g} mm" for axis, count, mm in sides]
+    return f"The patch by axis, in the order shown above: {', '.join(axes)}"
+
+
+def _clean_up(recipe: Recipe) -> list[str]:
+    """Which labels lose their stray pieces, and which keep every sizeable piece that the network is sure of."""
+    plan, choice = recipe.plan, recipe.settings.largest_component
+    if isinstance(choice, bool) or recipe.request.family == "encoder":
+        return []
+    stated, organs = stated_organs(plan, choice), {value for body in plan.organs for value in body}
+    whole = [name for value, name in plan.labels.items() if stated.get(value, value in organs)]
+    kinds = {
+        "Organs of one piece, whose stray pieces are removed": whole,
+        "Labels that may come in pieces, whose confident pieces stay": [
+            name for name in plan.label_names if name not in whole
+        ],
+    }
+    return [f"{kind}: {some(names, 12)}" for kind, names in kinds.items() if names]
 
 
 def _reasons(recipe: Recipe) -> dict[str, str]:

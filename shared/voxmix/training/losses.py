@@ -149,7 +149,11 @@ def for_any_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """``loss``, made to take partly contoured cases and, if it is one of MONAI's or torch's, several heads."""
     if _is_stock(loss) and not isinstance(loss, DeepSupervisionLoss):
         return DeepSupervision(loss, [1.0])
-    return loss if getattr(loss, "takes_partial_labels", False) else _Folding(loss)
+    return loss if takes_partial_labels(loss) else _Folding(loss)
+
+
+def takes_partial_labels(loss: object) -> bool:
+    return getattr(loss, "takes_partial_labels", False)
 
 
 def _is_stock(loss: object) -> bool:
@@ -164,6 +168,8 @@ def is_for_classes(loss: object) -> bool:
 
 
 class _Folding:
+    takes_partial_labels = True
+
     def __init__(self, loss: Callable[..., Tensor]) -> None:
         self.loss = loss
 
@@ -180,7 +186,7 @@ def _apply(loss: Callable[..., Tensor], outputs: Any, target: Target) -> Tensor:
 
     It sees an ignored voxel as background that was predicted with certainty.
     """
-    if not isinstance(target, PartialLabels) or getattr(loss, "takes_partial_labels", False):
+    if not isinstance(target, PartialLabels) or takes_partial_labels(loss):
         return loss(outputs, target)
     folded = [_fold(logits.float(), target) for logits in heads(outputs)]
     label = target.label * (target.label != IGNORED)

@@ -26,7 +26,7 @@ from ..planning.request import Request
 from ..transforms.patches import PatchDataset
 from ..util import ranks
 from ..util.console import say
-from .losses import is_for_classes
+from .losses import PartialLabels, is_for_classes, takes_partial_labels
 from .run_folder import check_target
 
 _PREDICTING = ("validate#preprocessing", "validate#inferer", "validate#postprocessing")
@@ -122,10 +122,20 @@ def check_parts(recipe: Recipe, trainer: SupervisedTrainer, evaluator: ScanEvalu
         )
     if not recipe.config.has_changed_parts:
         return
+    is_partial = any(survey.ignored for survey in recipe.surveys)
+    is_partial |= any(case.not_contoured(plan.labels) for case in recipe.dataset.cases)
     with torch.random.fork_rng(devices=[]), evaluator.mode(network):
         with _blamed("train#preprocessing or train#dataloader", "Each patch needs an image and a label of one size."):
-            image, label = trainer.prepare_batch(next(trainer.data_loader), trainer.state.device)
+            batch = next(trainer.data_loader)
+            if is_partial:  # the first batch need not be
+                batch["contoured"][0, -1] = False
+            image, label = trainer.prepare_batch(batch, trainer.state.device)
         trainer.data_loader.restart(trainer.state.iteration)
+        if is_partial and not (isinstance(label, PartialLabels) and takes_partial_labels(trainer.loss_function)):
+            raise VoxmixError(
+                "the data has uncontoured organs or the ignore label, which this trainer would learn as background. "
+                "Keep the prepare_batch and the loss_function of train#trainer, and set your loss as 'loss'."
+            )
         sides = "×".join(map(str, image.shape[2:]))
         if list(image.shape[2:]) != list(plan.patch_size):
             say(f"warning: training's patches are {sides}, but prediction's are {plan.patch_size}. Set --patch_size.")

@@ -12,15 +12,13 @@ from ..config.settings import PREDICTION
 from ..config.workflow import Workflow
 from ..dataset.split import SPLITS
 from ..errors import VoxmixError, some
-from ..migrate.runs import earlier_pet_choices
 from ..nets.cost import count_parameters
 from ..nets.hardware import tuned
 from ..planning.cohort import Cohort
 from ..planning.recipe import Recipe, bind_recipe, open_cases, resolve
-from ..planning.request import read_request
+from ..planning.request import Request, read_request
 from ..util import ranks
 from ..util.console import say
-from ..util.names import modality_of
 from .checkpoint import BEST, LAST, plain_failures, read_checkpoint
 from .cross_validation import CrossValidation
 from .dry_run import describe_run
@@ -97,7 +95,7 @@ def prepare_recipe(workflow: Workflow, cases: Cohort | None = None, may_be_idle:
     check_request(request, cases)
     cases.surveyor.tick = workflow.get("budget").check_preparation
     check_cases(request, cases)
-    recipe = earlier or bind_recipe(workflow, _as_begun(resolve(request, cases)))
+    recipe = earlier or bind_recipe(workflow, _as_begun(request, cases))
     if not RunFolder(recipe).holds_run:  # an earlier release may have begun it with such a setting
         refuse_idle_settings(recipe, request.given.keys() - {*may_be_idle})
     if recipe.settings.keep_plan:
@@ -105,16 +103,14 @@ def prepare_recipe(workflow: Workflow, cases: Cohort | None = None, may_be_idle:
     return recipe
 
 
-def _as_begun(recipe: Recipe) -> Recipe:
-    """A run on PET keeps the recipe with which an earlier release began it."""
-    request = recipe.request
-    if not (request.undecided and "PET" in map(modality_of, recipe.plan.channels)):
-        return recipe
+def _as_begun(request: Request, cases: Cohort) -> Recipe:
+    """The request's recipe: today's, unless its folder holds the run that an earlier release planned for it."""
+    recipe = resolve(request, cases)
     stored = ranks.from_first(RunFolder(recipe).stored_identity() if ranks.rank() == 0 else None)
-    if not (kept := earlier_pet_choices(stored)):
+    if not stored or RunFolder(recipe).is_same_request(stored):
         return recipe
-    request = replace(request, defaults={**request.defaults, **kept}, undecided=request.undecided.difference(kept))
-    return resolve(request, recipe.cases)
+    earlier = resolve(replace(request, begun_earlier=True), cases)
+    return earlier if RunFolder(earlier).is_same_request(stored) else recipe
 
 
 def build_task(workflow: Workflow, recipe: Recipe) -> TrainingTask:

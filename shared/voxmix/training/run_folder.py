@@ -114,9 +114,16 @@ class RunFolder:
                 stale.unlink(missing_ok=True)
         return state
 
+    def is_same_request(self, stored: Mapping[str, Any]) -> bool:
+        """Whether a stored identity has this run's data, plan and the settings that shape its training."""
+        return not in_request(self._migrated({**stored, "keep": self.identity["keep"]}), self.identity)
+
+    def _migrated(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return migrate_fingerprint(stored, self.identity, earlier_plans(self.recipe.plan, self.recipe.surveys))
+
     def _compare(self, what: str, before: Mapping[str, Any], remedy: str) -> list[str]:
         """Refuse another run. Returns the changes of code and config that ``keep_old`` lets pass."""
-        before = migrate_fingerprint(before, self.identity, earlier_plans(self.recipe.plan, self.recipe.surveys))
+        before = self._migrated(before)
         asked, code = in_request(before, self.identity), in_code(before, self.identity)
         if asked or (code and not self.recipe.settings.keep_old):
             keep = "" if asked else " If that changes no number, --keep_old keeps the run."

@@ -14,18 +14,20 @@ from ..bundle.card import CURVE
 from ..bundle.catalog import LOCATOR, WEIGHTS
 from ..config.workflow import Workflow
 from ..dataset.cases import Case
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..inference.evaluator import ScanEvaluator
+from ..inference.focus import stated_organs
 from ..inference.locating import load_locator, save_locator
 from ..inference.predictor import Predictor
 from ..inference.windows import SlidingWindows
 from ..metrics.table import mean_dice, summarise, summary_table
 from ..nets.cost import count_parameters
 from ..nets.locator import Locator
+from ..planning.label_kinds import possible_lesions
 from ..planning.recipe import Recipe
 from ..report.curves import draw_learning_curve
 from ..review.calibration import fit_calibration
-from ..review.plausibility import usual_faces, volume_ranges
+from ..review.plausibility import usual_faces, usual_gaps, volume_ranges
 from ..util import ranks
 from ..util.console import say
 from ..util.files import atomic
@@ -96,6 +98,13 @@ class Segmentation(TrainingTask):
         steps = min(settings.locator_steps, settings.max_steps or settings.epochs * settings.steps_per_epoch)
         if steps < MIN_STEPS or not worth_locating(recipe.plan, recipe.surveys):
             return None
+        is_asked_for = settings.given & {"locator_steps", "search"}
+        if not is_asked_for and (lesions := self._possible_lesions()):
+            say(
+                f"note: {some(lesions)} may be lesions, which a locator could miss, so prediction will search the "
+                f"whole body. For an organ, pass --largest_component '{lesions[0]}=True'."
+            )
+            return None
         cases = [Case.from_item(item) for item in self.patches.data]
         locator = train_locator(
             [self.patches.cache.entry(case) for case in cases],
@@ -109,6 +118,13 @@ class Segmentation(TrainingTask):
         if locator:
             save_locator(path, locator)
         return locator and locator.cpu()
+
+    def _possible_lesions(self) -> list[str]:
+        """The names of the labels that may be lesions, by the user's word or else by the training cases."""
+        recipe, labels = self.recipe, self.recipe.plan.labels
+        stated = stated_organs(recipe.plan, recipe.settings.largest_component)
+        lesions = possible_lesions(labels, recipe.surveys)
+        return [name for value, name in labels.items() if not stated.get(value, value not in lesions)]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -169,6 +185,7 @@ class Segmentation(TrainingTask):
             **({"ignore_label": True} if any(case.ignore for case in recipe.dataset.cases) else {}),
             "volume_range_ml": volume_ranges(recipe.surveys),
             "faces_reached": usual_faces(recipe.surveys),
+            "gap_mm": usual_gaps(recipe.surveys),
         }
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
         return Result(summarise(metric.scores), data, chosen, locator, failure)

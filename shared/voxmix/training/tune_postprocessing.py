@@ -25,9 +25,6 @@ from ..util.console import say
 Choice = tuple[bool, Any]
 #: Fewer patients would decide by chance, and more would be missed in training.
 _FEWEST, _MOST = 2, 8
-#: Keeping one piece per organ could remove a second tumour. It is tried only if each organ's largest piece holds this
-#: share of it, on average over the training cases, and it must gain this much Dice over the cautious choices.
-_WHOLE, _CLEAR_GAIN = 0.99, 0.001
 
 
 def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: float) -> set[str]:
@@ -45,21 +42,16 @@ def cases_to_set_aside(cases: Sequence[Case], surveys: Sequence[Survey], share: 
     return aside if taken >= _FEWEST else set()
 
 
-def are_whole(surveys: Sequence[Survey]) -> bool:
-    """Whether the training labels would lose next to nothing if each organ kept only its largest piece."""
-    shares = defaultdict(list)
-    for organ in (organ for survey in surveys for organ in survey.organs):
-        shares[organ.value].append(organ.largest_piece)
-    return not any(survey.ignored for survey in surveys) and all(np.mean(cases) >= _WHOLE for cases in shares.values())
-
-
 def choices_to_try(recipe: Recipe) -> dict[str, list[Any]]:
-    """The values of ``mirror`` and of ``largest_component``. The preset's own comes first, and so wins a tie."""
+    """The values of ``mirror`` and of ``largest_component``. The preset's own comes first, and so wins a tie.
+
+    A few patients cannot show whether a confident piece is a stray or a second tumour, so no choice differs in that.
+    """
     settings, plan = recipe.settings, recipe.plan
     can_mirror = any(plan.patch_size[dim] > 1 for dim in plan.mirror_dims)
     others: dict[str, list[Any]] = {
         "mirror": [not settings.mirror] if can_mirror else [],
-        "largest_component": ["doubtful", False, True] if are_whole(recipe.surveys) else ["doubtful", False],
+        "largest_component": ["doubtful"] if plan.organs else ["doubtful", False],
     }
     tried = {name: values if name in recipe.request.left_to_trial else [] for name, values in others.items()}
     return {name: list(dict.fromkeys([getattr(settings, name), *values])) for name, values in tried.items()}
@@ -120,11 +112,7 @@ def _predict_each_way(
 
 def best_choice(report: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that did best, if any were tried. The first wins a tie."""
-
-    def merit(row: Mapping[str, Any]) -> float:
-        return float(np.nan_to_num(row["dice"])) - _CLEAR_GAIN * (row["largest_component"] is True)
-
-    best: Mapping[str, Any] = max(report.get("choices", ()), key=merit, default={})
+    best: Mapping[str, Any] = max(report.get("choices", ()), key=lambda row: np.nan_to_num(row["dice"]), default={})
     return {name: value for name, value in best.items() if name != "dice"}
 
 

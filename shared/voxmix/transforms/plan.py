@@ -23,7 +23,7 @@ _OPTIONAL: tuple[str, ...] = (
     "logits",
     "clean_up",
 )
-_OPTIONAL += ("units", "series", "grid")
+_OPTIONAL += ("units", "series", "grid", "organs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Plan:
         patch_size: the size of training patches and of inference windows, in voxels.
         mirror_axes: the anatomical axes along which training mirrors, and so inference may.
         single_piece: the label values that are one connected piece in nearly every training case.
+        organs: the label values that are known to be organs of one piece, listed together where they form one body.
         nonzero: whether a channel that is standardised by itself leaves its zeros out of that, and as they are.
         regions: if the network predicts overlapping regions in place of classes, the label values of each.
         own_slices: whether each scan keeps its slices, which suits a 2D network. ``spacing`` then has the usual step.
@@ -62,6 +63,7 @@ class Plan:
     patch_size: Sequence[int]
     mirror_axes: Sequence[str] = ()
     single_piece: Sequence[int] = ()
+    organs: Sequence[Sequence[int]] = ()
     nonzero: bool = False
     regions: Regions = field(default_factory=dict)
     own_slices: bool = False

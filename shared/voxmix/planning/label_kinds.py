@@ -1,0 +1,96 @@
+"""Telling organs from what may be lesions, by the training labels and their names.
+
+A tumour can be single, of steady size and in every training case, and the next patient can still have two. So a label
+may be a lesion until something shows that it is an organ: its name, or a neighbour with which it forms one body.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from ..dataset.survey import Survey, name_words
+
+_LESION = re.compile(
+    r"\w*(tumou?r|lesion|l[äa]sion|metasta|cancer|carcino|nodul|lymph|cyst|zyst|necro|[eö]dem|infarct|h[ae]+morrh|gtv"
+    r"|thromb|embol|aneurysm|abscess|polyp|plaque|malign|neoplas)\w*|\w+omas?|[cip]tv\w?|mets?|nodes?|mass(es)?|ln"
+    r"|core|\w*enhanc\w*|bleed\w*|stroke|scar|foc(us|i)|target"
+)
+_ANATOMY = (
+    "adrenal anus aorta atrium bladder bone bowel brain brainstem breast bronchus bulb canal cava cerebellum chiasm "
+    "clavicle clavicula cochlea colon cord duodenum esophagus eye femora femur gallbladder heart hip hippocampus "
+    "humerus kidney larynx lens liver lung mandible myocardium nerve oesophagus pancreas parotid pharynx pituitary "
+    "prostate rectum rib sacrum scapula sigmoid skull spinalcord spleen sternum stomach submandibular thyroid trachea "
+    "uterus ventricle vertebra vertebrae vesicle femoral"
+)
+#: The other words that an organ's name may have.
+_QUALIFIERS = (
+    "l r lt rt left right upper middle lower superior inferior small large c t s gland glnd head lobe optic penile "
+    "seminal spinal stem urinary vena"
+)
+_FEWEST_CASES = 4
+#: An organ's largest piece holds this share of it, in this share of the cases.
+_WHOLE, _NEARLY_ALL = 0.9, 0.95
+#: The most by which an organ's volume varies, as the standard deviation of its logarithm.
+_STEADY = 1.0
+#: Two organs form one body if they touch in this share of all cases, and neither is over so many times the other.
+_TOUCHING, _SIZE_RATIO = 0.9, 4
+
+
+def has_organ_name(name: str) -> bool:
+    """Whether a name is that of a part of the anatomy, and says nothing else: ``liver``, but not ``liver_mets``."""
+    anatomy, qualifiers = _ANATOMY.split(), _QUALIFIERS.split()
+    words = [word for word in name_words(name) if word not in qualifiers and word.removesuffix("s") not in qualifiers]
+    return bool(words) and all(word in anatomy or word.removesuffix("s") in anatomy for word in words)
+
+
+def whole_organs(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[list[int]]:
+    """The values of the labels that are organs of one piece. Those that form one body share a list."""
+    if any(survey.ignored for survey in surveys):  # another piece may lie where nobody looked
+        return []
+    volumes = {
+        value: volume
+        for value, name in labels.items()
+        if not any(map(_LESION.fullmatch, name_words(name))) and (volume := _steady_volume(surveys, value))
+    }
+    neighbours = [{organ.value: organ.neighbours for organ in survey.organs} for survey in surveys]
+    bodies = DisjointSet(volumes)
+    for first, second in itertools.combinations(volumes, 2):
+        is_comparable = 1 / _SIZE_RATIO <= volumes[first] / volumes[second] <= _SIZE_RATIO
+        if is_comparable and np.mean([second in case.get(first, ()) for case in neighbours]) >= _TOUCHING:
+            bodies.merge(first, second)
+    return [body for body in sorted(map(sorted, bodies.subsets())) if len(body) > 1 or has_organ_name(labels[body[0]])]
+
+
+def possible_lesions(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[int]:
+    """The values of the labels that nothing shows to be organs."""
+    organs = {value for body in whole_organs(labels, surveys) for value in body}
+    return [value for value, name in labels.items() if value not in organs and not has_organ_name(name)]
+
+
+def _steady_volume(surveys: Sequence[Survey], value: int) -> float | None:
+    """A label's median volume in mm³, if it is one piece of steady size."""
+    cases = [(survey, organ) for survey in surveys for organ in survey.organs if organ.value == value]
+    if len(cases) < _FEWEST_CASES:
+        return None
+    volumes = [organ.voxels * math.prod(survey.spacing) for survey, organ in cases]
+    is_whole = np.mean([organ.largest_piece >= _WHOLE for _, organ in cases]) >= _NEARLY_ALL
+    has_satellites = np.mean([organ.pieces > 1 for _, organ in cases]) >= 0.5
+    is_steady = np.std(np.log(volumes)) <= _STEADY
+    return float(np.median(volumes)) if is_whole and is_steady and not has_satellites else None
+
+
+def coarsest_spacing(labels: Mapping[int, str], surveys: Sequence[Survey], usual: np.ndarray) -> np.ndarray:
+    """The largest voxel that keeps every possible lesion, in mm along S, A and R.
+
+    For the sake of a speck, which may be a slip of the pen, it is never finer than the ``usual`` spacing.
+    """
+    values = possible_lesions(labels, surveys)
+    drawn = [survey for survey in surveys if survey.ignored < 0.5]  # a scribble is no lesion
+    lesions = [organ for survey in drawn for organ in survey.organs if organ.value in values]
+    limits = [organ.kept_by for organ in lesions if organ.kept_by]
+    limits += [np.maximum(organ.specks_kept_by, usual) for organ in lesions if organ.specks_kept_by]
+    return np.min([[math.inf] * 3, *limits], axis=0)
