@@ -13,7 +13,7 @@ from .. import __version__
 from ..dataset.organs import Appearance
 from ..errors import VoxmixError
 from ..image.grids import in_slices, slice_heights
-from ..image.structures import ImageReference, Placement, Structure, Voxels, united
+from ..image.structures import ImageReference, Placement, Structure, Voxels, label_map, united
 from ..image.volume import Volume
 from .files import named
 from .images import Slice, frame_header
@@ -125,10 +125,6 @@ def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common
     import highdicom as hd  # slow to import, and only this needs it
 
     sources = _sources(series)
-    stack = np.zeros((len(organs), len(sources), *series.grid.shape[1::-1]), bool)  # only its used pages take memory
-    for layer, voxels in zip(stack, organs.values(), strict=True):
-        if voxels:
-            layer.T[voxels.box] = voxels.mask
     family = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     segments = [
         hd.seg.SegmentDescription(
@@ -144,7 +140,7 @@ def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common
     ]
     dataset = hd.seg.Segmentation(
         source_images=sources,
-        pixel_array=np.moveaxis(stack, 0, -1),
+        pixel_array=_pixel_array(list(organs.values()), (len(sources), *series.grid.shape[1::-1])),
         segmentation_type="BINARY",
         segment_descriptions=segments,
         series_instance_uid=common.SeriesInstanceUID,
@@ -161,6 +157,18 @@ def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common
     _refer_to_images(dataset, dict(zip((source.SOPInstanceUID for source in sources), series.slices, strict=True)))
     dataset.update(common)
     return dataset
+
+
+def _pixel_array(organs: Sequence[Voxels | None], shape: tuple[int, ...]) -> np.ndarray:
+    """One label map of (slices, rows, columns) or, if organs overlap, a mask for each along a last axis."""
+    drawn = {number: voxels for number, voxels in enumerate(organs, start=1) if voxels}
+    array = label_map(drawn, Volume(np.broadcast_to(0, shape[::-1]), np.eye(4))).array.T
+    if np.count_nonzero(array) == sum(voxels.count for voxels in drawn.values()):
+        return array
+    stack = np.zeros((len(organs), *shape), bool)  # only the pages that are written take memory
+    for number, voxels in drawn.items():
+        stack[number - 1].T[voxels.box] = voxels.mask
+    return np.moveaxis(stack, 0, -1)
 
 
 def _sources(series: Series) -> list[Dataset]:
