@@ -31,7 +31,7 @@ def pelvis(data: Path, work: Path, other: Path, rounds: int) -> None:
     (work / "manual.yaml").write_text("{prostate: Prostata, bladder: Vescica, rectum: Retto}")
     (work / "dl.yaml").write_text("{prostate: Prostate_DL, bladder: Bladder_DL, rectum: Anorectum_DL}")
     names = ["--organs", work / "manual.yaml", "--prediction_organs", work / "dl.yaml"]
-    jobs = {
+    jobs: dict[str, list[object]] = {
         "label maps": [data / "auto_dl.nii.gz", data / "manual.nii.gz", work / "maps"],
         "RTSTRUCT": [work / "ct", work / "ct", work / "contours", *names],
     }
@@ -55,7 +55,7 @@ def hundred(data: Path, work: Path) -> None:
     dose = np.exp(-(x[::3] ** 2 + y[:, ::3] ** 2 + z**2) / 100**2).astype(np.float32)
     write_volume(work / "dose.nii", Volume(70 * dose, grid.affine @ np.diag([3, 3, 1, 1])))
     masks, ct = work / "masks", work / "ct"
-    jobs = {
+    jobs: dict[str, list[object]] = {
         "convert to RTSTRUCT": ["convert", masks, ct, work / "rtstruct", "--format", "rtstruct"],
         "convert to SEG": ["convert", masks, ct, work / "seg", "--format", "seg"],
         "score masks against RTSTRUCT": ["score", masks, work / "rtstruct", work / "a", "--images", ct],

@@ -25,12 +25,12 @@ from .inference.saving import mask_doubts
 from .metrics.table import OrganScore
 from .review.calibration import review_organs
 from .review.confidence import OrganReview
+from .scoring.contours import Contours
 from .scoring.folders import score_set
 from .scoring.options import Options
 from .scoring.organs import Organs, numbered
 from .scoring.output import warn
 from .scoring.scored import CasePair
-from .scoring.sources import Contours
 
 PathLike = str | os.PathLike[str]
 _SCORE_OPTIONS = (

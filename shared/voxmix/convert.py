@@ -21,9 +21,10 @@ from .image.io import MAX_ORGANS, stem, write_volume
 from .image.stamp import TRAINED_ON
 from .image.structures import Voxels, label_map
 from .image.volume import Volume
+from .scoring.contours import Contours, Source
 from .scoring.options import Options
 from .scoring.organs import IGNORE, Organs, numbered, structure_names
-from .scoring.sources import Contours, Source, open_sources
+from .scoring.sources import open_sources
 from .util.console import progress, say
 from .util.files import check_writable, read_json, write_json
 from .util.names import plain

@@ -9,7 +9,8 @@ from voxmix.dataset.layouts import find_cases, find_scans, open_dataset
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.scoring.options import Options
-from voxmix.scoring.sources import open_sources, pair_cases
+from voxmix.scoring.pairing import pair_cases
+from voxmix.scoring.sources import open_sources
 
 NAMES = ["case_00000", "case_00001"]
 WITH_CYST = {1: "kidney", 2: "tumour", 3: "cyst"}

@@ -4,9 +4,9 @@ import pytest
 from voxmix.dataset.description import Description, default_names
 from voxmix.image.structures import ContourSet
 from voxmix.image.volume import Volume
+from voxmix.scoring.contours import Contours
 from voxmix.scoring.organs import Organs
 from voxmix.scoring.scored import CasePair
-from voxmix.scoring.sources import Contours
 
 REGIONS = {"whole": [1, 2, 3], "core": [2, 3], "enhancing": [2]}
 

@@ -25,9 +25,9 @@ from ..image.structures import ContourSet
 from ..image.volume import Volume
 from ..metrics.table import OrganScore, mean_dice
 from ..review.calibration import Sample, samples_of
+from ..scoring.contours import Contours
 from ..scoring.organs import Organs
 from ..scoring.scored import CasePair
-from ..scoring.sources import Contours
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import progress, say

@@ -15,8 +15,8 @@ from ..image.structures import Structure, Voxels
 from ..image.volume import Volume
 from ..metrics.dvh import DoseMeasure, OrganDose, measure_shapes
 from ..util.files import walk
+from .contours import Contours
 from .pairing import namesakes
-from .sources import Contours
 
 if TYPE_CHECKING:
     from ..dicom.rtdose import DoseFile
@@ -101,8 +101,8 @@ class Doses:
 
         export = read_files(paths, dose=self.source)
         link_results(out, export)
-        for fault in export.faults_among(paths):
-            raise VoxmixError(fault)
+        if faults := export.faults_among(paths):
+            raise VoxmixError(faults[0])
         self._files = {path: DoseFile.read(path) for path in export.doses}
         self.private = export.private
         # An imported data set knows its cases by code alone. The series or contours beside a dose give their frames.

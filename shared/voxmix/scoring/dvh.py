@@ -13,12 +13,13 @@ from ..report.page import describe
 from ..util.console import progress, said_once
 from ..util.files import check_writable
 from ..util.names import plain
+from .contours import Contours
 from .doses import Drawn
 from .extras import Extras
 from .options import Options
 from .organs import IGNORE, Organs, choose_organs
 from .output import check_output_folder, dose_tables, new_results, warn
-from .sources import Contours, open_sources
+from .sources import open_sources
 
 
 @said_once()
@@ -38,8 +39,8 @@ def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[Or
     (source,), export = open_sources(
         [structures], options, out, skip=doses.source, doses=doses.images, cases=cases, organs=listed
     )
-    for fault in source.faults:
-        raise VoxmixError(fault)
+    if source.faults:
+        raise VoxmixError(source.faults[0])
     organs, _ = choose_organs(source, None, options)
     doses.pair({case: [contours] for case, contours in source.cases.items()})
     rows, notes = [], []

@@ -16,12 +16,14 @@ from ..report.score_page import Findings
 from ..util.console import progress, said_once
 from ..util.files import check_writable
 from ..util.names import plain
+from .contours import Source
 from .extras import Extras
 from .options import Options
 from .organs import Organs, choose_organs
 from .output import ONLY_SET, check_output_folder, report_sets, warn
+from .pairing import pair_cases
 from .scored import CasePair, Scored
-from .sources import Source, open_sources, pair_cases
+from .sources import open_sources
 
 MAX_SETS, MAX_NAME = 12, 40
 #: Where the meaning of label values is a guess, an organ with a lower median Dice shows that the guess is wrong.
@@ -105,8 +107,8 @@ def score_set(
     """The scores of one set. The ``extras`` are checked against its cases and organs before the long work starts."""
     listed = [organ.name for path in (options.organs, options.prediction_organs) if path for organ in read_organs(path)]
     (drawn, predicted), export = open_sources([references, predictions], options, out, organs=listed)
-    for fault in (*drawn.faults, *predicted.faults):
-        raise VoxmixError(fault)
+    if faults := [*drawn.faults, *predicted.faults]:
+        raise VoxmixError(faults[0])
     organs, notes = choose_organs(drawn, predicted, options)
     pairs = {
         case: CasePair(contours, drawn.cases[case], organs, options.repair)

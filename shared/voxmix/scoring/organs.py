@@ -16,8 +16,8 @@ from ..image.flatten import is_unnamed, values_by_name
 from ..image.structures import ContourSet, Structure
 from ..metrics.case import check_tolerance
 from ..util.names import plain
+from .contours import Contours, Source
 from .options import Options
-from .sources import Contours, Source
 
 IGNORE = "ignore"
 

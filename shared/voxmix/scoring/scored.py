@@ -18,8 +18,8 @@ from ..image.volume import SHEAR_LIMIT_DEGREES, Volume
 from ..metrics.case import diagonal, score_structures
 from ..metrics.table import OrganScore
 from ..util.names import plain
+from .contours import Contours
 from .organs import IGNORE, Organs
-from .sources import Contours
 
 
 @dataclass(frozen=True)

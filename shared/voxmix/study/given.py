@@ -18,11 +18,12 @@ from ..inference.evaluation import MASKS
 from ..inference.saving import mask_path
 from ..metrics.case import SHARED_SLICES, score_shared_slices
 from ..planning.cohort import Cohort
+from ..scoring.contours import Contours
 from ..scoring.options import Options
 from ..scoring.organs import Organs
 from ..scoring.pairing import namesakes
 from ..scoring.scored import CasePair, Placed
-from ..scoring.sources import Contours, open_sources
+from ..scoring.sources import open_sources
 from ..transforms.plan import Plan
 from ..util.files import digest, file_digest, walk
 from ..util.names import plain
