@@ -1,7 +1,9 @@
 """The data check: graded findings by case."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -10,9 +12,11 @@ from ..image.io import MAX_ORGANS
 from ..util.console import progress
 from ..util.names import plain
 from .cases import Case, DataSet, Finding
-from .description import default_names, numbering_clash, scaling_of
+from .description import default_names, numbering_clash, patients_spelt_alike, scaling_of
 from .numbering import mixed_values, number_organs
 from .survey import Survey, Surveyor, sided_axes
+
+_NUMBER_OR_NAME = re.compile(r"(no|nr|num|number|name|code|key|uid|mrn|pseudonym|organs)$")
 
 Surveyed = Sequence[tuple[Case, Survey]]
 
@@ -53,6 +57,28 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
             if mixed := mixed_values(values):
                 findings.append(Finding("", "error" if mixed[0] else "warning", mixed[1]))
     return findings
+
+
+def refuse_misread_table(cases: Sequence[Case]) -> None:
+    """Refuse a ``cases.csv`` whose slips would put a patient on both sides of a split, or teach an organ as absent."""
+    columns = defaultdict(list)
+    for case in cases:
+        for column, cell in case.columns.items():
+            columns[column] += [cell.casefold()] * bool(cell)
+    for column, cells in columns.items():
+        name = _NUMBER_OR_NAME.sub("", plain(column))
+        is_repeated = len(set(cells)) < len(cells)
+        for wanted, matters in (("patient", is_repeated), ("not_contoured", bool(cells))):
+            if matters and wanted not in columns and get_close_matches(name, [plain(wanted)], cutoff=0.85):
+                raise VoxmixError(
+                    f"cases.csv: its column '{column}' would have no effect. Call it '{wanted}' or, if it means "
+                    "something else, give it a name unlike that."
+                )
+    for alike in patients_spelt_alike(columns.get("patient", ())):
+        raise VoxmixError(
+            f"cases.csv: the patients {some(alike)} may be one, who would then be both trained and tested on. "
+            "Spell them alike, or tell them apart by a letter."
+        )
 
 
 def _labels(read: Surveyed, labels: Mapping[int, str], ignore: int | None) -> Iterator[Finding]:

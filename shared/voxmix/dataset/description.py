@@ -369,16 +369,24 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
 
 def doubtful_patients(patients: Iterable[str]) -> list[str]:
     """Warnings about patient ids that a spreadsheet may have spoilt. They decide which scans share a fold."""
-    spellings, doubts = defaultdict(set), []
-    for patient in sorted({patient.casefold() for patient in patients if patient}):
-        if _NO_PATIENT.fullmatch(patient):
-            doubts.append(f"all cases whose patient is '{patient}' count as one patient. Correct or empty those cells.")
+    distinct = sorted({patient.casefold() for patient in patients if patient})
+    doubts = [
+        f"all cases whose patient is '{patient}' count as one patient. Correct or empty those cells."
+        for patient in filter(_NO_PATIENT.fullmatch, distinct)
+    ]
+    for alike in patients_spelt_alike(distinct):
+        doubts.append(f"the patients {some(alike)} count as different ones. If they are one, spell them alike.")
+    return doubts
+
+
+def patients_spelt_alike(patients: Iterable[str]) -> list[list[str]]:
+    """The groups of ids that differ only as 017, 17 and 17.0 do."""
+    spellings = defaultdict(set)
+    for patient in patients:
         text = unicodedata.normalize("NFKC", patient)
         number = re.fullmatch(r"0*(\d+)([.,]0+)?", text)
         spellings[number[1] if number else text].add(patient)
-    for alike in (sorted(group) for group in spellings.values() if len(group) > 1):
-        doubts.append(f"the patients {some(alike)} count as different ones. If they are one, spell them alike.")
-    return doubts
+    return [sorted(group) for group in spellings.values() if len(group) > 1]
 
 
 def _column(title: str) -> str:

@@ -47,7 +47,9 @@ _OF_EVALUATION |= {"amp", "amp_dtype", "compile", "runtime", "precision"}
 
 def evaluate(workflow: Workflow) -> None:
     """Score a trained bundle on the patients of a data set that it was not trained on, and write the report."""
+    workflow = _as_it_predicts(workflow)
     recipe, cases = prepare_evaluation(workflow)
+    recipe.cases.require_clear_table()
     settings, out = recipe.settings, recipe.settings.output_dir
     paths: dict[str, Any] = {name: path(given) for name in ("dose", "pass_levels") if (given := workflow.get(name))}
     extras = Extras.read(out, Options(**{name: workflow.get(name) for name in ("dose_is", "dose_measures")} | paths))
@@ -84,6 +86,16 @@ def _new_masks(out: Path, evaluator: ScanEvaluator, overwrite: bool) -> Iterator
             raise VoxmixError(
                 f"{len(error.failures)} scan(s) failed, so nothing is written. The first: {first}"
             ) from None
+
+
+def _as_it_predicts(workflow: Workflow) -> Workflow:
+    """With the settings that the user has edited in ``inference.json``, so that prediction's masks are scored."""
+    config = workflow.config
+    if not (config.trained and (config.bundle_root / RECORD).is_file()):
+        return workflow
+    inference = open_config(config.bundle_root, "inference")
+    names = {*PREDICTION} & {*inference.changed} & {*config.setting_names} - {*(config.overridden or ())}
+    return config.override(**{name: inference.value(name) for name in names}).start() if names else workflow
 
 
 def score_cases(workflow: Workflow, cohort: Cohort | None = None) -> ScanEvaluator:
@@ -181,7 +193,7 @@ def calibrate(bundle: str | Path, data: Path, /, overlays: Sequence[Path] = (), 
     with tempfile.TemporaryDirectory() as masks, plain_errors():
         folders = {"dataset_dir": data, "output_dir": Path(masks)}
         workflow = open_workflow(root, "evaluation", overrides | folders, overlays)
-        calibration = fit_calibration(score_cases(workflow).case_scores.samples)
+        calibration = fit_calibration(score_cases(_as_it_predicts(workflow)).case_scores.samples)
     if not calibration:
         raise VoxmixError(f"{data}: the model found no organ here. Give scans like those that it was trained on.")
     with locked(root, BUNDLE):

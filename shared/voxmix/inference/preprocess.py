@@ -14,6 +14,7 @@ from ..dataset.cases import item_images, item_name, item_organs
 from ..dataset.channels import SUV, Channel, grid_index
 from ..dicom.files import dicom_files, require_libraries
 from ..errors import VoxmixError, some
+from ..image.formats import NO_ORIENTATION
 from ..image.grids import on_grid
 from ..image.io import geometry_warnings, read_image, read_mask
 from ..image.volume import Volume
@@ -165,6 +166,9 @@ class ToPlanGridd(MapTransform):
             data = warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
         if "transpose" in self.plan.nnunet:
             data = warned(data, [UNKNOWN_AXES.format(scan.axes)])
+        is_guessed = any(NO_ORIENTATION in warning for warning in data.get("warnings", ()))
+        if is_guessed and data.get("training", {}).get("needs_orientation"):
+            raise VoxmixError(f"{name}: the model tells left organs from right ones, but {NO_ORIENTATION}")
         image, trace = prepare_image(scan, self.plan, name)
         series = data["joined_series"].channels if "joined_series" in data else ()
         modalities, grid = [part.modality for part in series], series[self.plan.grid].grid if series[1:] else None

@@ -14,7 +14,7 @@ from ..bundle.record import Record
 from ..config.settings import Settings
 from ..dataset.cases import Case, DataSet, Finding, describe, take_row
 from ..dataset.channels import AS_STORED, SUV
-from ..dataset.check import check_dataset
+from ..dataset.check import check_dataset, refuse_misread_table
 from ..dataset.description import Description, default_names, read_case_table, read_description
 from ..dataset.layouts import find_cases, find_scans, unsegmented
 from ..dataset.scans import channel_groups, holds_images
@@ -126,6 +126,10 @@ class Cohort:
             say(f"note: {seen} held-out case(s) will not be scored, because the pretraining had those patients.")
         if not self._is_copy and (unused := [case.name for case in cases if case.name not in train | val]):
             say(f"warning: {given} leaves out {len(unused)} case(s), which will not be used: {some(unused)}.")
+
+    def require_clear_table(self) -> None:
+        if not isinstance(self._checked, VoxmixError):
+            refuse_misread_table(self._checked.cases)
 
     def mention_other_splits(self) -> None:
         """Say so if the data set brings folds that this run does not go by."""

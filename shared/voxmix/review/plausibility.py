@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..dataset.channels import MOST_SUV
-from ..dataset.survey import Survey
+from ..dataset.survey import Survey, sided_axes
+from ..image.formats import NO_ORIENTATION
 from ..image.pieces import DIRECTIONS, faces_reached, find_pieces, sizeable, widest_gap
 from ..image.volume import Box, Volume, bounding_box, organ_boxes
 from ..transforms.plan import Plan
@@ -59,6 +60,12 @@ def usual_gaps(surveys: Sequence[Survey]) -> dict[str, float]:
         for organ in survey.organs:
             gaps[organ.value].append(organ.gap)
     return {str(value): round(float(np.percentile(cases, 90)), 1) for value, cases in sorted(gaps.items())}
+
+
+def needs_orientation(labels: Mapping[int, str], surveys: Sequence[Survey]) -> bool:
+    """Whether the organs have laterality, and the model learnt it from headers that all tell left from right."""
+    guessed = any(NO_ORIENTATION in warning for survey in surveys for warning in survey.warnings)
+    return not guessed and "left-right" in sided_axes(labels, surveys)
 
 
 def scan_warnings(

@@ -97,6 +97,7 @@ def prepare_recipe(workflow: Workflow, cases: Cohort | None = None, may_be_idle:
     check_cases(request, cases)
     recipe = earlier or bind_recipe(workflow, _as_begun(request, cases))
     if not RunFolder(recipe).holds_run:  # an earlier release may have begun it with such a setting
+        cases.require_clear_table()
         refuse_idle_settings(recipe, request.given.keys() - {*may_be_idle})
     if recipe.settings.keep_plan:
         cases.require_fit(recipe.dataset, recipe.plan)

@@ -27,7 +27,7 @@ from ..planning.label_kinds import possible_lesions
 from ..planning.recipe import Recipe
 from ..report.curves import draw_learning_curve
 from ..review.calibration import fit_calibration
-from ..review.plausibility import usual_faces, usual_gaps, volume_ranges
+from ..review.plausibility import needs_orientation, usual_faces, usual_gaps, volume_ranges
 from ..util import ranks
 from ..util.console import say
 from ..util.files import atomic
@@ -186,6 +186,7 @@ class Segmentation(TrainingTask):
             "volume_range_ml": volume_ranges(recipe.surveys),
             "faces_reached": usual_faces(recipe.surveys),
             "gap_mm": usual_gaps(recipe.surveys),
+            **({"needs_orientation": True} if needs_orientation(recipe.plan.labels, recipe.surveys) else {}),
         }
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
         return Result(summarise(metric.scores), data, chosen, locator, failure)
