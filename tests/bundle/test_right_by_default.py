@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from exports import write_scan
 from helpers import NARROW, blobs, evaluate, load, make_dataset, predict, record, save, train
 from voxmix.errors import VoxmixError
 
@@ -62,3 +63,11 @@ def test_a_model_of_left_and_right_organs_refuses_a_scan_without_an_orientation(
         predict(run, scan, tmp_path / "out")
     assert "needs_orientation" not in record(trained)["data"]
     assert load(predict(trained, scan, tmp_path / "out") / "bare.nii.gz").any()
+
+
+def test_a_ct_model_leaves_the_mri_of_an_export_alone_unless_it_is_asked(trained, tmp_path):
+    image = blobs(0)[0].round().clip(-1024)
+    ct, _ = (write_scan(tmp_path / "in" / kind, image, "HFP", (1.5, 1.5, 2), modality=kind) for kind in ("CT", "MR"))
+    out = predict(trained, tmp_path / "in", tmp_path / "out")
+    assert [path.name for path in out.glob("*.nii.gz")] == [f"{ct.series().case}.nii.gz"]
+    assert len(list(predict(trained, tmp_path / "in", out, modality="CT,MR").glob("*.nii.gz"))) == 2

@@ -21,7 +21,7 @@ from helpers import evaluate, make_dataset, make_plan, rows, save
 from voxmix.bundle.record import read_record
 from voxmix.bundle.writing import write_ensemble
 from voxmix.cli import main
-from voxmix.dataset.cases import find_cases
+from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.dicom import identifiers
 from voxmix.errors import VoxmixError
@@ -150,6 +150,19 @@ def test_two_conversions_at_once_keep_all_cases(tmp_path, monkeypatch):
         assert list(pool.map(convert, "ab")) == [0, 0]
     assert {row["case"] for row in rows(tmp_path / "out.identifiers.csv")} == cases
     assert content(tmp_path / "out").keys() == {"dataset.json", *(f"{case}.nii.gz" for case in cases)}
+
+
+def test_two_imports_at_once_keep_all_cases(tmp_path, monkeypatch):
+    for name in "ab":
+        scan = write_scan(tmp_path / name, PatientID=name)
+        scan.draw({"organ": scan.box((2, 9), (3, 8), (1, 4))})
+    (organs := tmp_path / "organs.yaml").write_text("organ:\n")
+    write_csv = identifiers.write_csv
+    monkeypatch.setattr(identifiers, "write_csv", lambda *table: time.sleep(0.3) or write_csv(*table))
+    commands = [["import-dicom", str(tmp_path / name), str(tmp_path / "data"), f"--organs={organs}"] for name in "ab"]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(main, commands)) == [0, 0]
+    assert len(find_cases(tmp_path / "data").cases) == len(rows(tmp_path / "data" / "cases.csv")) == 2
 
 
 def test_the_mask_of_a_deleted_structure_goes(tmp_path):

@@ -61,7 +61,7 @@ def check_dataset(dataset: DataSet, surveyor: Surveyor, labelled: bool = True) -
 
 def refuse_misread_table(cases: Sequence[Case]) -> None:
     """Refuse a ``cases.csv`` whose slips would put a patient on both sides of a split, or teach an organ as absent."""
-    columns = defaultdict(list)
+    columns: dict[str, list[str]] = defaultdict(list)
     for case in cases:
         for column, cell in case.columns.items():
             columns[column] += [cell.casefold()] * bool(cell)

@@ -17,6 +17,7 @@ from ..image.structures import Voxels, label_map
 from ..image.volume import Volume
 from ..util.console import progress, say
 from ..util.files import check_writable, clear_partial, digest, file_digest, write_json, write_text
+from ..util.outputs import locked
 from .export import Export, LabelFile, read_export
 from .files import named
 from .identifiers import identifiers_beside, refuse_reused_uids, write_identifiers
@@ -86,46 +87,50 @@ def import_dicom(
     With ``channels``, a case is several series, on the grid of the first or of ``grid``.
     """
     organs = read_organs(organs_file)
-    ledger = open_ledger(data, organs, organs_file)
-    choose_series(data, ledger, channels, grid, pet_units)
-    with mark_unfinished(data):
-        export, patients = _survey(exports, data, identifiers, phase, protect=bool(ledger["cases"]) and not overwrite)
-        patients = _with_earlier_names(patients, ledger["cases"])
-        drawn, problems = _pair(export)
-        if ledger["channels"]:
-            if modality:
-                raise VoxmixError(f"{data}: has the channels {some(ledger['channels'])}. Leave --modality out.")
-            wanted = _joined_cases(Joiner(export.series.values(), ledger["channels"], ledger["grid"], drawn), drawn)
-        else:
-            ledger["modality"] = kind = _modality(drawn, modality, data, ledger)
-            wanted = {Joined.single(series): {series: drawn[series]} for series in drawn if series.modality == kind}
-        if not (wanted or problems):
-            raise VoxmixError(f"the export has no {ledger['modality']} series with contours. Check --modality.")
-    used = {series for joined, sources in wanted.items() for series in (*joined.channels, *sources)}
-    if others := len(export.series) - len(used):
-        say(f"note: {others} series are left out, having no contours or another modality.")
-    for problem in problems:
-        say(f"failed: {problem}")
-    for folder in (data, data / "imagesTr", data / "labelsTr"):
-        clear_partial(folder)
+    check_writable(data)
+    with locked(data, "import"):
+        ledger = open_ledger(data, organs, organs_file)
+        choose_series(data, ledger, channels, grid, pet_units)
+        with mark_unfinished(data):
+            export, patients = _survey(
+                exports, data, identifiers, phase, protect=bool(ledger["cases"]) and not overwrite
+            )
+            patients = _with_earlier_names(patients, ledger["cases"])
+            drawn, problems = _pair(export)
+            if ledger["channels"]:
+                if modality:
+                    raise VoxmixError(f"{data}: has the channels {some(ledger['channels'])}. Leave --modality out.")
+                wanted = _joined_cases(Joiner(export.series.values(), ledger["channels"], ledger["grid"], drawn), drawn)
+            else:
+                ledger["modality"] = kind = _modality(drawn, modality, data, ledger)
+                wanted = {Joined.single(series): {series: drawn[series]} for series in drawn if series.modality == kind}
+            if not (wanted or problems):
+                raise VoxmixError(f"the export has no {ledger['modality']} series with contours. Check --modality.")
+        used = {series for joined, sources in wanted.items() for series in (*joined.channels, *sources)}
+        if others := len(export.series) - len(used):
+            say(f"note: {others} series are left out, having no contours or another modality.")
+        for problem in problems:
+            say(f"failed: {problem}")
+        for folder in (data, data / "imagesTr", data / "labelsTr"):
+            clear_partial(folder, unused=True)
 
-    done = []
-    try:
-        for joined, sources in progress(wanted.items(), "importing"):
-            series = joined.base
-            try:
-                chosen = _choose_among(sources, structure_set)
-                if entry := _import_case(joined, chosen, organs, data, ledger, overwrite, ignore_frame):
-                    ledger["cases"][series.case] = entry | {"patient": patients[series.case]}
-                    write_json(data / LEDGER, ledger)
-                done.append(series)
-            except VoxmixError as error:
-                problems.append(f"{series.case}: {error}")
-                say(f"failed: {problems[-1]}")
-    finally:
-        if ledger["cases"]:
-            describe(data, ledger)
-    mark_finished(data)
+        done = []
+        try:
+            for joined, sources in progress(wanted.items(), "importing"):
+                series = joined.base
+                try:
+                    chosen = _choose_among(sources, structure_set)
+                    if entry := _import_case(joined, chosen, organs, data, ledger, overwrite, ignore_frame):
+                        ledger["cases"][series.case] = entry | {"patient": patients[series.case]}
+                        write_json(data / LEDGER, ledger)
+                    done.append(series)
+                except VoxmixError as error:
+                    problems.append(f"{series.case}: {error}")
+                    say(f"failed: {problems[-1]}")
+        finally:
+            if ledger["cases"]:
+                describe(data, ledger)
+        mark_finished(data)
     for organ in organs if done else ():
         if lacking := sum(organ.name in ledger["cases"][series.case]["not_contoured"] for series in done):
             advice = f" Check its names in {organs_file}." if lacking == len(done) else ""

@@ -3,7 +3,7 @@
 import re
 from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..dataset.description import read_case_table
 from ..dataset.organs import Organ
 from ..errors import VoxmixError, some
 from ..util.console import say
-from ..util.files import check_writable, read_json, write_csv, write_json, write_text
+from ..util.files import read_json, write_csv, write_json, write_text
 from ..util.names import modality_of, plain
 
 DRAFT, LEDGER = "organs.yaml", "import.json"
@@ -83,17 +83,13 @@ def scan_files(case: str, ledger: Mapping[str, Any]) -> list[str]:
 @contextmanager
 def mark_unfinished(data: Path) -> Iterator[None]:
     """Have other commands refuse ``data`` until :func:`mark_finished`. A refusal in the block leaves it as it was."""
-    check_writable(data)
-    existed, marked = data.exists(), (data / UNFINISHED).exists()
+    marked = (data / UNFINISHED).exists()
     write_text(data / UNFINISHED, "An import is running or was stopped. Run the same 'voxmix import-dicom' again.\n")
     try:
         yield
     except VoxmixError:
         if not marked:
             mark_finished(data)
-        if not existed:
-            with suppress(OSError):
-                data.rmdir()
         raise
 
 

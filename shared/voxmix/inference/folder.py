@@ -24,6 +24,7 @@ from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import progress, say
 from ..util.files import check_writable, clear_partial, digest, file_digest, walk
+from ..util.names import modality_of
 from .ensemble import member_config, member_folders
 from .evaluator import ScansFailed
 from .predictor import check_prediction, training_facts
@@ -206,7 +207,7 @@ class Scans:
             return
         hide = PathHider(self.settings.dataset_dir) if self.settings.dataset_dir else str
         failures, notes = {case: hide(why) for case, why in failures.items()}, list(map(hide, self._notes))
-        skipped = self._dicom.skipped if self._filter and self._dicom else {}
+        skipped = self._dicom.skipped if self._dicom else {}
         for case, origin in self._current.items():
             review.keep(case, mask_path(out, case, self._format), origin, self._common["training"].get("calibration"))
         undecided = {
@@ -280,8 +281,15 @@ class Scans:
     def _dicom(self) -> DicomScans | None:
         found = DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
         if found:
-            found.choose(dicom_cases(found.export, self.plan, self.settings), **self._filter)
+            cases = dicom_cases(found.export, self.plan, self.settings)
+            found.choose(cases, **self._trained_modality(cases) | self._filter)
         return found
+
+    def _trained_modality(self, cases: Sequence["Joined"]) -> dict[str, list[str]]:
+        """The filter that keeps a model of one channel to its own modality, if the export has any such series."""
+        modality = "PET" if self.plan.takes_suv[0] else modality_of(self.plan.channels[0])
+        is_present = any(case.base.modality == modality for case in cases)
+        return {"modality": [modality]} if modality and is_present and self.plan.in_channels == 1 else {}
 
     @cached_property
     def _found(self) -> list[dict[str, Any]]:
