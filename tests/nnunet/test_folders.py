@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from exports import write_pet
 from helpers import record, same_weights
+from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.config.tree import part
 from voxmix.errors import VoxmixError
@@ -152,3 +154,15 @@ def test_totalsegmentators_conventions(model, imported, tmp_path, capsys):
     assert plan["axes"] == "SAR" and "clean_up" not in plan and "untested" in capsys.readouterr().err
     assert json.loads((out / "configs/inference.json").read_text())["mirror"] is False
     assert same_weights(out, imported) and not (out / "fold_1").exists()
+
+
+@pytest.mark.parametrize(("scale", "highest"), [(1, 8), (3000, 8 * 3423.2)], ids=["SUV", "Bq/ml"])
+def test_a_model_of_pet_gets_dicom_in_the_unit_of_its_training_values(model, tmp_path, scale, highest):
+    facts = {"percentile_00_5": scale, "percentile_99_5": 20 * scale, "mean": 6 * scale, "std": 4 * scale}
+    change(model / "plans.json", "foreground_intensity_properties_per_channel#0", facts)
+    change(model / "plans.json", f"{FULL}#normalization_schemes", ["ZScoreNormalization"])
+    change(model / "dataset.json", "channel_names", {"0": "PET"})
+    import_nnunet(model, tmp_path / "bundle", folds=["0"], axes="LPS")
+    write_pet(tmp_path / "dicom", np.linspace(1, 8, 512).reshape(8, 8, 8))
+    preprocessing = open_config(tmp_path / "bundle", "inference").start().get("preprocessing")
+    assert preprocessing({"image": tmp_path / "dicom"})["scan"].array.max() == pytest.approx(highest, rel=1e-3)
