@@ -30,6 +30,7 @@ _NAMES_BY_MODULE = {
     "inference.search": "Search",
     "inference.runtime": "Runtime",
     "inference.ensemble": "Focusd AverageEnsembled",
+    "inference.cropping": "CropToOrgansd",
     "inference.focus": "OnlyOrgansd",
     "inference.postprocess": "ToScanGridd KeepLargestd SaveImageAsMaskd",
     "inference.evaluator": "ScanLoader ScanEvaluator CheckpointLoader ScoreCased MeanCaseDice",

@@ -8,6 +8,8 @@ from scipy import ndimage
 
 import voxmix
 from helpers import ORIENTATIONS, load, make_plan, predict, record, turned
+from voxmix.cli import main
+from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.logits import as_probabilities_, by_class, logits_in, mixed, restore_from_logits
 from voxmix.inference.windows import SlidingWindows
@@ -51,12 +53,23 @@ def test_the_stored_post_processing_is_nnunets(stored, imported, tmp_path, capsy
     assert changed and "the clean-up removed" in capsys.readouterr().err
 
 
-def test_without_an_axis_order_scans_are_taken_as_stored_with_a_warning(stored, tmp_path, capsys):
-    import_nnunet(stored / "results" / REGIONS, tmp_path)
-    assert "left and right swapped" in capsys.readouterr().err
-    result = predicted(voxmix.load(tmp_path), stored, REGIONS, 1, "RIA")
-    assert least_dice(result.mask, load(stored / "theirs" / REGIONS / "test1.nii.gz")) >= 0.995
-    assert any("axis order is unknown" in text and "RIA" in text for text in result.warnings)
+@pytest.mark.parametrize(("name", "axes"), [(REGIONS, "RIA"), (SLICES, "LSP")])
+def test_an_older_import_without_its_axis_order_writes_no_mask_until_that_is_added(stored, tmp_path, name, axes):
+    """voxmix 0.4 stored the plan of RAS files, and nnU-Net's transposition with it."""
+    expected = import_nnunet(stored / "results" / name, tmp_path / "new", axes=axes).plan
+    plan = import_nnunet(stored / "results" / name, old := tmp_path / "old", axes="RAS").plan
+    transpose = ["SAR".index(axis) for axis in plan["axes"]]
+    for path in old.rglob("*.json"):
+        path.write_text(path.read_text().replace('"separate_z"', f'"transpose": {transpose}, "separate_z"'))
+    with pytest.raises(VoxmixError, match=r"left and right.*voxmix upgrade \S+old --training_scans"):
+        predict(old, stored / "scans" / name, tmp_path / "masks")
+    assert not (tmp_path / "masks").exists()
+
+    assert main(["upgrade", str(old), "--axes", axes.lower()]) == 0
+    assert record(old)["plan"] == expected
+    masks = [predicted(voxmix.load(bundle), stored, name, 1, "PSR").mask for bundle in (old, tmp_path / "new")]
+    np.testing.assert_array_equal(*masks)
+    assert main(["upgrade", str(old), "--axes", "LPS"]) == 1
 
 
 def test_mirroring_keeps_the_anatomical_axes_of_training(stored, tmp_path):

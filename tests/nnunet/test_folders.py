@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+import voxmix
 from exports import write_pet
-from helpers import record, same_weights
+from helpers import load, record, same_weights
 from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.config.tree import part
@@ -20,6 +21,7 @@ from voxmix.nnunet.results import _ALLOWED
 
 FINAL, FULL = "fold_0/checkpoint_final.pth", "configurations#3d_fullres"
 SIZES = f"{FULL}#architecture#arch_kwargs"
+THEIRS = "Dataset297_TotalSegmentator_total_3mm_1559subj"
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def change_checkpoints(model, edit):
 def test_what_would_predict_otherwise_is_refused_by_name(model, tmp_path, where, value, said):
     change(model / "plans.json", where, value)
     with pytest.raises(VoxmixError, match=said):
-        import_nnunet(model, tmp_path / "bundle")
+        import_nnunet(model, tmp_path / "bundle", axes="LPS")
     assert not (tmp_path / "bundle").exists()
 
 
@@ -78,13 +80,13 @@ def test_a_checkpoint_may_hold_numpys_numbers_and_no_other_object(model, tmp_pat
         with zipfile.ZipFile(path, "w") as archive:
             for name, content in members.items():
                 archive.writestr(name, content.replace(b"numpy._core", b"numpy.core"))
-    import_nnunet(model, tmp_path / "bundle")
+    import_nnunet(model, tmp_path / "bundle", axes="LPS")
     change_checkpoints(model, lambda _: {"logging": Fraction(1, 2)})
     with pytest.raises(VoxmixError, match=r"holds fractions\.Fraction"):
-        import_nnunet(model, tmp_path / "other")
+        import_nnunet(model, tmp_path / "other", axes="LPS")
     (model / FINAL).write_bytes((model / FINAL).read_bytes()[:2000])
     with pytest.raises(VoxmixError, match="truncated"):
-        import_nnunet(model, tmp_path / "other")
+        import_nnunet(model, tmp_path / "other", axes="LPS")
 
 
 def test_a_trainer_of_ones_own_is_named(model, imported, tmp_path, capsys):
@@ -92,12 +94,12 @@ def test_a_trainer_of_ones_own_is_named(model, imported, tmp_path, capsys):
         return {"network_weights": {f"_orig_mod.{name}": value for name, value in content["network_weights"].items()}}
 
     change_checkpoints(model, lambda content: compiled(content) | {"trainer_name": "MyTrainer"})
-    import_nnunet(model, tmp_path / "bundle")
+    import_nnunet(model, tmp_path / "bundle", axes="LPS")
     assert "the trainer MyTrainer is not one of nnU-Net's" in capsys.readouterr().err
     assert same_weights(tmp_path / "bundle", imported)
     change_checkpoints(model, lambda content: {"network_weights": content["network_weights"] | {"gate": torch.ones(1)}})
     with pytest.raises(VoxmixError, match=r"\(gate\).*MyTrainer"):
-        import_nnunet(model, tmp_path / "other")
+        import_nnunet(model, tmp_path / "other", axes="LPS")
 
 
 def test_folds_and_configurations_are_chosen(stored, model, imported, tmp_path, capsys):
@@ -131,9 +133,12 @@ def test_post_processing_is_read_from_json_alone(model, imported, tmp_path, caps
     (steps,) = model.glob("*/postprocessing.json")
     change(steps, "postprocessing_fns", ["mine", "mine"])
     with pytest.raises(VoxmixError, match="post-processing is mine"):
-        import_nnunet(model, tmp_path / "bundle")
+        import_nnunet(model, tmp_path / "bundle", axes="LPS")
     steps.unlink()
-    assert record(imported)["plan"]["clean_up"] and "clean_up" not in import_nnunet(model, tmp_path / "bundle").plan
+    assert (
+        record(imported)["plan"]["clean_up"]
+        and "clean_up" not in import_nnunet(model, tmp_path / "bundle", axes="LPS").plan
+    )
     assert "postprocessing.pkl is a pickle" in capsys.readouterr().err
 
 
@@ -148,12 +153,41 @@ def test_a_reader_that_orients_gives_the_axis_order(stored, model, tmp_path):
     assert import_nnunet(model, tmp_path / "bundle", training_scans=next(stored.glob("raw/*"))).plan["axes"] == "SAR"
 
 
+def test_the_import_asks_for_the_axis_order(model, tmp_path, capsys):
+    assert main(["import-nnunet", str(model), str(tmp_path / "bundle")]) == 1
+    assert "--training_scans, or their order, such as --axes" in capsys.readouterr().err
+    assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize("name", ["Dataset700_TotalSegmentatorRetrained", THEIRS])
+@pytest.mark.parametrize("stated", ["axes", "training_scans"])
+def test_what_the_user_states_beats_the_name(stored, model, tmp_path, name, stated):
+    change(model / "plans.json", "dataset_name", name)
+    scan = stored / "scans" / "Dataset011_Plain" / "test0_0000.nii.gz"
+    import_nnunet(model, tmp_path / "bundle", **{stated: "LPS" if stated == "axes" else scan})
+    mask = voxmix.load(tmp_path / "bundle").predict(scan).mask
+    assert np.mean(mask == load(stored / "cleaned" / "Dataset011_Plain" / "test0.nii.gz")) > 0.9998
+
+
+@pytest.mark.parametrize("name", ["Dataset700_TotalSegmentatorRetrained", "Dataset008_HepaticVessel"])
+def test_a_name_that_anyone_may_use_does_not_give_the_axis_order(model, tmp_path, name):
+    change(model / "plans.json", "dataset_name", name)
+    with pytest.raises(VoxmixError, match=r"(?i)pass --totalsegmentator"):
+        import_nnunet(model, tmp_path / "bundle")
+    assert import_nnunet(model, tmp_path / "bundle", totalsegmentator=True).plan["axes"] == "SAR"
+
+
 def test_totalsegmentators_conventions(model, imported, tmp_path, capsys):
-    change(model / "plans.json", "dataset_name", "Dataset297_TotalSegmentator_total_3mm")
+    change(model / "plans.json", "dataset_name", THEIRS)
     plan = import_nnunet(model, out := tmp_path / "bundle").plan
     assert plan["axes"] == "SAR" and "clean_up" not in plan and "untested" in capsys.readouterr().err
     assert json.loads((out / "configs/inference.json").read_text())["mirror"] is False
     assert same_weights(out, imported) and not (out / "fold_1").exists()
+    assert "zoom" not in import_nnunet(model, tmp_path / "own", axes="RAS", totalsegmentator=False).plan["nnunet"]
+
+    change(model / "plans.json", "dataset_name", "Dataset713_annulus_proper_48subj")
+    assert import_nnunet(model, tmp_path / "licensed").data["imported"]["folds"] == ["0", "1"]
+    assert "needs a licence" in (tmp_path / "licensed" / "docs" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(("scale", "highest"), [(1, 8), (3000, 8 * 3423.2)], ids=["SUV", "Bq/ml"])

@@ -206,7 +206,7 @@ def _set_aside(record: Record) -> str:
     return f"{trial.get('cases')} of {whose} training cases, to choose the first of these by Dice. {'; '.join(tried)}"
 
 
-def imported_card(record: Record, mirror: bool) -> str:
+def imported_card(record: Record) -> str:
     """The card of a model from nnU-Net."""
     plan, source = Plan(**record.plan), record.data["imported"]
     steps = "; ".join(" with ".join(plan.labels[value] for value in step) for step in plan.clean_up)
@@ -223,17 +223,16 @@ def imported_card(record: Record, mirror: bool) -> str:
         ("Network", f"nnU-Net's {'residual' if record.variant == 'resenc' else 'plain'} U-Net"),
         ("Parameters", f"{record.parameters:,}"),
         ("Patch", f"{_sides(record.plan['patch_size'])} voxels of {_sides(record.plan['spacing'])} mm"),
-        ("Axis order of the training files", source["axes"] or "unknown"),
-        ("Test-time mirroring along", ", ".join(plan.mirror_axes if mirror else ()) or "no axis"),
+        ("Axis order of the training files", source["axes"]),
+        ("Test-time mirroring along", ", ".join(() if source["totalsegmentator"] else plan.mirror_axes) or "no axis"),
         ("Organs cut to their largest piece", text(steps) or "none"),
     )
     limits = [
         "- voxmix has not scored it. Use `voxmix evaluate` on cases that it has not seen.",
         *[f"- {UNKNOWN_SCANS}"] * (not source["scans_known"]),
-        *["- A scan in another axis order than the training files can have left and right swapped."]
-        * (not source["axes"]),
         *["- It follows TotalSegmentator's conventions, which are untested with its weights."]
         * source["totalsegmentator"],
+        *(f"- {text(note)}" for note in source.get("notes", ())),
         *(line for line in _LIMITS.splitlines() if "one run" not in line),
     ]
     return f"""# Model card

@@ -1,7 +1,8 @@
 """What a trained bundle remembers: ``models/training.json``, which names no case and no path, and its folds.
 
 The ensemble of a cross-validation is its first fold's bundle with the record of all folds. Its ``inference.json`` names
-the other folds, which are bundles inside it, each with the hash of its weights.
+the other folds, which are bundles inside it, each with the hash of its weights. A merged model names its other parts
+in the same place.
 """
 
 from collections.abc import Mapping
@@ -87,14 +88,19 @@ def fold_name(number: int) -> str:
     return f"fold_{number}"
 
 
+def part_name(number: int) -> str:
+    """Of a merged model's member ``number``. The bundle itself is member 0 and part 1."""
+    return f"part_{number + 1}"
+
+
 def listed_folds(bundle: Path) -> dict[str, str]:
     return read_config(bundle, "inference")["folds"]
 
 
 def other_folds(bundle: Path, listed: Mapping[str, str] | None = None) -> list[Path]:
-    """The folds that a bundle averages with its own weights. Any other bundle has none."""
+    """The folds that a bundle averages with its own weights, or the parts that it merges with them, if any."""
     listed = listed_folds(bundle) if listed is None else listed
-    if list(listed) != [fold_name(number + 1) for number in range(len(listed))]:
+    if list(listed) not in ([name(number + 1) for number in range(len(listed))] for name in (fold_name, part_name)):
         raise VoxmixError(f"{bundle}: the list of folds in its inference.json is altered. Restore the file.")
     for name, weights in listed.items():
         if not (path := bundle / name / WEIGHTS).is_file() or file_digest(path) != weights:

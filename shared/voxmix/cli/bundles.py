@@ -46,36 +46,37 @@ def run_list(arguments: argparse.Namespace) -> None:
     print(describe_bundles(arguments.bundles, **options))
 
 
+def _axis_arguments(parser: argparse.ArgumentParser, about_scans: str) -> None:
+    parser.add_argument("--training_scans", metavar="PATH", type=Path, help=about_scans)
+    parser.add_argument("--axes", metavar="LPS", help="the training files' axis order, as nibabel names it")
+
+
 def import_nnunet_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=Path, help="a folder of nnU-Net's results, or a zip")
     parser.add_argument("bundle", metavar="BUNDLE", type=Path, help="a new folder")
-    parser.add_argument(
-        "--training_scans",
-        metavar="PATH",
-        type=Path,
-        help="one training scan, for its axis order; or the raw data set, so that scores also leave its scans out",
-    )
-    parser.add_argument("--axes", metavar="LPS", help="the training files' axis order, as nibabel names it")
-    parser.add_argument("--configuration", "-c", metavar="NAME", help="which of several models, such as 3d_fullres")
+    _axis_arguments(parser, "one training scan, for its axis order; or the raw data set, so that scores leave it out")
+    parser.add_argument("--configuration", "-c", metavar="NAME", help="which model, such as 3d_fullres or total")
     parser.add_argument("--folds", "-f", metavar="K", nargs="+", default=[], help="default: every numbered fold")
     parser.add_argument("--checkpoint", metavar="FILE", default="checkpoint_final.pth", help="default: %(default)s")
     for name, text in (
-        ("totalsegmentator", "take its conventions, also for a data set that is not named after it"),
+        ("totalsegmentator", "whether the model is TotalSegmentator's (default: by its published name)"),
         ("overwrite", "replace the bundle in BUNDLE"),
     ):
-        parser.add_argument(f"--{name}", nargs="?", const=True, default=False, type=flag, metavar="True", help=text)
+        parser.add_argument(f"--{name}", nargs="?", const=True, type=flag, metavar="True", help=text)
 
 
 def run_import_nnunet(arguments: argparse.Namespace) -> None:
     """Turn a model that nnU-Net v2 trained into a trained bundle, which needs no nnU-Net.
 
     MODEL is the folder with plans.json, dataset.json and fold_0, a folder above it, or an exported
-    zip. The folds become one ensemble. nnU-Net does not orient scans, so give --training_scans or
-    --axes: every scan is then brought to the model's axis order, and left and right cannot swap.
+    zip. The folds become one ensemble. nnU-Net does not orient scans, so most models need --training_scans
+    or --axes: every scan is then brought to the model's axis order, and left and right cannot swap.
+    TotalSegmentator's models need neither, and the parts of its total or total_mr become one bundle.
 
     examples:
       voxmix import-nnunet nnUNet_results/Dataset004_Hippocampus model --training_scans nnUNet_raw/Dataset004_Hippocampus
       voxmix import-nnunet pelvis.zip model --configuration 3d_fullres --folds 0 --axes LPS
+      voxmix import-nnunet ~/.totalsegmentator/nnunet/results total --configuration total
     """  # noqa: E501
     from ..nnunet.importing import import_nnunet
 
@@ -114,22 +115,29 @@ def run_pack(arguments: argparse.Namespace) -> None:
 
 def upgrade_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="the bundle's folder")
+    _axis_arguments(parser, "one training scan, for the axis order of a model from nnU-Net that lacks it")
 
 
 def run_upgrade(arguments: argparse.Namespace) -> None:
     """Bring an older bundle's configs to today's format, so that MONAI can run it directly.
 
     Your edits are kept, and the old configs stay in configs/before_upgrade. The weights are not touched.
-    voxmix's own commands take an older bundle as it is.
+    voxmix's own commands take an older bundle as it is, unless it was imported from nnU-Net without its
+    axis order. --training_scans or --axes adds that.
 
-    example:
+    examples:
       voxmix upgrade runs/pelvis
+      voxmix upgrade imported --axes LPS
     """
     from ..bundle.catalog import OLD_CONFIGS
     from ..bundle.upgrade import upgrade
+    from ..nnunet.axes import add_axes
 
     folders = upgrade(arguments.bundle)
     for folder in folders:
         print(f"Upgraded {folder}. Its old configs are in {folder / OLD_CONFIGS}")
-    if not folders:
+    if arguments.axes or arguments.training_scans:
+        axes = add_axes(arguments.bundle, arguments.axes, arguments.training_scans)
+        print(f"Every scan is now brought to the axis order {axes}.")
+    elif not folders:
         print(f"{arguments.bundle} is up to date.")

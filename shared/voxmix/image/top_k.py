@@ -23,7 +23,7 @@ BLOCK = 48
 def too_large(plan: "Plan", shape: Sequence[int]) -> bool:
     """Whether :class:`TopK` should stand for the probabilities of a prepared scan of this spatial shape."""
     classes = not (plan.regions or plan.region_order)
-    return classes and plan.class_count > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
+    return classes and plan.out_channels > 2 * KEPT and 4 * plan.class_count * math.prod(shape) > MAX_BYTES
 
 
 @dataclass(frozen=True, eq=False)

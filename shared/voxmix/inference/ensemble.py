@@ -1,7 +1,7 @@
-"""The transforms that call on other trained bundles: the members of an ensemble, and a coarse model as a locator."""
+"""The transforms that call on other trained bundles: the members or parts of an ensemble, and a coarse locator."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from ..dataset.channels import SUV
 from ..errors import VoxmixError, some
 from ..image.resample import apply_matrices, axis_matrices
 from ..image.top_k import Scores, TopK, blocks, on_host, turned, winners
+from ..image.volume import Box
 from ..review.agreement import Agreement
 from ..transforms.plan import Plan
+from ..transforms.prepare import require_axes
 from ..util.names import channel_key, plain
 from .focus import Focus, named_values, narrowed
 from .locating import whole
@@ -31,6 +33,9 @@ from .windows import FOCUS, with_findings
 
 #: Agreement is measured among this many members at most, which takes a byte a voxel for each.
 _VOTERS = 8
+#: A part is passed over in a block where its background is at least this likely everywhere.
+_CERTAIN = 0.999
+_MERGED = "is merged from several networks, and cannot be averaged with others. Leave --ensemble out."
 
 
 def member_folders(settings: Settings, folds: Mapping[str, str]) -> list[Path]:
@@ -82,6 +87,7 @@ class Focusd(Transform):
 
     def __init__(self, settings: Settings, plan: Plan, device: torch.device) -> None:
         self.settings, self.device, self.kept = settings, device, narrowed(plan, settings.organs)
+        self.plan = plan
 
     @cached_property
     def coarse(self) -> Member | None:
@@ -90,6 +96,9 @@ class Focusd(Transform):
         name, fine = self.settings.locator, self.kept
         workflow = member_config(find_trained(name), self.settings, self.device, mirror=False).start()
         plan: Plan = workflow.get("plan")
+        require_axes(plan, name)
+        if plan.first_part:
+            raise VoxmixError(f"{name}: is merged from several networks. Choose a single coarse one as the locator.")
         if lacking := [organ for organ in fine.label_names if plain(organ) not in named_values(plan)]:
             raise VoxmixError(
                 f"{name}: has no organ called {some(lacking)}, so it cannot locate that. Name those that both models "
@@ -111,7 +120,7 @@ class Focusd(Transform):
             located, item["warnings"] = self._located(data)
             item["focus"] = Focus(self.kept.label_values, located, data["trace"].axes)
         if "focus" in item:  # an ensemble's member takes that of the first
-            item["image"].meta[FOCUS] = item["focus"].turned(item["trace"].axes)
+            item["image"].meta[FOCUS] = item["focus"].of_network(self.plan).turned(item["trace"].axes)
         return item
 
     def _located(self, data: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
@@ -131,6 +140,8 @@ class AverageEnsembled(MapTransform):
 
     The item's ``agreement`` becomes that of the members. It gains their warnings, and the ``other_models`` that its
     mask is to be held against.
+
+    In a merged model, ``folds`` are the other parts. Each in turn is painted over the earlier ones, not averaged.
     """
 
     takes_top_k = True
@@ -146,6 +157,9 @@ class AverageEnsembled(MapTransform):
         for folder in member_folders(self.settings, self.folds):
             workflow = member_config(folder, self.settings, self.device).start()
             plan: Plan = workflow.get("plan")
+            require_axes(plan, folder)
+            if plan.first_part:
+                raise VoxmixError(f"{folder}: {_MERGED}")
             if (plan.labels, plan.channels, plan.regions) != (self.plan.labels, self.plan.channels, self.plan.regions):
                 raise VoxmixError(
                     f"{folder}: has other organs or channels than {first}. An ensemble's bundles must agree in both."
@@ -160,10 +174,36 @@ class AverageEnsembled(MapTransform):
             members.append(Member(load_predictor(workflow, with_others=False), plan, facts))
         return members
 
+    @cached_property
+    def parts(self) -> list[Member]:
+        settings, parts = self.settings, []
+        if settings.ensemble:
+            raise VoxmixError(f"{settings.bundle_root}: {_MERGED}")
+        for folder in member_folders(settings, self.folds):
+            workflow = member_config(folder, settings, self.device).start()
+            parts.append(Member(load_predictor(workflow, with_others=False), workflow.get("plan"), {}))
+        values = [value for part in parts for value in part.plan.label_values]
+        if values != list(self.plan.label_values[self.plan.first_part :]):
+            raise VoxmixError(f"{settings.bundle_root}: its parts do not give its organs. Import it again.")
+        return parts
+
+    def _merged(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        """The item with the probabilities of all parts' classes. A part that has no wanted organ is not run."""
+        merged = _with_classes(on_host(data["pred"]), self.plan.class_count)
+        for part in self.parts:
+            if "focus" not in data or data["focus"].of_network(part.plan).values:
+                theirs, data = part.predict(data)
+                _paint(merged, theirs, self.plan.classes(part.plan.label_values), data["trace"].spacing)
+                del theirs
+        item = {key: value for key, value in data.items() if key != "agreement"}  # which is of the first part alone
+        return item | {"pred": merged if isinstance(merged, TopK) else torch.from_numpy(merged)}
+
     def load_bundles(self) -> None:
-        self.members  # noqa: B018
+        self.parts if self.plan.first_part else self.members  # noqa: B018
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        if self.plan.first_part:
+            return self._merged(with_findings(data))
         if not self.members:
             return dict(data)
         data = with_findings(data)
@@ -191,6 +231,32 @@ def _likeliest(scores: np.ndarray) -> np.ndarray:
     return classes
 
 
+def _on_grid(scores: Scores, shape: Sequence[int], spacing: Sequence[float]) -> Iterator[tuple[Box, np.ndarray]]:
+    """Each block of a grid of ``shape``, with the probabilities resampled to it."""
+    for target, source, cut in blocks(axis_matrices(scores.shape[1:], shape, spacing, order=1), whole(shape)):
+        yield target, np.stack([apply_matrices(channel, cut) for channel in scores[:, *source]])
+
+
+def _with_classes(scores: Scores, count: int) -> Scores:
+    """The same probabilities among ``count`` classes."""
+    if isinstance(scores, TopK):
+        return replace(scores, count=count)
+    return np.pad(scores, [(0, count - len(scores)), (0, 0), (0, 0), (0, 0)])
+
+
+def _paint(merged: Scores, part: Scores, classes: Sequence[int], spacing: Sequence[float]) -> None:
+    """Add a part, whose organs have these ``classes``, so that they win just where they beat its own background.
+
+    For that, the likeliest class so far gets the background's probability, and the others keep their ratios to it.
+    """
+    for target, theirs in _on_grid(part, merged.shape[1:], spacing):
+        if theirs[0].min() < _CERTAIN:
+            block = merged[:, *target]
+            block = block * (theirs[0] / block.max(axis=0))
+            block[classes] = theirs[1:]
+            merged[:, *target] = block / block.sum(axis=0)
+
+
 def _include(
     mean: Scores, count: int, theirs: Scores, spacing: Sequence[float], painted: list[int] | None = None
 ) -> np.ndarray:
@@ -200,9 +266,7 @@ def _include(
         That bundle's own classes, on the grid of ``mean``.
     """
     classes = np.zeros(mean.shape[1:], np.min_scalar_type(mean.shape[0] - 1))
-    matrices = axis_matrices(theirs.shape[1:], mean.shape[1:], spacing, order=1)
-    for target, source, cut in blocks(matrices, whole(mean.shape[1:])):
-        resampled = np.stack([apply_matrices(channel, cut) for channel in theirs[:, *source]])
+    for target, resampled in _on_grid(theirs, mean.shape[1:], spacing):
         if painted is None:
             mean[:, *target] = (mean[:, *target] * count + resampled) / (count + 1)
         else:  # nnU-Net's folds, which share a grid

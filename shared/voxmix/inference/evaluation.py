@@ -30,6 +30,7 @@ from ..scoring.options import Options
 from ..scoring.organs import Organs
 from ..scoring.output import ONLY_SET, check_output_folder, report_sets
 from ..scoring.scored import CasePair, Scored
+from ..transforms.prepare import require_axes
 from ..util import ranks
 from ..util.console import columns, say
 from ..util.files import check_writable, file_digest, read_json, write_json
@@ -42,7 +43,7 @@ from .runtime import PLAIN
 MASKS = "predictions"
 #: The settings that an evaluation reads, besides those that its inferer and postprocessing refer to.
 _OF_EVALUATION = {*PREDICTION, "dataset_dir", "output_dir", "cache_dir", "splits", "repair", "overwrite"}
-_OF_EVALUATION |= {"amp", "amp_dtype", "compile", "runtime", "precision"}
+_OF_EVALUATION |= {"amp", "amp_dtype", "compile", "runtime", "precision", "locator"}
 
 
 def evaluate(workflow: Workflow) -> None:
@@ -138,6 +139,7 @@ def prepare_evaluation(workflow: Workflow, cohort: Cohort | None = None) -> tupl
             f"Evaluate on other cases{card}."
         )
     recipe.cases.require_fit(recipe.cases.dataset_of(items), recipe.plan)
+    require_axes(recipe.plan, root)
     require_our_windows(settings, workflow.config.tree["validate"]["inferer"])
     workflow.provide({"folds": listed_folds(root)})  # not in the config, since a federated server sends one network
     workflow.get("validate#predictor").load_others()

@@ -62,6 +62,12 @@ class Focus:
     def turned(self, axes: str) -> "Focus":
         return Focus(self.values, [reorient(organ, self.axes, axes) for organ in self.located], axes)
 
+    def of_network(self, plan: Plan) -> "Focus":
+        """What is wanted of the network of ``plan``. In a merged model, that gives only some of the organs."""
+        given = plan.label_values[: plan.first_part or None]
+        kept = [at for at, value in enumerate(self.values) if value in given]
+        return Focus([self.values[at] for at in kept], [self.located[at] for at in kept if self.located], self.axes)
+
     def only(self, classes: np.ndarray, plan: Plan) -> np.ndarray:
         """A map of class numbers without the unwanted ones."""
         return classes * np.isin(classes, plan.classes(self.values))

@@ -105,5 +105,8 @@ def _organs(scores: Scores, box: Box) -> np.ndarray:
 
 
 def _way_back(scores: Scores, trace: Trace, plan: Plan) -> list[np.ndarray]:
+    if trace.zoomed:  # TotalSegmentator gives each voxel the label of the nearest zoomed one
+        matrices = _way_back(scores, trace.zoomed, plan)
+        return [matrix[planes] for matrix, planes in zip(matrices, trace.nearest, strict=True)]
     apart = slice_axis(target_spacing(plan, trace.spacing), trace.spacing, plan.nnunet["separate_z"])
     return matrices_between(scores.shape[1:], trace.box_shape, 1, apart, plan.nnunet["order_z"])

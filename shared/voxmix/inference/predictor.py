@@ -23,6 +23,7 @@ from ..config.tree import part, target
 from ..config.workflow import Config, Workflow, as_ids
 from ..errors import VoxmixError
 from ..image.top_k import too_large
+from ..transforms.prepare import require_axes
 from ..util.weights import load_weights
 from .postprocess import ToScanGridd
 from .search import Search
@@ -132,6 +133,7 @@ def check_prediction(workflow: Workflow) -> None:
             f"'voxmix train {encoder} DATA RUN --pretrained {source}'."
         )
     require_trained(config)
+    require_axes(workflow.get("plan"), root)
     require_our_windows(settings, config.tree["inferer"])
 
 

@@ -28,11 +28,6 @@ if TYPE_CHECKING:
     from ..dicom.export import Export
     from ..dicom.joining import Joined
 
-UNKNOWN_AXES = (
-    "the model's axis order is unknown, so the scan is taken as it is stored, {}. If the training scans had another, "
-    "left and right may be swapped. Import the model again with --axes or --training_scans."
-)
-
 
 def as_volume(tensor: MetaTensor) -> Volume:
     return Volume(tensor.as_tensor().cpu().numpy(), tensor.affine.numpy(), tensor.meta.get("nifti_header"))
@@ -164,12 +159,10 @@ class ToPlanGridd(MapTransform):
         scan, name = _as_scan(data["image"]), data.get("paths", ["the scan"])[0]
         if "paths" not in data and np.array_equal(scan.affine, np.eye(4)):
             data = warned(data, ["came without an affine, so it is taken for 1 mm voxels in RAS order."])
-        if "transpose" in self.plan.nnunet:
-            data = warned(data, [UNKNOWN_AXES.format(scan.axes)])
         is_guessed = any(NO_ORIENTATION in warning for warning in data.get("warnings", ()))
         if is_guessed and data.get("training", {}).get("needs_orientation"):
             raise VoxmixError(f"{name}: the model tells left organs from right ones, but {NO_ORIENTATION}")
-        image, trace = prepare_image(scan, self.plan, name)
+        image, trace = prepare_image(scan, self.plan, name, data.get("organ_crop"))
         series = data["joined_series"].channels if "joined_series" in data else ()
         modalities, grid = [part.modality for part in series], series[self.plan.grid].grid if series[1:] else None
         data = warned(data, scan_warnings(scan, self.plan, data.get("training", {}), modalities, grid))

@@ -83,6 +83,9 @@ class Search:
             searched.append(region)
             return windows.cover(image[None, :, *region], network)[0]
 
+        if focus and not focus.values:  # the other parts of a merged model have all that is wanted
+            corner = whole((1, 1, 1))
+            return _placed([(corner, predict(corner))], shape), {"searched": searched}
         if self.mode == "exhaustive" and not (focus and focus.located):
             return predict(whole(shape)), {"searched": searched}
         body = _filled(body_box(image, self.plan), windows, shape)

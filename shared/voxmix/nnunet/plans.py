@@ -15,7 +15,6 @@ from ..errors import VoxmixError, some
 from ..image.volume import axis_indices
 from ..nets.unets.nnunet import stage_widths
 from ..transforms.plan import Plan
-from ..transforms.prepare import network_axes
 from ..util.names import modality_of
 
 Json = Mapping[str, Any]
@@ -61,6 +60,11 @@ def configuration_of(plans: Json, name: str) -> dict[str, Any]:
 def reader_axes(plans: Json) -> str | None:
     """The axis order to which nnU-Net's reader turned every scan, if it did."""
     return _READERS[_one_of("reader", plans["image_reader_writer"], _READERS)]
+
+
+def network_axes(stored: str, transpose: Sequence[int]) -> str:
+    """The directions of nnU-Net's array for a file with the axes ``stored``. Its readers reverse them."""
+    return "".join(stored[::-1][axis] for axis in transpose)
 
 
 def network_arguments(configuration: Json) -> dict[str, Any]:
@@ -117,10 +121,8 @@ def _described_before_2_3(configuration: Json) -> tuple[str, Json]:
     }
 
 
-def plan_of(
-    plans: Json, configuration: Json, described: Description, stored: str | None, mirrored: Sequence[int]
-) -> Plan:
-    """``stored`` are the axes of the training files, if they are known. ``mirrored`` are axes of the network."""
+def plan_of(plans: Json, configuration: Json, described: Description, stored: str, mirrored: Sequence[int]) -> Plan:
+    """``stored`` are the axes of the training files. ``mirrored`` are axes of the network."""
     transpose, flat = list(plans["transpose_forward"]), len(configuration["patch_size"]) == 2
     spacing = [*plans["original_median_spacing_after_transp"][:flat], *configuration["spacing"]]
     patch_size = [1] * flat + list(configuration["patch_size"])
@@ -136,7 +138,7 @@ def plan_of(
         "masked": [bool(used) and name == "ZScoreNormalization" for name, used in masks],
         **_splines(configuration),
     }
-    scaling, axes = [_SCALINGS[name] for name in schemes], network_axes(stored or "RAS", transpose)
+    scaling, axes = [_SCALINGS[name] for name in schemes], network_axes(stored, transpose)
     units = [_unit(plans, channel, name) for channel, name in enumerate(described.channels)]
     return Plan(
         label_values=list(described.labels),
@@ -151,7 +153,7 @@ def plan_of(
         region_order=list(described.region_order),
         own_slices=flat,
         scaling=scaling if any(scaling) else (),
-        nnunet=rules | ({} if stored else {"transpose": transpose}),
+        nnunet=rules,
         logits=True,
         units=units if any(units) else (),
     )

@@ -55,8 +55,8 @@ class Results:
         """A JSON file's content, or ``None`` if there is no such file."""
         return read_json(self.fetch(name)) if name in self.names else None
 
-    def model(self, configuration: str | None) -> PurePosixPath:
-        """The folder with ``plans.json``. Of several, ``configuration`` chooses by its whole name or its end."""
+    def models(self, configuration: str | None = None) -> list[PurePosixPath]:
+        """The folders with ``plans.json``. ``configuration`` chooses among them by its whole name or its end."""
         models = sorted({name.parents[1] for name in self.names if _FOLD.fullmatch(name.parent.name)})
         if any(folder / "plans.pkl" in self.names for folder in models):
             raise VoxmixError(f"{self.source}: is a model of nnU-Net v1. Only those of v2 can be imported.")
@@ -67,11 +67,16 @@ class Results:
             )
         full = {folder: (self.source.resolve() / folder).as_posix() for folder in models}
         ending = re.compile(rf".*(/|__){re.escape((configuration or '').strip('/'))}", re.I)
-        chosen = [folder for folder in models if not configuration or ending.fullmatch(full[folder])]
-        if len(chosen) != 1:
-            listed = some((folder.as_posix() if folder.name else self.source.name for folder in chosen or models), 10)
+        return [folder for folder in models if not configuration or ending.fullmatch(full[folder])]
+
+    def model(self, configuration: str | None) -> PurePosixPath:
+        """The only one of :meth:`models`."""
+        if len(chosen := self.models(configuration)) != 1:
+            names = (folder.as_posix() if folder.name else self.source.name for folder in chosen or self.models())
             cause = f"holds {len(chosen)} models" if chosen else f"has no configuration {configuration}"
-            raise VoxmixError(f"{self.source}: {cause}. Pass one of these, or its end, as --configuration: {listed}.")
+            raise VoxmixError(
+                f"{self.source}: {cause}. Pass one of these, or its end, as --configuration: {some(names, 10)}."
+            )
         return chosen[0]
 
     def checkpoints(self, model: PurePosixPath, folds: Sequence[str], file: str) -> dict[str, PurePosixPath]:

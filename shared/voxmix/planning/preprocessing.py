@@ -67,6 +67,8 @@ def kept_plan(request: Request, stored: Plan | None) -> Plan:
         raise VoxmixError(f"{source}: has seen no labels, so it has no plan to keep. Omit --keep_plan.")
     plan = replace(Plan(**record.plan), logits=False, clean_up=()) if record else stored
     assert plan
+    if record:  # labels cannot follow TotalSegmentator's zoom, so new weights do without it
+        plan = replace(plan, nnunet={name: rule for name, rule in plan.nnunet.items() if name != "zoom"})
     for name in ("spacing", "patch_size"):
         asked, kept = given.get(name, "auto"), getattr(plan, name)
         if asked != "auto" and not np.allclose(asked, kept, rtol=1e-3):

@@ -44,6 +44,10 @@ def check_request(request: Request, cases: Cohort) -> None:
         raise VoxmixError(f"memory_gb has no effect on the preset {settings.preset}. Pass --preset auto too.")
     if settings.keep_plan and not (config.trained or (settings.pretrained and request.family != "encoder")):
         raise VoxmixError("--keep_plan needs a plan to keep. Pass --pretrained too, or train a trained bundle.")
+    if request.pretrained and request.pretrained.plan.get("first_part"):
+        raise VoxmixError(f"{settings.pretrained}: is merged from several networks. Import one part alone to tune it.")
+    if settings.keep_plan and not settings.pretrained and part(config.tree, "stored_plan#nnunet#zoom"):
+        raise VoxmixError("TotalSegmentator's plan cannot be trained with. Give its bundle as --pretrained.")
     kind = find_target(target(part(config.tree, "train#dataset")), "train#dataset#")
     if isinstance(kind, type) and not issubclass(kind, PatchDataset):
         raise VoxmixError(

@@ -23,7 +23,7 @@ _OPTIONAL: tuple[str, ...] = (
     "logits",
     "clean_up",
 )
-_OPTIONAL += ("units", "series", "grid", "organs")
+_OPTIONAL += ("units", "series", "grid", "organs", "first_part")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,10 @@ class Plan:
         scaling: if any channel is scaled as ``SUV`` or in one of nnU-Net's other ways, each channel's way or ``""``.
         region_order: if the regions are a data set's own, its ``regions_class_order``.
         nnunet: if scans are prepared as nnU-Net does, its rules: for each channel whether it is ``masked``, the
-            splines' ``order`` and ``order_z``, and ``separate_z``. With ``transpose``, the axis order of training is
-            unknown, so each scan is taken as it is stored, and ``axes`` are those of an RAS file.
+            splines' ``order`` and ``order_z``, and ``separate_z``. With ``zoom``, a voxel size along R, A and S, a
+            scan is first resampled to that as TotalSegmentator does. With ``transpose``, which only voxmix 0.4 wrote,
+            the axis order of training is unknown and no scan can be prepared.
+        first_part: if the model is merged from parts, how many of the labels its own network gives.
         logits: whether windows, folds and the way back work on logits, as nnU-Net's do.
         clean_up: nnU-Net's post-processing: in turn, the label values that together keep only their largest piece.
         units, series, grid: the channels' units, and which DICOM series they are, as in the data set's description.
@@ -70,6 +72,7 @@ class Plan:
     scaling: Sequence[str] = ()
     region_order: Sequence[int] = ()
     nnunet: Mapping[str, Any] = field(default_factory=dict)
+    first_part: int = 0
     logits: bool = False
     clean_up: Sequence[Sequence[int]] = ()
     units: Sequence[str] = ()
@@ -113,7 +116,7 @@ class Plan:
     @property
     def outputs(self) -> list[str]:
         """The name of each of the network's maps."""
-        return list(self.regions) or ["background", *self.label_names]
+        return list(self.regions) or ["background", *self.label_names[: self.first_part or None]]
 
     @property
     def out_channels(self) -> int:

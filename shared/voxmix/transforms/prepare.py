@@ -1,12 +1,12 @@
 """From a scan on its own grid to the network's input on the plan's grid, in voxmix's way or in nnU-Net's.
 
 nnU-Net's way, for imported models, normalises before it resamples, never blurs, and keeps the spline within the range
-of the values.
+of the values. TotalSegmentator's models get a scan that has been zoomed before all that.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ from ..dataset.description import scaled
 from ..errors import VoxmixError
 from ..image.formats import MAX_VOXELS
 from ..image.resample import ANISOTROPY_LIMIT, apply_matrices, axis_matrices, resample_classes, spline_matrix
-from ..image.volume import Box, Volume, axis_indices, nonzero_box, reorient
+from ..image.volume import Box, Volume, axis_indices, bounding_box, nonzero_box, reorient
 from .plan import Plan
 
 #: The class number of a voxel that has the data set's ignore label. Organs stop short of it.
 IGNORED = 255
+#: TotalSegmentator drops the fractions of a zoomed scan. They are kept in one whose values span less than this.
+_LEAST_RANGE = 100
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Trace:
         affine, header, scan_axes: the scan's own geometry.
         axes: the orientation in which the remaining fields are given.
         shape, spacing: the scan's, in that orientation.
-        box: the part of it that was kept, which holds every non-zero voxel.
+        box: the part of it that was kept, which holds every non-zero voxel of the scan or of its crop.
+        zoomed: if the scan was zoomed first, what was then done to the zoomed one.
+        nearest: for each axis and each plane of ``box``, the nearest plane in the box of ``zoomed``.
     """
 
     affine: np.ndarray
@@ -41,14 +45,30 @@ class Trace:
     shape: Sequence[int]
     spacing: Sequence[float]
     box: Box
+    zoomed: "Trace | None" = None
+    nearest: Sequence[np.ndarray] = field(default=(), repr=False)
 
     @property
     def box_shape(self) -> list[int]:
         return [part.stop - part.start for part in self.box]
 
 
-def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[np.ndarray, Trace]:
-    """Orient, crop, resample with cubic splines and normalise a (channels, x, y, z) scan. ``name`` is for errors."""
+def require_axes(plan: Plan, bundle: object = "BUNDLE") -> None:
+    if "transpose" in plan.nnunet:
+        raise VoxmixError(
+            "the model was imported without the axis order of its training scans, so left and right could be "
+            f"exchanged. Add that once: 'voxmix upgrade {bundle} --training_scans SCAN', or with '--axes LPS'."
+        )
+
+
+def prepare_image(
+    scan: Volume, plan: Plan, name: object = "the scan", crop: np.ndarray | None = None
+) -> tuple[np.ndarray, Trace]:
+    """Orient, crop, resample with cubic splines and normalise a (channels, x, y, z) scan. ``name`` is for errors.
+
+    ``crop`` marks the only box of the scan that the network is to see.
+    """
+    require_axes(plan)
     if len(scan.array) != plan.in_channels:
         remedy = (
             "If it is a time series, split it into one 3D file for each time point."
@@ -59,9 +79,12 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"{name}: has {len(scan.array)} channel(s), but the model takes {plan.in_channels} "
             f"({', '.join(plan.channels)}). {remedy}"
         )
-    axes = network_axes(scan.axes, plan.nnunet["transpose"]) if "transpose" in plan.nnunet else plan.axes
-    turned = scan.oriented(axes)
-    box = nonzero_box(turned.array)
+    axes, turned = plan.axes, scan.oriented(plan.axes)
+    inside = None if crop is None else reorient(crop, scan.axes, axes)
+    if "zoom" in plan.nnunet:  # margins of zeros are cut off after zooming
+        box = (inside is not None and bounding_box(inside)) or tuple(slice(0, side) for side in turned.shape)
+    else:
+        box = nonzero_box(turned.array if inside is None else turned.array * inside)
     # Rounded, so that the noise of a float32 header cannot tip a size or a rule one way or the other.
     spacing = exact_spacing(scan, axes) if plan.nnunet else [float(f"{side:.5g}") for side in turned.spacing]
     trace = Trace(scan.affine, scan.header, scan.axes, axes, turned.shape, spacing, box)
@@ -72,6 +95,8 @@ def prepare_image(scan: Volume, plan: Plan, name: object = "the scan") -> tuple[
             f"{name}: its spacing of {spacing} mm makes it {shape} voxels at the model's {list(plan.spacing)} mm, "
             f"which is {fault}. Check the units in its header, and --spacing if you gave it."
         )
+    if "zoom" in plan.nnunet:
+        return _prepared_as_totalsegmentator(turned.array[:, *box], trace, plan, name)
     if plan.nnunet:
         return _prepared_as_nnunet(turned.array[:, *box], spacing, shape, plan, name), trace
     matrices = axis_matrices(trace.box_shape, shape, spacing, order=3, smooth=True)
@@ -130,11 +155,6 @@ def _standardised_inside(channel: np.ndarray) -> np.ndarray:
     return (channel - float(values.mean())) / (float(values.std()) or 1.0) * inside
 
 
-def network_axes(stored: str, transpose: Sequence[int]) -> str:
-    """The directions of nnU-Net's array for a file with the axes ``stored``. Its readers reverse them."""
-    return "".join(stored[::-1][axis] for axis in transpose)
-
-
 def exact_spacing(scan: Volume, axes: str) -> list[float]:
     """The voxel size along ``axes`` as nnU-Net reads it, to the last bit: that decides a size of 52.5 voxels."""
     sides = np.array([f"{side:.7g}" for side in scan.spacing], np.float32)
@@ -165,6 +185,31 @@ def matrices_between(
             places = old / new * (np.arange(new) + 0.5) - 0.5
             matrices[axis] = spline_matrix(matrices[axis], places, order_apart if axis == apart else order)
     return matrices
+
+
+def _prepared_as_totalsegmentator(
+    cropped: np.ndarray, trace: Trace, plan: Plan, name: object
+) -> tuple[np.ndarray, Trace]:
+    """Zoom linearly, keeping the centres of the corner voxels in place, and go on as nnU-Net does."""
+    rules = dict(plan.nnunet)
+    voxel, array = rules.pop("zoom"), reorient(cropped, trace.axes, "RAS")
+    factors = np.take(trace.spacing, axis_indices("RAS", trace.axes)) / voxel
+    if (factors != 1).any():
+        factors = np.maximum(factors, 1 / np.array(array.shape[1:]))  # a single slice stays one
+        array = np.stack([_zoomed(channel, factors) for channel in array])
+    image, zoomed = prepare_image(Volume(array, np.diag([*voxel, 1])), replace(plan, nnunet=rules), name)
+    box, nearest = [], []
+    for part, kept, side in zip(trace.box, zoomed.box, zoomed.shape, strict=True):
+        planes = ndimage.zoom(np.arange(side), (part.stop - part.start) / side, order=0, mode="nearest")
+        start, stop = np.searchsorted(planes, [kept.start, kept.stop]).tolist()
+        box.append(slice(part.start + start, part.start + stop))
+        nearest.append(planes[start:stop] - kept.start)
+    return image, replace(trace, box=tuple(box), zoomed=zoomed, nearest=nearest)
+
+
+def _zoomed(channel: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    values = ndimage.zoom(channel, factors, np.float64, order=1, mode="nearest")
+    return (np.trunc(values) if np.ptp(values) >= _LEAST_RANGE else values).astype(np.float32)
 
 
 def _prepared_as_nnunet(
