@@ -53,6 +53,12 @@ def test_the_merged_mask_is_totalsegmentators(work, monkeypatch, task, axes, few
     assert pooled_dice(ours, theirs[0].get_fdata()) >= 0.99 and pooled_dice(ours, theirs[1].get_fdata()) >= 0.9995
 
 
+def test_a_scan_whose_left_and_right_are_a_guess_is_refused(work, tmp_path):
+    nib.save(nib.Nifti1Image(load(work / "scans" / "total" / SCAN), None), tmp_path / "bare.nii")
+    with pytest.raises(VoxmixError, match="its header gives no orientation"):
+        voxmix.load(work / "total").predict(tmp_path / "bare.nii")
+
+
 def test_only_the_parts_with_a_wanted_organ_are_run(work):
     theirs = load(work / "theirs_float32" / "total" / SCAN)
     value = 92 + np.bincount(theirs.ravel())[92:].argmax()  # of the last part, which nothing is painted over

@@ -17,6 +17,7 @@ from ..image.io import stem
 from ..image.volume import axis_indices
 from ..nets.cost import count_parameters
 from ..nets.unets.nnunet import PlannedUNet
+from ..review.plausibility import needs_orientation
 from ..transforms.plan import Plan
 from ..util.console import progress, say
 from .axes import read_axes, read_training_scans, stored_axes
@@ -159,6 +160,8 @@ def _read_model(
         )
     held_out = [{stem(Path(case)) for case in results.validation_cases(file)} for file in files.values()]
     data = {"credit": described.credit, **_training_set(results, folder, axes)}
+    if (turned or convention) and needs_orientation(plan.labels, ()):  # such a model was trained by its scans' headers
+        data["needs_orientation"] = True
     source: dict[str, Any] = {"dataset": name, "trainer": first.trainer, "configuration": first.configuration}
     source |= {"axes": axes, "checkpoint": options.checkpoint, "totalsegmentator": bool(convention)}
     source |= {"scans_known": len(hashes) >= max(data["cases"], 2), "notes": convention.notes if convention else []}
