@@ -14,7 +14,7 @@ from .bundle.launch import open_config, plain_errors, run_bundle
 from .config.settings import OUTPUT, PATHS, RUN
 from .config.tree import literal
 from .dataset.description import Description, describe_labels, read_label_description
-from .dataset.organs import name_key
+from .dataset.organs import organ_key
 from .errors import VoxmixError, some, unknown
 from .image.structures import ContourSet, Structure, Voxels
 from .image.volume import Volume, as_mask, as_scan
@@ -152,8 +152,10 @@ def score(
     described = Description()
     if isinstance(labels, Mapping):
         described = describe_labels({str(key): value for key, value in labels.items()}, Path("labels"))
-    elif labels:
+    elif isinstance(labels, str | os.PathLike):
         described = read_label_description(Path(labels))
+    elif labels is not None:
+        raise VoxmixError("labels must say which value each organ has, as in {1: 'prostate'}.")
     if isinstance(prediction, str | os.PathLike) and isinstance(reference, str | os.PathLike):
         for name in options.keys() - {*_SCORE_OPTIONS}:
             raise unknown("option", name, _SCORE_OPTIONS)
@@ -174,7 +176,7 @@ def score(
         raise VoxmixError(f"the prediction is {shapes[0]} and the reference {shapes[1]}. Give both on one grid.")
     named = [name for side in (reference, prediction) if isinstance(side, Mapping) for name in side]
     if named and not labels:
-        described = Description(numbered(list({name_key(name): name for name in reversed(named)}.values())[::-1]))
+        described = Description(numbered(list({organ_key(name): name for name in reversed(named)}.values())[::-1]))
     if named and not labels and not (isinstance(prediction, Mapping) and isinstance(reference, Mapping)):
         raise VoxmixError("one side has names without values, and the other values without names. Give labels.")
     ours, theirs = (Contours.in_memory(side) for side in sides)
@@ -187,6 +189,8 @@ def _as_contours(side: Any, affine: np.ndarray, role: str) -> ContourSet:
         return ContourSet.of_label_map(as_mask(side, affine, role), role)
     structures, grids = [], dict[tuple[int, ...], Volume]()
     for name, array in side.items():
+        if not isinstance(name, str):
+            raise VoxmixError(f"{role} has a mask under {name!r}. Give each under its organ's name.")
         mask = as_mask(array, affine, f"{name} in {role}")
         grid = grids.setdefault(mask.shape, mask.window((0, 0, 0), mask.shape))
         structures.append(Structure.of_mask(name, role, Voxels.of(mask.array > 0), grid))

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from .bundle.record import RECORD, read_record
 from .dataset.description import Description, read_label_description
-from .dataset.matching import overlap_notes, place_organs
+from .dataset.matching import IGNORE, overlap_notes, place_organs
 from .dataset.numbering import number_organs
-from .dataset.organs import Organ, name_key, read_organs
+from .dataset.organs import Organ, read_organs
 from .dicom.export import Export
 from .dicom.identifiers import identifiers_beside, link_results, refuse_reused_uids
 from .dicom.output import write_dicom
@@ -23,11 +23,11 @@ from .image.structures import Voxels, label_map
 from .image.volume import Volume
 from .scoring.contours import Contours, Source
 from .scoring.options import Options
-from .scoring.organs import IGNORE, Organs, numbered, structure_names
+from .scoring.organs import Organs, distinct, numbered
 from .scoring.sources import open_sources
 from .util.console import progress, say
 from .util.files import check_writable, read_json, write_json
-from .util.names import plain
+from .util.names import name_key, spelt_out
 from .util.outputs import replacing
 
 
@@ -109,9 +109,11 @@ def _organs(source: Source, given: Description, patterns: list[Organ]) -> Organs
     if patterns:
         labels = {organ.value: organ.name for organ in patterns}
     elif source.is_dicom:
-        labels = given.labels or numbered(structure_names(source))
+        names = (name for case in source.cases.values() for file in case.files for name in file.names)
+        labels = given.labels or numbered(distinct(names))
     else:
         numbering = number_organs(masks, given.labels or source.layout.described().labels)
+        numbering.require_names(masks)
         named = (name for path, names in numbering.named.items() for name in names if not given.labels)
         known = {name_key(name) for name in numbering.organs.values()}
         others = {name_key(name): name for name in named if name_key(name) not in known}
@@ -134,7 +136,8 @@ def _by_series(source: Source, export: Export) -> tuple[dict[Series, Contours], 
             failures.append(
                 f"{contours.mask}: nothing tells which series it belongs to, and an equal grid does not. Name it after "
                 "its series' folder, its patient's ID or its code in the table of identifiers, or give this one file "
-                "and one series. Put the masks of one case's organs in a folder of that name."
+                "and one series. Only the code tells apart two series on one grid. "
+                "Put the masks of one case's organs in a folder of that name."
             )
     failures += [
         f"{some(several)} all belong to one series. Keep one." for several in by_series.values() if several[1:]
@@ -162,15 +165,19 @@ def _read(
 
 
 def _write_masks(folder: Path, organs: Mapping[int, Voxels], names: Mapping[int, str], grid: Volume, mark: str) -> None:
-    files = {value: re.sub(r"[^\w+-]+", "_", names[value])[:100] for value in organs}
+    files = {
+        value: re.sub(r"[^\w+-]+", " ", spelt_out(names[value])).strip().replace(" ", "_")[:100] for value in organs
+    }
     for value, name in files.items():
-        if list(map(plain, files.values())).count(plain(name)) > 1:
+        if not name or list(map(name_key, files.values())).count(name_key(name)) > 1:
             name += f"_{value}"
         write_volume(folder / f"{name}.nii.gz", label_map({1: organs[value]}, grid), mark)
 
 
 def _describe(staged: Path, out: Path, names: Mapping[int, str]) -> None:
     """Write the ``dataset.json`` that names the values of all label maps in the folder, unless it is there."""
+    if reserved := [name for name in names.values() if name_key(name) in ("background", IGNORE)]:
+        raise VoxmixError(f"a label map cannot have a structure called {reserved[0]}. Pass --separate or --organs.")
     description, beside = (
         {"labels": {"background": 0} | {name: value for value, name in names.items()}},
         out / "dataset.json",

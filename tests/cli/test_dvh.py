@@ -116,7 +116,7 @@ def test_dose_images_pair_by_name(tmp_path, monkeypatch, capsys):
     said = capsys.readouterr().err
     assert "NOT in the dose tables: d." in said and "1 of the 4 dose file(s)" in said
     assert means(tmp_path, "doses/e.nii", "masks/d.nii") == [3]
-    assert means(tmp_path, "masks", "masks") is None and "apart from DOSE" in capsys.readouterr().err
+    assert means(tmp_path, "masks", "masks") is None and "no dose belongs" in capsys.readouterr().err
     assert main(["score", "masks", "masks", "out"]) == 1 and (tmp_path / "out" / "dose.csv").exists()
     save(tmp_path / "ct.nii", ramp - 1000, np.eye(4))
     assert means(tmp_path, "ct.nii", "masks/d.nii") is None and "it is a scan" in capsys.readouterr().err

@@ -78,7 +78,7 @@ def test_values_are_not_taken_for_organs_that_lie_elsewhere(run, tmp_path):
     for name, mask in (("ref/c/liver", liver), ("ref/c/spleen", spleen), ("pred/c", 2 * liver + spleen)):
         save(tmp_path / f"{name}.nii.gz", mask)
     status, said = run("score pred ref out")
-    assert status == 1 and "Taken for 1 liver, 2 spleen, they put liver in another place" in said
+    assert status == 1 and "the predicted liver is the reference's spleen in 1 of 1 cases" in said
     save_segments(tmp_path / "other/c.seg.nrrd", {"kidney": liver, "spleen": spleen}, np.diag([1.5, 1.5, 2, 1]))
     assert run("score other ref out")[0] == 0
     assert [row["status"] for row in rows(tmp_path / "out/cases.csv")] == ["missed", "ok"]
@@ -336,7 +336,7 @@ def test_another_spelling_in_the_predictions_description_is_not_scored_as_a_miss
         save(tmp_path / folder / "c.nii", box((1, 6), (1, 6), (1, 6)) + 2 * box((9, 16), (1, 6), (1, 6)))
         (tmp_path / folder / "dataset.json").write_text(json.dumps({"labels": {"liver": 1, name: 2}}))
     status, said = run("score pred ref out")
-    assert status == 1 and "has no spleen, only liver, Milz" in said
+    assert status == 1 and "have no spleen, only liver, Milz" in said
     (tmp_path / "theirs.yaml").write_text("spleen: Milz")
     assert run("score pred ref out --prediction_organs theirs.yaml")[0] == 0
     assert by_organ(tmp_path / "out/cases.csv", "dice") == {"liver": [1], "spleen": [1]}
@@ -363,3 +363,99 @@ def test_a_model_s_own_training_patients_are_left_out(run, tmp_path, trained, da
     assert run("convert dicom ct back --format nifti --separate")[0] == 0
     status, said = run("compare dicom again a=back b=back --images ct")
     assert status == 1 and "1 of 1 cases are of patients that a model was trained on" in said
+
+
+def save_masks(root, scan, **cases):
+    for case, names in cases.items():
+        for index, name in enumerate(names):
+            mask = box((3 * index, 3 * index + 2), (1, 5), (1, 4), shape=scan.array.shape)
+            save(root / case / f"{name}.nii.gz", mask, LPS @ scan.matrix)
+
+
+def test_a_case_s_only_mask_keeps_its_name_and_no_report_has_the_patient_s_id(run, tmp_path):
+    scans = [write_scan(tmp_path / "ct" / str(number), PatientID=f"MRN471{number}") for number in (0, 1)]
+    save_masks(tmp_path / "masks", scans[0], MRN4710=["Herz", "Lunge"], MRN4711=["Lunge"])
+    assert run("convert masks ct dicom --format rtstruct")[0] == 0
+    structures = pydicom.dcmread(tmp_path / "dicom" / f"{scans[1].series().case}.rtstruct.dcm").StructureSetROISequence
+    assert [structure.ROIName for structure in structures] == ["Lunge"]
+    ramp(scans[1])
+    for line in ("score dicom masks out --images ct", "dvh ct masks doses --images ct"):
+        assert run(line)[0] == 0
+    assert not any("MRN" in path.read_text() for folder in ("out", "doses") for path in tmp_path.glob(f"{folder}/*.*"))
+    status, said = run(f"score masks/MRN4711 dicom/{scans[0].series().case}.rtstruct.dcm other --images ct")
+    assert status == 1 and "no reference is drawn on the same series" in said
+
+
+def test_names_pair_in_any_spelling_and_a_sign_sets_a_structure_apart(run, tmp_path):
+    scan = write_scan(tmp_path / "ct")
+    names = ["PTV+5", "PTV - 5", "PTV>50", "(CTV) boost", "Kidney_L"]
+    scan.draw({name: scan.box((3 * index, 3 * index + 2), (1, 5), (1, 4)) for index, name in enumerate(names)})
+    assert run("convert ct ct apart --format nifti --separate")[0] == 0
+    save_masks(tmp_path / "other", scan, MRN4711=["ptv+5", "ptv_5", "PTV above 50", "ctv_boost", "left kidney"])
+    for sides in (("apart", "ct"), ("ct", "apart"), ("other", "ct"), ("apart", "other")):
+        assert [row.dice for row in voxmix.score(*sides, images="ct")] == [1] * 5, sides
+    save_masks(tmp_path / "foreign", scan, MRN4711=["Niere", "Leber"])
+    with pytest.raises(VoxmixError, match=r"the predictions have no .*, only Leber, Niere"):
+        voxmix.score("foreign", "other", images="ct")
+
+
+def test_a_segment_is_never_taken_for_the_organ_of_its_value(run, tmp_path):
+    save_segments(tmp_path / "data/labels/c.seg.nrrd", {"Sigmoid": box((1, 6), (1, 6), (1, 6))}, np.eye(4))
+    save(tmp_path / "data/images/c.nii", np.indices((20, 20, 10), np.float32)[0], np.eye(4))
+    (tmp_path / "data/dataset.json").write_text('{"labels": {"rectum": 1}}')
+    for line in ("dvh data/images/c.nii data out", "check data"):
+        status, said = run(line)
+        assert status == 1 and "its segment 'Sigmoid' has the value of rectum" in said
+
+
+def test_a_region_is_not_scored_without_a_part_that_has_another_name():
+    kidney, tumour, cyst = (box((start, start + 4), (1, 6), (1, 6)) for start in (1, 5, 9))
+    labels = {"labels": {"kidney": [1, 2, 3], "masses": [2, 3], "tumor": 2}, "regions_class_order": [1, 3, 2]}
+    with pytest.raises(VoxmixError, match=r"has no masses, and no rest of masses to make it of. It has cyst"):
+        voxmix.score(
+            {"kidney": kidney, "tumor": tumour, "cyst": cyst}, kidney + 2 * tumour + 3 * cyst, np.eye(4), labels
+        )
+
+
+def test_a_contour_that_reaches_into_ignored_voxels_has_no_dose(run, tmp_path):
+    save(tmp_path / "ref/c.nii", box((2, 6), (2, 8), (2, 4)) + 2 * box((6, 20), (0, 20), (0, 10)))
+    save(tmp_path / "pred/c.nii", box((2, 14), (2, 8), (2, 4)))
+    save(tmp_path / "dose.nii", np.indices((20, 20, 10), np.float32)[0])
+    (tmp_path / "ref/dataset.json").write_text('{"labels": {"rectum": 1, "ignore": 2}}')
+    assert run("score pred ref out --dose dose.nii")[0] == 0
+    doses = [(row["dmax_gy"], row["reason"]) for row in rows(tmp_path / "out/dose.csv")]
+    assert doses == [("", "partly in voxels that nobody has annotated")] * 2
+
+
+def test_no_set_gains_by_leaving_an_organ_out(run, tmp_path):
+    scan = write_scan(tmp_path / "ct")
+    scan.draw(
+        {name: scan.box((3 * index, 3 * index + 2), (1, 5), (1, 4)) for index, name in enumerate(["Cord", "Eye"])}
+    )
+    save_masks(tmp_path / "few", scan, MRN4711=["cord"])
+    save_masks(tmp_path / "all", scan, MRN4711=["cord", "eye"])
+    assert run("compare ct out few=few all=all")[0] == 0
+    assert [row["status"] for row in rows(tmp_path / "out/cases.csv")] == ["ok", "missed", "ok", "ok"]
+    status, said = run("score all few other")
+    assert status == 0 and "1 predicted contour without a reference, NOT scored: eye" in said
+
+
+def test_exchanged_values_are_refused_unless_a_description_names_them(run, tmp_path):
+    liver, spleen = box((1, 6), (1, 6), (1, 6)), box((10, 16), (1, 6), (1, 6))
+    save(tmp_path / "ref/c.nii", liver + 2 * spleen)
+    save(tmp_path / "pred/fold_0/c.nii", 2 * liver + spleen)
+    (tmp_path / "ref/dataset.json").write_text('{"labels": {"liver": 1, "spleen": 2}}')
+    status, said = run("score pred ref out")
+    assert status == 1 and "Put a dataset.json beside those masks" in said
+    assert [row.dice for row in voxmix.score("pred", "ref", labels="ref/dataset.json")] == [0, 0]
+    (tmp_path / "pred/fold_0/dataset.json").write_text('{"labels": {"liver": 2, "spleen": 1}}')
+    assert [row.dice for row in voxmix.score("pred", "ref")] == [1, 1]
+    assert run("score pred ref out --dose ref")[0] == 1  # a label map is not its own dose
+
+
+def test_contours_on_thicker_slices_than_a_mask_need_their_series(run, tmp_path):
+    scan = write_scan(tmp_path / "ct", spacing=(2, 2, 3))
+    scan.draw({"Rectum": scan.box((1, 6), (1, 6), (1, 4))}).rename(tmp_path / "RS.dcm")
+    save(tmp_path / "rectum.nii", box((1, 6), (1, 6), (2, 11), shape=(16, 12, 15)), LPS @ scan.matrix / [1, 1, 3, 1])
+    with pytest.raises(VoxmixError, match=r"thicker slices than the mask has. Give its series with --images"):
+        voxmix.score("rectum.nii", "RS.dcm", labels={1: "rectum"})

@@ -12,7 +12,7 @@ from ..image.flatten import values_by_name
 from ..image.io import read_mask, stem
 from ..image.volume import Volume
 from ..util.files import child
-from ..util.names import plain
+from ..util.names import name_key, plain
 from .case_folders import case_of
 from .description import Description, doubtful_patients, read_case_table
 from .numbering import number_organs
@@ -116,7 +116,7 @@ def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tup
     exact = {spelling: value for value, name in labels.items() for spelling in (str(value), f"{value}.0", name)}
     values = set()
     for part in filter(None, map(str.strip, [cell] if cell in exact else re.split(r"[;,|]", cell))):
-        value = exact.get(part) or known.get(plain(part))
+        value = exact.get(part) or known.get(name_key(part))
         if value is None:
             raise VoxmixError(
                 f"{where}: '{part}' under not_contoured is no organ. "

@@ -18,7 +18,7 @@ from ..errors import VoxmixError, some
 from ..image.flatten import values_by_name
 from ..image.io import MAX_LABEL_VALUE, MAX_ORGANS, stem
 from ..util.files import read_json, read_text, read_yaml
-from ..util.names import plain
+from ..util.names import name_key, plain
 from .channels import AS_STORED, SUV, read_channels
 
 Regions = Mapping[str, Sequence[int]]
@@ -140,7 +140,7 @@ def numbering_clash(path: Path, named: Mapping[int, str], labels: Mapping[int, s
     """The error message if a file has an organ under another value than ``labels``, as happens with 3D Slicer."""
     values = values_by_name(labels)
     for value, name in named.items():
-        if (usual := values.get(plain(name), value)) != value:
+        if (usual := values.get(name_key(name), value)) != value:
             return f"{path}: has '{name}' as {value}, but elsewhere it is {usual}. Export it with the same values."
     return None
 

@@ -18,6 +18,7 @@ from .description import Description, read_description, read_label_description
 from .scans import channel_groups, contents, holds_images, list_files, passed_over
 
 _LABELS = re.compile(r"labels(tr|ts|va|val)?", re.I)
+_ANY_LABEL_MAP = re.compile(r"(seg|segmentation|label|labelmap|mask|gt|pred|prediction|out|output|result)s?")
 _SERIES_CODE = re.compile(r"case_[0-9a-f]{10}(_phase.+)?", re.I)
 _KITS_ORGANS = {1: "kidney", 2: "tumour"}
 _DOWNLOAD = "Download the images, which KiTS gives out separately."
@@ -253,7 +254,7 @@ def labels_by_case(
 
     Such a folder is ``source`` or lies directly in it, and has no mask that is named after one of the ``cases``. It is
     named after a case or a series, or has a mask that is named after an organ or as a mask of another subfolder is.
-    ``organs`` are names to know besides the common ones. If it holds one file that is no organ, that is the label map.
+    ``organs`` are names to know besides the common ones. A lone file such as ``seg.nii.gz`` is a label map.
     """
     layout = _detect(source, skip)
     if labels := layout.folder_labels():
@@ -356,6 +357,8 @@ def _is_one_case(folder: Path, cases: Collection[str], organs: Collection[str], 
 
 
 def _label_in(folder: Path, organs: Collection[str], skip: Path | None) -> Path:
-    """A case's folder of masks, or its only file if that is not named as an organ."""
+    """A case's folder of masks, or its only file if that is named after the case, or as a label map in general is."""
     masks = [path for path in walk(folder, skip=skip) if stem(path)]
-    return masks[0] if len(masks) == 1 and not _is_organ(str(stem(masks[0])), organs) else folder
+    name = plain(stem(masks[0]))
+    is_label_map = plain(absolute(folder).name) in name or _ANY_LABEL_MAP.fullmatch(name)
+    return masks[0] if len(masks) == 1 and is_label_map and not _is_organ(str(stem(masks[0])), organs) else folder

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import VoxmixError
+from ..errors import VoxmixError, some
 from ..image.structures import Structure, Voxels, joined
 from ..image.volume import Volume
-from ..util.names import plain
+from ..util.names import name_key
 from .description import Description
-from .organs import Organ
+from .organs import Organ, organ_key
 
+#: The name of the voxels that nobody has annotated.
+IGNORE = "ignore"
 Matches = dict[Organ, list[Structure]]
 
 
@@ -29,7 +31,7 @@ def match_organs(structures: Sequence[Structure], organs: Collection[Organ]) -> 
     matches: Matches = {organ: [] for organ in organs}
     for structure in structures:
         fitting = [organ for organ in organs if organ.matches(structure.name)]
-        namesakes = [organ for organ in fitting if plain(organ.name) == plain(structure.name)]
+        namesakes = [organ for organ in fitting if name_key(organ.name) == name_key(structure.name)]
         for organ in fitting:
             if organ.patterns or organ in namesakes or not namesakes:
                 matches[organ].append(structure)
@@ -40,14 +42,26 @@ def as_regions(structures: Sequence[Structure], described: Description, organs: 
     """A structure for each region: the union of those that are named after it, a region in it, or one of its values.
 
     ``organs`` give other names for any of those.
+
+    Raises:
+        VoxmixError: if a structure of another name may be a missing part of a region.
     """
     parts = {name: [value] for value, name in described.labels.items()} | dict(described.regions)
-    patterns = {plain(organ.name): organ.patterns for organ in organs}
-    matches = match_organs(structures, [Organ(0, name, patterns.get(plain(name), ())) for name in parts])
+    patterns = {organ_key(organ.name): organ.patterns for organ in organs}
+    matches = match_organs(structures, [Organ(0, name, patterns.get(organ_key(name), ())) for name in parts])
     regions = []
+    others = [other for other in {*structures}.difference(*matches.values()) if other.name != IGNORE]
     for name, values in described.regions.items():
-        members = [member for part in matches if {*parts[part.name]} <= {*values} for member in matches[part]]
-        regions += [joined(name, list(dict.fromkeys(members)))] if members else []
+        inside = [part for part in matches if matches[part] and {*parts[part.name]} <= {*values}]
+        lacking = sorted({*values}.difference(*(parts[part.name] for part in inside)))
+        if inside and lacking and others and not organs:
+            raise VoxmixError(
+                f"{structures[0].source}: has no {name}, and no {some(described.labels[value] for value in lacking)} "
+                f"to make it of. It has {some(sorted(other.name for other in others))}. "
+                "Say which is which in an organs file."
+            )
+        if inside:
+            regions.append(joined(name, list(dict.fromkeys(member for part in inside for member in matches[part]))))
     return regions
 
 
@@ -91,7 +105,10 @@ def place_organs(matches: Matches, grid: Volume, frame: str = "") -> PlacedOrgan
 
 def _two_for_one(organ: Organ, first: Structure, second: Structure) -> VoxmixError:
     if first.is_dicom and first.source != second.source:
-        remedy = "Choose one file with --structure_set: approved, unapproved, latest, earliest, a date or its label."
+        remedy = (
+            "Choose one file with --structure_set, or --prediction_structure_set for predictions: "
+            "approved, unapproved, latest, earliest, a date or its label."
+        )
     else:
         remedy = "Narrow its names in the organs file, or remove one of them."
     return VoxmixError(

@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from ..errors import VoxmixError, some
 from ..image.flatten import is_unnamed, values_by_name
 from ..image.io import MAX_ORGANS, mask_files, read_grid
-from ..util.names import plain
+from ..util.names import name_key
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Numbering:
         """The masks in folders that are none of the organs."""
         known = values_by_name(self.organs)
         masks = {name for path, names in self.named.items() if path.is_dir() for name in names}
-        return sorted(name for name in masks if plain(name) not in known)
+        return sorted(name for name in masks if name_key(name) not in known)
 
     def require_names(self, labels: Iterable[Path]) -> None:
         """Refuse plain label maps among ``labels`` if values were chosen, since theirs may mean anything."""
@@ -74,20 +74,20 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
                 for name, stored, _ in grid.segments if len(grid.array) == 1 else ():
                     if declared and is_unnamed(name):
                         continue
-                    value = known.get(plain(name), stored)
-                    usual, first = by_name.setdefault(plain(name), (value, path))
+                    value = known.get(name_key(name), stored)
+                    usual, first = by_name.setdefault(name_key(name), (value, path))
                     other, where = by_value.setdefault(value, (name, path))
                     if usual != value:
                         clashes[path] = f"{path}: has '{name}' as {value}, but {first} has it as {usual}. {remedy}"
-                    elif plain(other) != plain(name):
+                    elif name_key(other) != name_key(name):
                         clashes[path] = f"{path}: {value} is '{name}' here, but '{other}' in {where}. {remedy}"
     if declared:
         return Numbering(dict(declared), named, {}, clashes)
     organs, chosen = {value: name for value, (name, _) in by_value.items() if value}, {}
     free, taken = (value for value in itertools.count(1) if value not in by_value), set(by_name)
     for name in (*layered, *sorted({name for names in named.values() for name in names}, key=str.casefold)):
-        if plain(name) not in taken:
-            taken.add(plain(name))
+        if name_key(name) not in taken:
+            taken.add(name_key(name))
             chosen[next(free)] = name
     if len(organs | chosen) > MAX_ORGANS:
         raise VoxmixError(

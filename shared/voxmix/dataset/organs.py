@@ -13,7 +13,7 @@ import yaml
 
 from ..errors import VoxmixError
 from ..util.files import read_yaml
-from ..util.names import plain
+from ..util.names import name_key, plain
 from .description import parse_labels
 
 MAX_NAMES = 1000
@@ -117,16 +117,12 @@ class Organ:
     def matches(self, structure: str) -> bool:
         if self.patterns:
             return any(fnmatchcase(_key(structure), _key(pattern).replace("[", "[[]")) for pattern in self.patterns)
-        standard = standard_organ(structure)
-        if standard is not None and standard == standard_organ(self.name):
-            return True
-        return name_key(structure) == name_key(self.name)
+        return organ_key(structure) == organ_key(self.name)
 
 
-@lru_cache(maxsize=2**12)
-def name_key(name: str) -> str:
-    """A name without its case and punctuation, as a file's name may have it. ``PTV-5`` and ``PTV+5`` stay apart."""
-    return re.sub(r"(?<!^)_|[^\w+-]", "", _key(name))
+def organ_key(name: str) -> str:
+    """What all the names of one organ have in common."""
+    return name_key(standard_organ(name) or name)
 
 
 def _key(name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import VoxmixError, some
-from ..util.names import plain
+from ..util.names import name_key, plain
 from .structures import ContourSet, Voxels, united
 from .volume import Volume
 
@@ -21,7 +21,7 @@ def is_unnamed(name: str) -> bool:
 
 
 def values_by_name(organs: Mapping[int, str]) -> dict[str, int]:
-    return {plain(name): value for value, name in organs.items()}
+    return {name_key(name): value for value, name in organs.items()}
 
 
 def paint(parts: Mapping[int, Voxels | None], grid: Volume, organs: Mapping[int, str]) -> Volume:
@@ -53,7 +53,7 @@ def flatten(contours: ContourSet, organs: Mapping[int, str]) -> Volume:
     unknown = []
     for structure in contours.structures:
         voxels, _ = structure.place(grid)
-        if value := known.get(plain(structure.name)):
+        if value := known.get(name_key(structure.name)):
             parts.setdefault(value, []).extend([voxels] if voxels else [])
         else:
             unknown.append(f"'{structure.name}' ({(voxels.count if voxels else 0) * grid.voxel_ml:.3g} ml)")
@@ -67,23 +67,25 @@ def flatten(contours: ContourSet, organs: Mapping[int, str]) -> Volume:
 def renumber(volume: Volume, path: Path, organs: Mapping[int, str]) -> Volume:
     """A segmentation of one layer, with the values that ``organs`` gives its names. Other values stay as they are."""
     known, array = values_by_name(organs), volume.array[0]
-    moves = {segment.value: known.get(plain(segment.name), segment.value) for segment in volume.segments}
+    moves = {segment.value: known.get(name_key(segment.name), segment.value) for segment in volume.segments}
     names: dict[int, str] = {}
-    notes = list(volume.notes)
     for segment in volume.segments:
         value = moves[segment.value]
-        if plain(other := names.setdefault(value, segment.name)) != plain(segment.name):
+        if name_key(other := names.setdefault(value, segment.name)) != name_key(segment.name):
             raise VoxmixError(
                 f"{path}: '{other}' and '{segment.name}' would both be the value {value}. "
                 "Give each segment an organ's name and a value of its own."
             )
-        if value in organs and plain(segment.name) not in known and not is_unnamed(segment.name):
-            notes.append(f"no organ is called '{segment.name}', so by its value {value} it counts as {organs[value]}.")
+        if value in organs and name_key(segment.name) not in known and not is_unnamed(segment.name):
+            raise VoxmixError(
+                f"{path}: its segment '{segment.name}' has the value of {organs[value]}, which may be another organ. "
+                "Give the segment its organ's name, or a value that no organ has."
+            )
     if any(old != new for old, new in moves.items()):
         table = np.arange(max(int(array.max()), *moves) + 1, dtype=np.uint16)
         table[list(moves)] = list(moves.values())
         array = (table.astype(np.uint8) if table.max() < 256 else table)[array]
-    return Volume(array, volume.affine, volume.header, names, notes)
+    return Volume(array, volume.affine, volume.header, names, volume.notes)
 
 
 def no_organ(path: Path | str, names: Sequence[str], organs: Mapping[int, str]) -> VoxmixError:

@@ -15,7 +15,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from ..errors import VoxmixError, some
 from ..util.files import atomic, entries, walk
-from ..util.names import plain
+from ..util.names import name_key
 from .flatten import flatten, no_organ, renumber, values_by_name
 from .formats import NO_ORIENTATION, data_files, has_two_spacings, read_file, value_step
 from .grids import interpolated_on, on_grid, union_grid
@@ -52,7 +52,7 @@ def mask_files(folder: Path) -> dict[str, Path]:
     """The masks of a folder that holds one for each organ, by the organ's name."""
     masks: dict[str, tuple[str, Path]] = {}
     for path in walk(folder):
-        if (name := stem(path)) and (other := masks.setdefault(plain(name), (name, path))[1]) != path:
+        if (name := stem(path)) and (other := masks.setdefault(name_key(name), (name, path))[1]) != path:
             raise VoxmixError(f"{other} and {path} would both be the organ '{name}'. Remove one.")
     return dict(masks.values())
 
@@ -146,9 +146,9 @@ def read_mask(path: Path, organs: Mapping[int, str] | None = None) -> Volume:
     organs = organs or {}
     if path.is_dir():
         known = values_by_name(organs)
-        if not any(plain(name) in known for name in mask_files(path)):
+        if not any(name_key(name) in known for name in mask_files(path)):
             raise no_organ(path, list(mask_files(path)), organs)
-        return flatten(read_contours(path, lambda name: plain(name) in known), organs)
+        return flatten(read_contours(path, lambda name: name_key(name) in known), organs)
     volume = _read_labels(path)
     return renumber(volume, path, organs) if len(volume.array) == 1 else flatten(_layers(volume, path), organs)
 

@@ -11,7 +11,7 @@ from pydantic import Field, Strict, TypeAdapter, ValidationError
 from ..dataset.organs import Organ
 from ..errors import VoxmixError, some, unknown
 from ..util.files import read_yaml
-from ..util.names import plain
+from ..util.names import name_key, plain
 from .dvh import DELTA, DoseMeasure, dose_measure
 from .table import METRICS
 
@@ -115,7 +115,7 @@ class PassLevels:
             raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}") from None
         levels = cls(path, {}, [])
         for organ, pairs in organs:
-            if plain(organ) in map(plain, levels.by_name):
+            if name_key(organ) in map(name_key, levels.by_name):
                 raise VoxmixError(f"{path}: '{organ}' is given twice. Keep one.")
             levels.by_name[organ] = {}
             for name, text in pairs:

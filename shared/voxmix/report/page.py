@@ -75,7 +75,9 @@ def describe(inputs: Mapping[str, Path | str | None], private: Collection[str] =
     def shown(word: Path | str) -> str:
         return censored(str(word), private)
 
-    command = shlex.join(shown(word) if _names_a_path(word) else word for word in command_line())
+    command = shlex.join(
+        shown(word) if _names_a_path(word) or word.rpartition("=")[2] in private else word for word in command_line()
+    )
     return About(
         datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         {role: printable(shown(given)) for role, given in inputs.items() if given},

@@ -99,7 +99,8 @@ class Source:
         """The cells that are filled in one column of the data set's ``cases.csv``, by case."""
         path = self.layout.table
         table = read_case_table(path) if path and not is_score_table(path) else {}
-        rows = {case: take_row(table, case, contours.scan) or {} for case, contours in self.cases.items()}
+        names = {case: part.aliases[0] if part.mask and part.series else case for case, part in self.cases.items()}
+        rows = {case: take_row(table, names[case], contours.scan) or {} for case, contours in self.cases.items()}
         return {case: row[name] for case, row in rows.items() if row.get(name)}
 
     def not_contoured(self, labels: Mapping[int, str], cases: Collection[str]) -> dict[str, tuple[int, ...]]:

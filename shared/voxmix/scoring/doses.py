@@ -31,13 +31,15 @@ _WORD = re.compile(r"^(rt)?dose[-_. ]|[-_. ](rt)?dose$")
 class Drawn:
     """A structure, with the grid of its scan or its mask and its voxels there, as far as those are known.
 
-    ``others`` are the structures of its file, from which an RTSTRUCT without a scan gets its slices.
+    ``others`` are the structures of its file, from which an RTSTRUCT without a scan gets its slices. ``reason`` says
+    why it can have no dose, if that is known.
     """
 
     structure: Structure
     grid: Volume | None
     voxels: Voxels | None = None
     others: Sequence[Structure] = ()
+    reason: str = ""
 
     @property
     def is_mask(self) -> bool:
@@ -139,7 +141,9 @@ class Doses:
             named_so = (
                 [self.source] if len(cases) == 1 and self.source in (*self.images[:1], *self._files) else by_name[case]
             )
+            masks = {side.mask.resolve() for side in cases[case] if side.mask}
             paths = [path for path in named_so if not (places[case] and self._frame(path))]
+            paths = [path for path in paths if path.resolve() not in masks]
             patients = {patient for _, patient in places[case]}
             paths += [path for path in by_frame[case] if "" in patients or self._files[path].patient in ("", *patients)]
             self._choose(case, paths)
@@ -149,7 +153,8 @@ class Doses:
             raise VoxmixError(
                 next((f"{case}: {reason}" for case, reason in self._refusals.items()), None)
                 or f"no dose belongs to {some(cases, 3)}. An RTDOSE must have the frame of reference and the patient "
-                "of the contours. A dose image must have the name of its case, or be given as the one file."
+                "of the contours. A dose image must have the name of its case, or be given as the one file for one "
+                "case. If those are the organs of one case, name them with --organs."
             )
 
     def _frame(self, path: Path) -> str:
@@ -207,13 +212,14 @@ class Doses:
         by_voxels = {organ for (_, organ), drawn in structures.items() if drawn.is_mask}
         rows, shapes, empty = {}, {}, []
         for (name, organ), drawn in structures.items():
-            if drawn.structure.frame not in ("", frame) and (frame or is_mixed):
-                reason = (
-                    "in another frame of reference than the dose" if frame else "in one of several frames of reference"
-                )
-                rows[name, organ] = OrganDose(
-                    name, case, organ, {measure.key: None for measure in measures}, reason=reason
-                )
+            reason = drawn.reason
+            if frame and drawn.structure.frame not in ("", frame):
+                reason = "in another frame of reference than the dose"
+            elif is_mixed and not frame:
+                reason = "in one of several frames of reference"
+            if reason:
+                blanks = dict.fromkeys(measure.key for measure in measures)
+                rows[name, organ] = OrganDose(name, case, organ, blanks, reason=reason)
                 continue
             shape, notes = drawn.shape(organ in by_voxels)
             self.remarks += [f"{case}: {note}" for note in notes if not drawn.voxels]  # scoring has said its own
@@ -250,7 +256,8 @@ class Doses:
         Raises:
             VoxmixError: if no structure lies in its dose.
         """
-        if not any(row.outside_percent is not None and row.outside_percent < 100 - 1e-6 for row in rows):
+        outside = [row.outside_percent for row in rows if row.outside_percent is not None]
+        if min(outside, default=0) > 100 - 1e-6:
             raise VoxmixError(
                 "no structure lies inside its dose grid. Check that the dose and the contours belong together."
             )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+from ..dataset.matching import IGNORE
 from ..dataset.organs import read_organs
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices
@@ -17,7 +18,7 @@ from .contours import Contours
 from .doses import Drawn
 from .extras import Extras
 from .options import Options
-from .organs import IGNORE, Organs, choose_organs
+from .organs import Organs, choose_organs
 from .output import check_output_folder, dose_tables, new_results, warn
 from .sources import open_sources
 
@@ -54,7 +55,7 @@ def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[Or
         raise VoxmixError(" ".join(["there is no structure with a volume. Check STRUCTURES and --organs.", *notes[:2]]))
     notes = [*doses.notes(rows), *unmeasured(rows), *notes]
     warn(notes)
-    private = {*doses.private, *(export.private if export else ())}
+    private = {*doses.private, *(export.private if export else ()), *options.labels_of_sets}
     about = describe({"Dose": options.dose, "Structures": structures, "Organs file": options.organs}, private)
     with new_results(out, dose_tables(rows, extras.columns, by_set=False), {}) as page:
         write_dose_page(page, rows, extras.shown, about, options.title or "Dose-volume histograms", notes)

@@ -1,7 +1,7 @@
 """What scoring adds on request: the dose in each set of contours, and pass levels."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import VoxmixError
@@ -69,6 +69,8 @@ class Extras:
                     for role, side in ((REFERENCE, placed.reference), (name, placed.prediction)):
                         if row.label in side.voxels:
                             drawn = Drawn(side.structures[row.label], placed.grid, side.voxels[row.label])
+                            if row.label in placed.partly_ignored:
+                                drawn = replace(drawn, reason="partly in voxels that nobody has annotated")
                             structures.setdefault((role, row.organ), drawn)
             rows += self.doses.measure(case, structures, self.columns)
         return rows

@@ -1,10 +1,13 @@
 """``voxmix score`` and ``voxmix compare``: one or several sets of contours, from their paths to the report."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..dataset.numbering import mixed_values
 from ..dataset.organs import read_organs
@@ -22,12 +25,15 @@ from .options import Options
 from .organs import Organs, choose_organs
 from .output import ONLY_SET, check_output_folder, report_sets, warn
 from .pairing import pair_cases
-from .scored import CasePair, Scored
+from .scored import CasePair, Placed, Scored
 from .sources import open_sources
 
+if TYPE_CHECKING:
+    from ..dicom.export import Export
+
 MAX_SETS, MAX_NAME = 12, 40
-#: Where the meaning of label values is a guess, an organ with a lower median Dice shows that the guess is wrong.
-_LEAST_DICE = 0.1
+#: A predicted value is another organ if its Dice with that one is above this, and clearly above its own.
+_OTHER_ORGAN = 0.5
 
 
 @said_once()
@@ -62,15 +68,16 @@ def compare_folders(
         if not path.exists():
             raise VoxmixError(f"{name}: {path}: no such file or folder. Check the path.")
     extras = Extras.read(out, options)
-    sets, inputs = {}, {"References": references, "Organs file": options.organs}
+    opened, sets, inputs = {}, {}, {"References": references, "Organs file": options.organs}
     for name, path in predictions.items():
-        of_set = of_sets.get(name, options)
-        try:
-            sets[name] = score_set(path, references, of_set, out, extras)
-        except VoxmixError as error:
-            raise VoxmixError(f"{name}: {error}") from None
+        with _blaming(name):
+            opened[name] = _open(path, references, of_sets.get(name, options), out, extras)
+        inputs |= {f"Set {name}": path, f"Organs file of {name}": of_sets.get(name, options).prediction_organs}
+    by_own_names = [sides.predictions for sides in opened.values() if not sides.options.prediction_organs]
+    for name, sides in opened.items():
+        with _blaming(name):
+            sets[name] = _score(sides, extras, by_own_names)
         warn(sets[name].notes, name)
-        inputs |= {f"Set {name}": path, f"Organs file of {name}": of_set.prediction_organs}
     _check_alike(sets)
     return report_sets(out, sets, options.tolerance_mm, options.title or "Comparison of contours", inputs, extras)
 
@@ -101,15 +108,42 @@ def _check_alike(sets: Mapping[str, Scored]) -> None:
             )
 
 
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except VoxmixError as error:
+        raise VoxmixError(f"{name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Sides:
+    predictions: Source
+    references: Source
+    export: "Export | None"
+    options: Options
+
+
 def score_set(
     predictions: Path, references: Path, options: Options, out: Path | None = None, extras: Extras | None = None
 ) -> Scored:
     """The scores of one set. The ``extras`` are checked against its cases and organs before the long work starts."""
+    extras = extras or Extras()
+    return _score(_open(predictions, references, options, out, extras), extras)
+
+
+def _open(predictions: Path, references: Path, options: Options, out: Path | None, extras: Extras) -> _Sides:
     listed = [organ.name for path in (options.organs, options.prediction_organs) if path for organ in read_organs(path)]
-    (drawn, predicted), export = open_sources([references, predictions], options, out, organs=listed)
+    doses = extras.doses.images if extras.doses else ()
+    (drawn, predicted), export = open_sources([references, predictions], options, out, doses=doses, organs=listed)
     if faults := [*drawn.faults, *predicted.faults]:
         raise VoxmixError(faults[0])
-    organs, notes = choose_organs(drawn, predicted, options)
+    return _Sides(predicted, drawn, export, options)
+
+
+def _score(sides: _Sides, extras: Extras, other_sets: Sequence[Source] = ()) -> Scored:
+    predicted, drawn, export, options = sides.predictions, sides.references, sides.export, sides.options
+    organs, notes = choose_organs(drawn, predicted, options, other_sets)
     pairs = {
         case: CasePair(contours, drawn.cases[case], organs, options.repair)
         for case, contours in pair_cases(predicted, drawn).items()
@@ -120,23 +154,20 @@ def score_set(
         notes.append(f"{count} references have no prediction and are NOT in these scores: {some(unpredicted)}.")
     if export and export.doses and not options.dose:
         notes.append(f"{len(export.doses)} RT Dose file(s) are not used. Add --dose to compare doses too.")
-    if extras:
-        extras.prepare(pairs, organs.rows.values())
+    extras.prepare(pairs, organs.rows.values())
     not_contoured = drawn.not_contoured(organs.described.labels, pairs) if organs.rows else {}
     scored = _score_pairs(pairs, organs, not_contoured, options)
     scores = scored.scores
     if not organs.rows:  # only now are all the label values known
-        notes += _check_values(scores, f"{predictions} and {references}")
+        notes += _check_values(scores, f"{predicted.layout.masks} and {drawn.layout.masks}")
         scores = _with_every_value(scores, drawn, pairs)
-    elif organs.is_guessed:
-        _check_guess(scores, organs)
     if not any(row.scored for row in scores) and drawn.is_dicom:
         if any("very same structure" in note for note in scored.notes):
             raise VoxmixError("both sides are the very same structures. Name the others in --prediction_organs.")
         raise VoxmixError(f"the references have none of {some(organs.rows.values())}. Give their names in --organs.")
     series = {case: pair.reference.series or pair.prediction.series for case, pair in pairs.items()}
     patients = {case: scan.patient for case, scan in series.items() if scan} | drawn.column("patient")
-    private = export.private if export else ()
+    private = {*(export.private if export else ()), *options.labels_of_sets}
     return replace(scored, scores=scores, notes=[*notes, *scored.notes], patients=patients, private=private)
 
 
@@ -146,23 +177,33 @@ def _score_pairs(
     tolerances = {"tolerance_mm": options.tolerance_mm, "organ_tolerances": organs.tolerances(options.organ_tolerances)}
     structures: dict[str, dict[str, set[str]]] = {"prediction": {}, "reference": {}}
     cases_by_note: dict[str, list[str]] = defaultdict(list)
-    scores, without_reference, unscored = [], [], set[str]()
+    scores, without_reference, unscored, mistaken = [], [], set[str](), Counter[tuple[str, str]]()
+    is_listed = options.organs or options.prediction_organs or options.labels
     for case, pair in progress(pairs.items(), "scoring"):
-        try:
+        with _blaming(case):
             placed = pair.read()
-        except VoxmixError as error:
-            raise VoxmixError(f"{case}: {error}") from None
         rows = placed.scores(case, organs.rows_with(not_contoured.get(case, ())), **tolerances)
         undrawn = (row for row in rows if row.status == "not_contoured")
         without_reference += [(case, row.organ) for row in undrawn if row.label in placed.prediction.voxels]
+        if not (is_listed or pair.reference.described.labels):
+            without_reference += [(case, name) for name in placed.unscored["prediction"]]
+        if not (is_listed or pair.prediction.files or organs.takes_own_names(pair.prediction)) or organs.is_guessed:
+            mistaken.update(_mistaken(placed, rows, organs))
         scores += rows
-        unscored.update(placed.unscored)
+        unscored.update(*placed.unscored.values())
         for note in placed.notes:
             cases_by_note[note].append(case)
         for role, side in (("prediction", placed.prediction), ("reference", placed.reference)):
             for value, structure in side.structures.items():
                 if structure.is_dicom:
                     structures[role].setdefault(placed.labels[value], set()).add(structure.name)
+    for (organ, other), count in mistaken.most_common(1):
+        if 2 * count > len(pairs):
+            raise VoxmixError(
+                f"one side's label values have no names, and the predicted {organ} is the reference's {other} in "
+                f"{count} of {len(pairs)} cases. Put a dataset.json beside those masks. If the values are right, "
+                "confirm them with --labels."
+            )
     notes = [f"{some(cases)}: {note}" for note, cases in cases_by_note.items()]
     if unscored and not (options.organs or options.prediction_organs):
         notes.append(f"These structures are not among the organs, and are NOT scored: {some(sorted(unscored), 20)}.")
@@ -201,13 +242,14 @@ def _check_values(scores: Sequence[OrganScore], sides: str) -> list[str]:
     return notes
 
 
-def _check_guess(scores: Sequence[OrganScore], organs: Organs) -> None:
-    """Refuse to go on where values were taken for organs by their order, and the contours contradict that."""
-    for organ, rows in grouped(scores, "organ").items():
-        dice = [row.dice or 0 for row in rows if row.status == "ok"]
-        if dice and median(dice) < _LEAST_DICE and len(organs.rows) > 1:
-            numbering = some((f"{value} {name}" for value, name in organs.described.labels.items()), 20)
-            raise VoxmixError(
-                f"one side's label values have no names. Taken for {numbering}, they put {organ} in another place. "
-                "Name the values with --labels."
-            )
+def _mistaken(placed: Placed, rows: Sequence[OrganScore], organs: Organs) -> Iterator[tuple[str, str]]:
+    """Each predicted organ that is plainly another of the reference, with that one. Their values may be exchanged."""
+    if organs.described.regions:
+        return
+    for row in rows:
+        predicted, dice = placed.prediction.voxels.get(row.label), row.dice or 0
+        if predicted and row.scored and (organs.is_guessed or dice < 0.1):
+            for value, drawn in placed.reference.voxels.items():
+                shared = np.count_nonzero(predicted.mask & drawn.within(predicted.box))
+                if 2 * shared / (predicted.count + drawn.count) > max(_OTHER_ORGAN, dice + 0.1):
+                    yield row.organ, placed.labels[value]

@@ -38,6 +38,12 @@ class Options:
     dose_measures: Sequence[str] = ()
     pass_levels: Path | None = None
 
+    @property
+    def labels_of_sets(self) -> list[str]:
+        """The choices of a structure set that are a label or a date, which may identify the patient."""
+        choices = filter(None, (self.structure_set, self.prediction_structure_set))
+        return [word for word in choices if word.casefold() not in ("approved", "unapproved", "latest", "earliest")]
+
     def described(self, layout: Layout) -> Description:
         """The labels that the user gives, or else those of the data set."""
         return self.labels if isinstance(self.labels, Description) else layout.described(self.labels)

@@ -1,25 +1,23 @@
 """Which organs are scored, and finding them by name among a case's structures."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from ..dataset.description import Description, default_names, own_values
-from ..dataset.matching import as_regions, match_organs
+from ..dataset.matching import IGNORE, as_regions, match_organs
 from ..dataset.numbering import number_organs
-from ..dataset.organs import Organ, draft_organs, name_key, read_organs, standard_organ
+from ..dataset.organs import Organ, draft_organs, organ_key, read_organs, standard_organ
 from ..dataset.tasks import REGIONS, read_task, task_regions
 from ..errors import VoxmixError, some, unknown
 from ..image.flatten import is_unnamed, values_by_name
 from ..image.structures import ContourSet, Structure
 from ..metrics.case import check_tolerance
-from ..util.names import plain
+from ..util.names import name_key
 from .contours import Contours, Source
 from .options import Options
-
-IGNORE = "ignore"
 
 
 @dataclass(frozen=True)
@@ -64,31 +62,35 @@ class Organs:
         Raises:
             VoxmixError: for a value without a name.
         """
-        is_by_value = not _has_names(contours.described) or (self.rows and not _has_names(self.described))
-        described = self.described if is_by_value and self.rows else contours.described
+        described = contours.described if self.takes_own_names(contours) else self.described
         names = described.labels | ({described.ignore: IGNORE} if described.ignore else {})
-        known = [Organ(0, name) for name in (*names.values(), *described.regions, *self.rows.values())]
+        known = [Organ(0, name) for name in (*names.values(), *self.rows.values())]
         known += [*self.patterns, *self.predicted_patterns]
-        read = contours.read(lambda name: every_mask or not known or any(organ.matches(name) for organ in known))
-        structures, notes, unnamed = [], list(read.notes), []
-        present = {plain(structure.name) for structure in read.structures}
+        takes_all = every_mask or not known or bool(described.regions)
+        read = contours.read(lambda name: takes_all or any(organ.matches(name) for organ in known))
+        structures, unnamed = [], []
         for structure in read.structures:
-            name = names.get(structure.value or 0, "")
             is_known = any(organ.matches(structure.name) for organ in known)
-            if structure.value and names and is_unnamed(structure.name) and not is_known:
-                unnamed += [] if name else [structure]
-            elif name and contours.described.labels and not is_known and plain(name) not in present:
-                notes.append(f"no organ is called '{structure.name}', so by its value it counts as {name}.")
-            else:
-                name = structure.name
-            structures.append(replace(structure, name=name or structure.name))
-        if counts := [f"{part.value} ({count} voxels)" for part in unnamed if (count := _count(part, read))]:
+            if not structure.value or is_known or not names:
+                structures.append(structure)
+            elif not is_unnamed(structure.name):
+                _refuse_other_name(structure, contours.described.labels, read)
+                structures.append(structure)
+            elif structure.value in names:
+                structures.append(replace(structure, name=names[structure.value]))
+            elif count := _count(structure, read):
+                unnamed.append(f"{structure.value} ({count} voxels)")
+        if unnamed:
             named_by = self.named_by if described == self.described else "its dataset.json"
             raise VoxmixError(
-                f"{read.source}: has label values that {named_by} does not name: {some(counts)}. "
+                f"{read.source}: has label values that {named_by} does not name: {some(unnamed)}. "
                 "Name every value with --labels, or correct the label map."
             )
-        return replace(read, structures=structures, notes=notes)
+        return replace(read, structures=structures)
+
+    def takes_own_names(self, contours: Contours) -> bool:
+        """Whether a label map's values mean what its own description says. Names such as ``label_1`` say nothing."""
+        return not self.rows or (_has_names(contours.described) and _has_names(self.described))
 
     def match(
         self, contours: Contours, structures: Sequence[Structure], is_prediction: bool = False
@@ -98,16 +100,16 @@ class Organs:
             structures = as_regions(structures, contours.described, ())
         if not self.rows:
             return {Organ(part.value, part.name): [part] for part in structures if part.value}
-        patterns = {plain(organ.name): organ for organ in self.patterns}
+        patterns = {organ_key(organ.name): organ for organ in self.patterns}
         if is_prediction or not contours.files:
             names = [structure.name for structure in structures]
             patterns = {key: organ for key, organ in patterns.items() if any(map(organ.matches, names))}
         if is_prediction:
-            patterns |= {plain(organ.name): organ for organ in self.predicted_patterns}
+            patterns |= {organ_key(organ.name): organ for organ in self.predicted_patterns}
         if self.described.regions:
             structures, patterns = as_regions(structures, self.described, [*patterns.values()]), {}
         organs = [
-            replace(patterns.get(plain(name), Organ(0, name)), value=value, name=name)
+            replace(patterns.get(organ_key(name), Organ(0, name)), value=value, name=name)
             for value, name in self.rows.items()
         ]
         return match_organs(structures, organs)
@@ -117,6 +119,16 @@ def _has_names(described: Description) -> bool:
     return described.labels != default_names(described.labels)
 
 
+def _refuse_other_name(segment: Structure, labels: Mapping[int, str], contours: ContourSet) -> None:
+    """A segment of 3D Slicer's that has a missing organ's value may be that organ or another."""
+    name = labels.get(segment.value or 0)
+    if name and not any(Organ(0, name).matches(other.name) for other in contours.structures):
+        raise VoxmixError(
+            f"{contours.source}: its segment '{segment.name}' has the value of {name}, which may be another organ. "
+            "Give the segment its organ's name, or a value that no organ has."
+        )
+
+
 def _count(structure: Structure, contours: ContourSet) -> int:
     voxels = contours.grid and structure.place(contours.grid)[0]
     return voxels.count if voxels else 0
@@ -124,15 +136,18 @@ def _count(structure: Structure, contours: ContourSet) -> int:
 
 def _value_of(name: str, names: Mapping[int, str], kind: str) -> int:
     fitting = [value for value, other in names.items() if Organ(0, other).matches(name)]
-    if not (value := values_by_name(names).get(plain(name)) or next(iter(fitting), None)):
+    if not (value := values_by_name(names).get(name_key(name)) or next(iter(fitting), None)):
         raise unknown(kind, name, names.values())
     return value
 
 
-def choose_organs(references: Source, predictions: Source | None, options: Options) -> tuple[Organs, list[str]]:
+def choose_organs(
+    references: Source, predictions: Source | None, options: Options, other_sets: Sequence[Source] = ()
+) -> tuple[Organs, list[str]]:
     """The organs of the references' data set, or else of the organs file, or else of the contours; and warnings.
 
     References without a prediction count too, so that an organ's value does not depend on which cases are scored.
+    So do the ``other_sets`` of a comparison, so that no set gains by leaving an organ out.
     """
     patterns, predicted = (read_organs(path) if path else [] for path in (options.organs, options.prediction_organs))
     described = options.described(references.layout)
@@ -141,76 +156,92 @@ def choose_organs(references: Source, predictions: Source | None, options: Optio
     if not described.labels and patterns:
         labels = {organ.value: organ.name for organ in patterns}
         organs = replace(organs, described=Description(labels), named_by=str(options.organs))
+    elif not described.labels and predictions and references.is_dicom:
+        names = [name for source in (predictions, *other_sets) for name in _names_in(source)]
+        if predicted:  # the two sides may be one file, which has every name
+            names = [organ.name for organ in predicted]
+        elif not (_names_in(predictions) or _numbers(_names_in(references))):
+            raise _unnamed()
+        organs = replace(organs, described=Description(_shared_organs(_names_in(references), names)))
     elif not described.labels and predictions:
-        organs = _from_contours(organs, references, predictions)
+        organs = _from_masks(organs, references, predictions)
     organs, notes = _with_task(organs, options.task)
     listed = dict(enumerate([*organs.described.labels.values(), *organs.described.regions], start=1))
     for organ in (*patterns, *predicted):
         _value_of(organ.name, listed, "organ in the organs file")
-    if predictions and not (predictions.is_dicom or predicted) and _has_names(organs.described):
+    if predictions and not predicted and _has_names(organs.described):
         notes += _check_names(organs, predictions)
+    if organs.is_guessed:
+        numbering = some((f"{value} {name}" for value, name in organs.described.labels.items()), 20)
+        notes.append(
+            f"One side's values have no names, and are taken for {numbering}. If that is wrong, pass --labels."
+        )
     return organs, notes
 
 
 def _check_names(organs: Organs, predictions: Source) -> list[str]:
-    """Refuse predictions whose ``dataset.json`` may only spell an organ otherwise, since that would score 0."""
-    contours = next(iter(predictions.cases.values()))
-    if not _has_names(theirs := contours.described):
+    """Refuse predictions that may only spell the organs otherwise, since those would score 0."""
+    contours, names = next(iter(predictions.cases.values())), _names_in(predictions)
+    if not names or all(map(is_unnamed, names)):
         return []
-    declared = [Structure(name, "", lambda _: (None, []), value) for value, name in theirs.labels.items()]
+    values = {name: value for value, name in contours.described.labels.items()}
+    declared = [Structure(name, "the predictions", lambda _: (None, []), values.get(name)) for name in names]
     matches = organs.match(contours, declared, is_prediction=True)
     matched = {structure.value for structures in matches.values() for structure in structures}
     lacking = [organ for organ in matches if not matches[organ]]
-    for organ in lacking:
-        if not matched or (organ.value in theirs.labels.keys() - matched and not theirs.regions):
-            raise VoxmixError(
-                f"{predictions.layout.description}: has no {organ.name}, only {some(theirs.labels.values())}. Use the "
-                "references' names there, or say which is which with --prediction_organs."
-            )
-    return [f"The predictions' dataset.json has no {some(organ.name for organ in lacking)}."] if lacking else []
+    unmatched = set() if contours.described.regions else {*values.values()} - matched
+    if lacking and (not matched or any(organ.value in unmatched for organ in lacking)):
+        raise VoxmixError(
+            f"the predictions have no {some(organ.name for organ in lacking)}, only {some(names, 10)}. Use the "
+            "references' names, or say which is which with --prediction_organs."
+        )
+    return (
+        [f"The predictions' dataset.json has no {some(organ.name for organ in lacking)}."] if lacking and values else []
+    )
 
 
-def _from_contours(organs: Organs, references: Source, predictions: Source) -> Organs:
-    """Without a list, the organs are those that masks name, and DICOM structures that both sides have or we know."""
-    masks = [[case.mask for case in side.cases.values() if case.mask] for side in (references, predictions)]
-    drawn, both = number_organs(masks[0], {}), number_organs([*masks[0], *masks[1]], {})
-    drawn.require_names(masks[0])
-    theirs = predictions.layout.described()
-    has_values = [any(path not in both.named for path in side) for side in masks]
-    if references.is_dicom:
-        if has_values[1] and not theirs.labels and not _numbers(structure_names(references)):
-            raise _unnamed()
-        named = [name for path in masks[1] for name in both.named.get(path, ())]
-        names = [*(theirs.regions or theirs.labels.values()), *named, *structure_names(predictions)]
-        if organs.predicted_patterns:  # the two sides may be one file, which has every name
-            names = [organ.name for organ in organs.predicted_patterns]
-        return replace(organs, described=Description(_shared_organs(structure_names(references), names)))
-    if drawn.organs:
-        if drawn.clashes:
-            raise VoxmixError(next(iter(drawn.clashes.values())))
-        is_guessed = bool(drawn.chosen and has_values[1] and not theirs.labels)
-        return replace(organs, described=Description(drawn.organs), named_by="the references", is_guessed=is_guessed)
-    if theirs.labels:
-        is_guessed = _has_names(theirs)
-        return replace(organs, described=theirs, named_by=str(predictions.layout.description), is_guessed=is_guessed)
-    if predictions.is_dicom:
-        if not (numbers := _numbers(structure_names(predictions))):
-            raise _unnamed()
-        return replace(organs, described=Description(numbers), named_by="the predictions")
-    both.require_names(masks[0])
-    if both.clashes:
-        raise VoxmixError(next(iter(both.clashes.values())))
-    return replace(organs, described=Description(both.organs), named_by="the predictions", is_guessed=bool(both.organs))
+def _from_masks(organs: Organs, references: Source, predictions: Source) -> Organs:
+    """For references that are masks without a description: the organs that they name, or else the predictions do."""
+    masks = [case.mask for case in references.cases.values() if case.mask]
+    numbering, theirs = number_organs(masks, {}), predictions.layout.described()
+    numbering.require_names(masks)
+    named_by, is_guessed = "the references", bool(numbering.chosen and not _names_in(predictions))
+    if not numbering.organs:
+        if theirs.labels:
+            return replace(organs, described=theirs, named_by="the predictions", is_guessed=_has_names(theirs))
+        if predictions.is_dicom:
+            if not (numbers := _numbers(_names_in(predictions))):
+                raise _unnamed()
+            return replace(organs, described=Description(numbers), named_by="the predictions")
+        numbering = number_organs([case.mask for case in predictions.cases.values() if case.mask], {})
+        numbering.require_names(masks)
+        named_by, is_guessed = "the predictions", bool(numbering.organs)
+    if numbering.clashes:
+        raise VoxmixError(next(iter(numbering.clashes.values())))
+    return replace(organs, described=Description(numbering.organs), named_by=named_by, is_guessed=is_guessed)
 
 
 def _unnamed() -> VoxmixError:
     return VoxmixError("the label maps' values have no names to match structures with. Pass --labels or --organs.")
 
 
-def structure_names(source: Source) -> list[str]:
-    """The names in a source's RTSTRUCT and SEG files, each in one spelling."""
-    names = (name for case in source.cases.values() for file in case.files for name in file.names)
-    return list({name_key(name): name for name in names}.values())
+def _names_in(source: Source) -> list[str]:
+    """The names that a source's files, folders and description give to its structures."""
+    masks = [case.mask for case in source.cases.values() if case.mask]
+    names = [name for names in number_organs(masks, {1: "any"}).named.values() for name in names]
+    for case in source.cases.values():
+        names += [name for file in case.files for name in file.names]
+    for labels in dict.fromkeys(tuple(Organs(case.described).rows.values()) for case in source.cases.values()):
+        names += labels
+    return distinct(names)
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Each structure's name in its first spelling."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(name_key(name), name)
+    return list(spellings.values())
 
 
 def _numbers(names: Sequence[str]) -> dict[int, str]:
@@ -227,13 +258,13 @@ def _shared_organs(drawn: Sequence[str], predicted: Sequence[str]) -> dict[int, 
     """The standard organs of either side, and the predictions' other structures, which a reference may have too."""
     if numbers := _numbers([*drawn, *predicted]):
         return numbers
-    others = {name_key(name): name for name in predicted if name and not standard_organ(name)}
-    shared = {name_key(name): name for name in drawn if name_key(name) in others}
+    others = [name for name in predicted if name and not standard_organ(name)]
+    shared = [name for name in drawn if name_key(name) in {*map(name_key, others)}]
     if not (shared or draft_organs(drawn)):
         raise VoxmixError(
             f"no reference structure has a standard name or a prediction's. Pass --organs for {some(drawn, 20)}."
         )
-    return numbered([*draft_organs([*drawn, *predicted]), *(shared | others | shared).values()])
+    return numbered([*draft_organs([*drawn, *predicted]), *distinct([*shared, *others])])
 
 
 def _with_task(organs: Organs, task: str | None) -> tuple[Organs, list[str]]:

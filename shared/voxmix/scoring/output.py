@@ -189,7 +189,7 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     cases = [dict.fromkeys(row.case for row in scored.scores) for scored in sets.values()]
     shared = dict.fromkeys(case for case in cases[0] if all(case in in_set for in_set in cases))
     if len(sets) > 1 and not shared:
-        raise VoxmixError("no case is in every set, so nothing can be compared. Give the sets the same cases.")
+        raise VoxmixError("no case is in every set, so nothing can be compared. Give the same cases, or --images.")
     notes = []
     if partial := sorted({case for in_set in cases for case in in_set} - shared.keys()):
         notes.append(f"{len(partial)} case(s) are not in every set, and are only in cases.csv: {some(partial)}.")

@@ -53,19 +53,24 @@ def series_names(export: "Export", sources: Sequence[Path]) -> dict["Series", se
 def on_series(source: Source, names: Mapping["Series", set[str]], export: "Export | None") -> Source:
     """Give each mask the series of its name. Among those of one patient, the grid decides.
 
-    A single mask and a single series belong together whatever their names.
+    Its case then goes by the series' code, since that name may identify the patient. A single mask and a single
+    series belong together whatever their names.
     """
     if not export:
         return source
-    cases, fitting = dict(source.cases), namesakes({case: [case] for case in source.cases}, names)
+    cases, fitting = {}, namesakes({case: [case] for case in source.cases}, names)
     for case, contours in source.cases.items():
         candidates = fitting[case] or ([*names] if source.is_single and len(names) == 1 else [])
         if candidates[1:] and contours.mask:
             candidates = _on_whose_grid(contours.mask, candidates)
-        if len(candidates) == 1:
-            series = candidates[0]
-            known = replace(contours, series=series, patient=export.identifiers[series.images[0].path][1])
-            cases[case] = replace(known, aliases=(*known.aliases, series.case), frames=frozenset({known.frame} - {""}))
+        if len(candidates) != 1:
+            cases[case] = contours
+            continue
+        series = candidates[0]
+        known = replace(contours, series=series, patient=export.identifiers[series.images[0].path][1])
+        name = series.case if fitting[case] and series.case not in cases else case
+        aliases = tuple(dict.fromkeys([case, *known.aliases, series.case]))
+        cases[name] = replace(known, aliases=aliases, frames=frozenset({known.frame} - {""}))
     return replace(source, cases=cases)
 
 
@@ -99,7 +104,8 @@ def pair_cases(predictions: Source, references: Source) -> dict[str, Contours]:
     """
     sides = (predictions, references)
     is_one_each = all(len(side.cases) == 1 and (side.is_single or side.is_dicom) for side in sides)
-    if is_one_each and any(side.is_single for side in sides):
+    series = {contours.series for side in sides for contours in side.cases.values()} - {None}
+    if is_one_each and any(side.is_single for side in sides) and len(series) < 2:
         return dict(zip(references.cases, predictions.cases.values(), strict=True))
     names = {name: [name, *contours.aliases] for name, contours in predictions.cases.items()}
     # A list in dataset.json comes first, since a scan may have the name of another case's label.

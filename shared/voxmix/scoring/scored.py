@@ -7,9 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..dataset.cases import Case
 from ..dataset.description import Description
-from ..dataset.matching import PlacedOrgans, place_organs
+from ..dataset.matching import IGNORE, Matches, PlacedOrgans, place_organs
+from ..dataset.organs import organ_key
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices, union_grid
 from ..image.io import read_grid, read_image
@@ -19,7 +22,7 @@ from ..metrics.case import diagonal, score_structures
 from ..metrics.table import OrganScore
 from ..util.names import plain
 from .contours import Contours
-from .organs import IGNORE, Organs
+from .organs import Organs
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Placed:
         labels: the organs' names by value.
         diagonal_mm: the scan's diagonal or, without a scan on this grid, that of the box round both files.
         not_contoured: the organs that a DICOM reference lacks.
-        unscored: the names of the structures that are none of the organs.
+        unscored: for the ``"prediction"`` and the ``"reference"``, the structures that are none of the organs.
+        partly_ignored: the organs of which the prediction reaches into voxels that nobody has annotated.
     """
 
     grid: Volume
@@ -40,7 +44,8 @@ class Placed:
     diagonal_mm: float
     not_contoured: Collection[int]
     notes: Sequence[str]
-    unscored: Collection[str]
+    unscored: Mapping[str, Sequence[str]]
+    partly_ignored: Collection[int]
 
     def scores(self, case: str, not_contoured: Collection[int] = (), **options: Any) -> list[OrganScore]:
         """``options`` are the tolerances of :func:`score_structures`."""
@@ -69,29 +74,47 @@ class CasePair:
     def read(self) -> Placed:
         sides = self.prediction, self.reference
         grid, diagonal_mm, sets, notes = self._on_one_grid(*map(self.organs.open, sides))
-        placed, unscored, labels = [], list[str](), dict(self.organs.rows)
+        placed, unscored, labels = [], {}, dict(self.organs.rows)
         for role, contours, read in zip(("prediction", "reference"), sides, sets, strict=True):
             matches = self.organs.match(contours, read.structures, role == "prediction")
-            placed.append(place_organs(matches, grid, contours.frame))
+            placed.append(self._place(matches, grid, contours))
             labels |= {organ.value: organ.name for organ in matches}
             notes += [f"in the {role}, {note}" for note in (*read.notes, *placed[-1].notes)]
             matched = {structure.name for structures in matches.values() for structure in structures}
             names = contours.mask_names() if contours.is_folder else [structure.name for structure in read.structures]
             others = [name for name in names if name not in matched and plain(name) != IGNORE]
             others = [] if self.organs.described.regions and matched else others  # they are parts of the regions
-            unscored += others
+            unscored[role] = others
             is_named = contours.files or not any(structure.value for structure in read.structures)
             if is_named and names and (lacking := [organ.name for organ in matches if not matches[organ]]):
                 more = f" Its other structures are {some(others, 10)}." if others else ""
                 notes.append(f"the {role} has no {some(lacking)}.{more}")
+        whole = placed[0].voxels
         if ignored := _all_voxels(sets[1], grid, IGNORE):
             notes.append("voxels with the ignore label are left out of the scores.")
             placed = [_without(side, ignored) for side in placed]
+        left = placed[0].voxels
+        cut = [value for value in whole if value not in left or left[value].count < whole[value].count]
         if grid.shear_degrees > SHEAR_LIMIT_DEGREES:
             notes.append(f"its axes are sheared by over {SHEAR_LIMIT_DEGREES}°, so its distances are approximate.")
         notes += self._leave_out_shared(*placed)
         undrawn = labels.keys() - placed[1].structures if self.reference.files else set()
-        return Placed(grid, labels, placed[0], placed[1], diagonal_mm, undrawn, notes, unscored)
+        return Placed(grid, labels, placed[0], placed[1], diagonal_mm, undrawn, notes, unscored, cut)
+
+    def _place(self, matches: Matches, grid: Volume, contours: Contours) -> PlacedOrgans:
+        """DICOM contours without their series go on the other side's grid, which must have the series' slices."""
+        if not contours.files or self.reference.series or self.prediction.series:
+            return place_organs(matches, grid, contours.frame)
+        try:
+            placed = place_organs(matches, grid)
+        except VoxmixError as error:
+            raise VoxmixError(f"{error} Or give its series with --images.") from None
+        steps = [np.diff(np.flatnonzero(voxels.mask.any(axis=(0, 1)))) for voxels in placed.voxels.values()]
+        if min((step for of_organ in steps for step in of_organ), default=1) > 1:
+            raise VoxmixError(
+                f"{contours}: is drawn on thicker slices than the mask has. Give its series with --images."
+            )
+        return placed
 
     def _on_one_grid(
         self, prediction: ContourSet, reference: ContourSet
@@ -140,16 +163,18 @@ class CasePair:
 
     def _leave_out_shared(self, prediction: PlacedOrgans, reference: PlacedOrgans) -> list[str]:
         """Warn of a DICOM structure that is on both sides. With ``--prediction_organs``, take it out of both too."""
-        listed, same = {plain(organ.name) for organ in self.organs.predicted_patterns}, []
+        listed, same = {organ_key(organ.name) for organ in self.organs.predicted_patterns}, []
         for value, ours in prediction.structures.items():
             theirs = reference.structures.get(value)
             if ours.is_dicom and theirs and theirs.is_dicom and ours.name == theirs.name:
-                is_omitted = listed and plain(self.organs.rows[value]) not in listed
+                is_omitted = listed and organ_key(self.organs.rows[value]) not in listed
                 is_copy = is_omitted and prediction.voxels[value].same_as(reference.voxels[value])
                 same += [value] if ours.source == theirs.source or is_copy else []
         names = some(self.organs.rows[value] for value in same)
-        if not (same and listed):
-            return [f"for {names}, both sides are the very same structure. Check --prediction_organs."] * bool(same)
+        if not same:
+            return []
+        if not listed:
+            return [f"for {names}, both sides are the very same structure. Check --prediction_organs."]
         for side in (prediction, reference):
             for value in same:
                 del side.voxels[value], side.structures[value]

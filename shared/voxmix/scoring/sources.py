@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..dataset.cases import file_key
-from ..dataset.description import Description
+from ..dataset.description import Description, read_description
 from ..dataset.layouts import Layout, labels_by_case, open_dataset
 from ..dataset.scans import holds_images, is_dicom, passed_over
 from ..dicom.files import case_name, dicom_files, file_code, report_unread, require_libraries
@@ -16,7 +16,7 @@ from ..errors import VoxmixError
 from ..image.io import stem
 from ..image.structures import ContourSet
 from ..util.console import say
-from ..util.files import entries, walk
+from ..util.files import child, entries, walk
 from .contours import Contours, Source
 from .options import Options
 from .pairing import on_series, series_names, with_scans
@@ -51,6 +51,7 @@ def open_sources(
     layouts = list(map(open_dataset, paths))
     skips = [layout.masks for layout in reversed(layouts)] if paths[1:] else [skip]
     not_masks = set(map(Path.resolve, doses))
+    surely_doses = {path for path in not_masks if "dose" in path.name.casefold() or len(not_masks) == 1}
     drawn = [_dicom_side(layout.masks, other, not_masks) for layout, other in zip(layouts, skips, strict=True)]
     images = options.images or layouts[0].images
     export = _read_export(layouts, drawn, images, skips, options)
@@ -71,7 +72,7 @@ def open_sources(
             described = options.described(layout) if not index or is_like_references else layout.described()
             known |= _folders_named_alike(layout.masks, other) if paths[1:] and other else set()
             source = _mask_source(path, layout, described, other, known, organs)
-            source = on_series(_without_doses(source, not_masks), names, export)
+            source = on_series(_without_doses(source, surely_doses), names, export)
             known |= source.cases.keys()
             organs += [name for case in source.cases.values() if case.is_folder for name in case.mask_names()]
         sources.append(source)
@@ -91,7 +92,7 @@ def _dicom_side(source: Path, skip: Path | None, not_masks: Collection[Path]) ->
     images = [path for path in walk(source, skip=skip) if stem(path)]
     if any(path.resolve() not in not_masks for path in images):
         return set()
-    if not (files := set(dicom_files(source, skip=skip))) and images:
+    if not (files := set(dicom_files(source, skip=skip))) and len(images) == 1:
         raise VoxmixError(f"{source}: holds no RTSTRUCT, SEG or label map apart from DOSE. Check both paths.")
     return files
 
@@ -176,11 +177,20 @@ def _mask_source(
     organs: Collection[str],
 ) -> Source:
     masks = labels_by_case(layout.masks, skip=skip, cases=cases, organs=[*organs, *described.mask_names.values()])
+
+    @cache
+    def described_in(folder: Path) -> Description:
+        """A subfolder may have a ``dataset.json`` of its own, as each of nnU-Net's folders of masks has."""
+        is_inside = folder != layout.masks and folder.is_relative_to(layout.masks)
+        return read_description(path) if is_inside and (path := child(folder, "dataset.json")) else described
+
     scan_names: dict[str, list[str]] = defaultdict(list)
     for image, label in layout.listed_pairs():
         scan_names[file_key(label)] += [file_key(image), file_key(image).removesuffix("_0000")]
     by_case = {
-        case: replace(Contours.of_mask(mask, described), aliases=tuple(scan_names.get(case.casefold(), ())[:2]))
+        case: replace(
+            Contours.of_mask(mask, described_in(mask.parent)), aliases=tuple(scan_names.get(case.casefold(), ())[:2])
+        )
         for case, mask in masks.items()
     }
     skipped = passed_over(layout.masks, filter(stem, walk(layout.masks, skip=skip)), skip=skip, reads_dicom=True)

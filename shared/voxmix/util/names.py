@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 #: The names that BraTS, in its several years, and the Decathlon give to one MR sequence.
 _SEQUENCES = {
@@ -14,11 +15,11 @@ _KNOWN_CHANNELS = {*_SEQUENCES.values(), "adc", "dwi"}
 _ORGAN_WORDS = re.compile(
     "(adrenal|aorta|artery|bladder|body|bone|bowel|brain|brainstem|breast|bulb|canal|cavity|chiasm|cochlea|colon|cord"
     "|ctv|cyst|duodenum|esophagus|external|eye|femoral|femur|gallbladder|gland|gtv|head|heart|hip|hippocampus|itv"
-    "|kidney|larynx|left|lens|lesion|liver|lung|lymph|mandible|nerve|node|oesophagus|optic|oral|pancreas|parotid|penile"
-    "|prostate|ptv|rectum|right|seminal|sigmoid|skin|small|spinal|spinalcord|spleen|stem|stomach|submandibular|target"
+    "|kidney|larynx|lens|lesion|liver|lung|lymph|mandible|nerve|node|oesophagus|optic|oral|pancreas|parotid|penile"
+    "|prostate|ptv|rectum|seminal|sigmoid|skin|small|spinal|spinalcord|spleen|stem|stomach|submandibular|target"
     "|thyroid|trachea|tumor|tumour|urethra|urinary|uterus|vein|vesicle)s?"
 )
-_SIDES = ("l", "r", "lt", "rt")
+_SIDE_WORDS = {"l": "l", "lt": "l", "left": "l", "r": "r", "rt": "r", "right": "r"}
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _MODALITIES = {"PET": r"(fdg|psma)?pet|pt|suv(bw)?", "CT": r"ct", "MR": r"mri?|t[12]\w*|flair|adc|dwi"}
 
@@ -30,9 +31,26 @@ def plain(name: object) -> str:
     )
 
 
+@lru_cache(maxsize=2**12)
+def name_key(name: str) -> str:
+    """A structure's name for matching, the same for ``Kidney_L``, ``left kidney`` and ``kidney-left``.
+
+    A sign or a leading ``_`` marks a derived structure, so ``PTV+5``, ``PTV>50`` and ``_PTV`` each stay apart.
+    """
+    words = [word for word in map(plain, re.split(r"[\W_]+", spelt_out(name).replace("+", " plus "))) if word]
+    words = [part for word in words for part in re.split("^(left|right)|(left|right)$", word) if part]
+    sides = [_SIDE_WORDS[word] for word in words if word in _SIDE_WORDS]
+    return "_" * name.startswith("_") + "".join([*(word for word in words if word not in _SIDE_WORDS), *sides])
+
+
+def spelt_out(name: str) -> str:
+    """A structure's name without the signs that Windows forbids in a file's name, and with the same key."""
+    return name.replace("<", " below ").replace(">", " above ")
+
+
 def is_organ_name(name: str) -> bool:
     """Whether a name has only words of anatomy and radiotherapy, as ``Parotid_L`` has and ``lung_002`` has not."""
-    words = [word for word in map(plain, _WORD_BREAK.split(name)) if word and word not in _SIDES]
+    words = [word for word in map(plain, _WORD_BREAK.split(name)) if word and word not in _SIDE_WORDS]
     return bool(words) and all(map(_ORGAN_WORDS.fullmatch, words))
 
 
