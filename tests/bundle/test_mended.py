@@ -155,8 +155,9 @@ def test_parts_that_are_built_by_id_heed_the_settings(name, consumer, trained, t
         name: {"organs": ["cube"], "locator": str(trained), "runtime": "openvino", "precision": "bfloat16"}[name]
     }
     scan = save(tmp_path / "scan.nii.gz", blobs(0, (20, 160 if name == "locator" else 22, 18))[0])
-    usual_mask, usual_probabilities = by_id(consumer, trained, scan, {})
-    mask, probabilities = by_id(consumer, trained, scan, settings)
+    plain = {"runtime": "torch", "precision": "float32"}  # what "auto" chooses depends on the processor
+    usual_mask, usual_probabilities = by_id(consumer, trained, scan, plain)
+    mask, probabilities = by_id(consumer, trained, scan, plain | settings)
     assert ("OpenVINO" in "".join(capsys.readouterr())) == (name == "runtime")
     assert {*np.unique(usual_mask)} == {0, 1, 2}
     if name == "organs":

@@ -611,6 +611,7 @@ REFUSED = {
     "window": ["conv", "conv auto"],
     "token_size": ["unet auto"],
     "patch_voxels": ["transformer auto", "conv auto", "unet auto"],
+    "in_plane": ["transunet"],
     "warp_prob": ["swin_unetr"],
     "scale_range": ["swin_unetr"],
     "ablate": ["conv", "conv auto", "unet", "unet auto", "resenc", "segresnet"],

@@ -43,7 +43,12 @@ EXCLUDED = {
     ("docs/architecture.md", "jaccard:"): "adding a metric: it is a line to put in voxmix's own source",
 }
 #: Examples that only today's manual has, by page and first words, and the test that runs each.
-COVERED: dict[tuple[str, str], str] = {}
+COVERED = {
+    ("docs/python.md", "import nibabel"): "tests/released/test_manual.py::test_the_python_example",
+    ("docs/scores.md", "all:"): (
+        "tests/scoring/test_right_values.py::test_the_manual_s_levels_fail_a_single_slice_and_an_island"
+    ),
+}
 #: What a study file needs besides an example that is only a part of one.
 HEAD = "dataset: DATA\ntest: C\nseeds: [0]\ntrain: {preset: cpu, patch_size: [16, 16, 16], embed_width: 8, stages: 2}\n"
 SITES = "A" * 10 + "BBCC"
@@ -120,11 +125,13 @@ def test_every_example_of_todays_manual_is_covered():
 
 
 @pytest.mark.slow
-def test_the_python_example(workplace, monkeypatch, capsys):
+@pytest.mark.parametrize("manual", ["0.4", "today"])
+def test_the_python_example(workplace, monkeypatch, capsys, manual):
+    todays = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text())[0]
     monkeypatch.setattr(voxmix, "train", partial(voxmix.train, max_steps=2, width=4, stages=2))
     for name, array in zip(("scan", "reference"), blobs(0), strict=True):
         save(Path(f"{name}.nii.gz"), array)
-    exec(example("python"), names := {"__name__": "__main__"})
+    exec(todays if manual == "today" else example("python"), names := {"__name__": "__main__"})
     printed = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [words[0] for words in printed] == ["ball", "cube"]
     assert all(0 <= float(words[1]) <= 1 for words in printed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import __version__
 from .settings import ARCHITECTURE, DEFAULTS, INHERITED, RUN, SETTINGS
-from .tree import Tree, checksums, copied, literal, needed, part, references, target
+from .tree import Tree, checksums, copied, literal, needed, part, references, target, walk
 
 CONFIG_FORMAT = 2
 DEVICE = "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')"
@@ -80,6 +80,8 @@ def trained_inference(source: Tree, train: Tree, network: Tree, has_locator: boo
     tree = copied(source) | {name: train[name] for name in INHERITED if name in train}
     tree |= {"package": package(), "trained": True, "folds": {}, "plan": train["stored_plan"]}
     network = {"_target_": network["_target_"], "_requires_": "@package"} | network
+    if any(target(node).startswith("scripts.") for node in walk([network, train.get("mixer"), tree.get("mixer")])):
+        network["_requires_"] = "@workflow"  # which makes the bundle's own code importable wherever MONAI loads it
     for node in (network, network.get("encoder", {})):
         if part(node, "patch_size") == tree["plan"]["patch_size"]:
             node["patch_size"] = "@plan#patch_size"

@@ -60,6 +60,7 @@ _EQUIVALENT = [
     ("$(@momentum, @beta2)", ["@momentum", "@beta2"]),
     ("$@settings.ablate is True", False),
     ("$@settings.repair", "@repair"),
+    (1e-7, "$1e-7 if @muon else 1e-4"),  # MedNeXt's eps was a slip. A checkpoint keeps its own.
     ("@loss", {"_target_": "voxmix.parts.for_any_batch", "loss": "@loss"}),
 ]
 
