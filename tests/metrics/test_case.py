@@ -138,3 +138,12 @@ def test_organs_weigh_equally_and_the_summary_names_no_case():
 def test_a_bad_tolerance_is_refused(tolerance):
     with pytest.raises(VoxmixError, match="tolerance_mm"):
         score(cube(1, 3), cube(1, 3), tolerance_mm=tolerance)
+
+
+@pytest.mark.parametrize("axes", ["RAS", "SPL"])
+def test_distances_on_a_sheared_grid_are_those_in_the_patient(axes):
+    predicted, drawn = np.zeros((2, 3, 9, 9), np.uint8)
+    predicted[1, 1, 1], drawn[1, 5, 4], affine = 1, 1, np.eye(4)
+    affine[1, 2] = 0.5  # so the two are 4 + 1.5 mm and 3 mm apart
+    (row,) = score_case("case", *(Volume(mask, affine).oriented(axes) for mask in (predicted, drawn)), {1: "organ"})
+    assert (row.hd95_mm, row.hd_mm, row.centroid_shift_mm) == pytest.approx([np.hypot(5.5, 3)] * 3)

@@ -236,8 +236,8 @@ def geometry_warnings(volume: Volume) -> list[str]:
     warnings = list(volume.notes)
     if volume.shear_degrees > SHEAR_LIMIT_DEGREES:
         warnings.append(
-            f"its axes are sheared by {volume.shear_degrees:.1f}°, as from a tilted gantry, so distances in mm are "
-            "approximate. Resample it to a rectangular grid."
+            f"its axes are sheared by {volume.shear_degrees:.1f}°, as from a tilted gantry, so the network sees "
+            "it askew. Resample it to a rectangular grid."
         )
     if (header := volume.header) is not None:
         if not (header["sform_code"] or header["qform_code"]):

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from ..image.pieces import find_pieces
-from ..image.volume import Volume, reorient
+from ..image.volume import SHEAR_LIMIT_DEGREES, Volume, axis_indices, reorient
 
 Spacing = tuple[float, ...]
 
@@ -79,21 +79,23 @@ class Pair:
     @cached_property
     def distances(self) -> tuple[np.ndarray, ...]:
         """In mm, from each surface voxel of one mask to the other's surface, both ways. Neither may be empty."""
-        return _nearest(_surface_voxels(self.predicted), _surface_voxels(self.drawn), self.grid.spacing)
+        return _nearest(_surface_voxels(self.predicted), _surface_voxels(self.drawn), _steps(self.grid))
 
     @cached_property
     def matching(self) -> Matching:
         return match_pieces(self.predicted, self.drawn)
 
+    @property
+    def axial_axes(self) -> str:
+        """The grid's axes with the one nearest to axial first, from caudal to cranial."""
+        return "S" + self.grid.axes.replace("S", "").replace("I", "")
+
     @cached_property
     def axial(self) -> tuple[np.ndarray, np.ndarray, Spacing]:
-        """Both masks and the spacing, with the slices nearest to axial first, from caudal to cranial."""
-        axes = self.grid.axes
-        across = next(axis for axis, direction in enumerate(axes) if direction in "SI")
-        turned = "S" + axes[:across] + axes[across + 1 :]
+        """Both masks and the spacing, along the :attr:`axial_axes`."""
+        axes, turned = self.grid.axes, self.axial_axes
         predicted, drawn = (np.ascontiguousarray(reorient(mask, axes, turned)) for mask in (self.predicted, self.drawn))
-        spacing = self.grid.spacing
-        return predicted, drawn, (spacing[across], *spacing[:across], *spacing[across + 1 :])
+        return predicted, drawn, tuple(self.grid.spacing[axis] for axis in axis_indices(turned, axes))
 
     @cached_property
     def slices(self) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +120,7 @@ def surface_dice(pair: Pair) -> float:
     codes = _corner_codes(pair.predicted), _corner_codes(pair.drawn)  # as Nikolov et al. (2018) do
     predicted, drawn = ((code != 0) & (code != 255) for code in codes)
     areas = _area_by_code(pair.grid.spacing)[np.concatenate([codes[0][predicted], codes[1][drawn]])]
-    near = np.isfinite(np.concatenate(_nearest(predicted, drawn, pair.grid.spacing, pair.limit_mm)))
+    near = np.isfinite(np.concatenate(_nearest(predicted, drawn, _steps(pair.grid), pair.limit_mm)))
     return float(areas[near].sum() / areas.sum())
 
 
@@ -160,7 +162,7 @@ def added_path(pair: Pair) -> float:
     corner = np.hypot(down, across) / 2
     by_code = np.full(16, corner)  # marching squares: the outline cuts one corner, two, or runs straight
     by_code[[3, 12]], by_code[[5, 10]], by_code[[6, 9]] = across, down, 2 * corner
-    apart = (2 * pair.limit_mm + 1, down, across)  # so that no other slice is within reach
+    apart = np.diag([2 * pair.limit_mm + 1, down, across])  # so that no other slice is within reach
     far = np.isinf(_one_way(_Points(drawn, apart), _Points(predicted, apart), pair.limit_mm))
     return float(by_code[codes[0][drawn][far]].sum())
 
@@ -178,8 +180,9 @@ def shared_hd95(pair: Pair) -> float:
     shared = np.logical_and(*pair.slices)
     if not shared.any():
         return pair.diagonal_mm
-    predicted, drawn, spacing = pair.axial
-    distances = _nearest(_walls(predicted, shared), _walls(drawn, shared), spacing)
+    predicted, drawn, _ = pair.axial
+    steps = _steps(pair.grid.window((0, 0, 0), (1, 1, 1)).oriented(pair.axial_axes))
+    distances = _nearest(_walls(predicted, shared), _walls(drawn, shared), steps)
     return max(float(np.percentile(one_way, 95)) for one_way in distances)
 
 
@@ -283,20 +286,25 @@ def _area_by_code(spacing: Spacing) -> np.ndarray:
     return np.asarray(get_code_to_measure_table(spacing)[0].tolist())
 
 
+def _steps(grid: Volume) -> np.ndarray:
+    """Each axis's step in mm, as a row. Only those of a sheared grid, as from a tilted gantry, need their direction."""
+    return grid.affine[:3, :3].T if grid.shear_degrees > SHEAR_LIMIT_DEGREES else np.diag(grid.spacing)
+
+
 def _nearest(
-    first: np.ndarray, second: np.ndarray, spacing: Spacing, limit: float = np.inf
+    first: np.ndarray, second: np.ndarray, steps: np.ndarray, limit: float = np.inf
 ) -> tuple[np.ndarray, np.ndarray]:
     """Distances from each true element to the other array's nearest, both ways; infinite from ``limit`` up."""
-    points = _Points(first, spacing), _Points(second, spacing)
+    points = _Points(first, steps), _Points(second, steps)
     return _one_way(points[0], points[1], limit), _one_way(points[1], points[0], limit)
 
 
 class _Points:
     """The true elements of an array, by flat index and in mm."""
 
-    def __init__(self, mask: np.ndarray, spacing: Spacing) -> None:
+    def __init__(self, mask: np.ndarray, steps: np.ndarray) -> None:
         self.mask, self.indices = mask, np.flatnonzero(mask)
-        self.mm = np.column_stack(np.unravel_index(self.indices, mask.shape)) * spacing
+        self.mm = np.column_stack(np.unravel_index(self.indices, mask.shape)) @ steps
 
 
 def _one_way(sources: _Points, targets: _Points, limit: float) -> np.ndarray:

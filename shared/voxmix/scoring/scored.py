@@ -96,7 +96,9 @@ class CasePair:
         left = placed[0].voxels
         cut = [value for value in whole if value not in left or left[value].count < whole[value].count]
         if grid.shear_degrees > SHEAR_LIMIT_DEGREES:
-            notes.append(f"its axes are sheared by over {SHEAR_LIMIT_DEGREES}°, so its distances are approximate.")
+            notes.append(
+                f"its axes are sheared by over {SHEAR_LIMIT_DEGREES}°, so surface Dice's areas are approximate."
+            )
         notes += self._leave_out_shared(*placed)
         undrawn = labels.keys() - placed[1].structures if self.reference.files else set()
         return Placed(grid, labels, placed[0], placed[1], diagonal_mm, undrawn, notes, unscored, cut)
