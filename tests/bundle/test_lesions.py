@@ -9,13 +9,13 @@ import torch
 
 from helpers import load, make_dataset, make_plan, record, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.launch import open_config, open_workflow, run_bundle
+from voxmix.dataset.label_words import has_organ_name
 from voxmix.errors import VoxmixError
 from voxmix.image.pieces import find_pieces, keeping_spacings, surviving
 from voxmix.image.resample import axis_matrices, resample_classes
 from voxmix.image.volume import Volume
 from voxmix.inference.postprocess import KeepLargestd
 from voxmix.inference.preprocess import as_tensor
-from voxmix.planning.label_kinds import has_organ_name
 from voxmix.planning.recipe import resolve
 from voxmix.planning.request import read_request
 from voxmix.review.plausibility import mask_warnings

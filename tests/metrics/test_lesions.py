@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,6 +77,12 @@ def test_an_island_that_hd95_passes_over_is_measured():
     assert (row.hd95_mm, row.hd_mm, row.stray_pieces) == (0, 120, 1)
     assert row.false_positive_ml == pytest.approx(4 * 0.02)
     assert "lesion" not in summary_table([row])
+
+
+@pytest.mark.parametrize(("name", "whole", "shown"), [("tumour", 9, True), ("mandible", 2, False), ("ribs", 0, True)])
+def test_an_organ_s_odd_crumb_is_not_reported_as_a_lesion(name, whole, shown):
+    rows = [score(bars((0, 9)), drawn) for drawn in [bars((0, 9), (20, 21)), *[bars((0, 9))] * whole]]
+    assert ("lesions" in summary_table([replace(row, organ=name) for row in rows])) == shown
 
 
 def test_the_command_counts_a_lost_tumour_and_judges_an_island(tmp_path, monkeypatch, capsys):

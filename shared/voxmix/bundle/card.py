@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from ..dataset.label_words import has_organ_name
 from ..metrics.table import HEADLINE, LESION_COUNTS, SHORT, figure
 from ..transforms.plan import Plan
 from ..zoo.networks import SEGMENTERS
@@ -194,7 +195,7 @@ def _validation(record: Record) -> str:
 def _lesions(organ: str, summary: dict[str, Any]) -> str:
     """A paragraph on a label that had more pieces than cases in the held-out references."""
     lesions, missed, false = (round((summary.get(key) or 0) * summary["n"]) for key in LESION_COUNTS)
-    if lesions <= summary["n"] - summary["invented"]:
+    if lesions <= summary["n"] - summary["invented"] or has_organ_name(organ):
         return ""
     return f"\n\n{text(organ)} came in {lesions} pieces. The model missed {missed}, and added {false} false ones."
 

@@ -21,6 +21,7 @@ from ..util.console import progress, say
 from ..util.files import atomic, digest, file_digest
 from ..util.source import source_digest
 from .cases import Case
+from .label_words import name_words
 
 SURVEY_FORMAT = 1
 #: A case gives every tenth organ voxel to the intensity sample, but no more than this many.
@@ -219,11 +220,6 @@ def _organ(values: np.ndarray, value: int, box: Box, grid: Volume) -> Organ:
         kept_by=kept_by,
         specks_kept_by=specks_kept_by,
     )
-
-
-def name_words(name: str) -> list[str]:
-    """The words of a label's name, in lower case: ``FemurHead_L`` has three."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def sided_axes(labels: Mapping[int, str], surveys: Sequence[Survey]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from ..dataset.label_words import has_organ_name
 from ..util.console import columns
 from . import measures
 
@@ -150,12 +151,17 @@ def summarise(scores: Sequence[OrganScore]) -> dict[str, dict[str, float | int |
 
 
 def lesion_totals(scores: Sequence[OrganScore]) -> dict[str, list[int]]:
-    """The sums of the ``LESION_COUNTS``, for each label whose reference has several pieces in some case."""
-    return {
-        organ: [int(sum(values(rows, key))) for key in LESION_COUNTS]
-        for organ, rows in grouped(scores, "organ").items()
-        if max(values(rows, "lesions"), default=0) > 1
-    }
+    """The sums of the ``LESION_COUNTS``, for each label that comes in pieces.
+
+    That is one whose reference has several in some case. With an organ's name, it must have them in half the cases,
+    because drawn organs often have a crumb.
+    """
+    totals = {}
+    for organ, rows in grouped(scores, "organ").items():
+        in_pieces = [count > 1 for count in values(rows, "lesions")]
+        if any(in_pieces) and (not has_organ_name(organ) or statistics.fmean(in_pieces) >= 0.5):
+            totals[organ] = [int(sum(values(rows, key))) for key in LESION_COUNTS]
+    return totals
 
 
 def mean_over_organs(scores: Sequence[OrganScore], measure: str) -> float:

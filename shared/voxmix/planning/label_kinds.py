@@ -6,31 +6,14 @@ may be a lesion until something shows that it is an organ: its name, or a neighb
 
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from ..dataset.survey import Survey, name_words
+from ..dataset.label_words import has_lesion_name, has_organ_name
+from ..dataset.survey import Survey
 
-_LESION = re.compile(
-    r"\w*(tumou?r|lesion|l[äa]sion|metasta|cancer|carcino|nodul|lymph|cyst|zyst|necro|[eö]dem|infarct|h[ae]+morrh|gtv"
-    r"|thromb|embol|aneurysm|abscess|polyp|plaque|malign|neoplas)\w*|\w+omas?|[cip]tv\w?|mets?|nodes?|mass(es)?|ln"
-    r"|core|\w*enhanc\w*|bleed\w*|stroke|scar|foc(us|i)|target"
-)
-_ANATOMY = (
-    "adrenal anus aorta atrium bladder bone bowel brain brainstem breast bronchus bulb canal cava cerebellum chiasm "
-    "clavicle clavicula cochlea colon cord duodenum esophagus eye femora femur gallbladder heart hip hippocampus "
-    "humerus kidney larynx lens liver lung mandible myocardium nerve oesophagus pancreas parotid pharynx pituitary "
-    "prostate rectum rib sacrum scapula sigmoid skull spinalcord spleen sternum stomach submandibular thyroid trachea "
-    "uterus ventricle vertebra vertebrae vesicle femoral"
-)
-#: The other words that an organ's name may have.
-_QUALIFIERS = (
-    "l r lt rt left right upper middle lower superior inferior small large c t s gland glnd head lobe optic penile "
-    "seminal spinal stem urinary vena"
-)
 _FEWEST_CASES = 4
 #: An organ's largest piece holds this share of it, in this share of the cases.
 _WHOLE, _NEARLY_ALL = 0.9, 0.95
@@ -40,13 +23,6 @@ _STEADY = 1.0
 _TOUCHING, _SIZE_RATIO = 0.9, 4
 
 
-def has_organ_name(name: str) -> bool:
-    """Whether a name is that of a part of the anatomy, and says nothing else: ``liver``, but not ``liver_mets``."""
-    anatomy, qualifiers = _ANATOMY.split(), _QUALIFIERS.split()
-    words = [word for word in name_words(name) if word not in qualifiers and word.removesuffix("s") not in qualifiers]
-    return bool(words) and all(word in anatomy or word.removesuffix("s") in anatomy for word in words)
-
-
 def whole_organs(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[list[int]]:
     """The values of the labels that are organs of one piece. Those that form one body share a list."""
     if any(survey.ignored for survey in surveys):  # another piece may lie where nobody looked
@@ -54,7 +30,7 @@ def whole_organs(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[l
     volumes = {
         value: volume
         for value, name in labels.items()
-        if not any(map(_LESION.fullmatch, name_words(name))) and (volume := _steady_volume(surveys, value))
+        if not has_lesion_name(name) and (volume := _steady_volume(surveys, value))
     }
     neighbours = [{organ.value: organ.neighbours for organ in survey.organs} for survey in surveys]
     bodies = DisjointSet(volumes)
