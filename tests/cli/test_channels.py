@@ -12,8 +12,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import voxmix
-from exports import SECRETS, itk_series, same_examination, write_pet, write_scan
-from helpers import load, make_plan, record, save, stopped_at_first_checkpoint, train
+from exports import SECRETS, itk_series, same_examination, store, write_pet, write_scan
+from helpers import load, make_plan, predict, record, save, stopped_at_first_checkpoint, train
 from voxmix.bundle.fingerprint import OUR_CODE
 from voxmix.bundle.launch import open_config, run_bundle
 from voxmix.cli import main
@@ -28,6 +28,7 @@ from voxmix.planning.recipe import resolve
 from voxmix.planning.request import read_request
 from voxmix.review.plausibility import scan_warnings
 from voxmix.transforms.prepare import prepare_image
+from voxmix.util.names import are_reordered
 
 LESION = np.s_[3:7, 4:8, 5:8]  # 48 voxels
 SUV = np.ones((12, 12, 12))
@@ -336,3 +337,46 @@ def test_real_sarcomas_give_ibsis_mask_on_the_cts_grid(shared, tmp_path):
     assert label.get_fdata().sum() == reference.get_fdata().sum()
     moving, fixed = (itk_series(tmp_path / "exports" / folder / "image") for folder in ("pet_ct", "rtstruct"))
     np.testing.assert_allclose(suv.get_fdata(), sitk.GetArrayFromImage(sitk.Resample(moving, fixed)).T, atol=0.01)
+
+
+def test_an_import_follows_a_corrected_weight(tmp_path):
+    pet, _ = pet_ct(tmp_path)
+    for weight in (70, 95):
+        for index, dataset in enumerate(pet.slices):
+            dataset.PatientWeight = weight
+            store(dataset, pet.path(index))
+        assert run(tmp_path, "--channels", "PET,CT") == 0
+        assert case_files(tmp_path / "data", pet)[0].max() == pytest.approx(8 * weight / 70, 1e-3)
+
+
+def test_a_small_lesion_on_the_ct_keeps_a_voxel_on_the_pet(tmp_path):
+    pet, ct = pet_ct(tmp_path, on="")
+    ct.draw({"GTV": ct.box((8, 17), (11, 23), (5, 8)) + ct.box((25, 26), (4, 5), (1, 2))})
+    assert run(tmp_path, "--channels", "PET,CT") == 0
+    label = case_files(tmp_path / "data", pet)[-1]
+    assert label[8, 1, 1] == 1 and label.sum() == 3 * 4 * 3 + 1
+
+
+def test_a_pet_is_not_joined_with_the_ct_of_another_examination(tmp_path, capsys):
+    pet, _ = pet_ct(tmp_path)
+    same_frame = same_examination(pet) | {"StudyInstanceUID": "1.2.3"}
+    later = write_pet(pet.folder.with_name("later"), SUV, (6, 6, 3), **same_frame)
+    later.draw({"GTV": later.box((3, 7), (4, 8), (5, 8))})
+    assert run(tmp_path, "--channels", "PET,CT") == 1
+    assert f"{code(later)}: its patient has no CT" in capsys.readouterr().err
+    assert case_files(tmp_path / "data", pet) and not case_files(tmp_path / "data", later)
+
+
+def test_channels_in_another_order_are_told_by_their_modalities():
+    assert are_reordered(["PET", "CT"], ["CT", "SUV"]) and are_reordered(["T2", "t1"], ["T1w", "T2w"])
+    assert not are_reordered(["PET", "CT"], ["SUV", "CTres"]) and not are_reordered(["PET", "CT"], ["CT", "CT"])
+
+
+@pytest.mark.slow
+def test_a_ct_model_with_a_narrow_window_does_not_choose_the_pet(data, tmp_path):
+    bundle = train("conv", data, tmp_path / "run", ct_window=[0, 200], max_steps=1)
+    _, ct = pet_ct(tmp_path)
+    with pytest.raises(VoxmixError, match="Choose with --modality"):
+        predict(bundle, tmp_path / "exports", tmp_path / "out")
+    predict(bundle, tmp_path / "exports", tmp_path / "out", modality="CT")
+    assert [path.name for path in tmp_path.glob("out/*.nii.gz")] == [f"{code(ct)}.nii.gz"]

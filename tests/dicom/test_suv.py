@@ -53,10 +53,14 @@ def injected(time=None, date_time=None, **more):
     return {"tracer": {"RadiopharmaceuticalStartTime": time, "RadiopharmaceuticalStartDateTime": date_time} | more}
 
 
+UNDATED = {"AcquisitionDate": None, "ActualFrameDuration": 1000, "FrameReferenceTime": 500}
 BEDS = {"AcquisitionTime": ("110000", "110000", "111000", "111000"), "ActualFrameDuration": 600_000}
 # The masses and the surface are worked out by hand, for 70 kg and 175 cm.
 FORMS = {
     "Bq/ml": {},
+    "a date of injection padded with zeros": injected("100000", "20250101000000"),
+    "made the next day": {"SeriesDate": "20250102", "SeriesTime": "103000", "StudyDate": "20250101"} | UNDATED,
+    "made that night": {"SeriesDate": None, "SeriesTime": "233000"} | UNDATED,
     "grams and MBq": {"PatientWeight": 70_000, "tracer": {"RadionuclideTotalDose": 350}},
     "SUV": {"per_suv": 1, "Units": "GML", "PatientWeight": None, "RadiopharmaceuticalInformationSequence": None},
     "James, male": lean("LBM", "M", 57.8),
@@ -126,6 +130,8 @@ def test_a_shifted_date_of_injection_is_passed_over_with_a_warning(tmp_path, day
     ("changes", "tag"),
     [
         ({"Units": None}, "Units"),
+        ({"RescaleSlope": None}, "RescaleSlope"),
+        (injected("000000"), "is 000000, hours before the scan"),
         ({"Units": "PROPCNTS"}, "Units is PROPCNTS"),
         ({"Units": "CNTS"}, r"\(7053,1000\)"),
         ({"PatientWeight": ""}, "PatientWeight"),
@@ -227,3 +233,8 @@ def test_the_reference_objects_of_vacha_et_al(shared, tmp_path):
     assert run(tmp_path) == 0
     errors = np.sort(np.abs(in_regions(tmp_path / "data") - [0.2, 1, 4]).max(axis=1))
     assert len(errors) == 12 and errors[-2] < 0.002 and errors[-1] < 0.025  # one is stored in steps of 0.04
+
+
+def test_a_slope_of_zero_is_a_slice_without_counts(tmp_path):
+    scan = write(tmp_path, Units="GML", RescaleSlope=(0.001, 0.001, 0.001, 0))
+    assert scan.series().read(suv=True).array.max(axis=(0, 1)) == pytest.approx([1, 4, 1, 0])

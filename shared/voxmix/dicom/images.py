@@ -191,6 +191,8 @@ def _single_frame(path: Path) -> np.ndarray:
     if "ModalityLUTSequence" in dataset:
         raise VoxmixError(f"{named(path)}: its values need a look-up table. Export it with a rescale slope.")
     slope, intercept = float(dataset.get("RescaleSlope") or 1), float(dataset.get("RescaleIntercept") or 0)
+    if dataset.get("RescaleSlope") == 0 and dataset.get("Modality") == "PT":  # a slice without counts
+        slope = 0.0
     (stored,) = pixels(dataset, path)
     return stored.astype(np.float32) * np.float32(slope) + np.float32(intercept)
 

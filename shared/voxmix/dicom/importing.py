@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from ..dataset.matching import match_organs, overlap_notes, place_organs
 from ..dataset.organs import Organ, draft_organs, organs_text, read_organs
@@ -25,6 +26,7 @@ from .joining import Joined, Joiner
 from .ledger import DRAFT, LEDGER, choose_series, describe, mark_finished, mark_unfinished, open_ledger, scan_files
 from .series import Series
 from .structure_sets import choose_files, open_structure_sets
+from .suv import suv_factors
 
 #: The label files that are drawn on each series.
 Drawn = Mapping[Series, Sequence[LabelFile]]
@@ -238,7 +240,9 @@ def _import_case(
     sources = [file_digest(file.path) for file in files]
     undrawn = [organ.name for organ in organs if organ.value not in regions]
     images = [(image.uid, image.path.stat().st_size) for series in joined.channels for image in series.slices]
-    origin = digest(sources, matched, images)
+    # A corrected weight or time changes SUV, but neither a file's UID nor its size.
+    converted = [series for series in joined.channels if series.modality == "PET" and ledger["pet_units"] == "suv"]
+    origin = digest(sources, matched, images, *(suv_factors(series.slices)[0] for series in converted))
     scan_paths, label_path = [data / name for name in scan_files(case, ledger)], data / "labelsTr" / f"{case}.nii.gz"
     earlier = ledger["cases"].get(case)
     same = earlier and _holds(label_path, label)  # an earlier voxmix may have filled the same contours otherwise
@@ -300,9 +304,19 @@ def _gather_organs(
 
 
 def _moved(voxels: Voxels, source: Series, base: Series, name: str) -> tuple[Voxels, list[str]]:
-    """A structure of ``source`` as the voxels of ``base`` whose centres lie in it, and notes."""
+    """A structure of ``source`` as the voxels of ``base`` whose centres lie in it, and notes.
+
+    A piece that is too small to hold a centre keeps the voxel nearest to its own, since it may be a lesion.
+    """
     mask, where = voxels.as_volume(source.grid), f"'{name}', which is drawn on the {source.modality},"
-    if not (moved := Voxels.of(by_position(mask, base.grid))):
+    pieces, count = ndimage.label(mask.array, np.ones((3, 3, 3)))
+    on_base = by_position(Volume(pieces, mask.affine), base.grid)
+    lost = np.setdiff1d(np.arange(1, count + 1), on_base[on_base > 0])
+    for centre in ndimage.center_of_mass(mask.array, pieces, lost):
+        index = np.rint(np.linalg.solve(base.grid.affine, mask.affine @ [*centre, 1])[:3]).astype(int)
+        if ((index >= 0) & (index < base.grid.shape)).all():
+            on_base[tuple(index)] = 1
+    if not (moved := Voxels.of(on_base > 0)):
         raise VoxmixError(f"{where} has no voxel on the {base.modality}'s grid. Pass another --grid, or remove it.")
     cut = 1 - np.mean(covered_by(base.grid, mask)[voxels.mask])
     return moved, [f"{where} is cut: {cut:.0%} of it lies outside the grid."] * bool(cut >= 0.01)

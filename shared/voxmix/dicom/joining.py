@@ -93,13 +93,17 @@ class Joiner:
         scans = self._by_patient[start.patient]
         fitting = [[scan for scan in scans if self._fits(scan, channel)] for channel in self.channels]
         near = [[scan for scan in options if _in_one_frame(scan, start)] for options in fitting]
+        # A study that has a series of the same kind as this one is another examination, whatever its frame's UID.
+        alike = {self._tags(scan)[0] for options in near if start in options for scan in options}
+        others = alike - {self._tags(start)[0]}
+        near = [[scan for scan in options if self._tags(scan)[0] not in others] for options in near]
         chosen: dict[int, Series] = {}
         # The narrowest pattern chooses first, so that *t1* leaves the series of *t1*ce* alone.
         for index in sorted(range(len(near)), key=lambda index: len(near[index])):
             options = self._likeliest([scan for scan in near[index] if scan not in chosen.values()], start)
             if len(options) != 1:
-                elsewhere = [scan for scan in fitting[index] if scan not in near[index]]
-                return Joined.single(start, _why_not(self.channels[index], start, options, elsewhere))
+                elsewhere = [scan for scan in fitting[index] if not _in_one_frame(scan, start)]
+                return Joined.single(start, _why_not(self.channels, index, start, options, elsewhere))
             chosen[index] = options[0]
         return Joined(chosen[self.grid], tuple(chosen[index] for index in sorted(chosen)))
 
@@ -144,11 +148,15 @@ def _title(series: Series) -> str:
     return f"the {series.modality} series {series.case}"
 
 
-def _why_not(channel: Channel, start: Series, options: Sequence[Series], elsewhere: Sequence[Series]) -> str:
+def _why_not(
+    channels: Sequence[Channel], index: int, start: Series, options: Sequence[Series], elsewhere: Sequence[Series]
+) -> str:
+    channel = channels[index]
     if options:
+        example = ",".join(f"{other.name}=*pattern*" if other is channel else str(other) for other in channels)
         return (
             f"{len(options)} series fit the channel {channel}: {some(scan.case for scan in options)}. "
-            f"Choose by description, as in --channels '{channel.name}=*pattern*', or remove the others."
+            f"Choose by description, as in --channels '{example}', or remove the others."
         )
     if not elsewhere:
         return (

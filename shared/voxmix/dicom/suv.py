@@ -22,6 +22,8 @@ _PHILIPS_SUV, _PHILIPS_ACTIVITY, _GE_SCAN_START = 0x70531000, 0x70531009, 0x0009
 _DAY = 86_400
 #: A scan lies at most this many half-lives after the injection. A dynamic one may begin some seconds before it.
 _MOST_HALF_LIVES, _HEAD_START = 10, 600
+#: No series is acquired for longer than this.
+_LONGEST = 4 * 3600
 _DATE = re.compile(r"(\d{4})[.-]?(\d\d)[.-]?(\d\d)")
 _TIME = re.compile(r"([01]\d|2[0-3])(?::?([0-5]\d)(?::?([0-6]\d(?:\.\d*)?))?)?")
 _OFFSET = re.compile(r"([+-])(\d\d)(\d\d)$")
@@ -71,16 +73,20 @@ class _Pet:
         self.tracer = (header.get("RadiopharmaceuticalInformationSequence") or [Dataset()])[0]
         self.series_time = self._moment(header, "Series")
         self.acquired = self._moment(header, "Acquisition")
+        if self.acquired and not self.acquired.day and self.series_time and self.series_time.day:
+            self.acquired = _read_moment(_value(header, "StudyDate"), _value(header, "AcquisitionTime"))
         self.notes: list[str] = []
 
     @property
     def series_time_is_late(self) -> bool:
         """Post-processing gives a series the time at which it was made. One time may be rounded to a second."""
-        return bool(self.series_time and self.acquired and self.series_time.since(self.acquired) >= 1)
+        return bool(self.series_time and self.acquired and not -_LONGEST < self.series_time.since(self.acquired) < 1)
 
     def factor(self, is_derived: bool) -> float:
         """``is_derived`` tells that the series' time is later than the acquisition of some slice."""
         units = self._choice("Units", "BQML", "GML", "CM2ML", "CNTS")
+        if not (_value(self.header, "RescaleSlope") or "NumberOfFrames" in self.header):
+            raise self._refusal("it has no RescaleSlope")
         if units == "GML":
             return 1.0 if text(self.header, "SUVType").upper() in ("", "BW") else self._weight / self._normalising_mass
         if units == "CM2ML":
@@ -158,6 +164,9 @@ class _Pet:
         injected = self._moment(self.tracer, "RadiopharmaceuticalStart")
         if not injected:
             raise self._refusal("it has no RadiopharmaceuticalStartDateTime or RadiopharmaceuticalStartTime")
+        clock = _read_moment("", _value(self.tracer, "RadiopharmaceuticalStartTime"))
+        if clock and not injected.seconds:  # a date that was padded with zeros
+            injected = replace(injected, seconds=clock.seconds)
         as_given = moment.since(injected, -_HEAD_START)
         by_clock = moment.since(replace(injected, day=None), -_HEAD_START)
         fitting = [span for span in (as_given, by_clock) if -_HEAD_START <= span <= _MOST_HALF_LIVES * self._half_life]
@@ -165,6 +174,8 @@ class _Pet:
             raise self._refusal(
                 f"its RadiopharmaceuticalStartTime is after the scan, or over {_MOST_HALF_LIVES} half-lives before it"
             )
+        if not injected.seconds and fitting[0] > _LONGEST:
+            raise self._refusal("its RadiopharmaceuticalStartTime is 000000, hours before the scan")
         is_dated = injected.day and moment.day
         if fitting[0] != as_given or (not is_dated and _MOST_HALF_LIVES * self._half_life > 2 * _DAY):
             self.notes.append("no date of injection fits the scan's, so SUV takes it to be under a day earlier.")

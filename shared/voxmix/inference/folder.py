@@ -13,6 +13,7 @@ from ..config.settings import Affects, Settings
 from ..config.tree import part
 from ..config.workflow import Config, Workflow
 from ..dataset.cases import item_name
+from ..dataset.channels import SUV
 from ..dataset.layouts import find_scans, unsegmented
 from ..dataset.scans import holds_images, passed_over
 from ..dicom.files import UNDECIDED, dicom_files, holds_dicom, require_libraries
@@ -282,14 +283,20 @@ class Scans:
         found = DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
         if found:
             cases = dicom_cases(found.export, self.plan, self.settings)
-            found.choose(cases, **self._trained_modality(cases) | self._filter)
+            found.choose(cases, **({} if self.settings.modality else self._trained_modality(cases)) | self._filter)
         return found
 
     def _trained_modality(self, cases: Sequence["Joined"]) -> dict[str, list[str]]:
         """The filter that keeps a model of one channel to its own modality, if the export has any such series."""
-        modality = "PET" if self.plan.takes_suv[0] else modality_of(self.plan.channels[0])
-        is_present = any(case.base.modality == modality for case in cases)
-        return {"modality": [modality]} if modality and is_present and self.plan.in_channels == 1 else {}
+        plan, present = self.plan, {case.base.modality for case in cases}
+        by_name, by_values = modality_of(plan.channels[0]), "PET" if plan.takes_suv[0] else None
+        fitting = present & ({"PET"} if SUV in plan.units else {by_name, by_values})
+        if plan.in_channels == 1 and len(fitting) > 1:
+            raise VoxmixError(
+                f"the model's channel is called {plan.channels[0]}, but its range would suit PET too, and the scans "
+                "have both. Choose with --modality."
+            )
+        return {"modality": list(map(str, fitting))} if fitting and plan.in_channels == 1 else {}
 
     @cached_property
     def _found(self) -> list[dict[str, Any]]:

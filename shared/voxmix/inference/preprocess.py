@@ -22,7 +22,7 @@ from ..review.plausibility import scan_warnings
 from ..transforms.plan import Plan
 from ..transforms.prepare import prepare_image
 from ..util.console import say
-from ..util.names import channel_key, modality_of
+from ..util.names import are_reordered, modality_of
 
 if TYPE_CHECKING:
     from ..dicom.export import Export
@@ -112,9 +112,9 @@ def dicom_cases(export: "Export", plan: Plan | None, settings: Settings) -> list
 
 def _require_fitting(channels: Sequence[str], plan: Plan) -> None:
     """Refuse another number of channels than the model's, or its own in another order."""
-    given = [channel_key(Channel.from_text(channel).name) for channel in channels]
-    trained = list(map(channel_key, plan.channels))
-    if len(given) != len(trained) or (given != trained and sorted(given) == sorted(trained)):
+    given = [Channel.from_text(channel).name for channel in channels]
+    trained = plan.channels
+    if len(given) != len(trained) or are_reordered(given, trained):
         raise VoxmixError(
             f"--channels is {some(channels, 10)}, but the model takes {some(plan.channels, 10)}. "
             "Give as many, in that order."

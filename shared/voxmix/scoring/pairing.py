@@ -123,7 +123,8 @@ def pair_cases(predictions: Source, references: Source) -> dict[str, Contours]:
     if unpaired and (predictions.is_dicom or references.is_dicom):
         raise VoxmixError(
             f"{some(unpaired)}: no reference is drawn on the same series. Add it, or move the prediction away. Name a "
-            "mask after its series' folder, its patient's ID, or its code in the table of identifiers."
+            "mask after its series' folder, its patient's ID, or its code in the table of identifiers. "
+            "A model of several channels draws on the series that predict's --grid names."
         )
     if unpaired:
         raise VoxmixError(

@@ -21,6 +21,7 @@ from ..planning.recipe import Recipe
 from ..transforms.plan import Plan
 from ..util.console import say
 from ..util.files import digest
+from ..util.names import are_reordered
 from ..util.weights import load_tensors
 from ..zoo.networks import NETWORKS, SEGMENTERS
 from .transfer import freeze_encoder, read_swin_encoder, rescale_stem, transfer_weights
@@ -139,7 +140,7 @@ def load_pretrained(network: nn.Module, source: Path, recipe: Recipe) -> None:
                 key.removeprefix("encoder."): tensor for key, tensor in weights.items() if key.startswith("encoder.")
             }
             weights = rescale_stem(network, encoder, then, plan)
-            _warn_of_other_scans(source, then, plan)
+            _compare_scans(source, then, plan)
         elif (task := old.identity.get("task")) and not settings.task:
             say(f"note: {source} was trained with --task {task}, and this run is not. Pass that for the same settings.")
     try:
@@ -181,7 +182,12 @@ def _require_heads(source: Path, old: Record, architecture: Mapping[str, Any]) -
         raise VoxmixError(f"{source}: was trained with heads {then}, not {now}. Leave heads out.")
 
 
-def _warn_of_other_scans(source: Path, then: Plan, now: Plan) -> None:
+def _compare_scans(source: Path, then: Plan, now: Plan) -> None:
+    if are_reordered(then.channels, now.channels):
+        raise VoxmixError(
+            f"{source}: takes the channels {some(then.channels, 10)}, but these data have {some(now.channels, 10)}. "
+            "Give them in the same order."
+        )
     if any(then.intensity) != any(now.intensity) or (SUV in then.scaling) != (SUV in now.scaling):
         say(f"warning: {source} was pretrained on {some(then.inputs)}, but these scans are {some(now.inputs)}.")
     if not all(2 / 3 <= old / new <= 1.5 for old, new in zip(then.spacing, now.spacing, strict=True)):

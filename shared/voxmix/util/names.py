@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 
 #: The names that BraTS, in its several years, and the Decathlon give to one MR sequence.
@@ -68,3 +69,12 @@ def modality_of(channel: str) -> str | None:
     """``CT``, ``MR`` or ``PET``, if a channel's name or a word of it says so, as ``t1ce`` and ``FDG-PET`` do."""
     words = [plain(channel), *map(plain, re.split(r"[\W_]+", channel))]
     return next((kind for word in words for kind, form in _MODALITIES.items() if re.fullmatch(form, word)), None)
+
+
+def are_reordered(channels: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether two lists have the same channels in another order, by their names or by their modalities."""
+    for key in (channel_key, lambda name: modality_of(name) or ""):
+        ours, theirs = list(map(key, channels)), list(map(key, others))
+        if all(ours) and ours != theirs and sorted(ours) == sorted(theirs):
+            return True
+    return False
