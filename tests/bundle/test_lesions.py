@@ -68,6 +68,7 @@ def cleaned(plan, mask, choice="auto"):
         (["a", "b"], [(1, FIRST), (2, BESIDE)], [[1, 2]]),
         (["a", "b"], [(1, FIRST), (2, APART)], []),
         (["GTVp", "oedema"], [(1, FIRST), (2, BESIDE)], []),
+        (["NCR", "ET"], [(1, FIRST), (2, BESIDE)], []),
         (["liver_mets", "Liver"], [(1, FIRST), (2, BESIDE)], [[2]]),
         (["a", "b"], [(2, np.s_[:16, :16, :16]), (1, FIRST)], []),
         (["kidneys"], [(1, FIRST), (1, APART)], []),
@@ -105,6 +106,14 @@ def test_an_organ_keeps_what_is_large_or_goes_on_from_it():
     look_alike, beside = (2, np.s_[10:18, 12:20, 30:38]), (1, np.s_[2:5, 14:17, 2:5])
     np.testing.assert_array_equal(cleaned(plan, painted(*body, beside, (1, np.s_[2:9, 2:9, 36:43]))), painted(*body))
     assert cleaned(plan, painted(*body, look_alike))[BESIDE].all()
+
+
+@pytest.mark.parametrize("steps", [[[1], [2]], [[1, 2]]])
+def test_nnunet_s_post_processing_spares_a_second_tumour(steps):
+    plan = replace(make_plan(), label_names=["liver", "tumour"], clean_up=steps)
+    kept = [(1, FIRST), (2, BESIDE), (2, FAR)]
+    mask = painted(*kept, (1, APART), (2, np.s_[18, 20, 46]))
+    np.testing.assert_array_equal(cleaned(plan, mask), painted(*kept))
 
 
 def test_the_user_s_word_on_a_label_wins(tmp_path):
@@ -166,9 +175,13 @@ def scattered(side, beside_a_large_one=False):
     return painted(*pieces, *[(1, np.s_[30:60, 30:60, 20:44])] * beside_a_large_one, shape=(96, 96, 64))
 
 
-@pytest.mark.parametrize("label", [scattered(1), scattered(2, True)], ids=["single voxels", "beside a large one"])
-def test_auto_keeps_a_spacing_that_keeps_every_lesion(tmp_path, label):
-    data = write(tmp_path, [label] * 2, ["label_1"], np.eye(4))
+@pytest.mark.parametrize(
+    ("label", "name"),
+    [(scattered(1), "label_1"), (scattered(2, True), "label_1"), (scattered(1), "bone")],
+    ids=["single voxels", "beside a large one", "named after their site"],
+)
+def test_auto_keeps_a_spacing_that_keeps_every_lesion(tmp_path, label, name):
+    data = write(tmp_path, [label] * 2, [name], np.eye(4))
     recipe, coarse = recipe_for(data), recipe_for(data, spacing=[3, 3, 3])
     for planned in (recipe, coarse):
         planned.cache.fill(planned.dataset.cases)

@@ -41,6 +41,7 @@ def test_a_patch_does_not_load_the_scan(tmp_path):
     np.save(entry.path("image"), np.ones((1, 200, 300, 300), np.float16))
     np.save(entry.path("label"), np.ones((200, 300, 300), np.uint8))
     np.save(entry.path("positions"), np.array([[1, 100, 100, 100]]))
+    np.save(entry.path("pieces"), np.zeros((0, 3)))
     tracemalloc.start()
     patch = SamplePatchd([16, 16, 16], [1, 1, 1], rotate_prob=1)(entry.open() | {"foreground": True})
     peak = tracemalloc.get_traced_memory()[1]

@@ -55,14 +55,14 @@ def test_the_count_is_what_scipy_s_resampling_loses(tmp_path, spacing):
         assert (lost, said) == ([], "")
 
 
-def test_an_entry_of_an_earlier_release_is_counted_too_and_stays_as_it_is(tmp_path):
+def test_an_incomplete_entry_is_made_again_with_the_same_losses(tmp_path):
     write_nodes(tmp_path, (40, 36, 80))
     cache, cases = cached(tmp_path, (6, 6, 6))
     said, entry = cache.losses(cases), cache.entry(cases[0])
     entry.path("pieces").unlink()
-    written = entry.path("image").stat().st_mtime_ns
-    assert entry.complete() and cache.losses(cases) == said != ""
-    assert entry.path("image").stat().st_mtime_ns == written
+    assert not entry.complete()
+    cache.fill(cases)
+    assert cache.losses(cases) == said != ""
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import re
 _LESION = re.compile(
     r"\w*(tumou?r|lesion|l[äa]sion|metasta|cancer|carcino|nodul|lymph|cyst|zyst|necro|[eö]dem|infarct|h[ae]+morrh|gtv"
     r"|thromb|embol|aneurysm|abscess|polyp|plaque|malign|neoplas)\w*|\w+omas?|[cip]tv\w?|mets?|nodes?|mass(es)?|ln"
-    r"|core|\w*enhanc\w*|bleed\w*|stroke|scar|foc(us|i)|target"
+    r"|core|\w*enhanc\w*|bleed\w*|stroke|scar|foc(us|i)|target|ncr|net|ed|et|tc|wt|snfh"
 )
 _ANATOMY = (
     "adrenal anus aorta atrium bladder bone bowel brain brainstem breast bronchus bulb canal cava cerebellum chiasm "

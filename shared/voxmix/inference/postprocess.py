@@ -12,6 +12,7 @@ from monai.transforms import MapTransform, SaveImaged
 from scipy import ndimage
 
 from ..dataset.description import joined
+from ..dataset.label_words import has_lesion_name
 from ..errors import VoxmixError
 from ..image.pieces import find_pieces, sizeable
 from ..image.resample import apply_matrices, axis_matrices
@@ -130,7 +131,8 @@ class KeepLargestd(MapTransform):
             removes the stray pieces of the plan's organs. From other labels that were one piece in the training cases
             it removes specks, and pieces without a ``sure`` voxel. ``"doubtful"`` removes those from every label.
             ``"liver=True,tumour=False"`` decides for the labels that it names, and is ``"auto"`` for the rest.
-            For a model from nnU-Net, ``"auto"`` is the post-processing that came with it.
+            For a model from nnU-Net, ``"auto"`` is the post-processing that came with it, except that labels with a
+            lesion's name keep their sizeable pieces.
     """
 
     def __init__(self, plan: Plan, organs: bool | str) -> None:
@@ -144,6 +146,7 @@ class KeepLargestd(MapTransform):
         self.groups = joined(plan.regions)  # removing a piece of an inner region would leave a hole in the outer one
         steps = plan.clean_up if choice == "auto" else ()
         self.steps, self.labels = [step for step in steps if stated.keys().isdisjoint(step)], plan.labels
+        self.lesions = [value for value, name in plan.labels.items() if has_lesion_name(name)]
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not (self.cleaned or self.steps):
@@ -160,7 +163,7 @@ class KeepLargestd(MapTransform):
         # Organs that are joined only outside the located boxes would seem apart.
         for step in (values for values in self.steps if not (focus and focus.located) or wanted.issuperset(values)):
             present = [boxes[value] for value in step if value in boxes]
-            gone = _keep_largest(turned[union(present)], step) if present else {}
+            gone = _keep_largest(turned[union(present)], step, self.lesions, mask.voxel_ml) if present else {}
             removed += [
                 f"{gone[value] * mask.voxel_ml:.4g} ml of {self.labels[value]}" for value in gone if value in wanted
             ]
@@ -229,10 +232,15 @@ def _cross_sections(pieces: np.ndarray, count: int) -> np.ndarray:
     return np.max([np.bincount(plane.ravel(), minlength=count) for plane in pieces], axis=0)
 
 
-def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> dict[int, int]:
-    """Clear all but the largest piece of these organs together, and any of its size. Returns the voxels lost."""
+def _keep_largest(mask: np.ndarray, values: Sequence[int], lesions: Sequence[int], voxel_ml: float) -> dict[int, int]:
+    """Clear all but the largest piece of these labels together, any of its size, and sizeable ones of ``lesions``.
+
+    Returns the voxels that each label has lost.
+    """
     pieces, sizes = find_pieces(inside := np.isin(mask, values))
-    stray = inside & (sizes < sizes.max())[pieces]
+    lesion_sizes = np.bincount(pieces[inside & np.isin(mask, lesions)], minlength=len(sizes))
+    kept = (sizes == sizes.max()) | sizeable(lesion_sizes, voxel_ml)
+    stray = inside & ~kept[pieces]
     lost = np.unique(mask[stray], return_counts=True)
     mask[stray] = 0
     return dict(zip(*(array.tolist() for array in lost), strict=True))

@@ -44,7 +44,14 @@ def whole_organs(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[l
 def possible_lesions(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[int]:
     """The values of the labels that nothing shows to be organs."""
     organs = {value for body in whole_organs(labels, surveys) for value in body}
-    return [value for value, name in labels.items() if value not in organs and not has_organ_name(name)]
+    named = {value for value, name in labels.items() if has_organ_name(name) and not _is_scattered(surveys, value)}
+    return [value for value in labels if value not in organs | named]
+
+
+def _is_scattered(surveys: Sequence[Survey], value: int) -> bool:
+    """Whether a label is often in more pieces than a pair. Metastases may be named after their site, as ``bone``."""
+    pieces = [organ.pieces for survey in surveys for organ in survey.organs if organ.value == value]
+    return 2 * sum(count > 2 for count in pieces) >= len(pieces) > 0
 
 
 def _steady_volume(surveys: Sequence[Survey], value: int) -> float | None:
