@@ -1,4 +1,4 @@
-"""Write tests/train/nnunet_parity.json: what nnU-Net v2's own planners and networks give.
+"""Write tests/training/nnunet_parity.json: what nnU-Net v2's own planners and networks give.
 
 DATA holds the Decathlon-style folders cardiac_mri, hippocampus, head_neck_ct and prostate_mri. Run it with nnunetv2
 and voxmix both importable. Nothing is preprocessed or trained.
@@ -159,7 +159,7 @@ def main() -> None:
             results[name] = {"classes": classes, "scans": kinds, "plans": plans}
     results["logits"] = [outputs_of(architectures[spec["residual"]], spec) for spec in PROBES]
     text = json.dumps(results).replace('{"residual"', '\n  {"residual"').replace("}]}, ", "}]},\n")
-    (ROOT / "tests/train/nnunet_parity.json").write_text(text + "\n")
+    (ROOT / "tests/training/nnunet_parity.json").write_text(text + "\n")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ each = pytest.mark.parametrize("name", ["resenc", "mednext", "segresnet"])
 
 
 def test_resenc_has_the_size_of_nnunets_for_a_patch_of_128():
-    theirs = json.loads((ROOT / "tests/train/nnunet_parity.json").read_text())["brain"]["plans"][1]
+    theirs = json.loads((ROOT / "tests/training/nnunet_parity.json").read_text())["brain"]["plans"][1]
     assert (theirs["residual"], theirs["patch_size"]) == (True, [128] * 3)
     assert bundle_cost(BUNDLES / "resenc")[0] == theirs["parameters"]
 
