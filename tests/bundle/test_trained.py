@@ -124,7 +124,7 @@ def test_evaluation_refuses_channels_in_another_order_under_other_spellings(tmp_
     config = open_config("conv", "training", {"dataset_dir": write_layout(tmp_path, "brats_2023")})
     cases = open_cases(read_request(config))
     assert cases.require().description.channels == ("t2f", "t1n", "t1c", "t2w")
-    cases.require_fit(cases.require(), make_plan(channels=["FLAIR", "T1w", "t1gd", "T2w"]))
+    cases.require_fit(cases.require(), make_plan(channels=["FLAIR", "T1w", "t1gd", "T2w"], intensity=[{}] * 4))
     for channels in (["T1", "T1ce", "T2", "FLAIR"], ["T1", "T1 after contrast", "T2", "FLAIR"]):
         with pytest.raises(VoxmixError, match="the same channels in the same order"):
             cases.require_fit(cases.require(), make_plan(channels=channels))

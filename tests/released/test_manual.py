@@ -181,6 +181,7 @@ def test_the_pass_levels(tmp_path, monkeypatch):
         ("rectum", "dice"): "no",
         ("rectum", "shared_hd95_mm"): "yes",
         ("rectum", "delta_dmean_gy"): "no",
+        ("rectum", "covered_share"): "no",  # comes with every level on shared slices
     }
 
 

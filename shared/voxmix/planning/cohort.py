@@ -39,7 +39,7 @@ from ..transforms.cache import default_cache_dir
 from ..transforms.plan import Plan
 from ..util.console import say
 from ..util.files import child, digest
-from ..util.names import channel_key, plain
+from ..util.names import are_reordered, channel_key, plain
 
 if TYPE_CHECKING:
     from ..dicom.export import Export
@@ -188,9 +188,7 @@ class Cohort:
                 "Give the organs the same values and names in the label files and in dataset.json."
             )
         given, wanted = (list(map(channel_key, names)) for names in (dataset.description.channels, plan.channels))
-        reordered = any(
-            here != there and here in wanted and there in given for here, there in zip(given, wanted, strict=False)
-        )
+        reordered = are_reordered(dataset.description.channels, plan.channels)
         if reordered or (given and [name == "ct" for name in given] != [name == "ct" for name in wanted]):
             raise VoxmixError(
                 f"{self.settings.dataset_dir}: its channels are {some(dataset.description.channels)}, but the model "

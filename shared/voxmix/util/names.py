@@ -72,9 +72,10 @@ def modality_of(channel: str) -> str | None:
 
 
 def are_reordered(channels: Sequence[str], others: Sequence[str]) -> bool:
-    """Whether two lists have the same channels in another order, by their names or by their modalities."""
+    """Whether a channel stands where the other list has another, by their names or by their modalities."""
     for key in (channel_key, lambda name: modality_of(name) or ""):
         ours, theirs = list(map(key, channels)), list(map(key, others))
-        if all(ours) and ours != theirs and sorted(ours) == sorted(theirs):
+        pairs = [(here, there) for here, there in zip(ours, theirs, strict=False) if here and there and here != there]
+        if any(here in theirs and there in ours for here, there in pairs):
             return True
     return False
