@@ -114,7 +114,8 @@ class Runtime:
         self.used = name, precision = self.choose(network, voxels)
         if name == "torch":
             return network if precision == "float32" else _in_bfloat16(network)
-        from .openvino_model import Compiled, Unsupported
+        from .openvino_graph import Unsupported
+        from .openvino_model import Compiled
 
         tensors = network.state_dict().values()
         weights = [precision, *((tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors)]
