@@ -1,6 +1,7 @@
 """The preset that fits itself to the data, the device and the budget."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ import torch
 from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
-from voxmix.bundle.launch import run_bundle
+from voxmix.bundle.launch import open_workflow, run_bundle
 from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.windows import SlidingWindows
+from voxmix.planning.recipe import resolve
+from voxmix.planning.request import read_request
 from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_share
 from voxmix.training import tune_postprocessing
 from voxmix.training.losses import DiceCrossEntropy
@@ -318,3 +321,25 @@ def test_dice_by_sample_is_the_mean_of_each_sample_s_loss():
 def test_a_dry_run_of_all_folds_describes_the_first(stacks, tmp_path, capsys):
     printed = dry_run("unet", stacks, tmp_path / "run", capsys, fold="each", width=4)
     assert "5 folds" in printed and "for 8 training cases" in printed
+
+
+@pytest.mark.parametrize("bundle", ["unet", "conv"])
+def test_the_shape_of_a_patch_does_not_change_the_network_but_in_runs_begun_earlier(bundle, data):
+    def networks(**rules):
+        changes = {"preset": "auto", "dataset_dir": data, "spacing": [2, 2, 2]}
+        patches = [32, 32, 40], [24, 40, 48], [16, 48, 56], [96, 24, 16]
+        requests = [
+            read_request(open_workflow(bundle, "training", changes | {"patch_size": p}).config) for p in patches
+        ]
+        return {str(resolve(replace(read_request(config), **rules)).architecture) for config in configs}
+
+    assert len(networks()) == 1 < len(networks(begun_by_0_5=True))
+
+
+def test_the_spacing_grows_with_the_organs_without_a_jump(tmp_path):
+    label = np.pad(np.ones((8, 8, 8), np.uint8), 12)
+    save(tmp_path / "images" / "case.nii.gz", label + np.float32(1), np.eye(4))
+    save(tmp_path / "labels" / "case.nii.gz", label, np.eye(4))
+    surveys = Surveyor().all(find_cases(tmp_path).cases)
+    sides = np.array([plan_short_run(surveys, width).spacing[0] for width in np.geomspace(10, 40, 140)])  # 1% apart
+    assert sides[0] == 1 and sides[-1] == 3 and (sides[1:] / sides[:-1]).max() < 1.04

@@ -12,12 +12,14 @@ from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer.network import MixerUNet, per_stage
 from ..nets.unets.nnunet import token_size, topology
 from ..transforms.plan import Plan
+from .short_plan import steady_stages
 
 
-def fit_architecture(settings: Settings, plan: Plan, mixing: Mapping[str, Any]) -> dict[str, Any]:
+def fit_architecture(settings: Settings, plan: Plan, mixing: Mapping[str, Any], steady: bool = True) -> dict[str, Any]:
     """The architecture's settings with every ``auto`` and ``parameter_ratio`` worked out.
 
-    ``mixing`` has the mixer, position and norm of a ``MixerUNet``, and nothing for another network.
+    ``mixing`` has the mixer, position and norm of a ``MixerUNet``, and nothing for another network. With
+    ``steady``, the preset ``auto`` counts the stages by the patch's size and not by its shape.
     """
     sizes = {name: value for name, value in settings.values.items() if name in ARCHITECTURE}
     ablate = sizes.pop("ablate", False)  # widths are solved for the whole network
@@ -31,7 +33,7 @@ def fit_architecture(settings: Settings, plan: Plan, mixing: Mapping[str, Any]) 
         sizes |= {"strides": "fixed", "kernels": "fixed"}  # neither is fixed without the other
     levels = [sizes.get(name, "fixed") for name in ("strides", "kernels")]
     if levels != ["fixed", "fixed"] or ("strides" in sizes and "token_size" not in sizes):  # ResEnc has no fixed ones
-        sizes |= _levels(sizes, plan, bool(mixing))
+        sizes |= _levels(sizes, plan, bool(mixing), steady and settings.preset == "auto")
     if sizes.get("stages") == "auto":
         shortest = min(side // token for side, token in zip(plan.patch_size, sizes["token_size"], strict=True))
         sizes["stages"] = 2 + (shortest >= 8) + (shortest >= 32) + (not mixing)  # the U-Net has no embedding
@@ -58,14 +60,19 @@ def _solved_widths(
     return solve_widths(lambda widths: parameters(width=widths, **mixing), wanted, multiples, listed)
 
 
-def _levels(sizes: Mapping[str, Any], plan: Plan, tokens: bool) -> dict[str, Any]:
+def _levels(sizes: Mapping[str, Any], plan: Plan, tokens: bool, steady: bool) -> dict[str, Any]:
     """``stages``, ``strides`` and ``kernels``. Those that are not lists follow the spacing, by nnU-Net's rule."""
     token = np.array(sizes["token_size"] if tokens else [1, 1, 1])
-    ruled = topology((plan.spacing * token).tolist(), np.ceil(plan.patch_size / token).tolist())
+    spacing, grid = (plan.spacing * token).tolist(), np.ceil(plan.patch_size / token).tolist()
+    ruled, is_compact = topology(spacing, grid), sizes.get("layout") == "compact"
+    fitting = len(ruled[0])
+    if steady and (tokens or is_compact):  # nnU-Net's own networks keep nnU-Net's rule
+        ruled = topology(spacing, grid, min_edge=2)
+        fitting = min(len(ruled[0]), steady_stages(plan.patch_size) - int(np.log2(token.max())))
     lists = {name: sizes[name] for name in ("strides", "kernels") if isinstance(sizes[name], list)}
-    most = 4 if tokens else 5 if sizes.get("layout") == "compact" else len(ruled[0])
+    most = 4 if tokens else 5 if is_compact else fitting
     if (stages := sizes.get("stages", "auto")) == "auto":
-        stages = max(map(len, lists.values()), default=max(min(len(ruled[0]), most), 2))
+        stages = max(map(len, lists.values()), default=max(min(fitting, most), 2))
     for name, given in lists.items():
         if len(given) != stages or (name == "strides" and given[0] != [1, 1, 1]):
             first = ", the first 1,1,1" * (name == "strides")

@@ -130,7 +130,8 @@ class _Planner:
             names = [name for name in ("embed_width", "width") if name in start]
             widths = {name: np.multiply(start[name], times).astype(int).tolist() for name in names}
             decide(f"as wide as {budget} can train", **widths)
-            if self.family == "mixer" and patch[0] == 1 and min(patch[1:]) >= 64:
+            side = math.sqrt(math.prod(patch)) if self.request.has_todays_rules else min(patch[1:])
+            if self.family == "mixer" and patch[0] == 1 and side >= 64:
                 self._plan_mixer_for_slices(widths["embed_width"])
         elif growth > 2:
             decide(f"{budget} can train the published size", **self._published_size)
@@ -165,6 +166,7 @@ class _Planner:
         drawn = [case for case, survey in zip(self.dataset.cases, self.surveys, strict=True) if survey.organs]
         thinnest = thinnest_organ(case.read_label() for case in drawn[:: math.ceil(len(drawn) / 8)] if case.label.name)
         options: dict[str, Any] = {"flat": self._flat, "spacing": self.fixed.get("spacing"), "multiple": self.multiple}
+        options["steady"] = self.request.has_todays_rules
         plan = plan_short_run(self.surveys, thinnest, size, order=self.order, coarsest=self.coarsest, **options)
         patch = self.fixed.get("patch_size", plan.patch_size)
         size_mm, extent_mm = usual_sizes(self.surveys)

@@ -106,7 +106,8 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     mixing = _mixing(request, settings)
 
     def recipe_for(plan: Plan) -> Recipe:
-        return Recipe(request, settings, plan, fit_architecture(settings, plan, mixing), cases, data, choices.reasons)
+        architecture = fit_architecture(settings, plan, mixing, request.has_todays_rules)
+        return Recipe(request, settings, plan, architecture, cases, data, choices.reasons)
 
     if fixed := _fixed_plan(request, settings, data):
         return recipe_for(fixed)
@@ -142,7 +143,7 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
     """The architecture is what the encoder's own bundle gets. Under ``auto``, so are the spacing and the patch."""
     settings = request.settings
     require_square(settings)
-    encoder = replace(encoder_request(settings), begun_earlier=request.begun_earlier)
+    encoder = replace(encoder_request(settings), begun_earlier=request.begun_earlier, begun_by_0_5=request.begun_by_0_5)
     labelled = _recipe_for_labels_beside(encoder, settings)
     if labelled:
         chosen = {name: labelled.values[name] for name in labelled.reasons}
@@ -157,7 +158,8 @@ def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe
         plan = plan_for_scans(scaled, dataset, surveys, axis_order(surveys, request.begun_earlier))
     plan = plan or plan_without_data(request, settings)
     mixing = encoder_mixing(settings.encoder, _mixing(request, settings))
-    architecture = fit_architecture(encoder.settings_with(chosen), labelled.plan if labelled else plan, mixing)
+    planned = labelled.plan if labelled else plan
+    architecture = fit_architecture(encoder.settings_with(chosen), planned, mixing, request.has_todays_rules)
     return Recipe(request, settings, plan, architecture, cases, data, {})
 
 
@@ -170,7 +172,8 @@ def _recipe_for_labels_beside(encoder: Request, settings: Settings) -> Recipe | 
     request = read_request(encoder.config.override(dataset_dir=folder, cache_dir=settings.cache_dir))
     cases = Cohort(request.settings)
     cases.use_cache()
-    return resolve(replace(request, begun_earlier=encoder.begun_earlier), cases) if cases.training else None
+    request = replace(request, begun_earlier=encoder.begun_earlier, begun_by_0_5=encoder.begun_by_0_5)
+    return resolve(request, cases) if cases.training else None
 
 
 def bind_recipe(workflow: Workflow, recipe: Recipe | None = None) -> Recipe:

@@ -27,6 +27,7 @@ class Request:
         undecided: the settings that are left to the planner. ``defaults`` has the values that it starts from.
         next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
         begun_earlier: whether voxmix 0.4 or earlier began the run, so that it keeps that release's rules of planning.
+        begun_by_0_5: the same for voxmix 0.5.
     """
 
     config: Config
@@ -36,6 +37,11 @@ class Request:
     undecided: frozenset[str] = frozenset()
     next_round: bool = False
     begun_earlier: bool = False
+    begun_by_0_5: bool = False
+
+    @property
+    def has_todays_rules(self) -> bool:
+        return not (self.begun_earlier or self.begun_by_0_5)
 
     @property
     def family(self) -> str:

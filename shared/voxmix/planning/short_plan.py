@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 import numpy as np
 from scipy import ndimage
@@ -19,8 +20,9 @@ BLOCK_VOXELS, BLOCK_BATCH = 32 * 48 * 32, 2
 THICK = 3
 #: The share of a slice's patch that the organs span, and a voxel's side as a share of the thinnest organ's width.
 _SPAN, _FINENESS = 0.65, 0.075
-#: Voxels that are larger by less than this factor would blur the labels and show little more.
-_HARDLY = 1.25
+#: Voxels that are larger by less than the first factor would blur the labels and show little more. Up to the second,
+#: they grow by a part of it, so that the spacing does not jump.
+_HARDLY, _CLEARLY = 1.25, 1.6
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,11 @@ def plan_short_run(
     multiple: Sequence[int] = (1, 1, 1),
     order: list[int] | None = None,
     coarsest: Sequence[float] = (math.inf,) * 3,
+    steady: bool = True,
 ) -> ShortPlan:
     """``size`` multiplies the voxels of a patch. ``flat`` asks for patches of one slice, or forbids them.
 
-    A spacing that is not given is nowhere larger than ``coarsest``.
+    A spacing that is not given is nowhere larger than ``coarsest``. Before voxmix 0.6, plans were not ``steady``.
     """
     order = order or axis_order(surveys)
     native = target_spacing(surveys)[order]
@@ -63,15 +66,28 @@ def plan_short_run(
         sides = fit_patch((size_mm / sliced)[1:], (extent_mm / sliced)[1:], SLICE_PIXELS * size, step)
         return ShortPlan(native.tolist(), _rounded(sliced), [1, *sides], SLICE_BATCH)
     target = np.array(spacing) if spacing else coarsen(finest, extent_mm, round(BLOCK_VOXELS * size))
-    if not spacing and (target < _HARDLY * native).all():
-        target = native
     if not spacing:
-        target = np.minimum(target, coarsest)
+        factor = (target / native).max()
+        share = np.interp(factor, [_HARDLY, _CLEARLY], [0, 1]) if steady else float(factor >= _HARDLY)
+        target = np.minimum((1 - share) * native + share * target, coarsest)
     # A side is not made a step longer for the sake of a few voxels.
     patch = fit_patch(size_mm / target - 3, extent_mm / target, BLOCK_VOXELS * size)
-    steps = np.lcm(total_stride(topology(target.tolist(), patch)[0][:5]), multiple)
+    mm = target.tolist()
+    strides = topology(mm, patch, min_edge=2)[0][: steady_stages(patch)] if steady else topology(mm, patch)[0]
+    steps = np.lcm(total_stride(strides[:5]), multiple)
     patch = (np.maximum(np.round(patch / steps), 1) * steps).astype(int).tolist()
     return ShortPlan(native.tolist(), _rounded(target), patch, BLOCK_BATCH)
+
+
+def steady_stages(patch_size: Sequence[int]) -> int:
+    """As many stages as bring the patch's mean side nearest to 4.
+
+    The budget sets a patch's voxels, and the cases only its shape. So other cases seldom get another network.
+
+    >>> steady_stages([32, 32, 40]), steady_stages([16, 48, 56]), steady_stages([1, 64, 80])
+    (4, 4, 5)
+    """
+    return 1 + round(math.log2(max(geometric_mean([side for side in patch_size if side > 1] or [1]), 4) / 4))
 
 
 def thinnest_organ(labels: Iterable[Volume]) -> float:

@@ -110,8 +110,10 @@ def _as_begun(request: Request, cases: Cohort) -> Recipe:
     stored = ranks.from_first(RunFolder(recipe).stored_identity() if ranks.rank() == 0 else None)
     if not stored or RunFolder(recipe).is_same_request(stored):
         return recipe
-    earlier = resolve(replace(request, begun_earlier=True), cases)
-    return earlier if RunFolder(earlier).is_same_request(stored) else recipe
+    for as_then in (replace(request, begun_by_0_5=True), replace(request, begun_earlier=True)):
+        if RunFolder(earlier := resolve(as_then, cases)).is_same_request(stored):
+            return earlier
+    return recipe
 
 
 def build_task(workflow: Workflow, recipe: Recipe) -> TrainingTask:
