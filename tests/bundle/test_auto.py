@@ -328,9 +328,7 @@ def test_the_shape_of_a_patch_does_not_change_the_network_but_in_runs_begun_earl
     def networks(**rules):
         changes = {"preset": "auto", "dataset_dir": data, "spacing": [2, 2, 2]}
         patches = [32, 32, 40], [24, 40, 48], [16, 48, 56], [96, 24, 16]
-        requests = [
-            read_request(open_workflow(bundle, "training", changes | {"patch_size": p}).config) for p in patches
-        ]
+        configs = [open_workflow(bundle, "training", changes | {"patch_size": patch}).config for patch in patches]
         return {str(resolve(replace(read_request(config), **rules)).architecture) for config in configs}
 
     assert len(networks()) == 1 < len(networks(begun_by_0_5=True))
