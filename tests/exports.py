@@ -252,3 +252,11 @@ def write_pet(folder, suv, spacing=(4.0, 4.0, 3.0), **options):
 def same_examination(scan):
     """The options that put another series into the study and the frame of reference of ``scan``."""
     return {name: scan.slices[0].get(name) for name in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID")}
+
+
+def dciodvfy_errors(path, kind):
+    if not shutil.which("dciodvfy"):
+        pytest.skip("needs dciodvfy, from Debian's dicom3tools")
+    said = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr.splitlines()
+    assert {"rtstruct": "RTStructureSet", "seg": "Segmentation"}[kind] in said
+    return [line for line in said if "Error" in line]

@@ -14,7 +14,7 @@ from .bundle.launch import open_config, plain_errors, run_bundle
 from .config.settings import OUTPUT, PATHS, RUN
 from .config.tree import literal
 from .dataset.description import Description, describe_labels, read_label_description
-from .dataset.organs import organ_key
+from .dataset.standard_names import organ_key
 from .errors import VoxmixError, some, unknown
 from .image.structures import ContourSet, Structure, Voxels
 from .image.volume import Volume, as_mask, as_scan

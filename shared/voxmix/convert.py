@@ -11,6 +11,7 @@ from .dataset.description import Description, read_label_description
 from .dataset.matching import IGNORE, overlap_notes, place_organs
 from .dataset.numbering import number_organs
 from .dataset.organs import Organ, read_organs
+from .dataset.structure_template import Template
 from .dicom.export import Export
 from .dicom.identifiers import identifiers_beside, link_results, refuse_reused_uids
 from .dicom.output import write_dicom
@@ -40,6 +41,9 @@ def convert(masks: Path, out: Path, kind: str, options: Options, separate: bool,
     """
     if separate and kind != "nifti":
         raise VoxmixError("--separate is for NIfTI, since one DICOM file holds every organ whole. Leave it out.")
+    if options.template and kind == "nifti":
+        raise VoxmixError("--template is for RTSTRUCT and SEG. Leave it out, or pass it as --organs to read those.")
+    template = Template.read(options.template) if options.template else Template()
     if stem(out) or out.suffix.lower() == ".dcm":
         raise VoxmixError(f"{out}: looks like a file's name. Give a folder.")
     check_writable(out)
@@ -54,6 +58,8 @@ def convert(masks: Path, out: Path, kind: str, options: Options, separate: bool,
         refuse_reused_uids(identifiers_beside(out), export)
     link_results(out, export)
     organs = _organs(source, given, patterns)
+    if options.template and organs.rows:
+        template.check(options.template, organs.rows)
     by_series, failures = _by_series(source, export)
 
     written = []
@@ -71,7 +77,7 @@ def convert(masks: Path, out: Path, kind: str, options: Options, separate: bool,
                 mark = TRAINED_ON * trained_on
                 if kind != "nifti":
                     present = {value: labels[value] for value in voxels}
-                    write_dicom(staged / name, kind, series, voxels, present, trained_on=trained_on)
+                    write_dicom(staged / name, kind, series, voxels, present, template=template, trained_on=trained_on)
                 elif separate:
                     _write_masks(staged / name, voxels, labels, series.grid, mark)
                 else:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -55,6 +56,24 @@ def test_a_bad_series_is_reported_and_a_rerun_does_only_what_is_missing(trained,
     (tmp_path / "lost").rename(bad.path(7))
     assert main(command) == 0
     assert len(list(out.glob("*.rtstruct.dcm"))) == 2 and path.read_bytes() == content
+
+
+def test_the_model_is_named_and_a_changed_template_writes_the_file_again(trained, tmp_path):
+    bundle = shutil.copytree(trained, tmp_path / "pelvis")
+    config = json.loads((bundle / "configs" / "inference.json").read_text())
+    del config["template"], config["checksums"]["template"]  # as in a bundle of 0.5
+    (bundle / "configs" / "inference.json").write_text(json.dumps(config))
+    export(tmp_path / "scans")
+    command = ["predict", *(str(tmp_path / name) for name in ("pelvis", "scans", "out")), "--organs", "ball"]
+    command += ["--template", str(tmp_path / "clinic.yaml")]
+    files = []
+    for text in ("organs: {ball: Kugel}", "# the same\norgans: {ball: Kugel}", "organs: {ball: Bal}\nversion: 3"):
+        (tmp_path / "clinic.yaml").write_text(text)
+        assert main([*command, "--format", "rtstruct"]) == 0
+        files.append(pydicom.dcmread(next(tmp_path.glob("out/*.dcm"))))
+    assert [file.StructureSetROISequence[0].ROIName for file in files] == ["Kugel", "Kugel", "Bal"]
+    assert files[0].SOPInstanceUID == files[1].SOPInstanceUID
+    assert re.match(r"pelvis 3\+[0-9a-f]{8}, ", files[2].StructureSetName) and main(command) == 1
 
 
 def test_a_bundle_from_before_dicom_writes_it_with_warnings(old, tmp_path, capsys):

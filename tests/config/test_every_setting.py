@@ -19,6 +19,7 @@ import pytest
 import torch
 from ignite.engine import Events
 from monai.bundle import ComponentLocator
+from pydicom import dcmread
 from torch import nn
 
 from exports import write_pet, write_phases, write_scan
@@ -149,6 +150,11 @@ class Bench:
     @cached_property
     def series(self):
         return write_scan(self.root / "series", blobs(0)[0].round(), "HFP", (1.5, 1.5, 2)).folder
+
+    @cached_property
+    def template(self):
+        (self.root / "template.yaml").write_text("organs: {ball: Kugel}")
+        return self.root / "template.yaml"
 
     @cached_property
     def two_series(self):
@@ -431,6 +437,11 @@ def written(job):
     )
 
 
+def structure_names(job):
+    written(job)
+    return [roi.ROIName for path in job.bench.scratch.rglob("*.dcm") for roi in dcmread(path).StructureSetROISequence]
+
+
 def evaluated(job):
     evaluator = job.get("validate#evaluator")
     evaluator.run()
@@ -577,6 +588,7 @@ EVIDENCE = {
     "runtime": Evidence(runtime_chosen, ("openvino",), {}, "with OpenVINO: what the inferer chooses to run"),
     "precision": Evidence(runtime_chosen, ("bfloat16",), {}, "on a processor that has the type: the same"),
     "format": Evidence(written, ("rtstruct",), *DICOM),
+    "template": Evidence(structure_names, (at("template"),), DICOM[0] | {"format": "rtstruct"}, "in DICOM output"),
     "modality": Evidence(written, (["MR"],), *DICOM),
     "description": Evidence(written, (["*knee*"],), *DICOM),
     "body_part": Evidence(written, (["KNEE"],), *DICOM),

@@ -1,6 +1,7 @@
 import pytest
 
-from voxmix.dataset.organs import Organ, appearances, draft_organs, organs_text, read_organs
+from voxmix.dataset.organs import Organ, draft_organs, organs_text, read_organs
+from voxmix.dataset.structure_template import Template
 from voxmix.errors import VoxmixError
 
 
@@ -35,7 +36,7 @@ def test_the_file_as_people_type_it(tmp_path, text):
         ("femur_l: [a]\nFemur L: [b]", "given twice"),
         ("background: [a]", "would be learnt as an organ"),
         ("1: prostate", "no name for an organ"),
-        ("organs:\n  rectum: [a]", "not followed by a list"),
+        ("pelvis:\n  rectum: [a]", "not followed by a list"),
         ("rectum: [\u201cRetto\u201d]", "curly"),
     ],
 )
@@ -72,5 +73,6 @@ def test_the_draft_reads_back_and_leaves_derived_structures_out(tmp_path):
 
 
 def test_written_names_are_distinct_and_fit_dicom():
-    names = [look.name for look in appearances({1: "rectum", 2: "Retto", 3: "x" * 70, 4: "x" * 71, 5: "a\\b"}).values()]
+    looks = Template().appearances({1: "rectum", 2: "Retto", 3: "x" * 70, 4: "x" * 71, 5: "a\\b"})
+    names = [look.name for look in looks.values()]
     assert len(set(names)) == 5 and max(map(len, names)) <= 64 and names[4] == "a b"

@@ -1,13 +1,10 @@
-import shutil
-import subprocess
-
 import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
 from matplotlib.path import Path as Polygon
 
-from exports import POSITIONS, decimals, enhance, itk_series, plastimatch_mask, write_scan
+from exports import POSITIONS, dciodvfy_errors, decimals, enhance, itk_series, plastimatch_mask, write_scan
 from voxmix.dataset.matching import match_organs, place_organs
 from voxmix.dataset.organs import Organ
 from voxmix.dicom.export import read_export
@@ -40,14 +37,6 @@ def write(scan, mask, kind="rtstruct", labels=None, **options):
 
 def contours(dataset):
     return [np.reshape(one.ContourData, (-1, 3)).astype(float) for one in dataset.ROIContourSequence[0].ContourSequence]
-
-
-def dciodvfy_errors(path, kind):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("needs dciodvfy, from Debian's dicom3tools")
-    said = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr.splitlines()
-    assert {"rtstruct": "RTStructureSet", "seg": "Segmentation"}[kind] in said
-    return [line for line in said if "Error" in line]
 
 
 def area(points):

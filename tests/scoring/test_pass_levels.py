@@ -39,7 +39,7 @@ def test_spelling_and_layout_change_nothing(tmp_path, seed):
         ("rectum: {hd95_mm: nan}", "0 mm or more"),
         ("rectum: {hd95: 5}", "Did you mean 'hd95_mm'"),
         ("rectum: {Dmean: 26}", "Write it as delta_dmean_gy"),
-        ("rectum: {dice: 0.8, dice: 0.9}", "dice is given twice"),
+        ("rectum: {dice: 0.8, dice: 0.9}", "'dice' is given twice"),
         ("rectum: {dice: 0.8}\nRectum: {dice: 0.9}", "given twice"),
     ],
 )

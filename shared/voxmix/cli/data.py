@@ -82,7 +82,7 @@ def _series_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _list_structures(arguments: argparse.Namespace) -> list[str]:
-    from ..dataset.organs import standard_organ
+    from ..dataset.standard_names import standard_organ
     from ..dicom.importing import take_inventory
     from ..dicom.ledger import DRAFT
 
@@ -166,6 +166,7 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--phase", metavar="P", help="which phase of a 4D series, as in import-dicom")
     add_structure_set(parser)
     add_repair(parser, "a mask on another grid than its series")
+    parser.add_argument("--template", metavar="FILE", type=Path, help="your names, colours, types and codes for DICOM")
     for name, text in (
         ("separate", "to NIfTI: one mask per organ, so that they can overlap"),
         ("overwrite", "replace earlier results"),

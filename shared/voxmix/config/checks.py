@@ -18,6 +18,8 @@ from .workflow import Config
 
 #: The ids that MONAI knows or adds, as with ``--tracking``.
 FROM_MONAI = ("imports", "finalize", *DEFAULT_MLFLOW_SETTINGS["configs"])
+#: By job, the ids that only Python reads and that a bundle of 0.5 lacks.
+_LATER = {"inference": ["template"], "evaluation": ["dose_goals"]}
 
 
 def check_config(config: Config, kind: str, may_be_unused: Collection[str] = (), runs_here: bool = True) -> None:
@@ -26,7 +28,7 @@ def check_config(config: Config, kind: str, may_be_unused: Collection[str] = (),
     Ids that start with an underscore are free for the user. ``kind`` names the job in messages. Unless it
     ``runs_here``, its device may be another machine's.
     """
-    valid = [*config.shipped, *FROM_MONAI, "checksums"]
+    valid = [*config.shipped, *FROM_MONAI, *_LATER.get(kind, ()), "checksums"]
     used = {"#".join(name.split("#")[:depth]) for name in references(config.tree) for depth in (1, 2)}
     for name in main_ids(config.tree):
         if not (name in valid or name in used or name.rpartition("#")[2].startswith("_")):

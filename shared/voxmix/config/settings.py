@@ -277,6 +277,8 @@ class OutputSettings(_Frozen):
         "auto, float32, bfloat16 or int8, on a CPU", not_in_study=_SAME_EVERYWHERE)] = "auto"
     format: Annotated[str, Setting(word("nifti", "rtstruct", "seg"), NOTHING,
         "nifti or, for DICOM series, rtstruct or seg")] = "nifti"
+    template: Annotated[Path | None, Setting(path, NOTHING,  # a DICOM file's stamp has its content
+        "your names, colours, types and codes for RTSTRUCT and SEG", not_in_study="it writes no DICOM")] = None
     modality: Annotated[list[str] | None, Setting(several(readers.modality), NOTHING,
         "segment only the DICOM series of these modalities: CT, MR or PET")] = None
     description: Annotated[list[str] | None, Setting(readers.patterns, NOTHING,

@@ -10,7 +10,8 @@ from ..image.structures import Structure, Voxels, joined
 from ..image.volume import Volume
 from ..util.names import name_key
 from .description import Description
-from .organs import Organ, organ_key
+from .organs import Organ
+from .standard_names import organ_key
 
 #: The name of the voxels that nobody has annotated.
 IGNORE = "ignore"

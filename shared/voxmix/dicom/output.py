@@ -11,7 +11,7 @@ from pydicom import Dataset, uid
 from pydicom.charset import python_encoding
 
 from .. import __version__
-from ..dataset.organs import appearances
+from ..dataset.structure_template import Template, fitted
 from ..errors import VoxmixError
 from ..image.stamp import STAMP_FORMAT, TRAINED_ON, in_the_way, model_of
 from ..image.structures import Voxels, by_value
@@ -41,6 +41,7 @@ def write_dicom(
     mask: Volume | Mapping[int, Voxels],
     labels: Mapping[int, str],
     *,
+    template: Template | None = None,
     origin: str | None = None,
     warnings: Sequence[str] = (),
     trained_on: bool = False,
@@ -55,7 +56,8 @@ def write_dicom(
             raise VoxmixError(f"{series.case}: the mask is not on the grid of its series. Resample it to that grid.")
         mask = by_value(mask.array)
     drawn = {value: voxels.on_slices(series.grid) for value, voxels in mask.items()}
-    organs = {organ: drawn.get(value) for value, organ in appearances(labels).items()}
+    template = _with_model(template or Template(), origin)
+    organs = {organ: drawn.get(value) for value, organ in template.appearances(labels).items()}
     first, stream = series.slices[0], io.BytesIO()
     with parsing(first.path):
         source = read_header(first.path)
@@ -66,10 +68,12 @@ def write_dicom(
                 "Export it again with its UIDs, or choose --format nifti."
             )
         common.SoftwareVersions = [__version__, f"{STAMP_FORMAT} {origin or '-'} {_BLANK}", *[TRAINED_ON] * trained_on]
-        dataset = _BUILDERS[kind](series, organs, common)
-        remarks = " ".join(["Research software, not a medical device. Check every contour.", *warnings])
+        dataset = _BUILDERS[kind](series, organs, common, template)
+        model, state = f"{template.model} {template.version}", ", WITH WARNINGS" if warnings else ", unapproved"
+        setattr(dataset, "StructureSetName" if kind == "rtstruct" else "ContentDescription", model + state)
+        remarks = " ".join([f"{model}. Research software, not a medical device. Check every contour.", *warnings])
         remarks = remarks.replace("\\", " ").encode()[:1024].decode(errors="ignore")
-        names = "".join([*(organ.name for organ in organs), *(str(element.value) for element in common)])
+        names = "".join(map(str, [template.label, model, *organs, *(element.value for element in common)]))
         dataset.SpecificCharacterSet, remarks = _character_set(names, remarks, text(source, "SpecificCharacterSet"))
         setattr(dataset, "StructureSetDescription" if kind == "rtstruct" else "ImageComments", remarks)
         dataset.save_as(stream, enforce_file_format=True)
@@ -99,8 +103,16 @@ def is_current_dicom(path: Path, origin: str) -> bool:
     return stamp[1] == origin.encode()
 
 
+def _with_model(template: Template, origin: str | None) -> Template:
+    """The version ends in the weights' hash. Name and version leave room for 15 more characters in DICOM's 64."""
+    version = fitted(template.version or ("unknown" if template.model else __version__), 16)
+    version += f"+{model_of(origin)[:8]}" if origin else ""
+    model = fitted(template.model, 48 - len(version.encode())) or "voxmix"
+    return template.model_copy(update={"model": model, "version": version})
+
+
 def _character_set(names: str, remarks: str, of_scan: str) -> tuple[str, str]:
-    """Latin-1 or the scan's ``own`` set where it will do, since some planning systems read no UTF-8.
+    """Latin-1 or the scan's own set where it will do, since some planning systems read no UTF-8.
 
     Returns:
         The set, and ``remarks`` as it can write them.

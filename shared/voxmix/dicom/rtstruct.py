@@ -15,7 +15,8 @@ from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 from pydicom.tag import Tag
 
-from ..dataset.organs import Appearance
+from ..dataset.standard_names import Appearance
+from ..dataset.structure_template import Template
 from ..errors import VoxmixError
 from ..image.grids import in_slices, slice_heights
 from ..image.structures import ImageReference, Placement, Structure, Voxels
@@ -127,7 +128,9 @@ def _planes(polygons: Sequence[np.ndarray], grid: Volume, where: str) -> list[in
     return planes.astype(int).tolist()
 
 
-def build_rtstruct(series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset) -> Dataset:
+def build_rtstruct(
+    series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset, template: Template
+) -> Dataset:
     """A structure set of ``organs``, in indices of the series' slices. ``common`` has the patient, study and series."""
     frame = series.slices[0].frame
     stack = _item(SeriesInstanceUID=series.uid, ContourImageSequence=[image.reference() for image in series.slices])
@@ -141,8 +144,7 @@ def build_rtstruct(series: Series, organs: Mapping[Appearance, Voxels | None], c
         Modality="RTSTRUCT",
         OperatorsName="",
         FrameOfReferenceUID=frame,
-        StructureSetLabel="voxmix AUTO",
-        StructureSetName=common.SeriesDescription,
+        StructureSetLabel=template.label,
         StructureSetDate=common.SeriesDate,
         StructureSetTime=common.SeriesTime,
         ApprovalStatus="UNAPPROVED",
@@ -155,6 +157,7 @@ def build_rtstruct(series: Series, organs: Mapping[Appearance, Voxels | None], c
     for number, (organ, voxels) in enumerate(organs.items(), start=1):
         roi = _item(ROINumber=number, ROIName=organ.name, ReferencedFrameOfReferenceUID=frame)
         roi.ROIGenerationAlgorithm = "AUTOMATIC"
+        roi.ROIGenerationDescription = f"{template.model} {template.version}"
         dataset.StructureSetROISequence.append(roi)
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(organ.colour))
         if voxels:
@@ -164,6 +167,10 @@ def build_rtstruct(series: Series, organs: Mapping[Appearance, Voxels | None], c
         dataset.ROIContourSequence.append(drawing)
         observation = _item(ObservationNumber=number, ReferencedROINumber=number, ROIInterpreter="")
         observation.RTROIInterpretedType = organ.kind
+        if organ.code:
+            scheme, value, meaning = organ.code
+            code = _item(CodingSchemeDesignator=scheme, CodeValue=value, CodeMeaning=meaning)
+            observation.RTROIIdentificationCodeSequence = [code]
         dataset.RTROIObservationsSequence.append(observation)
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # the explicit one limits a contour to 64 KiB

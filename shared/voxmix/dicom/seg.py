@@ -1,5 +1,6 @@
 """Reading and writing DICOM Segmentations."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -10,7 +11,8 @@ from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
 
 from .. import __version__
-from ..dataset.organs import Appearance
+from ..dataset.standard_names import Appearance
+from ..dataset.structure_template import Template
 from ..errors import VoxmixError
 from ..image.grids import in_slices, slice_heights
 from ..image.structures import ImageReference, Placement, Structure, Voxels, label_map, united
@@ -120,20 +122,26 @@ def _locate(
     return Voxels(tuple(map(slice, low.tolist(), high.tolist())), mask), float(exact[:, across].mean()), step
 
 
-def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset) -> Dataset:
+def build_seg(
+    series: Series, organs: Mapping[Appearance, Voxels | None], common: Dataset, template: Template
+) -> Dataset:
     """A binary segmentation of ``organs``, in indices of the series' slices. ``common`` has the patient and study."""
     import highdicom as hd  # slow to import, and only this needs it
 
     sources = _sources(series)
-    family = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+
+    def coded(scheme: str, value: str, meaning: str) -> hd.sr.CodedConcept:
+        return hd.sr.CodedConcept(value, scheme, meaning)
+
+    family = coded("DCM", "123110", "Artificial Intelligence")
     segments = [
         hd.seg.SegmentDescription(
             segment_number=number,
             segment_label=organ.name,
-            segmented_property_category=hd.sr.CodedConcept("91723000", "SCT", "Anatomical Structure"),
-            segmented_property_type=hd.sr.CodedConcept(organ.code[0], "SCT", organ.code[1]),
+            segmented_property_category=coded(*_category(organ)),
+            segmented_property_type=coded(*organ.code or _category(organ)),
             algorithm_type="AUTOMATIC",
-            algorithm_identification=hd.AlgorithmIdentificationSequence("voxmix", family, __version__),
+            algorithm_identification=hd.AlgorithmIdentificationSequence(template.model, family, template.version),
             display_color=hd.color.CIELabColor.from_rgb(*organ.colour),
         )
         for number, organ in enumerate(organs, start=1)
@@ -151,12 +159,20 @@ def build_seg(series: Series, organs: Mapping[Appearance, Voxels | None], common
         manufacturer_model_name=common.ManufacturerModelName,
         software_versions=__version__,
         device_serial_number="0",
-        content_label="VOXMIX_AUTO",
-        content_description=common.SeriesDescription,
+        content_label=re.sub("^(?=[^A-Z])", "A", re.sub("[^A-Z0-9]", "_", template.label.upper()))[:16].rstrip("_"),
     )
     _refer_to_images(dataset, dict(zip((source.SOPInstanceUID for source in sources), series.slices, strict=True)))
     dataset.update(common)
     return dataset
+
+
+def _category(organ: Appearance) -> tuple[str, str, str]:
+    """A SEG has no interpreted type, so this stands for it."""
+    if organ.kind in ("GTV", "CTV", "PTV"):
+        return "DCM", "130041", "RT Target"
+    if organ.kind in ("ORGAN", "EXTERNAL", "CAVITY"):
+        return "SCT", "91723000", "Anatomical Structure"
+    return "DCM", "130046", "Non-specific Volume"
 
 
 def _pixel_array(organs: Sequence[Voxels | None], shape: tuple[int, ...]) -> np.ndarray:

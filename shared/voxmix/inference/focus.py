@@ -8,6 +8,7 @@ import numpy as np
 from monai.transforms import MapTransform
 
 from ..config.readers import flags_by_label
+from ..dataset.standard_names import organ_key
 from ..errors import unknown
 from ..image.volume import Box, reorient
 from ..transforms.plan import Plan
@@ -22,10 +23,12 @@ def named_values(plan: Plan) -> dict[str, list[int]]:
 
 
 def narrowed(plan: Plan, organs: Sequence[str] | None) -> Plan:
-    """``plan`` with only the labels of ``organs``, which are names in any letter case or label values."""
+    """``plan`` with only the labels of ``organs``, which are label values or any of their names."""
     if not organs:
         return plan
     known = {str(value): [value] for value in plan.label_values} | named_values(plan)
+    standard = {organ_key(name): [value] for value, name in plan.labels.items()}
+    known = {plain(name): standard[organ_key(name)] for name in organs if organ_key(name) in standard} | known
     for name in organs:
         if plain(name) not in known:
             raise unknown("organ", name, dict.fromkeys([*plan.regions, *plan.label_names]))

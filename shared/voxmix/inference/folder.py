@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..bundle.catalog import LOCATOR, WEIGHTS
+from ..bundle.catalog import LOCATOR, WEIGHTS, read_config
 from ..bundle.fingerprint import fingerprint
 from ..bundle.record import RECORD, read_record
 from ..config.settings import Affects, Settings
@@ -16,6 +16,7 @@ from ..dataset.cases import item_name
 from ..dataset.channels import SUV
 from ..dataset.layouts import find_scans, unsegmented
 from ..dataset.scans import holds_images, passed_over
+from ..dataset.structure_template import Template
 from ..dicom.files import UNDECIDED, dicom_files, holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.io import read_mask, stem
@@ -164,6 +165,8 @@ class Scans:
         self._require_no_scans_in(out)
         if self.settings.repair and (self.settings.repair != "resample" or self.plan.in_channels == 1):
             raise VoxmixError("in prediction, --repair can only resample a scan's further channels. Leave it out.")
+        if self.settings.template:
+            self._template.check(self.settings.template, self.plan.labels)
         if self._dicom:
             self._dicom.link_codes(out, self.settings.overwrite)
             self.unread = self._dicom.unread
@@ -236,6 +239,18 @@ class Scans:
         others = len(self.settings.ensemble or ())
         name = self.settings.bundle_root.resolve().name + f" and {others} more" * bool(others)
         return Review(self.settings.output_dir, name)
+
+    @cached_property
+    def _template(self) -> Template:
+        """The user's, or the usual one. Unless it names the model, that is the bundle's folder and version."""
+        path, bundle = self.settings.template, self.settings.bundle_root
+        if self._format == "nifti":
+            if path:
+                raise VoxmixError("--template is for DICOM output. Add --format rtstruct or seg, or leave it out.")
+            return Template()
+        given = Template.read(path) if path else Template()
+        version = given.version or str(read_config(bundle, "metadata").get("version", ""))
+        return given.model_copy(update={"model": given.model or self._review.model, "version": version})
 
     @cached_property
     def _common(self) -> dict[str, Any]:
@@ -322,12 +337,13 @@ class Scans:
         files = [config.bundle_root / name for config, _ in bundles for name in (WEIGHTS, LOCATOR)]
         weights = digest([file_digest(path) for path in files if path.is_file()])
         runtime = Runtime(settings.runtime, settings.precision).identity()
-        return weights, digest([fingerprint(*bundle, Affects.MASKS) for bundle in bundles], runtime)
+        template = [self._template.model_dump(exclude_unset=True)] if settings.template else []
+        return weights, digest([fingerprint(*bundle, Affects.MASKS) for bundle in bundles], runtime, *template)
 
     @cached_property
     def _pending(self) -> list[dict[str, Any]]:
         settings, found, model = self.settings, self._found, self._model_keys()
-        common = self._common | {"format": self._format}
+        common = self._common | {"format": self._format, "template": self._template}
         items = []
         for scan in progress(found, "looking for earlier masks", unit="scan"):
             item = scan | common | {"keep_probabilities": settings.probabilities}

@@ -37,6 +37,7 @@ class Options:
     dose_is: str | None = None
     dose_measures: Sequence[str] = ()
     pass_levels: Path | None = None
+    template: Path | None = None
 
     @property
     def labels_of_sets(self) -> list[str]:

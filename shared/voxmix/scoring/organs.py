@@ -1,7 +1,7 @@
 """Which organs are scored, and finding them by name among a case's structures."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,8 @@ from pathlib import Path
 from ..dataset.description import Description, default_names, own_values
 from ..dataset.matching import IGNORE, as_regions, match_organs
 from ..dataset.numbering import number_organs
-from ..dataset.organs import Organ, draft_organs, organ_key, read_organs, standard_organ
+from ..dataset.organs import Organ, draft_organs, read_organs
+from ..dataset.standard_names import PELVIC_ORGANS, organ_key, standard_organ
 from ..dataset.tasks import REGIONS, read_task, task_regions
 from ..errors import VoxmixError, some, unknown
 from ..image.flatten import is_unnamed, values_by_name
@@ -236,11 +237,11 @@ def _names_in(source: Source) -> list[str]:
     return distinct(names)
 
 
-def distinct(names: Iterable[str]) -> list[str]:
+def distinct(names: Iterable[str], key: Callable[[str], str] = name_key) -> list[str]:
     """Each structure's name in its first spelling."""
     spellings: dict[str, str] = {}
     for name in names:
-        spellings.setdefault(name_key(name), name)
+        spellings.setdefault(key(name), name)
     return list(spellings.values())
 
 
@@ -255,16 +256,17 @@ def numbered(names: Sequence[str]) -> dict[int, str]:
 
 
 def _shared_organs(drawn: Sequence[str], predicted: Sequence[str]) -> dict[int, str]:
-    """The standard organs of either side, and the predictions' other structures, which a reference may have too."""
+    """The pelvic organs of either side, and the predictions' other structures, which a reference may have too."""
     if numbers := _numbers([*drawn, *predicted]):
         return numbers
-    others = [name for name in predicted if name and not standard_organ(name)]
-    shared = [name for name in drawn if name_key(name) in {*map(name_key, others)}]
-    if not (shared or draft_organs(drawn)):
+    others = [name for name in predicted if name and standard_organ(name) not in PELVIC_ORGANS]
+    shared = [name for name in drawn if organ_key(name) in {*map(organ_key, others)}]
+    if not (shared or any(standard_organ(name) in PELVIC_ORGANS for name in drawn)):
         raise VoxmixError(
-            f"no reference structure has a standard name or a prediction's. Pass --organs for {some(drawn, 20)}."
+            f"no reference structure has a pelvic organ's name or a prediction's. Pass --organs for {some(drawn, 20)}."
         )
-    return numbered([*draft_organs([*drawn, *predicted]), *distinct([*shared, *others])])
+    pelvic = [organ for organ in draft_organs([*drawn, *predicted]) if organ in PELVIC_ORGANS]
+    return numbered([*pelvic, *distinct([*shared, *others], organ_key)])
 
 
 def _with_task(organs: Organs, task: str | None) -> tuple[Organs, list[str]]:

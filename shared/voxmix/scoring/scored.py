@@ -12,7 +12,7 @@ import numpy as np
 from ..dataset.cases import Case
 from ..dataset.description import Description
 from ..dataset.matching import IGNORE, Matches, PlacedOrgans, place_organs
-from ..dataset.organs import organ_key
+from ..dataset.standard_names import organ_key
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices, union_grid
 from ..image.io import read_grid, read_image

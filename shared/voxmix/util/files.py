@@ -159,13 +159,19 @@ def read_json(path: Path) -> Any:
 
 def read_yaml(path: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml.SafeLoader) -> Any:
     """Read plain values. With ``yaml.BaseLoader`` every one stays text, so that "no" is not False."""
-    text = read_text(path)
+
+    class WithoutRepeats(loader):  # type: ignore[misc, valid-type]
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node, first = super().compose_mapping_node(anchor), dict[str, yaml.Node]()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and first.setdefault(key.value, key) is not key:
+                    raise VoxmixError(
+                        f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Keep one."
+                    )
+            return node
+
     try:
-        root = yaml.compose(text, loader)
-        keys = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise VoxmixError(f"{path}: '{repeated[0]}' is given twice. Keep one.")
-        return yaml.load(text, loader)
+        return yaml.load(read_text(path), WithoutRepeats)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
