@@ -2,7 +2,8 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 
@@ -12,6 +13,15 @@ class VoxmixError(Exception):
 
 class Stopped(VoxmixError):
     """A run was told to stop, and has saved what it needs to go on."""
+
+
+@contextmanager
+def blaming(what: object) -> Iterator[None]:
+    """Start the message of any :class:`VoxmixError` in the block with ``what``, such as a file or a case."""
+    try:
+        yield
+    except VoxmixError as error:
+        raise VoxmixError(f"{what}: {error}") from None
 
 
 def user_error(error: BaseException | None) -> VoxmixError | None:

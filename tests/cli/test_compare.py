@@ -1,4 +1,5 @@
 import json
+import re
 
 import nibabel as nib
 import numpy as np
@@ -53,6 +54,31 @@ def test_two_sets_are_tested_over_patients_with_dose_and_pass_levels(folder, cap
     assert "near is better than &lt;i&gt;far in Dice for liver" in page and "<i>" not in page
     assert "voxmix compare data out near=near" in page
     assert len(list((folder / "out" / "pictures").iterdir())) == 6
+
+
+@pytest.mark.slow
+def test_margins_and_dose_goals_give_decisions(folder, capsys):
+    """The dose rises by 1 Gy a voxel, so the cord's largest is 17 Gy plus its shift."""
+    (folder / "data" / "dataset.json").write_text(json.dumps({"labels": {"1": "spinal_cord", "2": "<b>ptv"}}))
+    (folder / "margins.yaml").write_text("SpinalCord: {dice: 0.01}\nall: {volume_error_ml: 1}")
+    (folder / "goals.yaml").write_text("SpinalCord: {dmax_gy: 20, Dmin: at least 3 Gy}")
+    words = "old=near same=near new=far --margins margins.yaml --dose dose --dose_goals goals.yaml"
+    assert main(["compare", "data", "out", *words.split()]) == 0
+    (same, new) = (row for row in rows(folder / "out" / "margins.csv") if row["metric"] == "dice")
+    assert (same["verdict"], new["verdict"], new["n"], new["beyond"]) == ("no worse", "worse", "8", "8")
+    assert float(new["mean_loss"]) == pytest.approx(np.mean([1.5, *range(3, 10)]) / 16)
+    goals = [row for row in rows(folder / "out" / "goals.csv") if row["set"] == "new"]
+    assert [row["outcome"] for row in goals if row["metric"] == "dmax_gy"] == ["met"] * 2 + ["false alarm"] * 7
+    assert {row["outcome"] for row in goals if row["metric"] == "dmin_gy"} == {"hidden"}
+    said, page = capsys.readouterr().out, (folder / "out" / "report.html").read_text()
+    for text in (said, page):
+        assert "same is no worse than old" in text and "new is WORSE than old by more than the margin, in Dice" in text
+        assert "of new change the answer to 16 of 18 dose goals: 9 hidden violations and 7 false alarms" in text
+    assert "spinal_cord, D0.03cc" in said and "<b>ptv" not in page
+    assert re.search(r"Serial organ.*?Cases\s*<th>D0.03cc", page)
+    tested = [row["organ"] for row in rows(folder / "out" / "comparisons.csv") if "0.03cc" in row["metric"]]
+    assert tested == ["spinal_cord"] * 3
+    assert main(["compare", "data", "out", "a=near", "b=far"]) == 0 and not (folder / "out" / "margins.csv").exists()
 
 
 @pytest.mark.slow
@@ -127,7 +153,10 @@ def test_evaluation_takes_a_dose(trained, data, tmp_path):
     for path in (data / "labelsTr").iterdir():
         label = nib.load(path)
         save(tmp_path / "$dose#1" / path.name, np.indices(label.shape, np.float32)[0], label.affine)
-    assert main(["evaluate", str(trained), str(data), str(tmp_path / "out"), "--dose", str(tmp_path / "$dose#1")]) == 0
+    (tmp_path / "goals.yaml").write_text("all: {dmax_gy: 99}")
+    words = [trained, data, tmp_path / "out", "--dose", tmp_path / "$dose#1", "--dose_goals", tmp_path / "goals.yaml"]
+    assert main(["evaluate", *map(str, words)]) == 0
+    assert {row["outcome"] for row in rows(tmp_path / "out" / "goals.csv")} == {"met"}
     found = rows(tmp_path / "out" / "dose.csv")
     assert {row["set"] for row in found} == {"reference", "prediction"}
     for row in found:

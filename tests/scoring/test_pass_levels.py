@@ -3,12 +3,12 @@ import pytest
 
 from voxmix.errors import VoxmixError
 from voxmix.metrics.dvh import STANDARD, dose_measure
-from voxmix.metrics.pass_levels import PassLevels, check_levels, contour_results
+from voxmix.metrics.pass_levels import GOALS, MARGINS, PassLevels, check_levels, contour_results
 
 
-def read(tmp_path, text):
+def read(tmp_path, text, *kind):
     (tmp_path / "levels.yaml").write_text(text, encoding="utf-8")
-    return PassLevels.read(tmp_path / "levels.yaml")
+    return PassLevels.read(tmp_path / "levels.yaml", *kind)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -46,6 +46,22 @@ def test_spelling_and_layout_change_nothing(tmp_path, seed):
 def test_a_bad_file_names_its_fault(tmp_path, text, message):
     with pytest.raises(VoxmixError, match=f"levels.yaml.*{message}"):
         read(tmp_path, text)
+
+
+def test_goals_have_a_direction_and_a_pass_level_is_no_margin(tmp_path):
+    text = "Spinal Cord: {Dmax: 45 Gy, V20Gy: < 30%}\nPTV: {D95%: ≥60, D98: '>= 57', dmax_gy: at most 66}"
+    goals, _ = read(tmp_path, text, GOALS).for_organs(["spinal_cord", "ptv"])
+    texts = ["Dmax ≤ 45 Gy", "V20Gy ≤ 30 %", "D95% ≥ 60 Gy", "D98% ≥ 57 Gy", "Dmax ≤ 66 Gy"]
+    assert [goal.text for of_organ in goals.values() for goal in of_organ] == texts
+    for text, kind, message in (
+        ("prostate: {D95: 60}", GOALS, "lower or an upper limit"),
+        ("CTV_high: {V57Gy: 98}", GOALS, "lower or an upper limit"),
+        ("cord: {dmax_gy: 4500 cGy}", GOALS, "0 Gy or more"),
+        ("cord: {dice: 0.8}", GOALS, "not a dose measure"),
+        ("all: {dice: 0.8}", MARGINS, "the loss that you would accept"),
+    ):
+        with pytest.raises(VoxmixError, match=message):
+            read(tmp_path, text, kind)
 
 
 def test_an_organ_s_own_levels_replace_the_common_ones(tmp_path):

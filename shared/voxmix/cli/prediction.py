@@ -90,7 +90,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
       voxmix evaluate runs/pelvis data/pelvis scores
     """
     overrides = parse_overrides(arguments.overrides)
-    for name in ("dose", "dose_is", "dose_measures", "pass_levels"):
+    for name in ("dose", "dose_is", "dose_measures", "dose_goals", "pass_levels"):
         if given := getattr(arguments, name):
             overrides[name] = literal(str(given) if isinstance(given, Path) else given)
     from ..bundle.launch import run_bundle

@@ -58,6 +58,8 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
         "sets", metavar="NAME=PREDICTIONS", type=_named_path, nargs="+", help="each set's name, and its file or folder"
     )
     _add_scoring(parser)
+    margins = "test whether each set is no worse than the first: YAML lines such as 'all: {dice: 0.02, hd95_mm: 1}'"
+    parser.add_argument("--margins", metavar="FILE", type=Path, help=margins)
     parser.add_argument(
         "--prediction_organs",
         metavar="NAME=FILE",
@@ -86,7 +88,8 @@ def run_compare(arguments: argparse.Namespace) -> None:
     Sets that share one RTSTRUCT have the same path, and are told apart by --prediction_organs.
 
     examples:
-      voxmix compare data scores ours=masks vendor=vendor_masks --dose doses
+      voxmix compare data scores ours=masks vendor=vendor_masks --dose doses --dose_goals goals.yaml
+      voxmix compare data scores old=masks new=new_masks --margins margins.yaml
       voxmix compare exports scores dl=exports atlas=exports --organs organs.yaml \\
           --prediction_organs dl=dl.yaml atlas=atlas.yaml --pass_levels levels.yaml
     """
@@ -222,6 +225,7 @@ def add_extras(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pass_levels", metavar="FILE", type=Path, help="YAML lines such as 'rectum: {dice: 0.8, hd95_mm: 5}'"
     )
+    parser.add_argument("--dose_goals", metavar="FILE", type=Path, help="lines such as 'SpinalCord: {dmax_gy: 45}'")
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:

@@ -52,7 +52,8 @@ def evaluate(workflow: Workflow) -> None:
     recipe, cases = prepare_evaluation(workflow)
     recipe.cases.require_clear_table()
     settings, out = recipe.settings, recipe.settings.output_dir
-    paths: dict[str, Any] = {name: path(given) for name in ("dose", "pass_levels") if (given := workflow.get(name))}
+    files = workflow.config.tree.keys() & {"dose", "dose_goals", "pass_levels"}  # a bundle of 0.5 lacks the goals
+    paths: dict[str, Any] = {name: path(given) for name in files if (given := workflow.get(name))}
     extras = Extras.read(out, Options(**{name: workflow.get(name) for name in ("dose_is", "dose_measures")} | paths))
     described = Description(recipe.plan.labels, regions=recipe.plan.regions)
     evaluator: ScanEvaluator = workflow.get("validate#evaluator")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..dataset.standard_names import is_serial
 from ..errors import VoxmixError
 from ..image.dose import Dose, Shape
 
@@ -155,6 +156,12 @@ def dose_measures(words: Iterable[str]) -> list[DoseMeasure]:
 #: What every ``dose.csv`` has, and those of them that a page shows if the user names none.
 STANDARD = [*_FIXED, *dose_measures(("D99", "D95", "D5", "D1", "D0.03cc", "D2cc", "V20Gy", "V40Gy", "V60Gy"))]
 SHOWN = dose_measures(("Volume", "Dmean", "Dmin", "Dmax", "D95", "D0.03cc", "V40Gy"))
+NEAR_MAXIMUM = dose_measure("D0.03cc")
+
+
+def leading_measure(organ: str) -> DoseMeasure:
+    """The one that matters most: the near-maximum dose of a serial organ, and the mean of any other."""
+    return NEAR_MAXIMUM if is_serial(organ) else DMEAN
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,15 +1,17 @@
-"""Pass levels: what an organ's contour has to reach, and the file that says so."""
+"""Pass levels: what an organ's contour has to reach, and the files that give those, margins and dose goals."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import yaml
-from pydantic import Field, Strict, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from ..dataset.organs import Organ
-from ..errors import VoxmixError, some, unknown
+from ..dataset.standard_names import usual_kind
+from ..errors import VoxmixError, blaming, some, unknown
 from ..util.files import read_yaml
 from ..util.names import name_key, plain
 from .dvh import DELTA, DoseMeasure, dose_measure
@@ -19,12 +21,14 @@ from .table import METRICS
 Measured = Mapping[tuple[str, str], Mapping[str, float | None]]
 
 _EVERY_ORGAN = "all"
-_EXAMPLE = "Write one organ a line, as in 'rectum: {dice: 0.8, hd95_mm: 5}'."
+PASS_LEVELS, MARGINS, GOALS = "pass levels", "margins", "dose goals"
+_EXAMPLES = {
+    PASS_LEVELS: "rectum: {dice: 0.8, hd95_mm: 5}",
+    MARGINS: "all: {dice: 0.02, hd95_mm: 1}",
+    GOALS: "SpinalCord: {dmax_gy: 45}",
+}
 #: A volume or a count alone says nothing of how well two contours agree.
 _JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml", "lesions")}
-#: The form of the file: organs, each followed by measures and their levels. ``_Pairs`` gives a mapping as a tuple.
-_Entries = Annotated[tuple[tuple[Any, Any], ...], Strict(), Field(min_length=1)]
-_FILE: TypeAdapter[Any] = TypeAdapter(Annotated[tuple[tuple[str, _Entries], ...], Strict(), Field(min_length=1)])
 _FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1)])
 _AMOUNT: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, allow_inf_nan=False)])
 
@@ -84,45 +88,34 @@ def contour_results(checks: Sequence[Check]) -> dict[tuple[str, str, str], bool 
     return {key: False if False in passed else None if None in passed else True for key, passed in outcomes.items()}
 
 
-class _Pairs(yaml.BaseLoader):
-    """Gives a mapping as a tuple of pairs, so that a key which is there twice is not lost."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return tuple(self.construct_pairs(node, deep))
-
-
 @dataclass(frozen=True)
 class PassLevels:
     """A file's levels by organ, as it names them, and the dose measures that those need.
 
-    A level that is ``None`` waives the one that all organs have.
+    Margins and dose goals have the same form; ``kind`` says which these are. A level that is ``None`` waives the one
+    that all organs have.
     """
 
     path: Path
+    kind: str
     by_name: dict[str, dict[str, Level | None]]
     dose_measures: list[DoseMeasure]
 
     @classmethod
-    def read(cls, path: Path) -> "PassLevels":
-        content = read_yaml(path, _Pairs)
-        try:
-            organs = _FILE.validate_python(content)
-        except ValidationError as error:
-            place = error.errors()[0]["loc"]
-            if not place:
-                raise VoxmixError(f"{path}: holds no pass levels. {_EXAMPLE}") from None
-            organ, _ = content[place[0]]
-            raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {_EXAMPLE}") from None
-        levels = cls(path, {}, [])
-        for organ, pairs in organs:
+    def read(cls, path: Path, kind: str = PASS_LEVELS) -> "PassLevels":
+        content, levels = read_yaml(path, yaml.BaseLoader), cls(path, kind, {}, [])
+        example = f"Write one organ a line, as in '{_EXAMPLES[kind]}'."
+        if not (content and isinstance(content, dict)):
+            raise VoxmixError(f"{path}: holds no {kind}. {example}")
+        for organ, entries in content.items():
+            if not (entries and isinstance(entries, dict)):
+                raise VoxmixError(f"{path}: '{organ}' is not followed by measures and their levels. {example}")
             if name_key(organ) in map(name_key, levels.by_name):
                 raise VoxmixError(f"{path}: '{organ}' is given twice. Keep one.")
             levels.by_name[organ] = {}
-            for name, text in pairs:
-                try:
-                    levels._add(organ, str(name), str(text))
-                except VoxmixError as error:
-                    raise VoxmixError(f"{path}, {organ}: {error}") from None
+            for name, text in entries.items():
+                with blaming(f"{path}, {organ}"):
+                    levels._add(organ, name, str(text))
         return levels
 
     def for_organs(self, organs: Collection[str]) -> tuple[dict[str, list[Level]], list[str]]:
@@ -140,39 +133,58 @@ class PassLevels:
             names = [*common, *filter(Organ(0, organ).matches, self.by_name)]
             levels = {key: level for name in names for key, level in self.by_name[name].items()}
             by_organ[organ] = list(filter(None, levels.values()))
-            if any(level.key.startswith("shared_") for level in by_organ[organ]):
+            if self.kind == PASS_LEVELS and any(level.key.startswith("shared_") for level in by_organ[organ]):
                 by_organ[organ].append(_MOST_OF_IT)
         if lacking := [organ for organ, levels in by_organ.items() if not levels]:
-            notes.append(f"There are no pass levels for {some(lacking)}.")
+            notes.append(f"There are no {self.kind} for {some(lacking)}.")
         return by_organ, notes
 
     def _add(self, organ: str, name: str, text: str) -> None:
         """Read the level ``text`` of the measure ``name``."""
-        if key := _JUDGED.get(plain(name)):
-            metric = METRICS[key]
-            title, unit, at_least, signed = metric.title, metric.unit, metric.kind == "overlap", "error" in key
-        elif plain(name).startswith(plain(DELTA)):
-            dose = dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- "))
-            self.dose_measures.append(dose)
-            key, title, unit, at_least, signed = DELTA + dose.key, f"Δ{dose.name}", dose.unit, False, True
-        elif not text and name.strip().isdigit():
+        if not text and name.strip().isdigit():
             raise VoxmixError(f"a number is cut in two by the comma before '{name}'. Use a decimal point.")
-        else:
-            try:
-                meant = DELTA + dose_measure(name).key
-            except VoxmixError:
-                raise unknown("measure", name, _JUDGED.values()) from None
-            raise VoxmixError(f"a level is for the difference from the reference's {name}. Write it as {meant}.")
+        key, title, unit = self._measure(name)
         if key in self.by_name[organ]:
             raise VoxmixError(f"{key} is given twice. Keep one.")
         if plain(text) in ("none", "null"):
             self.by_name[organ][key] = None
             return
+        is_share, signed = key in METRICS and METRICS[key].kind == "overlap", "error" in key or key.startswith(DELTA)
         number = text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed)
+        at_least, number = _direction(organ, key, number) if self.kind == GOALS else (is_share, number)
         try:
-            limit = (_FRACTION if at_least else _AMOUNT).validate_python(float(number))
+            limit = (_FRACTION if is_share else _AMOUNT).validate_python(float(number))
         except ValueError:
-            wanted = "from 0 to 1, such as 0.8" if at_least else f"of {f'0 {unit}'.strip()} or more, such as 2.5"
+            wanted = "from 0 to 1, such as 0.8" if is_share else f"of {f'0 {unit}'.strip()} or more, such as 2.5"
             raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.") from None
+        if self.kind == MARGINS and is_share and limit >= 0.5:
+            raise VoxmixError(f"the margin of {name} is {text}. Give the loss that you would accept, such as 0.02.")
         relation = "≥ " if at_least else "within ±" if signed else "≤ "
         self.by_name[organ][key] = Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
+
+    def _measure(self, name: str) -> tuple[str, str, str]:
+        """Its column, title and unit."""
+        if self.kind == GOALS:
+            self.dose_measures.append(dose := dose_measure(name))
+            return dose.key, dose.name, dose.unit
+        if key := _JUDGED.get(plain(name)):
+            return key, METRICS[key].title, METRICS[key].unit
+        if plain(name).startswith(plain(DELTA)):
+            self.dose_measures.append(dose := dose_measure(name.strip()[len(plain(DELTA)) :].lstrip("_- ")))
+            return DELTA + dose.key, f"Δ{dose.name}", dose.unit
+        try:
+            meant = DELTA + dose_measure(name).key
+        except VoxmixError:
+            raise unknown("measure", name, _JUDGED.values()) from None
+        raise VoxmixError(
+            f"this file limits the difference from the reference's {name}. Write it as {meant}, or use --dose_goals."
+        )
+
+
+def _direction(organ: str, key: str, text: str) -> tuple[bool, str]:
+    """Whether a goal is a lower limit, and its number. A bare one is an upper limit, unless it may be for coverage."""
+    if signed := re.fullmatch(r"(?:(at least|≥|>=?)|at most|≤|<=?)(.*)", text):
+        return bool(signed[1]), signed[2]
+    if usual_kind(organ).endswith("TV") or re.fullmatch(r"d(min|[6-9]\d(\.\d+)?|100)_gy", key):
+        raise VoxmixError(f"{key} could be a lower or an upper limit. Write 'at least' or 'at most' before the number.")
+    return False, text

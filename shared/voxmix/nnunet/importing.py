@@ -12,7 +12,7 @@ import torch
 from ..bundle.record import Record
 from ..bundle.writing import new_bundle
 from ..dataset.description import read_description
-from ..errors import VoxmixError
+from ..errors import VoxmixError, blaming
 from ..image.io import stem
 from ..image.volume import axis_indices
 from ..nets.cost import count_parameters
@@ -219,9 +219,8 @@ def _read_parts(
 def _blamed(path: Path) -> Iterator[None]:
     """Report any fault in the block as one of the file ``path``."""
     try:
-        yield
-    except VoxmixError as error:
-        raise VoxmixError(f"{path}: {error}") from None
+        with blaming(path):
+            yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         cause = f"has no {error}" if isinstance(error, KeyError) else f"is not as nnU-Net writes it ({error})"
         raise VoxmixError(f"{path}: {cause}. Use the file that came with the weights.") from None

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from ..errors import some
-from ..metrics.dvh import DELTA, DMEAN, Differences, DoseMeasure, OrganDose
+from ..metrics.dvh import DELTA, NEAR_MAXIMUM, Differences, DoseMeasure, OrganDose, leading_measure
 from ..metrics.table import figure, grouped
 from ..util.console import columns
 from .page import About, write_page
@@ -35,11 +35,22 @@ class Plot:
         return list(dict.fromkeys(row.organ for row, _ in self.lines))
 
 
+def dose_groups(
+    rows: Sequence[OrganDose], measures: Sequence[DoseMeasure]
+) -> list[tuple[str, list[str], list[DoseMeasure]]]:
+    """The title, organs and columns of each table. Serial organs come first, and lead with their near-maximum dose."""
+    serial = [organ for organ in grouped(rows, "organ") if leading_measure(organ) == NEAR_MAXIMUM]
+    others = [organ for organ in grouped(rows, "organ") if organ not in serial]
+    hot_first = list(dict.fromkeys([NEAR_MAXIMUM, *measures]))
+    groups = [("Serial organ", serial, hot_first), ("Other structure" if serial else "Structure", others, [*measures])]
+    return [group for group in groups if group[1]]
+
+
 def dose_plots(rows: Sequence[OrganDose], differences: Differences) -> dict[str, Any]:
-    """What the template needs for the histograms. The cases with the largest difference in mean dose come first."""
+    """What the template needs for the histograms. The cases with the largest difference in dose come first."""
     largest: dict[str, float] = {}
-    for (case, _), values in (item for by_case in differences.values() for item in by_case.items()):
-        largest[case] = max(largest.get(case, 0), abs(values[DELTA + DMEAN.key] or 0))
+    for (case, organ), values in (item for by_case in differences.values() for item in by_case.items()):
+        largest[case] = max(largest.get(case, 0), abs(values[DELTA + leading_measure(organ).key] or 0))
     cases = grouped((row for row in rows if row.curve.size), "case")
     groups = []
     for case in sorted(cases, key=lambda case: -largest.get(case, 0)):
@@ -62,7 +73,7 @@ def _plot(rows: Sequence[OrganDose]) -> Plot:
 def write_dose_page(
     path: Path, rows: Sequence[OrganDose], measures: Sequence[DoseMeasure], about: About, title: str, notes: list[str]
 ) -> None:
-    content = {"cases": grouped(rows, "case"), "dose_measures": measures, "dvh": dose_plots(rows, {})}
+    content = {"cases": grouped(rows, "case"), "dose_groups": dose_groups(rows, measures), "dvh": dose_plots(rows, {})}
     colours = organ_colours(dict.fromkeys(row.organ for row in rows))
     write_page(path, "dvh.html", title=title, about=about, notes=notes, colours=colours, **content)
 

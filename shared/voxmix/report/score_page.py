@@ -12,7 +12,8 @@ import numpy as np
 
 from ..dataset.description import Regions
 from ..errors import some
-from ..metrics.dvh import DELTA, DMEAN, REFERENCE, Differences, DoseMeasure, OrganDose
+from ..metrics.dvh import DELTA, NEAR_MAXIMUM, REFERENCE, Differences, DoseMeasure, OrganDose, leading_measure
+from ..metrics.goals import GoalCheck
 from ..metrics.pass_levels import Check, contour_results
 from ..metrics.table import (
     HEADLINE,
@@ -30,8 +31,10 @@ from ..metrics.table import (
     values,
 )
 from ..stats.between_sets import ALPHA, MEAN, TESTED, SetDifference
+from ..stats.margins import MarginTest
 from ..util.console import columns
-from .dose_page import dose_plots, unmeasured
+from .decisions import goal_verdicts, margin_verdicts, measure_heading, measure_name
+from .dose_page import dose_groups, dose_plots, unmeasured
 from .page import About, counted, listed, write_page
 from .slices import organ_colours
 
@@ -99,6 +102,11 @@ class Findings:
     differences: Differences
     dose_measures: Sequence[DoseMeasure]
     without_reference: Mapping[str, Sequence[tuple[str, str]]]
+    margins: Sequence[MarginTest]
+    goals: Sequence[GoalCheck]
+
+    def decisions(self) -> list[str]:
+        return [*margin_verdicts(self.margins), *goal_verdicts(self.goals, len(self.scores) > 1)]
 
     def left_out(self, name: str) -> list[str]:
         """Sentences that count a set's contours which have no scores, or lack doses."""
@@ -133,10 +141,12 @@ class Findings:
             tests = [test for test in self.tests if (test.baseline, test.set) == (baseline, name)]
             for winner, loser, verdict in ((name, baseline, "better"), (baseline, name, "worse")):
                 wins = [test for test in tests if test.verdict == verdict]
-                if overall := [_title(test.metric) for test in wins if test.organ == MEAN]:
+                if overall := [measure_name(test.metric) for test in wins if test.organ == MEAN]:
                     sentences.append(f"On average over organs, {winner} is better than {loser} in {listed(overall)}.")
                 organs = {key: [win.organ for win in wins if win.metric == key and win.organ != MEAN] for key in TESTED}
-                if parts := [f"in {_title(key)} for {listed(names, 6)}" for key, names in organs.items() if names]:
+                if parts := [
+                    f"in {measure_name(key)} for {listed(names, 6)}" for key, names in organs.items() if names
+                ]:
                     sentences.append(f"By organ, {winner} is better than {loser} {'; '.join(parts)}.")
             if not any(test.verdict in ("better", "worse") for test in tests):
                 sentences.append(f"No difference between {baseline} and {name} was shown. More patients may show one.")
@@ -149,12 +159,16 @@ class Findings:
             lines = [name] if len(self.scores) > 1 else []
             lines.append(summary_table(scores))
             rows = [
-                [organ, str(summary["n"]), *(figure(summary[key], "+z.2f") for key in ("mean", "largest"))]
+                [
+                    f"{organ}, {leading_measure(organ).name}",
+                    str(summary["n"]),
+                    *(figure(summary[key], "+z.2f") for key in ("mean", "largest")),
+                ]
                 for organ in grouped(scores, "organ")
-                if (summary := self.dose_summary(name, organ, DMEAN))
+                if (summary := self.dose_summary(name, organ, leading_measure(organ)))
             ]
             if rows:
-                lines += ["", columns([["Dmean minus the reference's", "n", "mean Gy", "largest Gy"], *rows])]
+                lines += ["", columns([["dose minus the reference's", "n", "mean Gy", "largest Gy"], *rows])]
             lines += self.left_out(name)
             if count := passes[name]:
                 judged = count[True] + count[False]
@@ -165,11 +179,7 @@ class Findings:
             parts.append("\n".join(lines))
         if self.tests:
             parts.append("\n".join(self.conclusions()))
-        return "\n\n".join(parts)
-
-
-def _title(key: str) -> str:
-    return METRICS[key].name if key in METRICS else "the error in Dmean"
+        return "\n\n".join([*parts, *self.decisions()])
 
 
 @dataclass(frozen=True)
@@ -251,7 +261,8 @@ def write_score_page(
         alpha=ALPHA,
         pass_counts=_pass_counts(findings.checks),
         failures={key for key, passed in contour_results(findings.checks).items() if passed is False},
-        dose_measures=findings.dose_measures,
+        margin_headings={test.metric: measure_heading(test.metric) for test in findings.margins},
+        dose_groups=dose_groups(findings.doses, findings.dose_measures),
         reference_doses=_reference_doses(findings),
         dvh=dose_plots(findings.doses, findings.differences),
     )
@@ -277,5 +288,5 @@ def _reference_doses(findings: Findings) -> dict[str, dict[str, float | None]]:
         doses = [value for row in rows if (value := row.values[key]) is not None]
         return fmean(doses) if doses else None
 
-    keys = [measure.key for measure in findings.dose_measures]
+    keys = [measure.key for measure in (NEAR_MAXIMUM, *findings.dose_measures)]
     return {organ: {"n": len(rows), **{key: mean(rows, key) for key in keys}} for organ, rows in by_organ.items()}

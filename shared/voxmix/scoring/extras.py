@@ -1,12 +1,13 @@
-"""What scoring adds on request: the dose in each set of contours, and pass levels."""
+"""What scoring adds on request: the dose in each set of contours, pass levels, margins and dose goals."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import VoxmixError
 from ..metrics.dvh import DMEAN, REFERENCE, SHOWN, STANDARD, VOLUME, DoseMeasure, OrganDose, dose_measures
-from ..metrics.pass_levels import PassLevels
+from ..metrics.pass_levels import GOALS, MARGINS, PASS_LEVELS, PassLevels
 from ..metrics.table import grouped
 from ..util.console import progress
 from .doses import Doses, Drawn
@@ -16,20 +17,21 @@ from .scored import CasePair, Scored
 
 @dataclass(frozen=True)
 class Extras:
-    """``asked`` are the dose measures that the user or the pass levels name."""
+    """``limits`` are the files that were given, by kind. ``asked`` are the dose measures that the user or they name."""
 
     doses: Doses | None = None
-    levels: PassLevels | None = None
+    limits: Mapping[str, PassLevels] = field(default_factory=dict)
     asked: Sequence[DoseMeasure] = ()
 
     @classmethod
     def read(cls, out: Path, options: Options) -> "Extras":
         """Check what was asked for, before the long work starts."""
-        levels = PassLevels.read(options.pass_levels) if options.pass_levels else None
-        asked = [*dose_measures(options.dose_measures), *(levels.dose_measures if levels else ())]
+        paths = {PASS_LEVELS: options.pass_levels, MARGINS: options.margins, GOALS: options.dose_goals}
+        limits = {kind: PassLevels.read(path, kind) for kind, path in paths.items() if path}
+        asked = dose_measures(options.dose_measures) + [dose for file in limits.values() for dose in file.dose_measures]
         if asked and not options.dose:
             raise VoxmixError(f"{asked[0].name} is asked for, but there is no dose. Give it with --dose.")
-        return cls(Doses(options.dose, out, options.dose_is) if options.dose else None, levels, asked)
+        return cls(Doses(options.dose, out, options.dose_is) if options.dose else None, limits, asked)
 
     @property
     def columns(self) -> list[DoseMeasure]:
@@ -37,7 +39,9 @@ class Extras:
 
     @property
     def shown(self) -> list[DoseMeasure]:
-        return list(dict.fromkeys([VOLUME, DMEAN, *self.asked, *SHOWN]))[: max(len(SHOWN), len({*self.asked}) + 2)]
+        """Goals have a table of their own."""
+        asked = Counter(self.asked) - Counter(self.limits[GOALS].dose_measures if GOALS in self.limits else ())
+        return list(dict.fromkeys([VOLUME, DMEAN, *asked, *SHOWN]))[: max(len(SHOWN), len(asked) + 2)]
 
     @property
     def dose(self) -> Path | None:
@@ -45,12 +49,12 @@ class Extras:
 
     @property
     def inputs(self) -> dict[str, Path | None]:
-        return {"Dose": self.dose, "Pass levels": self.levels.path if self.levels else None}
+        return {"Dose": self.dose, **{kind.capitalize(): file.path for kind, file in self.limits.items()}}
 
     def prepare(self, pairs: Mapping[str, CasePair], organs: Collection[str]) -> None:
-        """Pair the doses with these cases, and refuse pass levels for other organs than these, if they are known."""
-        if self.levels and organs:
-            self.levels.for_organs(organs)
+        """Pair the doses with these cases, and refuse limits for other organs than these, if they are known."""
+        for file in self.limits.values() if organs else ():
+            file.for_organs(organs)
         if self.doses:
             self.doses.pair({case: [pair.reference, pair.prediction] for case, pair in pairs.items()})
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ import numpy as np
 
 from ..dataset.numbering import mixed_values
 from ..dataset.organs import read_organs
-from ..errors import VoxmixError, some, unknown
+from ..errors import VoxmixError, blaming, some, unknown
 from ..metrics.case import check_tolerance
 from ..metrics.dvh import REFERENCE
 from ..metrics.table import OrganScore, grouped
@@ -70,12 +69,12 @@ def compare_folders(
     extras = Extras.read(out, options)
     opened, sets, inputs = {}, {}, {"References": references, "Organs file": options.organs}
     for name, path in predictions.items():
-        with _blaming(name):
+        with blaming(name):
             opened[name] = _open(path, references, of_sets.get(name, options), out, extras)
         inputs |= {f"Set {name}": path, f"Organs file of {name}": of_sets.get(name, options).prediction_organs}
     by_own_names = [sides.predictions for sides in opened.values() if not sides.options.prediction_organs]
     for name, sides in opened.items():
-        with _blaming(name):
+        with blaming(name):
             sets[name] = _score(sides, extras, by_own_names)
         warn(sets[name].notes, name)
     _check_alike(sets)
@@ -106,14 +105,6 @@ def _check_alike(sets: Mapping[str, Scored]) -> None:
                 f"{first} and {name} have no organ in common: {some(sorted(ours), 3)} against "
                 f"{some(sorted(theirs), 3)}. Name the label values with --labels."
             )
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except VoxmixError as error:
-        raise VoxmixError(f"{name}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -180,7 +171,7 @@ def _score_pairs(
     scores, without_reference, unscored, mistaken = [], [], set[str](), Counter[tuple[str, str]]()
     is_listed = options.organs or options.prediction_organs or options.labels
     for case, pair in progress(pairs.items(), "scoring"):
-        with _blaming(case):
+        with blaming(case):
             placed = pair.read()
         rows = placed.scores(case, organs.rows_with(not_contoured.get(case, ())), **tolerances)
         undrawn = (row for row in rows if row.status == "not_contoured")

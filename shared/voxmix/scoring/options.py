@@ -37,6 +37,8 @@ class Options:
     dose_is: str | None = None
     dose_measures: Sequence[str] = ()
     pass_levels: Path | None = None
+    margins: Path | None = None
+    dose_goals: Path | None = None
     template: Path | None = None
 
     @property

@@ -12,7 +12,7 @@ from ..dataset.numbering import number_organs
 from ..dataset.organs import Organ, draft_organs, read_organs
 from ..dataset.standard_names import PELVIC_ORGANS, organ_key, standard_organ
 from ..dataset.tasks import REGIONS, read_task, task_regions
-from ..errors import VoxmixError, some, unknown
+from ..errors import VoxmixError, blaming, some, unknown
 from ..image.flatten import is_unnamed, values_by_name
 from ..image.structures import ContourSet, Structure
 from ..metrics.case import check_tolerance
@@ -285,8 +285,6 @@ def _with_task(organs: Organs, task: str | None) -> tuple[Organs, list[str]]:
             "The labels have no names, so 1 is taken for the oedema and 2 for the enhancing tumour. "
             "The Decathlon's files have the enhancing tumour as 3: name the labels with --labels."
         )
-    try:
+    with blaming(organs.named_by):
         regions = task_regions(name, organs.described.labels)
-    except VoxmixError as error:
-        raise VoxmixError(f"{organs.named_by}: {error}") from None
     return replace(organs, described=replace(organs.described, regions=regions)), notes

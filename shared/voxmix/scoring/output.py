@@ -6,17 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
+from typing import Any
 
 from ..dataset.layouts import is_dataset
 from ..errors import VoxmixError, some
 from ..metrics.dvh import DELTA, REFERENCE, DoseMeasure, OrganDose, dose_differences
-from ..metrics.pass_levels import Check, check_levels
+from ..metrics.goals import check_goals
+from ..metrics.pass_levels import GOALS, MARGINS, PASS_LEVELS, Check, check_levels
 from ..metrics.table import COLUMNS, COUNTS, METRICS, OrganScore, grouped, mean_dice, summarise
 from ..report.overlay import PNG_MARK
 from ..report.page import describe
 from ..report.score_page import Example, Findings, write_score_page
 from ..report.slices import organ_colours
 from ..stats.between_sets import SetDifference, compare_sets
+from ..stats.margins import MarginTest, judge_margins
 from ..util.console import say
 from ..util.files import atomic, child, entries, write_csv
 from ..util.names import plain
@@ -35,6 +38,8 @@ _TABLES = {
     "summary.csv": ",".join(["organ", "n", *COUNTS]),
     "comparisons.csv": "baseline,organ,metric,n,",
     "passes.csv": "case,organ,metric,value,level,",
+    "margins.csv": "baseline,organ,metric,margin,",
+    "goals.csv": "case,organ,metric,goal,",
     "dose.csv": "case,organ,volume_cc,dmin_gy,",
     "dose_differences.csv": "case,organ,delta_volume_cc,",
     "dvh.csv": "case,organ,dose_gy,volume_percent",
@@ -124,8 +129,16 @@ def report_sets(
             ((name, organ, *entry.values()) for name, organ, entry in entries),
         ),
     }
-    if extras.levels:
+    if PASS_LEVELS in extras.limits:
         tables["passes.csv"] = ("case", "organ", "metric", "value", "level", "passed"), map(_row, findings.checks)
+    if GOALS in extras.limits:
+        tables["goals.csv"] = (
+            ("case", "organ", "metric", "goal", "reference", "value", "outcome"),
+            (
+                (row.set, row.case, row.organ, row.goal.key, row.goal.text, row.reference, row.value, row.outcome)
+                for row in findings.goals
+            ),
+        )
     if extras.doses:
         tables["dose_differences.csv"] = (
             ["case", "organ", *(DELTA + measure.key for measure in extras.columns)],
@@ -135,8 +148,9 @@ def report_sets(
     if extras.doses:
         written |= dose_tables(findings.doses, extras.columns, by_set=True)
     if several:
-        tests = ([None if cell != cell else cell for cell in astuple(test)] for test in findings.tests)  # NaN is blank
-        written["comparisons.csv"] = [column.name for column in fields(SetDifference)], tests
+        written["comparisons.csv"] = _table(SetDifference, findings.tests)
+    if findings.margins:
+        written["margins.csv"] = _table(MarginTest, findings.margins)
     examples = _examples(sets, findings.scores)
 
     first = next(iter(sets.values()))
@@ -180,6 +194,12 @@ def _by_set(columns: Sequence[str], rows: Iterable[Iterable[object]], wanted: bo
     return (["set", *columns], rows) if wanted else (columns, (list(row)[1:] for row in rows))
 
 
+def _table(kind: type, rows: Iterable[Any]) -> Table:
+    """Of dataclasses, with a blank for NaN."""
+    cells = ([None if cell != cell else cell for cell in astuple(row)] for row in rows)
+    return [column.name for column in fields(kind)], cells
+
+
 def _row(check: Check) -> tuple[object, ...]:
     passed = {True: "yes", False: "no", None: None}[check.passed]
     return check.set, check.case, check.organ, check.level.key, check.value, check.level.limit, passed
@@ -214,16 +234,23 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
         if unknown.isdisjoint({(name, *key), (REFERENCE, *key)}):
             measured[name][key] |= differences.get(name, {}).get(key, {})
     unjudged = {name: [key for key in sets[name].without_reference if key[0] in shared] for name in sets}
-    checks = []
-    if extras.levels:
-        levels, said = extras.levels.for_organs(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
+    organs, limits = dict.fromkeys(row.organ for rows in scores.values() for row in rows), {}
+    for kind, file in extras.limits.items():
+        limits[kind], said = file.for_organs(organs)
         notes += said
-        for name, values in measured.items():
-            checks += check_levels(name, values | {key: {} for key in unjudged[name]}, levels)
+    checks = []
+    for name, values in measured.items():
+        checks += check_levels(name, values | {key: {} for key in unjudged[name]}, limits.get(PASS_LEVELS, {}))
     warn(notes)
     patients = {case: patient for scored in sets.values() for case, patient in scored.patients.items()}
     tests = compare_sets(measured, patients) if len(sets) > 1 else []
-    return Findings(scores, notes + _notes(sets), tests, checks, doses, differences, extras.shown, unjudged)
+    present = {organ for values in measured.values() for _, organ in values}
+    margins = judge_margins(
+        measured, patients, {key: row for key, row in limits.get(MARGINS, {}).items() if key in present}
+    )
+    goals = check_goals(doses, sets, limits.get(GOALS, {}))
+    notes += _notes(sets)
+    return Findings(scores, notes, tests, checks, doses, differences, extras.shown, unjudged, margins, goals)
 
 
 def _of_training_patients(sets: Mapping[str, Scored], cases: Iterable[str]) -> dict[str, None]:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from ..metrics.dvh import DELTA, DMEAN
+from ..metrics.dvh import DELTA, DMEAN, NEAR_MAXIMUM, leading_measure
 from ..metrics.pass_levels import Measured
 from ..metrics.table import HEADLINE, METRICS
 from .paired import holm, paired_difference
@@ -17,7 +17,7 @@ ALPHA = 0.05
 MEAN = "mean"
 #: The measures that are tested, with their headings. The dose's error is tested by its size.
 TESTED = {key: METRICS[key].heading for key in (*HEADLINE, "shared_dice")}
-TESTED[DELTA + DMEAN.key] = "Absolute error in Dmean, Gy"
+TESTED |= {DELTA + dose.key: f"Absolute error in {dose.heading}" for dose in (NEAR_MAXIMUM, DMEAN)}
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,22 @@ def compare_sets(sets: Mapping[str, Measured], patients: Mapping[str, str]) -> l
     """Test each set against each earlier one. A case that ``patients`` lacks is a patient of its own.
 
     Holm's correction covers all pairs and organs of one measure. The means over organs are a family of their own.
+    The near-maximum dose is tested in serial organs only.
     """
     organs = list(dict.fromkeys(organ for measured in sets.values() for _, organ in measured))
-    by_organ = {organ: [organ] for organ in organs}
-    families = [{MEAN: organs}, by_organ] if len(organs) > 1 else [by_organ]
+    families = []
+    for metric in TESTED:
+        if metric == DELTA + NEAR_MAXIMUM.key:
+            families.append((metric, {organ: [organ] for organ in organs if leading_measure(organ) == NEAR_MAXIMUM}))
+        else:
+            families += [(metric, {MEAN: organs})] * (len(organs) > 1) + [
+                (metric, {organ: [organ] for organ in organs})
+            ]
     results = []
-    for metric, family in itertools.product(TESTED, families):
+    for metric, family in families:
         tests = []
         for (title, members), (baseline, name) in itertools.product(family.items(), itertools.combinations(sets, 2)):
-            ours, theirs = _by_patient(sets[name], sets[baseline], members, metric, patients)
+            ours, theirs = by_patient(sets[name], sets[baseline], members, metric, patients)
             if paired := paired_difference(ours[None], theirs[None]):
                 better = (paired.sign > 0) == (metric in METRICS and METRICS[metric].kind == "overlap")
                 lean = "not shown" if not paired.sign else "better" if better else "worse"
@@ -66,7 +73,7 @@ def compare_sets(sets: Mapping[str, Measured], patients: Mapping[str, str]) -> l
     return results
 
 
-def _by_patient(
+def by_patient(
     ours: Measured, theirs: Measured, organs: Sequence[str], metric: str, patients: Mapping[str, str]
 ) -> np.ndarray:
     """Both sets' means for each patient, over those of the patient's contours for which both have a value."""

@@ -346,6 +346,7 @@ def evaluate() -> Tree:
         "dose": None,
         "dose_is": None,
         "dose_measures": [],
+        "dose_goals": None,
         "pass_levels": None,
         "folds": {},
         "trained_locator": _LOCATOR,
