@@ -20,12 +20,16 @@ def failing(share: float, size: tuple[int, int]) -> np.ndarray:
     return losses / (1 + 100 * share * (1 - share)) ** 0.5
 
 
+def log_normal(size: tuple[int, int]) -> np.ndarray:
+    return (random.lognormal(size=size) - np.e**0.5) / (np.e**2 - np.e) ** 0.5
+
+
 SHAPES = {
     "normal": lambda size: random.normal(size=size),
     "heavy tails (t, 3)": lambda size: random.standard_t(3, size) / 3**0.5,
     "exponential": lambda size: random.exponential(size=size) - 1,
-    "log-normal": lambda size: (random.lognormal(size=size) - np.e**0.5) / (np.e**2 - np.e) ** 0.5,
-    "log-normal gains": lambda size: -SHAPES["log-normal"](size),
+    "log-normal": log_normal,
+    "log-normal gains": lambda size: -log_normal(size),
     "failures in 30%": lambda size: failing(0.3, size),
     "failures in 10%": lambda size: failing(0.1, size),
 }

@@ -157,6 +157,6 @@ def _write_case(folder: Path, path: Path, kind: str, mask: Volume, item: Mapping
     else:
         from ..dicom.output import write_dicom
 
-        about = {"template": item.get("template"), "origin": origin, "warnings": warnings, "trained_on": trained_on}
-        write_dicom(path, kind, item["series"], mask, item["plan"].labels, **about)
+        about: dict[str, Any] = {"origin": origin, "warnings": warnings, "trained_on": trained_on}
+        write_dicom(path, kind, item["series"], mask, item["plan"].labels, template=item.get("template"), **about)
     return path

@@ -115,7 +115,7 @@ class DoseMeasure:
         return f"{self.name}, {self.unit}"
 
 
-VOLUME, DMIN, DMAX, DMEAN = _FIXED = (
+VOLUME, _, _, DMEAN = _FIXED = (
     DoseMeasure("volume_cc", "Volume", "cc", lambda dvh: dvh.volume_cc),
     DoseMeasure("dmin_gy", "Dmin", "Gy", lambda dvh: dvh.of_whole(dvh.lowest)),
     DoseMeasure("dmax_gy", "Dmax", "Gy", lambda dvh: dvh.of_hot_spot(dvh.highest)),

@@ -10,6 +10,7 @@ from ..dataset.cases import parse_not_contoured, take_row
 from ..dataset.description import Description, read_case_table
 from ..dataset.layouts import Layout
 from ..dicom.files import named
+from ..errors import VoxmixError
 from ..image.io import mask_files, read_contours
 from ..image.stamp import TRAINED_ON, is_of_training_scan
 from ..image.structures import ContourSet
@@ -73,6 +74,10 @@ class Contours:
 
     def __str__(self) -> str:
         return self.mask.name if self.mask else named(self.files[0].path)
+
+
+def no_series(contours: Contours | str) -> VoxmixError:
+    return VoxmixError(f"{contours}: the series that it was drawn on is missing. Give it with --images.")
 
 
 @dataclass(frozen=True)

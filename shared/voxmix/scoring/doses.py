@@ -15,7 +15,7 @@ from ..image.structures import Structure, Voxels
 from ..image.volume import Volume
 from ..metrics.dvh import DoseMeasure, OrganDose, measure_shapes
 from ..util.files import walk
-from .contours import Contours
+from .contours import Contours, no_series
 from .pairing import namesakes
 
 if TYPE_CHECKING:
@@ -57,9 +57,7 @@ class Drawn:
 
             return contour_shape(self.structure, self.grid, self.others)
         if self.grid is None:
-            raise VoxmixError(
-                f"{self.structure.source}: the series that it was drawn on is missing. Give it with --images."
-            )
+            raise no_series(self.structure.source)
         voxels, notes = (self.voxels, []) if self.voxels else self.structure.place(self.grid)
         return voxel_shape(voxels, self.grid) if voxels else None, notes
 

@@ -21,7 +21,7 @@ from ..image.volume import SHEAR_LIMIT_DEGREES, Volume
 from ..metrics.case import diagonal, score_structures
 from ..metrics.table import OrganScore
 from ..util.names import plain
-from .contours import Contours
+from .contours import Contours, no_series
 from .organs import Organs
 
 
@@ -188,10 +188,6 @@ class CasePair:
             return series.read()
         scan = read_image(self.reference.scan[:1]) if self.reference.scan else None
         return scan and Volume(scan.array[0], scan.affine)
-
-
-def no_series(contours: Contours) -> VoxmixError:
-    return VoxmixError(f"{contours}: the series that it was drawn on is missing. Give it with --images.")
 
 
 def _scan_grid(images: Sequence[Path]) -> Volume | None:
