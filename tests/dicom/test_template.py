@@ -1,3 +1,5 @@
+import re
+
 import highdicom as hd
 import numpy as np
 import pydicom
@@ -5,7 +7,7 @@ import pytest
 from pydicom.sr.codedict import codes
 
 from exports import dciodvfy_errors, write_scan
-from helpers import load, rows, save
+from helpers import ROOT, load, rows, save
 from voxmix.cli import main
 from voxmix.dataset.standard_names import STANDARD_ORGANS, standard_organ
 from voxmix.dataset.structure_template import Template
@@ -75,6 +77,15 @@ def test_standard_names_are_written_by_default_and_pair_with_the_model_s_own(tmp
     for out, sides in (("one", ["ct/out", "mask.nii.gz"]), ("other", ["mask.nii.gz", "ct/out"])):
         assert main(["score", *sides, out, "--images", "ct"]) == 0
         assert [row["dice"] for row in rows(tmp_path / out / "cases.csv")] == ["1.0"] * 3
+
+
+def test_the_manual_s_template(tmp_path):
+    (text,) = re.findall(r"(?s)```yaml\n(label:.*?)```", (ROOT / "docs" / "dicom.md").read_text())
+    assert [look.name for look in read(tmp_path, text).appearances(LABELS).values()] == [
+        "SpinalCord_AI",
+        "Parotid_L",
+        "GTVp",
+    ]
 
 
 def test_each_standard_organ_has_a_name_of_its_own_and_a_code_of_dicom_s_dictionary():

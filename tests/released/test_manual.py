@@ -44,6 +44,7 @@ EXCLUDED = {
 }
 #: Examples that only today's manual has, by page and first words, and the test that runs each.
 COVERED = {
+    ("docs/dicom.md", "label:"): "tests/dicom/test_template.py::test_the_manual_s_template",
     ("docs/python.md", "import nibabel"): "tests/released/test_manual.py::test_the_python_example",
     ("docs/scores.md", "all:"): (
         "tests/scoring/test_right_values.py::test_the_manual_s_levels_fail_a_single_slice_and_an_island"
