@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -154,7 +155,17 @@ def test_evaluation_takes_a_dose(trained, data, tmp_path):
         label = nib.load(path)
         save(tmp_path / "$dose#1" / path.name, np.indices(label.shape, np.float32)[0], label.affine)
     (tmp_path / "goals.yaml").write_text("all: {dmax_gy: 99}")
-    words = [trained, data, tmp_path / "out", "--dose", tmp_path / "$dose#1", "--dose_goals", tmp_path / "goals.yaml"]
+    config = shutil.copytree(trained, tmp_path / "bundle") / "configs" / "evaluate.json"
+    config.write_text(re.sub(r'.*"dose_goals".*', "", config.read_text()))  # as in a bundle of 0.5
+    words = [
+        tmp_path / "bundle",
+        data,
+        tmp_path / "out",
+        "--dose",
+        tmp_path / "$dose#1",
+        "--dose_goals",
+        tmp_path / "goals.yaml",
+    ]
     assert main(["evaluate", *map(str, words)]) == 0
     assert {row["outcome"] for row in rows(tmp_path / "out" / "goals.csv")} == {"met"}
     found = rows(tmp_path / "out" / "dose.csv")

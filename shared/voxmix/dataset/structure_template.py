@@ -144,9 +144,10 @@ class Template(_Typed):
         by_value: dict[int, Appearance] = {}
         for (value, name), organ, colour in zip(labels.items(), organs, itertools.cycle(_COLOURS), strict=False):
             entry = self.organs.get(self._entry_of(name, labels), _Entry())
-            look = Appearance(fitted(name, 58), colour, kind=usual_kind(entry.name or name))
+            look = Appearance(fitted(name, 58), colour)
             look = STANDARD_ORGANS[organ] if organ and organs.count(organ) == 1 else look
-            look = replace(look, **entry.model_dump(exclude_unset=True))
+            kind = usual_kind(name if usual_kind(entry.name) == "ORGAN" else entry.name)
+            look = replace(look, **{"kind": kind} | entry.model_dump(exclude_unset=True))
             taken = any(other.name.casefold() == look.name.casefold() for other in by_value.values())
             if taken and any(other.name.casefold() == look.name.casefold() for other in self.organs.values()):
                 raise VoxmixError(f"with this template, two organs would be called {look.name}. Rename one in it.")
