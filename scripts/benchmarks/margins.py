@@ -4,6 +4,8 @@ Losses have a standard deviation of 1. The first table has the error rate, where
 The second has the power, where it is half or one standard deviation below.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from voxmix.stats.between_sets import ALPHA
@@ -24,7 +26,7 @@ def log_normal(size: tuple[int, int]) -> np.ndarray:
     return (random.lognormal(size=size) - np.e**0.5) / (np.e**2 - np.e) ** 0.5
 
 
-SHAPES = {
+SHAPES: dict[str, Callable[[tuple[int, int]], np.ndarray]] = {
     "normal": lambda size: random.normal(size=size),
     "heavy tails (t, 3)": lambda size: random.standard_t(3, size) / 3**0.5,
     "exponential": lambda size: random.exponential(size=size) - 1,

@@ -156,7 +156,7 @@ def test_evaluation_takes_a_dose(trained, data, tmp_path):
         save(tmp_path / "$dose#1" / path.name, np.indices(label.shape, np.float32)[0], label.affine)
     (tmp_path / "goals.yaml").write_text("all: {dmax_gy: 99}")
     config = shutil.copytree(trained, tmp_path / "bundle") / "configs" / "evaluate.json"
-    config.write_text(re.sub(r'.*"dose_goals".*', "", config.read_text()))  # as in a bundle of 0.5
+    config.write_text(re.sub('"dose_goals": [^,]*,', "", config.read_text()))  # as in a bundle of 0.5
     words = [
         tmp_path / "bundle",
         data,

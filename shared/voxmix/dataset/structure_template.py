@@ -147,7 +147,7 @@ class Template(_Typed):
             look = Appearance(fitted(name, 58), colour)
             look = STANDARD_ORGANS[organ] if organ and organs.count(organ) == 1 else look
             kind = usual_kind(name if usual_kind(entry.name) == "ORGAN" else entry.name)
-            look = replace(look, **{"kind": kind} | entry.model_dump(exclude_unset=True))
+            look = replace(replace(look, kind=kind), **entry.model_dump(exclude_unset=True))
             taken = any(other.name.casefold() == look.name.casefold() for other in by_value.values())
             if taken and any(other.name.casefold() == look.name.casefold() for other in self.organs.values()):
                 raise VoxmixError(f"with this template, two organs would be called {look.name}. Rename one in it.")
