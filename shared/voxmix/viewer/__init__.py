@@ -1,0 +1,1 @@
+"""An offline slice viewer: its page, its script and the files of its cases."""
