@@ -44,7 +44,7 @@ def shareable_files(bundle: Path) -> dict[str, Path]:
 
 def package_files() -> dict[str, Path]:
     """This package's source, by its path inside a bundle."""
-    paths = (path for pattern in ("*.py", "*.html", "*.css") for path in PACKAGE.rglob(pattern))
+    paths = (path for pattern in ("*.py", "*.html", "*.css", "*.js") for path in PACKAGE.rglob(pattern))
     return {path.relative_to(PACKAGE.parent).as_posix(): path for path in paths}
 
 

@@ -30,6 +30,7 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[[a
     "score": (scoring.score_arguments, scoring.run_score),
     "compare": (scoring.compare_arguments, scoring.run_compare),
     "dvh": (scoring.dvh_arguments, scoring.run_dvh),
+    "view": (scoring.view_arguments, scoring.run_view),
     "convert": (data.convert_arguments, data.run_convert),
     "pack": (bundles.pack_arguments, bundles.run_pack),
     "upgrade": (bundles.upgrade_arguments, bundles.run_upgrade),

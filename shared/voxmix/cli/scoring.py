@@ -1,4 +1,4 @@
-"""The commands that score contours and measure doses: ``score``, ``compare`` and ``dvh``."""
+"""The commands that score and show contours, and measure doses: ``score``, ``compare``, ``dvh`` and ``view``."""
 
 import argparse
 from collections.abc import Sequence
@@ -60,6 +60,19 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     _add_scoring(parser)
     margins = "test whether each set is no worse than the first: YAML lines such as 'all: {dice: 0.02, hd95_mm: 1}'"
     parser.add_argument("--margins", metavar="FILE", type=Path, help=margins)
+    _add_set_choices(parser)
+    parser.add_argument(
+        "--ratings",
+        metavar="FILE",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="the CSV file that each rater saved in the viewer and, after --blind, its key",
+    )
+
+
+def _add_set_choices(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prediction_organs",
         metavar="NAME=FILE",
@@ -140,6 +153,56 @@ def run_dvh(arguments: argparse.Namespace) -> None:
     print("\n".join(["", *unmeasured(rows), f"Report: {arguments.out / 'report.html'}"]))
 
 
+def view_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", metavar="SCANS", type=Path, help="a scan, a folder of scans or DICOM, or a data set")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the viewer")
+    parser.add_argument(
+        "sets", metavar="NAME=CONTOURS", type=_named_path, nargs="*", help="each set's name, and its file or folder"
+    )
+    parser.add_argument("--cases", metavar="CASE", nargs="+", action="extend", default=[], help="only these cases")
+    parser.add_argument("--blind", action="store_true", help="shuffle the sets and hide their names, for rating")
+    parser.add_argument("--channels", metavar="NAMES", help="for DICOM: the series to show together, such as CT,PET")
+    _add_dose(parser)
+    _add_dose_kind(parser)
+    _add_reading(parser, images=False)
+    _add_set_choices(parser)
+    add_repair(parser, "a mask on another grid than its scan")
+
+
+def run_view(arguments: argparse.Namespace) -> None:
+    """Write pages on which to scroll through scans, contours and dose, and to rate the contours.
+
+    Open OUT/index.html in a browser. It needs no server and no network, and holds patients' images.
+    Contours are label maps, folders of masks, RTSTRUCT or SEG. A data set is shown with its labels.
+    With --blind, the key to the sets' names is written beside OUT, for 'voxmix compare --ratings'.
+
+    examples:
+      voxmix view exports look plan=exports --dose exports
+      voxmix view data look manual=data ours=masks vendor=vendor_masks --blind
+    """
+    from ..dataset.channels import read_channels
+    from ..scoring.ratings import key_beside
+    from ..scoring.view import view_folders
+
+    organs, choices = _by_name(arguments.prediction_organs), _by_name(arguments.prediction_structure_set)
+    options = read_options(arguments, prediction_organs=None, prediction_structure_set=None)
+    of_sets = {
+        name: replace(
+            options, organs=organs.get(name, options.organs), structure_set=choices.get(name, options.structure_set)
+        )
+        for name in (*organs, *choices)
+    }
+    try:
+        channels = read_channels(arguments.channels) if arguments.channels else []
+    except ValueError as error:
+        raise VoxmixError(f"--channels is '{arguments.channels}'. It must be {error}.") from None
+    sets, out = _by_name(arguments.sets), arguments.out
+    count = view_folders(out, sets, of_sets, options, wanted=arguments.cases, channels=channels, blind=arguments.blind)
+    print(f"Viewer of {count} case(s): {out / 'index.html'}")
+    if arguments.blind:
+        print(f"Keep {key_beside(out)} from the raters. 'voxmix compare --ratings' needs it.")
+
+
 def _named(word: str) -> tuple[str, str]:
     name, _, value = word.partition("=")
     if not (name.strip() and value):
@@ -167,9 +230,12 @@ def _organ_tolerance(word: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"'{word}' is not an organ and a distance, such as rectum=2.5") from None
 
 
-def _add_reading(parser: argparse.ArgumentParser) -> None:
+def _add_reading(parser: argparse.ArgumentParser, images: bool = True) -> None:
     parser.add_argument("--title", metavar="TEXT", help="the title of the report")
-    parser.add_argument("--images", metavar="DIR", type=Path, help="the scans or series that the contours are drawn on")
+    if images:
+        parser.add_argument(
+            "--images", metavar="DIR", type=Path, help="the scans or series that the contours are drawn on"
+        )
     parser.add_argument(
         "--labels", metavar="FILE", type=Path, help="organ names: a dataset.json, or YAML lines such as '1: prostate'"
     )
@@ -201,12 +267,22 @@ def add_repair(parser: argparse.ArgumentParser, what: str) -> None:
     )
 
 
-def _add_dose_measures(parser: argparse.ArgumentParser) -> None:
+def _add_dose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dose", metavar="DIR", type=Path, help="RTDOSE files or dose images in Gy: a folder or a file"
+    )
+
+
+def _add_dose_kind(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dose_is",
         metavar="KIND",
         help="cGy or Gy, for dose images over 250; or partial, to measure one beam's or one session's RTDOSE",
     )
+
+
+def _add_dose_measures(parser: argparse.ArgumentParser) -> None:
+    _add_dose_kind(parser)
     parser.add_argument(
         "--dose_measures",
         metavar="M",
@@ -218,9 +294,7 @@ def _add_dose_measures(parser: argparse.ArgumentParser) -> None:
 
 
 def add_extras(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dose", metavar="DIR", type=Path, help="RTDOSE files or dose images in Gy: a folder or a file"
-    )
+    _add_dose(parser)
     _add_dose_measures(parser)
     parser.add_argument(
         "--pass_levels", metavar="FILE", type=Path, help="YAML lines such as 'rectum: {dice: 0.8, hd95_mm: 5}'"

@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -323,9 +323,21 @@ def _lower_keys(content: Any, path: Path) -> dict[str, Any]:
 
 
 def read_case_table(path: Path) -> dict[str, dict[str, str]]:
-    """Each case's cells by column name, keyed by the case's name in lower case.
+    """Each case's other cells by column name, keyed by the case's name in lower case."""
+    table: dict[str, dict[str, str]] = {}
+    for line, cells in read_case_rows(path, "case,patient,site"):
+        case = cells.pop("case")
+        if table.setdefault((stem(Path(case)) or case).casefold(), cells) != cells:
+            raise VoxmixError(f"{path}, line {line}: '{case}' has an earlier row that differs. Keep one.")
+    if not table:
+        raise VoxmixError(f"{path}: has a header but no rows. Fill it in or remove the file.")
+    return table
 
-    The header is the first row with a ``case`` cell, and it decides the separator. Other columns are kept.
+
+def read_case_rows(path: Path, example: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line, and its cells by column name. ``example`` is a header to suggest.
+
+    The header is the first row with a ``case`` cell, and it decides the separator.
     """
     text = read_text(path)
     readings = []
@@ -340,13 +352,12 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
             start = max(headers, key=lambda index: sum(map(bool, rows[index][1])))
             readings.append(rows[start:])
     if not readings:
-        raise VoxmixError(f"{path}: no header with a 'case' column. Start the table with, say, 'case,patient,site'.")
+        raise VoxmixError(f"{path}: no header with a 'case' column. Start the table with, say, '{example}'.")
     (_, titles), *rows = max(readings, key=lambda rows: len(rows[0][1]))
     header = [_column(title) for title in titles]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise VoxmixError(f"{path}: more than one column means {some(sorted(repeated))}. Keep one.")
 
-    table: dict[str, dict[str, str]] = {}
     for line, row in rows:
         if not any(row) or [_column(cell) for cell in row] == header or (row[0].startswith("#") and not any(row[1:])):
             continue
@@ -357,14 +368,9 @@ def read_case_table(path: Path) -> dict[str, dict[str, str]]:
                 f"{path}, line {line}: more cells than the header has. Quote cells that hold a separator."
             )
         cells = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
-        case = cells.pop("case")
-        if not case:
+        if not cells["case"]:
             raise VoxmixError(f"{path}, line {line}: the case is blank. Fill it in or remove the row.")
-        if table.setdefault((stem(Path(case)) or case).casefold(), cells) != cells:
-            raise VoxmixError(f"{path}, line {line}: '{case}' has an earlier row that differs. Keep one.")
-    if not table:
-        raise VoxmixError(f"{path}: has a header but no rows. Fill it in or remove the file.")
-    return table
+        yield line, cells
 
 
 def doubtful_patients(patients: Iterable[str]) -> list[str]:

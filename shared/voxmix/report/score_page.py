@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -84,6 +84,22 @@ def strip(values: Sequence[float], scale: Scale) -> Strip:
     return Strip([scale.place(value) for value in np.percentile(values, (0, 25, 50, 75, 100))], points)
 
 
+GRADES = ("accept", "minor edit", "major edit", "reject")
+
+
+@dataclass(frozen=True)
+class Rating:
+    """One contour's grade. ``rater`` is the place of its file, and ``score`` the contour's, if it has one."""
+
+    rater: int
+    case: str
+    organ: str
+    set: str
+    grade: str
+    is_blind: bool
+    score: OrganScore | None = None
+
+
 @dataclass(frozen=True)
 class Findings:
     """All that is known of some sets of contours, on the cases that they all have.
@@ -104,6 +120,7 @@ class Findings:
     without_reference: Mapping[str, Sequence[tuple[str, str]]]
     margins: Sequence[MarginTest]
     goals: Sequence[GoalCheck]
+    ratings: Sequence[Rating]
 
     def decisions(self) -> list[str]:
         return [*margin_verdicts(self.margins), *goal_verdicts(self.goals, len(self.scores) > 1)]
@@ -177,6 +194,18 @@ class Findings:
                 )
                 lines.append(f"{count[True]} of {judged} contours meet all their pass levels.{unjudged}")
             parts.append("\n".join(lines))
+        if self.ratings:
+            counts = {
+                name: Counter(rating.grade for rating in rows) for name, rows in grouped(self.ratings, "set").items()
+            }
+            parts.append(
+                columns(
+                    [
+                        ["Ratings", *GRADES],
+                        *([name, *(str(counts[name][grade]) for grade in GRADES)] for name in counts),
+                    ]
+                )
+            )
         if self.tests:
             parts.append("\n".join(self.conclusions()))
         return "\n\n".join([*parts, *self.decisions()])
@@ -205,8 +234,12 @@ def write_score_page(
     tolerance_mm: float,
     title: str,
     regions: Regions | None,
+    link: Callable[[str, str], str],
 ) -> None:
-    """``structures`` are the names of each organ's DICOM structures, for the reference and for each set."""
+    """``structures`` are the names of each organ's DICOM structures, for the reference and for each set.
+
+    ``link`` gives the viewer's address of a case's organ, or a blank if the viewer lacks that case.
+    """
     sets = findings.scores
     pooled = [row for rows in sets.values() for row in rows]
     labels = {organ: rows[0].label for organ, rows in grouped(pooled, "organ").items()}
@@ -254,6 +287,17 @@ def write_score_page(
             if any(row.scored for row in rows)
         },
         examples=examples,
+        link=link,
+        worst={
+            case: min(rows, key=lambda row: 2 if row.dice is None else row.dice).organ
+            for case, rows in grouped(pooled, "case").items()
+        },
+        grades=GRADES,
+        rated_scores={
+            grade: [rating.score for rating in findings.ratings if rating.grade == grade and rating.score]
+            for grade in GRADES
+        },
+        quartiles=lambda rows, measure: np.percentile(values(rows, measure), (25, 50, 75)),
         cases=sorted(dice, key=lambda case: math.inf if math.isnan(dice[case]) else dice[case]),
         case_dice={(name, case): mean_dice(rows) for name, cases in by_case.items() for case, rows in cases.items()},
         cells={(name, row.case, row.organ): row for name, rows in sets.items() for row in rows},
@@ -266,6 +310,10 @@ def write_score_page(
         reference_doses=_reference_doses(findings),
         dvh=dose_plots(findings.doses, findings.differences),
     )
+
+
+def _worst_organ(rows: Sequence[OrganScore]) -> str:
+    return min(rows, key=lambda row: math.inf if row.dice is None else row.dice).organ
 
 
 def _pass_counts(checks: Sequence[Check]) -> dict[str, dict[str, dict[str, Counter[bool | None]]]]:

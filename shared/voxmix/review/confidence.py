@@ -13,6 +13,7 @@ from ..image.volume import Box, Volume, bounding_box, organ_boxes, reorient, uni
 from ..nets.outputs import class_probabilities
 from ..transforms.plan import Plan
 from ..transforms.prepare import Trace
+from ..viewer.data import thickest_axis
 
 #: Uncertainty counts for an organ up to this far beyond the box round its mask.
 MARGIN_MM = 10.0
@@ -155,9 +156,7 @@ def structures(plan: Plan) -> dict[int, tuple[str, list[int]]]:
 
 def slice_axis(mask: Volume, item: Mapping[str, Any]) -> int:
     """That of a DICOM series; otherwise the axis of the thickest slices, or the axial one if none is thicker."""
-    if "series" in item:
-        return 2
-    return int(np.argmax([side * (1.2 if to in "SI" else 1) for side, to in zip(mask.spacing, mask.axes, strict=True)]))
+    return 2 if "series" in item else thickest_axis(mask)
 
 
 def slice_numbers(mask: Volume, item: Mapping[str, Any]) -> dict[int, int]:

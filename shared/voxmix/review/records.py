@@ -1,18 +1,22 @@
 """The review of a folder of masks: each case's record, ``review.csv`` and ``review.html``."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import VoxmixError
+from ..image.structures import by_value, united
 from ..image.volume import Volume
 from ..report.page import write_page
 from ..report.slices import SlicePictures, organ_colours
 from ..util.files import clear_partial, entries, file_digest, read_json, write_csv, write_json
 from ..util.outputs import replacing
+from ..viewer.data import View
+from ..viewer.pages import CASES, Entry, case_file, link, within_limits, write_case, write_index
 from .calibration import calibrated, review_organs
 from .confidence import OrganReview, slice_axis, slice_numbers, structures
 
@@ -32,6 +36,7 @@ class CaseReview:
         origin: as in the mask's stamp.
         predicted: the local date and time.
         pictures: those of :class:`SlicePictures`, each with its ``caption``.
+        view: the fields of its :class:`Entry` in the viewer, if it was given one.
     """
 
     case: str
@@ -42,6 +47,7 @@ class CaseReview:
     warnings: list[str]
     organs: list[OrganReview] = field(default_factory=list)
     pictures: list[dict[str, Any]] = field(default_factory=list)
+    view: dict[str, Any] | None = None
 
     @property
     def by_doubt(self) -> list[OrganReview]:
@@ -77,7 +83,11 @@ def write_review_table(path: Path, cases: Sequence[CaseReview]) -> None:
 
 
 def write_review_page(
-    path: Path, cases: Sequence[CaseReview], failures: Mapping[str, tuple[str, str]], notes: Sequence[str]
+    path: Path,
+    cases: Sequence[CaseReview],
+    failures: Mapping[str, tuple[str, str]],
+    notes: Sequence[str],
+    viewed: Collection[str] = (),
 ) -> None:
     write_page(
         path,
@@ -86,6 +96,8 @@ def write_review_page(
         cases=[(case, organ_colours(organ.label for organ in case.organs)) for case in cases],
         failures=failures,
         notes=notes,
+        viewed=viewed,
+        link=partial(link, folder=VIEWER),
         models=sorted({case.model for case in cases}),
         dates=sorted({case.predicted[:10] for case in cases}),
         warned=sum(bool(case.warnings) for case in cases),
@@ -97,6 +109,7 @@ def write_review_page(
 
 REVIEW_FORMAT = 1
 RECORDS, FAILURES, TABLE, PAGE = "review", "review/failed", "review.csv", "review.html"
+VIEWER = "review/viewer"
 _PICTURES = 3
 _UNFINISHED = "its prediction is under way, or was stopped. If it was stopped, run the same command again."
 _UNRECORDED = "its review was lost, so its confidence and warnings are unknown. Predict it with --overwrite True."
@@ -112,9 +125,14 @@ class Review:
     def record(self, path: Path, mask: Volume, item: Mapping[str, Any], warnings: Sequence[str]) -> None:
         """Note the 3D ``mask`` of ``item``, which is about to be written to ``path``."""
         organs, now = review_organs(mask, item), f"{datetime.now():%Y-%m-%d %H:%M:%S}"
-        pictures = _pictures(mask, item, organs) if organs and mask.same_grid(item["scan"]) else []
+        pictures, view = [], None
+        if organs and mask.same_grid(item["scan"]):
+            pictures = _pictures(mask, item, organs)
+            view = asdict(write_case(self.out / VIEWER, _view(mask, item, organs)))
         self._write(
-            CaseReview(item["case"], path.name, item.get("origin"), self.model, now, [*warnings], organs, pictures)
+            CaseReview(
+                item["case"], path.name, item.get("origin"), self.model, now, [*warnings], organs, pictures, view
+            )
         )
         self.note_outcomes([item["case"]], {})
 
@@ -159,8 +177,20 @@ class Review:
                 [review for review in found if review.case not in failures and (self.out / review.file).is_file()]
             )
             write_review_table(staged / TABLE, cases)
-            write_review_page(staged / PAGE, cases, failures, notes)
+            write_review_page(staged / PAGE, cases, failures, notes, self._write_viewer(staged, cases))
         return cases
+
+    def _write_viewer(self, staged: Path, cases: Sequence[CaseReview]) -> set[str]:
+        """List the latest day's cases first, each day's in order of doubt. Those that find no room lose their files."""
+        folder, latest = self.out / VIEWER, sorted(cases, key=lambda case: case.predicted[:10], reverse=True)
+        written = [Entry(**case.view) for case in latest if case.view and case_file(folder, case.case).is_file()]
+        kept = within_limits(written)
+        for entry in written[len(kept) :]:
+            case_file(folder, entry.case).unlink(missing_ok=True)
+        clear_partial(folder / CASES)
+        if kept:
+            write_index(staged / VIEWER, kept, "Contours to review")
+        return {entry.case for entry in kept}
 
     def status_of(self, case: CaseReview) -> dict[str, Any]:
         """Its entry in the status file."""
@@ -205,6 +235,18 @@ class Review:
                 organs = [OrganReview(**organ) for organ in stored.pop("organs")]
                 return CaseReview(**stored, organs=organs)
         return None
+
+
+def _view(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) -> View:
+    """If an organ was not found, every slice is kept, since it may be on any."""
+    voxels, shapes = by_value(mask.array), structures(item["plan"]).values()
+    drawn = {name: united([voxels[value] for value in values if value in voxels]) for name, values in shapes}
+    found = {name: voxels for name, voxels in drawn.items() if voxels}
+    numbers = item["series"].image_numbers if "series" in item else None
+    scan, colours = Volume(item["scan"].array, mask.affine), organ_colours(organ.organ for organ in organs)
+    return View(
+        item["case"], scan, {"prediction": found}, item["plan"].channels, numbers, None, colours, found != drawn
+    )
 
 
 def _pictures(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) -> list[dict[str, Any]]:

@@ -1,20 +1,25 @@
 """One case's contours in any format, and all the cases under a path."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..dataset.cases import parse_not_contoured, take_row
 from ..dataset.description import Description, read_case_table
 from ..dataset.layouts import Layout
 from ..dicom.files import named
 from ..errors import VoxmixError
-from ..image.io import mask_files, read_contours
+from ..image.io import mask_files, read_contours, read_image
 from ..image.stamp import TRAINED_ON, is_of_training_scan
 from ..image.structures import ContourSet
+from ..image.volume import Volume
 from ..metrics.table import is_score_table
+from ..viewer.data import View
 
 if TYPE_CHECKING:
     from ..dicom.export import LabelFile
@@ -34,6 +39,7 @@ class Contours:
         scan: the files of its scan, if that is no DICOM series.
         aliases: the case's other names: that of its scan, and its series' code.
         frames, patient: the UIDs of its frames of reference, and its patient's ID, as far as they are known.
+        channels: the series to show in place of ``series`` alone, by name.
     """
 
     read: Callable[[Callable[[str], bool]], ContourSet]
@@ -45,6 +51,7 @@ class Contours:
     aliases: tuple[str, ...] = ()
     frames: frozenset[str] = frozenset()
     patient: str = ""
+    channels: Mapping[str, "Series"] = field(default_factory=dict)
 
     @classmethod
     def of_mask(cls, path: Path, described: Description, scan: Sequence[Path] = ()) -> "Contours":
@@ -67,6 +74,23 @@ class Contours:
     @property
     def is_folder(self) -> bool:
         return bool(self.mask and self.mask.is_dir())
+
+    def read_scan(self) -> View | None:
+        """Its scan as the viewer shows it, if that is at hand. PET is in SUV where its headers allow."""
+        if not self.series:
+            return View("", read_image(self.scan), {}, self.described.channels) if self.scan else None
+        from ..dicom.joining import Joined
+
+        channels = self.channels or {self.series.modality: self.series}
+        names, suv = [name.partition("=")[0] for name in channels], [False] * len(channels)
+        for place, series in enumerate(channels.values()):
+            with suppress(VoxmixError):
+                series.check(suv=True)
+                suv[place] = series.modality == "PET"
+        volumes = Joined(self.series, tuple(channels.values())).read(suv)
+        array = np.stack([volume.array for volume in volumes]) if volumes[1:] else volumes[0].array[None]
+        names = [name + ", SUV" * is_suv for name, is_suv in zip(names, suv, strict=True)]
+        return View("", Volume(array, self.series.grid.affine), {}, names, self.series.image_numbers)
 
     def mask_names(self) -> list[str]:
         """The names of a folder's masks."""

@@ -205,7 +205,7 @@ class Doses:
 
         That is by their voxels if any is a mask, since it knows no finer edge. Otherwise it is by their outlines.
         """
-        dose, frame = self._read(case), self._frame(self._chosen[case]) or self._frames[case]
+        dose, frame = self.read(case), self._frame(self._chosen[case]) or self._frames[case]
         is_mixed = len({drawn.structure.frame for drawn in structures.values()} - {""}) > 1
         by_voxels = {organ for (_, organ), drawn in structures.items() if drawn.is_mask}
         rows, shapes, empty = {}, {}, []
@@ -232,7 +232,10 @@ class Doses:
         rows |= {(row.set, row.organ): row for row in measure_shapes(shapes, dose, measures)}
         return [rows[key] for key in structures if key in rows]
 
-    def _read(self, case: str) -> Dose:
+    def why_none(self, case: str) -> str:
+        return self._refusals.get(case, "none has its name or its frame of reference.")
+
+    def read(self, case: str) -> Dose:
         if (path := self._chosen[case]) in self._files:
             from ..dicom.rtdose import read_rtdose
 

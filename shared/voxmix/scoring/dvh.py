@@ -7,7 +7,7 @@ from ..dataset.matching import IGNORE
 from ..dataset.organs import read_organs
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices
-from ..image.structures import Structure
+from ..image.structures import ContourSet, Structure
 from ..metrics.dvh import DoseMeasure, OrganDose
 from ..report.dose_page import unmeasured, write_dose_page
 from ..report.page import describe
@@ -63,7 +63,7 @@ def dose_volumes(structures: Path, out: Path, options: Options) -> tuple[list[Or
 
 
 def _structures(contours: Contours, organs: Organs) -> tuple[dict[str, Drawn], list[str]]:
-    """A case's organs if any are listed, or else all its structures; and warnings. Namesakes are numbered."""
+    """A case's :func:`named_structures` with their grid, and warnings."""
     read = organs.open(contours)
     grid, notes = read.grid, list(read.notes)
     try:
@@ -71,7 +71,18 @@ def _structures(contours: Contours, organs: Organs) -> tuple[dict[str, Drawn], l
             grid, read = contours.series.grid, read.fitted_to(contours.series.grid, "its series", None)
     except VoxmixError as error:
         notes.append(f"the slices are taken from the contours, because the series cannot be used. {error}")
+    named, said = named_structures(contours, organs, read)
+    drawn = {
+        name: Drawn(part, grid, others=[other for other in read.structures if other.source == part.source])
+        for name, part in named.items()
+    }
+    return drawn, notes + said
+
+
+def named_structures(contours: Contours, organs: Organs, read: ContourSet) -> tuple[dict[str, Structure], list[str]]:
+    """A case's organs if any are listed, or else all its structures; and warnings. Namesakes are numbered."""
     by_name: dict[str, list[Structure]] = defaultdict(list)
+    notes = []
     if organs.rows:
         by_name |= {organ.name: matched for organ, matched in organs.match(contours, read.structures).items()}
     else:
@@ -79,12 +90,11 @@ def _structures(contours: Contours, organs: Organs) -> tuple[dict[str, Drawn], l
             by_name[structure.name].append(structure)
     if contours.files and (lacking := [name for name in by_name if not by_name[name]]):
         notes.append(f"has no {some(lacking)}. Its structures are {some((part.name for part in read.structures), 20)}.")
-    drawn = {}
+    named = {}
     for name, namesakes in by_name.items():
         if namesakes[1:]:
             which = some(f"'{structure.name}' in {structure.source}" for structure in namesakes)
             notes.append(f"{name} is there {len(namesakes)} times, and is numbered in this order: {which}.")
         for number, structure in enumerate(namesakes, start=1):
-            others = [other for other in read.structures if other.source == structure.source]
-            drawn[f"{name} ({number})" if namesakes[1:] else name] = Drawn(structure, grid, others=others)
-    return drawn, notes
+            named[f"{name} ({number})" if namesakes[1:] else name] = structure
+    return named, notes

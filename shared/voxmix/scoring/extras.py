@@ -1,4 +1,4 @@
-"""What scoring adds on request: the dose in each set of contours, pass levels, margins and dose goals."""
+"""What scoring adds on request: the dose in each set of contours, pass levels, margins, dose goals and ratings."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -9,9 +9,11 @@ from ..errors import VoxmixError
 from ..metrics.dvh import DMEAN, REFERENCE, SHOWN, STANDARD, VOLUME, DoseMeasure, OrganDose, dose_measures
 from ..metrics.pass_levels import GOALS, MARGINS, PASS_LEVELS, PassLevels
 from ..metrics.table import grouped
+from ..report.score_page import Rating
 from ..util.console import progress
 from .doses import Doses, Drawn
 from .options import Options
+from .ratings import read_ratings
 from .scored import CasePair, Scored
 
 
@@ -22,6 +24,7 @@ class Extras:
     doses: Doses | None = None
     limits: Mapping[str, PassLevels] = field(default_factory=dict)
     asked: Sequence[DoseMeasure] = ()
+    ratings: Sequence[Rating] = ()
 
     @classmethod
     def read(cls, out: Path, options: Options) -> "Extras":
@@ -31,7 +34,8 @@ class Extras:
         asked = dose_measures(options.dose_measures) + [dose for file in limits.values() for dose in file.dose_measures]
         if asked and not options.dose:
             raise VoxmixError(f"{asked[0].name} is asked for, but there is no dose. Give it with --dose.")
-        return cls(Doses(options.dose, out, options.dose_is) if options.dose else None, limits, asked)
+        doses = Doses(options.dose, out, options.dose_is) if options.dose else None
+        return cls(doses, limits, asked, read_ratings(options.ratings))
 
     @property
     def columns(self) -> list[DoseMeasure]:

@@ -59,7 +59,9 @@ def compare_folders(
 
     ``of_sets`` replace ``options`` for the sets that have an organs file or a choice of structure set of their own.
     """
-    _check_names(list(predictions))
+    if len(predictions) < 2:
+        raise VoxmixError(f"compare takes 2 to {MAX_SETS} sets, not 1. For one set, use 'voxmix score'.")
+    check_names(list(predictions), reserved=REFERENCE)
     for name in of_sets.keys() - predictions.keys():
         raise unknown("set", name, predictions)
     _check_request(out, options)
@@ -87,11 +89,11 @@ def _check_request(out: Path, options: Options) -> None:
     check_writable(out)
 
 
-def _check_names(names: Sequence[str]) -> None:
-    if not 2 <= len(names) <= MAX_SETS:
-        raise VoxmixError(f"compare takes 2 to {MAX_SETS} sets, not {len(names)}. For one set, use 'voxmix score'.")
+def check_names(names: Sequence[str], reserved: str = "") -> None:
+    if len(names) > MAX_SETS:
+        raise VoxmixError(f"{len(names)} sets are too many. Give 2 to {MAX_SETS} sets.")
     for place, name in enumerate(names):
-        if not (plain(name) and name.isprintable() and len(name) <= MAX_NAME) or plain(name) == REFERENCE:
+        if not (plain(name) and name.isprintable() and len(name) <= MAX_NAME) or plain(name) == reserved:
             raise VoxmixError(f"{name!r} cannot be a set's name. Choose another, of up to {MAX_NAME} characters.")
         if plain(name) in map(plain, names[:place]):
             raise VoxmixError(f"two sets are called '{name}', apart from case and punctuation. Rename one.")

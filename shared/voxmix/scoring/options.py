@@ -39,6 +39,7 @@ class Options:
     pass_levels: Path | None = None
     margins: Path | None = None
     dose_goals: Path | None = None
+    ratings: Sequence[Path] = ()
     template: Path | None = None
 
     @property

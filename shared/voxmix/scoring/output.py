@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from ..errors import VoxmixError, some
 from ..metrics.dvh import DELTA, REFERENCE, DoseMeasure, OrganDose, dose_differences
 from ..metrics.goals import check_goals
 from ..metrics.pass_levels import GOALS, MARGINS, PASS_LEVELS, Check, check_levels
-from ..metrics.table import COLUMNS, COUNTS, METRICS, OrganScore, grouped, mean_dice, summarise
+from ..metrics.table import COLUMNS, COUNTS, HEADLINE, METRICS, OrganScore, grouped, mean_dice, summarise
 from ..report.overlay import PNG_MARK
 from ..report.page import describe
-from ..report.score_page import Example, Findings, write_score_page
+from ..report.score_page import Example, Findings, Rating, write_score_page
 from ..report.slices import organ_colours
 from ..stats.between_sets import SetDifference, compare_sets
 from ..stats.margins import MarginTest, judge_margins
@@ -24,8 +24,11 @@ from ..util.console import say
 from ..util.files import atomic, child, entries, write_csv
 from ..util.names import plain
 from ..util.outputs import replacing, settled
+from ..viewer.data import View
+from ..viewer.pages import link
 from .extras import Extras
-from .pictures import draw_case
+from .pictures import draw_case, view_of_pairs, write_viewer
+from .ratings import with_scores
 from .scored import Scored
 
 PAGE, PICTURES = "report.html", "pictures"
@@ -42,6 +45,7 @@ _TABLES = {
     "goals.csv": "case,organ,metric,goal,",
     "dose.csv": "case,organ,volume_cc,dmin_gy,",
     "dose_differences.csv": "case,organ,delta_volume_cc,",
+    "rated.csv": "case,organ,rater,rating,",
     "dvh.csv": "case,organ,dose_gy,volume_percent",
 }
 #: What the head of every page of scores has held, in all versions.
@@ -151,7 +155,18 @@ def report_sets(
         written["comparisons.csv"] = _table(SetDifference, findings.tests)
     if findings.margins:
         written["margins.csv"] = _table(MarginTest, findings.margins)
-    examples = _examples(sets, findings.scores)
+    if findings.ratings:
+        written["rated.csv"] = (
+            ["set", "case", "organ", "rater", "rating", "blind", *HEADLINE],
+            map(_rated, findings.ratings),
+        )
+    ranked = _worst_first(sets, findings.scores)
+    colours = organ_colours(dict.fromkeys(row.organ for rows in findings.scores.values() for row in rows))
+    examples = _examples(sets, findings.scores, ranked, colours)
+
+    def view_of(case: str) -> View:
+        view = view_of_pairs(case, {name: scored.pairs[case] for name, scored in sets.items()}, colours)
+        return replace(view, dose=extras.doses.read(case)) if extras.doses and extras.doses.has(case) else view
 
     first = next(iter(sets.values()))
     private = {word for source in (*sets.values(), extras.doses) if source for word in source.private}
@@ -160,6 +175,9 @@ def report_sets(
         for organ, names in scored.structures.get("reference", {}).items():
             drawn.setdefault(organ, set()).update(names)
     with new_results(out, written, {example.file: example.picture for example in examples}) as page:
+        viewed = write_viewer(
+            page.parent, dict.fromkeys([*ranked[:1], *(one.case for one in examples), *ranked]), view_of, title
+        )
         write_score_page(
             page,
             findings,
@@ -169,6 +187,7 @@ def report_sets(
             | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
             tolerance_mm=tolerance_mm,
             title=title,
+            link=lambda case, organ: link(case, organ) if case in viewed else "",
             regions=next((pair.organs.described.regions for pair in first.pairs.values()), None),
         )
     return findings
@@ -203,6 +222,19 @@ def _table(kind: type, rows: Iterable[Any]) -> Table:
 def _row(check: Check) -> tuple[object, ...]:
     passed = {True: "yes", False: "no", None: None}[check.passed]
     return check.set, check.case, check.organ, check.level.key, check.value, check.level.limit, passed
+
+
+def _rated(rating: Rating) -> tuple[object, ...]:
+    measures = (rating.score and getattr(rating.score, measure) for measure in HEADLINE)
+    return (
+        rating.set,
+        rating.case,
+        rating.organ,
+        rating.rater,
+        rating.grade,
+        "yes" if rating.is_blind else "no",
+        *measures,
+    )
 
 
 def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
@@ -241,6 +273,9 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     checks = []
     for name, values in measured.items():
         checks += check_levels(name, values | {key: {} for key in unjudged[name]}, limits.get(PASS_LEVELS, {}))
+    pairs = next(iter(sets.values())).pairs
+    ratings, said = with_scores(extras.ratings, scores, {case: pairs[case].names for case in shared if case in pairs})
+    notes += said
     warn(notes)
     patients = {case: patient for scored in sets.values() for case, patient in scored.patients.items()}
     tests = compare_sets(measured, patients) if len(sets) > 1 else []
@@ -250,7 +285,7 @@ def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:
     )
     goals = check_goals(doses, sets, limits.get(GOALS, {}))
     notes += _notes(sets)
-    return Findings(scores, notes, tests, checks, doses, differences, extras.shown, unjudged, margins, goals)
+    return Findings(scores, notes, tests, checks, doses, differences, extras.shown, unjudged, margins, goals, ratings)
 
 
 def _of_training_patients(sets: Mapping[str, Scored], cases: Iterable[str]) -> dict[str, None]:
@@ -269,20 +304,28 @@ def _notes(sets: Mapping[str, Scored]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _examples(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganScore]]) -> list[Example]:
-    """The best, median and worst case by the mean Dice of all sets, with each set drawn on the same slices."""
+def _worst_first(sets: Mapping[str, Scored], scores: Mapping[str, Sequence[OrganScore]]) -> list[str]:
+    """The cases that can be drawn, by the mean Dice of all sets."""
     pooled = grouped((row for rows in scores.values() for row in rows), "case")
     dice = {
         case: mean_dice(rows) for case, rows in pooled.items() if all(case in scored.pairs for scored in sets.values())
     }
-    ranked = sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
+    return sorted((case for case in dice if not math.isnan(dice[case])), key=dice.__getitem__)
+
+
+def _examples(
+    sets: Mapping[str, Scored],
+    scores: Mapping[str, Sequence[OrganScore]],
+    ranked: Sequence[str],
+    colours: Mapping[str, str],
+) -> list[Example]:
+    """The best, median and worst case, with each set drawn on the same slices."""
     if len(ranked) > 2:
         roles = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
     elif len(ranked) == 2:
         roles = {"Best": ranked[1], "Worst": ranked[0]}
     else:
         roles = {"Case": ranked[0]} if ranked else {}
-    colours = organ_colours(dict.fromkeys(row.organ for rows in scores.values() for row in rows))
     examples = []
     for role, case in roles.items():
         rows = {name: [row for row in all_rows if row.case == case and row.scored] for name, all_rows in scores.items()}

@@ -15,7 +15,7 @@ from ..dataset.matching import IGNORE, Matches, PlacedOrgans, place_organs
 from ..dataset.standard_names import organ_key
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices, union_grid
-from ..image.io import read_grid, read_image
+from ..image.io import read_grid, stem
 from ..image.structures import ContourSet, Voxels, united
 from ..image.volume import SHEAR_LIMIT_DEGREES, Volume
 from ..metrics.case import diagonal, score_structures
@@ -69,6 +69,12 @@ class CasePair:
         described = replace(described, ignore=case.ignore)
         prediction = Contours.of_mask(prediction, described) if isinstance(prediction, Path) else prediction
         return cls(prediction, Contours.of_mask(case.label, described, case.images), Organs(described), repair)
+
+    @property
+    def names(self) -> list[str]:
+        """What the case may be called apart from its reference's name: its scan's name, or its series' code."""
+        scans = (stem(path) or "" for path in self.reference.scan[:1])
+        return [*self.reference.aliases, *self.prediction.aliases, *scans]
 
     @lru_cache(maxsize=4)  # noqa: B019  # one patient's sets are then read once for scores, doses and pictures
     def read(self) -> Placed:
@@ -181,13 +187,6 @@ class CasePair:
             for value in same:
                 del side.voxels[value], side.structures[value]
         return [f"NOT scored, both sides being the very same structure: {names}. Add to --prediction_organs."]
-
-    def read_scan(self) -> Volume | None:
-        """The first channel of the case's scan, if it has one."""
-        if series := self.reference.series or self.prediction.series:
-            return series.read()
-        scan = read_image(self.reference.scan[:1]) if self.reference.scan else None
-        return scan and Volume(scan.array[0], scan.affine)
 
 
 def _scan_grid(images: Sequence[Path]) -> Volume | None:

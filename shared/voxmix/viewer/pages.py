@@ -15,7 +15,7 @@ from ..util.files import digest, write_text
 from .data import View, encode
 
 VIEWER_FORMAT = 1
-FOLDER, INDEX = "viewer", "index.html"
+FOLDER, INDEX, CASES = "viewer", "index.html", "cases"
 #: A report's viewer has at most this many cases. It takes no further one once it has this many bytes.
 MOST_CASES, MOST_BYTES = 100, 200 * 10**6
 
@@ -36,8 +36,12 @@ class Entry:
     size: int
 
 
+def case_file(folder: Path, case: str) -> Path:
+    return folder / CASES / f"{digest(case)[:16]}.js"
+
+
 def write_case(folder: Path, view: View) -> Entry:
-    content, file = encode(view), f"cases/{digest(view.case)[:16]}.js"
+    content, file = encode(view), case_file(Path(), view.case).as_posix()
     text = f"receiveCase({json.dumps({'format': VIEWER_FORMAT, 'file': file, **content})});\n"
     write_text(folder / file, text)
     return Entry(view.case, file, digest(view.case, content["contours"]), len(content["contours"]), len(text))

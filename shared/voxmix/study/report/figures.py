@@ -258,8 +258,8 @@ class Example(NamedTuple):
     figure: Figure | None
 
 
-def examples(results: Results) -> Iterator[Example]:
-    """Each arm's first seed at the fullest scale, on the cases with the best, median and worst Dice over all arms."""
+def shown_runs(results: Results) -> dict[str, dict[str, tuple[Run, float]]]:
+    """By case, each arm's first seed at the fullest scale, with its Dice. The best case over all arms comes first."""
     scale = results.fullest_scale
     subjects = {subject.case: subject for subject in results.outcome.subjects}
     shown: dict[str, dict[str, tuple[Run, float]]] = {}
@@ -271,6 +271,21 @@ def examples(results: Results) -> Iterator[Example]:
                 if run.masks and case in subjects:
                     shown.setdefault(case, {}).setdefault(arm, (run, dice))
     ranked = sorted(shown, key=lambda case: -statistics.fmean(dice for _, dice in shown[case].values()))
+    return {case: shown[case] for case in ranked}
+
+
+def case_pairs(outcome: Outcome, name: str, arms: Mapping[str, tuple[Run, float]]) -> dict[str, CasePair]:
+    subject = next(subject for subject in outcome.subjects if subject.case == name)
+    described = outcome.described or Description(dict(outcome.labels))
+    case = Case(name, subject.images, subject.label, ignore=described.ignore)
+    masks = {arm: run.masks / f"{name}.nii.gz" for arm, (run, _) in arms.items() if run.masks}
+    return {arm: CasePair.of_case(mask, case, described, outcome.repair) for arm, mask in masks.items()}
+
+
+def examples(results: Results) -> Iterator[Example]:
+    """The best, the median and the worst of the :func:`shown_runs`."""
+    subjects = {subject.case: subject for subject in results.outcome.subjects}
+    ranked = list(shown := shown_runs(results))
     places = {0: ROLES[0], len(ranked) // 2: ROLES[1], len(ranked) - 1: ROLES[2]} if len(ranked) > 1 else {0: ROLES[1]}
     for place, role in places.items() if ranked else ():
         case = ranked[place]
@@ -284,10 +299,7 @@ def examples(results: Results) -> Iterator[Example]:
 def _contours(outcome: Outcome, subject: Subject, arms: Mapping[str, tuple[Run, float]]) -> Figure:
     scan = read_image(subject.images[:1])
     image = Volume(scan.array[0], scan.affine)
-    described = outcome.described or Description(dict(outcome.labels))
-    case = Case(subject.case, subject.images, subject.label, ignore=described.ignore)
-    masks = {arm: run.masks / f"{subject.case}.nii.gz" for arm, (run, _) in arms.items() if run.masks}
-    placed = {arm: CasePair.of_case(mask, case, described, outcome.repair).read() for arm, mask in masks.items()}
+    placed = {arm: pair.read() for arm, pair in case_pairs(outcome, subject.case, arms).items()}
     first = next(iter(placed.values()))
     rows = next(iter(arms.values()))[0].scores
     left_out = {row["organ"] for row in rows if row["case"] == subject.case and row.get("status") == "not_contoured"}

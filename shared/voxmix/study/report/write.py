@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -11,9 +13,12 @@ from matplotlib.figure import Figure
 from ... import __version__
 from ...report.page import at_scales, counted, listed, printable, write_page
 from ...report.slices import organ_colours
+from ...scoring.pictures import view_of_pairs, write_viewer
 from ...stats.matched import ENOUGH_FOLDS
 from ...util.files import write_text
 from ...util.outputs import replacing
+from ...viewer.data import View
+from ...viewer.pages import link
 from ..analysis.findings import Findings
 from ..analysis.outcome import DICE, TUBULAR, WHOLE, Measure, Outcome
 from ..analysis.results import LEARNT_DICE, MEAN, Results
@@ -22,6 +27,8 @@ from .ablation import ablation_table, write_ablation
 from .drawing import save_figure, style
 from .fairness import fairness_table, unfair_pairs
 
+#: A report is written often, so its viewer reads about this many masks at most.
+_MOST_MASKS = 400
 #: The groups of sentences that the terminal shows too. Each is a macro of ``findings.html``.
 _PRINTED = ("standings", "verdicts", "sensitivity", "open_questions", "caveats")
 # What studies wrote before their folders had a manifest. No file is named after a user's text.
@@ -77,6 +84,7 @@ def _write_files(out: Path, outcome: Outcome) -> list[str]:
         tables=_write_tables(out / "tables", findings, tables.volume_table(volumes)),
         figures=svgs,
         examples=examples,
+        cases=_write_viewer(out, results, [example.case for example in examples]) if examples else {},
         runs=tables.run_table(findings),
         colours=organ_colours(outcome.labels),
         fullest=at_scales([results.fullest_scale]) if len(results.scales) > 1 else "",
@@ -87,6 +95,26 @@ def _write_files(out: Path, outcome: Outcome) -> list[str]:
         lead = "The provisional choice is" if choice.provisional else "The evidence favours"
         printed.append(f"{lead} {choice.arm}. To share it: {choice.command}")
     return list(map(printable, printed))
+
+
+def _write_viewer(out: Path, results: Results, examples: Sequence[str]) -> dict[str, tuple[float, str]]:
+    """Returns each case's Dice over the arms, and its link if the viewer has room for it. The worst comes first."""
+    outcome, shown = results.outcome, figures.shown_runs(results)
+    colours = organ_colours(outcome.labels.values())
+    wanted = list(dict.fromkeys([*examples[::-1], *reversed(shown)]))[: max(_MOST_MASKS // len(results.arms), 3)]
+
+    def view_of(case: str) -> View:
+        return view_of_pairs(case, figures.case_pairs(outcome, case, shown[case]), colours)
+
+    viewed, cases = write_viewer(out, wanted, view_of, outcome.title), {}
+    for case, arms in reversed(shown.items()):
+        address = ""
+        if case in viewed:
+            rows = (row for run, _ in arms.values() for row in run.scores if row["case"] == case)
+            worst = min((row for row in rows if row.get("dice") is not None), key=lambda row: row["dice"])
+            address = link(case, worst["organ"])
+        cases[case] = fmean(dice for _, dice in arms.values()), address
+    return cases
 
 
 def sentences(findings: Findings) -> dict[str, list[str]]:
