@@ -1,5 +1,6 @@
 import csv
 from html.parser import HTMLParser
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -56,7 +57,9 @@ def test_hostile_names_stay_text(tmp_path, files):
 
     page = Page(tmp_path / "report.html")
     assert not {"script", "u", "iframe", "embed", "link"} & set(page.tags)
-    assert not [name for name, _ in page.attributes if name.startswith("on") or name == "href"]
+    assert not [name for name, _ in page.attributes if name.startswith("on")]
+    (address,) = (urlsplit(value) for name, value in page.attributes if name == "href")
+    assert (address.path, parse_qs(address.fragment)) == ("viewer/index.html", {"case": [case], "organ": organs[:1]})
     assert [value[:15] for name, value in page.attributes if name == "src"] == ["data:image/png;"]
     for text in (case, *organs, "<iframe>", "<embed>", "not a medical device", "Pooled HD95", "diagonal"):
         assert text in page.text
@@ -67,12 +70,13 @@ def test_hostile_names_stay_text(tmp_path, files):
 
 
 @pytest.mark.slow
-def test_only_the_best_median_and_worst_case_are_read(tmp_path, files):
+def test_only_the_best_median_and_worst_case_need_their_files(tmp_path, files, capsys):
     scores = [row for shift in (3, 0, 4, 2, 1) for row in score_case(f"s{shift}", bar(shift), bar(), {1: "organ"})]
     gone = pair(tmp_path / "gone.nii")
     write_scores(tmp_path, scores, {"s0": files, "s1": gone, "s2": files, "s3": gone, "s4": files})
     text = Page(tmp_path / "report.html").text
-    assert all(caption in text for caption in ("Best: s0", "Median: s2", "Worst: s4"))
+    assert all(caption in text for caption in ("Best: s0", "Median: s2", "Worst: s4", "leaves out 2 cases"))
+    assert "s3 is left out of the viewer" in capsys.readouterr().err
 
 
 def test_an_unreadable_scan_costs_only_the_backdrop(tmp_path, files, capsys):

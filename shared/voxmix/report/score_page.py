@@ -195,17 +195,9 @@ class Findings:
                 lines.append(f"{count[True]} of {judged} contours meet all their pass levels.{unjudged}")
             parts.append("\n".join(lines))
         if self.ratings:
-            counts = {
-                name: Counter(rating.grade for rating in rows) for name, rows in grouped(self.ratings, "set").items()
-            }
-            parts.append(
-                columns(
-                    [
-                        ["Ratings", *GRADES],
-                        *([name, *(str(counts[name][grade]) for grade in GRADES)] for name in counts),
-                    ]
-                )
-            )
+            counts = Counter((rating.set, rating.grade) for rating in self.ratings)
+            rows = [[name, *(str(counts[name, grade]) for grade in GRADES)] for name in grouped(self.ratings, "set")]
+            parts.append(columns([["Ratings", *GRADES], *rows]))
         if self.tests:
             parts.append("\n".join(self.conclusions()))
         return "\n\n".join([*parts, *self.decisions()])
@@ -288,10 +280,7 @@ def write_score_page(
         },
         examples=examples,
         link=link,
-        worst={
-            case: min(rows, key=lambda row: 2 if row.dice is None else row.dice).organ
-            for case, rows in grouped(pooled, "case").items()
-        },
+        worst={case: _worst_organ(rows) for case, rows in grouped(pooled, "case").items()},
         grades=GRADES,
         rated_scores={
             grade: [rating.score for rating in findings.ratings if rating.grade == grade and rating.score]

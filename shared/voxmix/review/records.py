@@ -244,9 +244,8 @@ def _view(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) 
     found = {name: voxels for name, voxels in drawn.items() if voxels}
     numbers = item["series"].image_numbers if "series" in item else None
     scan, colours = Volume(item["scan"].array, mask.affine), organ_colours(organ.organ for organ in organs)
-    return View(
-        item["case"], scan, {"prediction": found}, item["plan"].channels, numbers, None, colours, found != drawn
-    )
+    sets = {"prediction": found}
+    return View(item["case"], scan, sets, item["plan"].channels, numbers, colours=colours, is_whole=found != drawn)
 
 
 def _pictures(mask: Volume, item: Mapping[str, Any], organs: Sequence[OrganReview]) -> list[dict[str, Any]]:

@@ -175,9 +175,8 @@ def report_sets(
         for organ, names in scored.structures.get("reference", {}).items():
             drawn.setdefault(organ, set()).update(names)
     with new_results(out, written, {example.file: example.picture for example in examples}) as page:
-        viewed = write_viewer(
-            page.parent, dict.fromkeys([*ranked[:1], *(one.case for one in examples), *ranked]), view_of, title
-        )
+        foremost = dict.fromkeys([*(example.case for example in reversed(examples)), *ranked])
+        viewed = write_viewer(page.parent, foremost, view_of, title)
         write_score_page(
             page,
             findings,
@@ -226,15 +225,8 @@ def _row(check: Check) -> tuple[object, ...]:
 
 def _rated(rating: Rating) -> tuple[object, ...]:
     measures = (rating.score and getattr(rating.score, measure) for measure in HEADLINE)
-    return (
-        rating.set,
-        rating.case,
-        rating.organ,
-        rating.rater,
-        rating.grade,
-        "yes" if rating.is_blind else "no",
-        *measures,
-    )
+    blind = "yes" if rating.is_blind else "no"
+    return rating.set, rating.case, rating.organ, rating.rater, rating.grade, blind, *measures
 
 
 def _find(sets: Mapping[str, Scored], extras: Extras) -> Findings:

@@ -122,10 +122,8 @@ def with_scores(
     for rating in ratings:
         fitting, organ = by_name[rating.case] or by_alias[rating.case], organ_key(rating.organ)
         if len(fitting) == 1 and organ in organs:
-            name, row = (
-                names.setdefault(plain(rating.set), rating.set),
-                rows.get((plain(rating.set), fitting[0], organ)),
-            )
+            name = names.setdefault(plain(rating.set), rating.set)
+            row = rows.get((plain(name), fitting[0], organ))
             score = row if row and row.scored else None
             matched.append(replace(rating, case=fitting[0], organ=organs[organ], set=name, score=score))
         else:

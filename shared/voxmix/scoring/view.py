@@ -87,9 +87,8 @@ def view_folders(
                 view = replace(view, sets={letter: view.sets[of] for letter, of in letters if of in view.sets})
             dose = doses.read(name) if doses and doses.has(name) else None
             entries.append(write_case(staged, replace(view, dose=dose)))
-        write_index(
-            staged, entries, options.title or ("Contours to rate" if blind else "Viewer"), key.code if key else ""
-        )
+        title = options.title or ("Contours to rate" if blind else "Viewer")
+        write_index(staged, entries, title, key.code if key else "")
         if key:
             key.write(out)
     if doses:
@@ -135,9 +134,8 @@ def _find_cases(
                     raise VoxmixError(f"no scan belongs to {some(lost)}. Give each mask its scan's name.")
                 warn([f"{len(lost)} case(s) have no scan, and are left out: {some(lost)}."], name)
         for case, contours in ((case, contours) for case, contours in source.cases.items() if case not in lost):
-            title = (
-                contours.series.case if contours.series else stem(scans) or case
-            )  # a single mask's name may be its set's
+            # A single mask's name may be its set's, so a single scan gives the case its name.
+            title = contours.series.case if contours.series else stem(scans) or case
             _, found = by_scan.setdefault(title if contours.series else contours.scan, (title, _Case(contours)))
             found.sets[name] = contours, organs
     cases, nothing = dict(by_scan.values()), Contours.in_memory(ContourSet([], ""))
@@ -192,9 +190,8 @@ def _read_case(name: str, case: _Case, private: Collection[str], repair: str | N
     order = [organ for organ in known if known[organ] > 1 or not blind]
     if telling := sorted({organ for organs in sets.values() for organ in organs} - {*order}):
         warn([f"only one set has {some(telling)}, which would give it away, and is left out."], name)
-    titles = {organ: censored(organ, private) for organ in order}
     titles = {
-        organ: title if title == organ else f"{title} {order.index(organ) + 1}" for organ, title in titles.items()
+        organ: organ if censored(organ, private) == organ else f"HIDDEN {at}" for at, organ in enumerate(order, 1)
     }
     sets = {of: {titles[organ]: organs[organ] for organ in order if organ in organs} for of, organs in sets.items()}
     return replace(view, case=name, sets=sets, colours=organ_colours(titles.values()), is_whole=True)

@@ -124,16 +124,18 @@ export function paintSlice(pen, matrix, scan, axis) {
   pen.lineJoin = "round";
 
   const contours = state.isBare ? [] : outlines(scan, axis);
-  for (const line of [...doseLines, ...contours]) {
-    const path = new Path2D();
-    path.addPath(line.path, matrix);
-    pen.setLineDash(line.dashes);
-    Object.assign(pen, { strokeStyle: "#0009", lineWidth: 1.8 * line.width }); // keeps it visible on bone
-    pen.stroke(path);
-    Object.assign(pen, { strokeStyle: line.colour, lineWidth: line.width });
-    pen.stroke(path);
+  // All dark edges come first. They keep a line visible on bone, and must not break another that it follows.
+  for (const isEdge of [true, false]) {
+    for (const line of [...doseLines, ...contours]) {
+      const path = new Path2D();
+      path.addPath(line.path, matrix);
+      pen.setLineDash(line.dashes);
+      pen.strokeStyle = isEdge ? "#0008" : line.colour;
+      pen.lineWidth = isEdge ? 1.8 * line.width : line.width;
+      pen.stroke(path);
+    }
   }
   const isCrowded = new Set(contours.map((line) => line.name)).size > MOST_NAMES;
   const named = contours.filter((line) => !isCrowded || line.name === state.chosen?.organ);
-  if (input("names").checked) label(pen, matrix, [...named, ...doseLines.reverse()]);
+  if (input("names").checked && pen.canvas.closest(".large")) label(pen, matrix, [...named, ...doseLines.reverse()]);
 }
