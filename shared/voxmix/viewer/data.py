@@ -59,7 +59,8 @@ def encode(view: View) -> dict[str, Any]:
     numbers = [view.numbers.get(plane) if view.numbers else plane + 1 for plane in range(whole.shape[axis])][box[axis]]
     organs = list(dict.fromkeys(organ for organs in view.sets.values() for organ in organs))
     colours = {**organ_colours(organs), **view.colours}
-    names = view.channels if len(view.channels) == len(scan.array) else range(1, len(scan.array) + 1)
+    count = len(scan.array)
+    names = view.channels if len(view.channels) == count else [f"Channel {at + 1}" for at in range(count)]
     contours = [
         {"set": name, "organ": organ, **_mask(voxels.as_volume(whole).oriented(_AXES), scan)}
         for name, of_set in view.sets.items()
@@ -98,15 +99,15 @@ def _mask(mask: Volume, scan: Volume) -> dict[str, Any]:
     return {"start": start.tolist(), "shape": mask.shape, "bits": _packed(bits.tobytes())}
 
 
-def _channel(name: str | int, array: np.ndarray, contours: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _channel(name: str, array: np.ndarray, contours: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     boxes = [tuple(map(slice, mask["start"], np.add(mask["start"], mask["shape"]))) for mask in contours]
     step = 1 if array.size < 2**18 else 3
     near = array[union(boxes)] if boxes else array[tuple(slice(side // 4, side - side // 4) for side in array.shape)]
     window = display_window(array[::step, ::step, ::step], near[::step, ::step, ::step])
     values = _values(array)
-    modality = modality_of(str(name))
+    modality = modality_of(name)
     is_ct = modality == "CT" or (not modality and values["low"] < -800)
-    return {"name": name if isinstance(name, str) else f"Channel {name}", "isCt": is_ct, "window": window, **values}
+    return {"name": name, "isCt": is_ct, "window": window, **values}
 
 
 def _dose(dose: Dose, scan: Volume) -> dict[str, Any]:
@@ -120,8 +121,9 @@ def _dose(dose: Dose, scan: Volume) -> dict[str, Any]:
 
 def _values(array: np.ndarray) -> dict[str, Any]:
     """Whole numbers are kept exactly, if they span at most 16 bits. Others get over 3,000 levels of a round step."""
-    low, high, sample = float(array.min()), float(array.max()), array[::3, ::3, ::3]
-    is_whole = high - low < 2**16 - 1 and np.ptp(sample) > 0 and np.array_equal(sample, np.rint(sample))
+    low, high = float(array.min()), float(array.max())
+    is_whole = array.dtype.kind in "iu" or all(np.array_equal(plane, np.rint(plane)) for plane in array.T)
+    is_whole = is_whole and high - low < 2**16 - 1
     step = 1.0 if is_whole or low == high else float(10 ** np.ceil(np.log10((high - low) / 2**15)))
     low = round(low / step) * step
     planes = max(_SLAB_VOXELS // (array.shape[0] * array.shape[1]), 1)

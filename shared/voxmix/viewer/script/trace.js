@@ -1,8 +1,8 @@
 // Marching squares, for contours and isodose lines.
 
 /**
- * The closed lines on which a patch's values cross `level`, in the plane's indices, and their highest point.
- * A line ends half a voxel beyond the patch, and half a voxel short of a value that is NaN.
+ * The lines on which a patch's values cross `level`, in the plane's indices, and their highest point.
+ * A mask's lines are closed round the patch. A dose's stop at its border, and where the dose is NaN.
  * @param {Uint8Array | Float32Array} values @param {Patch} patch @param {number} level
  */
 export function trace(values, { left, top, width, height }, level) {
@@ -33,20 +33,26 @@ export function trace(values, { left, top, width, height }, level) {
   const path = new Path2D();
   /** @type {{x: number, y: number} | null} */
   let peak = null;
+  const isMask = values instanceof Uint8Array;
+  /** @param {number} edge */
+  const crossing = (edge) => {
+    const [column, line, down] = [((edge >> 1) % row) - 1, Math.floor((edge >> 1) / row) - 1, edge & 1];
+    const here = value(column, line);
+    const share = isMask ? 0.5 : (level - here) / (value(column + 1 - down, line + down) - here);
+    return Number.isNaN(share) ? null : { x: left + column + share * (1 - down), y: top + line + share * down };
+  };
   for (const first of next.keys()) {
-    for (let edge = first; next.has(edge); ) {
-      const [column, line, down] = [((edge >> 1) % row) - 1, Math.floor((edge >> 1) / row) - 1, edge & 1];
-      const ratio = (level - value(column, line)) / (value(column + 1 - down, line + down) - value(column, line));
-      const share = Number.isNaN(ratio) ? 0.5 : ratio;
-      const [x, y] = [left + column + share * (1 - down), top + line + share * down];
-      if (edge === first) path.moveTo(x, y);
-      else path.lineTo(x, y);
-      if (!peak || y < peak.y) peak = { x, y };
-      const following = next.get(edge) ?? first;
+    let isDrawing = false;
+    for (let /** @type {number | undefined} */ edge = first; edge !== undefined; ) {
+      const point = crossing(edge);
+      if (point) path[isDrawing ? "lineTo" : "moveTo"](point.x, point.y);
+      if (point && (!peak || point.y < peak.y)) peak = point;
+      isDrawing = point !== null;
+      /** @type {number | undefined} */
+      const following = next.get(edge);
       next.delete(edge);
       edge = following;
     }
-    path.closePath();
   }
   return { path, peak };
 }
