@@ -130,7 +130,7 @@ def test_compare_on_a_full_disk_leaves_the_old_verdict_whole(tmp_path, monkeypat
     before = content(tmp_path / "out")
     with disk_full_at(len(before["report.html"]) // 2):  # only the tables fit
         assert main(["compare", "references", "out", "a=far", "b=near"]) == 1
-    assert f"{Path('out', 'report.html')}: cannot be written" in capsys.readouterr().err
+    assert f"{Path('out', 'viewer', 'index.html')}: cannot be written" in capsys.readouterr().err
     assert content(tmp_path / "out") == before
 
 

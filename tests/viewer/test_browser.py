@@ -121,7 +121,7 @@ def test_the_scan_a_contour_and_an_isodose_line_lie_where_the_data_say(page, tmp
         def indices(at, patient=patient):
             return np.linalg.solve(scan.matrix[:3, :3], (patient(at) - scan.matrix[:3, 3]).T)
 
-        everywhere = np.argwhere(np.ones(picture.shape[:2]))[::13]
+        everywhere = np.random.default_rng(0).integers(0, picture.shape[:2], (40_000, 2))
         everywhere = everywhere[((at := indices(everywhere).T) > 0).all(axis=1) & (at < [38, 34, 11]).all(axis=1)]
         line, inside = coloured(picture), ndimage.map_coordinates(mask, indices(everywhere), order=1)
         on_line = ndimage.map_coordinates(mask, indices(line), order=1)

@@ -124,7 +124,7 @@ def _values(array: np.ndarray) -> dict[str, Any]:
     low, high = float(array.min()), float(array.max())
     is_whole = array.dtype.kind in "iu" or all(np.array_equal(plane, np.rint(plane)) for plane in array.T)
     is_whole = is_whole and high - low < 2**16 - 1
-    step = 1.0 if is_whole or low == high else float(10 ** np.ceil(np.log10((high - low) / 2**15)))
+    step = 1.0 if is_whole else float(10 ** np.ceil(np.log10((high - low or abs(high)) / 2**15)))
     low = round(low / step) * step
     planes = max(_SLAB_VOXELS // (array.shape[0] * array.shape[1]), 1)
     slabs = [_slab(array.T[at : at + planes], low, step) for at in range(0, array.shape[2], planes)]
