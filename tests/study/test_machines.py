@@ -17,7 +17,7 @@ from helpers import ROOT, rows
 from studies import SMALL, plan, write
 from voxmix.study import worker
 from voxmix.study.matrix import Matrix
-from voxmix.study.runners import MACHINE, Job, planned_machine, read_options
+from voxmix.study.runners import MACHINE, Job, cpu_jobs, planned_machine, read_options
 from voxmix.study.spec import read_study
 from voxmix.study.task import write_stored
 
@@ -67,6 +67,12 @@ def test_runs_are_planned_for_their_share_of_the_smallest_card_and_that_is_kept(
     assert planned("cuda:1", "cuda:1") == {}
     write_stored(tmp_path / MACHINE, **shared)
     assert planned("cuda:0") == planned("cpu", keep=True) == shared and planned("cpu") == {"device": "cpu"}
+
+
+def test_runs_fill_the_cores_as_far_as_the_memory_goes(monkeypatch):
+    monkeypatch.setenv("VOXMIX_CORES", "64")
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1000, "SC_PAGE_SIZE": 4096}.get)
+    assert [cpu_jobs(1, 4096), cpu_jobs(4, 4096), cpu_jobs(1, 100 * 4096), cpu_jobs(1, 1e12)] == [64, 16, 7, 1]
 
 
 def test_a_login_node_without_a_gpu_plans_what_the_jobs_will_run(sites, tmp_path):

@@ -105,7 +105,7 @@ def test_a_killed_study_resumes_to_the_same_results_and_then_runs_only_what_is_n
     written = first.stat().st_mtime_ns
 
     assert main(["study", str(file), str(killed)]) == 0
-    run_study(file, calm)
+    run_study(file, calm, jobs=2)
     assert (killed / "results.csv").read_bytes() == (calm / "results.csv").read_bytes()
     assert len({row["dice"] for row in rows(calm / "results.csv")}) > 4
     assert first.stat().st_mtime_ns == written

@@ -42,7 +42,8 @@ def study_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", metavar="0,1,2", help="the seeds, or max=8 for seeds until decided")
     parser.add_argument("--runs", metavar="DIR", type=Path, help="a folder of runs to share (default: OUT/runs)")
     parser.add_argument("--devices", metavar="cuda:0,cuda:1", default="", help="default: every GPU, or else the CPU")
-    parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on each device (default: 1)")
+    parser.add_argument("--jobs", metavar="N", type=int, help="runs at a time on a device (CPU: all that fit; GPU: 1)")
+    parser.add_argument("--threads", metavar="N", type=int, default=1, help="threads of a run on the CPU (default: 1)")
     parser.add_argument("--slurm", action="store_true", help="submit each run as a Slurm job")
     old = parser.add_mutually_exclusive_group()
     old.add_argument("--keep_old", "--keep-old", action="store_true", help="keep runs from before a change of code")
@@ -67,7 +68,7 @@ def run_study(arguments: argparse.Namespace) -> None:
     """  # noqa: E501
     from ..study.running import run_study
 
-    flags = ("dataset", "seeds", "runs", "jobs", "slurm", "dry_run", "report_only", "keep_old", "retrain")
+    flags = ("dataset", "seeds", "runs", "jobs", "threads", "slurm", "dry_run", "report_only", "keep_old", "retrain")
     run_study(
         arguments.file,
         arguments.out,
@@ -132,7 +133,6 @@ def run_demo(arguments: argparse.Namespace) -> None:
     from ..study.running import run_study
     from ..study.spec import shipped_studies
     from ..util.console import say
-    from ..util.ranks import cores
 
     out, bundle, cases = arguments.out, find_bundle(arguments.bundle), arguments.cases
     say("1/5  Generating synthetic pelvic CTs of three clinics")
@@ -152,4 +152,4 @@ def run_demo(arguments: argparse.Namespace) -> None:
     print(f"{findings.text()}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")
     say("5/5  A small study: two arms, with seeds until the comparison is decided")
     train = {"cache_dir": out / "cache"} | ({"max_steps": arguments.max_steps} if arguments.max_steps else {})
-    run_study(shipped_studies()["demo"], out / "study", dataset=out / "clinics", train=train, jobs=min(cores(), 4))
+    run_study(shipped_studies()["demo"], out / "study", dataset=out / "clinics", train=train)

@@ -98,10 +98,10 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     data = training_list(request, cases)
     keeps_axes = request.begun_earlier or request.settings.keep_plan
     if data and request.given.keys() & {"spacing", "patch_size"} and not keeps_axes:
-        request = in_plan_order(request, cases.surveyor.all(cases.dataset_of(data).cases))
+        request = in_plan_order(request, cases.surveyor.all(cases.dataset_of(request.planned_on or data).cases))
     if request.family == "encoder":
         return _resolve_pretraining(request, cases, data)
-    choices = _plan_undecided(request, cases, data)
+    choices = _plan_undecided(request, cases, request.planned_on or data)
     settings = request.settings_with(choices.values)
     mixing = _mixing(request, settings)
 
@@ -125,6 +125,10 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     everything = cases.dataset_of([*data, *cases.held_out]) if cases.held_out else dataset
     labels = label_names(dataset, cases.surveyor.all(everything.cases))
     plan = plan_for_cases(request, settings, dataset, surveys, labels)
+    if request.planned_on:
+        others = cases.dataset_of(request.planned_on)
+        shared = plan_for_cases(request, settings, others, cases.surveyor.all(others.cases), labels)
+        plan = replace(plan, axes=shared.axes, spacing=shared.spacing, patch_size=shared.patch_size)
 
     def network_for(trial: Plan) -> torch.nn.Module:
         return recipe_for(trial).start().get("network_def")

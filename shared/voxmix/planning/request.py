@@ -1,6 +1,6 @@
 """What a config asks for: its values, under its preset's, its task's, its pretrained bundle's and the user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,7 @@ class Request:
         next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
         begun_earlier: whether voxmix 0.4 or earlier began the run, so that it keeps that release's rules of planning.
         begun_by_0_5: the same for voxmix 0.5.
+        planned_on: the cases that the recipe and the geometry are fitted to, if they are not the training cases.
     """
 
     config: Config
@@ -38,6 +39,7 @@ class Request:
     next_round: bool = False
     begun_earlier: bool = False
     begun_by_0_5: bool = False
+    planned_on: Sequence[Mapping[str, Any]] = ()
 
     @property
     def has_todays_rules(self) -> bool:

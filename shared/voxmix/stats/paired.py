@@ -183,16 +183,19 @@ class Judgement:
     p_joint_holm: float = math.nan
 
 
-def judge(family: Sequence[Difference], *, alpha: float, margin: float, lower_is_better: bool) -> list[Judgement]:
+def judge(
+    family: Sequence[Difference], *, alpha: float, margin: float, lower_is_better: bool, families: int = 1
+) -> list[Judgement]:
     """Judge comparisons that are corrected together. With a ``margin`` of NaN none is equivalent.
 
+    ``families`` like this one share ``alpha`` equally, so that none's verdicts depend on another's scores.
     A difference that is both significant and within the margin is better or worse, and its reason says so.
     """
     within = [test.p_equivalent(margin) if math.isfinite(margin) else math.nan for test in family]
     tests = [[getattr(test, name) for test in family] for name in ("p", "p_seeds", "p_joint")]
-    judgements = []
-    for test, raw, patients, seeds, joint, close in zip(family, within, *map(holm, [*tests, within]), strict=True):
-        detectable = test.detectable(alpha / len(family))
+    corrected, judgements = [holm([families * p for p in values]) for values in (*tests, within)], []
+    for test, raw, patients, seeds, joint, close in zip(family, within, *corrected, strict=True):
+        detectable = test.detectable(alpha / len(family) / families)
         verdict: Verdict = "inconclusive"
         if not test.replicated:
             reason = "one seed"

@@ -21,40 +21,43 @@ _DESCRIBED = ("loss", "train#preprocessing", "optimizer#lr", "optimizer#weight_d
 
 
 def collect(matrix: Matrix, out: Path) -> Outcome:
-    study, patients = matrix.study, matrix.patients
+    study, patients, sources = matrix.study, matrix.patients.tested, matrix.sources
     arms, scales = list(dict.fromkeys(cell.arm for cell in matrix.cells)), list(study.scales)
     cells = sorted(matrix.cells, key=lambda cell: (arms.index(cell.arm), scales.index(cell.scale), cell.seed))
-    tested = {name for split in patients.splits for name in split.test}
+    tested = {name for split in matrix.patients.splits for name in split.test}
     subjects = []
     for name, case in patients.cases.items():
-        survey = matrix.data.surveyor(case)
+        survey = sources.test_data.surveyor(case)
         ml: dict[str, float] = defaultdict(float)
         for organ in survey.organs:
-            for row in matrix.organs.rows_with([organ.value]):
-                ml[matrix.organs.rows[row]] += organ.voxels * math.prod(survey.spacing) / 1000
+            for row in sources.organs.rows_with([organ.value]):
+                ml[sources.organs.rows[row]] += organ.voxels * math.prod(survey.spacing) / 1000
         subjects.append(Subject(case=name, site=patients.site[name], images=case.images, label=case.label, volumes=ml))
     trained = [cell.task for cell in cells if cell.task.done and not cell.task.given]
     erased = [read_record(task.model).data.get("erased") for task in trained]
-    ignored = ignored_notes(matrix.data.surveyor(patients.cases[name]) for name in tested)
+    ignored = ignored_notes(sources.test_data.surveyor(patients.cases[name]) for name in tested)
+    credits = [line for data in (matrix.data, sources.test_data) for line in data.require().description.credit.values()]
     return Outcome(
-        title=study.title,
-        test=patients.phrase,
-        labels=matrix.organs.rows,
-        described=replace(matrix.organs.described, ignore=matrix.data.require().description.ignore),
+        title=f"{study.title}: {study.name}" if study.name else study.title,
+        test=matrix.patients.phrase,
+        labels=sources.scored,
+        described=replace(sources.organs.described, ignore=sources.test_data.require().description.ignore),
         analysis=matrix.analysis,
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,
         notes=[*study.notes, *matrix.notes, *matrix.earlier.notes(), *dict.fromkeys(filter(None, erased)), *ignored],
-        credit=". ".join(matrix.data.require().description.credit.values()),
+        credit=". ".join(dict.fromkeys(credits)),
         source=study.source,
         repair=study.train.get("repair"),
         trials=matrix.search.trials(),
         folder=str(out),
+        planned_on=matrix.patients.count(case.name for case in matrix.planned_on),
+        pilot=(study.pilot_arm, matrix.pilot.scores() if matrix.pilot else {}),
     )
 
 
 def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
-    task, patients = cell.task, matrix.patients
+    task, patients = cell.task, matrix.patients.tested
     run = Run(
         **{name: getattr(cell, name) for name in ("arm", "origin", "pretraining", "scale", "seed", "fold", "patients")},
         status="done" if task.done else "failed" if task.error else "pending",
@@ -89,6 +92,7 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
         steps=record.steps,
         minutes=record.minutes,
         hardware=record.hardware,
+        versions=record.versions,
         history=record.history,
     )
 

@@ -4,21 +4,26 @@ import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.trained import plan_component
+from ..errors import some
+from ..planning.memory import memory_of
 from ..transforms.cache import Cache
 from ..transforms.prepare import prepare_image, prepare_label
 from ..util.console import columns, progress
+from ..util.files import digest
 from .matrix import Matrix
 from .recipes import ArmRecipe
-from .runners import run_locally
+from .runners import Workers
 from .task import Task, read_stored
 
 TRIAL_STEPS, TRIAL_CASES = 12, 2
+#: What torch and MONAI take in a worker, its run and its loader.
+_PROCESS_BYTES = 1.5 * 2**30
 
 
 @dataclass(frozen=True)
@@ -34,44 +39,76 @@ class Trial:
     memory_mib: float | None
 
 
-def describe(matrix: Matrix, devices: Sequence[str]) -> str:
-    """The matrix as text, with an estimate for the runs that are not done. Only the cache is written to."""
-    tasks = {cell.task.folder: cell.task for cell in matrix.cells} | {
-        at: task for at, (_, task) in matrix.tasks.items()
-    }
-    missing = [task for task in tasks.values() if not task.done]
-    lines = [f"{matrix.study.title}: tested on {matrix.patients.phrase}.", "", _matrix(matrix), ""]
-    pretrainings = sum(not task.test for _, task in matrix.tasks.values())
-    lines.append(f"{len(tasks)} runs, {pretrainings} of them pretrainings; {len(missing)} still to do.")
-    if matrix.analysis.looks:
-        lines.append(
-            f"Open comparisons then get more seeds, up to {matrix.analysis.looks[-1]}. Those are not counted here."
-        )
-    lines += [*matrix.notes, *matrix.earlier.notes()]
-    if not (missing := [task for task in missing if not task.given]):
-        return "\n".join(lines)
+def run_bytes(matrices: Sequence[Matrix]) -> float:
+    """About the most memory that one run takes on a CPU: for its processes, a step, and the largest scan's classes."""
+    needs = [0]
+    for matrix in matrices:
+        surveyor = matrix.sources.test_data.surveyor
+        voxels = max(math.prod(surveyor(case).shape) for case in matrix.patients.tested.cases.values())
+        for recipe in {_trial_name(recipe): recipe for recipe in matrix.recipes.values()}.values():
+            built = recipe.blueprint()
+            plan, batch = built.plan, built.settings.batch_size * built.settings.slices
+            step = memory_of(built.get("network_def"), plan, batch, built.settings, "cpu") or 0
+            needs.append(step + 4 * voxels * (2 * plan.out_channels + plan.in_channels))
+    return _PROCESS_BYTES + max(needs)
 
-    trials = _try_arms(matrix, devices)
-    seconds, size = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
-    for task in missing:
-        trial = trials[_trial_name(matrix.recipes[task.home])]
-        seconds += trial.run_seconds + (task.steps - task.steps_done) * trial.step_seconds
-        seconds += len(task.test) * trial.case_seconds
-        size += trial.run_bytes + len(task.test) * trial.case_bytes
-    at_once = min(len(devices), len(missing))
-    size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
-    baseline = trials.get(matrix.analysis.baseline, next(iter(trials.values()))).parameters
+
+def describe(matrices: Sequence[Matrix], workers: Workers) -> str:
+    """The matrices as text, with an estimate for the runs that are not done. Only the cache is written to."""
+    lines, seconds, size = list[str](), 0.0, 0.0
+    runs = [_runs(matrix) for matrix in matrices]
+    at_once = min(len(workers.devices), sum(not (task.done or task.given) for tasks in runs for task in tasks))
+    for matrix, tasks in zip(matrices, runs, strict=True):
+        lines += [*_design(matrix, tasks), ""]
+        if not (missing := [task for task in tasks if not (task.done or task.given)]):
+            continue
+        trials = _try_arms(matrix, workers)
+        lines += [f"Measured on {TRIAL_STEPS} steps and {TRIAL_CASES} training cases for each arm:"]
+        lines += [_trial_table(trials, matrix.analysis.baseline), ""]
+        preparing, cached = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
+        seconds, size = seconds + preparing, size + cached
+        for task in missing:
+            trial = trials[_trial_name(matrix.recipes[task.home])]
+            seconds += trial.run_seconds + (task.steps - task.steps_done) * trial.step_seconds
+            seconds += len(task.test) * trial.case_seconds
+            size += trial.run_bytes + len(task.test) * trial.case_bytes
+        size += at_once * 3 * max(trial.run_bytes for trial in trials.values())  # checkpoints hold AdamW's state too
+    if at_once:
+        minutes, devices = seconds / at_once / 60, ", ".join(dict.fromkeys(workers.devices))
+        duration = f"{math.ceil(minutes)} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+        space = f"{size / 1e9:,.1f} GB" if size > 1e9 else f"{size / 1e6:,.0f} MB"
+        lines.append(f"About {duration} with {at_once} at a time on {devices}, and {space} with the cache.")
+    return "\n".join(lines).strip()
+
+
+def _runs(matrix: Matrix) -> list[Task]:
+    """Those that are called for so far, those that wait for a length or a rate, and all that the pilot may need."""
+    tasks = [*(cell.task for cell in matrix.cells), *(task for _, task in matrix.tasks.values())]
+    tasks += [task for rates in matrix.search.tasks.values() for task in rates.values()]
+    tasks += matrix.pilot.tasks.values() if matrix.pilot and matrix.waits else ()
+    return list({task.folder: task for task in tasks}.values())
+
+
+def _design(matrix: Matrix, tasks: Sequence[Task]) -> list[str]:
+    study, looks = matrix.study, matrix.analysis.looks
+    pretrainings, missing = sum(not task.test for task in tasks), sum(not task.done for task in tasks)
+    lines = [f"{study.name or study.title}: tested on {matrix.patients.phrase}.", "", _matrix(matrix), ""]
+    lines.append(f"{len(tasks)} runs, {pretrainings} of them pretrainings; {missing} still to do.")
+    if looks:
+        lines.append(f"Open comparisons then get more seeds, up to {looks[-1]}. Those are not counted here.")
+    if matrix.waits:
+        lines.append(f"A pilot chooses among {some(study.pilot_steps, 30)} steps. The longest is assumed here.")
+    return [*lines, *matrix.notes, *matrix.earlier.notes()]
+
+
+def _trial_table(trials: Mapping[str, Trial], baseline: str) -> str:
+    size = trials.get(baseline, next(iter(trials.values()))).parameters
     rows = [["arm", "parameters", "against the baseline", "s per step", "s per test case", "peak MiB"]]
     for arm, trial in trials.items():
         memory = f"{trial.memory_mib:,.0f}" if trial.memory_mib else "-"
         figures = [f"{trial.step_seconds:.2f}", f"{trial.case_seconds:.1f}", memory]
-        rows.append([arm, f"{trial.parameters:,}", f"{trial.parameters / baseline - 1:+.1%}", *figures])
-    minutes = seconds / at_once / 60
-    duration = f"{math.ceil(minutes)} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
-    total = f"About {duration} with {at_once} at a time on {', '.join(dict.fromkeys(devices))}"
-    space = f"{size / 1e9:,.1f} GB" if size > 1e9 else f"{size / 1e6:,.0f} MB"
-    measured = f"Measured on {TRIAL_STEPS} steps and {TRIAL_CASES} training cases for each arm:"
-    return "\n".join([*lines, "", measured, columns(rows), "", f"{total}, and {space} with the cache."])
+        rows.append([arm, f"{trial.parameters:,}", f"{trial.parameters / size - 1:+.1%}", *figures])
+    return columns(rows)
 
 
 def _matrix(matrix: Matrix) -> str:
@@ -89,7 +126,7 @@ def _matrix(matrix: Matrix) -> str:
     return f"Runs done / planned (seeds {seeds}{folds}):\n{columns(rows)}"
 
 
-def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
+def _try_arms(matrix: Matrix, workers: Workers) -> dict[str, Trial]:
     """Run each arm as the study would at its largest scale, but briefly, and tested on its own training cases."""
     scratch = sorted(
         (cell for cell in matrix.cells if not (cell.pretraining or cell.task.given)), key=lambda cell: cell.patients
@@ -98,10 +135,9 @@ def _try_arms(matrix: Matrix, devices: Sequence[str]) -> dict[str, Trial]:
     for _, task in matrix.tasks.values():  # self-supervision has steps of its own
         if not task.given:
             whole.setdefault(_trial_name(matrix.recipes[task.home]), task)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, closing(Workers(workers.devices, workers.threads)) as own:
         tasks = {arm: _shortened(matrix, task, Path(folder, str(at))) for at, (arm, task) in enumerate(whole.items())}
-        with closing(run_locally(list(tasks.values()), devices)) as endings:
-            list(progress(filter(None, endings), "trying each arm", total=len(tasks), unit="arm"))
+        list(progress(filter(None, own.run([*tasks.values()])), "trying each arm", total=len(tasks), unit="arm"))
         for arm, task in tasks.items():
             if not task.done:
                 raise matrix.recipes[whole[arm].home].arm.entry.error(f"the arm {arm} failed its trial: {task.error}")
@@ -117,7 +153,7 @@ def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
     changes, cases = {**whole.changes, "max_steps": TRIAL_STEPS, "plan": plan}, whole.training[:TRIAL_CASES]
     changes.pop("device", None)  # a cluster's login node has no GPU
     test = cases if whole.test else ()
-    task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test)
+    task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test, outside={})
     task.write()
     return task
 
@@ -143,7 +179,8 @@ def _bytes(folder: Path) -> int:
 def _preparation(recipes: Iterable[ArmRecipe]) -> tuple[float, float]:
     """The seconds and bytes of filling the cache, which runs with the same plan share."""
     needed: dict[Path, float] = {}
-    for recipe in {id(recipe): recipe for recipe in recipes}.values():
+    distinct = {digest(one.arm.name, one.changes, [case.label for case in one.cases]): one for one in recipes}
+    for recipe in distinct.values():
         plan, surveyor = recipe.blueprint().plan, recipe.data.surveyor
         cache = Cache(recipe.data.cache_dir, plan, surveyor)
         needed |= {

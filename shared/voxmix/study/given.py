@@ -1,7 +1,7 @@
 """Arms that a study does not train: another tool's masks, and trained bundles that are used as they are."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from ..image.volume import Volume
 from ..inference.evaluation import MASKS
 from ..inference.saving import mask_path
 from ..metrics.case import SHARED_SLICES, score_shared_slices
-from ..planning.cohort import Cohort
 from ..scoring.contours import Contours
 from ..scoring.options import Options
 from ..scoring.organs import Organs
@@ -27,46 +26,57 @@ from ..scoring.sources import open_sources
 from ..transforms.plan import Plan
 from ..util.files import digest, file_digest, walk
 from ..util.names import plain
+from .analysis.outcome import Analysis
 from .arms import Arm
-from .patients import Cases, Patients
+from .patients import Cases
+from .sources import Sources
 from .task import Task
 
 
-def describe_given(arm: Arm, data: Cohort, organs: Organs, patients: Patients, test: Cases) -> dict[str, Any]:
+def describe_outside(sources: Sources) -> dict[str, Any]:
+    """A task's ``outside``: the organs of the test set, those that are scored, and those that the runs learn."""
+    tested, learnt = sources.organs.described, sources.learnt.described
+    named = {"labels": tested.labels, "regions": tested.regions, "names": learnt.labels, "own_regions": learnt.regions}
+    return {key: [*names.items()] for key, names in named.items()} | {"scored": [*sources.scored], "masks": {}}
+
+
+def describe_given(arm: Arm, sources: Sources, test: Cases) -> dict[str, Any]:
     """A task's ``given``, once the arm is known to fit these test cases. Its ``key`` changes with the masks."""
     assert arm.given
-    labels = organs.described.labels
+    organs, labels = sources.organs, sources.organs.described.labels
     if arm.bundle:
         record = read_record(arm.given)
         scans = [(None, scan) for scan in record.scan_hashes]
-        patients.refuse_leaks(arm.entry, f"the trained bundle {arm.name}", scans, test)
+        sources.patients.refuse_leaks(arm.entry, f"the trained bundle {arm.name}", scans, test)
     with arm.blamed():
         if arm.bundle:
             if record.self_supervised:
                 raise VoxmixError("it is an encoder, which segments nothing. Use another bundle.")
             plan, masks = Plan(**record.plan), dict[str, Path]()
-            described = data.require().description
-            like_the_data: dict[str, Any] = {"label_values": [*labels], "label_names": [*labels.values()]}
-            like_the_data |= {"regions": described.regions, "region_order": described.region_order}
-            data.require_fit(data.require(), replace(plan, **like_the_data))
+            sources.require_channels(plan)
             names, files = plan.labels, [arm.given / WEIGHTS, first_config(arm.given, "inference")]
         else:
             masks, names = _masks(arm.given, test, labels)
             files = [file for mask in masks.values() for file in (sorted(walk(mask)) if mask.is_dir() else [mask])]
-        values = _values(names, labels)
+        unscored = {*organs.rows.values()} - {*sources.scored.values()}
+        values = _values(names, {value: name for value, name in labels.items() if name not in unscored})
     key = digest(list(map(file_digest, files)), values, arm.changes)
     given: dict[str, Any] = {"key": key, "labels": [*labels.items()], "values": values}
     given["masks"] = {case: str(path) for case, path in masks.items()}
     given |= {"regions": [*organs.described.regions.items()]} if organs.described.regions else {}
-    return given | ({"names": [*names.items()]} if values else {})
+    given |= {"scored": [*sources.scored]} if unscored else {}
+    return given | ({"names": [*names.items()]} if values or (unscored and names) else {})
 
 
 def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:
     """Score the user's contours, or else the masks in ``predicted``, and keep each with the study's label values."""
-    rows, organs = [], Organs(Description(dict(task.given["labels"]), regions=dict(task.given.get("regions", ()))))
-    described = Description(dict(task.given["names"])) if task.given["values"] else organs.described
+    given, rows = task.given or task.outside, []
+    organs = Organs(Description(dict(given["labels"]), regions=dict(given.get("regions", ()))))
+    described = organs.described
+    if "names" in given:
+        described = Description(dict(given["names"]), regions=dict(given.get("own_regions", ())))
     for case in map(Case.from_item, task.test):
-        path = Path(task.given["masks"].get(case.name) or mask_path(predicted, case.name, "nifti"))
+        path = Path(given["masks"].get(case.name) or mask_path(predicted, case.name, "nifti"))
         if is_dicom(path):
             (source,), _ = open_sources([path], Options(), None)
             (contours,) = source.cases.values()
@@ -76,7 +86,8 @@ def score_given(task: Task, predicted: Path) -> list[dict[str, Any]]:
         painted = paint(dict.fromkeys(organs.rows) | placed.prediction.voxels, placed.grid, organs.rows)
         write_volume(task.folder / MASKS / f"{case.name}.nii.gz", Volume(painted.array, painted.affine))
         undrawn = organs.rows_with(case.not_contoured(organs.described.labels))
-        scores = placed.scores(case.name, undrawn, tolerance_mm=task.changes["tolerance_mm"])
+        scores = placed.scores(case.name, undrawn, tolerance_mm=task.changes.get("tolerance_mm", Analysis.tolerance_mm))
+        scores = [score for score in scores if score.label in given.get("scored", organs.rows)]
         rows += [with_shared_slices(asdict(score), placed, task.tubular) for score in scores]
     return rows
 

@@ -15,60 +15,22 @@ from ..dataset.cases import Case
 from ..errors import VoxmixError
 from ..util.console import progress
 from ..util.files import digest, file_digest
-from .analysis.outcome import RateTrial
+from .analysis.outcome import DICE
 from .arms import Arm
-from .given import describe_given
+from .given import describe_given, describe_outside
 from .patients import Cases, Split
 from .recipes import ArmRecipe, Recipes
 from .reuse import EarlierRuns, fold_seed, folder_name, has_work, test_name
+from .searches import SET_ASIDE, Pilot, RateSearch
 from .sources import Sources
 from .spec import Pretraining, Study
 from .task import Task
 
-#: The share of a scale's patients on which the rates are scored.
-SET_ASIDE = 0.2
-#: An arm, a scale and a fold.
-Place = tuple[str, str, str]
-
-
-class RateSearch:
-    """Every place tries the same rates, for the study's own length of training."""
-
-    def __init__(self) -> None:
-        self.tasks: dict[Place, dict[float, Task]] = {}
-
-    def add(self, place: Place, rate: float, task: Task) -> None:
-        self.tasks.setdefault(place, {})[rate] = task
-
-    def chosen(self) -> dict[Place, float]:
-        """The best rate wherever all have been tried. A run that failed, as one at too high a rate may, has lost."""
-        found = {}
-        for place, tasks in self.tasks.items():
-            scores = {rate: dice for rate, task in tasks.items() if (dice := task.dice) is not None}
-            if scores and all(task.done or task.error for task in tasks.values()):
-                found[place] = max(scores, key=scores.__getitem__)
-        return found
-
-    def trials(self) -> list[RateTrial]:
-        best = self.chosen()
-        return [
-            RateTrial(
-                arm=arm,
-                scale=scale,
-                fold=fold,
-                rate=rate,
-                dice=task.dice,
-                chosen=best.get((arm, scale, fold)) == rate,
-                error=task.error,
-            )
-            for (arm, scale, fold), tasks in self.tasks.items()
-            for rate, task in tasks.items()
-        ]
-
-
 MAX_RUNS = 10_000
 #: A study that adds seeds first tests on this many pairs of runs.
 _FIRST_LOOK = 3
+#: What a run is scored on: a split's test cases, or cases that are set aside from training.
+_Test = Split | Cases
 
 
 @dataclass(frozen=True)
@@ -109,52 +71,55 @@ class Matrix:
         tasks: every distinct task that is called for so far, with a name for it, each pretraining before its runs.
         recipes: what each task's folder is trained from.
         pairs_per_seed: the replicates that a seed gives: one, or one for each fold.
+        planned_on: the cases to which each arm is fitted, once for all its runs.
+        waits: whether the pilot has yet to choose the length. The other runs are then laid out for the longest.
     """
 
     def __init__(self, study: Study, runs: Path, keep_old: bool = False, retrain: bool = False) -> None:
         self.study, self.runs = study, runs.absolute()
         self.imports = list(dict.fromkeys([str(study.folder), str(Path.cwd())]))
         sys.path += [folder for folder in self.imports if folder not in sys.path]
-        self._sources = sources = Sources(study)
-        self.data, self.patients, self.notes, self.organs = (
-            sources.data,
-            sources.patients,
-            sources.notes,
-            sources.organs,
-        )
+        self.sources = sources = Sources(study)
+        self.data, self.patients, self.notes = sources.data, sources.patients, sources.notes
         listed = study.entries["tubular"].items() if "tubular" in study.entries else ()
-        self.tubular = list(dict.fromkeys(item.choice("organ", self.organs.rows.values()) for item in listed))
+        self.tubular = list(dict.fromkeys(item.choice("organ", sources.scored.values()) for item in listed))
         self.tasks: dict[Path, tuple[str, Task]] = {}
         self.recipes: dict[str, ArmRecipe] = {}
         self.earlier, self.search = EarlierRuns(self.runs, keep_old, retrain), RateSearch()
-        self._recipes, self._placed = Recipes(study), dict[tuple[Any, ...], Cell]()
+        apart = self.patients.apart_from(self.patients.splits[0].test)
+        self.planned_on = sources.cases(apart) if self.earlier.plans_once else []
+        self._recipes, self._placed = Recipes(study, self.data, self.planned_on), dict[tuple[Any, ...], Cell]()
         self._lay_out()
         self.pairs_per_seed = 1 if self._folds_share_seeds() else len(self.patients.splits)
         first = min(math.ceil(_FIRST_LOOK / self.pairs_per_seed), len(study.seeds))
         looks = range(first, len(study.seeds) + 1) if study.until_decided else ()
         self.analysis = replace(study.analysis, tubular=self.tubular, looks=tuple(looks))
         self._seeds = {row.place[:2]: first if looks else len(study.seeds) for row in self._rows}
+        self.pilot, self.waits = self._plan_pilot(), bool(study.pilot_steps)
         self._plan_search()
         self.grow({})
 
     def grow(self, seeds: Mapping[tuple[str, str], int]) -> bool:
         """Give each (arm, scale) at least so many ``seeds``, and its rate once that is chosen. True if runs are new."""
         self._seeds |= {key: max(count, self._seeds[key]) for key, count in seeds.items()}
-        rates, before = self.search.chosen(), len(self._placed)
+        before = len(self._placed) + len(self.tasks)
+        if self.pilot and self.waits:
+            self._follow_pilot(self.pilot)
+        rates = self.search.chosen()
         # Seed by seed, so that a study that is under way already has a whole first answer.
         wanted = {
-            (row.place, seed, rates.get(row.place)): row
+            (row.place, self.waits, seed, rates.get(row.place)): row
             for (at, seed), row in itertools.product(enumerate(self.study.seeds), self._rows)
             if at < (1 if row.arm.given else self._seeds[row.place[:2]])
         }
         for key in progress([key for key in wanted if key not in self._placed], "planning", unit="run"):
-            self._placed[key] = self._cell(wanted[key], *key[1:])
+            self._placed[key] = self._cell(wanted[key], *key[2:])
         self.cells = [self._placed[key] for key in wanted]
         self.earlier.require_decision()
-        return len(self._placed) > before
+        return len(self._placed) + len(self.tasks) > before
 
     def _lay_out(self) -> None:
-        study, splits, sources = self.study, self.patients.splits, self._sources
+        study, splits, sources = self.study, self.patients.splits, self.sources
         self._chosen = {(scale, split): sources.scale(scale, split) for scale in study.scales for split in splits}
         self._starts = {
             (pretraining.name, split): sources.pretraining(pretraining, split)
@@ -170,7 +135,12 @@ class Matrix:
         ]
         if (total := len(self._rows) * (len(study.seeds) + len(study.learning_rates))) > MAX_RUNS:
             raise VoxmixError(f"{study.path}: asks for {total:,} runs, past the limit of {MAX_RUNS:,}. Split it up.")
-        self._recipes.refuse_unfair(self.data, sources.cases(self._chosen[next(iter(study.scales)), splits[0]]))
+        first = self._chosen[next(iter(study.scales)), splits[0]]
+        self._recipes.refuse_unfair(sources.cases(first))
+        if study.outside and self._recipes.arms:
+            plan = self._from_scratch(self._recipes.baseline, first).blueprint().plan
+            with study.outside.blamed("the test set"):
+                sources.require_channels(plan)
 
     def _folds_share_seeds(self) -> bool:
         """Whether voxmix 0.3 began this study. It gave all folds the same seed, so they are not replicates."""
@@ -178,20 +148,45 @@ class Matrix:
             row for row in self._rows if row.split != self.patients.splits[0] and not (row.arm.given or row.pretraining)
         ]
         return any(
-            self.earlier.is_from_0_3(self._from_scratch(row, self._chosen[row.scale, row.split]), seed)
+            self.earlier.is_from_0_3(self._from_scratch(row.arm, self._chosen[row.scale, row.split]), seed)
             for row, seed in itertools.product(later, self.study.seeds)
         )
+
+    def _set_aside(self, scale: str, split: Split, key: str) -> tuple[Cases, Cases]:
+        """A scale's cases, split into those to train on and those on which to make the choice that ``key`` asks for."""
+        pool = self._chosen[scale, split]
+        if (aside := self.patients.set_aside(pool, SET_ASIDE)) == pool:
+            raise self.study.entries[key].error(
+                f"the scale {scale} has one patient, so none can be set aside for '{key}'. Remove one of the two."
+            )
+        return pool - aside, aside
+
+    def _plan_pilot(self) -> Pilot | None:
+        """It has the first fold and seed, and the largest scale, which takes longest to learn."""
+        study, split = self.study, self.patients.splits[0]
+        if not study.pilot_steps:
+            return None
+        scale = max(study.scales, key=lambda scale: self.patients.count(self._chosen[scale, split]))
+        (training, aside), tasks = self._set_aside(scale, split, "pilot"), {}
+        for steps in study.pilot_steps:
+            recipe = self._from_scratch(study.arms[study.pilot_arm], training, max_steps=steps)
+            tasks[steps] = self._task(recipe, {}, study.seeds[0], aside, f"{study.pilot_arm}-pilot-{steps}steps")
+        return Pilot(tasks, DICE.margin(study.analysis) / 2)
+
+    def _follow_pilot(self, pilot: Pilot) -> None:
+        for steps in pilot.due():
+            self.tasks[pilot.tasks[steps].folder] = f"the pilot of {steps:,} steps", pilot.tasks[steps]
+        if chosen := pilot.chosen():
+            study = replace(self.study, train={**self.study.train, "max_steps": chosen})
+            self._recipes, self.waits = Recipes(study, self.data, self.planned_on), False
+            self._plan_search()
 
     def _plan_search(self) -> None:
         for row, rate in itertools.product(self._rows, self.study.learning_rates):
             if not row.arm.given:
-                pool, seed = self._chosen[row.scale, row.split], self.study.seeds[0]
-                if (aside := self.patients.set_aside(pool, SET_ASIDE)) == pool:
-                    raise self.study.entries["learning_rates"].error(
-                        f"the scale {row.scale} has one patient, so none can be set aside to choose a rate. Remove one."
-                    )
-                task = self._run(row, seed, pool - aside, aside, {"learning_rate": rate}, f"-rate{rate:g}")
-                self.search.add(row.place, rate, self._listed(task, row, f"trying the rate {rate:g}"))
+                training, aside = self._set_aside(row.scale, row.split, "learning_rates")
+                task = self._run(row, self.study.seeds[0], training, aside, {"learning_rate": rate}, f"-rate{rate:g}")
+                self.search.add(row.place, rate, self._listed(task, row, f"trying the rate {rate:g}", self.waits))
         for row in {row.name: row for row in self._rows if row.place in self.search.tasks}.values():
             if not self.recipes[next(iter(self.search.tasks[row.place].values())).home].blueprint().takes_rate:
                 raise row.arm.entry.error(
@@ -204,82 +199,73 @@ class Matrix:
         if row.arm.given:
             task, cases = self._listed(self._given(row), row, "as given"), frozenset()
         else:
-            task = self._run(row, seed, cases, row.split.test, {"learning_rate": rate} if rate else {})
-            if self.study.learning_rates and not rate:  # it holds its place until the search has ended
-                self.recipes[home := f"{task.home}-waiting"] = self.recipes[task.home]
-                task = replace(task, home=home)
-            else:
-                task = self._listed(task, row, f"seed {seed}")
+            task = self._run(row, seed, cases, row.split, {"learning_rate": rate} if rate else {})
+            task = self._listed(task, row, f"seed {seed}", self.waits or bool(self.study.learning_rates and not rate))
         origin = row.arm.name, row.pretraining.name if row.pretraining else ""
         return Cell(row.name, *origin, row.scale, seed, row.split.fold, self.patients.count(cases), task)
 
-    def _listed(self, task: Task, row: _Row, what: str) -> Task:
+    def _listed(self, task: Task, row: _Row, what: str, waits: bool = False) -> Task:
+        """A task that ``waits`` for a length or a rate only holds its place."""
+        if waits:
+            self.recipes[home := f"{task.home}-waiting"] = self.recipes[task.home]
+            return replace(task, home=home)
         fold = f", fold {row.split.fold}" if row.split.fold else ""
         return self.tasks.setdefault(task.folder, (f"{row.name} at {row.scale}{fold}, {what}", task))[1]
 
-    def _from_scratch(self, row: _Row, cases: Cases) -> ArmRecipe:
-        return self._recipes.from_scratch(row.arm, {}, self.data, self._sources.cases(cases))
+    def _from_scratch(self, arm: Arm, cases: Cases, **extra: Any) -> ArmRecipe:
+        return self._recipes.from_scratch(arm, extra, self.data, self.sources.cases(cases))
 
-    def _run(self, row: _Row, seed: int, training: Cases, test: Cases, more: Mapping[str, Any], mark: str = "") -> Task:
-        pretraining, arm, cases = row.pretraining, row.arm, self._sources.cases(training)
+    def _run(self, row: _Row, seed: int, training: Cases, test: _Test, more: Mapping[str, Any], mark: str = "") -> Task:
+        pretraining, arm, cases = row.pretraining, row.arm, self.sources.cases(training)
         ending = f"{f'-fold{row.split.fold}' * bool(row.split.fold)}-seed{seed}"
         title, run_seed = f"{row.name}-{len(cases)}cases{mark}{ending}", seed
         if self.pairs_per_seed > 1:
             run_seed = fold_seed(seed, self.patients.splits.index(row.split))
         if pretraining is None:
-            return self._task(self._from_scratch(row, training), more, run_seed, test, title)
+            return self._task(self._from_scratch(arm, training), more, run_seed, test, title)
         if isinstance(source := self._starts[pretraining.name, row.split], Path):
             recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, read_record(source))
-            task, start, needs = (
-                self._task(recipe, more, run_seed, test, title, file_digest(source / WEIGHTS)),
-                source,
-                None,
-            )
+            task = self._task(recipe, more, run_seed, test, title, file_digest(source / WEIGHTS))
+            return replace(task, changes={**task.changes, "pretrained": str(source)})
+        if pretraining.self_supervised:
+            before = self._recipes.self_supervised(self._from_scratch(arm, training), pretraining.train, *source)
         else:
-            if pretraining.self_supervised:
-                before = self._recipes.self_supervised(self._from_scratch(row, training), pretraining.train, *source)
-            else:
-                before = self._recipes.from_scratch(arm, pretraining.train, *source)
-            first = self._task(before, {}, run_seed, frozenset(), f"{arm.name}-on-{pretraining.name}{ending}")
+            before = self._recipes.from_scratch(arm, pretraining.train, *source)
+        first = self._task(before, {}, run_seed, frozenset(), f"{arm.name}-on-{pretraining.name}{ending}")
+        if not self.waits:
             self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {pretraining.name}, seed {seed}", first))
-            recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, before)
-            task, start, needs = (
-                self._task(recipe, more, run_seed, test, title, Path(first.home).name),
-                first.model,
-                first.home,
-            )
-        return replace(task, changes={**task.changes, "pretrained": str(start)}, needs=needs)
+        recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, before)
+        task = self._task(recipe, more, run_seed, test, title, Path(first.home).name)
+        return replace(task, changes={**task.changes, "pretrained": str(first.model)}, needs=first.home)
 
     def _task(
-        self, recipe: ArmRecipe, more: Mapping[str, Any], seed: int, test: Cases, title: str, weights: str = ""
+        self, recipe: ArmRecipe, more: Mapping[str, Any], seed: int, test: _Test, title: str, weights: str = ""
     ) -> Task:
-        recipe = replace(recipe, changes={**recipe.changes, **more}) if more else recipe
-        built, tested = self._recipes.built(recipe), self._sources.cases(test)
-        home = str(self.earlier.home(recipe, seed, weights, built.training, title))
-        self.recipes[home] = recipe
-        if not has_work(Path(home)):  # an earlier release did not refuse them
+        recipe = replace(recipe, changes={**recipe.changes, **more})
+        built = self._recipes.built(recipe)
+        home = self.earlier.home(recipe, seed, weights, built.training, f"{self.study.name}-{title}")
+        self.recipes[str(home)] = recipe
+        if not (is_begun := has_work(home)):  # an earlier release did not refuse them
             with recipe.arm.blamed():
                 built.refuse_idle()
         by_layer = not self.earlier.is_from_0_3(recipe, seed, weights)
         return Task(
-            home=home,
+            home=str(home),
             bundle=recipe.arm.bundle,
             dataset=str(recipe.data.settings.dataset_dir),
             changes={**({"weights_seed": 0} if by_layer else {}), **recipe.changes, "seed": seed},
             steps=built.length[0],
-            keep_old=Path(home) in self.earlier.kept,
-            scoring=f"{NUMERICS}:{digest(built.testing)}" if tested else "",
+            keep_old=home in self.earlier.kept,
+            scoring=f"{NUMERICS}:{digest(built.testing)}" if test else "",
             prediction=built.prediction,
             training=list(map(_item, recipe.cases)),
-            test=list(map(_item, tested)),
-            test_key=test_name(recipe, tested, self.tubular) if tested else "pretraining",
-            tubular=self.tubular,
-            imports=self.imports,
+            planned_on=list(map(_item, recipe.planned_on)),
+            begun_by_0_5=recipe.begun_by_0_5 and not is_begun,  # one that is begun finds its own rules
+            **self._test_orders(test, recipe.changes),
         )
 
     def _given(self, row: _Row) -> Task:
-        arm, tested = row.arm, self._sources.cases(row.split.test)
-        given = describe_given(arm, self.data, self.organs, self.patients, row.split.test)
+        arm, given = row.arm, describe_given(row.arm, self.sources, row.split.test)
         changes = {**arm.changes, "tolerance_mm": self.analysis.tolerance_mm, "repair": self.study.train.get("repair")}
         return Task(
             home=str(self.runs / f"{folder_name(arm.name)}-given-{digest(given, changes)[:12]}"),
@@ -289,12 +275,20 @@ class Matrix:
             steps=0,
             scoring=f"{NUMERICS}:",
             training=[],
-            test=list(map(_item, tested)),
-            test_key=test_name(ArmRecipe(arm, changes, self.data, []), tested, self.tubular),
-            tubular=self.tubular,
-            imports=self.imports,
             given=given,
+            **self._test_orders(row.split, changes),
         )
+
+    def _test_orders(self, test: _Test, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a task that say how it is tested."""
+        sources, orders = self.sources, dict[str, Any](tubular=self.tubular, imports=self.imports)
+        data = sources.test_data if isinstance(test, Split) else self.data
+        cases = sources.test_cases(test) if isinstance(test, Split) else sources.cases(test)
+        if not cases:
+            return orders
+        outside = [describe_outside(sources)] if data is not self.data else []
+        key = test_name(data, cases, changes, self.tubular, *outside)
+        return orders | {"test": list(map(_item, cases)), "test_key": key, "outside": dict(*outside)}
 
 
 def _item(case: Case) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.readers import number
@@ -36,11 +36,17 @@ class Patients:
     Attributes:
         patient: each case's patient.
         groups: the cases of each site and part.
+        tested: the patients among whom the splits' test cases are: these, or those of an ``outside`` data set.
         phrase: the test patients in running text, such as "12 held-out patients".
     """
 
     def __init__(
-        self, cases: Sequence[Case], surveyor: Surveyor, entries: Mapping[str, Entry], folders: Sequence[Path] = ()
+        self,
+        cases: Sequence[Case],
+        surveyor: Surveyor,
+        entries: Mapping[str, Entry],
+        folders: Sequence[Path] = (),
+        outside: "Patients | None" = None,
     ) -> None:
         """A file of folds is looked for in ``folders``."""
         self.folders, self.split_file = folders, Path()
@@ -56,7 +62,17 @@ class Patients:
         self.groups = _grouped(self.site)
         self._add_parts(entries.get("parts"))
         self._named_test: Cases = frozenset()
-        self.splits, self.phrase = self._split(entries.get("test"), entries.get("folds"))
+        self.tested = outside or self
+        self.splits, self.phrase = self._split(None if outside else entries.get("test"), entries.get("folds"))
+        if outside:
+            self.splits = [replace(split, test=outside.everyone) for split in self.splits]
+            folds = f", with {len(self.splits)} folds of the training patients" * (len(self.splits) > 1)
+            self.phrase = f"the {outside.count(outside.everyone)} patients of an outside data set{folds}"
+
+    def apart_from(self, test: Cases) -> Cases:
+        """The cases of the patients who have no scan among these test cases."""
+        scans = {self.tested.hashes[name] for name in test}
+        return self.everyone - self._of((self.patient[n] for n in self.cases if self.hashes[n] in scans), self.everyone)
 
     def count(self, cases: Iterable[str]) -> int:
         return len({self.patient[case] for case in cases})
@@ -97,6 +113,8 @@ class Patients:
 
         ``foreign`` cases are of another data set, where only a ``patient`` column can name the same patient.
         """
+        if self.tested is not self:
+            return self.tested.refuse_leaks(entry, what, trained, test, foreign=True)
         tested = {self.patient[name]: name for name in sorted(test)}
         related = {name: tested[self.patient[name]] for name in self.cases if self.patient[name] in tested}
         by_scan = {self.hashes[name]: twin for name, twin in related.items()}

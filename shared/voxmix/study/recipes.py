@@ -19,7 +19,7 @@ from ..dataset.cases import Case
 from ..errors import VoxmixError, root_cause, some, user_error
 from ..nets.cost import count_parameters, solve_widths
 from ..nets.mixer.network import per_stage
-from ..planning.cohort import Cohort, Items
+from ..planning.cohort import Cohort
 from ..planning.encoders import ENCODERS
 from ..planning.recipe import bind_recipe, resolve
 from ..planning.request import read_request
@@ -53,21 +53,38 @@ def with_channels(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {**changes, "network_def": {name: f"$@plan.{name}" for name in sorted(taken)} | network}
 
 
-class Blueprint:
-    """What training ``bundle`` with ``changes`` on ``data`` would build.
+@dataclass(frozen=True)
+class ArmRecipe:
+    """An arm on a list of cases: all of a run but the seed.
 
-    ``cases`` spares reading the data again. ``warn_of`` are the settings that get a warning if they have no effect.
+    Attributes:
+        planned_on: the cases that its geometry and its network are fitted to, if not its own.
+        begun_by_0_5: whether it belongs to a study that keeps the rules of planning of voxmix 0.5.
     """
 
-    def __init__(
-        self, bundle: str, changes: Mapping[str, Any], cases: Cohort, data: Items, warn_of: Collection[str] = ()
-    ) -> None:
-        self.workflow = open_workflow(bundle, "training", {**changes, "train#dataset#data": literal(list(data))})
+    arm: Arm
+    changes: Mapping[str, Any]
+    data: Cohort
+    cases: Sequence[Case]
+    planned_on: Sequence[Case] = ()
+    begun_by_0_5: bool = False
+
+    def blueprint(self, warn_of: Collection[str] = ()) -> "Blueprint":
+        return Blueprint(self, warn_of)
+
+
+class Blueprint:
+    """What training a recipe would build. ``warn_of`` are the settings that get a warning if they have no effect."""
+
+    def __init__(self, asked: ArmRecipe, warn_of: Collection[str] = ()) -> None:
+        data, planned_on = ([case.to_item() for case in cases] for cases in (asked.cases, asked.planned_on))
+        changes = {**asked.changes, "train#dataset#data": literal(data)}
+        self.workflow = open_workflow(asked.arm.bundle, "training", changes)
         self.config = self.workflow.config
         self.workflow.get("package")
-        request = read_request(self.config)
+        request = replace(read_request(self.config), planned_on=planned_on, begun_by_0_5=asked.begun_by_0_5)
         check_config(self.config, "training", may_be_unused=request.given.keys() - {*warn_of}, runs_here=False)
-        self.recipe = bind_recipe(self.workflow, resolve(request, cases))
+        self.recipe = bind_recipe(self.workflow, resolve(request, asked.data))
         self.settings, self.plan = self.recipe.settings, self.recipe.plan
 
     def get(self, name: str, device: str = "meta") -> Any:
@@ -156,21 +173,8 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class ArmRecipe:
-    """An arm on a list of cases: all of a run but the seed."""
-
-    arm: Arm
-    changes: Mapping[str, Any]
-    data: Cohort
-    cases: Sequence[Case]
-
-    def blueprint(self, warn_of: Collection[str] = ()) -> Blueprint:
-        return Blueprint(self.arm.bundle, self.changes, self.data, [case.to_item() for case in self.cases], warn_of)
-
-
-@dataclass(frozen=True)
 class Built:
-    """What a recipe's config gives. Only under the preset ``auto`` does that depend on the cases.
+    """What a recipe's config gives.
 
     Attributes:
         length: the steps, the batch size and the preset.
@@ -187,9 +191,13 @@ class Built:
 
 
 class Recipes:
-    """In each method, ``extra`` are a pretraining's changes to the study's settings."""
+    """In each method, ``extra`` are a pretraining's or the pilot's changes to the study's settings.
 
-    def __init__(self, study: Study) -> None:
+    Every run on ``data`` is fitted to the cases ``planned_on``. Without any, each is fitted to its own.
+    """
+
+    def __init__(self, study: Study, data: Cohort, planned_on: Sequence[Case]) -> None:
+        self.data, self.planned_on = data, planned_on
         self.study, self.arms = study, [arm for arm in study.arms.values() if not arm.given]
         # Where the study's baseline is not trained here, the others are held against the first that is.
         baseline = study.arms[study.analysis.baseline]
@@ -198,23 +206,20 @@ class Recipes:
         self._encoder_changes: dict[str, dict[str, Any]] = {}
         self._built: dict[str, Built] = {}
 
-    def refuse_unfair(self, data: Cohort, cases: Sequence[Case]) -> None:
+    def refuse_unfair(self, cases: Sequence[Case]) -> None:
         """Refuse an arm whose bundle or overrides bring another length, batch size or preset than the baseline's."""
         for arm in self.arms:
-            wanted = self.length(self._plain(self.baseline, {}, data, cases))
-            if (length := self.length(self._plain(arm, {}, data, cases))) != wanted:
+            wanted, length = (self.built(self._plain(one, {}, self.data, cases)).length for one in (self.baseline, arm))
+            if length != wanted:
                 raise arm.entry.error(
                     "{} would take {} steps of {} patches at the preset {}, and the baseline {} of {} at {}. "
                     "Give max_steps, batch_size and preset under 'train' alone.".format(arm.name, *length, *wanted)
                 )
 
-    def length(self, recipe: ArmRecipe) -> tuple[int, int, str]:
-        return self.built(recipe).length
-
     def built(self, recipe: ArmRecipe) -> Built:
         """The first call also shows that the network can be built."""
-        fitted = _is_auto(recipe.arm, recipe.changes)
-        key = digest(recipe.arm.bundle, recipe.changes, [case.label for case in recipe.cases if fitted])
+        fitted_to = recipe.planned_on or (recipe.cases if _is_auto(recipe.arm, recipe.changes) else ())
+        key = digest(recipe.arm.bundle, recipe.changes, [case.label for case in fitted_to])
         if key not in self._built:
             with recipe.arm.blamed():
                 # A setting for all arms may well pass one by, but the arm's own are meant to act.
@@ -226,15 +231,18 @@ class Recipes:
                 blueprint.check()
                 length = blueprint.steps, blueprint.batch_size, settings.preset
                 training, testing = (fingerprint(blueprint.config, settings, what) for what in (WEIGHTS, MASKS))
+                if recipe.planned_on:  # other cases than the run's own decide these
+                    fitted = ("spacing", "patch_size", *blueprint.recipe.architecture)
+                    training |= {name: blueprint.recipe.values[name] for name in fitted}
                 prediction = {name: getattr(settings, name) for name in PREDICTION}
                 refuse_idle = partial(refuse_idle_settings, blueprint.recipe, recipe.arm.changes)
                 self._built[key] = Built(length, training, testing, prediction, refuse_idle)
         return self._built[key]
 
     def from_scratch(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> ArmRecipe:
-        key = digest(arm.name, extra, [case.label for case in cases])
+        recipe, target = self._plain(arm, extra, data, cases), 0
+        key = digest(arm.name, extra, [case.label for case in recipe.planned_on or cases])
         if key not in self._solved:
-            recipe, target = self._plain(arm, extra, data, cases), 0
             ratio = VARIANTS[arm.bundle].cpu.get("parameter_ratio") if arm.bundle in VARIANTS else None
             if strict := arm.match and arm is not self.baseline:
                 target = self.from_scratch(self.baseline, extra, data, cases).blueprint().parameters
@@ -247,15 +255,14 @@ class Recipes:
                 widths = sized.blueprint().matched(target, strict) if target else {}
             kept = {name: value for name, value in recipe.changes.items() if not (widths and name == "parameter_ratio")}
             self._solved[key] = replace(recipe, changes=kept | widths)
-        return self._solved[key]
+        return replace(self._solved[key], cases=cases)
 
     def self_supervised(
         self, scratch: ArmRecipe, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]
     ) -> ArmRecipe:
         """Pretraining of the very encoder that ``scratch`` trains from random weights, on unlabelled ``cases``."""
-        if (
-            key := digest(scratch.arm.name, extra, [case.label for case in scratch.cases], "encoder")
-        ) not in self._encoder_changes:
+        key = digest(scratch.arm.name, extra, [case.label for case in scratch.planned_on or scratch.cases])
+        if key not in self._encoder_changes:
             arm, arm_changes = scratch.arm, scratch.changes
             if arm.bundle not in ENCODERS or any(name.lstrip("+").startswith("network") for name in arm_changes):
                 raise arm.entry.error(
@@ -281,7 +288,8 @@ class Recipes:
         self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case], start: ArmRecipe | Record
     ) -> ArmRecipe:
         """The recipe that goes on from a pretraining's recipe, or from a trained bundle's record."""
-        changes = dict(self._plain(arm, extra, data, cases).changes)
+        recipe = self._plain(arm, extra, data, cases)
+        changes = dict(recipe.changes)
         is_encoder = start.arm.bundle == PRETRAINER if isinstance(start, ArmRecipe) else start.self_supervised
         if is_encoder and _is_auto(arm, changes):  # whose network is that of the run from random weights
             return self.from_scratch(arm, extra, data, cases)
@@ -298,7 +306,7 @@ class Recipes:
                     f"{arm.name} differs in {some(other)} from the pretrained {then['variant']}, so it cannot start "
                     "from that. List the pretraining's 'arms'."
                 )
-        return ArmRecipe(arm, {name: value for name, value in changes.items() if name not in _INHERITED}, data, cases)
+        return replace(recipe, changes={name: value for name, value in changes.items() if name not in _INHERITED})
 
     def _plain(self, arm: Arm, extra: Mapping[str, Any], data: Cohort, cases: Sequence[Case]) -> ArmRecipe:
         """The study's settings, less those that this arm's bundle has no use for, and then the arm's own."""
@@ -311,7 +319,8 @@ class Recipes:
         if _is_auto(arm, common):  # auto would give bfloat16 to some arms only, and plan each for its own card
             common = {"cpu_bfloat16": False, **self.study.machine, **common}
         with arm.blamed():
-            return ArmRecipe(arm, with_channels(common | dict(arm.changes)), data, cases)
+            changes = with_channels(common | dict(arm.changes))
+        return ArmRecipe(arm, changes, data, cases, self.planned_on if data is self.data else (), not self.planned_on)
 
 
 def _is_auto(arm: Arm, changes: Mapping[str, Any]) -> bool:

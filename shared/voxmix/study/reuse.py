@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +51,10 @@ def fold_seed(seed: int, fold: int) -> int:
     return int(digest(seed, fold)[:8], 16) if fold else seed
 
 
-def test_name(recipe: ArmRecipe, cases: Sequence[Case], tubular: Sequence[str]) -> str:
-    scoring = {name: value for name, value in recipe.changes.items() if name in _OF_THE_TEST}
-    return f"test-{digest([(case.name, _fingerprint(recipe.data, case)) for case in cases], scoring, tubular)[:12]}"
+def test_name(data: Cohort, cases: Sequence[Case], changes: Mapping[str, Any], *more: object) -> str:
+    """``more`` is whatever else decides the scores."""
+    scoring = {name: value for name, value in changes.items() if name in _OF_THE_TEST}
+    return f"test-{digest([(case.name, _fingerprint(data, case)) for case in cases], scoring, *more)[:12]}"
 
 
 def _fingerprint(data: Cohort, case: Case) -> list[Any]:
@@ -69,10 +70,13 @@ class EarlierRuns:
 
     Attributes:
         kept: for each folder that is used although its fingerprint is not today's, what a reader must be told.
+        plans_once: false for a study that voxmix 0.5 or earlier began, in which each run is planned for itself.
     """
 
     def __init__(self, folder: Path, keep_old: bool = False, retrain: bool = False) -> None:
         self.folder, self.keep_old, self.retrain = folder, keep_old, retrain
+        is_marked = any(read_stored(path).get("planned_once") for path in folder.glob(f"*/{_FILE}"))
+        self.plans_once = retrain or is_marked or not any(map(has_work, folder.glob("*")))
         self.kept: dict[Path, str] = {}
         self._claims: dict[Path, dict[str, Any]] = {}
         self._fresh: dict[str, Path] = {}
@@ -134,9 +138,9 @@ class EarlierRuns:
     def notes(self) -> list[str]:
         return [f"{count} run(s) {why}." for why, count in Counter(self.kept.values()).items()]
 
-    def write(self) -> None:
-        for home, claim in self._claims.items():
-            write_stored(home / _FILE, **claim)
+    def write(self, homes: Collection[Path]) -> None:
+        for home in self._claims.keys() & {*homes}:
+            write_stored(home / _FILE, **self._claims[home], planned_once=self.plans_once)
 
     def _stored(self, home: Path, now: Mapping[str, Any]) -> dict[str, Any]:
         """What a folder says of its run, with a fingerprint that can be compared with ``now``."""

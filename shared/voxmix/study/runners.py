@@ -13,7 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +36,8 @@ _LAG_SECONDS = 30
 MACHINE = "machine.json"
 #: A login node cannot see the GPUs, so runs are planned for nnU-Net's default, which any of them has.
 CLUSTER_GB = 8
+#: Windows does not tell Python's own modules.
+_ASSUMED_MEMORY = 16 * 2**30
 
 
 def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
@@ -47,6 +49,14 @@ def find_devices(given: Sequence[str] = (), jobs: int = 1) -> list[str]:
     if not 1 <= jobs <= 256:
         raise VoxmixError(f"--jobs is {jobs}. Give the number of runs that share a device, from 1 to 256.")
     return devices * jobs
+
+
+def cpu_jobs(threads: int, run_bytes: float) -> int:
+    """How many runs this machine's cores and three quarters of its memory can take side by side."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else _ASSUMED_MEMORY
+    with suppress(OSError, ValueError):  # a container may have a limit
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="utf-8")))
+    return max(min(cores() // threads, int(0.75 * memory / run_bytes)), 1)
 
 
 def planned_machine(runs: Path, devices: Sequence[str], cluster: "Slurm | None", keep: bool) -> dict[str, Any]:
@@ -77,7 +87,8 @@ class _Worker:
     def __init__(self, device: str, threads: int, answers: "queue.SimpleQueue[tuple[_Worker, str]]") -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = "".join(re.findall(r"\d+", device))
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "VOXMIX_CORES": str(threads)}
+        counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "VOXMIX_CORES")
+        environment = {**os.environ, **dict.fromkeys(counts, str(threads))}
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible and index else index
         start = "import sys; sys.path.insert(0, sys.argv[1]); from voxmix.study.worker import serve; serve()"
         self.process = subprocess.Popen(
@@ -111,17 +122,20 @@ def _explain_silence(task: Task, code: int) -> None:
 
 
 class Workers:
-    """A process for each of ``devices``, started when it is first needed. Closing stops the runs, which save first."""
+    """A process for each of ``devices``, started when it is first needed. Closing stops the runs, which save first.
 
-    def __init__(self, devices: Sequence[str]) -> None:
-        self.devices, self._workers = devices, list[_Worker]()
+    A run on the CPU has ``threads`` threads however many others there are, because their number changes its sums.
+    """
+
+    def __init__(self, devices: Sequence[str], threads: int = 1) -> None:
+        self.devices, self.threads, self._workers = devices, threads, list[_Worker]()
         self._answers = queue.SimpleQueue[tuple[_Worker, str]]()
 
     def run(self, tasks: Sequence[Task]) -> Generator[Task | None, None, None]:
         """Yield each task as it ends, and ``None`` every few seconds."""
-        waiting, busy, threads = list(tasks), dict[_Worker, Task](), max(cores() // len(self.devices), 1)
-        unstarted = self.devices[len(self._workers) : len(tasks)]
-        self._workers += [_Worker(device, threads, self._answers) for device in unstarted]
+        waiting, busy, share = list(tasks), dict[_Worker, Task](), max(cores() // len(self.devices), 1)
+        for device in self.devices[len(self._workers) : len(tasks)]:
+            self._workers.append(_Worker(device, self.threads if device == "cpu" else share, self._answers))
         while waiting or busy:
             for worker in (worker for worker in self._workers if worker not in busy):
                 unfinished = {task.home for task in (*waiting, *busy.values()) if not task.trained}
@@ -148,12 +162,6 @@ class Workers:
                 worker.orders.close()
         for worker in self._workers:
             worker.process.wait()
-
-
-def run_locally(tasks: Sequence[Task], devices: Sequence[str]) -> Generator[Task | None, None, None]:
-    """:meth:`Workers.run`, with workers that end when this is closed."""
-    with closing(Workers(devices)) as workers:
-        yield from workers.run(tasks)
 
 
 class Job:

@@ -16,14 +16,15 @@ from ..stats.paired import POWER
 from ..util.console import progress, say
 from ..util.files import check_writable
 from ..util.outputs import locked
+from ..util.ranks import cores
 from .analysis.compare import compare_on, seeds_wanted
 from .analysis.outcome import DICE
 from .analysis.results import Results
 from .collect import collect
-from .estimate import describe
+from .estimate import describe, run_bytes
 from .matrix import Matrix
-from .runners import MACHINE, Slurm, Workers, find_devices, planned_machine
-from .spec import read_study
+from .runners import MACHINE, Slurm, Workers, cpu_jobs, find_devices, planned_machine
+from .spec import read_studies
 from .task import Task, read_stored, write_stored
 
 MARK = ".voxmix-study.json"
@@ -42,7 +43,8 @@ def run_study(
     train: Mapping[str, Any] | None = None,
     runs: Path | None = None,
     devices: Sequence[str] = (),
-    jobs: int = 1,
+    jobs: int | None = None,
+    threads: int = 1,
     slurm: bool = False,
     dry_run: bool = False,
     report_only: bool = False,
@@ -54,44 +56,79 @@ def run_study(
     Raises:
         VoxmixError: for a faulty file or faulty data, before any training; or, after the report, if a run failed.
     """
-    study, places = read_study(file, dataset, seeds, train), find_devices(devices, jobs)
+    studies, places = read_studies(file, dataset, seeds, train), find_devices(devices, 1 if jobs is None else jobs)
+    if not 1 <= threads <= 256:
+        raise VoxmixError(f"--threads is {threads}. Give the number of threads of a run on the CPU, from 1 to 256.")
     runs = runs or out / "runs"
     _check_folder(out, runs)
-    cluster = Slurm(study.entries.get("slurm"), runs / "slurm") if slurm else None
+    cluster = Slurm(studies[0].entries.get("slurm"), runs / "slurm") if slurm else None
     machine = planned_machine(runs, places, cluster, keep=report_only)
-    matrix = Matrix(replace(study, machine=machine), runs, keep_old, retrain)
-    is_planned = any("device" in recipe.changes for recipe in matrix.recipes.values())
+    matrices = [Matrix(replace(study, machine=machine), runs, keep_old, retrain) for study in studies]
+    is_planned = any("device" in recipe.changes for matrix in matrices for recipe in matrix.recipes.values())
     if is_planned and "memory_gb" in machine and not report_only:
         if "cpu" in places and not cluster:
             raise VoxmixError("the preset auto has other recipes for a CPU than for a GPU. Give --devices of one kind.")
-        if "memory_gb" not in study.train:
+        if "memory_gb" not in studies[0].train:
             say(f"note: every run is planned for {machine['memory_gb']:g} GB of a GPU. To change that, give memory_gb.")
-    if dry_run:
-        while _add_runs(matrix, out):
+    if jobs is None and places == ["cpu"] and cores() >= 2 * threads and not (cluster or report_only):
+        places *= cpu_jobs(threads, run_bytes(matrices))
+    workers = Workers(places, threads)
+    for matrix in matrices:
+        while dry_run and _add_runs(matrix, out):
             pass
-        print("\n".join([describe(matrix, places), *outlook(matrix)]))
-        return
-    for sentence in outlook(matrix):
+    outlooks = [_named(matrix, sentence) for matrix in matrices for sentence in outlook(matrix)]
+    if dry_run:
+        return print("\n".join([describe(matrices, workers), *outlooks]))
+    for sentence in outlooks:
         say(sentence)
     write_stored(out / MARK)
     busy = "another study is running in it. Wait for that, or pass --report_only."
-    with nullcontext() if report_only else locked(out, busy=busy), closing(Workers(places)) as workers:
+    with nullcontext() if report_only else locked(out, busy=busy), closing(workers):
         if is_planned and not report_only:
             write_stored(runs / MACHINE, **machine)
-        tried: set[Path] = set()
-        while missing := _missing(matrix, out, report_only, tried):
-            for task in missing:
-                task.write()
-            _follow(matrix, missing, (cluster or workers).run(missing))
-            tried |= {task.folder for task in missing}
-        _report(matrix, out)
-    lost = {task.folder for place in matrix.search.chosen() for task in matrix.search.tasks[place].values()}
-    if failed := [(name, task) for name, task in matrix.tasks.values() if task.error and task.folder not in lost]:
-        name, task = failed[0]
+        _run_missing(matrices, out, cluster or workers, report_only)
+        _report(matrices, out)
+    _require_success(matrices)
+
+
+def _run_missing(matrices: Sequence[Matrix], out: Path, runner: Slurm | Workers, report_only: bool) -> None:
+    tried: set[Path] = set()
+    while True:
+        missing = {task.folder: task for matrix in matrices for task in _missing(matrix, out, report_only, tried)}
+        names = {at: _named(matrix, name) for matrix in matrices for at, (name, _) in matrix.tasks.items()}
+        if missing or not tried:
+            say(f"{len(names)} runs, of which {len(names) - len(missing)} are done.")
+        if report_only or not (tasks := list(missing.values())):
+            return
+        if isinstance(runner, Workers) and {*runner.devices} == {"cpu"}:
+            _mention_cores(min(len(runner.devices), len(tasks)), runner.threads)
+        for task in tasks:
+            task.write()
+        _follow(names, tasks, runner.run(tasks))
+        tried |= missing.keys()
+
+
+def _mention_cores(jobs: int, threads: int) -> None:
+    if (idle := cores() - jobs * threads) > max(jobs * threads, 2):
+        say(f"note: {idle} cores stay idle. --threads {cores() // jobs} is faster, but gives slightly other weights.")
+
+
+def _require_success(matrices: Sequence[Matrix]) -> None:
+    """A rate whose run failed has only lost."""
+    failed = []
+    for matrix in matrices:
+        lost = {task.folder for place in matrix.search.chosen() for task in matrix.search.tasks[place].values()}
+        faults = [f"{name}: {task.error}" for at, (name, task) in matrix.tasks.items() if task.error and at not in lost]
+        failed += [_named(matrix, fault) for fault in faults]
+    if failed:
+        total = sum(len(matrix.tasks) for matrix in matrices)
         raise VoxmixError(
-            f"{len(failed)} of {len(matrix.tasks)} runs failed; the same command tries them again. "
-            f"The first, {name}: {task.error}"
+            f"{len(failed)} of {total} runs failed; the same command tries them again. The first, {failed[0]}"
         )
+
+
+def _named(matrix: Matrix, text: str) -> str:
+    return f"{matrix.study.name}: {text}" if matrix.study.name else text
 
 
 def outlook(matrix: Matrix) -> list[str]:
@@ -106,13 +143,14 @@ def outlook(matrix: Matrix) -> list[str]:
     ]
     if not family:
         return []
-    level, warnings = analysis.alpha / len(family), []
-    patients = matrix.patients.count(case for split in matrix.patients.splits for case in split.test)
+    comparisons = len(family) * analysis.datasets
+    level, warnings = analysis.alpha / comparisons, []
+    patients = matrix.patients.tested.count(case for split in matrix.patients.splits for case in split.test)
     if 2.0 ** (1 - patients) > level:
         fewest = next(count for count in range(1, 99) if 2.0 ** (1 - count) <= level)
         warnings.append(
             f"warning: with {counted(patients, 'test patient')}, no arm can be shown to be better or worse. "
-            f"A study of {counted(len(family), 'comparison')} needs {fewest}. Test on more patients, or use folds."
+            f"A study of {counted(comparisons, 'comparison')} needs {fewest}. Test on more patients, or use folds."
         )
     if all(arm in arms and arms[arm].given for pair in family for arm in pair):
         return warnings
@@ -140,14 +178,12 @@ def _missing(matrix: Matrix, out: Path, report_only: bool, tried: Collection[Pat
         if (missing and not report_only) or not _add_runs(matrix, out):
             break
     if not report_only:
-        matrix.earlier.write()
-    if missing or not tried:
-        say(f"{len(matrix.tasks)} runs, of which {len(matrix.tasks) - len(missing)} are done.")
-    return [] if report_only else missing
+        matrix.earlier.write([Path(task.home) for _, task in matrix.tasks.values()])
+    return missing
 
 
 def _add_runs(matrix: Matrix, out: Path) -> bool:
-    """Add the runs at the rates that won, or else a further seed for open comparisons. True if any run is new."""
+    """Add the runs that the pilot or the rates call for, or else a seed for open comparisons. True if any is new."""
     if not all(task.done or task.error for _, task in matrix.tasks.values()):
         return False
     if matrix.grow({}):
@@ -204,7 +240,7 @@ def _check_folder(out: Path, runs: Path) -> None:
         raise VoxmixError(f"{out}: is not a study's folder, and its {taken[0]} would be replaced. Choose a new folder.")
 
 
-def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | None, None, None]) -> None:
+def _follow(names: Mapping[Path, str], tasks: Sequence[Task], endings: Generator[Task | None, None, None]) -> None:
     ended: set[Path] = set()
 
     def steps() -> int:
@@ -215,7 +251,7 @@ def _follow(matrix: Matrix, tasks: Sequence[Task], endings: Generator[Task | Non
         for task in endings:
             if task:
                 ended.add(task.folder)
-                say(f"{len(ended)}/{len(tasks)}  {matrix.tasks[task.folder][0]}: {_ending(task)}")
+                say(f"{len(ended)}/{len(tasks)}  {names[task.folder]}: {_ending(task)}")
             bar.update(steps() - bar.n)
 
 
@@ -225,8 +261,16 @@ def _ending(task: Task) -> str:
     return "done" if (dice := task.dice) is None else f"Dice {dice:.3f}"
 
 
-def _report(matrix: Matrix, out: Path) -> None:
+def _report(matrices: Sequence[Matrix], out: Path) -> None:
+    from .report.overview import DATASETS, write_overview
     from .report.write import write_study
 
     say("Writing the report")
-    print("\n".join([*write_study(out, collect(matrix, out)), f"Report: {out / 'report.html'}"]))
+    outcomes, lines = {}, []
+    for matrix in matrices:
+        folder = out / DATASETS / matrix.study.name if matrix.study.name else out
+        outcomes[matrix.study.name] = outcome = collect(matrix, folder)
+        lines += [_named(matrix, line) for line in write_study(folder, outcome)]
+    if matrices[0].study.name:
+        lines += write_overview(out, matrices[0].study.title, outcomes)
+    print("\n".join([*lines, f"Report: {out / 'report.html'}"]))

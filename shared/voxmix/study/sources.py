@@ -10,11 +10,13 @@ from ..bundle.record import read_record
 from ..config.settings import read_settings
 from ..dataset.cases import Case
 from ..dataset.check import label_names
-from ..dataset.description import Description
+from ..dataset.description import Description, default_names
+from ..dataset.organs import organ_key
 from ..dataset.split import describe_file, split_files
-from ..errors import some
+from ..errors import VoxmixError, some
 from ..planning.cohort import Cohort, UnlabelledCohort, without_label
 from ..scoring.organs import Organs
+from ..transforms.plan import Plan
 from ..util.files import child
 from .entries import Entry
 from .patients import Cases, Patients, Split
@@ -25,16 +27,28 @@ Source = Path | tuple[Cohort, Sequence[Case]]
 
 
 class Sources:
-    """Each is checked against the test patients. ``notes`` are what a reader must know of them."""
+    """Each is checked against the test patients.
+
+    Attributes:
+        notes: what a reader must know of them.
+        test_data: ``data``, unless the study is tested on an outside data set.
+        learnt, organs: the organs of those two. ``scored`` are the rows of ``organs`` that both have.
+    """
 
     def __init__(self, study: Study) -> None:
         self.study, self.notes = study, list[str]()
         self._cohorts: dict[tuple[Path, type], Cohort] = {}
-        self.data = self._cohort(study.dataset, study.entries.get("dataset"))
-        dataset = self.data.require()
-        self.labels = label_names(dataset, self.data.surveyor.all(dataset.cases))
-        self.organs = Organs(Description(self.labels, regions=dataset.description.regions))
-        self.patients = Patients(dataset.cases, self.data.surveyor, study.entries, (study.folder, study.dataset))
+        self.data = self.test_data = self._cohort(study.dataset, study.entries.get("dataset"))
+        dataset, outside = self.data.require(), None
+        self.learnt = self.organs = _organs(self.data)
+        self.scored = self.organs.rows
+        if study.outside:
+            self.test_data = self._cohort(study.outside.path(study.folder), study.outside)
+            outside = Patients(self.test_data.require().cases, self.test_data.surveyor, {})
+            self.organs = _organs(self.test_data)
+            self.scored = self._shared_organs(study.outside)
+        folders = study.folder, study.dataset
+        self.patients = Patients(dataset.cases, self.data.surveyor, study.entries, folders, outside)
         for path in split_files(study.dataset, dataset.cases):
             if path.resolve() != self.patients.split_file.resolve():
                 self.note(
@@ -44,6 +58,29 @@ class Sources:
     def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
+
+    def _shared_organs(self, entry: Entry) -> dict[int, str]:
+        ours, theirs = self.learnt.rows, self.organs.rows
+        keys = {*map(organ_key, ours.values())} & {*map(organ_key, theirs.values())}
+        if not keys or (ours != theirs and default_names(ours) == ours):
+            raise entry.error(
+                f"the test set has {some(theirs.values())}, and the training set {some(ours.values())}. "
+                "Organs pair by name, so give them the same names in each dataset.json."
+            )
+        if alone := [name for name in (*ours.values(), *theirs.values()) if organ_key(name) not in keys]:
+            self.note(f"Not scored, because only the training set or only the test set has them: {some(alone, 20)}.")
+        return {value: name for value, name in theirs.items() if organ_key(name) in keys}
+
+    def require_channels(self, plan: Plan) -> None:
+        """Refuse a model that does not take the test cases' scans. Its organs may be others."""
+        dataset, labels = self.test_data.require(), self.organs.described.labels
+        if (count := len(self.test_data.surveyor(dataset.cases[0]).has_air)) != plan.in_channels:
+            raise VoxmixError(
+                f"the test scans have {count} channel(s), not {plan.in_channels}. Give the same channels."
+            )
+        organs: dict[str, Any] = {"label_values": [*labels], "label_names": [*labels.values()]}
+        organs |= {"regions": dataset.description.regions, "region_order": dataset.description.region_order}
+        self.test_data.require_fit(dataset, replace(plan, **organs))
 
     def _cohort(self, folder: Path, entry: Entry | None, kind: type[Cohort] = Cohort) -> Cohort:
         if (folder, kind) not in self._cohorts:
@@ -56,11 +93,14 @@ class Sources:
     def cases(self, names: Cases) -> list[Case]:
         return [self.patients.cases[name] for name in sorted(names)]
 
+    def test_cases(self, split: Split) -> list[Case]:
+        return [self.patients.tested.cases[name] for name in sorted(split.test)]
+
     def scale(self, scale: str, split: Split) -> Cases:
         entry = self.study.scales[scale]
         names = self.patients.training(entry, split, f"the scale {scale}")
         present = {organ.value for case in self.cases(names) for organ in self.data.surveyor(case).organs}
-        if lacking := [name for value, name in self.labels.items() if value not in present]:
+        if lacking := [name for value, name in self.learnt.described.labels.items() if value not in present]:
             if not (present and self.data.require().description.labels):
                 raise entry.error(f"no case of the scale {scale} has {some(lacking)}. Choose more patients.")
             self.note(f"No training case of the scale {scale} has {some(lacking)}.")
@@ -86,7 +126,7 @@ class Sources:
             trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
             self.patients.refuse_leaks(pretraining.entry, what, trained, split.test, foreign=True)
             if isinstance(other, UnlabelledCohort):
-                self._refuse_repeat_scans(pretraining, other, split.test)
+                self._refuse_repeat_scans(pretraining, other, split)
             return other, other.require().cases
         with pretraining.entry.blamed(what):
             bundle = find_trained(path if path.exists() else pretraining.entry.text()).absolute()
@@ -95,20 +135,28 @@ class Sources:
         )
         return bundle
 
-    def _refuse_repeat_scans(self, pretraining: Pretraining, unlabelled: UnlabelledCohort, test: Cases) -> None:
+    def _refuse_repeat_scans(self, pretraining: Pretraining, unlabelled: UnlabelledCohort, split: Split) -> None:
         """A DICOM series' patient is found in the table that the import left beside the study's data set."""
-        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.cases(test)))
+        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.test_cases(split)))
         if unlabelled.export:
             from ..dicom.identifiers import identifiers_beside, related_cases
 
-            if linked := (table := identifiers_beside(self.study.dataset)).is_file():
-                known = self.patients.cases
+            if linked := (table := identifiers_beside(Path(self.test_data.settings.dataset_dir or ""))).is_file():
+                known = self.patients.tested.cases
                 related = related_cases(table, unlabelled.export)
                 pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
                 repeats = [(replace(known[case], name=series), "") for series, case in pairs]
-                self.patients.refuse_leaks(pretraining.entry, f"the pretraining {pretraining.name}", repeats, test)
+                self.patients.refuse_leaks(
+                    pretraining.entry, f"the pretraining {pretraining.name}", repeats, split.test
+                )
         if not linked:
             self.note(
                 f"The scans of the pretraining {pretraining.name} hold no copy of a test scan. Nothing says whose "
                 "they are, so other scans of the test patients may be among them."
             )
+
+
+def _organs(data: Cohort) -> Organs:
+    dataset = data.require()
+    labels = label_names(dataset, data.surveyor.all(dataset.cases))
+    return Organs(Description(labels, regions=dataset.description.regions))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +19,9 @@ from .entries import Entry, Flag, Section, Text, checked, read_entries
 STUDY_FORMAT = 1
 SHIPPED = Path(__file__).with_name("files")
 _LENGTHS = {"max_steps", "max_epochs"}
-_MOST_SEEDS = 100
+_MOST_SEEDS, _MOST_DATASETS = 100, 30
+#: What each of ``datasets`` may have for itself.
+_OF_A_DATASET = "dataset test folds parts scales seeds train pilot pretraining primary metrics margins tubular notes"
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ class Pretraining:
 
 @dataclass(frozen=True)
 class Study:
-    """A study file.
+    """A study file, for one of its data sets.
 
     Attributes:
+        name: that of the data set, if the file lists ``datasets``.
+        outside: the folder of another data set, on which it is tested.
+        pilot_steps, pilot_arm: the lengths among which a pilot chooses, and its arm. ``train`` then has the longest.
         entries: its top-level values. Those that name sites and organs are read against the data.
         until_decided: whether ``seeds`` are only used as far as the open comparisons need them.
         learning_rates: those among which each arm chooses its own.
@@ -71,6 +76,10 @@ class Study:
     until_decided: bool = False
     learning_rates: Sequence[float] = ()
     machine: Mapping[str, Any] = field(default_factory=dict)
+    name: str = ""
+    outside: Entry | None = None
+    pilot_steps: Sequence[int] = ()
+    pilot_arm: str = ""
 
     @property
     def folder(self) -> Path:
@@ -99,7 +108,7 @@ def _method(value: Any) -> str:
 class _StudyKeys(Section):
     dataset: Entry | None = None
     test: Entry | None = None
-    scales: Entry = Entry.given("all", "")
+    scales: Entry
     arms: Entry | None = None
     baseline: Entry | None = None
     seeds: Entry = Entry.given([0, 1, 2], "")
@@ -119,6 +128,8 @@ class _StudyKeys(Section):
     slurm: Entry | None = None
     primary: Entry | None = None
     learning_rates: Entry | None = None
+    pilot: Entry | None = None
+    datasets: Entry | None = None
 
 
 class _PretrainingKeys(Section):
@@ -142,10 +153,21 @@ def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dic
     return {name: value for name, value in settings.items() if name not in replaced} | dict(changes)
 
 
+def read_studies(file: str | Path, *replacements: Any) -> list[Study]:
+    """:func:`read_study`, for each of the file's data sets."""
+    first = read_study(file, *replacements)
+    return [first, *(read_study(file, *replacements, index=index) for index in range(1, first.analysis.datasets))]
+
+
 def read_study(
-    file: str | Path, dataset: Path | None = None, seeds: Any = None, train: Mapping[str, Any] | None = None
+    file: str | Path,
+    dataset: Path | None = None,
+    seeds: Any = None,
+    train: Mapping[str, Any] | None = None,
+    *,
+    index: int = 0,
 ) -> Study:
-    """Read a study file, or a shipped one by name. The other arguments replace what it says.
+    """Read a study file, or a shipped one by name, for its data set ``index``. The rest replaces what it says.
 
     Raises:
         VoxmixError: with the line at fault and the valid choices.
@@ -153,8 +175,15 @@ def read_study(
     path = Path(file) if Path(file).is_file() else shipped_studies().get(Path(file).name.lower(), Path(file))
     if not path.is_file():
         raise VoxmixError(f"{path}: no such file. Give a study file, or one of {some(shipped_studies(), 20)}.")
-    entries = read_entries(path).fields("key", _StudyKeys.model_fields)
-    keys, folder = _StudyKeys.model_validate(entries), path.parent
+    common, datasets = read_entries(path).fields("key", _StudyKeys.model_fields), {"": dict[str, Entry]()}
+    if "datasets" in common:
+        if dataset or "dataset" in common:
+            raise common["datasets"].error("this lists the data sets, so leave 'dataset' and --dataset out.")
+        datasets = _datasets(common["datasets"])
+    name, own = list(datasets.items())[index]
+    replaced = {"test", "folds"} if own.keys() & {"test", "folds"} else ()
+    entries = {key: entry for key, entry in common.items() if key not in replaced} | own
+    keys, folder = _StudyKeys.model_validate({"scales": Entry.given("all", str(path))} | entries), path.parent
     if dataset is None:
         if not keys.dataset:
             raise VoxmixError(f"{path}: names no data set. Add 'dataset: FOLDER', or pass --dataset.")
@@ -162,30 +191,88 @@ def read_study(
     if not keys.arms:
         raise VoxmixError(f"{path}: has no arms. Add, say, 'arms: [transformer, conv_matched]'.")
     if not (keys.test or keys.folds):
-        raise VoxmixError(f"{path}: does not say who is tested on. Add 'test: 0.25', 'test: SITE' or 'folds: 5'.")
+        where = f" in {name}" if name else ""
+        raise VoxmixError(
+            f"{path}: does not say who is tested on{where}. Add 'test: 0.25', 'test: SITE' or 'folds: 5'."
+        )
 
     arms, scales = read_arms(keys.arms, folder, keys.match_parameters), _scales(keys.scales)
     flags = read_changes(Entry.given(dict(train or {}), "the command line"), Path())
-    settings = with_changes(read_changes(keys.train, folder), flags)
+    settings = with_changes(read_changes(common.get("train"), folder), read_changes(own.get("train"), folder))
     pretrainings = [_pretraining(name, entry, arms, scales, folder, flags) for name, entry in keys.pretraining.pairs()]
     remark = " ".join(f"--{name} {value}" for name, value in {"seeds": seeds, **flags}.items() if value is not None)
     seeding = keys.seeds if seeds is None else _seeds_flag(seeds)
+    analysis = _analysis(keys, arms, scales, pretrainings)
+    pilot_steps, pilot_arm = list[int](), ""
+    if keys.pilot and not flags.keys() & _LENGTHS:
+        pilot_steps, pilot_arm = _pilot(keys.pilot, arms, analysis.baseline, settings)
+        settings["max_steps"] = pilot_steps[-1]
+    settings = with_changes(settings, flags)
     return Study(
         path=path,
         title=keys.title or path.stem,
         dataset=dataset.absolute(),
         arms=arms,
         scales=scales,
-        analysis=_analysis(keys, arms, scales, pretrainings, settings.get("tolerance_mm", Analysis.tolerance_mm)),
+        analysis=replace(
+            analysis, tolerance_mm=settings.get("tolerance_mm", Analysis.tolerance_mm), datasets=len(datasets)
+        ),
         seeds=_seeds(seeding, in_file=seeds is None),
         train=settings,
         pretrainings=pretrainings,
-        notes=[keys.notes] if keys.notes else [],
+        notes=[level["notes"].text() for level in (common, own) if "notes" in level],
         entries=entries,
         source=read_text(path) + (f"\n# Run with: {remark}\n" if remark else ""),
         until_decided=seeding.is_mapping,
         learning_rates=_rates(keys.learning_rates, arms, pretrainings) if keys.learning_rates else (),
+        name=name,
+        outside=_outside(keys.test) if keys.test and keys.test.is_mapping else None,
+        pilot_steps=pilot_steps,
+        pilot_arm=pilot_arm,
     )
+
+
+def _datasets(entry: Entry) -> dict[str, dict[str, Entry]]:
+    """Each data set's own keys, by its name. In a list of folders, that is the folder's."""
+    datasets: dict[str, dict[str, Entry]] = {}
+    for item in [entry] if entry.is_mapping else entry.items():
+        for key, body in item.pairs() if item.is_mapping else [(item, item)]:
+            name = key.text() if item.is_mapping else Path(key.text()).name
+            if not re.fullmatch(r"\w([\w .+-]{0,60}\w)?", name) or name.casefold() in map(str.casefold, datasets):
+                raise key.error(
+                    f"each data set needs a plain name of its own, not '{name}'. Write, say, 'hearts: DATA'."
+                )
+            if body.is_mapping or body.is_blank:
+                datasets[name] = {"dataset": key} | body.fields("key of a data set", _OF_A_DATASET.split())
+            else:
+                datasets[name] = {"dataset": body}
+    if not 0 < len(datasets) <= _MOST_DATASETS:
+        raise entry.error(f"there are {len(datasets)} data sets. List from 1 to {_MOST_DATASETS}.")
+    return datasets
+
+
+def _outside(entry: Entry) -> Entry:
+    if not (folder := entry.fields("key of test", ["dataset"]).get("dataset")):
+        raise entry.error("this names no test set. Write 'test: {dataset: FOLDER}'.")
+    return folder
+
+
+def _pilot(entry: Entry, arms: Mapping[str, Arm], baseline: str, settings: Mapping[str, Any]) -> tuple[list[int], str]:
+    """Its lengths, each half the next, and its arm."""
+    fields = entry.fields("key of the pilot", ["max_steps", "min_steps", "arm"]) if entry.is_mapping else {}
+    trained = [arm.name for arm in arms.values() if not arm.given]
+    if "max_steps" not in fields or not trained:
+        raise entry.error("a pilot needs an arm to train, and a limit. Write, say, 'pilot: {max_steps: 8000}'.")
+    if given := settings.keys() & _LENGTHS:
+        raise entry.error(f"the pilot chooses the length, and so does {min(given)} under 'train'. Keep one.")
+    most = fields["max_steps"].read("max_steps", number(2, 10**7, whole=True))
+    least = most // 8
+    if "min_steps" in fields:
+        least = fields["min_steps"].read("min_steps", number(1, most // 2, whole=True))
+    lengths = [most >> halvings for halvings in reversed(range(most.bit_length())) if most >> halvings >= least]
+    if "arm" in fields:
+        return lengths, fields["arm"].choice("arm", trained)
+    return lengths, baseline if baseline in trained else trained[0]
 
 
 def _scale_name(entry: Entry) -> str:
@@ -272,7 +359,7 @@ def _chosen_scales(items: Sequence[Entry], scales: Collection[str]) -> Collectio
 
 
 def _analysis(
-    keys: _StudyKeys, arms: Mapping[str, Arm], scales: Collection[str], starts: Sequence[Pretraining], tolerance: float
+    keys: _StudyKeys, arms: Mapping[str, Arm], scales: Collection[str], starts: Sequence[Pretraining]
 ) -> Analysis:
     """Which arms are compared, and how. ``starts`` are the study's pretrainings."""
     baseline = keys.baseline.choice("baseline", arms) if keys.baseline else next(iter(arms))
@@ -298,7 +385,6 @@ def _analysis(
         metrics=tuple(dict.fromkeys(["dice", *keys.metrics])),
         margins=keys.margins,
         alpha=keys.alpha,
-        tolerance_mm=tolerance,
         ablations=ablations,
         primary=primary,
     )

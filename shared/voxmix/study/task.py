@@ -45,6 +45,8 @@ class Task:
         scoring: the hash of the fingerprint under which it is to be tested.
         prediction: the settings with which it is to be tested.
         given: if it trains nothing, what :func:`given.score_given` needs.
+        outside: the same, if it is trained here and tested on another data set.
+        planned_on, begun_by_0_5: for its ``Request``.
     """
 
     home: str
@@ -62,6 +64,9 @@ class Task:
     scoring: str = ""
     prediction: Mapping[str, Any] = field(default_factory=dict)
     given: Mapping[str, Any] = field(default_factory=dict)
+    outside: Mapping[str, Any] = field(default_factory=dict)
+    planned_on: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    begun_by_0_5: bool = False
 
     @property
     def model(self) -> Path:

@@ -15,8 +15,7 @@ import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -41,6 +40,8 @@ from ..errors import Stopped, VoxmixError, root_cause, user_error
 from ..inference.evaluation import MASKS, score_cases
 from ..inference.folder import predict
 from ..metrics.table import OrganScore, grouped
+from ..planning.recipe import bind_recipe, open_cases, resolve
+from ..planning.request import read_request
 from ..scoring.scored import CasePair
 from ..training.run import train
 from ..transforms.plan import Plan
@@ -63,7 +64,7 @@ def work(orders: str | Path) -> None:
                 if not task.trained:
                     _train(task)
                 if not task.result.is_file():
-                    result = _test_given(task) if task.given else _test(task) if task.test else {}
+                    result = _test(task) if task.test else {}
                     write_stored(task.result, **result, scoring=task.scoring, seconds=time.monotonic() - started)
         except Exception as error:
             known, cause = user_error(error), root_cause(error)
@@ -120,28 +121,38 @@ def _train(task: Task) -> None:
         changes.setdefault("set_aside", 0)  # a choice on a few cases would be one more source of noise
         if task.changes.get("search") in (None, "body", "exhaustive"):
             changes |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
-    workflow = _open("training", task.bundle, task, task.model, changes)
-    workflow.run(partial(train, observers=[_Meter(task)], may_be_idle=changes))  # the matrix has checked the arm's own
+
+    def plan_and_train(workflow: Workflow) -> None:
+        if task.planned_on or task.begun_by_0_5:
+            request = replace(read_request(workflow.config), planned_on=task.planned_on, begun_by_0_5=task.begun_by_0_5)
+            cases = open_cases(request)
+            cases.use_cache()
+            bind_recipe(workflow, resolve(request, cases))
+        train(workflow, observers=[_Meter(task)], may_be_idle=changes)  # the matrix has checked the arm's own
+
+    _open("training", task.bundle, task, task.model, changes).run(plan_and_train)
 
 
-def _test_given(task: Task) -> dict[str, Any]:
+def _test_by_name(task: Task, bundle: str | Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Score the masks of ``bundle``, or else the user's own, whose label values need not be the test cases'."""
     with tempfile.TemporaryDirectory(dir=task.folder) as predicted:
-        if task.bundle:
+        if bundle:
             scans = [{"case": item["case"], "image": item["image"]} for item in task.test]
-            changes = {name: value for name, value in task.changes.items() if name in PREDICTION}
+            changes = {name: value for name, value in settings.items() if name in PREDICTION}
             changes |= {"runtime": "torch", "precision": "float32"}  # so that all machines agree
             changes["dataset#data"] = literal(scans)
-            _open("inference", task.bundle, task, Path(predicted), changes).run(predict)
-        return {
-            "scores": score_given(task, Path(predicted)),
-            "flops": _flops(Path(task.bundle)) if task.bundle else None,
-        }
+            _open("inference", bundle, task, Path(predicted), changes).run(predict)
+        return {"scores": score_given(task, Path(predicted)), "flops": _flops(Path(bundle)) if bundle else None}
 
 
 def _test(task: Task) -> dict[str, Any]:
-    # The trained bundle holds the settings of its first test, so each is given anew.
-    changes = {**task.prediction, **{name: task.changes.get(name) for name in ("repair", "cache_dir")}}
-    changes["search"] = task.changes.get("search") or "exhaustive"  # a locator's luck must not enter unasked
+    if task.given:
+        return _test_by_name(task, task.bundle, task.changes)
+    # The trained bundle holds the settings of its first test, so each is given anew. A locator's luck must not enter.
+    prediction = {**task.prediction, "search": task.changes.get("search") or "exhaustive"}
+    if task.outside:
+        return _test_by_name(task, task.model, prediction) | {"prediction": prediction}
+    changes = prediction | {name: task.changes.get(name) for name in ("repair", "cache_dir")}
     changes["tolerance_mm"] = task.changes.get("tolerance_mm", Analysis.tolerance_mm)
     changes |= {"validate#dataset#data": literal(task.test), "overwrite": True}
     evaluator = score_cases(_open("evaluation", task.model, task, task.folder, changes))
@@ -149,7 +160,7 @@ def _test(task: Task) -> dict[str, Any]:
     write_splits(task.folder / SPLITS, [Fold(training, test)])
     return {
         "scores": _rows(task, evaluator.case_scores.scores, Plan(**read_record(task.model).plan)),
-        "prediction": {name: changes[name] for name in PREDICTION},
+        "prediction": prediction,
         "scan_seconds": evaluator.state.times["COMPLETED"],
         "flops": _flops(task.model),
     }

@@ -34,6 +34,7 @@ class World:
     fold_sd: float = 0.0
     folds: int = 1
     margin: float = 0.01
+    datasets: int = 1
 
     def scores(self, rng, seeds):
         """By arm and scale, (runs, patients). In cross-validation a run scores its own fold."""
@@ -56,7 +57,9 @@ class World:
 def until_decided(world, rng, most):
     """One study, through the functions by which a real one judges and adds seeds. Its comparisons, and its runs."""
     first, folds = -(-3 // world.folds), world.folds
-    analysis = Analysis(baseline="a", pairs=[], margins={"dice": world.margin}, looks=range(first, most + 1))
+    analysis = Analysis(
+        baseline="a", pairs=[], margins={"dice": world.margin}, looks=range(first, most + 1), datasets=world.datasets
+    )
     scores, found = world.scores(rng, most), {}
     seeds = dict.fromkeys(scores, first)
 
@@ -81,8 +84,9 @@ def simulate(world, studies, most=6):
     """Shares of the studies. ``power`` is that of the first arm, whose effect is the least."""
     rng, counts = np.random.default_rng(most), Counter()
     for _ in range(studies):
-        comparisons, runs = until_decided(world, rng, most)
-        counts["runs"] += runs
+        by_set = [until_decided(world, rng, most) for _ in range(world.datasets)]
+        comparisons = [comparison for found, _ in by_set for comparison in found]
+        counts["runs"] += sum(runs for _, runs in by_set)
         counts["winner"] += any(each.judged.verdict in ("better", "worse") for each in comparisons)
         counts["within the margin"] += any(each.judged.p_equivalent_holm < 0.05 for each in comparisons)
         counts["power"] += np.mean([each.judged.verdict == "better" for each in comparisons[:3]])
@@ -111,6 +115,7 @@ HARD = {
     "effects that vary between patients": {"patient_sd": 0.02},
     "five folds as replicates": {"folds": 5, "patient_sd": 0.02},
     "effects that vary between five folds": {"folds": 5, "fold_sd": 0.01},
+    "three data sets": {"datasets": 3},
 }
 
 
@@ -123,6 +128,11 @@ def at_the_margin(**world):
 @pytest.mark.parametrize("name", ["no seed effect in common", "one arm three times noisier", "heavy tails"])
 def test_few_studies_have_a_false_winner(name):
     assert simulate(World(**HARD[name]), 300, most=4)["winner"] <= 0.065
+
+
+@pytest.mark.slow
+def test_the_error_rate_holds_over_all_data_sets():
+    assert simulate(World(datasets=4), 150, most=3)["winner"] <= 0.08  # each set by itself would give about 0.17
 
 
 @pytest.mark.slow

@@ -61,7 +61,13 @@ def judge_family(analysis: Analysis, measure: Measure, family: Mapping[Key, Matc
     judged: dict[Key, Judgement] = {}
     for keys in dict.fromkeys([tuple(family), tuple(key for key in family if analysis.is_primary(*key))]):
         differences, margin = [family[key] for key in keys], measure.margin(analysis)
-        judgements = judge(differences, alpha=analysis.alpha, margin=margin, lower_is_better=not measure.fraction)
+        judgements = judge(
+            differences,
+            alpha=analysis.alpha,
+            margin=margin,
+            lower_is_better=not measure.fraction,
+            families=analysis.datasets,
+        )
         judged |= zip(keys, judgements, strict=True)
     return judged
 

@@ -139,7 +139,7 @@ class Findings:
             return None
         analysis = self.results.analysis
         family = sum(other.primary or not comparison.primary for other in self.headline)
-        return comparison.paired.to_settle(analysis.alpha / family, DICE.margin(analysis))
+        return comparison.paired.to_settle(analysis.alpha / family / analysis.datasets, DICE.margin(analysis))
 
     def sensitivity(self) -> tuple[float | None, float | None]:
         """The SD between seeds, pooled over the arms that learnt, and the median minimum detectable difference."""

@@ -25,6 +25,7 @@ class Analysis:
         tubular: the organs that are also scored on the slices that both contours share.
         primary: the (arm, baseline, scale) that were named as the study's questions. Without any, all are.
         looks: if seeds are added until the questions are decided, the numbers of seeds after which it tests.
+        datasets: the number of data sets that share ``alpha``.
     """
 
     baseline: str
@@ -37,6 +38,7 @@ class Analysis:
     ablations: Sequence[tuple[str, str]] = ()
     primary: Sequence[tuple[str, str, str]] = ()
     looks: Sequence[int] = ()
+    datasets: int = 1
 
     def is_primary(self, arm: str, baseline: str, scale: str) -> bool:
         return not self.primary or (arm, baseline, scale) in self.primary
@@ -91,6 +93,7 @@ class Run:
     steps: int = 0
     minutes: float = 0.0
     hardware: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
     scores: Sequence[Mapping[str, Any]] = ()
     history: Sequence[Mapping[str, float]] = ()
     masks: Path | None = None
@@ -164,6 +167,8 @@ class Outcome:
         repair: how labels on another grid than their scan were repaired, if at all.
         trials: the search of the learning rate, if there is one.
         folder: the study's folder, as a command names it.
+        planned_on: the number of patients to whom each arm was fitted, if that was done once for all its runs.
+        pilot: the pilot's arm, and its mean Dice by its number of steps.
     """
 
     title: str
@@ -179,6 +184,8 @@ class Outcome:
     repair: str | None = None
     trials: Sequence[RateTrial] = ()
     folder: str = "."
+    planned_on: int = 0
+    pilot: tuple[str, Mapping[int, float]] = ("", {})
 
 
 @dataclass(frozen=True)

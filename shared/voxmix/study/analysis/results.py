@@ -52,13 +52,13 @@ class Sample:
         shared = sorted(set(trained[0]).intersection(trained[-1])) if trained else []
         if trained and not shared:
             return None
-        ours, theirs = self._rows(shared), other._rows(shared)
+        ours, theirs = self.rows(shared), other.rows(shared)
         seeds = len({seed for seed, _ in shared})
         planned = [count * len(shared) // seeds for count in looks] if seeds else []
         folds = [(self if self.runs else other).folds.get(replicate, "") for replicate in shared]
         return matched_difference(ours, theirs, (seeds * bool(self.runs), seeds * bool(other.runs)), planned, folds)
 
-    def _rows(self, replicates: Sequence[tuple[int, int]]) -> np.ndarray:
+    def rows(self, replicates: Sequence[tuple[int, int]]) -> np.ndarray:
         return np.array([self.runs[replicate] for replicate in replicates]) if self.runs else self.values
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...config.settings import Affects, affecting
-from ...report.page import at_scales
+from ...report.page import at_scales, printable
 from ..analysis.outcome import Run
 from ..analysis.results import Results, cost
 from .tables import COSTS, Cell, Table, cost_in_units, number_cell
@@ -72,6 +72,23 @@ def fairness_table(results: Results) -> Table:
             rows.append(row)
     headings = [text for heading, _, _ in COSTS.values() for text in (heading, "Gap, %")]
     return Table(["Arm", "Differs from the baseline in", *headings], rows, names=2)
+
+
+def recipe_text(results: Results) -> str:
+    """Every setting that the runs had: the first arm's in full, and the other arms' where they differ."""
+    arms: dict[str, dict[str, str]] = {}
+    for arm in sorted(results.arms, key=lambda arm: arm != results.analysis.baseline):
+        if runs := [run for run in results.runs(arm, *results.scales) if run.settings]:
+            names = sorted({name for run in runs for name in run.settings})
+            forms = {name: dict.fromkeys(_spelt(run.settings.get(name)) for run in runs) for name in names}
+            arms[arm] = {name: " or ".join(forms[name]) for name in names}
+    lines, first = [], next(iter(arms), "")
+    for arm, settings in arms.items():
+        shown = {} if arm == first else arms[first]
+        lines.append(f"Settings of {arm}" + (f", where they differ from {first}'s:" if shown else ":"))
+        settings = dict.fromkeys(shown, "none") | settings
+        lines += [f"  {name}: {value}" for name, value in settings.items() if value != shown.get(name)]
+    return "\n".join(map(printable, lines))
 
 
 def _differences(ours: Sequence[Run], theirs: Sequence[Run]) -> Cell:

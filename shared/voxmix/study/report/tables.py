@@ -142,7 +142,7 @@ def _main_cell(results: Results, arm: str, scale: str, measure: Measure) -> Cell
 def scale_table(findings: Findings, measure: Measure) -> Table:
     """The mean over organs, with a row for each arm and a column for each scale."""
     arms, scales = findings.results.arms, findings.results.scales
-    rows = [[Cell(arm), *(_score(findings, arm, scale, MEAN, measure) for scale in scales)] for arm in arms]
+    rows = [[Cell(arm), *(score_cell(findings, arm, scale, MEAN, measure) for scale in scales)] for arm in arms]
     return Table(["Arm", *scales], rows)
 
 
@@ -151,7 +151,7 @@ def organ_table(findings: Findings, measure: Measure) -> Table:
     organs, rows = results.organs_of(measure), []
     for scale in results.scales:
         for arm in results.dice(scale):
-            scores = [_score(findings, arm, scale, organ, measure) for organ in organs]
+            scores = [score_cell(findings, arm, scale, organ, measure) for organ in organs]
             missed, invented = (
                 sum(results.faults[arm, scale, organ, fault] for organ in organs if organ != MEAN) for fault in _FAULTS
             )
@@ -159,7 +159,7 @@ def organ_table(findings: Findings, measure: Measure) -> Table:
     return Table(["Scale", "Arm", *organs, "Missed / false positive"], rows, names=2)
 
 
-def _score(findings: Findings, arm: str, scale: str, organ: str, measure: Measure) -> Cell:
+def score_cell(findings: Findings, arm: str, scale: str, organ: str, measure: Measure) -> Cell:
     results, key = findings.results, (arm, scale, organ, measure.key)
     if not (sample := results.samples.get(key)):
         return Cell("−") if (arm, scale) in results.counted else unscored_cell(results.status(arm, scale))

@@ -25,7 +25,7 @@ from ..analysis.results import LEARNT_DICE, MEAN, Results
 from . import figures, tables
 from .ablation import ablation_table, write_ablation
 from .drawing import save_figure, style
-from .fairness import fairness_table, unfair_pairs
+from .fairness import fairness_table, recipe_text, unfair_pairs
 
 #: A report is written often, so its viewer reads about this many masks at most.
 _MOST_MASKS = 400
@@ -72,8 +72,8 @@ def _write_files(out: Path, outcome: Outcome) -> list[str]:
         drawn = _figures(findings) | {f"contours_{example.role}": example.figure for example in examples}
         drawn["volumes"] = figures.volume_figure(volumes) if volumes else None
         svgs = {name: save_figure(figure, out / "figures" / name) for name, figure in drawn.items() if figure}
-    said = sentences(findings)
-    write_text(out / "methods.txt", f"{printable(said['methods'][0])}\n")
+    said, recipes = sentences(findings), recipe_text(results)
+    write_text(out / "methods.txt", f"{printable(said['methods'][0])}\n\n{recipes}".strip() + "\n")
     write_page(
         out / "report.html",
         "study.html",
@@ -85,6 +85,7 @@ def _write_files(out: Path, outcome: Outcome) -> list[str]:
         figures=svgs,
         examples=examples,
         cases=_write_viewer(out, results, [example.case for example in examples]) if examples else {},
+        recipes=recipes,
         runs=tables.run_table(findings),
         colours=organ_colours(outcome.labels),
         fullest=at_scales([results.fullest_scale]) if len(results.scales) > 1 else "",
