@@ -101,7 +101,7 @@ def test_several_data_sets_with_a_pilot_and_an_outside_test_set(sites, outside, 
     run_study(file, out := tmp_path / "out")
 
     for name in datasets:
-        assert len({run["steps"] for run in rows(out / "runs.csv") if run["dataset"] == name}) == 1
+        assert len({run["steps"] for run in rows(out / "datasets" / name / "runs.csv")}) == 1
     for path in (pilots := list(out.glob("runs/own-*pilot*/test-*/splits_final.json"))):
         [fold] = json.loads(path.read_text())
         assert len(fold["val"]) == 1 and sorted(fold["train"] + fold["val"]) == [f"smith{n}" for n in range(5)]

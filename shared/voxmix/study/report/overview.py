@@ -29,7 +29,7 @@ def write_overview(out: Path, title: str, outcomes: Mapping[str, Outcome]) -> li
     listed = "; ".join(f"{arm} {rank.rank:.3g}, first in {rank.first:.0%} of the resamples" for arm, rank in overall)
     summary = [f"Mean ranks over the data sets: {printable(listed)}."] if overall else []
     with replacing(out, "study") as staged:
-        for file in ("results.csv", "comparisons.csv", "runs.csv"):
+        for file in ("results.csv", "comparisons.csv"):
             _join(staged / file, folders)
         methods = [f"{name}\n\n{(at / 'methods.txt').read_text(encoding='utf-8')}" for name, at in folders.items()]
         write_text(staged / "methods.txt", "\n\n".join(methods))
