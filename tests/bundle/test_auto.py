@@ -22,8 +22,9 @@ from voxmix.training import tune_postprocessing
 from voxmix.training.losses import DiceCrossEntropy
 from voxmix.training.step import StepInferer
 from voxmix.training.tune_postprocessing import cases_to_set_aside
-from voxmix.transforms.augment import RandShadingd, SamplePatchd
+from voxmix.transforms.augment import RandShadingd
 from voxmix.transforms.patches import PatchDataset
+from voxmix.transforms.warp import SamplePatchd
 from voxmix.zoo.networks import SEGMENTERS
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}

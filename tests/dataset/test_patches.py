@@ -9,9 +9,9 @@ from helpers import BUNDLES, TINY, blobs, make_dataset, make_plan, save
 from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.transforms import augment
-from voxmix.transforms.augment import SamplePatchd
 from voxmix.transforms.cache import Cache, Entry
 from voxmix.transforms.patches import PatchLoader
+from voxmix.transforms.warp import SamplePatchd
 
 
 def patches(root, **settings):

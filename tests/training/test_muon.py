@@ -10,7 +10,9 @@ from voxmix.training.step import Muon, orthogonalised
 def test_the_direction_is_near_the_orthogonal_factor_of_the_svd(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
-    torch.testing.assert_close(u.T @ orthogonalised(matrix) @ vh.T, 0.92 * torch.eye(min(shape)), atol=0.25, rtol=0)
+    torch.testing.assert_close(
+        u.T @ orthogonalised([matrix])[0] @ vh.T, 0.92 * torch.eye(min(shape)), atol=0.25, rtol=0
+    )
 
 
 def test_a_matrix_moves_as_under_torch_s_muon_and_the_rest_as_under_adamw():
@@ -30,3 +32,14 @@ def test_a_matrix_moves_as_under_torch_s_muon_and_the_rest_as_under_adamw():
             optimiser.step()
     torch.testing.assert_close(ours.bias, theirs.bias)
     assert (ours.weight - theirs.weight).norm() < 0.03 * (ours.weight - start).norm()  # torch's works in bfloat16
+
+
+def test_matrices_that_are_taken_together_get_the_plain_iteration_s_result():
+    torch.manual_seed(0)
+    shapes = [(32, 144), (288, 32), (32, 32), (48, 12), (12, 90)]
+    matrices = [torch.randn(shape) * torch.logspace(0, -4, shape[1]) for shape in shapes] + [torch.zeros(12, 20)]
+    for matrix, found in zip(matrices, orthogonalised(matrices), strict=True):
+        u, values, vh = torch.linalg.svd(matrix.double() / (matrix.norm() + 1e-7), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        torch.testing.assert_close(found.double(), u * values @ vh, atol=2e-3, rtol=0)

@@ -1,6 +1,6 @@
 """The parts of a training step: the forward pass, clipping the gradients, and the optimiser."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,15 +19,28 @@ _FEWEST_CHANNELS = 8
 _SIZE = 0.2
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """``matrix`` with its singular values brought near 1, by five Newton-Schulz steps."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    x = matrix / (matrix.norm() + 1e-7)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Each matrix with its singular values brought near 1, by five Newton-Schulz steps.
+
+    The steps work on the small Gram matrices, all of one size together, and their product meets a matrix once. A GPU
+    may multiply in TF32, whose errors would grow too large in five steps, so there the Gram matrices are made twice.
+    """
+    wide = [matrix.T if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
+    wide = [matrix / (matrix.norm() + 1e-7) for matrix in wide]
+    for size in {len(matrix) for matrix in wide}:
+        places = [place for place, matrix in enumerate(wide) if len(matrix) == size]
+        for steps in (5,) if wide[0].is_cpu else (2, 3):
+            products = _newton_schulz(torch.stack([wide[place] @ wide[place].T for place in places]), steps)
+            for place, product in zip(places, products, strict=True):
+                wide[place] = product @ wide[place]
+    return [new if new.shape == old.shape else new.T for old, new in zip(matrices, wide, strict=True)]
+
+
+def _newton_schulz(grams: Tensor, steps: int) -> Tensor:
+    """What ``steps`` of the iteration multiply the matrices with these ``grams`` by."""
+    factors = torch.baddbmm(grams, grams, grams, beta=-4.775, alpha=2.0315)
+    factors.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return factors if steps == 1 else _newton_schulz(factors @ grams @ factors, steps - 1) @ factors
 
 
 class Muon(torch.optim.AdamW):
@@ -51,25 +64,33 @@ class Muon(torch.optim.AdamW):
             loss = closure and closure()
         taken = []
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None and weight.ndim > 1 and min(weight.shape[:2]) >= _FEWEST_CHANNELS:
-                    self._move(weight, weight.grad, group)
-                    taken.append((weight, weight.grad))
-                    weight.grad = None
+            weights = [weight for weight in group["params"] if weight.grad is not None and _is_matrix(weight)]
+            if weights:
+                self._move(weights, group)
+            taken += [(weight, weight.grad) for weight in weights]
+        for weight, _ in taken:
+            weight.grad = None
         super().step()
         for weight, gradient in taken:
             weight.grad = gradient
         return loss
 
     @torch.no_grad()
-    def _move(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, beta = self.state[weight], group["betas"][0]
-        if not state:
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))  # AdamW's loader wants a step
-        mean = state["exp_avg"].lerp_(gradient, 1 - beta)
-        direction = orthogonalised((gradient.lerp(mean, beta) if self.nesterov else mean).flatten(1))
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(direction.reshape(weight.shape), alpha=-group["lr"] * _SIZE * max(direction.shape) ** 0.5)
+    def _move(self, weights: list[Any], group: dict[str, Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:  # AdamW's loader wants a step
+                self.state[weight].update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+        beta, gradients = group["betas"][0], [weight.grad for weight in weights]
+        means = [self.state[weight]["exp_avg"] for weight in weights]
+        torch._foreach_lerp_(means, gradients, 1 - beta)
+        momenta = torch._foreach_lerp(gradients, means, beta) if self.nesterov else means
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        for weight, direction in zip(weights, orthogonalised([matrix.flatten(1) for matrix in momenta]), strict=True):
+            weight.add_(direction.reshape(weight.shape), alpha=-group["lr"] * _SIZE * max(direction.shape) ** 0.5)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.ndim > 1 and min(weight.shape[:2]) >= _FEWEST_CHANNELS
 
 
 def make_optimizer(kind: str, params: Iterable[Any], muon: bool = False, **arguments: Any) -> torch.optim.Optimizer:

@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose, MapTransform, Randomizable, apply_transform
+from monai.transforms import Compose, MapTransform, Randomizable
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
 from ..dataset.cases import Case
 from ..errors import VoxmixError
 from ..util import ranks
 from ..util.console import say
-from . import on_device
-from .augment import SamplePatchd
+from .batches import BatchMaker, Draft, obstacle
 from .cache import Cache, Entry
 
 
@@ -122,25 +121,23 @@ def _collate(samples: Sequence[Any]) -> dict[str, Any]:
     )
 
 
-class _Blocks(Dataset):
-    """The patches of a :class:`PatchDataset` as far as a worker makes them, if the device does the rest."""
+class _Drafts(Dataset):
+    """The patches of a :class:`PatchDataset` as drafts, which :meth:`collate` makes into a batch.
 
-    def __init__(self, patches: PatchDataset) -> None:
-        self.patches, steps = patches, patches.steps
-        at = list(map(type, steps)).index(SamplePatchd)
-        self.before, self.sampler, self.after = steps[:at], steps[at], steps[at + 1 :]
+    Unless it is to ``finish`` the batch, it leaves that to the device.
+    """
 
-    def __getitem__(self, number: int) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    def __init__(self, patches: PatchDataset, finish: bool) -> None:
+        self.patches, self.maker, self.finish = patches, BatchMaker(patches.steps), finish
+
+    def __getitem__(self, number: int) -> list[tuple[Draft, dict[str, Any]]]:
         item, about = self.patches.source(number)
-        for step in self.before:
-            item = apply_transform(step, item)
-        items = item if isinstance(item, list) else [item]
-        return [(on_device.draw(self.sampler, self.after, sample), about) for sample in items]
+        return [(draft, about) for draft in self.maker.draft(item)]
 
-
-def _collate_blocks(samples: Sequence[Any]) -> dict[str, Any]:
-    blocks, about = zip(*itertools.chain(*samples), strict=True)
-    return default_collate(list(about)) | {"blocks": on_device.pack(blocks)}
+    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
+        drafts, about = zip(*itertools.chain(*samples), strict=True)
+        stacked = self.maker.stack(drafts)
+        return default_collate(list(about)) | (self.maker.finish(stacked) if self.finish else {"stacked": stacked})
 
 
 class PatchLoader:
@@ -152,8 +149,8 @@ class PatchLoader:
     def __init__(self, dataset: PatchDataset, num_workers: int = 0, device: str | torch.device | None = None) -> None:
         self.dataset, self.num_workers, self.start = dataset, num_workers, 0
         self.device = None if device is None else torch.device(device)
-        if self.device and (obstacle := on_device.obstacle(dataset.steps, dataset.keys)):
-            say(f"warning: {obstacle}, so the workers augment the patches in spite of augment_on_device.")
+        if self.device and (cause := obstacle(dataset.steps, dataset.keys)):
+            say(f"warning: {cause}, so the workers augment the patches in spite of augment_on_device.")
             self.device = None
         self._batches: Iterator[dict[str, Any]] | None = None
         self._stock: DataLoader | None = None
@@ -183,7 +180,7 @@ class PatchLoader:
             self._batches = iter(self._loader(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers))
         batch = next(self._batches)
         if self.device:
-            batch |= on_device.finish(batch.pop("blocks"), self.device)
+            batch |= BatchMaker(self.dataset.steps).finish(batch.pop("stacked"), self.device)
         return batch
 
     def _loader(self, batches: Iterator[list[int]]) -> DataLoader:
@@ -191,10 +188,11 @@ class PatchLoader:
             loader = copy.copy(self._stock)
             vars(loader).update(batch_sampler=batches, worker_init_fn=partial(_start_worker, loader.worker_init_fn))
             return loader
+        drafts = None if obstacle(self.dataset.steps, self.dataset.keys) else _Drafts(self.dataset, not self.device)
         return DataLoader(
-            _Blocks(self.dataset) if self.device else self.dataset,
+            drafts or self.dataset,
             batch_sampler=batches,
-            collate_fn=_collate_blocks if self.device else _collate,
+            collate_fn=drafts.collate if drafts else _collate,
             num_workers=min(self.num_workers, ranks.cores()),
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=partial(_start_worker, None),

@@ -1,16 +1,18 @@
-"""Augmenting on the device gives the patches that the host gives."""
+"""A whole batch, on the host or on the device, has the patches that the transforms give one by one."""
 
 import numpy as np
 import pytest
 import torch
 from monai.transforms import Compose, RandGaussianNoised, RandRotate90d, RandScaleIntensityd, RandShiftIntensityd
+from scipy import ndimage
 
 from helpers import BUNDLES, TINY, blobs, make_dataset
 from voxmix.bundle.launch import open_config
-from voxmix.transforms import augment, on_device
-from voxmix.transforms.augment import SamplePatchd
+from voxmix.transforms import augment
+from voxmix.transforms.batches import BatchMaker
 from voxmix.transforms.patches import PatchLoader
 from voxmix.transforms.prepare import IGNORED
+from voxmix.transforms.warp import SamplePatchd
 
 
 def loader(bundle, data, **settings):
@@ -48,21 +50,22 @@ def test_a_bundle_gets_the_batches_of_the_hosts_linear_path(data, bundle, settin
 @pytest.mark.parametrize(
     "step",
     [
-        RandGaussianNoised("image", prob=1),
-        RandScaleIntensityd("image", 0.5, prob=1, channel_wise=True),
-        RandShiftIntensityd("image", 0.5, prob=1),
-        augment.RandBlurd(1, [0.5, 1.5]),
-        augment.RandContrastd(1, [0.5, 1.5]),
-        augment.RandLowResolutiond(1, [0.4, 0.8]),
-        augment.RandGammad(1, [0.5, 2]),
-        augment.RandGammad(1, [0.5, 2], negate=True),
-        augment.RandShadingd(1, 0.6),
-        augment.RandMirrord([0, 2], 1),
+        RandGaussianNoised("image", prob=0.6),
+        RandScaleIntensityd("image", 0.5, prob=0.6, channel_wise=True),
+        RandShiftIntensityd("image", 0.5, prob=0.6),
+        augment.RandBlurd(0.6, [0.5, 1.5]),
+        augment.RandContrastd(0.6, [0.5, 1.5]),
+        augment.RandLowResolutiond(0.6, [0.4, 0.8]),
+        augment.RandGammad(0.6, [0.5, 2]),
+        augment.RandGammad(0.6, [0.5, 2], negate=True),
+        augment.RandShadingd(0.6, 0.6),
+        augment.RandMirrord([0, 2], 0.5),
     ],
     ids=lambda step: type(step).__name__,
 )
-def test_each_transform_treats_two_channels_as_on_the_host(step):
-    (image, label), sampler = blobs(0), SamplePatchd([10, 12, 14], [2, 1, 1], rotate_prob=1, scale_prob=1, order=1)
+@pytest.mark.parametrize("order", [1, 3])
+def test_a_batch_of_two_channels_equals_its_patches_made_one_by_one(step, order):
+    (image, label), sampler = blobs(0), SamplePatchd([10, 12, 14], [2, 1, 1], 0.5, scale_prob=0.5, order=order)
     item = {"image": np.stack([image / 200, label - 1.0]), "label": label, "positions": [], "foreground": False}
 
     def seeded():
@@ -70,11 +73,35 @@ def test_each_transform_treats_two_channels_as_on_the_host(step):
         return sampler.set_random_state(state=random), step.set_random_state(state=random)
 
     seeded()
-    expected = {key: torch.tensor(np.asarray(value))[None] for key, value in step(sampler(item)).items()}
-    seeded()
-    assert_same(
-        on_device.finish(on_device.pack([on_device.draw(sampler, [step], item)]), torch.device("cpu")), expected
-    )
+    patches = [step(sampler(item)) for _ in range(8)]
+    expected = {key: torch.tensor(np.stack([patch[key] for patch in patches])) for key in ("image", "label")}
+    maker = BatchMaker(seeded())
+    assert_same(maker.finish(maker.stack([maker.draft(item)[0] for _ in range(8)])), expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_warp_is_scipy_s_for_the_image_and_for_each_of_many_classes(seed):
+    random = np.random.RandomState(seed)
+    label = ndimage.zoom(random.randint(15, size=(5, 6, 7)), 4, order=0).astype(np.uint8)
+    item = {"image": random.rand(1, *label.shape), "label": label, "positions": [], "foreground": False}
+    sampler = SamplePatchd([5, 12, 14], [2, 1, 1], 1, scale_prob=1, order=1, in_plane=seed % 2 == 1)
+    block, patch = sampler.set_random_state(seed).draw(item), sampler.set_random_state(seed)(item)
+
+    def warped(values):
+        return ndimage.affine_transform(values * 1.0, block.affine, output_shape=(5, 12, 14), order=1, mode="nearest")
+
+    np.testing.assert_allclose(patch["image"][0], warped(block.image[0]), atol=1e-4)
+    assert (patch["label"][0] != np.argmax([warped(block.label == value) for value in range(15)], 0)).sum() <= 1
+
+
+def test_the_filters_are_scipy_s():
+    image = blobs(0)[0][None] / 200
+    blurred = augment.RandBlurd(1, [0.8, 0.8])({"image": image})["image"]
+    np.testing.assert_allclose(blurred[0], ndimage.gaussian_filter(image[0], 0.8), atol=1e-4)
+    image, options = image[:, :16, :12, :14], {"grid_mode": True, "mode": "nearest"}
+    coarse = augment.RandLowResolutiond(1, [0.5, 0.5])({"image": image})["image"]
+    expected = ndimage.zoom(ndimage.zoom(image[0], 0.5, order=0, **options), 2, order=3, **options)
+    np.testing.assert_allclose(coarse[0], expected, atol=1e-4)
 
 
 def test_voxels_that_nobody_annotated_stay_marked(tmp_path):
