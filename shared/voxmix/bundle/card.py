@@ -76,6 +76,7 @@ def model_card(record: Record) -> str:
         ("Item", "Value"),
         *((key.capitalize(), text(value)) for key, value in data["credit"].items()),
         ("Training cases", f"{data['cases']}, of {data['patients']} patients"),
+        *_self_training(data.get("self_training", {})),
         ("Held out", f"{data['held_out']} cases ({fold}{' of a given split' * ('given_split' in data)})"),
         ("Channels", text(", ".join(Plan(**plan).inputs))),
         *[("Labels", organs)] * (not record.self_supervised),
@@ -145,6 +146,17 @@ The data's own terms may also bind these weights. `LICENSE` covers the code and 
 
 {limits}
 """
+
+
+def _self_training(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if facts.get("refusal"):
+        rows.append(("Unlabelled scans", f"None. The pretrained weights are kept, because {facts['refusal']}"))
+    elif facts.get("offered"):
+        rows.append(("Unlabelled scans", f"{facts['used']} of {facts['offered']}, with the network's own masks"))
+    if facts.get("filled"):
+        rows.append(("Voxels without a label", f"Filled in by the network's own masks in {facts['filled']} cases"))
+    return rows
 
 
 def _pretext_validation(record: Record) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ def fingerprint(config: Config, settings: Settings, what: Affects = Affects.WEIG
     facts |= {name: tree[name] for name in ("variant", *MIXING) if name in tree}
     if source := facts.pop("pretrained", None):
         facts["the pretrained weights"] = file_digest(source if source.is_file() else source / WEIGHTS)
+    facts.pop("unlabelled", None)  # data count by their content
     if "locator" in facts:
         coarse = find_trained(facts.pop("locator"))
         facts["the locator"] = [file_digest(coarse / name) for name in (WEIGHTS, "configs/inference.json")]
@@ -64,11 +65,14 @@ def run_identity(
     plan: Plan,
     cases: Sequence[Case],
     surveys: Sequence[Survey],
+    unlabelled: Collection[str] = (),
 ) -> dict[str, Any]:
-    """A training's fingerprint with its data, its plan and its fitted architecture."""
+    """A training's fingerprint with its data, plan and fitted architecture. ``unlabelled`` are scans' hashes."""
     identity = {name: value for name, value in fingerprint(config, settings).items() if name not in ARCHITECTURE}
     undrawn = [case.not_contoured(plan.labels) for case in cases]
     identity["the training cases"] = digest([(survey.scan_hash, survey.label_hash) for survey in surveys], undrawn)
+    if unlabelled:
+        identity["the unlabelled scans"] = digest(sorted(unlabelled))
     identity["the voxel sizes"] = digest([[round(side, 3) for side in survey.spacing] for survey in surveys])
     identity["the plan"] = digest(replace(plan, organs=()).to_dict())  # they change no weight
     return _as_stored(identity | dict(architecture))

@@ -109,6 +109,9 @@ class RunSettings(_Frozen):
     pretrained: Annotated[Path | None, Setting(path, WEIGHTS,
         "a trained bundle to start from, by name or folder, or a Swin encoder's file",
         local=True, not_in_study="its data must be checked against the test patients. Use 'pretraining'")] = None
+    unlabelled: Annotated[Path | None, Setting(path, PATCHES,
+        "scans without labels to learn from as well; with pretrained, the scans of a new site to adapt to",
+        local=True, not_in_study="its scans must be checked against the test patients")] = None
     freeze_encoder: Annotated[bool, Setting(flag, WEIGHTS,
         "with pretrained, train only the decoder and the heads", local=True)] = False
     keep_plan: Annotated[bool, Setting(flag, WEIGHTS,
@@ -191,6 +194,8 @@ class RecipeSettings(_Frozen):
         "anatomical axes to mirror in training, unless a label has a side there", in_code=True)] = _AXES
     batch_dice: Annotated[bool, Setting(flag, WEIGHTS,
         "the Dice loss pools the batch; False gives each patch its own")] = True
+    fill_ignored: Annotated[bool, Setting(flag, PATCHES,
+        "learn what scribbles and the ignore label leave open from the network's own masks", in_code=True)] = False
     set_aside: Annotated[float, Setting(real(0, 0.5), PATCHES,
         "the share of training patients on which clean-up and mirroring are tried", in_code=True)] = 0.0
     monitor_batches: Annotated[int, Setting(count(0, math.inf), WEIGHTS,

@@ -23,6 +23,7 @@ GRADES = ("error", "warning", "note")
 UNFINISHED = ".import-unfinished"
 UNLISTED = "left out: dataset.json does not list it under 'training' or 'validation'."
 ABSENT = "dataset.json lists it, but it has no label file."
+NO_LABEL = "file(s) of scans have no label of the same name"
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,12 @@ class Case:
 
 @dataclass(frozen=True)
 class DataSet:
-    """The cases of a folder, and what was wrong with its layout."""
+    """The cases of a folder, what was wrong with its layout, and the files of its ``unlabelled`` scans."""
 
     cases: tuple[Case, ...]
     description: Description = field(default_factory=Description)
     findings: tuple[Finding, ...] = ()
+    unlabelled: tuple[Path, ...] = ()
 
 
 def item_images(item: Mapping[str, Any]) -> tuple[Path, ...]:
@@ -170,7 +172,7 @@ def _with_organs(dataset: DataSet) -> DataSet:
         for case in dataset.cases
     )
     labels = described.labels or (numbering.organs if all(case.organs for case in cases) else {})
-    return DataSet(cases, replace(described, labels=labels), tuple(findings))
+    return DataSet(cases, replace(described, labels=labels), tuple(findings), dataset.unlabelled)
 
 
 def pair_by_name(images: dict[str, Path], labels: dict[str, Path], description: Description) -> DataSet:
@@ -199,15 +201,15 @@ def pair_by_name(images: dict[str, Path], labels: dict[str, Path], description: 
             findings.append(Finding(name, "warning", UNLISTED))
         else:
             cases.append(Case(name, files, path))
-    findings += [
-        Finding(name, "error", f"{path} has no label of the same name. Add it, or move the scan to imagesTs/.")
-        for name, path in images.items()
-        if path not in used
-    ]
+    unlabelled = tuple(path for path in images.values() if path not in used)
+    if unlabelled:
+        names, folder = some(path.name for path in unlabelled), unlabelled[0].parent
+        remedy = f"To learn from them, pass --unlabelled {folder}. Or add the labels, or move the scans to imagesTs/."
+        findings.append(Finding("", "error", f"{len(unlabelled)} {NO_LABEL}: {names}. {remedy}"))
     # Validation cases in folders of their own are named among the files that are not read.
     absent = listed.keys() - labelled - {file_key(label) for _, label in description.validation}
     findings += [Finding(name, "warning", ABSENT) for name in sorted(absent)]
-    return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings))
+    return DataSet(tuple(sorted(cases, key=lambda case: case.name)), description, tuple(findings), unlabelled)
 
 
 def _with_columns(dataset: DataSet, path: Path) -> DataSet:
@@ -231,6 +233,8 @@ def _with_columns(dataset: DataSet, path: Path) -> DataSet:
         elif row is not None and patients and not row.get("patient"):
             findings.append(Finding(case.name, "warning", f"{path} gives no patient, so it counts as its own."))
         cases.append(replace(case, columns=row or {}))
+    for scan in dataset.unlabelled:
+        take_row(table, re.sub(r"_\d{4}$", "", file_key(scan.name)), [scan])
     if table and any(table.values()):
         findings.append(Finding("", "warning", f"{path} has rows that match no labelled case: {some(table)}."))
-    return DataSet(tuple(cases), dataset.description, tuple(findings))
+    return replace(dataset, cases=tuple(cases), findings=tuple(findings))

@@ -12,7 +12,7 @@ _ANATOMY = (
     "clavicle clavicula cochlea colon cord duodenum esophagus eye femora femur gallbladder heart hip hippocampus "
     "humerus kidney larynx lens liver lung mandible myocardium nerve oesophagus pancreas parotid pharynx pituitary "
     "prostate rectum rib sacrum scapula sigmoid skull spinalcord spleen sternum stomach submandibular thyroid trachea "
-    "uterus ventricle vertebra vertebrae vesicle femoral"
+    "uterus ventricle vertebra vertebrae vesicle femoral lv rv myo"
 )
 #: The other words that an organ's name may have.
 _QUALIFIERS = (

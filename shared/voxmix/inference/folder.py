@@ -13,7 +13,6 @@ from ..config.settings import Affects, Settings
 from ..config.tree import part
 from ..config.workflow import Config, Workflow
 from ..dataset.cases import item_name
-from ..dataset.channels import SUV
 from ..dataset.layouts import find_scans, unsegmented
 from ..dataset.scans import holds_images, passed_over
 from ..dataset.structure_template import Template
@@ -21,16 +20,15 @@ from ..dicom.files import UNDECIDED, dicom_files, holds_dicom, require_libraries
 from ..errors import VoxmixError
 from ..image.io import read_mask, stem
 from ..image.stamp import in_the_way, mask_origin, model_of, stamped_origin
+from ..planning.series import dicom_cases, trained_modalities
 from ..review.records import PAGE, Review
 from ..transforms.plan import Plan
 from ..util import ranks
 from ..util.console import progress, say
 from ..util.files import check_writable, clear_partial, digest, file_digest, walk
-from ..util.names import modality_of
 from .ensemble import member_config, member_folders
 from .evaluator import ScansFailed
 from .predictor import check_prediction, training_facts
-from .preprocess import dicom_cases
 from .privacy import PathHider, code_named_cases
 from .runtime import Runtime
 from .saving import is_up_to_date, mask_path, name_values, probabilities_path
@@ -298,20 +296,9 @@ class Scans:
         found = DicomScans.find(self._source, self._skip, self._format, self.settings.phase)
         if found:
             cases = dicom_cases(found.export, self.plan, self.settings)
-            found.choose(cases, **({} if self.settings.modality else self._trained_modality(cases)) | self._filter)
+            modality = self.settings.modality or trained_modalities(cases, self.plan)
+            found.choose(cases, **self._filter | {"modality": modality})
         return found
-
-    def _trained_modality(self, cases: Sequence["Joined"]) -> dict[str, list[str]]:
-        """The filter that keeps a model of one channel to its own modality, if the export has any such series."""
-        plan, present = self.plan, {case.base.modality for case in cases}
-        by_name, by_values = modality_of(plan.channels[0]), "PET" if plan.takes_suv[0] else None
-        fitting = present & ({"PET"} if SUV in plan.units else {by_name, by_values})
-        if plan.in_channels == 1 and len(fitting) > 1:
-            raise VoxmixError(
-                f"the model's channel is called {plan.channels[0]}, but its range would suit PET too, and the scans "
-                "have both. Choose with --modality."
-            )
-        return {"modality": list(map(str, fitting))} if fitting and plan.in_channels == 1 else {}
 
     @cached_property
     def _found(self) -> list[dict[str, Any]]:

@@ -11,21 +11,19 @@ from monai.transforms import MapTransform, Transform
 
 from ..config.settings import Settings
 from ..dataset.cases import item_images, item_name, item_organs
-from ..dataset.channels import SUV, Channel, grid_index
 from ..dicom.files import dicom_files, require_libraries
-from ..errors import VoxmixError, some
+from ..errors import VoxmixError
 from ..image.formats import NO_ORIENTATION
 from ..image.grids import on_grid
 from ..image.io import geometry_warnings, read_image, read_mask
 from ..image.volume import Volume
+from ..planning.series import dicom_cases
 from ..review.plausibility import scan_warnings
 from ..transforms.plan import Plan
 from ..transforms.prepare import prepare_image
 from ..util.console import say
-from ..util.names import are_reordered, modality_of
 
 if TYPE_CHECKING:
-    from ..dicom.export import Export
     from ..dicom.joining import Joined
 
 
@@ -85,40 +83,6 @@ class LoadImageAsScand(MapTransform):
             raise VoxmixError(f"{joined.base.case}: {error}") from None
         array = np.stack([channel.array for channel in channels], dtype=np.float32)
         return Volume(array, channels[0].affine, notes=[note for channel in channels for note in channel.notes])
-
-
-def dicom_cases(export: "Export", plan: Plan | None, settings: Settings) -> list["Joined"]:
-    """An export's cases: the series that make the model's channels together, or else each series by itself."""
-    from ..dicom.joining import Joined, Joiner
-
-    channels = settings.channels or (plan.series if plan else ())
-    if plan and not channels and (plan.in_channels > 1 or SUV in plan.units):
-        named = zip(plan.channels, plan.units or [""] * plan.in_channels, strict=True)
-        channels = ["PET" if unit == SUV else modality_of(name) or "MR" for name, unit in named]
-        if len(set(channels)) < len(channels):
-            raise VoxmixError(
-                f"the model's channels, {some(plan.channels, 10)}, do not say which DICOM series they are. "
-                "Name those in order, as in --channels CT,PET or --channels 'T2=*t2*,ADC=*adc*'."
-            )
-    if not channels:
-        if settings.grid:
-            raise VoxmixError("--grid chooses among several channels, and the model has one. Leave it out.")
-        return list(map(Joined.single, export.series.values()))
-    if plan and settings.channels:
-        _require_fitting(channels, plan)
-    grid = grid_index(channels, settings.grid) if settings.grid else plan.grid if plan else 0
-    return Joiner(export.series.values(), channels, grid).every_case()
-
-
-def _require_fitting(channels: Sequence[str], plan: Plan) -> None:
-    """Refuse another number of channels than the model's, or its own in another order."""
-    given = [Channel.from_text(channel).name for channel in channels]
-    trained = plan.channels
-    if len(given) != len(trained) or are_reordered(given, trained):
-        raise VoxmixError(
-            f"--channels is {some(channels, 10)}, but the model takes {some(plan.channels, 10)}. "
-            "Give as many, in that order."
-        )
 
 
 def warned(data: Mapping[str, Any], warnings: Sequence[str]) -> dict[str, Any]:

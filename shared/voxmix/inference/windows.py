@@ -153,6 +153,10 @@ class SlidingWindows(Inferer):
         """How many forward passes an input of this spatial shape takes."""
         return len(self.flips) * math.prod(map(len, self.sized_for(shape)._starts(shape)))
 
+    def voxels(self, shape: Sequence[int]) -> int:
+        """Those of all passes together."""
+        return self.passes(shape) * math.prod(self.sized_for(shape).patch_size)
+
     def sized_for(self, shape: Sequence[int]) -> "SlidingWindows":
         """A copy whose ``patch_size`` is the window that an input of this spatial shape gets."""
         sized = copy.copy(self)

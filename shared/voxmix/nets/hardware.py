@@ -1,7 +1,12 @@
 """Which devices can be used, what the processor can compute in, and CUDA's process-wide switches."""
 
+import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,6 +54,12 @@ def has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def has_compiler() -> bool:
+    """Whether ``torch.compile`` finds what it needs for a CPU: a C++ compiler, and Python's headers."""
+    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    return bool(shutil.which(compiler)) and Path(sysconfig.get_path("include"), "Python.h").is_file()
+
+
 def has_int8() -> bool:
     """Whether it has VNNI, with AVX-512 or without. Older releases of torch can tell only of the first."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -78,7 +89,7 @@ def trains_in_bfloat16(network: nn.Module, patch: Tensor) -> bool:
     modes = {layer: layer.training for layer in network.modules()}
     try:
         with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16), _KernelSizes() as seen:
-            network.eval().forward(patch)  # calling the network itself would compile it for this pass
+            network.eval()(patch)
     finally:
         for layer, training in modes.items():
             layer.training = training

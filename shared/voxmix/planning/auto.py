@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..bundle.catalog import read_config
 from ..config.settings import ARCHITECTURE
 from ..dataset.cases import DataSet
 from ..dataset.channels import SUV
 from ..dataset.check import label_names
 from ..dataset.description import scaling_of
 from ..dataset.survey import Survey
+from ..nets.hardware import has_compiler
 from ..nets.unets.nnunet import token_size
 from ..util.names import modality_of, plain
 from .label_kinds import coarsest_spacing
@@ -26,6 +28,8 @@ from .short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 #: The short recipe's steps in a minute on a CPU, and how many times as much a GPU does. They are not measured on the
 #: spot, so that the same command always chooses the same recipe.
 _CPU_STEPS, _GPU_SPEED = 400, 60
+#: The minutes from which a run on a CPU gains more from compiling than that takes.
+_COMPILING_PAYS = 6
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 _NNUNET_RUN: dict[str, Any] = {
@@ -42,6 +46,7 @@ _NNUNET_RUN: dict[str, Any] = {
 _NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
 _NNUNET_SGD |= {"warmup": 0, "decay_per_epoch": True}
 _FOR_LESIONS = "larger voxels could erase the smallest lesions of the training labels"
+_ADAPTING, _ADAPTING_RATE = "a trained model is adapted, and should keep what it knows", 0.3
 _PUBLISHED_RECIPE = "learning_rate weight_decay beta2 warmup decay_per_epoch clip_norm checkpointing"
 
 
@@ -70,9 +75,25 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.decide("the PET is in SUV, which means the same in every scan", suv_scale=True)
     if planner.on_gpu:
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
+    if any(survey.ignored for survey in surveys) and not request.begun_earlier:
+        planner.decide("some voxels have no label, so the network's own masks fill them in", fill_ignored=True)
+    if request.adapts:
+        planner.decide(_ADAPTING, learning_rate=planner.choices.values.get("learning_rate", 0) * _ADAPTING_RATE)
     if not request.left_to_trial:
         planner.decide("mirror and largest_component are given, so nothing is left to try", set_aside=0)
     return planner.choices
+
+
+def choose_as_trained(request: Request) -> Choices:
+    """Without labelled cases to go by, a bundle is adapted with the recipe that it was trained with."""
+    assert request.pretrained and request.settings.pretrained
+    ran = read_config(request.settings.pretrained, "inference") | request.pretrained.identity
+    values = {name: ran[name] for name in request.undecided & ran.keys() - {"max_epochs"}}
+    reasons = dict.fromkeys(values, "as the pretrained bundle was trained")
+    if "learning_rate" in request.undecided:
+        values["learning_rate"] = min(ran.get("learning_rate", 1), request.defaults["learning_rate"] * _ADAPTING_RATE)
+        reasons["learning_rate"] = _ADAPTING
+    return Choices(values, reasons)
 
 
 class _Planner:
@@ -150,6 +171,9 @@ class _Planner:
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
+        is_shipped = is_compact or isinstance(tree.get("mixer"), str)
+        if is_shipped and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
+            decide(f"{budget} repays the minute or two that it takes", compile=True)
         if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
 

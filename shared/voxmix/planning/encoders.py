@@ -18,9 +18,9 @@ from ..transforms.plan import Plan
 from ..zoo import template
 from ..zoo.networks import NETWORKS
 from ..zoo.variants import VARIANTS
-from .cohort import FOREGROUND
 from .preprocessing import coarsen, make_plan, with_units
 from .request import Request, read_request
+from .unlabelled import FOREGROUND
 
 ENCODERS = {name: network for name, network in NETWORKS.items() if network.target == "SwinUNETR"} | VARIANTS
 #: A fitted spacing is coarse enough for a scan's foreground to be three times this many crops at most.

@@ -6,6 +6,7 @@ may be a lesion until something shows that it is an organ: its name, or a neighb
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,7 +15,9 @@ from scipy.cluster.hierarchy import DisjointSet
 from ..dataset.label_words import has_lesion_name, has_organ_name
 from ..dataset.survey import Survey
 
+#: It takes so many cases to show that a label is one piece of steady size, unless it has an organ's name.
 _FEWEST_CASES = 4
+_MOST = 0.8
 #: An organ's largest piece holds this share of it, in this share of the cases.
 _WHOLE, _NEARLY_ALL = 0.9, 0.95
 #: The most by which an organ's volume varies, as the standard deviation of its logarithm.
@@ -30,7 +33,7 @@ def whole_organs(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[l
     volumes = {
         value: volume
         for value, name in labels.items()
-        if not has_lesion_name(name) and (volume := _steady_volume(surveys, value))
+        if not has_lesion_name(name) and (volume := _steady_volume(surveys, value, has_organ_name(name)))
     }
     neighbours = [{organ.value: organ.neighbours for organ in survey.organs} for survey in surveys]
     bodies = DisjointSet(volumes)
@@ -48,16 +51,23 @@ def possible_lesions(labels: Mapping[int, str], surveys: Sequence[Survey]) -> li
     return [value for value in labels if value not in organs | named]
 
 
+def usual_labels(labels: Mapping[int, str], surveys: Sequence[Survey]) -> list[int]:
+    """The values of the labels that nearly every case has, apart from those with a lesion's name."""
+    counts = Counter(organ.value for survey in surveys for organ in survey.organs)
+    common = [value for value in labels if counts[value] >= max(_MOST * len(surveys), 1)]
+    return [value for value in common if not has_lesion_name(labels[value])]
+
+
 def _is_scattered(surveys: Sequence[Survey], value: int) -> bool:
     """Whether a label is often in more pieces than a pair. Metastases may be named after their site, as ``bone``."""
     pieces = [organ.pieces for survey in surveys for organ in survey.organs if organ.value == value]
     return 2 * sum(count > 2 for count in pieces) >= len(pieces) > 0
 
 
-def _steady_volume(surveys: Sequence[Survey], value: int) -> float | None:
+def _steady_volume(surveys: Sequence[Survey], value: int, is_named: bool) -> float | None:
     """A label's median volume in mm³, if it is one piece of steady size."""
     cases = [(survey, organ) for survey in surveys for organ in survey.organs if organ.value == value]
-    if len(cases) < _FEWEST_CASES:
+    if len(cases) < (1 if is_named else _FEWEST_CASES):
         return None
     volumes = [organ.voxels * math.prod(survey.spacing) for survey, organ in cases]
     is_whole = np.mean([organ.largest_piece >= _WHOLE for _, organ in cases]) >= _NEARLY_ALL

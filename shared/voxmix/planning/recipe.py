@@ -7,22 +7,25 @@ from typing import Any
 
 import torch
 
-from ..bundle.record import read_record
+from ..bundle.record import Record, read_record
 from ..config.settings import MIXING, Settings
 from ..config.workflow import Config, Workflow, as_ids
-from ..dataset.cases import DataSet
+from ..dataset.cases import Case, DataSet
 from ..dataset.check import label_names
+from ..dataset.layouts import is_dataset
 from ..dataset.survey import Survey
 from ..errors import VoxmixError
 from ..transforms.cache import Cache
 from ..transforms.plan import Plan
+from ..util.names import plain
 from .architecture import fit_architecture
-from .auto import Choices, choose
-from .cohort import IMAGE_FOLDERS, Cohort, Items, UnlabelledCohort
+from .auto import Choices, choose, choose_as_trained
+from .cohort import Cohort, Items, NoCases
 from .encoders import encoder_mixing, encoder_request, plan_for_scans, require_square
 from .memory import fit_to_memory, fit_to_network
 from .preprocessing import axis_order, in_plan_order, kept_plan, plan_for_cases, plan_without_data
 from .request import Request, read_request
+from .unlabelled import IMAGE_FOLDERS, UnlabelledCohort
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,28 @@ class Recipe:
     def cache(self) -> Cache:
         return Cache(self.cases.cache_dir, self.plan, self.cases.surveyor)
 
+    @cached_property
+    def unlabelled_cohort(self) -> UnlabelledCohort:
+        settings = self.settings.changed(dataset_dir=self.settings.unlabelled, splits=None)
+        cohort = UnlabelledCohort(settings, plan=self.plan)
+        cohort.surveyor.tick = self.cases.surveyor.tick
+        return cohort
+
+    @cached_property
+    def unlabelled(self) -> dict[str, Case]:
+        """The scans of the setting ``unlabelled`` that the run may learn from, by their content's hash."""
+        if not self.settings.unlabelled:
+            return {}
+        known = _known(self.request, self.settings) | {"cases": self.cases}
+        validated, cohort = self.config.value("validate#dataset#data", known), self.unlabelled_cohort
+        held_out = list(map(Case.from_item, [*self.cases.kept_from_training, *validated]))
+        if not (scans := cohort.apart_from(self.cases, held_out, self.dataset.cases)):
+            raise VoxmixError(
+                f"{self.settings.unlabelled}: each of its scans is a training case already, or of a held-out patient. "
+                "Give other scans, or leave --unlabelled out."
+            )
+        return {cohort.surveyor(scan).scan_hash: scan for scan in scans}
+
     @property
     def unseen(self) -> Items:
         """The cases to evaluate on. For an untrained bundle, whose weights a federated server supplies, its fold."""
@@ -96,6 +121,8 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     """
     cases = cases or open_cases(request)
     data = training_list(request, cases)
+    if request.pretrained and request.settings.unlabelled and _knows_the_organs(request.pretrained, cases, data):
+        request = replace(request, given={"keep_plan": True, **request.given})
     keeps_axes = request.begun_earlier or request.settings.keep_plan
     if data and request.given.keys() & {"spacing", "patch_size"} and not keeps_axes:
         request = in_plan_order(request, cases.surveyor.all(cases.dataset_of(request.planned_on or data).cases))
@@ -143,6 +170,18 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     return recipe_for(plan)
 
 
+def _knows_the_organs(pretrained: Record, cases: Cohort, data: Items) -> bool:
+    """Whether a bundle segments what these cases show, from the same channels, so that it only needs adapting."""
+    if pretrained.self_supervised or not data:
+        return not pretrained.self_supervised
+    dataset, plan = cases.dataset_of(data), Plan(**pretrained.plan)
+    surveys = cases.surveyor.all(dataset.cases)
+    labels = {value: plain(name) for value, name in label_names(dataset, surveys).items()}
+    return labels == {value: plain(name) for value, name in plan.labels.items()} and (
+        len(surveys[0].has_air) == plan.in_channels
+    )
+
+
 def _resolve_pretraining(request: Request, cases: Cohort, data: Items) -> Recipe:
     """The architecture is what the encoder's own bundle gets. Under ``auto``, so are the spacing and the patch."""
     settings = request.settings
@@ -188,8 +227,12 @@ def bind_recipe(workflow: Workflow, recipe: Recipe | None = None) -> Recipe:
 
 
 def open_cases(request: Request) -> Cohort:
-    kind = UnlabelledCohort if request.family == "encoder" else Cohort
-    return kind(request.settings, request.pretrained)
+    settings = request.settings
+    if settings.unlabelled and (settings.dataset_dir or settings.unlabelled).resolve() == settings.unlabelled.resolve():
+        has_labels = settings.dataset_dir and is_dataset(settings.dataset_dir)
+        if request.pretrained and not request.pretrained.self_supervised and not has_labels:
+            return NoCases(settings, request.pretrained)
+    return (UnlabelledCohort if request.family == "encoder" else Cohort)(settings, request.pretrained)
 
 
 def training_list(request: Request, cases: Cohort) -> Items:
@@ -199,6 +242,8 @@ def training_list(request: Request, cases: Cohort) -> Items:
 
 def _plan_undecided(request: Request, cases: Cohort, data: Items, device: torch.device | None = None) -> Choices:
     """Nothing is decided without a case that shows an organ. The run then says what is missing."""
+    if isinstance(cases, NoCases):
+        return choose_as_trained(request)
     if not (request.undecided and data):
         return Choices()
     dataset = cases.dataset_of(data)

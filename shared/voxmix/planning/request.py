@@ -75,6 +75,11 @@ class Request:
         return {name: architecture[name] for name in architecture if name in self.defaults and name != "drop_path"}
 
     @property
+    def adapts(self) -> bool:
+        """Whether a model that already segments these organs is to learn from unlabelled scans."""
+        return bool(self.pretrained and self.settings.unlabelled and self.settings.keep_plan)
+
+    @property
     def left_to_trial(self) -> list[str]:
         """Those of the settings of prediction that are tried on the patients who are set aside."""
         names = [name for name in ("mirror", "largest_component") if name not in self.given]

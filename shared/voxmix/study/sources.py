@@ -14,7 +14,8 @@ from ..dataset.description import Description, default_names
 from ..dataset.organs import organ_key
 from ..dataset.split import describe_file, split_files
 from ..errors import VoxmixError, some
-from ..planning.cohort import Cohort, UnlabelledCohort, without_label
+from ..planning.cohort import Cohort
+from ..planning.unlabelled import UnlabelledCohort, without_label
 from ..scoring.organs import Organs
 from ..transforms.plan import Plan
 from ..util.files import child

@@ -47,6 +47,7 @@ class Checkpoint:
 
     Attributes:
         hurry: called on a signal, to cut short whatever stands between now and the end of the next step.
+        parts: whatever else has a state to save, by name.
     """
 
     def __init__(
@@ -57,7 +58,8 @@ class Checkpoint:
         self._identity: Mapping[str, Any] | None = None
         self._scaler_state: dict[str, Any] | None = None
         self.hurry: Callable[[], None] = lambda: None
-        self._best, self._signalled = -math.inf, 0
+        self.parts: dict[str, Any] = {}
+        self._best, self.signalled = -math.inf, 0
 
     def attach(self, engine: SupervisedTrainer) -> None:
         self.schedule: Schedule = attached(engine, "schedule")
@@ -65,7 +67,7 @@ class Checkpoint:
         self._engine, engine.state.checkpoint = engine, self
         engine.data_loader = PatchLoader.around(engine.data_loader)  # so that it can start at any step
         engine.add_event_handler(Events.STARTED, self._start)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.save_if_due)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         engine = self._engine
@@ -76,6 +78,8 @@ class Checkpoint:
         self.schedule.load_state_dict(state["schedule"])
         self.history.load_state_dict(state["history"])
         self._scaler_state = state["scaler"]
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
         engine.state.iteration, engine.state.epoch = state["step"], state["step"] // engine.state.epoch_length
         if ranks.rank() == 0 and (self.folder / BEST).is_file():
             self._best = read_checkpoint(self.folder / BEST)["score"]
@@ -96,13 +100,13 @@ class Checkpoint:
             self._identity = None
             for number, handler in previous.items():
                 signal.signal(number, handler)
-            if self._signalled == _TIME_LIMIT and callable(previous[_TIME_LIMIT]):
-                signal.raise_signal(self._signalled)
+            if self.signalled == _TIME_LIMIT and callable(previous[_TIME_LIMIT]):
+                signal.raise_signal(self.signalled)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._signalled == number == signal.SIGINT:  # a second Ctrl-C does not wait
+        if self.signalled == number == signal.SIGINT:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
-        self._signalled = number
+        self.signalled = number
         self.hurry()
 
     def _start(self, engine: SupervisedTrainer) -> None:
@@ -110,11 +114,12 @@ class Checkpoint:
         if engine.scaler is not None and self._scaler_state:  # MONAI makes a new scaler for every run
             engine.scaler.load_state_dict(self._scaler_state)
 
-    def _after_step(self, engine: SupervisedTrainer) -> None:
+    def save_if_due(self, engine: SupervisedTrainer) -> None:
+        """After a signal, this also stops the run."""
         if self._identity is None:
             return
         step = engine.state.iteration
-        (signalled,) = ranks.largest(self._signalled)
+        (signalled,) = ranks.largest(self.signalled)
         if ranks.rank() == 0:
             entry = self.history.entries[-1] if self.history.entries else {}
             if entry.get("step") == step and self._sign * entry.get(self.best, math.nan) > self._best:
@@ -128,6 +133,7 @@ class Checkpoint:
                     scaler=engine.scaler and engine.scaler.state_dict(),
                     schedule=self.schedule.state_dict(),
                     history=self.history.state_dict(),
+                    **{name: part.state_dict() for name, part in self.parts.items()},
                 )
                 self._saved_at = time.monotonic()
         if signalled:

@@ -40,8 +40,6 @@ def start_network(network: Any, recipe: Recipe, device: str | torch.device) -> n
         load_pretrained(network.encoder if is_pretraining else network, settings.pretrained, recipe)
     elif settings.freeze_encoder:
         raise VoxmixError("--freeze_encoder would freeze random weights. Pass --pretrained too.")
-    if settings.compile:
-        network.compile()  # in place, so the weights keep their names
     return network.to(device)
 
 

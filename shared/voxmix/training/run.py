@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..planning.request import Request, read_request
 from ..util import ranks
 from ..util.console import say
 from .checkpoint import BEST, LAST, plain_failures, read_checkpoint
+from .compiling import compiled
 from .cross_validation import CrossValidation
 from .dry_run import describe_run
 from .history import tracked
@@ -99,7 +101,7 @@ def prepare_recipe(workflow: Workflow, cases: Cohort | None = None, may_be_idle:
     if not RunFolder(recipe).holds_run:  # an earlier release may have begun it with such a setting
         cases.require_clear_table()
         refuse_idle_settings(recipe, request.given.keys() - {*may_be_idle})
-    if recipe.settings.keep_plan:
+    if recipe.settings.keep_plan and recipe.data:
         cases.require_fit(recipe.dataset, recipe.plan)
     return recipe
 
@@ -123,7 +125,7 @@ def build_task(workflow: Workflow, recipe: Recipe) -> TrainingTask:
 
 
 def _write_split(recipe: Recipe) -> None:
-    if recipe.data == recipe.cases.training:
+    if recipe.data and recipe.data == recipe.cases.training:
         recipe.cases.write_split(recipe.settings.output_dir)
     else:  # a data list of the user's own is its own record
         (recipe.settings.output_dir / SPLITS).unlink(missing_ok=True)
@@ -153,8 +155,9 @@ def _run_trainer(task: TrainingTask, identity: Mapping[str, Any], observers: Seq
     task.history.listeners.append(draw_now_and_then)
     for observer in observers:
         observer.attach(trainer)
+    compiling = compiled(task.network, trainer) if task.recipe.settings.compile else nullcontext()
     try:
-        with task.watching(), task.checkpoint.active(identity), tuned(tf32=not trainer.amp):
+        with task.watching(), tuned(tf32=not trainer.amp), compiling, task.checkpoint.active(identity):
             trainer.run()
     finally:
         trainer.data_loader.restart(trainer.state.iteration)

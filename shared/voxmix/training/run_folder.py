@@ -72,7 +72,7 @@ class RunFolder:
     @cached_property
     def identity(self) -> dict[str, Any]:
         recipe = self.recipe
-        data = recipe.dataset.cases, recipe.surveys
+        data = recipe.dataset.cases, recipe.surveys, recipe.unlabelled
         return run_identity(recipe.config, recipe.settings, recipe.architecture, recipe.plan, *data)
 
     @property

@@ -58,9 +58,9 @@ class Budget:
         self._start = time.monotonic()
         main = sys.modules["__main__"]
         if Budget._first and (getattr(main.__spec__, "name", None) in _COMMANDS or sys.argv[0].endswith("voxmix")):
-            # Importing torch and MONAI came before any of our code, and kept handler core busy throughout.
+            # Importing torch and MONAI came before any of our code, and kept one core busy throughout.
             self._start -= min(time.thread_time(), 30)
-        Budget._first = False  # a later handler is a fold's, which has its time to itself
+        Budget._first = False  # a later one is a fold's, which has its time to itself
 
     def spent(self) -> float:
         return self.spent_before + time.monotonic() - self._start
@@ -82,7 +82,7 @@ class Schedule:
 
     The rate is ``base × (1 − progress) ** power``, or half a ``cosine``, with a linear warm-up over the first
     ``warmup`` of the run. Each step also reseeds torch from its number, so a resumed run draws what an undisturbed
-    handler would. Where a stock scheduler or another handler sets the rate, this leaves it alone.
+    one would. Where a stock scheduler or another handler sets the rate, this leaves it alone.
 
     Attributes:
         progress: the share of the run that is done, the same on all ranks.
@@ -143,7 +143,7 @@ class Schedule:
                 with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped in this process
                     handler(engine)
 
-    def _total(self, engine: SupervisedTrainer) -> float:
+    def total_steps(self, engine: SupervisedTrainer) -> float:
         return min(self.max_steps or math.inf, engine.state.max_epochs * engine.state.epoch_length)
 
     def _start(self, engine: SupervisedTrainer) -> None:
@@ -154,7 +154,7 @@ class Schedule:
             self._catch_up(engine)
 
     def _before_step(self, engine: SupervisedTrainer) -> None:
-        done, total = engine.state.iteration - 1, self._total(engine)
+        done, total = engine.state.iteration - 1, self.total_steps(engine)
         torch.manual_seed(hash((self.seed, done, ranks.rank())) % 2**63)
         groups = engine.optimizer.param_groups
         self._handed_over |= bool(self._rates) and self._rates != [group["lr"] for group in groups]
@@ -177,7 +177,7 @@ class Schedule:
             self._by_time, lacking = ranks.largest(by_time, -left / step_seconds)
             steps_left = -lacking
         self._last, self.steps_left = now, steps_left
-        self.progress = max(engine.state.iteration / self._total(engine), self._by_time)
+        self.progress = max(engine.state.iteration / self.total_steps(engine), self._by_time)
         if self.progress >= 1 and engine.state.iteration < engine.state.max_epochs * engine.state.epoch_length:
             engine.terminate()
 

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ from ..inference.evaluator import ScanEvaluator
 from ..inference.focus import stated_organs
 from ..inference.locating import load_locator, save_locator
 from ..inference.predictor import Predictor
+from ..inference.runtime import Runtime
 from ..inference.windows import SlidingWindows
 from ..metrics.table import mean_dice, summarise, summary_table
 from ..nets.cost import count_parameters
+from ..nets.hardware import has_bfloat16
 from ..nets.locator import Locator
-from ..planning.label_kinds import possible_lesions
+from ..planning.label_kinds import possible_lesions, usual_labels
 from ..planning.recipe import Recipe
 from ..report.curves import draw_learning_curve
 from ..review.calibration import fit_calibration
@@ -32,9 +34,12 @@ from ..util import ranks
 from ..util.console import say
 from ..util.files import atomic
 from ..util.weights import load_tensors
+from .adaptation import Adaptation
 from .locator import MIN_STEPS, train_locator, worth_locating
 from .preflight import check_parts
+from .pseudo_labels import Labeller
 from .run_folder import LOGS
+from .self_training import SelfTraining
 from .task import Result, TrainingTask
 from .tune_postprocessing import best_choice, cases_to_set_aside, choices_to_try, try_choices
 
@@ -42,6 +47,7 @@ from .tune_postprocessing import best_choice, cases_to_set_aside, choices_to_try
 _VALIDATION_SHARE = 0.06
 #: A forward pass as a share of a training step, and the seconds that reading and scoring a small scan add.
 _FORWARD_SHARE, _SCAN_SECONDS = 0.4, 0.06
+_OF_LABELLED_CASES = ("cases", "patients", "credit", "volume_range_ml", "faces_reached", "gap_mm", "needs_orientation")
 
 
 class Segmentation(TrainingTask):
@@ -53,6 +59,11 @@ class Segmentation(TrainingTask):
         self._writing_seconds = 5 + 4e-8 * count_parameters(self.network)
         self._set_aside: list[Any] = []
         self._locator: Locator | None = None
+        self.self_training: SelfTraining | None = None
+        if recipe.request.adapts:
+            self.self_training = Adaptation(recipe, self.trainer, self.network)
+        elif recipe.settings.unlabelled or recipe.settings.fill_ignored:
+            self.self_training = SelfTraining(recipe, self.trainer)
 
     @property
     def held_out(self) -> int:
@@ -73,14 +84,27 @@ class Segmentation(TrainingTask):
         self._locator = ranks.gather(self._make_locator() if ranks.rank() == 0 else None)[0]
         if self._locator:
             self.evaluator.predictor = self._predictor()
+        if self.self_training:
+            self.self_training.prepare(self._labeller())
+        if isinstance(self.self_training, Adaptation) and not self.trainer.state.iteration:
+            self.self_training.begin()
 
-    def _predictor(self, **settings: Any) -> Predictor:
+    def _labeller(self) -> Labeller:
+        """It predicts in the precision of training, and without mirroring unless that is needed to judge its masks."""
+        recipe, facts = self.recipe, self._label_facts()
+        short = recipe.settings.cpu_bfloat16 and has_bfloat16() and self.trainer.state.device.type == "cpu"
+        predictor = self._predictor(Runtime("torch", "bfloat16") if short else None, mirror=False)
+        usual = usual_labels(recipe.plan.labels, recipe.surveys) or [v for body in recipe.plan.organs for v in body]
+        return Labeller(predictor, recipe.plan, usual, facts.get("volume_range_ml", {}))
+
+    def _predictor(self, runtime: Runtime | None = None, **settings: Any) -> Predictor:
         """The config's predictor of held-out scans, with the locator and with these settings."""
-        ids = {
+        ids: dict[str, Any] = {
             "network": self.network,
             "trained_locator": self._locator,
             "settings": self.recipe.settings.changed(**settings),
         }
+        ids |= {"validate#runtime": runtime} if runtime else {}
         return self.recipe.start(**ids, **settings).get("validate#predictor")
 
     @property
@@ -95,6 +119,11 @@ class Segmentation(TrainingTask):
         if recipe.request.next_round or self.trainer.state.iteration:
             return load_locator(path, recipe.plan) if path.is_file() else None
         path.unlink(missing_ok=True)
+        if not recipe.data:  # there is nothing to train one on, so the adapted bundle's own stays
+            if settings.pretrained and (kept := settings.pretrained / LOCATOR).is_file():
+                with atomic(path) as copy:
+                    shutil.copyfile(kept, copy)
+            return load_locator(path, recipe.plan) if path.is_file() else None
         steps = min(settings.locator_steps, settings.max_steps or settings.epochs * settings.steps_per_epoch)
         if steps < MIN_STEPS or not worth_locating(recipe.plan, recipe.surveys):
             return None
@@ -130,27 +159,29 @@ class Segmentation(TrainingTask):
     def watching(self) -> Iterator[None]:
         scans = len(self.evaluator.data_loader) + len(self._set_aside) * len(choices_to_try(self.recipe)["mirror"])
         steps_per_scan = self._patches_per_scan() * _FORWARD_SHARE * ranks.count() / self.patches.patches_per_step
+        checking = self.self_training.closing_seconds if self.self_training else 0
         most = _VALIDATION_SHARE * self.schedule.budget.seconds
 
         def reserve(step_seconds: float) -> float:
-            return self._writing_seconds + min(scans * (_SCAN_SECONDS + steps_per_scan * step_seconds), most)
+            return self._writing_seconds + checking + min(scans * (_SCAN_SECONDS + steps_per_scan * step_seconds), most)
 
         def cut_validation_short() -> None:
             self.evaluator.deadline = 0
 
         self.schedule.reserve, self.checkpoint.hurry = reserve, cut_validation_short
         self.evaluator.deadline = self._deadline()
-        with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice):
+        learning = self.self_training.active() if self.self_training else nullcontext()
+        with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice), learning:
             yield
 
     def _patches_per_scan(self) -> float:
         """The forward passes of a usual scan, in training patches' worth."""
         plan, windows = self.recipe.plan, self.evaluator.inferer
-        if not isinstance(windows, SlidingWindows):
+        if not (isinstance(windows, SlidingWindows) and self.recipe.surveys):
             return 1
         size_mm = np.median([np.multiply(survey.shape, survey.spacing) for survey in self.recipe.surveys], axis=0)
         shape = np.rint(plan.ordered(size_mm) / plan.spacing).astype(int)
-        return windows.passes(shape) * np.prod(windows.sized_for(shape).patch_size) / np.prod(plan.patch_size)
+        return windows.voxels(shape) / np.prod(plan.patch_size)
 
     def _deadline(self) -> float:
         return time.monotonic() + self.schedule.budget.left() - self._writing_seconds
@@ -167,6 +198,8 @@ class Segmentation(TrainingTask):
 
     def finish(self) -> Result:
         recipe, evaluator, metric = self.recipe, self.evaluator, self.evaluator.case_scores
+        if isinstance(self.self_training, Adaptation):
+            self.self_training.end()
         evaluator.deadline = deadline = self._deadline()
         trial, samples = try_choices(self._set_aside, choices_to_try(recipe), self._predictor, deadline)
         if chosen := best_choice(trial):
@@ -182,14 +215,24 @@ class Segmentation(TrainingTask):
             "set_aside": trial,
             "calibration": fit_calibration([*samples, *metric.samples]),
             **({"erased": self._erased} if self._erased else {}),
-            **({"ignore_label": True} if any(case.ignore for case in recipe.dataset.cases) else {}),
-            "volume_range_ml": volume_ranges(recipe.surveys),
-            "faces_reached": usual_faces(recipe.surveys),
-            "gap_mm": usual_gaps(recipe.surveys),
-            **({"needs_orientation": True} if needs_orientation(recipe.plan.labels, recipe.surveys) else {}),
+            **self._label_facts(),
+            **({"self_training": self.self_training.facts()} if self.self_training else {}),
         }
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
         return Result(summarise(metric.scores), data, chosen, locator, failure)
+
+    def _label_facts(self) -> dict[str, Any]:
+        """What the labelled cases show. Without any, it is what the adapted bundle's showed."""
+        recipe, surveys, earlier = self.recipe, self.recipe.surveys, self.recipe.request.pretrained
+        if earlier and not surveys:
+            return {name: earlier.data[name] for name in _OF_LABELLED_CASES if name in earlier.data}
+        return {
+            **({"ignore_label": True} if any(case.ignore for case in recipe.dataset.cases) else {}),
+            "volume_range_ml": volume_ranges(surveys),
+            "faces_reached": usual_faces(surveys),
+            "gap_mm": usual_gaps(surveys),
+            **({"needs_orientation": True} if needs_orientation(recipe.plan.labels, surveys) else {}),
+        }
 
     def _validate(self) -> VoxmixError | None:
         """Score as many held-out scans as the time allows. Returns what went wrong with one, if anything."""

@@ -77,7 +77,12 @@ class TrainingTask(ABC):
 
     def record(self, identity: dict[str, Any], result: Result) -> Record:
         recipe, settings, device = self.recipe, self.recipe.settings, self.trainer.state.device
-        spacings = [survey.spacing for survey in recipe.surveys]
+        unlabelled = recipe.unlabelled_cohort.surveyor.all(list(recipe.unlabelled.values()))
+        spacings = [survey.spacing for survey in (*recipe.surveys, *unlabelled)]
+        labelled, pretrained = {survey.scan_hash for survey in recipe.surveys}, recipe.request.pretrained
+        seen = labelled | recipe.cases.pretraining_hashes
+        earlier = set(pretrained.data.get("unlabelled_hashes", ()) if pretrained else ())
+        only_unlabelled = (recipe.unlabelled.keys() - seen) | (earlier - labelled)
         earlier_round = recipe.request.pretrained if recipe.request.next_round else None
         threads = f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
         one_rank = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
@@ -88,15 +93,16 @@ class TrainingTask(ABC):
             architecture=dict(recipe.architecture),
             parameters=count_parameters(self.network),
             identity=identity,
-            scan_hashes=sorted({survey.scan_hash for survey in recipe.surveys} | recipe.cases.pretraining_hashes),
+            scan_hashes=sorted(seen | recipe.unlabelled.keys()),
             data={
-                "cases": len(spacings),
+                "cases": len(recipe.surveys),
                 "patients": len({case.patient for case in recipe.dataset.cases}),
                 "held_out": self.held_out,
                 **({"given_split": True} if settings.splits else {}),
                 "kept": settings.keep,
                 "spacing_range": np.round([np.min(spacings, axis=0), np.max(spacings, axis=0)], 3).tolist(),
                 "credit": recipe.dataset.description.credit or (earlier_round.data["credit"] if earlier_round else {}),
+                **({"unlabelled_hashes": sorted(only_unlabelled)} if only_unlabelled else {}),
                 **result.data,
             },
             steps=self.trainer.state.iteration,

@@ -33,12 +33,21 @@ def default_cache_dir() -> Path:
 
 @dataclass(frozen=True)
 class Entry:
-    """The files of one prepared case."""
+    """The files of one prepared case. With ``relabelled``, its label and positions are those at that stem."""
 
     stem: Path
+    relabelled: Path | None = None
 
     def path(self, part: str) -> Path:
-        return self.stem.with_suffix(f".{part}.npy")
+        stem = self.relabelled if self.relabelled and part in ("label", "positions") else self.stem
+        return stem.with_suffix(f".{part}.npy")
+
+    def with_label(self, label: np.ndarray, stem: Path) -> "Entry":
+        """The same scan with another label, which is written at ``stem``."""
+        entry = Entry(self.stem, stem)
+        np.save(entry.path("label"), label)
+        np.save(entry.path("positions"), _positions(label))
+        return entry
 
     def complete(self) -> bool:
         return all(self.path(part).is_file() for part in _PARTS)
@@ -96,7 +105,7 @@ class Cache:
     def losses(self, cases: Sequence[Case]) -> str:
         """A sentence on the pieces of organs that the plan's voxels erase from the prepared cases, if there are any."""
         by_case, plan = [self.entry(case).open()["pieces"] for case in cases], self.plan
-        pieces, lost = np.concatenate(by_case), []
+        pieces, lost = np.concatenate([np.zeros((0, 3)), *by_case]), []
         for index, name in enumerate(plan.label_names, start=1):
             of_organ = pieces[pieces[:, 0] == index]
             if (ml := of_organ[of_organ[:, 2] == 0, 1]).size:

@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ from .batches import BatchMaker, Draft, obstacle
 from .cache import Cache, Entry
 
 
+class Source(NamedTuple):
+    """A prepared scan to cut patches from, and which of the classes have been drawn in it."""
+
+    name: str
+    entry: Entry
+    contoured: np.ndarray
+
+
 class PatchDataset(Dataset):
     """Patch number ``n`` depends on ``seed`` and ``n`` alone, so workers, ranks and restarts cannot change it.
 
@@ -30,6 +38,10 @@ class PatchDataset(Dataset):
     an organ. Where that would round to none or all, each patch is with that probability. With ``exact_share`` nothing
     is rounded, and the share holds over the stream. ``keys`` are the arrays that a patch keeps of what ``transform``
     returns. If it returns several samples, as MONAI's crops can, all go into the batch.
+
+    Attributes:
+        sources: the cases, once they are prepared.
+        pseudo_labelled: scans with the network's own masks. If there are any, every second patch is from them.
     """
 
     def __init__(
@@ -45,7 +57,8 @@ class PatchDataset(Dataset):
     ) -> None:
         self.data, self.cache, self.transform, self.batch_size, self.seed = data, cache, transform, batch_size, seed
         self.foreground_share, self.keys, self.exact_share = foreground_share, keys, exact_share
-        self._cases: list[tuple[str, Entry, np.ndarray]] = []
+        self.sources: list[Source] = []
+        self.pseudo_labelled: list[Source] = []
 
     def __len__(self) -> int:
         return len(self.data)
@@ -53,20 +66,18 @@ class PatchDataset(Dataset):
     def set_aside(self, names: Collection[str]) -> list[Mapping[str, Any]]:
         """Cut no patch from the cases of these names, and return their items."""
         aside = [item for item in self.data if Case.from_item(item).name in names]
-        self.data, self._cases = [item for item in self.data if item not in aside], []
+        self.data, self.sources = [item for item in self.data if item not in aside], []
         return aside
 
     def prepare(self) -> None:
         """Fill the cache. Building the data set touches no file; reading from it needs this first."""
-        if not self.data:
-            raise VoxmixError("there are no cases to train on. Set dataset_dir, and run 'voxmix check' on it.")
-        if not self._cases:
+        if self.data and not self.sources:
             cases, plan = [Case.from_item(item) for item in self.data], self.cache.plan
             self.cache.fill(cases)
             for case in cases:
                 contoured = np.ones(plan.class_count, bool)
                 contoured[plan.classes(case.not_contoured(plan.labels))] = False
-                self._cases.append((case.name, self.cache.entry(case), contoured))
+                self.sources.append(Source(case.name, self.cache.entry(case), contoured))
 
     def __getitem__(self, number: int) -> Any:
         item, about = self.source(number)
@@ -81,7 +92,11 @@ class PatchDataset(Dataset):
         """Seed the transforms for patch ``number``. Returns their input, and what the patch says about its case."""
         self.prepare()
         random = np.random.RandomState(np.random.PCG64([self.seed, number]))
-        name, entry, contoured = self._cases[random.randint(len(self._cases))]
+        if not (self.sources or self.pseudo_labelled):
+            raise VoxmixError("there are no cases to train on. Set dataset_dir, and run 'voxmix check' on it.")
+        is_pseudo = sum(divmod(number, self.batch_size)) % 2 or not self.sources
+        sources = self.pseudo_labelled if is_pseudo and self.pseudo_labelled else self.sources
+        name, entry, contoured = sources[random.randint(len(sources))]
         for step in self.steps:
             if isinstance(step, Randomizable):
                 step.set_random_state(state=random)

@@ -15,11 +15,12 @@ from tqdm import tqdm
 LOG_INTERVAL = 30
 
 _SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
+_SILENT: ContextVar[bool] = ContextVar("silent", default=False)
 _COMMAND: ContextVar[Sequence[str]] = ContextVar("command", default=())
 
 
 def _silent() -> bool:
-    return os.environ.get("RANK", "0") != "0"
+    return _SILENT.get() or os.environ.get("RANK", "0") != "0"
 
 
 def say(message: str) -> None:
@@ -44,6 +45,13 @@ def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 def said_once() -> Iterator[None]:
     """Print no line twice, as when one export is read for the references, the predictions and the dose."""
     with _holding(_SAID, set()):
+        yield
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Print nothing, for work on scans whose results the user never sees."""
+    with _holding(_SILENT, True):
         yield
 
 

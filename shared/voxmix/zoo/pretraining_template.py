@@ -22,7 +22,7 @@ _CPU = {
     "skips": True, "max_epochs": 15, "steps_per_epoch": 100, "learning_rate": 2e-3, "beta2": 0.95, "warmup": 0.03,
     "patch_size": "auto", "patch_voxels": 32**3, "monitor_batches": 16, "num_workers": 0,
 }  # fmt: skip
-_FOR_LABELS = ("freeze_encoder", "repair", "tolerance_mm", "splits", "memory_gb", "dry_run")
+_FOR_LABELS = ("freeze_encoder", "repair", "tolerance_mm", "splits", "memory_gb", "dry_run", "unlabelled")
 
 
 def configs() -> dict[str, Tree]:

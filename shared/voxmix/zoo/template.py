@@ -13,7 +13,7 @@ from .variants import Variant, short_run
 
 #: Settings that the planner decides even where its short run has the thesis's value.
 _PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice"}
-_PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "suv_scale"}
+_PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "suv_scale", "fill_ignored", "compile"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 #: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.

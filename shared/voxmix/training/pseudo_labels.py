@@ -1,0 +1,95 @@
+"""The network's own masks of prepared scans, and whether they are sound enough to learn from."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from ..dataset.label_words import has_lesion_name
+from ..image.pieces import find_pieces
+from ..image.volume import Volume, axis_indices
+from ..inference.postprocess import KeepLargestd, ToScanGridd
+from ..inference.predictor import Predictor
+from ..inference.preprocess import as_volume
+from ..review.confidence import measure_organs
+from ..transforms.plan import Plan
+from ..transforms.prepare import IGNORED, Trace
+from ..util.console import silenced
+
+#: A sound mask has at least this confidence, and no less than the median mask's by more than the margin.
+LEAST_CONFIDENCE, _MARGIN = 0.6, 0.15
+#: The factor by which an organ's volume may pass the range of the labelled cases.
+_VOLUME_MARGIN = 3
+#: A case with more than this share of its voxels ignored has scribbles, or labels on a few slices.
+_SPARSE = 0.5
+
+
+@dataclass(frozen=True)
+class PseudoLabel:
+    """Class numbers on the prepared grid. ``confidence`` estimates their mean Dice."""
+
+    classes: np.ndarray
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Predicts prepared scans as the bundle will predict whole ones, but stays on their grid.
+
+    Attributes:
+        usual: the labels that every scan should show. One that is missing has no confidence.
+        volumes: the range in ml of each label value, as text, in the labelled cases.
+    """
+
+    predictor: Predictor
+    plan: Plan
+    usual: Collection[int]
+    volumes: Mapping[str, Sequence[float]]
+
+    def __call__(self, image: np.ndarray) -> PseudoLabel:
+        plan, shape, trace = self.plan, image.shape[1:], self._trace(image.shape[1:])
+        item = {"image": torch.from_numpy(image.astype(np.float32)), "trace": trace, "plan": plan}
+        with silenced():
+            done = KeepLargestd(plan, "auto")(ToScanGridd(plan)(self.predictor.infer(item)))
+        mask = Volume(as_volume(done["pred"]).array[0], trace.affine)
+        confidences = []
+        for organ in measure_organs(mask, {**done, "scan": mask}):
+            low, high = self.volumes.get(str(organ.label), (0, math.inf)) if not plan.regions else (0, math.inf)
+            if organ.volume_ml or organ.label in self.usual:
+                is_plausible = low / _VOLUME_MARGIN <= organ.volume_ml <= high * _VOLUME_MARGIN
+                confidences.append((organ.confidence or 0) * (is_plausible or organ.label not in self.usual))
+        classes = np.zeros(max(plan.label_values) + 1, np.uint8)
+        classes[list(plan.label_values)] = range(1, plan.class_count)
+        return PseudoLabel(classes[mask.array].reshape(shape), float(np.mean(confidences or [0])))
+
+    def _trace(self, shape: Sequence[int]) -> Trace:
+        """That of a scan which lies on the prepared grid already."""
+        axes, spacing, affine = self.plan.axes, self.plan.spacing, np.diag([0.0, 0, 0, 1])
+        for axis, world in enumerate(axis_indices(axes, "RAS")):
+            affine[world, axis] = spacing[axis] if axes[axis] in "RAS" else -spacing[axis]
+        return Trace(affine, None, axes, axes, shape, spacing, tuple(slice(0, side) for side in shape))
+
+    def filled(self, drawn: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """The ``drawn`` classes, with the ``predicted`` ones where nothing was drawn.
+
+        Scribbles mark each organ, so there a predicted piece without one is background. But a lesion may have been
+        passed over, and stays open.
+        """
+        is_open = drawn == IGNORED
+        filled = np.where(is_open, predicted, drawn)
+        if is_open.mean() > _SPARSE:
+            for number, box in enumerate(ndimage.find_objects(filled), start=1):
+                if box:
+                    pieces, sizes = find_pieces(inside := filled[box] == number)
+                    is_marked = np.bincount(pieces[drawn[box] == number], minlength=len(sizes)) > 0
+                    is_lesion = has_lesion_name(self.plan.label_names[number - 1]) or not is_marked.any()
+                    filled[box][inside & ~is_marked[pieces]] = IGNORED if is_lesion else 0
+        return filled
+
+
+def are_sound(confidences: Sequence[float]) -> list[bool]:
+    least = max(LEAST_CONFIDENCE, float(np.median(confidences or [0])) - _MARGIN)
+    return [confidence >= least for confidence in confidences]

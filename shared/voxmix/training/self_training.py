@@ -1,0 +1,212 @@
+"""Learning from the network's own masks, of scans without labels and of what scribbles leave open.
+
+A few times in a run, the network predicts some of those scans whole. Until the next such round, half of every batch
+comes from the masks that look sound, and boxes are pasted between the patches (CutMix, Yun et al., 2019).
+"""
+
+import math
+import shutil
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Events
+from monai.engines import SupervisedTrainer
+from torch import Tensor
+
+from ..dataset.cases import Case
+from ..inference.windows import SlidingWindows
+from ..planning.recipe import Recipe
+from ..transforms.cache import Cache
+from ..transforms.patches import PatchDataset, Source
+from ..util import ranks
+from ..util.console import progress, say, silenced
+from ..util.files import digest
+from .checkpoint import Checkpoint
+from .pseudo_labels import Labeller, are_sound
+from .schedule import attached
+
+#: The shares of a run at which its rounds are due. Masks from the start would be too poor to learn from.
+ROUNDS = (0.15, 0.3, 0.45, 0.6, 0.75)
+#: The share of a run that one round may take, and the fewest and the most scans in it.
+_ROUND_SHARE, _FEWEST, _MOST = 0.03, 8, 200
+#: Predicting a voxel, as a share of training on one.
+_FORWARD_SHARE = 0.4
+#: The share of the patches that get a box of another, and the range of that box's sides as shares of the patch's.
+_MIXED, _SIDES = 0.5, (0.3, 0.8)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A case to predict. ``drawn`` is its source in the patches, if it has a label with open voxels."""
+
+    case: Case
+    cache: Cache
+    drawn: Source | None = None
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A scan's classes, compressed. Only one that ``is_sound`` is learnt from."""
+
+    number: int
+    packed: bytes
+    confidence: float
+    is_sound: bool = True
+
+
+class SelfTraining:
+    """Holds the rounds on a trainer. The checkpoint keeps the present masks, so a resumed run predicts none again.
+
+    Attributes:
+        used: the numbers of the scans whose masks have been learnt from.
+        closing_seconds: the time to keep back for after the last step.
+    """
+
+    closing_seconds = 0.0
+
+    def __init__(
+        self, recipe: Recipe, trainer: SupervisedTrainer, rounds: Sequence[float] = ROUNDS, share: float = _ROUND_SHARE
+    ) -> None:
+        self.recipe, self.trainer, self.rounds, self.share = recipe, trainer, rounds, share
+        self.patches: PatchDataset = trainer.data_loader.dataset
+        self.checkpoint: Checkpoint = attached(trainer, "checkpoint")
+        self.checkpoint.parts["self_training"] = self
+        self.scans: list[Scan] = []
+        self.masks: list[Mask] = []
+        self.rounds_held, self.predicted, self.used = 0, 0, set[int]()
+        run = digest(str(recipe.settings.output_dir.resolve()), ranks.rank())
+        self._folder = recipe.cases.cache_dir / "pseudo_labels" / run
+
+    def prepare(self, labeller: Labeller) -> None:
+        """List the scans, in the order in which the rounds take them. The patches' cases must be prepared."""
+        recipe, self.labeller = self.recipe, labeller
+        cache = Cache(recipe.cases.cache_dir, recipe.plan, recipe.unlabelled_cohort.surveyor)
+        scans = [Scan(case, cache) for case in recipe.unlabelled.values()]
+        for item, source in zip(self.patches.data, self.patches.sources, strict=True):
+            if recipe.settings.fill_ignored and recipe.cases.surveyor(case := Case.from_item(item)).ignored:
+                scans.append(Scan(case, self.patches.cache, source))
+        self.scans = [scans[at] for at in np.random.default_rng(recipe.settings.seed).permutation(len(scans))]
+
+    def state_dict(self) -> dict[str, Any]:
+        masks = [
+            [mask.number, mask.confidence, torch.tensor(np.frombuffer(mask.packed, np.uint8))] for mask in self.masks
+        ]
+        return {"rounds_held": self.rounds_held, "predicted": self.predicted, "used": list(self.used), "masks": masks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rounds_held, self.predicted, self.used = state["rounds_held"], state["predicted"], set(state["used"])
+        self.masks = [Mask(number, data.numpy().tobytes(), confidence) for number, confidence, data in state["masks"]]
+
+    def facts(self) -> dict[str, Any]:
+        """For the bundle's record."""
+        filled = sum(bool(self.scans[number].drawn) for number in self.used)
+        return {"offered": len(self.recipe.unlabelled), "used": len(self.used) - filled, "filled": filled}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        trainer = self.trainer
+        try:
+            self._serve(self.masks)
+            with (
+                trainer.add_event_handler(Events.GET_BATCH_STARTED, self._hold_round_if_due),
+                trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self._mix),
+            ):
+                yield
+        finally:
+            self.patches.pseudo_labelled = []
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _hold_round_if_due(self, trainer: SupervisedTrainer) -> None:
+        due = sum(share <= self.checkpoint.schedule.progress for share in self.rounds)
+        if due <= self.rounds_held:
+            return
+        masks = self.predict(self.next_scans())
+        if ranks.largest(self.checkpoint.signalled)[0]:  # the resumed run holds the round anew
+            return self.checkpoint.save_if_due(trainer)
+        self.rounds_held = due
+        self.learn_from(masks)
+        sound = f"{len(self.masks)} of {len(masks)} predicted masks look sound"
+        say(f"Step {trainer.state.iteration}: {sound}, and are learnt from.")
+
+    def learn_from(self, masks: Sequence[Mask]) -> None:
+        self.predicted += len(masks)
+        self._serve([mask for mask in masks if mask.is_sound] or self.masks * (not self.patches.data))
+        self.used |= {mask.number for mask in self.masks}
+
+    def next_scans(self) -> list[int]:
+        """The numbers of as many scans as a round's share of the run's steps pays for, and never twice the same."""
+        schedule, state, plan = self.checkpoint.schedule, self.trainer.state, self.recipe.plan
+        steps = state.iteration / schedule.progress if schedule.progress else schedule.total_steps(self.trainer)
+        voxels = self.share * steps * self.patches.patches_per_step * math.prod(plan.patch_size) / _FORWARD_SHARE
+        windows, numbers = self.labeller.predictor.inferer, list[int]()
+        while len(numbers) < min(len(self.scans), _MOST) and (voxels > 0 or len(numbers) < _FEWEST):
+            numbers.append((self.predicted + len(numbers)) % len(self.scans))
+            scan = self.scans[numbers[-1]]
+            survey = scan.cache.surveyor(scan.case)
+            shape = np.rint(plan.ordered(np.multiply(survey.shape, survey.spacing)) / plan.spacing).astype(int)
+            voxels -= windows.voxels(shape) if isinstance(windows, SlidingWindows) else shape.prod()
+        return numbers
+
+    def predict(self, numbers: Sequence[int]) -> list[Mask]:
+        """The masks of these scans, which the ranks share out. A time limit or a signal leaves the last ones out."""
+        deadline, found = time.monotonic() + 2 * self.share * self.checkpoint.schedule.budget.seconds, list[Mask]()
+        for number in progress(numbers[ranks.rank() :: ranks.count()], "predicting", unit="scan", leave=False):
+            if self.checkpoint.signalled or (found and time.monotonic() > deadline):
+                break
+            arrays, drawn = self._arrays(number), self.scans[number].drawn
+            label = self.labeller(arrays["image"])
+            classes = self.labeller.filled(arrays["label"], label.classes) if drawn else label.classes
+            found.append(Mask(number, zlib.compress(classes.tobytes(), 1), label.confidence))
+        found = sorted((mask for of_rank in ranks.gather(found) for mask in of_rank), key=lambda mask: mask.number)
+        verdicts = zip(found, are_sound([mask.confidence for mask in found]), strict=True)
+        return [replace(mask, is_sound=is_sound or bool(self.scans[mask.number].drawn)) for mask, is_sound in verdicts]
+
+    def _arrays(self, number: int) -> dict[str, np.ndarray]:
+        scan = self.scans[number]
+        with silenced():
+            scan.cache.fill([scan.case])
+        return scan.cache.entry(scan.case).open()
+
+    def source(self, number: int, classes: np.ndarray | None = None) -> Source:
+        """A scan to cut patches from, with these ``classes`` as its label."""
+        scan, every_class = self.scans[number], np.ones(self.recipe.plan.class_count, bool)
+        self._arrays(number)
+        entry = scan.cache.entry(scan.case)
+        entry = entry if classes is None else entry.with_label(classes, self._folder / str(number))
+        return Source(scan.case.name, entry, every_class)
+
+    def _serve(self, masks: Sequence[Mask]) -> None:
+        """From the next batch on, cut patches from these masks."""
+        self.trainer.data_loader.restart(self.trainer.state.iteration)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.masks, self.patches.pseudo_labelled = list(masks), []
+        for mask in masks:
+            classes = np.frombuffer(zlib.decompress(mask.packed), np.uint8)
+            source = self.source(mask.number, classes.reshape(self._arrays(mask.number)["label"].shape))
+            drawn = self.scans[mask.number].drawn
+            self.patches.pseudo_labelled.append(source._replace(contoured=drawn.contoured) if drawn else source)
+
+    def _mix(self, trainer: SupervisedTrainer) -> None:
+        if self.masks:
+            random = np.random.default_rng([self.recipe.settings.seed, trainer.state.iteration, ranks.rank()])
+            cut_mix(trainer.state.batch, random)
+
+
+def cut_mix(batch: Mapping[str, Tensor], random: np.random.Generator) -> None:
+    """Paste into some patches a box of the next one, which is from the other kind of scan, and its label."""
+    before = {key: batch[key].roll(-1, 0) for key in ("image", "label", "contoured")}
+    size = np.array(batch["image"].shape[2:])
+    for row in np.flatnonzero(random.random(len(batch["image"])) < _MIXED).tolist():
+        sides = np.maximum(size * random.uniform(*_SIDES, 3), 1).astype(int)
+        start = random.integers(size - sides + 1)
+        for key in ("image", "label"):
+            box = row, slice(None), *map(slice, start.tolist(), (start + sides).tolist())
+            batch[key][box] = before[key][box]
+        batch["contoured"][row] &= before["contoured"][row]
