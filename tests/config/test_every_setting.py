@@ -54,7 +54,7 @@ KINDS = {
     "pretraining": ("swin_unetr_pretrain", MIXER | {"encoder": "transformer", "batch_size": 2}),
 }
 #: Jobs that give none of these share the checked cases, to save time.
-OF_THE_CASES = {"cache_dir", "fold", "splits", "repair", "pretrained", "max_minutes"}
+OF_THE_CASES = {"cache_dir", "fold", "splits", "repair", "pretrained", "max_minutes", "unlabelled"}
 
 
 def hashed(*arrays):
@@ -101,6 +101,10 @@ class Bench:
     @cached_property
     def more_data(self):
         return make_dataset(self.root / "more", 5, first_seed=30)
+
+    @cached_property
+    def scribbled(self):
+        return make_dataset(self.root / "scribbled", 5, ("ball", "ignore"))
 
     @cached_property
     def pet_data(self):
@@ -277,7 +281,8 @@ def activations_kept(job):
 
 def compiled(job):
     with patch("torch.compile") as compiler:
-        job.with_small_network().get("network") if job.stage == "training" else job.get(predictor_id(job))
+        compiler.side_effect = lambda forward, **_: forward
+        published(job) if job.stage == "training" else job.get(predictor_id(job))
     return compiler.called
 
 
@@ -352,6 +357,12 @@ def training_cases(job):
     task = job.task()
     task.prepare()
     return len(task.patches)
+
+
+def scans_to_predict(job):
+    task = job.task()
+    task.prepare()
+    return task.self_training and len(task.self_training.scans)
 
 
 def published(job):
@@ -504,6 +515,7 @@ EVIDENCE = {
     "memory_gb": Evidence(patches, (1,)),
     "dry_run": Evidence(published, (True,)),
     "pretrained": Evidence(logits, (earlier_run,)),
+    "unlabelled": Evidence(scans_to_predict, (at("other_data"),)),
     "freeze_encoder": Evidence(trainable, (True,), *PRETRAINED),
     "keep_plan": Evidence(patches, (True,), *PRETRAINED),
     "keep": Evidence(published, ("best",), {}, "if the last epoch is not the best: the monitor gives a constant"),
@@ -550,6 +562,8 @@ EVIDENCE = {
     "augment_on_device": Evidence(patches, (True,), WARPED | {"warp_order": 3}, "its warp is linear, on any device"),
     "mirror_axes": Evidence(patches, (["anterior-posterior"],)),
     "batch_dice": Evidence(loss, EITHER),
+    "fill_ignored": Evidence(scans_to_predict, (True,), {"dataset_dir": at("scribbled"), "fill_ignored": False},
+                             "where some voxels have the ignore label"),
     "set_aside": Evidence(training_cases, (0.5,)),
     "monitor_batches": Evidence(monitored, (1,)),
     "val_interval": Evidence(validations, (1,)),

@@ -45,9 +45,8 @@ def _rehearse(network: nn.Module, trainer: SupervisedTrainer) -> None:
     try:
         with torch.autocast("cuda", enabled=trainer.amp, **trainer.amp_kwargs):
             loss = trainer.loss_function(trainer.inferer(image, network.train()), target)
-        torch.autograd.grad(
-            loss, [weight for weight in network.parameters() if weight.requires_grad], allow_unused=True
-        )
+        trained = [weight for weight in network.parameters() if weight.requires_grad]
+        torch.autograd.grad(loss, trained, allow_unused=True)
     finally:
         network.load_state_dict(weights)
         trainer.data_loader.restart(trainer.state.iteration)

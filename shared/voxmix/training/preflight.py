@@ -104,6 +104,8 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
         reasons["in_plane"] = "a patch of one slice is always warped within it"
     if not any(recipe.plan.intensity):
         reasons["ct_window"] = "no channel is CT"
+    if settings.fill_ignored and not any(survey.ignored for survey in recipe.surveys):
+        reasons["fill_ignored"] = "no voxel has the ignore label"
     if settings.suv_scale and SUV not in recipe.plan.scaling:
         reasons["suv_scale"] = "no channel is PET in SUV"
     for name in (name for name in reasons if name in names and name in settings.given):
