@@ -1,4 +1,4 @@
-"""One network for each arm, several data sets, an outside test set, and the pilot."""
+"""One network for each arm, several data sets, an outside test set, the pilot, and unlabelled scans."""
 
 import json
 import shutil
@@ -190,3 +190,32 @@ def test_an_arm_leads_the_resamples_as_often_as_the_normal_law_says(axis):
     common = np.random.default_rng(2).normal(0, 50, lead.shape)
     first = (resampled_ranks(np.array([common + lead, common]), 0, 0)[:, 0] == 1).mean()
     assert first == pytest.approx(stats.norm.cdf(1), abs=0.03)
+
+
+@pytest.mark.slow
+def test_an_arm_learns_from_the_scans_that_its_scale_leaves_over(sites, tmp_path, in_this_process):
+    arms = {"conv": None, "more": {"bundle": "conv", "unlabelled": {"data": "all"}}}
+    matrix = plan(tmp_path, sites, arms=arms, scales=["A", "all"])
+    plain, more, *at_all = (cell.task for cell in matrix.cells)
+    assert plain != more and at_all[0] == at_all[1]
+    more.write()
+    work(more.orders)
+    assert more.done, more.error
+    assert {*record(more.model)["scan_hashes"]} == {matrix.patients.hashes[f"smith{n}"] for n in range(5)}
+
+
+def test_a_folder_of_unlabelled_scans_counts_by_its_content_and_may_not_leak(sites, tmp_path):
+    def home(folder):
+        return plan(tmp_path, sites, arms={"conv": {"unlabelled": str(folder)}}).cells[0].task.home
+
+    scans = make_dataset(tmp_path / "scans", 2, first_seed=50) / "imagesTr"
+    assert (before := home(scans)) == home(shutil.copytree(scans, tmp_path / "moved"))
+    (scans / "smith1.nii.gz").unlink()
+    assert home(scans) != before
+    shutil.copy(sites / "imagesTr" / "smith6.nii.gz", scans / "anonymous.nii.gz")
+    with pytest.raises(VoxmixError, match=r"line \d+: the unlabelled data of conv would leak: anonymous is a copy"):
+        home(scans)
+    with pytest.raises(VoxmixError, match="has test cases: smith5, smith6"):
+        plan(tmp_path, sites, arms={"conv": {"unlabelled": {"data": "B+C"}}})
+    with pytest.raises(VoxmixError, match="given directly in an arm"):
+        plan(tmp_path, sites, train=SMALL | {"unlabelled": str(scans)})

@@ -111,7 +111,7 @@ class RunSettings(_Frozen):
         local=True, not_in_study="its data must be checked against the test patients. Use 'pretraining'")] = None
     unlabelled: Annotated[Path | None, Setting(path, PATCHES,
         "scans without labels to learn from as well; with pretrained, the scans of a new site to adapt to",
-        local=True, not_in_study="its scans must be checked against the test patients")] = None
+        local=True, not_in_study="it is given directly in an arm, as 'unlabelled: SCANS'")] = None
     freeze_encoder: Annotated[bool, Setting(flag, WEIGHTS,
         "with pretrained, train only the decoder and the heads", local=True)] = False
     keep_plan: Annotated[bool, Setting(flag, WEIGHTS,

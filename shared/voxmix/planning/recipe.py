@@ -82,6 +82,8 @@ class Recipe:
         """The scans of the setting ``unlabelled`` that the run may learn from, by their content's hash."""
         if not self.settings.unlabelled:
             return {}
+        if chosen := list(map(Case.from_item, self.request.unlabelled_cases)):
+            return {self.unlabelled_cohort.surveyor(scan).scan_hash: scan for scan in chosen}
         known = _known(self.request, self.settings) | {"cases": self.cases}
         validated, cohort = self.config.value("validate#dataset#data", known), self.unlabelled_cohort
         held_out = list(map(Case.from_item, [*self.cases.kept_from_training, *validated]))

@@ -29,6 +29,7 @@ class Request:
         begun_earlier: whether voxmix 0.4 or earlier began the run, so that it keeps that release's rules of planning.
         begun_by_0_5: the same for voxmix 0.5.
         planned_on: the cases that the recipe and the geometry are fitted to, if they are not the training cases.
+        unlabelled_cases: the only ones of ``unlabelled`` to learn from, if a study has chosen them.
     """
 
     config: Config
@@ -40,6 +41,7 @@ class Request:
     begun_earlier: bool = False
     begun_by_0_5: bool = False
     planned_on: Sequence[Mapping[str, Any]] = ()
+    unlabelled_cases: Sequence[Mapping[str, Any]] = ()
 
     @property
     def has_todays_rules(self) -> bool:

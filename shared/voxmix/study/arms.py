@@ -30,6 +30,7 @@ class Arm:
     """``changes`` are its own overrides; ``bundle`` is a shipped bundle's name or an absolute folder.
 
     An arm that the study does not train has ``given``: its trained bundle or, without a ``bundle``, its masks.
+    ``unlabelled`` is a folder of scans to learn from as well, or ``{data: …}`` for patients of the study's own.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Arm:
     match: bool
     entry: Entry
     given: Path | None = None
+    unlabelled: Entry | None = None
 
     def ablates(self, other: "Arm") -> bool:
         """Whether this is ``other`` but for the ablation. Matching their parameters gives them other widths."""
@@ -55,6 +57,7 @@ class _ArmKeys(Section):
     match_parameters: Flag = False
     predictions: Entry | None = None
     retrain: Flag = False
+    unlabelled: Entry | None = None
 
 
 def read_changes(entry: Entry | None, folder: Path, *, common: bool = True) -> dict[str, Any]:
@@ -116,7 +119,7 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
     fields: dict[str, Entry] = {} if body.is_mapping or body.is_blank else {"bundle": body}
     changes: dict[str, Any] = {}
     for key, entry in body.pairs() if body.is_mapping else ():
-        field = key.text().casefold().replace("-", "_")
+        field = key.text().casefold().replace("-", "_").replace("unlabeled", "unlabelled")
         if field in _GROUPS:
             changes |= read_changes(entry, folder, common=False)
         elif field in _ArmKeys.model_fields:
@@ -151,8 +154,8 @@ def _arm(name: Entry | None, body: Entry, folder: Path, match: bool) -> Arm:
     if changes.get("ablate") and name is None:
         title += " ablated"
     if keys.retrain or not (find_bundle(bundle) / WEIGHTS).is_file():
-        return Arm(title, bundle, changes, keys.match_parameters, name or body)
-    if other := [*changes.keys() - PREDICTION.keys(), *fields.keys() & {"match_parameters"}]:
+        return Arm(title, bundle, changes, keys.match_parameters, name or body, unlabelled=keys.unlabelled)
+    if other := [*changes.keys() - PREDICTION.keys(), *fields.keys() & {"match_parameters", "unlabelled"}]:
         raise body.error(
             f"{title} is trained, and is used as it is, so {min(other)} has no effect. Remove that, or add "
             "'retrain: true' to train its recipe from random weights."

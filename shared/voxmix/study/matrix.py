@@ -126,6 +126,7 @@ class Matrix:
             for pretraining in study.pretrainings
             for split in splits
         }
+        self._unlabelled: dict[tuple[str, str, Split], tuple[Path, dict[str, Case]]] = {}
         self._rows = [
             _Row(pretraining, study.arms[arm], scale, split)
             for pretraining in (None, *study.pretrainings)
@@ -141,6 +142,10 @@ class Matrix:
             plan = self._from_scratch(self._recipes.baseline, first).blueprint().plan
             with study.outside.blamed("the test set"):
                 sources.require_channels(plan)
+        for arm in (arm for arm in study.arms.values() if arm.unlabelled):
+            plan = self._from_scratch(arm, first).blueprint().plan
+            for (scale, split), cases in self._chosen.items():
+                self._unlabelled[arm.name, scale, split] = sources.unlabelled(arm, split, cases, plan)
 
     def _folds_share_seeds(self) -> bool:
         """Whether voxmix 0.3 began this study. It gave all folds the same seed, so they are not replicates."""
@@ -170,7 +175,8 @@ class Matrix:
         (training, aside), tasks = self._set_aside(scale, split, "pilot"), {}
         for steps in study.pilot_steps:
             recipe = self._from_scratch(study.arms[study.pilot_arm], training, max_steps=steps)
-            tasks[steps] = self._task(recipe, {}, study.seeds[0], aside, f"{study.pilot_arm}-pilot-{steps}steps")
+            recipe = self._completed(recipe, _Row(None, recipe.arm, scale, split), {})
+            tasks[steps] = self._task(recipe, study.seeds[0], aside, f"{study.pilot_arm}-pilot-{steps}steps")
         return Pilot(tasks, DICE.margin(study.analysis) / 2)
 
     def _follow_pilot(self, pilot: Pilot) -> None:
@@ -222,32 +228,37 @@ class Matrix:
         if self.pairs_per_seed > 1:
             run_seed = fold_seed(seed, self.patients.splits.index(row.split))
         if pretraining is None:
-            return self._task(self._from_scratch(arm, training), more, run_seed, test, title)
+            return self._task(self._completed(self._from_scratch(arm, training), row, more), run_seed, test, title)
         if isinstance(source := self._starts[pretraining.name, row.split], Path):
             recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, read_record(source))
-            task = self._task(recipe, more, run_seed, test, title, file_digest(source / WEIGHTS))
+            task = self._task(self._completed(recipe, row, more), run_seed, test, title, file_digest(source / WEIGHTS))
             return replace(task, changes={**task.changes, "pretrained": str(source)})
         if pretraining.self_supervised:
             before = self._recipes.self_supervised(self._from_scratch(arm, training), pretraining.train, *source)
         else:
             before = self._recipes.from_scratch(arm, pretraining.train, *source)
-        first = self._task(before, {}, run_seed, frozenset(), f"{arm.name}-on-{pretraining.name}{ending}")
+        first = self._task(before, run_seed, frozenset(), f"{arm.name}-on-{pretraining.name}{ending}")
         if not self.waits:
             self.tasks.setdefault(first.folder, (f"pretraining {arm.name} on {pretraining.name}, seed {seed}", first))
         recipe = self._recipes.tuning(arm, pretraining.tune, self.data, cases, before)
-        task = self._task(recipe, more, run_seed, test, title, Path(first.home).name)
+        task = self._task(self._completed(recipe, row, more), run_seed, test, title, Path(first.home).name)
         return replace(task, changes={**task.changes, "pretrained": str(first.model)}, needs=first.home)
 
-    def _task(
-        self, recipe: ArmRecipe, more: Mapping[str, Any], seed: int, test: _Test, title: str, weights: str = ""
-    ) -> Task:
-        recipe = replace(recipe, changes={**recipe.changes, **more})
+    def _completed(self, recipe: ArmRecipe, row: _Row, more: Mapping[str, Any]) -> ArmRecipe:
+        """With ``more`` changes, and the row's unlabelled scans. A pretrained arm is not merely adapted to those."""
+        folder, scans = self._unlabelled.get((row.arm.name, row.scale, row.split), (None, {}))
+        if scans:
+            more = {**more, "unlabelled": str(folder), "keep_plan": recipe.changes.get("keep_plan", False)}
+        return replace(recipe, changes={**recipe.changes, **more}, unlabelled=scans)
+
+    def _task(self, recipe: ArmRecipe, seed: int, test: _Test, title: str, weights: str = "") -> Task:
         built = self._recipes.built(recipe)
         home = self.earlier.home(recipe, seed, weights, built.training, f"{self.study.name}-{title}")
         self.recipes[str(home)] = recipe
         if not (is_begun := has_work(home)):  # an earlier release did not refuse them
             with recipe.arm.blamed():
                 built.refuse_idle()
+        is_own = recipe.arm.unlabelled and recipe.arm.unlabelled.is_mapping  # a run finds a folder's scans itself
         by_layer = not self.earlier.is_from_0_3(recipe, seed, weights)
         return Task(
             home=str(home),
@@ -260,7 +271,8 @@ class Matrix:
             prediction=built.prediction,
             training=list(map(_item, recipe.cases)),
             planned_on=list(map(_item, recipe.planned_on)),
-            begun_by_0_5=recipe.begun_by_0_5 and not is_begun,  # one that is begun finds its own rules
+            unlabelled_cases=list(map(_item, recipe.unlabelled.values())) if is_own else [],
+            begun_by_0_5=recipe.begun_by_0_5 and bool(is_own or not is_begun),  # one that is begun finds its rules
             **self._test_orders(test, recipe.changes),
         )
 

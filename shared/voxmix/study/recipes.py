@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -60,6 +60,7 @@ class ArmRecipe:
     Attributes:
         planned_on: the cases that its geometry and its network are fitted to, if not its own.
         begun_by_0_5: whether it belongs to a study that keeps the rules of planning of voxmix 0.5.
+        unlabelled: the scans that it learns from without labels, by their hashes.
     """
 
     arm: Arm
@@ -68,6 +69,7 @@ class ArmRecipe:
     cases: Sequence[Case]
     planned_on: Sequence[Case] = ()
     begun_by_0_5: bool = False
+    unlabelled: Mapping[str, Case] = field(default_factory=dict)
 
     def blueprint(self, warn_of: Collection[str] = ()) -> "Blueprint":
         return Blueprint(self, warn_of)
@@ -225,8 +227,8 @@ class Recipes:
                 # A setting for all arms may well pass one by, but the arm's own are meant to act.
                 blueprint = recipe.blueprint(warn_of=recipe.arm.changes)
                 settings = blueprint.settings
-                for name in ("pretrained", "max_minutes"):
-                    if name in settings.given:
+                for name in ("pretrained", "max_minutes", "unlabelled"):
+                    if name in settings.given - recipe.changes.keys():
                         raise VoxmixError(f"its bundle sets {name}, which a study cannot take: {REFUSED[name]}.")
                 blueprint.check()
                 length = blueprint.steps, blueprint.batch_size, settings.preset

@@ -37,6 +37,8 @@ def run_name(recipe: ArmRecipe, seed: int, weights: str = "", as_in_0_3: bool = 
     deciding = {name: value for name, value in changes.items() if name not in free}
     if changes.get("search") in ("fast", "located"):  # only then is a locator trained
         deciding["locator"] = True
+    if recipe.unlabelled:
+        deciding["unlabelled"] = sorted(recipe.unlabelled)
     data = [_fingerprint(recipe.data, case) for case in recipe.cases], description.labels, description.channels
     files = [] if name else [first_config(Path(recipe.arm.bundle), "train")]
     if as_in_0_3:

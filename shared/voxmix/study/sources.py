@@ -19,6 +19,7 @@ from ..planning.unlabelled import UnlabelledCohort, without_label
 from ..scoring.organs import Organs
 from ..transforms.plan import Plan
 from ..util.files import child
+from .arms import Arm
 from .entries import Entry
 from .patients import Cases, Patients, Split
 from .spec import Pretraining, Study
@@ -38,7 +39,7 @@ class Sources:
 
     def __init__(self, study: Study) -> None:
         self.study, self.notes = study, list[str]()
-        self._cohorts: dict[tuple[Path, type], Cohort] = {}
+        self._cohorts: dict[tuple[Path, bool, bool], Cohort] = {}
         self.data = self.test_data = self._cohort(study.dataset, study.entries.get("dataset"))
         dataset, outside = self.data.require(), None
         self.learnt = self.organs = _organs(self.data)
@@ -83,13 +84,15 @@ class Sources:
         organs |= {"regions": dataset.description.regions, "region_order": dataset.description.region_order}
         self.test_data.require_fit(dataset, replace(plan, **organs))
 
-    def _cohort(self, folder: Path, entry: Entry | None, kind: type[Cohort] = Cohort) -> Cohort:
-        if (folder, kind) not in self._cohorts:
+    def _cohort(self, folder: Path, entry: Entry | None, labelled: bool = True, plan: Plan | None = None) -> Cohort:
+        """Scans without labels are read as the channels of ``plan``."""
+        if (key := (folder, labelled, bool(plan))) not in self._cohorts:
             if entry and not folder.is_dir():
                 raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
             local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
-            self._cohorts[folder, kind] = kind(read_settings({"dataset_dir": folder, "fold": "all", **local}))
-        return self._cohorts[folder, kind]
+            settings = read_settings({"dataset_dir": folder, "fold": "all", **local})
+            self._cohorts[key] = Cohort(settings) if labelled else UnlabelledCohort(settings, plan=plan)
+        return self._cohorts[key]
 
     def cases(self, names: Cases) -> list[Case]:
         return [self.patients.cases[name] for name in sorted(names)]
@@ -119,15 +122,12 @@ class Sources:
                     self.note(f"The pretraining {pretraining.name} and the scale {scale} share patients.")
             if pretraining.self_supervised:
                 scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
-                return self._cohort(scans, None, UnlabelledCohort), list(map(without_label, self.cases(names)))
+                return self._cohort(scans, None, labelled=False), list(map(without_label, self.cases(names)))
             return self.data, self.cases(names)
         path = self.study.folder / Path(pretraining.entry.text()).expanduser()
         if pretraining.source == "dataset":
-            other = self._cohort(path, pretraining.entry, UnlabelledCohort if pretraining.self_supervised else Cohort)
-            trained = [(case, other.surveyor(case).scan_hash) for case in other.require().cases]
-            self.patients.refuse_leaks(pretraining.entry, what, trained, split.test, foreign=True)
-            if isinstance(other, UnlabelledCohort):
-                self._refuse_repeat_scans(pretraining, other, split)
+            other = self._cohort(path, pretraining.entry, labelled=not pretraining.self_supervised)
+            self._refuse_leaks(pretraining.entry, what, other, split)
             return other, other.require().cases
         with pretraining.entry.blamed(what):
             bundle = find_trained(path if path.exists() else pretraining.entry.text()).absolute()
@@ -136,24 +136,47 @@ class Sources:
         )
         return bundle
 
-    def _refuse_repeat_scans(self, pretraining: Pretraining, unlabelled: UnlabelledCohort, split: Split) -> None:
-        """A DICOM series' patient is found in the table that the import left beside the study's data set."""
-        linked = all(case.columns.get("patient") for case in (*unlabelled.require().cases, *self.test_cases(split)))
-        if unlabelled.export:
+    def unlabelled(self, arm: Arm, split: Split, labelled: Cases, plan: Plan) -> tuple[Path, dict[str, Case]]:
+        """An arm's folder of scans without labels, and those scans by their hashes, clear of the test patients.
+
+        Of the study's own ``data``, it gets the patients whom the ``labelled`` cases of its scale leave over.
+        """
+        entry, what = arm.unlabelled, f"the unlabelled data of {arm.name}"
+        assert entry
+        if not entry.is_mapping:
+            other = self._cohort(folder := entry.path(self.study.folder), entry, labelled=False, plan=plan)
+            self._refuse_leaks(entry, what, other, split)
+            return folder, {other.surveyor(case).scan_hash: case for case in other.require().cases}
+        if not (pool := entry.fields("key of unlabelled", ["data"]).get("data")):
+            raise entry.error("this names no scans. Give a folder, or write 'unlabelled: {data: all}'.")
+        known = {self.patients.patient[name] for name in labelled}
+        names = [name for name in self.patients.training(pool, split, what) if self.patients.patient[name] not in known]
+        if not names:
+            self.note(f"Where a scale leaves no patient over, {arm.name} has no unlabelled scans.")
+        return self.study.dataset, {
+            self.patients.hashes[n]: without_label(self.patients.cases[n]) for n in sorted(names)
+        }
+
+    def _refuse_leaks(self, entry: Entry, what: str, other: Cohort, split: Split) -> None:
+        """Of another data set. A DICOM series' patient is found in the import's table beside the test set."""
+        cases, known = other.require().cases, self.patients.tested.cases
+        trained = [(case, other.surveyor(case).scan_hash) for case in cases]
+        self.patients.refuse_leaks(entry, what, trained, split.test, foreign=True)
+        if not isinstance(other, UnlabelledCohort):
+            return
+        linked = all(case.columns.get("patient") for case in (*cases, *self.test_cases(split)))
+        if other.export:
             from ..dicom.identifiers import identifiers_beside, related_cases
 
             if linked := (table := identifiers_beside(Path(self.test_data.settings.dataset_dir or ""))).is_file():
-                known = self.patients.tested.cases
-                related = related_cases(table, unlabelled.export)
+                related = related_cases(table, other.export)
                 pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
                 repeats = [(replace(known[case], name=series), "") for series, case in pairs]
-                self.patients.refuse_leaks(
-                    pretraining.entry, f"the pretraining {pretraining.name}", repeats, split.test
-                )
+                self.patients.refuse_leaks(entry, what, repeats, split.test)
         if not linked:
             self.note(
-                f"The scans of the pretraining {pretraining.name} hold no copy of a test scan. Nothing says whose "
-                "they are, so other scans of the test patients may be among them."
+                f"The scans of {what} hold no copy of a test scan. Nothing says whose they are, so other scans of "
+                "the test patients may be among them."
             )
 
 

@@ -46,7 +46,7 @@ class Task:
         prediction: the settings with which it is to be tested.
         given: if it trains nothing, what :func:`given.score_given` needs.
         outside: the same, if it is trained here and tested on another data set.
-        planned_on, begun_by_0_5: for its ``Request``.
+        planned_on, unlabelled_cases, begun_by_0_5: for its ``Request``.
     """
 
     home: str
@@ -66,6 +66,7 @@ class Task:
     given: Mapping[str, Any] = field(default_factory=dict)
     outside: Mapping[str, Any] = field(default_factory=dict)
     planned_on: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    unlabelled_cases: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
     begun_by_0_5: bool = False
 
     @property

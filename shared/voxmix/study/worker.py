@@ -123,8 +123,9 @@ def _train(task: Task) -> None:
             changes |= {"locator_steps": 0, "search": task.changes.get("search") or "exhaustive"}
 
     def plan_and_train(workflow: Workflow) -> None:
-        if task.planned_on or task.begun_by_0_5:
-            request = replace(read_request(workflow.config), planned_on=task.planned_on, begun_by_0_5=task.begun_by_0_5)
+        asked = {name: getattr(task, name) for name in ("planned_on", "unlabelled_cases", "begun_by_0_5")}
+        if any(asked.values()):
+            request = replace(read_request(workflow.config), **asked)
             cases = open_cases(request)
             cases.use_cache()
             bind_recipe(workflow, resolve(request, cases))
