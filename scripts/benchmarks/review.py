@@ -1,4 +1,4 @@
-"""The CPU time that confidence, the pictures and the review page add to a prediction.
+"""The CPU time that confidence, the pictures, the viewer and the review page add to a prediction.
 
     python scripts/benchmarks/review.py BUNDLE SCANS [settings of voxmix predict]
 
@@ -24,6 +24,7 @@ PARTS = {
     ],
     "doubt": ["review.confidence Uncertainty of"],
     "confidence and pictures": ["review.records Review record"],
+    "viewer, part of the above": ["review.records  write_case", "review.records  _view"],
     "table and page": ["inference.folder Scans conclude"],
 }
 spent: Counter[str] = Counter()
@@ -75,11 +76,13 @@ def main(bundle: str, scans: str, *settings: str) -> None:
         whole, count = time.process_time(), len(list(Path(out, "review").glob("*.json")))
     for part in PARTS:
         print(f"{part:<26}{1000 * spent[part] / count:8.1f} ms per scan")
+    viewer = spent.pop("viewer, part of the above")
     added = sum(spent.values())
     rest = during[0] + spent["table and page"] - added  # the table and the page come after the evaluator's run
     print(f"{'the rest of prediction':<26}{1000 * rest / count:8.1f} ms per scan, over {count} scans")
     print(f"{'imports':<26}{1000 * imports:8.1f} ms")
     print(f"added without start-up: {added / rest:.1%}")
+    print(f"by the viewer alone: {viewer / (rest + added - viewer):.1%}")
     print(f"added to the whole command: {(added + imports) / (whole - added - imports):.1%}")
 
 
