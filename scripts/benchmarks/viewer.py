@@ -22,7 +22,7 @@ from voxmix.image.io import write_volume
 from voxmix.image.volume import Volume
 
 SETS, CASES, ROUNDS = ("manual", "auto_dl", "auto_mbs"), 500, 3
-#: Up and down through 30 slices, in seconds.
+#: The seconds that it takes to scroll up and down through the middle 30 slices.
 SCROLL = """async (count) => {
   const start = performance.now();
   for (let slice = 0; slice < count; slice++) {
@@ -72,14 +72,20 @@ def main(pelvis: Path, folder: Path) -> None:
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        session = browser.new_browser_cdp_session()
+
+        def cpu() -> float:
+            return sum(process["cpuTime"] for process in session.send("SystemInfo.getProcessInfo")["processInfo"])
+
         for screen in ((1280, 720), (1920, 1080)):
             rounds = []
             for _ in range(ROUNDS):
                 page, seconds = opened(browser, folder / "view" / "index.html", screen)
-                rounds.append((seconds, 120 / page.evaluate(SCROLL, 120)))
+                start, rate = cpu(), 120 / page.evaluate(SCROLL, 120)
+                rounds.append((seconds, rate, 1000 * (cpu() - start) / 120))
                 page.close()
-            seconds, rate = map(statistics.median, zip(*rounds, strict=True))
-            print(f"at {screen[0]} px: opens in {seconds:.2f} s, scrolls {rate:.0f} slices a second")
+            seconds, rate, each = map(statistics.median, zip(*rounds, strict=True))
+            print(f"at {screen[0]} px: opens in {seconds:.2f} s, scrolls {rate:.0f} slices a second ({each:.0f} ms of CPU)")
         for name in ("report.html", "viewer/index.html"):
             seconds = statistics.median(opened(browser, folder / "scores" / name, screen)[1] for _ in range(ROUNDS))
             print(f"{name} of {CASES} cases: opens in {seconds:.2f} s")

@@ -14,7 +14,7 @@ from voxmix.image.structures import by_value
 from voxmix.image.volume import Volume
 from voxmix.scoring.ratings import Key, read_ratings
 from voxmix.viewer import pages
-from voxmix.viewer.data import View, encode
+from voxmix.viewer.data import View, encode, thickest_axis
 
 
 def cases(folder):
@@ -58,6 +58,11 @@ def test_every_axis_order_gives_the_same_case_and_whole_numbers_stay_exact(scale
     bits = np.unpackbits(np.frombuffer(unpacked(contour["bits"]), np.uint8), bitorder="little")
     inside = np.column_stack(np.unravel_index(np.flatnonzero(bits), contour["shape"], order="F")) + contour["start"]
     assert sorted(inside.tolist()) == np.argwhere(mask).tolist()
+
+
+@pytest.mark.parametrize(("spacing", "axis"), [((4, 4, 2.5), 2), ((1, 1, 1), 2), ((1, 5, 1), 1), ((3, 1, 2), 0)])
+def test_slices_are_axial_unless_one_side_is_the_thickest(spacing, axis):
+    assert thickest_axis(Volume(np.zeros((2, 2, 2)), np.diag([*spacing, 1]))) == axis
 
 
 def view(*words):

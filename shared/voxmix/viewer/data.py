@@ -46,8 +46,9 @@ class View:
 
 
 def thickest_axis(grid: Volume) -> int:
-    """The axis of the thickest slices, or the axial one if none is thicker."""
-    return int(np.argmax([side * (1.2 if to in "SI" else 1) for side, to in zip(grid.spacing, grid.axes, strict=True)]))
+    """The axis of the thickest slices, or the axial one if none is clearly thicker than both others."""
+    _, second, thickest = sorted(grid.spacing)
+    return grid.spacing.index(thickest) if thickest > 1.2 * second else axis_indices("S", grid.axes)[0]
 
 
 def encode(view: View) -> dict[str, Any]:

@@ -98,7 +98,7 @@ function label(pen, matrix, lines) {
   }
 }
 
-const slice = document.createElement("canvas");
+const slices = PLANES.map(() => document.createElement("canvas"));
 
 /**
  * `matrix` takes the plane's indices to the canvas, in CSS pixels.
@@ -106,7 +106,7 @@ const slice = document.createElement("canvas");
  */
 export function paintSlice(pen, matrix, scan, axis) {
   const patch = patchOf({ start: [0, 0, 0], shape: scan.shape }, axis);
-  const image = greyImage(scan, axis, patch);
+  const [slice, image] = [slices[axis], greyImage(scan, axis, patch)];
   /** @type {Line[]} */
   let doseLines = [];
   if (scan.dose && !state.isBare && (input("wash").checked || input("lines").checked)) {
@@ -114,8 +114,9 @@ export function paintSlice(pen, matrix, scan, axis) {
     if (input("wash").checked) wash(image.data, scan.dose, doses);
     if (input("lines").checked) doseLines = isodoses(scan.dose, doses, patch);
   }
-  Object.assign(slice, { width: patch.width, height: patch.height });
-  slice.getContext("2d")?.putImageData(image, 0, 0);
+  if (slice.width !== patch.width || slice.height !== patch.height)
+    Object.assign(slice, { width: patch.width, height: patch.height });
+  slice.getContext("2d", { alpha: false })?.putImageData(image, 0, 0);
   const screen = new DOMMatrix().scale(devicePixelRatio);
   pen.reset();
   pen.setTransform(screen.multiply(matrix));

@@ -55,6 +55,7 @@ class Pane {
     this.slider = /** @type {HTMLInputElement} */ (this.part("input"));
     /** From the plane's indices to CSS pixels. */
     this.matrix = new DOMMatrix();
+    this.size = new DOMRectReadOnly();
     /** All that the canvas was last drawn from. */
     this.painted = "";
     /** The part of a slice that a touchpad has scrolled. */
@@ -77,12 +78,20 @@ class Pane {
     stage.oncontextmenu = (event) => event.preventDefault();
     stage.ondblclick = this.part(".enlarge").onclick = () => enlarge(axis);
     this.slider.oninput = () => state.scan && scroll(state.scan, axis, Number(this.slider.value) - state.cursor[axis]);
-    new ResizeObserver(changed).observe(stage);
+    new ResizeObserver(([{ contentRect }]) => {
+      this.size = contentRect;
+      changed();
+    }).observe(stage);
   }
 
   /** @param {string} selector */
   part(selector) {
     return /** @type {HTMLElement} */ (this.root.querySelector(selector));
+  }
+
+  /** Writing the same text again would cost a new layout. @param {string} selector @param {string} text */
+  write(selector, text) {
+    if (this.part(selector).textContent !== text) this.part(selector).textContent = text;
   }
 
   /** The indices at a pixel of the canvas. @param {number} x @param {number} y */
@@ -129,13 +138,14 @@ class Pane {
     const { axis, canvas } = this;
     const { name, across, down } = PLANES[axis];
     const { matrix, sides, isOblique } = layOut(scan, axis);
-    const { width, height } = canvas.getBoundingClientRect();
+    const { width, height } = this.size;
+    if (!width || !height) return;
     const scale = Math.min(width / camera.size[across], height / camera.size[down]);
     const centred = new DOMMatrix().translate(width / 2, height / 2).scale(scale);
     this.matrix = centred.multiply(matrix).translate(-camera.middle[across], -camera.middle[down]);
     const plane = state.cursor[axis];
     const key = String([look, plane, this.matrix, width, height, devicePixelRatio]);
-    const pen = canvas.getContext("2d", { alpha: false });
+    const pen = canvas.getContext("2d", { alpha: false, willReadFrequently: true });
     if (pen && key !== this.painted) {
       const size = { width: Math.round(width * devicePixelRatio), height: Math.round(height * devicePixelRatio) };
       if (canvas.width !== size.width || canvas.height !== size.height) Object.assign(canvas, size);
@@ -151,15 +161,14 @@ class Pane {
       ].map(([x, y]) => `M${cross.x + 9 * x} ${cross.y + 9 * y}l${22 * x} ${22 * y}`),
     );
     this.part("path").setAttribute("d", state.isBare ? "" : arms.join(""));
-    for (const [side, letters] of Object.entries(sides)) this.part(`.${side}`).textContent = letters;
+    for (const [side, letters] of Object.entries(sides)) this.write(`.${side}`, letters);
     const title = `${name}${isOblique ? ", oblique" : ""}${axis === scan.sliceAxis ? `, ${sliceName(scan, plane)}` : ""}`;
-    this.part(".caption").textContent = `${title}\n${position(scan, state.cursor)[axis]} mm`;
+    this.write(".caption", `${title}\n${position(scan, state.cursor)[axis]} mm`);
     const mm = roundBelow(110 / scale);
-    Object.assign(this.part(".ruler"), {
-      textContent: `${Number(mm.toPrecision(1))} mm`,
-      style: `width: ${mm * scale}px`,
-    });
-    Object.assign(this.slider, { max: scan.shape[axis] - 1, value: plane });
+    this.write(".ruler", `${Number(mm.toPrecision(1))} mm`);
+    this.part(".ruler").style.width = `${mm * scale}px`;
+    if (this.slider.max !== String(scan.shape[axis] - 1)) this.slider.max = String(scan.shape[axis] - 1);
+    if (this.slider.valueAsNumber !== plane) this.slider.valueAsNumber = plane;
   }
 }
 
@@ -170,6 +179,14 @@ painters.push((scan) => {
     return box instanceof HTMLInputElement && [box.checked, box.value];
   });
   const chosen = [state.chosen?.set, state.chosen?.organ, input("rating").hasAttribute("open")];
-  const look = JSON.stringify([scan.file, state.channel, state.windows, state.isBare, switches, chosen]);
+  const look = JSON.stringify([
+    scan.file,
+    panes.map((pane) => pane.root.className),
+    state.channel,
+    state.windows,
+    state.isBare,
+    switches,
+    chosen,
+  ]);
   for (const pane of panes) pane.paint(scan, look);
 });
