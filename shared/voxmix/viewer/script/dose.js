@@ -17,17 +17,23 @@ function sample({ shape, levels, heights, low, step }, x, y, height) {
   const z = heights ? frameAt(heights, height) : height;
   const width = shape[0];
   const area = width * shape[1];
-  if (Math.min(x, y, z, width - 1 - x, shape[1] - 1 - y, shape[2] - 1 - z) < -0.501) return NaN;
-  const i = clamp(x, 0, width - 1);
-  const j = clamp(y, 0, shape[1] - 1);
-  const k = clamp(z, 0, shape[2] - 1);
-  const [u, v, w] = [i - (i | 0), j - (j | 0), k - (k | 0)];
-  const first = (i | 0) + (j | 0) * width + (k | 0) * area;
-  const [right, down, deeper] = [u ? 1 : 0, v ? width : 0, w ? area : 0];
-  const along = (/** @type {number} */ at) => levels[at] + u * (levels[at + right] - levels[at]);
-  const near = along(first) * (1 - v) + along(first + down) * v;
-  const far = along(first + deeper) * (1 - v) + along(first + deeper + down) * v;
-  return low + step * (near + w * (far - near));
+  const edge = -0.501;
+  if (x < edge || y < edge || z < edge || width - 1 - x < edge || shape[1] - 1 - y < edge || shape[2] - 1 - z < edge)
+    return NaN;
+  const u = x > 0 && x < width - 1 ? x - (x | 0) : 0;
+  const v = y > 0 && y < shape[1] - 1 ? y - (y | 0) : 0;
+  const w = z > 0 && z < shape[2] - 1 ? z - (z | 0) : 0;
+  const first = (x | 0) + (y | 0) * width + (z | 0) * area;
+  const near = bilinear(levels, first, u, v, width);
+  return low + step * (w ? near + w * (bilinear(levels, first + area, u, v, width) - near) : near);
+}
+
+/** @param {Uint16Array} levels @param {number} at @param {number} u @param {number} v @param {number} width */
+function bilinear(levels, at, u, v, width) {
+  const right = u ? 1 : 0;
+  const below = v ? at + width : at;
+  const upper = levels[at] + u * (levels[at + right] - levels[at]);
+  return upper + v * (levels[below] + u * (levels[below + right] - levels[below]) - upper);
 }
 
 /** @param {Dose} dose @param {number[]} voxel */
@@ -45,6 +51,28 @@ export function dosePlane(dose, axis, plane, { width, height }) {
     for (let at = 0; at < width; at++) values[row * width + at] = sample(dose, x + at * dx, y + at * dy, z + at * dz);
   }
   return values;
+}
+
+/**
+ * The part of a patch that reaches a dose, with a border of one voxel.
+ * @param {Float32Array} values @param {Patch} patch @param {number} gy
+ */
+export function reaching(values, patch, gy) {
+  let [left, top, right, bottom] = [patch.width, patch.height, 0, 0];
+  for (let y = 0; y < patch.height; y++) {
+    for (let x = 0; x < patch.width; x++) {
+      if (!(values[y * patch.width + x] >= gy)) continue;
+      left = Math.min(left, Math.max(x - 1, 0));
+      top = Math.min(top, Math.max(y - 1, 0));
+      right = Math.max(right, Math.min(x + 2, patch.width));
+      bottom = Math.min(y + 2, patch.height);
+    }
+  }
+  const [width, height] = [Math.max(right - left, 0), Math.max(bottom - top, 0)];
+  const part = new Float32Array(width * height);
+  for (let y = 0, at = top * patch.width + left; y < height; y++, at += patch.width)
+    part.set(values.subarray(at, at + width), y * width);
+  return { values: part, patch: { left: patch.left + left, top: patch.top + top, width, height } };
 }
 
 /** From blue for no dose to red for the highest, in 256 steps of red, green and blue. */

@@ -1,6 +1,6 @@
 // Drawing one slice: the scan, the dose and the contours.
 
-import { dosePlane, WASH, washIndex } from "viewer/dose.js";
+import { dosePlane, reaching, WASH, washIndex } from "viewer/dose.js";
 import { PLANES, patchOf, strides } from "viewer/geometry.js";
 import { coverage } from "viewer/masks.js";
 import { element, input, setStyle, shownContours, state } from "viewer/state.js";
@@ -52,11 +52,15 @@ function wash(pixels, dose, doses) {
 
 /** @param {Dose} dose @param {Float32Array} doses @param {Patch} patch @returns {Line[]} */
 function isodoses(dose, doses, patch) {
-  const words = input("levels").value.match(/\d*\.?\d+/g) ?? [];
-  return words.slice(0, 20).map((gy) => {
-    const colour = `rgb(${WASH[washIndex(dose, Number(gy))].map((part) => 70 + (185 * part) / 255)})`;
-    return { ...trace(doses, patch, Number(gy)), colour, width: 1, dashes: [], name: `${gy} Gy` };
-  });
+  const levels = (input("levels").value.match(/\d*\.?\d+/g) ?? []).slice(0, 20).map(Number);
+  let part = { values: doses, patch };
+  return levels
+    .sort((a, b) => a - b)
+    .map((gy) => {
+      part = reaching(part.values, part.patch, gy);
+      const colour = `rgb(${WASH[washIndex(dose, gy)].map((light) => 70 + (185 * light) / 255)})`;
+      return { ...trace(part.values, part.patch, gy), colour, width: 1, dashes: [], name: `${gy} Gy` };
+    });
 }
 
 /** The chosen contour is the thickest, and lies on top while it is being rated. @param {Case} scan @param {number} axis */
