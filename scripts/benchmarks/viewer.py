@@ -85,7 +85,7 @@ def main(pelvis: Path, folder: Path) -> None:
                 rounds.append((seconds, rate, 1000 * (cpu() - start) / 120))
                 page.close()
             seconds, rate, each = map(statistics.median, zip(*rounds, strict=True))
-            print(f"at {screen[0]} px: opens in {seconds:.2f} s, scrolls {rate:.0f} slices a second ({each:.0f} ms of CPU)")
+            print(f"at {screen[0]} px: opens in {seconds:.2f} s; {rate:.0f} slices a second, {each:.0f} ms of CPU each")
         for name in ("report.html", "viewer/index.html"):
             seconds = statistics.median(opened(browser, folder / "scores" / name, screen)[1] for _ in range(ROUNDS))
             print(f"{name} of {CASES} cases: opens in {seconds:.2f} s")

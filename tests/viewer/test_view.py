@@ -91,6 +91,13 @@ def test_scans_are_shown_alone_and_a_data_set_with_its_labels(data, tmp_path, ca
     assert list(cases(out)) == [scan.series().case]
 
 
+def test_a_bad_scan_does_not_stop_the_others(tmp_path, capsys):
+    save(tmp_path / "scans" / "good.nii", blobs(0)[0])
+    (tmp_path / "scans" / "bad.nii").write_bytes(b"junk")
+    assert view(tmp_path / "scans", tmp_path / "out") == 1 and "1 of 2 cases are left out" in capsys.readouterr().err
+    assert list(cases(tmp_path / "out")) == ["good"]
+
+
 def test_a_blind_viewer_gives_no_set_away(tmp_path, capsys):
     scan = write_scan(tmp_path / "export")
     box = scan.box((2, 6), (2, 6), (1, 3))

@@ -78,7 +78,10 @@ class Contours:
     def read_scan(self) -> View | None:
         """Its scan as the viewer shows it, if that is at hand. PET is in SUV where its headers allow."""
         if not self.series:
-            return View("", read_image(self.scan), {}, self.described.channels) if self.scan else None
+            with suppress(VoxmixError):  # further channels may lie on other grids
+                if self.scan[1:]:
+                    return View("", read_image(self.scan), {}, self.described.channels)
+            return View("", read_image(self.scan[:1]), {}, self.described.channels) if self.scan else None
         from ..dicom.joining import Joined
 
         channels = self.channels or {self.series.modality: self.series}

@@ -78,21 +78,29 @@ def view_folders(
         doses.pair({name: [side for side, _ in case.sets.values()] or [case.scan] for name, case in cases.items()})
     key = Key.of_viewer(out, list(sets), cases) if blind else None
     with replacing(out, "viewer") as staged:
-        entries = []
+        entries, faults = [], []
         for name, case in progress(cases.items(), "viewer"):
-            with blaming(name):
+            try:
                 view = _read_case(name, case, private, options.repair, blind)
+                dose = doses.read(name) if doses and doses.has(name) else None
+            except VoxmixError as error:
+                faults.append(f"{name}: {error}")
+                continue
             if key:
                 letters = key.cases[name].items()
                 view = replace(view, sets={letter: view.sets[of] for letter, of in letters if of in view.sets})
-            dose = doses.read(name) if doses and doses.has(name) else None
             entries.append(write_case(staged, replace(view, dose=dose)))
+        warn(faults[1:])
+        if not entries:
+            raise VoxmixError(faults[0])
         title = options.title or ("Contours to rate" if blind else "Viewer")
         write_index(staged, entries, title, key.code if key else "")
         if key:
             key.write(out)
     if doses:
         warn(f"{case} is shown without a dose: {doses.why_none(case)}" for case in cases if not doses.has(case))
+    if faults:
+        raise VoxmixError(f"{len(faults)} of {len(cases)} cases are left out; the rest are in {out}. {faults[0]}")
     return len(entries)
 
 
@@ -118,7 +126,7 @@ def _find_cases(
 ) -> tuple[dict[str, _Case], set[str]]:
     """The cases by name, and what identifies their patients. Sets belong to one case if they have the same scan."""
     by_scan: dict[object, tuple[str, _Case]] = {}
-    export, labels = None, options.labels or open_dataset(scans).described()
+    export, described = None, open_dataset(scans).described()
     for name, path in sets.items():
         own = of_sets.get(name, options)
         with blaming(name):
@@ -128,7 +136,9 @@ def _find_cases(
                 raise VoxmixError(source.faults[0])
             # A label map's own description names its values. Failing that, the user's does, or the scans' data set's.
             is_unnamed = not (source.is_dicom or source.layout.described().labels or own.organs)
-            organs, _ = choose_organs(source, None, replace(own, labels=labels if is_unnamed else None))
+            organs, _ = choose_organs(
+                source, None, replace(own, labels=(own.labels or described) if is_unnamed else None)
+            )
             if lost := [case for case, contours in source.cases.items() if not (contours.series or contours.scan)]:
                 if len(lost) == len(source.cases):
                     raise VoxmixError(f"no scan belongs to {some(lost)}. Give each mask its scan's name.")
@@ -136,7 +146,8 @@ def _find_cases(
         for case, contours in ((case, contours) for case, contours in source.cases.items() if case not in lost):
             # A single mask's name may be its set's, so a single scan gives the case its name.
             title = contours.series.case if contours.series else stem(scans) or case
-            _, found = by_scan.setdefault(title if contours.series else contours.scan, (title, _Case(contours)))
+            new = _Case(replace(contours, described=described))
+            _, found = by_scan.setdefault(title if contours.series else contours.scan, (title, new))
             found.sets[name] = contours, organs
     cases, nothing = dict(by_scan.values()), Contours.in_memory(ContourSet([], ""))
     if not sets and (files := dicom_files(scans, skip=out)) and not holds_images(scans, skip=out):
@@ -149,8 +160,8 @@ def _find_cases(
             patient, frames = export.identifiers[series.images[0].path][1], frozenset({series.images[0].frame})
             cases[series.case] = _Case(replace(nothing, series=series, patient=patient, frames=frames))
     elif not sets:
-        found_scans = find_scans(scans, len(open_dataset(scans).described().channels) or 1, skip=out)
-        cases = {case: _Case(replace(nothing, scan=paths)) for case, paths in found_scans.items()}
+        found_scans = find_scans(scans, len(described.channels) or 1, skip=out)
+        cases = {case: _Case(replace(nothing, scan=paths, described=described)) for case, paths in found_scans.items()}
     if not cases:
         raise VoxmixError("the scans hold no CT, MR or PET series. Export series.")
     for name, entry in cases.items() if channels else ():

@@ -348,6 +348,7 @@ def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
 
     page = (out / "report.html").read_text()
     assert "<script" not in page and "\x1b" not in "".join(printed)
+    assert 'href="viewer/index.html#case=c0&amp;organ=mean"' in page and (out / "viewer" / "index.html").is_file()
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', page)
     assert len(pictures) == page.count("src=") == 5
     texts = ["".join(ElementTree.fromstring(base64.b64decode(picture)).itertext()) for picture in pictures]

@@ -5,7 +5,7 @@ import { position, strides } from "viewer/geometry.js";
 import { holds } from "viewer/masks.js";
 import { choose, goToOrgan } from "viewer/moves.js";
 import { GRADES, ratingsOf } from "viewer/ratings.js";
-import { changed, element, input, listing, setStyle, shownContours, state } from "viewer/state.js";
+import { changed, element, input, listing, setStyle, shownContours, state, tell } from "viewer/state.js";
 
 /** The width and the level of each window for CT, in HU. */
 const CT_WINDOWS = {
@@ -74,7 +74,11 @@ function organTable(scan, entry) {
   const sets = element("rating").hasAttribute("open") ? scan.sets : [];
   const heads = sets.map((set) => make("th", { title: set }, set.length < 3 ? set : "", sample(scan, set)));
   const rows = scan.organs.map(({ name, colour }) => {
-    const jump = make("button", { className: "name", title: "Go there", onclick: () => goToOrgan(scan, name) }, name);
+    const onclick = () => {
+      tell("");
+      goToOrgan(scan, name);
+    };
+    const jump = make("button", { className: "name", title: "Go there", onclick }, name);
     const cells = sets.map((set) => {
       const contour = scan.contours.find((other) => other.organ === name && other.set === set);
       return contour ? make("td", {}, ratingCell(scan, entry, contour)) : make("td", { title: `Not in ${set}` }, "–");
