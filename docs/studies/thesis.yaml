@@ -1,3 +1,4 @@
+# At most 129 runs of 4,000 steps. Five folds or seeds are the fewest with which a verdict is within reach.
 title: Convolution, pooling and no position encoding against attention
 datasets:
   cardiac MRI: {dataset: cardiac_mri, folds: 5, scales: [7, all]}

@@ -112,7 +112,7 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     if organs := record.plan.get("organs"):  # a run from before the plan had them keeps its stray pieces
         settings["organs of one piece"] = organs
     if "unlabelled" in settings:
-        settings["unlabelled"] = f"{len(record.data.get('unlabelled_hashes', ()))} scans"
+        settings["unlabelled"] = "{used} of {offered} scans used".format_map(record.data["self_training"])
     if "network_def" in settings:  # the bundle's own architecture went unused
         hidden |= {*record.architecture, "variant", *MIXING}
     if settings.get("normalise") == "standard":  # as in the bundles that lack the setting

@@ -36,7 +36,8 @@ from .task import Task
 def describe_outside(sources: Sources) -> dict[str, Any]:
     """A task's ``outside``: the organs of the test set, those that are scored, and those that the runs learn."""
     tested, learnt = sources.organs.described, sources.learnt.described
-    named = {"labels": tested.labels, "regions": tested.regions, "names": learnt.labels, "own_regions": learnt.regions}
+    named: dict[str, Mapping[Any, Any]] = {"labels": tested.labels, "regions": tested.regions}
+    named |= {"names": learnt.labels, "own_regions": learnt.regions}
     return {key: [*names.items()] for key, names in named.items()} | {"scored": [*sources.scored], "masks": {}}
 
 

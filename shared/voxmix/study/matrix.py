@@ -21,7 +21,7 @@ from .given import describe_given, describe_outside
 from .patients import Cases, Split
 from .recipes import ArmRecipe, Recipes
 from .reuse import EarlierRuns, fold_seed, folder_name, has_work, test_name
-from .searches import SET_ASIDE, Pilot, RateSearch
+from .searches import SET_ASIDE, Pilot, Place, RateSearch
 from .sources import Sources
 from .spec import Pretraining, Study
 from .task import Task
@@ -60,7 +60,7 @@ class _Row(NamedTuple):
         return self.pretraining.arm(self.arm.name) if self.pretraining else self.arm.name
 
     @property
-    def place(self) -> tuple[str, str, str]:
+    def place(self) -> Place:
         return self.name, self.scale, self.split.fold
 
 

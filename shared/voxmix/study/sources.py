@@ -124,7 +124,7 @@ class Sources:
                 scans = child(self.study.dataset, "imagesTr", "images") or self.study.dataset
                 return self._cohort(scans, None, labelled=False), list(map(without_label, self.cases(names)))
             return self.data, self.cases(names)
-        path = self.study.folder / Path(pretraining.entry.text()).expanduser()
+        path = pretraining.entry.path(self.study.folder)
         if pretraining.source == "dataset":
             other = self._cohort(path, pretraining.entry, labelled=not pretraining.self_supervised)
             self._refuse_leaks(pretraining.entry, what, other, split)
