@@ -46,8 +46,9 @@ def write_cases(folder: Path) -> None:
     random, label = np.random.default_rng(0), np.zeros((24, 12, 12), np.uint8)
     label[2:22, 3:9, 3:9] = np.arange(1, 6).repeat(4)[:, None, None]
     for case in range(CASES):
-        arrays = {"data/images": random.normal(label, 1).astype(np.float32), "data/labels": label}
-        for name, array in (arrays | {"masks": np.roll(label, random.integers(0, 3, 2), (1, 2))}).items():
+        scan, mask = random.normal(label, 1).astype(np.float32), np.roll(label, random.integers(0, 3, 2), (1, 2))
+        arrays: dict[str, np.ndarray] = {"data/images": scan, "data/labels": label, "masks": mask}
+        for name, array in arrays.items():
             write_volume(folder / name / f"case{case}.nii", Volume(array, np.eye(4)))
 
 
