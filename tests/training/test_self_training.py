@@ -237,6 +237,14 @@ def test_scribbles_win_and_a_piece_without_one_is_not_learnt(name, unmarked):
     assert labeller.filled(drawn, predicted).ravel().tolist() == [0, 1, 0, 0, 0, 0, 1, 1, 0, 2, 2, 0]
 
 
+def test_a_thick_slice_that_has_scribbles_is_judged_by_them_alone():
+    drawn, predicted = np.full((4, 1, 5), IGNORED, np.uint8), np.tile(np.uint8([1, 1, 0, 0, 0]), (4, 1, 1))
+    drawn[0, 0, 0], drawn[2, 0, 4], predicted[3] = 1, 0, 0
+    by_slice, whole = (Labeller(None, make_plan(own_slices=own), (), {}) for own in (True, False))
+    assert by_slice.filled(drawn, predicted)[:, 0, 1].tolist() == [1, 1, 0, 0]
+    assert whole.filled(drawn, predicted)[:, 0, 1].tolist() == [1, 1, 1, 0]
+
+
 def test_a_sound_mask_is_confident_and_no_outlier():
     assert are_sound([0.95, 0.93, 0.92, 0.7]) == [True, True, True, False]
     assert are_sound([0.5, 0.4, 0.45]) == [False] * 3

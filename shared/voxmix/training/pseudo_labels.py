@@ -9,7 +9,6 @@ import torch
 from scipy import ndimage
 
 from ..dataset.label_words import has_lesion_name
-from ..image.pieces import find_pieces
 from ..image.volume import Volume, axis_indices
 from ..inference.postprocess import KeepLargestd, ToScanGridd
 from ..inference.predictor import Predictor
@@ -75,19 +74,26 @@ class Labeller:
     def filled(self, drawn: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         """The ``drawn`` classes, with the ``predicted`` ones where nothing was drawn.
 
-        Scribbles mark each organ, so there a predicted piece without one is background. But a lesion may have been
-        passed over, and stays open.
+        Scribbles mark each organ, so there a predicted piece without one is background. Thick slices are scribbled on
+        one by one, so each that has a scribble is judged by itself.
         """
         is_open = drawn == IGNORED
         filled = np.where(is_open, predicted, drawn)
         if is_open.mean() > _SPARSE:
-            for number, box in enumerate(ndimage.find_objects(filled), start=1):
-                if box:
-                    pieces, sizes = find_pieces(inside := filled[box] == number)
-                    is_marked = np.bincount(pieces[drawn[box] == number], minlength=len(sizes)) > 0
-                    is_lesion = has_lesion_name(self.plan.label_names[number - 1]) or not is_marked.any()
-                    filled[box][inside & ~is_marked[pieces]] = IGNORED if is_lesion else 0
+            self._remove_unmarked(filled, drawn, absent=IGNORED)
+            for at in np.flatnonzero(~is_open.all(axis=(1, 2))) if self.plan.own_slices else ():
+                self._remove_unmarked(filled[at], drawn[at], absent=0)
         return filled
+
+    def _remove_unmarked(self, filled: np.ndarray, drawn: np.ndarray, absent: int) -> None:
+        """An organ without any mark becomes ``absent``. A lesion may have been passed over, and stays open."""
+        for number, box in enumerate(ndimage.find_objects(filled, len(self.plan.label_values)), start=1):
+            if box:
+                pieces, count = ndimage.label(inside := filled[box] == number)
+                is_marked = np.bincount(pieces[drawn[box] == number], minlength=count + 1) > 0
+                is_lesion = has_lesion_name(self.plan.label_names[number - 1])
+                is_loose = inside & ~is_marked[pieces] & (drawn[box] == IGNORED)
+                filled[box][is_loose] = IGNORED if is_lesion else 0 if is_marked.any() else absent
 
 
 def are_sound(confidences: Sequence[float]) -> list[bool]:
