@@ -12,7 +12,8 @@ _NAMES_BY_MODULE = {
     "transforms.plan": "Plan",
     "transforms.patches": "PatchDataset PatchLoader",
     "transforms.warp": "SamplePatchd",
-    "transforms.augment": "RandBlurd RandContrastd RandLowResolutiond RandGammad RandMirrord RandShadingd",
+    "transforms.augment": "RandBlurd RandContrastd RandLowResolutiond RandGammad RandMirrord RandShadingd "
+    "RandAppearanced",
     "planning.recipe": "bind_recipe",
     "planning.encoders": "build_encoder",
     "nets.pretext": "PretextNetwork",

@@ -59,6 +59,8 @@ def test_a_bundle_gets_the_batches_of_the_hosts_linear_path(data, bundle, settin
         augment.RandGammad(0.6, [0.5, 2]),
         augment.RandGammad(0.6, [0.5, 2], negate=True),
         augment.RandShadingd(0.6, 0.6),
+        augment.RandShadingd(0.6, 1.3, local=True),
+        augment.RandAppearanced(0.6),
         augment.RandMirrord([0, 2], 0.5),
     ],
     ids=lambda step: type(step).__name__,
@@ -102,6 +104,16 @@ def test_the_filters_are_scipy_s():
     coarse = augment.RandLowResolutiond(1, [0.5, 0.5])({"image": image})["image"]
     expected = ndimage.zoom(ndimage.zoom(image[0], 0.5, order=0, **options), 2, order=3, **options)
     np.testing.assert_allclose(coarse[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_another_appearance_keeps_the_moments_and_moves_nothing(seed):
+    image = np.zeros((1, 3, 24, 24), np.float32)
+    image[0, 1, 10:14, 10:14] = 1
+    changed = augment.RandAppearanced(1, in_plane=True).set_random_state(seed)({"image": image})["image"]
+    assert (changed.mean(), changed.std()) == pytest.approx((image.mean(), image.std()), abs=1e-5)
+    np.testing.assert_allclose(changed[0, 0], changed[0, 2], atol=1e-5)  # no slice has seen its neighbour
+    assert np.ptp((changed[0, 1] - changed[0, 0])[:6]) < 1e-5 < np.abs(changed - image).max()
 
 
 def test_voxels_that_nobody_annotated_stay_marked(tmp_path):

@@ -214,7 +214,7 @@ def test_on_poor_evidence_the_old_weights_stay_unless_there_are_new_labels(data,
     site = scans(tmp_path / "site", range(20, 24), lambda image: np.random.default_rng(0).permuted(image))
     out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site)
     assert same_weights(trained, out) and "NOT adapted" in capsys.readouterr().err
-    assert "The pretrained weights are kept, because only 0%" in (out / "docs" / "README.md").read_text()
+    assert "The pretrained weights are kept, because only 0 of its 4 masks" in (out / "docs" / "README.md").read_text()
     more = make_dataset(shutil.copytree(data, tmp_path / "more"), 1, first_seed=40)
     tuned = train("conv", more, tmp_path / "tuned", pretrained=trained, unlabelled=site, fold="all")
     assert not same_weights(trained, tuned) and record(tuned)["data"]["self_training"]["used"] == 0
@@ -224,7 +224,7 @@ def test_on_poor_evidence_the_old_weights_stay_unless_there_are_new_labels(data,
 def test_an_adaptation_that_ruins_the_model_is_taken_back(data, trained, tmp_path):
     site = scans(tmp_path / "site", range(20, 24))
     out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, learning_rate=3.0)
-    assert same_weights(trained, out) and "fell from 100%" in record(out)["data"]["self_training"]["refusal"]
+    assert same_weights(trained, out) and "drifted" in record(out)["data"]["self_training"]["refusal"]
 
 
 @pytest.mark.parametrize(("name", "unmarked"), [("ball", 0), ("tumour", IGNORED)])

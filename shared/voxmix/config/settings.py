@@ -187,6 +187,10 @@ class RecipeSettings(_Frozen):
         "the share of rotations that take any angle within the slices, not up to 30°")] = 0.0
     shading: Annotated[float, Setting(real(0, 2), PATCHES,
         "the strength of an MRI coil's uneven gain, given to half of the patches; 0 for none")] = 0.0
+    local_shading: Annotated[bool, Setting(flag, PATCHES,
+        "that gain varies over short distances, as near a surface coil")] = False
+    appearance: Annotated[float, Setting(_SHARE, PATCHES,
+        "the share of patches that get another MRI protocol's contrast and texture")] = 0.0
     warp_order: Annotated[int, Setting(_ODD, PATCHES, "1 linear or 3 cubic rotation")] = 3
     augment_on_device: Annotated[bool, Setting(flag, PATCHES,
         "warp and augment on the GPU instead of in the workers; the warp is then linear")] = False

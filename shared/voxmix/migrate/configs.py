@@ -41,6 +41,7 @@ _OLD_STEP = re.compile(
 #: The arguments and the transforms that parts gained after 0.4, and those that they had gained by then.
 _GAINED = {"_desc_", "_requires_", "batch_dice", "regions", "painted", "runtime", "settings", "plan", "folds"}
 _GAINED |= {"voxmix.parts.Focusd", "voxmix.parts.OnlyOrgansd", "voxmix.parts.AverageEnsembled"}
+_GAINED |= {"voxmix.parts.RandAppearanced", "local"}
 _GAINED_BY_0_4 = {
     "in_plane",
     "full_turn",
@@ -217,8 +218,9 @@ class _Merger:
         steps = [self.merged(step, by_target.get(target(step))) for step in old]
         for index, step in enumerate(shipped):
             if target(step) in self.gained and target(step) not in map(target, steps):
-                saving = [place for place, other in enumerate(steps) if "SaveImage" in target(other)]
-                steps.insert(min(saving, default=len(steps)) if index else 0, copied(step))
+                later = [place for place, other in enumerate(steps) if "SaveImage" in target(other)]
+                later += [place for place, other in enumerate(steps) if "RandShading" in target(other)]
+                steps.insert(min(later, default=len(steps)) if index else 0, copied(step))
         return steps
 
 

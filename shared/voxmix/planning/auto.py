@@ -30,6 +30,8 @@ from .short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 _CPU_STEPS, _GPU_SPEED = 400, 60
 #: The minutes from which a run on a CPU gains more from compiling than that takes.
 _COMPILING_PAYS = 6
+#: So many cases would include a turned one, if one scan in ten were.
+_SHOWS_ORIENTATION = 40
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 _NNUNET_RUN: dict[str, Any] = {
@@ -75,7 +77,7 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.decide("the PET is in SUV, which means the same in every scan", suv_scale=True)
     if planner.on_gpu:
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
-    if any(survey.ignored for survey in surveys) and not request.begun_earlier:
+    if any(survey.ignored for survey in surveys) and request.has_todays_rules:
         planner.decide("some voxels have no label, so the network's own masks fill them in", fill_ignored=True)
     if request.adapts:
         planner.decide(_ADAPTING, learning_rate=planner.choices.values.get("learning_rate", 0) * _ADAPTING_RATE)
@@ -165,7 +167,7 @@ class _Planner:
         channels = channel_names(self.surveys, self.dataset.description.channels)
         has_pet = "PET" in map(modality_of, channels) and not self.request.begun_earlier
         if not has_pet and all(plain(name) != "ct" and not scaling_of(name) for name in channels):
-            decide("the scans are neither CT nor PET, so their brightness depends on the coil", shading=0.6)
+            self._plan_for_other_scanners(patch)
         if self.is_users_network:
             return
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
@@ -176,6 +178,15 @@ class _Planner:
             decide(f"{budget} repays the minute or two that it takes", compile=True)
         if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
+
+    def _plan_for_other_scanners(self, patch: Sequence[int]) -> None:
+        """The values of CT and of PET have a meaning, which these augmentations would take away."""
+        why = "the scans are neither CT nor PET, so their look depends on the scanner, the coil and the protocol"
+        if not self.request.has_todays_rules:
+            return self.decide(why, shading=0.6)
+        self.decide(why, shading=1.3, local_shading=True, appearance=0.25, scale_range=[0.65, 1.5])
+        if patch[0] == 1 and len(self.surveys) < _SHOWS_ORIENTATION:
+            self.decide("so few cases cannot show that the slices always lie the same way round", full_turn=0.3)
 
     def _plan_mixer_for_slices(self, width: int) -> None:
         """On a slice, the thesis's tokens of 4×4 pixels leave time for two blocks a stage, the second one shifted."""

@@ -104,6 +104,8 @@ def refuse_idle_settings(recipe: Recipe, names: Collection[str]) -> None:
         reasons["in_plane"] = "a patch of one slice is always warped within it"
     if not any(recipe.plan.intensity):
         reasons["ct_window"] = "no channel is CT"
+    if not settings.shading:
+        reasons["local_shading"] = "shading is 0"
     if settings.fill_ignored and not any(survey.ignored for survey in recipe.surveys):
         reasons["fill_ignored"] = "no voxel has the ignore label"
     if settings.suv_scale and SUV not in recipe.plan.scaling:

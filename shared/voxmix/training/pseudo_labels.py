@@ -9,11 +9,12 @@ import torch
 from scipy import ndimage
 
 from ..dataset.label_words import has_lesion_name
-from ..image.volume import Volume, axis_indices
+from ..image.pieces import find_pieces
+from ..image.volume import Volume, axis_indices, bounding_box
 from ..inference.postprocess import KeepLargestd, ToScanGridd
 from ..inference.predictor import Predictor
 from ..inference.preprocess import as_volume
-from ..review.confidence import measure_organs
+from ..review.confidence import Uncertainty, measure_organs
 from ..transforms.plan import Plan
 from ..transforms.prepare import IGNORED, Trace
 from ..util.console import silenced
@@ -24,6 +25,8 @@ LEAST_CONFIDENCE, _MARGIN = 0.6, 0.15
 _VOLUME_MARGIN = 3
 #: A case with more than this share of its voxels ignored has scribbles, or labels on a few slices.
 _SPARSE = 0.5
+#: Towards a piece's sureness, each voxel counts with this power of its probability.
+_SHARPNESS = 20
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Labeller:
         with silenced():
             done = KeepLargestd(plan, "auto")(ToScanGridd(plan)(self.predictor.infer(item)))
         mask = Volume(as_volume(done["pred"]).array[0], trace.affine)
+        for value in {*plan.single_piece} & {value for body in plan.organs for value in body}:
+            _keep_surest_piece(mask.array, value, done["uncertainty"])
         confidences = []
         for organ in measure_organs(mask, {**done, "scan": mask}):
             low, high = self.volumes.get(str(organ.label), (0, math.inf)) if not plan.regions else (0, math.inf)
@@ -94,6 +99,15 @@ class Labeller:
                 is_lesion = has_lesion_name(self.plan.label_names[number - 1])
                 is_loose = inside & ~is_marked[pieces] & (drawn[box] == IGNORED)
                 filled[box][is_loose] = IGNORED if is_lesion else 0 if is_marked.any() else absent
+
+
+def _keep_surest_piece(mask: np.ndarray, value: int, uncertainty: Uncertainty) -> None:
+    """Prediction leaves a large second piece for a person to judge. Learning from it would make the error permanent."""
+    if box := bounding_box(mask == value):
+        pieces, sizes = find_pieces(inside := mask[box] == value)
+        if len(sizes) > 2:
+            sureness = np.bincount(pieces[inside], (1 - uncertainty.on_scan(box)[inside]) ** _SHARPNESS)
+            mask[box][inside & (pieces != sureness.argmax())] = 0
 
 
 def are_sound(confidences: Sequence[float]) -> list[bool]:

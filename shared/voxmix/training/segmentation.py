@@ -35,6 +35,7 @@ from ..util.console import say
 from ..util.files import atomic
 from ..util.weights import load_tensors
 from .adaptation import Adaptation
+from .batch_norm import measure_batch_norm
 from .locator import MIN_STEPS, train_locator, worth_locating
 from .preflight import check_parts
 from .pseudo_labels import Labeller
@@ -63,7 +64,7 @@ class Segmentation(TrainingTask):
         if recipe.request.adapts:
             self.self_training = Adaptation(recipe, self.trainer, self.network)
         elif recipe.settings.unlabelled or recipe.settings.fill_ignored:
-            self.self_training = SelfTraining(recipe, self.trainer)
+            self.self_training = SelfTraining(recipe, self.trainer, self.network)
 
     @property
     def held_out(self) -> int:
@@ -198,8 +199,11 @@ class Segmentation(TrainingTask):
 
     def finish(self) -> Result:
         recipe, evaluator, metric = self.recipe, self.evaluator, self.evaluator.case_scores
-        if isinstance(self.self_training, Adaptation):
-            self.self_training.end()
+        if self.self_training:
+            with self.self_training.active():
+                self.self_training.end()
+        elif recipe.settings.appearance:
+            measure_batch_norm(self.network, self.trainer, self.patches.sources)
         evaluator.deadline = deadline = self._deadline()
         trial, samples = try_choices(self._set_aside, choices_to_try(recipe), self._predictor, deadline)
         if chosen := best_choice(trial):

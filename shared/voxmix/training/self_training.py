@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from ignite.engine import Events
 from monai.engines import SupervisedTrainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..dataset.cases import Case
 from ..inference.windows import SlidingWindows
@@ -27,6 +27,7 @@ from ..transforms.patches import PatchDataset, Source
 from ..util import ranks
 from ..util.console import progress, say, silenced
 from ..util.files import digest
+from .batch_norm import measure_batch_norm
 from .checkpoint import Checkpoint
 from .pseudo_labels import Labeller, are_sound
 from .schedule import attached
@@ -59,6 +60,17 @@ class Mask:
     confidence: float
     is_sound: bool = True
 
+    def classes(self) -> np.ndarray:
+        """They are flattened."""
+        return np.frombuffer(zlib.decompress(self.packed), np.uint8)
+
+    def to_state(self) -> list[Any]:
+        return [self.number, torch.tensor(np.frombuffer(self.packed, np.uint8)), self.confidence]
+
+    @classmethod
+    def from_state(cls, state: Sequence[Any]) -> "Mask":
+        return cls(state[0], state[1].numpy().tobytes(), state[2])
+
 
 class SelfTraining:
     """Holds the rounds on a trainer. The checkpoint keeps the present masks, so a resumed run predicts none again.
@@ -71,9 +83,9 @@ class SelfTraining:
     closing_seconds = 0.0
 
     def __init__(
-        self, recipe: Recipe, trainer: SupervisedTrainer, rounds: Sequence[float] = ROUNDS, share: float = _ROUND_SHARE
+        self, recipe: Recipe, trainer: SupervisedTrainer, network: nn.Module, rounds: Sequence[float] = ROUNDS
     ) -> None:
-        self.recipe, self.trainer, self.rounds, self.share = recipe, trainer, rounds, share
+        self.recipe, self.trainer, self.network, self.rounds = recipe, trainer, network, rounds
         self.patches: PatchDataset = trainer.data_loader.dataset
         self.checkpoint: Checkpoint = attached(trainer, "checkpoint")
         self.checkpoint.parts["self_training"] = self
@@ -94,14 +106,12 @@ class SelfTraining:
         self.scans = [scans[at] for at in np.random.default_rng(recipe.settings.seed).permutation(len(scans))]
 
     def state_dict(self) -> dict[str, Any]:
-        masks = [
-            [mask.number, mask.confidence, torch.tensor(np.frombuffer(mask.packed, np.uint8))] for mask in self.masks
-        ]
+        masks = [mask.to_state() for mask in self.masks]
         return {"rounds_held": self.rounds_held, "predicted": self.predicted, "used": list(self.used), "masks": masks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rounds_held, self.predicted, self.used = state["rounds_held"], state["predicted"], set(state["used"])
-        self.masks = [Mask(number, data.numpy().tobytes(), confidence) for number, confidence, data in state["masks"]]
+        self.masks = list(map(Mask.from_state, state["masks"]))
 
     def facts(self) -> dict[str, Any]:
         """For the bundle's record."""
@@ -110,6 +120,7 @@ class SelfTraining:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Within the block, the masks are on the disk and the trainer holds the rounds."""
         trainer = self.trainer
         try:
             self._serve(self.masks)
@@ -126,6 +137,7 @@ class SelfTraining:
         due = sum(share <= self.checkpoint.schedule.progress for share in self.rounds)
         if due <= self.rounds_held:
             return
+        self.measure_batch_norm()
         masks = self.predict(self.next_scans())
         if ranks.largest(self.checkpoint.signalled)[0]:  # the resumed run holds the round anew
             return self.checkpoint.save_if_due(trainer)
@@ -134,16 +146,24 @@ class SelfTraining:
         sound = f"{len(self.masks)} of {len(masks)} predicted masks look sound"
         say(f"Step {trainer.state.iteration}: {sound}, and are learnt from.")
 
+    def end(self) -> None:
+        """Call this after the last step."""
+        self.measure_batch_norm()
+
+    def measure_batch_norm(self) -> None:
+        measure_batch_norm(self.network, self.trainer, [*self.patches.sources, *self.patches.pseudo_labelled])
+
     def learn_from(self, masks: Sequence[Mask]) -> None:
         self.predicted += len(masks)
-        self._serve([mask for mask in masks if mask.is_sound] or self.masks * (not self.patches.data))
+        sound = [mask for mask in masks if mask.is_sound]
+        self._serve(sound if sound or self.patches.sources else self.masks)  # a run needs something to learn from
         self.used |= {mask.number for mask in self.masks}
 
     def next_scans(self) -> list[int]:
         """The numbers of as many scans as a round's share of the run's steps pays for, and never twice the same."""
         schedule, state, plan = self.checkpoint.schedule, self.trainer.state, self.recipe.plan
         steps = state.iteration / schedule.progress if schedule.progress else schedule.total_steps(self.trainer)
-        voxels = self.share * steps * self.patches.patches_per_step * math.prod(plan.patch_size) / _FORWARD_SHARE
+        voxels = _ROUND_SHARE * steps * self.patches.patches_per_step * math.prod(plan.patch_size) / _FORWARD_SHARE
         windows, numbers = self.labeller.predictor.inferer, list[int]()
         while len(numbers) < min(len(self.scans), _MOST) and (voxels > 0 or len(numbers) < _FEWEST):
             numbers.append((self.predicted + len(numbers)) % len(self.scans))
@@ -155,7 +175,7 @@ class SelfTraining:
 
     def predict(self, numbers: Sequence[int]) -> list[Mask]:
         """The masks of these scans, which the ranks share out. A time limit or a signal leaves the last ones out."""
-        deadline, found = time.monotonic() + 2 * self.share * self.checkpoint.schedule.budget.seconds, list[Mask]()
+        deadline, found = time.monotonic() + 2 * _ROUND_SHARE * self.checkpoint.schedule.budget.seconds, list[Mask]()
         for number in progress(numbers[ranks.rank() :: ranks.count()], "predicting", unit="scan", leave=False):
             if self.checkpoint.signalled or (found and time.monotonic() > deadline):
                 break
@@ -188,8 +208,7 @@ class SelfTraining:
         self._folder.mkdir(parents=True, exist_ok=True)
         self.masks, self.patches.pseudo_labelled = list(masks), []
         for mask in masks:
-            classes = np.frombuffer(zlib.decompress(mask.packed), np.uint8)
-            source = self.source(mask.number, classes.reshape(self._arrays(mask.number)["label"].shape))
+            source = self.source(mask.number, mask.classes().reshape(self._arrays(mask.number)["label"].shape))
             drawn = self.scans[mask.number].drawn
             self.patches.pseudo_labelled.append(source._replace(contoured=drawn.contoured) if drawn else source)
 
@@ -207,6 +226,6 @@ def cut_mix(batch: Mapping[str, Tensor], random: np.random.Generator) -> None:
         sides = np.maximum(size * random.uniform(*_SIDES, 3), 1).astype(int)
         start = random.integers(size - sides + 1)
         for key in ("image", "label"):
-            box = row, slice(None), *map(slice, start.tolist(), (start + sides).tolist())
+            box: Any = row, slice(None), *map(slice, start.tolist(), (start + sides).tolist())
             batch[key][box] = before[key][box]
         batch["contoured"][row] &= before["contoured"][row]

@@ -1,5 +1,6 @@
 """Augmentations of patches. Each draws its numbers patch by patch, and changes a whole batch at once on any device."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from monai.transforms import RandGaussianNoised, RandomizableTransform, RandScaleIntensityd, RandShiftIntensityd
 from scipy import ndimage
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..image.resample import axis_matrices
 
@@ -139,20 +141,58 @@ class RandShadingd(Augmentation):
     """The uneven gain of an MRI coil: a smooth field multiplies what lies above each channel's darkest value.
 
     The field's logarithm has a standard deviation of up to ``strength`` at the patch's corners, edges and middle.
+    A ``local`` field varies over a third of the patch, as near a surface coil. The patch is then standardised again,
+    as its scan would be, with a random contrast and offset in place of what the rest of the scan would do to it.
     """
 
-    def __init__(self, prob: float, strength: float) -> None:
+    def __init__(self, prob: float, strength: float, local: bool = False) -> None:
         super().__init__(prob)
-        self.strength = strength
+        self.strength, self.local = strength, local
 
     def numbers(self, shape: Shape) -> Sequence[Any]:
-        knots = [min(side, 3) for side in shape[1:]]
+        knots = [min(side, 4 if self.local else 3) for side in shape[1:]]
         logarithm = self.R.uniform(0, self.strength) * (self.R.normal(size=(1, *knots)) + self.R.normal())
-        return [logarithm, *(_resizing(count, side, 3)[None] for count, side in zip(knots, shape[1:], strict=True))]
+        matrices = [_resizing(count, side, 3)[None] for count, side in zip(knots, shape[1:], strict=True)]
+        line = [np.exp(self.R.uniform(-0.9, 0.4)), self.R.uniform(-0.3, 0.5)] if self.local else []
+        return [logarithm, *matrices, *np.reshape(line, (-1, 1, 1, 1, 1))]
 
     def change(self, image: Tensor, *numbers: Tensor) -> Tensor:
         darkest = _by_channel(torch.amin, image)
-        return (image - darkest) * _along_axes(*numbers).exp() + darkest
+        shaded = (image - darkest) * _along_axes(*numbers[:4]).exp() + darkest
+        if not self.local:
+            return shaded
+        (contrast, offset), mean = numbers[4:], _by_channel(torch.mean, image)
+        return (_with_moments_of(image, shaded) - mean) * contrast + mean + offset
+
+
+class RandAppearanced(Augmentation):
+    """Another protocol's contrast and texture, by random convolutions (Ouyang et al., doi:10.1109/TMI.2022.3224067).
+
+    Each channel goes through four small layers with fresh random kernels of side 1 or 3. A random share of the result
+    is blended in, and the mean and the standard deviation are restored. With ``in_plane``, no kernel crosses slices.
+    """
+
+    _WIDTHS = (1, 2, 2, 2, 1)
+
+    def __init__(self, prob: float, in_plane: bool = False) -> None:
+        super().__init__(prob)
+        self.in_plane = in_plane
+
+    def numbers(self, shape: Shape) -> Sequence[Any]:
+        sides = [1 if self.in_plane or shape[1] == 1 else 3, 3, 3]
+        centre = np.pad([[[1]]], [[side // 2] * 2 for side in sides])
+        layers = []
+        for before, after in itertools.pairwise(self._WIDTHS):
+            kernel = self.R.normal(size=(shape[0] * after, before, *sides))
+            layers += [kernel * centre if self.R.rand() < 0.5 else kernel, self.R.normal(size=shape[0] * after)]
+        return [self.R.rand(shape[0], 1, 1, 1), *layers]
+
+    def change(self, image: Tensor, *numbers: Tensor) -> Tensor:
+        groups, values = image.shape[0] * image.shape[1], image.flatten(0, 1)[None]
+        for layer, (kernel, bias) in enumerate(zip(numbers[1::2], numbers[2::2], strict=True)):
+            values = F.leaky_relu(values) if layer else values
+            values = F.conv3d(values, kernel.flatten(0, 1), bias.flatten(), padding="same", groups=groups)
+        return _with_moments_of(image, image.lerp(_with_moments_of(image, values.view(image.shape)), numbers[0]))
 
 
 class RandMirrord(Augmentation):

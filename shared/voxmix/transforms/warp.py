@@ -108,7 +108,7 @@ class SamplePatchd(Randomizable, Transform):
         self, image: Tensor, label: Tensor, affine: Tensor, warped: Sizes, classes: list[int], linear: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The patches of stacked blocks, on their device. ``linear`` rules out splines, which need the host."""
-        inner = (..., *map(slice, self.patch_size))
+        inner: Any = (..., *map(slice, self.patch_size))
         patches, labels = image[inner].to(torch.float32, copy=True), label[inner].clone()
         if warped:
             rows = torch.tensor(list(warped)).to(image.device, non_blocking=True)
@@ -164,7 +164,7 @@ def stack_blocks(blocks: Sequence[Block]) -> dict[str, Any]:
     image = np.zeros((len(blocks), len(blocks[0].image), *size), blocks[0].image.dtype)
     label = np.zeros((len(blocks), 1, *size), blocks[0].label.dtype)
     for row, block in enumerate(blocks):
-        inner = (row, ..., *map(slice, block.label.shape))
+        inner: Any = (row, ..., *map(slice, block.label.shape))
         image[inner], label[inner] = block.image, block.label
     warped = {row: block.label.shape for row, block in enumerate(blocks) if block.affine is not None}
     affine = np.array([blocks[row].affine for row in warped], np.float32)

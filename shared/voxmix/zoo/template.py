@@ -14,6 +14,7 @@ from .variants import Variant, short_run
 #: Settings that the planner decides even where its short run has the thesis's value.
 _PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice"}
 _PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "suv_scale", "fill_ignored", "compile"}
+_PLANNED |= {"local_shading", "appearance"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 #: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.
@@ -235,7 +236,10 @@ def _patches(variant: Variant, data: str, transform: str | Tree, **arguments: An
 
 def train_section(variant: Variant) -> Tree:
     steps = _task_augmentation() if "task" in variant.presets["thesis"] else _augmentation()
-    steps.append(ours("RandShadingd", _disabled_="$not @shading", prob=0.5, strength="@shading"))
+    steps.append(ours("RandAppearanced", _disabled_="$not @appearance", prob="@appearance", **refs("in_plane")))
+    steps.append(
+        ours("RandShadingd", _disabled_="$not @shading", prob=0.5, strength="@shading", local="@local_shading")
+    )
     schedule = {**refs("budget", "max_steps", "warmup", "seed"), "power": 0.9, "per_epoch": "@decay_per_epoch"}
     validation = {"_disabled_": "$not @val_interval", "validator": "@validate#evaluator", "interval": "@val_interval"}
     checkpoints = {"folder": "$@settings.output_dir / 'checkpoints'", "minutes": "@checkpoint_minutes"}
