@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .api import Model, Prediction, load, score, train
 
 __all__ = ["Model", "Prediction", "load", "score", "train"]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 #: Raise this with every change that gives other weights, masks or scores. It stops runs from being resumed or reused,
 #: and outdates masks and cached cases. The golden run in ``tests/released`` fails until it has been raised.
 NUMERICS = 1

@@ -14,7 +14,7 @@ from voxmix.nets.memory import step_memory
 from voxmix.nets.published.parts import InstanceNorm
 from voxmix.study import worker as train_and_test
 from voxmix.study.task import read_stored
-from voxmix.transforms.patches import PatchLoader
+from voxmix.transforms.patches import PatchDataset, PatchLoader
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -26,7 +26,7 @@ def test_workers_keep_to_their_share_of_the_allowed_cores(monkeypatch, variables
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert PatchLoader([], num_workers=8)._loader(iter([])).num_workers == workers
+    assert PatchLoader(PatchDataset([], None, [], 1, 0, 0), num_workers=8)._loader(iter([])).num_workers == workers
 
 
 def test_the_step_time_of_a_study_includes_rare_waits_but_not_the_start(monkeypatch, tmp_path):

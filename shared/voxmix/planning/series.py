@@ -56,6 +56,6 @@ def trained_modalities(cases: Sequence["Joined"], plan: Plan) -> list[str]:
     if plan.in_channels == 1 and len(fitting) > 1:
         raise VoxmixError(
             f"the model's channel is called {plan.channels[0]}, but its range would suit PET too, and the scans "
-            "have both. Give scans of one modality, or in prediction choose with --modality."
+            "have both. Choose with --modality in prediction, or give scans of one modality."
         )
     return list(map(str, fitting)) if plan.in_channels == 1 else []
