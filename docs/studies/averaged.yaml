@@ -1,3 +1,5 @@
+# Averaging over the last quarter of each run changed Dice by +0.0003 (-0.002 to +0.003). The SD of the difference from
+# the copy was 0.006 instead of 0.008, which five seeds cannot tell apart. The rate falls to zero anyway.
 title: Averaged weights against the last ones, on hippocampus MRI
 dataset: hippocampus
 test: 0.15

@@ -92,7 +92,8 @@ def run_doctor(arguments: argparse.Namespace) -> int:
 
     It compares the GPU's results with the CPU's. Then it trains briefly, and reports the peak memory against the estimate,
     the time of a step and the wait for the loader. Without a GPU it says why there is none, and times the CPU.
-    The exit status is 1 if a check fails.
+    It warns if the loader takes over 10% of the time, or the peak is 15% above the estimate. It fails, with exit
+    status 1, if logits or gradients differ by over 1% in float32, 10% in float16 or 30% in bfloat16.
 
     examples:
       voxmix doctor
