@@ -86,7 +86,7 @@ def test_the_warp_is_scipy_s_for_the_image_and_for_each_of_many_classes(seed):
     random = np.random.RandomState(seed)
     label = ndimage.zoom(random.randint(15, size=(5, 6, 7)), 4, order=0).astype(np.uint8)
     item = {"image": random.rand(1, *label.shape), "label": label, "positions": [], "foreground": False}
-    sampler = SamplePatchd([5, 12, 14], [2, 1, 1], 1, scale_prob=1, order=1, in_plane=seed % 2 == 1)
+    sampler = SamplePatchd([5, 12, 14], [2, 1, 1], 1, 30, 1, (0.3 + seed / 5,) * 2, order=1, in_plane=seed % 2 == 1)
     block, patch = sampler.set_random_state(seed).draw(item), sampler.set_random_state(seed)(item)
 
     def warped(values):

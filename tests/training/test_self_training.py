@@ -29,6 +29,8 @@ from helpers import (
 from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.errors import Stopped, VoxmixError
+from voxmix.planning.recipe import resolve
+from voxmix.planning.request import read_request
 from voxmix.training import self_training
 from voxmix.training.pseudo_labels import Labeller, PseudoLabel, are_sound
 from voxmix.training.run import build_task, prepare_recipe
@@ -75,6 +77,28 @@ def test_no_scan_of_a_held_out_patient_is_learnt_from(tmp_path, capsys):
     recipe = recipe_of(data, tmp_path / "run", unlabelled=more, splits=tmp_path / "splits.json")[1]
     assert names(recipe) == ["scan12", "scan13"]
     assert "3 of the 7 unlabelled scans are of held-out patients" in capsys.readouterr().err
+
+
+def test_the_unlabelled_scans_table_may_name_a_held_out_case(tmp_path):
+    data, more = make_dataset(tmp_path / "data", 2), scans(tmp_path / "more", [10, 11])
+    (tmp_path / "splits.json").write_text(json.dumps([{"train": ["smith1"], "val": ["smith0"]}]))
+    (more / "cases.csv").write_text("case,patient\nsmith0,a\nscan10,a\n")
+    assert names(recipe_of(data, tmp_path / "run", unlabelled=more, splits=tmp_path / "splits.json")[1]) == ["scan11"]
+
+
+def test_a_scan_that_cannot_be_prepared_does_not_end_the_run(data, tmp_path, trusting, capsys):
+    more = scans(tmp_path / "more", [20, 21])
+    save(more / "in_metres.nii.gz", blobs(22)[0], np.diag([0.0015, 0.0015, 0.002, 1]))
+    out = train("conv", data, tmp_path / "run", **SMALL, unlabelled=more)
+    assert record(out)["data"]["self_training"]["used"] == 2 and "is passed over" in capsys.readouterr().err
+
+
+def test_adapting_lowers_the_rate_of_any_bundle_and_keeps_the_plan(data, trained, tmp_path):
+    settings = TINY | {"dataset_dir": data, "pretrained": trained}
+    tuned = resolve(read_request(open_config("conv", "training", settings)))
+    adapted = resolve(read_request(open_config("conv", "training", settings | {"unlabelled": tmp_path})))
+    assert adapted.settings.keep_plan and not tuned.settings.keep_plan
+    assert adapted.values["learning_rate"] == pytest.approx(0.3 * tuned.values["learning_rate"])
 
 
 def test_scans_without_labels_get_one_message_and_the_flag_takes_them(tmp_path, capsys):
@@ -212,7 +236,7 @@ def test_a_bundle_adapts_without_any_labelled_case(trained, tmp_path):
 @pytest.mark.slow
 def test_on_poor_evidence_the_old_weights_stay_unless_there_are_new_labels(data, trained, tmp_path, capsys):
     site = scans(tmp_path / "site", range(20, 24), lambda image: np.random.default_rng(0).permuted(image))
-    out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site)
+    out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, fold="all")
     assert same_weights(trained, out) and "NOT adapted" in capsys.readouterr().err
     assert "The pretrained weights are kept, because only 0 of its 4 masks" in (out / "docs" / "README.md").read_text()
     more = make_dataset(shutil.copytree(data, tmp_path / "more"), 1, first_seed=40)

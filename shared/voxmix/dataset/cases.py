@@ -130,8 +130,16 @@ def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tup
 
 def take_row(table: dict[str, dict[str, str]], case: str, images: Sequence[Path]) -> dict[str, str] | None:
     """Remove a case's row from ``table`` and return it. The row may be named after the label or after the scan."""
-    names = [case.casefold(), *(file_key(case_of(path) or path.name) for path in images[:1])]
-    return next((table.pop(name) for name in names if name in table), None)
+    return next((table.pop(name) for name in _row_names(case, images) if name in table), None)
+
+
+def row_of(table: Mapping[str, dict[str, str]], case: Case) -> dict[str, str]:
+    """The same row, which stays in ``table``. It is empty if there is none."""
+    return next((table[name] for name in _row_names(case.name, case.images) if name in table), {})
+
+
+def _row_names(case: str, images: Sequence[Path]) -> list[str]:
+    return [case.casefold(), *(file_key(case_of(path) or path.name) for path in images[:1])]
 
 
 def require_finished(root: Path) -> None:

@@ -48,7 +48,6 @@ _NNUNET_RUN: dict[str, Any] = {
 _NNUNET_SGD = {"learning_rate": 1e-2, "momentum": 0.99, "weight_decay": 3e-5, "clip_norm": 12}
 _NNUNET_SGD |= {"warmup": 0, "decay_per_epoch": True}
 _FOR_LESIONS = "larger voxels could erase the smallest lesions of the training labels"
-_ADAPTING, _ADAPTING_RATE = "a trained model is adapted, and should keep what it knows", 0.3
 _PUBLISHED_RECIPE = "learning_rate weight_decay beta2 warmup decay_per_epoch clip_norm checkpointing"
 
 
@@ -79,8 +78,6 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
     if any(survey.ignored for survey in surveys) and request.has_todays_rules:
         planner.decide("some voxels have no label, so the network's own masks fill them in", fill_ignored=True)
-    if request.adapts:
-        planner.decide(_ADAPTING, learning_rate=planner.choices.values.get("learning_rate", 0) * _ADAPTING_RATE)
     if not request.left_to_trial:
         planner.decide("mirror and largest_component are given, so nothing is left to try", set_aside=0)
     return planner.choices
@@ -91,11 +88,7 @@ def choose_as_trained(request: Request) -> Choices:
     assert request.pretrained and request.settings.pretrained
     ran = read_config(request.settings.pretrained, "inference") | request.pretrained.identity
     values = {name: ran[name] for name in request.undecided & ran.keys() - {"max_epochs"}}
-    reasons = dict.fromkeys(values, "as the pretrained bundle was trained")
-    if "learning_rate" in request.undecided:
-        values["learning_rate"] = min(ran.get("learning_rate", 1), request.defaults["learning_rate"] * _ADAPTING_RATE)
-        reasons["learning_rate"] = _ADAPTING
-    return Choices(values, reasons)
+    return Choices(values, dict.fromkeys(values, "as the pretrained bundle was trained"))
 
 
 class _Planner:

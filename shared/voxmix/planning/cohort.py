@@ -260,3 +260,7 @@ class NoCases(Cohort):
 
     def dataset_of(self, items: Items) -> DataSet:
         return super().dataset_of(items) if items else self._checked
+
+    def require_fold(self) -> None:
+        if self.settings.fold == "each":
+            raise VoxmixError("without labelled cases there are no folds. Leave --fold out.")

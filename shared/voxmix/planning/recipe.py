@@ -27,6 +27,9 @@ from .preprocessing import axis_order, in_plan_order, kept_plan, plan_for_cases,
 from .request import Request, read_request
 from .unlabelled import IMAGE_FOLDERS, UnlabelledCohort
 
+#: The share of the usual learning rate at which a trained model is adapted.
+_ADAPTING_RATE = 0.3
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -132,6 +135,9 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
         return _resolve_pretraining(request, cases, data)
     choices = _plan_undecided(request, cases, request.planned_on or data)
     settings = request.settings_with(choices.values)
+    if request.adapts and "learning_rate" not in request.given:
+        settings = settings.changed(learning_rate=_ADAPTING_RATE * settings.learning_rate)
+        choices.reasons["learning_rate"] = "a trained model is adapted, and should keep what it knows"
     mixing = _mixing(request, settings)
 
     def recipe_for(plan: Plan) -> Recipe:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..bundle.record import Record
 from ..config.settings import Settings
-from ..dataset.cases import Case, DataSet, Finding, take_row
+from ..dataset.cases import Case, DataSet, Finding, row_of
 from ..dataset.channels import SUV
 from ..dataset.description import Description, read_case_table, read_description
 from ..dataset.layouts import find_scans, unsegmented
@@ -152,15 +152,16 @@ class UnlabelledCohort(Cohort):
         identifiers that the import left beside the labelled data set.
         """
         scans, folder = self.require().cases, labelled.settings.dataset_dir
-        listed = folder and child(folder, "cases.csv")
-        table, related = read_case_table(listed) if listed else {}, self._imported_cases(folder)
-        known = {case.name.casefold(): case for case in held_out}
+        related, known = self._imported_cases(folder), {case.name.casefold(): case for case in held_out}
         # Each scan stands here under every name that its patient has.
         pairs = [(case, labelled.surveyor(case).scan_hash) for case in held_out]
+        pairs += [(case, self.surveyor(case).scan_hash) for case in scans]
+        for table in (case_table(self.settings.dataset_dir), case_table(folder)):
+            rows = [(case, scan_hash, row_of(table, case)) for case, scan_hash in pairs]
+            pairs += [(replace(case, columns=row), scan_hash) for case, scan_hash, row in rows if row]
         for scan in scans:
-            rows = [scan.columns, take_row(table, scan.name, scan.images) or scan.columns]
-            rows += [{"patient": known[name].patient} for name in related.get(scan.name, ()) if name in known]
-            pairs += [(replace(scan, columns=row), self.surveyor(scan).scan_hash) for row in rows]
+            patients = [known[name].patient for name in related.get(scan.name, ()) if name in known]
+            pairs += [(replace(scan, columns={"patient": name}), self.surveyor(scan).scan_hash) for name in patients]
         groups = patient_groups([case for case, _ in pairs], [scan_hash for _, scan_hash in pairs])
         barred = {case.images for group in groups if any(case.label.name for case in group) for case in group}
         free = {self.surveyor(scan).scan_hash: scan for scan in reversed(scans) if scan.images not in barred}
@@ -179,21 +180,31 @@ class UnlabelledCohort(Cohort):
         return related_cases(table, self.export) if (table := identifiers_beside(folder)).is_file() else {}
 
 
+def _root(folder: Path) -> Path:
+    return folder.absolute().parent if folder.name.lower() in IMAGE_FOLDERS else folder
+
+
+def case_table(folder: Path | None) -> dict[str, dict[str, str]]:
+    """The rows of the ``cases.csv`` of a data set or of its folder of images, if there is one."""
+    listed = folder and child(_root(folder), "cases.csv")
+    return read_case_table(listed) if listed else {}
+
+
 def _files(folder: Path, plan: Plan | None) -> DataSet:
     """A data set's ``dataset.json`` and ``cases.csv`` also apply when its folder of images is given."""
     inside = [path for name in IMAGE_FOLDERS if (path := child(folder, name)) and holds_images(path)]
     if len(inside) > 1:
         raise VoxmixError(f"{folder}: has scans in {some(path.name for path in inside)}. Give one of those folders.")
-    root = folder.absolute().parent if folder.name.lower() in IMAGE_FOLDERS else folder
-    described, listed = child(root, "dataset.json"), child(root, "cases.csv")
+    described = child(_root(folder), "dataset.json")
     description = read_description(described) if described else Description()
-    table, cases = read_case_table(listed) if listed else {}, []
+    table, cases = case_table(folder), []
     channels = tuple(plan.channels) if plan else description.channels
     if are_reordered(description.channels, channels):
         raise VoxmixError(f"{folder}: has the channels {some(description.channels)}. Give {some(channels)}, in order.")
     scans = find_scans(folder, len(channels) or _channel_count(folder), names=channels)
     for name, paths in scans.items():
-        cases.append(without_label(Case(name, paths, _NO_LABEL, take_row(table, name, paths) or {})))
+        case = Case(name, paths, _NO_LABEL)
+        cases.append(without_label(replace(case, columns=row_of(table, case))))
     unread = tuple(Finding("", "warning", text) for text in unsegmented(folder, [p for c in cases for p in c.images]))
     return DataSet(tuple(cases), Description(FOREGROUND, channels, credit=description.credit), unread)
 

@@ -8,14 +8,14 @@ from typing import Any
 from ..bundle.catalog import find_trained
 from ..bundle.record import read_record
 from ..config.settings import read_settings
-from ..dataset.cases import Case
+from ..dataset.cases import Case, row_of
 from ..dataset.check import label_names
 from ..dataset.description import Description, default_names
 from ..dataset.organs import organ_key
 from ..dataset.split import describe_file, split_files
 from ..errors import VoxmixError, some
 from ..planning.cohort import Cohort
-from ..planning.unlabelled import UnlabelledCohort, without_label
+from ..planning.unlabelled import UnlabelledCohort, case_table, without_label
 from ..scoring.organs import Organs
 from ..transforms.plan import Plan
 from ..util.files import child
@@ -164,12 +164,15 @@ class Sources:
         self.patients.refuse_leaks(entry, what, trained, split.test, foreign=True)
         if not isinstance(other, UnlabelledCohort):
             return
+        table = case_table(self.test_data.settings.dataset_dir)  # it may name patients' scans that have no label
+        listed = [(replace(case, columns=row), "") for case in cases if (row := row_of(table, case)).get("patient")]
+        self.patients.refuse_leaks(entry, what, listed, split.test, foreign=True)
         linked = all(case.columns.get("patient") for case in (*cases, *self.test_cases(split)))
         if other.export:
             from ..dicom.identifiers import identifiers_beside, related_cases
 
-            if linked := (table := identifiers_beside(Path(self.test_data.settings.dataset_dir or ""))).is_file():
-                related = related_cases(table, other.export)
+            if linked := (path := identifiers_beside(Path(self.test_data.settings.dataset_dir or ""))).is_file():
+                related = related_cases(path, other.export)
                 pairs = [(series, case) for series, cases in related.items() for case in cases if case in known]
                 repeats = [(replace(known[case], name=series), "") for series, case in pairs]
                 self.patients.refuse_leaks(entry, what, repeats, split.test)

@@ -12,6 +12,7 @@ from torch import nn
 from ..planning.recipe import Recipe
 from ..util.console import say
 from .batch_norm import measure_batch_norm
+from .pseudo_labels import Labeller
 from .self_training import Mask, SelfTraining
 
 #: The model is trained already, so the first round comes before the first step.
@@ -34,15 +35,22 @@ class Adaptation(SelfTraining):
         self._pretrained = copy.deepcopy(network.state_dict())
         self.refusal, self._first = "", list[Mask]()
         record = recipe.request.pretrained
-        labelled = set(record.scan_hashes) - set(record.data.get("unlabelled_hashes", ())) if record else set()
-        self._may_go_back = all(survey.scan_hash in labelled for survey in recipe.surveys)
+        assert record
+        old = {*record.scan_hashes, *record.data.get("held_out_hashes", ())}
+        old -= {*record.data.get("unlabelled_hashes", ())}
+        self._may_go_back = all(survey.scan_hash in old for survey in recipe.surveys)
+
+    def prepare(self, labeller: Labeller) -> None:
+        super().prepare(labeller)
+        self.scans.sort(key=lambda scan: bool(scan.drawn))  # the first round is for the new site
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"first": [mask.to_state() for mask in self._first]}
+        first = [mask.to_state() for mask in self._first]
+        return super().state_dict() | {"first": first, "closing_seconds": self.closing_seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._first = list(map(Mask.from_state, state["first"]))
+        self._first, self.closing_seconds = list(map(Mask.from_state, state["first"])), state["closing_seconds"]
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | ({"used": 0, "filled": 0, "refusal": self.refusal} if self.refusal else {})
@@ -50,7 +58,7 @@ class Adaptation(SelfTraining):
     def begin(self) -> None:
         """Hold the first round. Batch norm takes the statistics of the new scans if those do better."""
         started = time.monotonic()
-        masks = self.predict(self.next_scans())
+        masks = self.predict([number for number in self.next_scans() if not self.scans[number].drawn])
         self.closing_seconds = time.monotonic() - started
         if measure_batch_norm(self.network, self.trainer, [self.source(mask.number) for mask in masks]):
             anew = self.predict([mask.number for mask in masks])
@@ -60,11 +68,13 @@ class Adaptation(SelfTraining):
                 self.network.load_state_dict(self._pretrained)
         self._first, self.rounds_held = [mask for mask in masks if mask.is_sound], 1
         sound = f"{len(self._first)} of its {len(masks)} masks of the new scans look sound"
-        if self._may_go_back and len(self._first) < _ENOUGH * len(masks):
-            self._go_back(f"only {sound}")
-        else:
+        if self._first and len(self._first) >= _ENOUGH * len(masks):
             say(f"The model is adapted, since {sound}.")
             self.learn_from(masks)
+        elif self._may_go_back:
+            self._go_back(f"only {sound}")
+        else:
+            say(f"warning: only {sound}. The model begins with the labelled cases alone, of which some are new to it.")
 
     def end(self) -> None:
         """A model that drifts stays confident, so its masks are held against those that were sound at first."""
@@ -85,7 +95,9 @@ class Adaptation(SelfTraining):
 
     def measure_batch_norm(self) -> None:
         """The model is for the new site, so only its scans count."""
-        measure_batch_norm(self.network, self.trainer, self.patches.pseudo_labelled or self.patches.sources)
+        sources = zip(self.masks, self.patches.pseudo_labelled, strict=True)
+        of_site = [source for mask, source in sources if not self.scans[mask.number].drawn]
+        measure_batch_norm(self.network, self.trainer, of_site or self.patches.sources)
 
 
 def _confidence(masks: Sequence[Mask]) -> float:

@@ -48,6 +48,8 @@ from .tune_postprocessing import best_choice, cases_to_set_aside, choices_to_try
 _VALIDATION_SHARE = 0.06
 #: A forward pass as a share of a training step, and the seconds that reading and scoring a small scan add.
 _FORWARD_SHARE, _SCAN_SECONDS = 0.4, 0.06
+#: Measuring batch norm anew takes about as long as so many steps.
+_NORM_STEPS = 15
 _OF_LABELLED_CASES = ("cases", "patients", "credit", "volume_range_ml", "faces_reached", "gap_mm", "needs_orientation")
 
 
@@ -120,13 +122,12 @@ class Segmentation(TrainingTask):
         if recipe.request.next_round or self.trainer.state.iteration:
             return load_locator(path, recipe.plan) if path.is_file() else None
         path.unlink(missing_ok=True)
-        if not recipe.data:  # there is nothing to train one on, so the adapted bundle's own stays
-            if settings.pretrained and (kept := settings.pretrained / LOCATOR).is_file():
-                with atomic(path) as copy:
-                    shutil.copyfile(kept, copy)
-            return load_locator(path, recipe.plan) if path.is_file() else None
+        if recipe.request.adapts and settings.pretrained and (kept := settings.pretrained / LOCATOR).is_file():
+            with atomic(path) as copy:
+                shutil.copyfile(kept, copy)
+            return load_locator(path, recipe.plan)
         steps = min(settings.locator_steps, settings.max_steps or settings.epochs * settings.steps_per_epoch)
-        if steps < MIN_STEPS or not worth_locating(recipe.plan, recipe.surveys):
+        if steps < MIN_STEPS or not recipe.data or not worth_locating(recipe.plan, recipe.surveys):
             return None
         is_asked_for = settings.given & {"locator_steps", "search"}
         if not is_asked_for and (lesions := self._possible_lesions()):
@@ -161,10 +162,16 @@ class Segmentation(TrainingTask):
         scans = len(self.evaluator.data_loader) + len(self._set_aside) * len(choices_to_try(self.recipe)["mirror"])
         steps_per_scan = self._patches_per_scan() * _FORWARD_SHARE * ranks.count() / self.patches.patches_per_step
         checking = self.self_training.closing_seconds if self.self_training else 0
+        settles = bool(self.self_training or self.recipe.settings.appearance)
         most = _VALIDATION_SHARE * self.schedule.budget.seconds
 
         def reserve(step_seconds: float) -> float:
-            return self._writing_seconds + checking + min(scans * (_SCAN_SECONDS + steps_per_scan * step_seconds), most)
+            return (
+                self._writing_seconds
+                + checking
+                + _NORM_STEPS * step_seconds * settles
+                + min(scans * (_SCAN_SECONDS + steps_per_scan * step_seconds), most)
+            )
 
         def cut_validation_short() -> None:
             self.evaluator.deadline = 0
@@ -222,6 +229,8 @@ class Segmentation(TrainingTask):
             **self._label_facts(),
             **({"self_training": self.self_training.facts()} if self.self_training else {}),
         }
+        if isinstance(self.self_training, Adaptation) and self.self_training.refusal and recipe.request.pretrained:
+            data["calibration"] = recipe.request.pretrained.data.get("calibration", {})
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
         return Result(summarise(metric.scores), data, chosen, locator, failure)
 

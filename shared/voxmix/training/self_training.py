@@ -20,6 +20,7 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
 from ..dataset.cases import Case
+from ..errors import VoxmixError
 from ..inference.windows import SlidingWindows
 from ..planning.recipe import Recipe
 from ..transforms.cache import Cache
@@ -100,6 +101,7 @@ class SelfTraining:
         recipe, self.labeller = self.recipe, labeller
         cache = Cache(recipe.cases.cache_dir, recipe.plan, recipe.unlabelled_cohort.surveyor)
         scans = [Scan(case, cache) for case in recipe.unlabelled.values()]
+        cache.surveyor.tick = int  # the time for preparing is over, and the rounds have a limit of their own
         for item, source in zip(self.patches.data, self.patches.sources, strict=True):
             if recipe.settings.fill_ignored and recipe.cases.surveyor(case := Case.from_item(item)).ignored:
                 scans.append(Scan(case, self.patches.cache, source))
@@ -177,9 +179,13 @@ class SelfTraining:
         """The masks of these scans, which the ranks share out. A time limit or a signal leaves the last ones out."""
         deadline, found = time.monotonic() + 2 * _ROUND_SHARE * self.checkpoint.schedule.budget.seconds, list[Mask]()
         for number in progress(numbers[ranks.rank() :: ranks.count()], "predicting", unit="scan", leave=False):
-            if self.checkpoint.signalled or (found and time.monotonic() > deadline):
+            if self.checkpoint.signalled or (len(found) >= _FEWEST / 2 and time.monotonic() > deadline):
                 break
-            arrays, drawn = self._arrays(number), self.scans[number].drawn
+            try:
+                arrays, drawn = self._arrays(number), self.scans[number].drawn
+            except VoxmixError as error:  # it must not cost the user the run
+                say(f"warning: an unlabelled scan is passed over. {error}")
+                continue
             label = self.labeller(arrays["image"])
             classes = self.labeller.filled(arrays["label"], label.classes) if drawn else label.classes
             found.append(Mask(number, zlib.compress(classes.tobytes(), 1), label.confidence))

@@ -15,6 +15,7 @@ from monai.engines import SupervisedTrainer
 from ..bundle.record import Record
 from ..bundle.writing import versions
 from ..config.workflow import Workflow
+from ..dataset.cases import Case
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters
 from ..planning.recipe import Recipe
@@ -83,6 +84,7 @@ class TrainingTask(ABC):
         seen = labelled | recipe.cases.pretraining_hashes
         earlier = set(pretrained.data.get("unlabelled_hashes", ()) if pretrained else ())
         only_unlabelled = (recipe.unlabelled.keys() - seen) | (earlier - labelled)
+        held_out = {recipe.cases.surveyor(Case.from_item(item)).scan_hash for item in recipe.cases.kept_from_training}
         earlier_round = recipe.request.pretrained if recipe.request.next_round else None
         threads = f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
         one_rank = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
@@ -103,6 +105,7 @@ class TrainingTask(ABC):
                 "spacing_range": np.round([np.min(spacings, axis=0), np.max(spacings, axis=0)], 3).tolist(),
                 "credit": recipe.dataset.description.credit or (earlier_round.data["credit"] if earlier_round else {}),
                 **({"unlabelled_hashes": sorted(only_unlabelled)} if only_unlabelled else {}),
+                **({"held_out_hashes": sorted(held_out)} if held_out else {}),
                 **result.data,
             },
             steps=self.trainer.state.iteration,

@@ -56,7 +56,7 @@ class BatchMaker:
         for place, drawn in enumerate(zip(*by_patch, strict=True)):
             if rows := [row for row, numbers in enumerate(drawn) if numbers is not None]:
                 changes.append([place, torch.tensor(rows), stack_numbers([drawn[row] for row in rows])])
-        return {"blocks": stack_blocks(blocks), "changes": changes}
+        return {"blocks": stack_blocks(blocks, self.sampler.patch_size), "changes": changes}
 
     def finish(self, stacked: Mapping[str, Any], device: torch.device | None = None) -> dict[str, Tensor]:
         """The batch's ``image`` and ``label``. With a ``device`` the warp is linear, and nothing waits for it."""

@@ -1,10 +1,13 @@
 """Prepared cases on disk, keyed on content and settings, and read a patch at a time."""
 
+import io
 import math
+import mmap
 import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +34,21 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("VOXMIX_CACHE") or Path.home() / ".cache" / "voxmix")
 
 
+def _mapped(path: Path) -> np.ndarray:
+    """As ``np.load`` with ``mmap_mode``, which would parse the header again for each patch, at a tenth of a step."""
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    header = content[: content.find(b"\n", 10) + 1]
+    shape, _, dtype = _parsed(header)
+    return np.frombuffer(content, dtype, math.prod(shape), len(header)).reshape(shape)
+
+
+@lru_cache(maxsize=4096)
+def _parsed(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    np.lib.format.read_magic(stream := io.BytesIO(header))
+    return np.lib.format.read_array_header_1_0(stream)
+
+
 @dataclass(frozen=True)
 class Entry:
     """The files of one prepared case. With ``relabelled``, its label and positions are those at that stem."""
@@ -40,12 +58,12 @@ class Entry:
 
     def path(self, part: str) -> Path:
         stem = self.relabelled if self.relabelled and part in ("label", "positions") else self.stem
-        return stem.with_suffix(f".{part}.npy")
+        return Path(f"{stem}.{part}.npy")
 
     def with_label(self, label: np.ndarray, stem: Path) -> "Entry":
         """The same scan with another label, which is written at ``stem``."""
         entry = Entry(self.stem, stem)
-        np.save(entry.path("label"), label)
+        np.save(entry.path("label"), np.ascontiguousarray(label))
         np.save(entry.path("positions"), _positions(label))
         return entry
 
@@ -60,7 +78,7 @@ class Entry:
         which pieces of the organs have survived the resampling.
         """
         try:
-            return {part: np.load(self.path(part), mmap_mode="r") for part in _PARTS}
+            return {part: _mapped(self.path(part)) for part in _PARTS}
         except (OSError, ValueError, EOFError) as error:
             raise VoxmixError(f"{self.stem.parent}: the cache is damaged. Delete that folder and run again.") from error
 

@@ -64,7 +64,7 @@ class SamplePatchd(Randomizable, Transform):
         self.order, self.in_plane, self.full_turn = order, in_plane or patch_size[0] == 1, full_turn
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        image, label = self.warp(**stack_blocks([self.draw(data)]))
+        image, label = self.warp(**stack_blocks([self.draw(data)], self.patch_size))
         item = {key: value for key, value in data.items() if key not in ("positions", "foreground")}
         return item | {"image": image[0].numpy(), "label": label[0].numpy()}
 
@@ -158,9 +158,9 @@ class SamplePatchd(Randomizable, Transform):
         return torch.from_numpy(np.reshape(patches, (len(images), -1, *self.patch_size)))
 
 
-def stack_blocks(blocks: Sequence[Block]) -> dict[str, Any]:
-    """The arguments of :meth:`SamplePatchd.warp`. Each block is padded at its far ends to the size of the largest."""
-    size = np.max([block.label.shape for block in blocks], axis=0)
+def stack_blocks(blocks: Sequence[Block], patch_size: np.ndarray) -> dict[str, Any]:
+    """The arguments of :meth:`SamplePatchd.warp`. Each block is padded at its far ends to a common size."""
+    size = np.max([patch_size, *(block.label.shape for block in blocks)], axis=0)
     image = np.zeros((len(blocks), len(blocks[0].image), *size), blocks[0].image.dtype)
     label = np.zeros((len(blocks), 1, *size), blocks[0].label.dtype)
     for row, block in enumerate(blocks):
