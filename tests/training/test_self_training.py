@@ -162,7 +162,7 @@ def test_a_round_takes_the_next_scans_and_never_more_than_its_share(data, tmp_pa
     task.trainer.add_event_handler(Events.ITERATION_STARTED, lambda: rounds.append(len(task.self_training.masks)))
     with task.watching():
         task.trainer.run()
-    assert max(rounds) == 8 and len(task.self_training.used) == 30
+    assert sorted(set(rounds)) == [0, 8, 16, 24, 30]
 
 
 @pytest.mark.slow

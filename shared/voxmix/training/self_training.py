@@ -35,7 +35,7 @@ from .schedule import attached
 
 #: The shares of a run at which its rounds are due. Masks from the start would be too poor to learn from.
 ROUNDS = (0.15, 0.3, 0.45, 0.6, 0.75)
-#: The share of a run that one round may take, and the fewest and the most scans in it.
+#: The share of a run that one round may take, and the fewest scans in it, and the most masks that are kept.
 _ROUND_SHARE, _FEWEST, _MOST = 0.03, 8, 200
 #: Predicting a voxel, as a share of training on one.
 _FORWARD_SHARE = 0.4
@@ -98,7 +98,7 @@ class SelfTraining:
 
     def prepare(self, labeller: Labeller) -> None:
         """List the scans, in the order in which the rounds take them. The patches' cases must be prepared."""
-        recipe, self.labeller = self.recipe, labeller
+        recipe, self.labeller, self._labelled = self.recipe, labeller, self.patches.sources
         cache = Cache(recipe.cases.cache_dir, recipe.plan, recipe.unlabelled_cohort.surveyor)
         scans = [Scan(case, cache) for case in recipe.unlabelled.values()]
         cache.surveyor.tick = int  # the time for preparing is over, and the rounds have a limit of their own
@@ -132,7 +132,7 @@ class SelfTraining:
             ):
                 yield
         finally:
-            self.patches.pseudo_labelled = []
+            self.patches.sources, self.patches.pseudo_labelled = self._labelled, []
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _hold_round_if_due(self, trainer: SupervisedTrainer) -> None:
@@ -145,8 +145,8 @@ class SelfTraining:
             return self.checkpoint.save_if_due(trainer)
         self.rounds_held = due
         self.learn_from(masks)
-        sound = f"{len(self.masks)} of {len(masks)} predicted masks look sound"
-        say(f"Step {trainer.state.iteration}: {sound}, and are learnt from.")
+        sound = f"{sum(mask.is_sound for mask in masks)} of {len(masks)} predicted masks look sound"
+        say(f"Step {trainer.state.iteration}: {sound}. The network now learns from {len(self.masks)}.")
 
     def end(self) -> None:
         """Call this after the last step."""
@@ -156,9 +156,11 @@ class SelfTraining:
         measure_batch_norm(self.network, self.trainer, [*self.patches.sources, *self.patches.pseudo_labelled])
 
     def learn_from(self, masks: Sequence[Mask]) -> None:
+        """The sound ones join the earlier rounds' masks of other scans, of which the oldest make room."""
         self.predicted += len(masks)
-        sound = [mask for mask in masks if mask.is_sound]
-        self._serve(sound if sound or self.patches.sources else self.masks)  # a run needs something to learn from
+        numbers = {mask.number for mask in masks}
+        kept = [mask for mask in self.masks if mask.number not in numbers] + [mask for mask in masks if mask.is_sound]
+        self._serve(kept[-_MOST:] if kept or self.patches.sources else self.masks)  # a run needs some patches
         self.used |= {mask.number for mask in self.masks}
 
     def next_scans(self) -> list[int]:
@@ -212,11 +214,14 @@ class SelfTraining:
         self.trainer.data_loader.restart(self.trainer.state.iteration)
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.masks, self.patches.pseudo_labelled = list(masks), []
+        self.masks, self.patches.pseudo_labelled, filled = list(masks), [], {}
         for mask in masks:
             source = self.source(mask.number, mask.classes().reshape(self._arrays(mask.number)["label"].shape))
             drawn = self.scans[mask.number].drawn
-            self.patches.pseudo_labelled.append(source._replace(contoured=drawn.contoured) if drawn else source)
+            if drawn:
+                filled[drawn.name] = source = source._replace(contoured=drawn.contoured)
+            self.patches.pseudo_labelled.append(source)
+        self.patches.sources = [filled.get(source.name, source) for source in self._labelled]
 
     def _mix(self, trainer: SupervisedTrainer) -> None:
         if self.masks:
