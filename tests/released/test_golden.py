@@ -24,13 +24,16 @@ ADVICE = (
 COMMON = {"max_steps": 4, "steps_per_epoch": 1, "monitor_batches": 1, "seed": 0, "cpu_bfloat16": False, "augment": 3.0}
 MIXER = {"embed_width": 8, "width": 8}
 SWIN = {"width": 12, "patch_size": [32, 32, 32], "max_steps": 3}
+#: A run keeps the recipe that it began with, so an earlier choice of ``auto`` must still give the same numbers.
+MRI_OF_0_5 = {"shading": 0.6, "local_shading": False, "appearance": 0, "scale_range": [0.8, 1.25], "full_turn": 0}
 RUNS = {
     "transformer-cpu": ("ct", MIXER),
     "transformer-auto": ("ct", MIXER),
     "conv-cpu": ("ct", MIXER),
     "conv-auto": ("ct", MIXER),
     "unet-cpu": ("ct", {"width": 4}),
-    "unet-auto": ("mri", {"width": 4}),
+    "unet-auto": ("mri", {"width": 4, **MRI_OF_0_5}),
+    "unet-auto-other_scanners": ("mri", {"width": 4}),
     "swin_unetr-cpu": ("ct", SWIN),
     "swin_unetr-auto": ("ct", SWIN),
 }
@@ -73,7 +76,7 @@ def projections(arrays):
 
 
 def summary(name, folder):
-    (bundle, preset), (kind, settings) = name.split("-"), RUNS[name]
+    (bundle, preset, *_), (kind, settings) = name.split("-"), RUNS[name]
     data = make_scans(folder / "data", kind)
     run = voxmix.train(bundle, data, folder / "run", preset=preset, **COMMON | settings)
     record = json.loads((run / "models" / "training.json").read_text())

@@ -78,7 +78,7 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="a data set with labels")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder for the scores and the report")
     add_extras(parser)
-    add_overrides(parser, [*PREDICTION, "runtime", "precision", "tolerance_mm", "repair", "overwrite"])
+    add_overrides(parser, [*PREDICTION, "splits", "runtime", "precision", "tolerance_mm", "repair", "overwrite"])
 
 
 def run_evaluate(arguments: argparse.Namespace) -> None:
