@@ -13,7 +13,7 @@ _NAMES_BY_MODULE = {
     "transforms.patches": "PatchDataset PatchLoader",
     "transforms.warp": "SamplePatchd",
     "transforms.augment": "RandBlurd RandContrastd RandLowResolutiond RandGammad RandMirrord RandShadingd "
-    "RandAppearanced",
+    "RandAppearanced RandForeignBodyd",
     "planning.recipe": "bind_recipe",
     "planning.encoders": "build_encoder",
     "nets.pretext": "PretextNetwork",

@@ -24,7 +24,7 @@ from voxmix.training.step import StepInferer
 from voxmix.training.tune_postprocessing import cases_to_set_aside
 from voxmix.transforms.augment import RandShadingd
 from voxmix.transforms.patches import PatchDataset
-from voxmix.transforms.warp import SamplePatchd
+from voxmix.transforms.warp import Block, SamplePatchd, stack_blocks
 from voxmix.zoo.networks import SEGMENTERS
 
 QUICK = {"preset": "auto", "max_steps": 2, "monitor_batches": 0, "patch_size": "auto"}
@@ -65,8 +65,8 @@ def dry_run(bundle, data, out, capsys, **settings):
 
 @pytest.mark.slow
 def test_thick_slices_are_learnt_one_at_a_time_and_the_bundle_keeps_the_choices(stacks, tmp_path, monkeypatch):
-    cut, cut_patch = set(), PatchDataset.__getitem__
-    monkeypatch.setattr(PatchDataset, "__getitem__", lambda *given: cut.add((one := cut_patch(*given))["case"]) or one)
+    cut, source = set(), PatchDataset.source
+    monkeypatch.setattr(PatchDataset, "source", lambda *given: cut.add((one := source(*given))[1]["case"]) or one)
     run = auto("unet", stacks, tmp_path / "run", max_steps=60, set_aside=0.25, width=8, learning_rate=0.01)
     stored = record(run)
     assert stored["plan"]["patch_size"][0] == 1 and stored["plan"]["own_slices"]
@@ -292,7 +292,8 @@ def test_a_turn_within_the_slices_equals_scipy_s(depth, order):
     cos, sin = 1.2 * np.cos(2), 1.2 * np.sin(2)
     matrix, centre = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]), np.array([depth - 1, 47, 47]) / 2
     offset = centre - matrix @ (np.array([depth - 1, 15, 15]) / 2)
-    warped, label = sample._warp(image, (image[0] > 0).astype(np.uint8), matrix, offset)
+    block = Block(image, (image[0] > 0).astype(np.uint8), np.column_stack([matrix, offset]))
+    warped, (label,) = (part[0].numpy() for part in sample.warp(**stack_blocks([block], sample.patch_size)))
     expected = ndimage.affine_transform(image[0], matrix, offset, (depth, 16, 16), order=order, mode="nearest")
     assert np.abs(warped[0] - expected).max() < 2e-3
     share = ndimage.affine_transform((image[0] > 0) * 1.0, matrix, offset, (depth, 16, 16), order=1)

@@ -205,7 +205,7 @@ def test_fine_tuning_an_encoder_under_auto_builds_the_network_of_a_fresh_run(nam
         ("transformer", ["--width=16", "--depth=1"], "auto"),
         ("unet", [], [1, 64, 64]),
         ("transformer", [], [1, 64, 64]),
-        ("transformer", ["--patch_size=32,32,32"], [32, 32, 24]),
+        ("transformer", ["--patch_size=32,32,32"], [48, 48, 12]),
     ],
     ids=["narrower unet", "narrower transformer", "unet on slices", "transformer on slices", "other strides"],
 )

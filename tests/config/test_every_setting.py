@@ -560,6 +560,7 @@ EVIDENCE = {
     "shading": Evidence(patches, (1,)),
     "local_shading": Evidence(patches, (True,), {"shading": 1}, "with shading"),
     "appearance": Evidence(patches, (1,)),
+    "foreign_bodies": Evidence(patches, (1,)),
     "warp_order": Evidence(patches, (3,), WARPED, "in patches that are warped"),
     "augment_on_device": Evidence(patches, (True,), WARPED | {"warp_order": 3}, "its warp is linear, on any device"),
     "mirror_axes": Evidence(patches, (["anterior-posterior"],)),

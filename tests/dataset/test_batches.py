@@ -61,6 +61,7 @@ def test_a_bundle_gets_the_batches_of_the_hosts_linear_path(data, bundle, settin
         augment.RandShadingd(0.6, 0.6),
         augment.RandShadingd(0.6, 1.3, local=True),
         augment.RandAppearanced(0.6),
+        augment.RandForeignBodyd(0.6),
         augment.RandMirrord([0, 2], 0.5),
     ],
     ids=lambda step: type(step).__name__,
@@ -114,6 +115,19 @@ def test_another_appearance_keeps_the_moments_and_moves_nothing(seed):
     assert (changed.mean(), changed.std()) == pytest.approx((image.mean(), image.std()), abs=1e-5)
     np.testing.assert_allclose(changed[0, 0], changed[0, 2], atol=1e-5)  # no slice has seen its neighbour
     assert np.ptp((changed[0, 1] - changed[0, 0])[:6]) < 1e-5 < np.abs(changed - image).max()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_foreign_body_is_one_plain_piece_of_the_background(seed):
+    image, label = np.random.RandomState(seed).normal(size=(1, 24, 32, 32)), np.zeros((1, 24, 32, 32), np.uint8)
+    label[:, :, :, ::8], label[:, :, :, 4::8] = 1, IGNORED
+    changed = augment.RandForeignBodyd(1).set_random_state(seed)({"image": image, "label": label})
+    body = np.abs(changed["image"] - image) > 1e-5
+    assert np.array_equal(changed["label"], label) and not body[label > 0].any()
+    assert ndimage.label(ndimage.binary_dilation(body[0]))[1] == 1
+    whole = augment.RandForeignBodyd(1).set_random_state(seed)({"image": image, "label": 0 * label})["image"]
+    depth = ndimage.distance_transform_edt(np.abs(whole - image)[0] > 1e-5)
+    assert whole[0][depth > depth.max() / 2].std() < 0.2
 
 
 def test_voxels_that_nobody_annotated_stay_marked(tmp_path):

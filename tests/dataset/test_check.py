@@ -143,10 +143,15 @@ def test_two_scans_with_one_base_name_are_refused(root):
         find_cases(root)
 
 
-@pytest.mark.parametrize(("folder", "message"), [("imagesTr", "has no scan"), ("labelsTr", "has no label")])
-def test_a_file_without_its_partner_is_an_error(root, folder, message):
-    (root / folder / "smith0.nii.gz").unlink()
-    assert message in only(root)
+def test_a_label_without_its_scan_is_an_error(root):
+    (root / "imagesTr" / "smith0.nii.gz").unlink()
+    assert "has no scan" in only(root)
+
+
+def test_a_scan_without_its_label_is_an_error_that_names_the_flag(root):
+    (root / "labelsTr" / "smith0.nii.gz").unlink()
+    ((_, grade, message),) = check(root)
+    assert grade == "error" and all(words in message for words in ("no label", "smith0", "--unlabelled"))
 
 
 def test_another_number_of_channels_is_an_error(root):

@@ -50,11 +50,11 @@ def assert_same_mask(found, stored):
     assert np.count_nonzero(found != stored) <= STRAY_VOXELS
 
 
-def assert_same_weights(run, stored):
+def assert_same_weights(run, stored, allowed=2e-5):
     """Compares the mean difference, because AdamW turns the rounding of a gradient near zero into a whole step."""
     now, then = weights(run), torch.load(stored, weights_only=True)
     assert now.keys() == then.keys()
-    assert torch.cat([(now[name] - then[name]).abs().flatten() for name in then]).mean() < 2e-5
+    assert torch.cat([(now[name] - then[name]).abs().flatten() for name in then]).mean() < allowed
 
 
 def written(folder):
@@ -120,7 +120,8 @@ def test_edits_of_an_untrained_copy_take_effect(old):
     """The edits are its name, ``learning_rate``, the preset's ``batch_size``, and a transform's probability."""
     run = train(old / "edited", old / "data", old / "run", **NARROW)
     assert record(run)["variant"] == "my_conv"
-    assert_same_weights(run, old / "weights" / "edited.pt")
+    # Its steps are seven times the usual size. Without the transform's edit, the difference is 2e-2.
+    assert_same_weights(run, old / "weights" / "edited.pt", allowed=1e-4)
 
 
 def test_an_interrupted_run_resumes(old, capsys):

@@ -160,14 +160,17 @@ def test_an_edited_setting_of_prediction_still_acts(old):
     assert build_by_id(upgraded(old("own")), "inference", "inferer").overlap == 0.8
 
 
-@pytest.mark.parametrize(("name", "settings"), [("edited", NARROW), ("own", {})])
-def test_the_edits_of_training_still_act_through_monai(old, archives, tmp_path, name, settings):
-    """Compares the mean difference, because AdamW turns the rounding of a gradient near zero into a whole step."""
+@pytest.mark.parametrize(("name", "settings", "allowed"), [("edited", NARROW, 1e-4), ("own", {}, 2e-5)])
+def test_the_edits_of_training_still_act_through_monai(old, archives, tmp_path, name, settings, allowed):
+    """Compares the mean difference, because AdamW turns the rounding of a gradient near zero into a whole step.
+
+    The steps of ``edited`` are seven times the usual size.
+    """
     settings = TINY | {"max_steps": 3} | settings
     run = run_by_monai("training", upgraded(old(name)), archives / "data", tmp_path / "run", **settings)
     now, then = weights(run), torch.load(archives / "weights" / f"{name}.pt", weights_only=True)
     assert now.keys() == then.keys()
-    assert torch.cat([(now[key] - then[key]).abs().flatten() for key in then]).mean() < 2e-5
+    assert torch.cat([(now[key] - then[key]).abs().flatten() for key in then]).mean() < allowed
 
 
 def test_an_upgraded_bundle_of_0_3_trains_through_monai(old, archives, tmp_path):

@@ -29,6 +29,7 @@ from helpers import (
 from voxmix.bundle.launch import open_config
 from voxmix.cli import main
 from voxmix.errors import Stopped, VoxmixError
+from voxmix.inference.postprocess import KeepLargestd
 from voxmix.planning.recipe import resolve
 from voxmix.planning.request import read_request
 from voxmix.training import self_training
@@ -259,6 +260,27 @@ def test_scribbles_win_and_a_piece_without_one_is_not_learnt(name, unmarked):
     assert labeller.filled(drawn, predicted).ravel().tolist() == [1, 1, 1, 0, 0, 0, unmarked, unmarked, 0, 2, 2, 0]
     drawn[0, 0, [0, 2, 4, 5, 8]] = 0  # now most is drawn, and the rest is a region to ignore
     assert labeller.filled(drawn, predicted).ravel().tolist() == [0, 1, 0, 0, 0, 0, 1, 1, 0, 2, 2, 0]
+
+
+@pytest.mark.parametrize(("name", "pieces", "organs"), [("bladder", 1, [[1]]), ("bladder", 2, []), ("tumour", 1, [])])
+def test_filled_scribbles_show_which_labels_are_organs(tmp_path, trusting, monkeypatch, name, pieces, organs):
+    data = make_dataset(tmp_path / "data", 5, (name, "ignore"))
+    for seed in range(5):
+        image, scribbles = np.random.RandomState(seed).normal(0, 1, (20, 20, 20)), np.full((20, 20, 20), 2, np.uint8)
+        scribbles[0] = 0
+        for start in (2, 12)[:pieces]:
+            image[start : start + 6, 6:14, 6:14] = 500
+            scribbles[start + 3, 8, 8], scribbles[start + 3, 11, 11] = 1, 1
+        save(data / "imagesTr" / f"smith{seed}.nii.gz", image)
+        save(data / "labelsTr" / f"smith{seed}.nii.gz", scribbles)
+    monkeypatch.setattr(Labeller, "__call__", lambda _, image: PseudoLabel(np.uint8(image[0] > image.mean()), 0.9))
+    cleaned, clean = [], KeepLargestd.__call__
+    monkeypatch.setattr(KeepLargestd, "__call__", lambda step, item: cleaned.append(step.bodies) or clean(step, item))
+    settings = SMALL | {"fill_ignored": True, "largest_component": "auto", "ct_window": [0, 500]}
+    run = train("conv", data, tmp_path / "run", **settings)
+    predict(run, data / "imagesTr" / "smith0.nii.gz", tmp_path / "masks")
+    assert record(run)["plan"].get("organs", []) == organs
+    assert [list(map(list, bodies)) for bodies in cleaned] == [organs] * 2, "in validation and in prediction"
 
 
 def test_a_thick_slice_that_has_scribbles_is_judged_by_them_alone():

@@ -184,7 +184,6 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
     if ignored := float(np.mean(values == ignore)) if ignore else 0.0:
         values = np.where(values == ignore, 0, values)
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values), start=1) if box}
-    organs = [_organ(values, value, box, label) for value, box in boxes.items()]
     ends = np.array([[(axis.start, axis.stop) for axis in box] for box in boxes.values()] or [[(0, 0)] * 3])
     inside = image.array[:, values > 0]
     return Survey(
@@ -195,13 +194,19 @@ def _survey(image: Volume, label: Volume, files_hash: str, max_sample: int, igno
         spacing=list(image.spacing),
         extent=((ends[:, :, 1].max(axis=0) - ends[:, :, 0].min(axis=0)) * label.spacing).tolist(),
         has_air=(image.array.min(axis=(1, 2, 3)) <= -800).tolist(),
-        organs=organs,
+        organs=survey_organs(Volume(values, label.affine)),
         warnings=warnings,
         segments=segments,
         nonzero_shape=[part.stop - part.start for part in nonzero_box(image.array)],
         ignored=ignored,
         sample=inside[:, :: max(10, -(-inside.shape[1] // max_sample))].copy(),
     )
+
+
+def survey_organs(label: Volume) -> list[Organ]:
+    """Of a label map whose axes are S, A and R."""
+    boxes = enumerate(ndimage.find_objects(label.array), start=1)
+    return [_organ(label.array, value, box, label) for value, box in boxes if box]
 
 
 def _organ(values: np.ndarray, value: int, box: Box, grid: Volume) -> Organ:

@@ -41,7 +41,7 @@ _OLD_STEP = re.compile(
 #: The arguments and the transforms that parts gained after 0.4, and those that they had gained by then.
 _GAINED = {"_desc_", "_requires_", "batch_dice", "regions", "painted", "runtime", "settings", "plan", "folds"}
 _GAINED |= {"voxmix.parts.Focusd", "voxmix.parts.OnlyOrgansd", "voxmix.parts.AverageEnsembled"}
-_GAINED |= {"voxmix.parts.RandAppearanced", "local"}
+_GAINED |= {"voxmix.parts.RandAppearanced", "voxmix.parts.RandForeignBodyd", "local"}
 _GAINED_BY_0_4 = {
     "in_plane",
     "full_turn",

@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 
 from ..dataset.label_words import has_lesion_name
+from ..dataset.survey import Organ, survey_organs
 from ..image.pieces import find_pieces
 from ..image.volume import Volume, axis_indices, bounding_box
 from ..inference.postprocess import KeepLargestd, ToScanGridd
@@ -68,6 +69,12 @@ class Labeller:
         classes = np.zeros(max(plan.label_values) + 1, np.uint8)
         classes[list(plan.label_values)] = range(1, plan.class_count)
         return PseudoLabel(classes[mask.array].reshape(shape), float(np.mean(confidences or [0])))
+
+    def organs(self, classes: np.ndarray) -> list[Organ]:
+        """What a survey would find in these classes. A voxel that is still open counts as background."""
+        values = np.zeros(IGNORED + 1, np.uint16)
+        values[1 : self.plan.class_count] = self.plan.label_values
+        return survey_organs(Volume(values[classes], self._trace(classes.shape).affine).oriented("SAR"))
 
     def _trace(self, shape: Sequence[int]) -> Trace:
         """That of a scan which lies on the prepared grid already."""

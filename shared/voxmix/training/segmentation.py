@@ -2,8 +2,9 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..bundle.card import CURVE
 from ..bundle.catalog import LOCATOR, WEIGHTS
 from ..config.workflow import Workflow
 from ..dataset.cases import Case
+from ..dataset.survey import Survey
 from ..errors import VoxmixError, some
 from ..inference.evaluator import ScanEvaluator
 from ..inference.focus import stated_organs
@@ -25,7 +27,7 @@ from ..metrics.table import mean_dice, summarise, summary_table
 from ..nets.cost import count_parameters
 from ..nets.hardware import has_bfloat16
 from ..nets.locator import Locator
-from ..planning.label_kinds import possible_lesions, usual_labels
+from ..planning.label_kinds import possible_lesions, usual_labels, whole_organs
 from ..planning.recipe import Recipe
 from ..report.curves import draw_learning_curve
 from ..review.calibration import fit_calibration
@@ -62,6 +64,7 @@ class Segmentation(TrainingTask):
         self._writing_seconds = 5 + 4e-8 * count_parameters(self.network)
         self._set_aside: list[Any] = []
         self._locator: Locator | None = None
+        self._plan = recipe.plan
         self.self_training: SelfTraining | None = None
         if recipe.request.adapts:
             self.self_training = Adaptation(recipe, self.trainer, self.network)
@@ -105,6 +108,7 @@ class Segmentation(TrainingTask):
         ids: dict[str, Any] = {
             "network": self.network,
             "trained_locator": self._locator,
+            "plan": self._plan,
             "settings": self.recipe.settings.changed(**settings),
         }
         ids |= {"validate#runtime": runtime} if runtime else {}
@@ -209,6 +213,7 @@ class Segmentation(TrainingTask):
         if self.self_training:
             with self.self_training.active():
                 self.self_training.end()
+                self._find_organs(self.self_training.filled_surveys())
         elif recipe.settings.appearance:
             measure_batch_norm(self.network, self.trainer, self.patches.sources)
         evaluator.deadline = deadline = self._deadline()
@@ -232,7 +237,15 @@ class Segmentation(TrainingTask):
         if isinstance(self.self_training, Adaptation) and self.self_training.refusal and recipe.request.pretrained:
             data["calibration"] = recipe.request.pretrained.data.get("calibration", {})
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None
-        return Result(summarise(metric.scores), data, chosen, locator, failure)
+        return Result(summarise(metric.scores), data, chosen, locator, failure, self._plan)
+
+    def _find_organs(self, filled: Sequence[Survey]) -> None:
+        """Only once they are filled in can scribbles show that a label is an organ of one piece."""
+        recipe = self.recipe
+        if filled and not (recipe.plan.regions or recipe.settings.keep_plan):
+            drawn = [survey for survey in recipe.surveys if not survey.ignored]
+            self._plan = replace(recipe.plan, organs=whole_organs(recipe.plan.labels, [*drawn, *filled]))
+            self.evaluator.predictor = self._predictor()
 
     def _label_facts(self) -> dict[str, Any]:
         """What the labelled cases show. Without any, it is what the adapted bundle's showed."""

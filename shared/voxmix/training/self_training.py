@@ -20,6 +20,7 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
 from ..dataset.cases import Case
+from ..dataset.survey import Survey
 from ..errors import VoxmixError
 from ..inference.windows import SlidingWindows
 from ..planning.recipe import Recipe
@@ -120,6 +121,15 @@ class SelfTraining:
         filled = sum(bool(self.scans[number].drawn) for number in self.used)
         return {"offered": len(self.recipe.unlabelled), "used": len(self.used) - filled, "filled": filled}
 
+    def filled_surveys(self) -> list[Survey]:
+        """The surveys of the cases whose open voxels are filled in at present, as if those had been drawn."""
+        surveys = []
+        for mask in self.masks:
+            if (scan := self.scans[mask.number]).drawn:
+                organs = self.labeller.organs(self._classes(mask))
+                surveys.append(replace(scan.cache.surveyor(scan.case), organs=organs, ignored=0.0))
+        return surveys
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Within the block, the masks are on the disk and the trainer holds the rounds."""
@@ -201,6 +211,9 @@ class SelfTraining:
             scan.cache.fill([scan.case])
         return scan.cache.entry(scan.case).open()
 
+    def _classes(self, mask: Mask) -> np.ndarray:
+        return mask.classes().reshape(self._arrays(mask.number)["label"].shape)
+
     def source(self, number: int, classes: np.ndarray | None = None) -> Source:
         """A scan to cut patches from, with these ``classes`` as its label."""
         scan, every_class = self.scans[number], np.ones(self.recipe.plan.class_count, bool)
@@ -216,7 +229,7 @@ class SelfTraining:
         self._folder.mkdir(parents=True, exist_ok=True)
         self.masks, self.patches.pseudo_labelled, filled = list(masks), [], {}
         for mask in masks:
-            source = self.source(mask.number, mask.classes().reshape(self._arrays(mask.number)["label"].shape))
+            source = self.source(mask.number, self._classes(mask))
             drawn = self.scans[mask.number].drawn
             if drawn:
                 filled[drawn.name] = source = source._replace(contoured=drawn.contoured)

@@ -20,6 +20,7 @@ from ..errors import VoxmixError
 from ..nets.cost import count_parameters
 from ..planning.recipe import Recipe
 from ..transforms.patches import PatchDataset
+from ..transforms.plan import Plan
 from ..util import ranks
 from .checkpoint import Checkpoint
 from .schedule import attached
@@ -34,6 +35,7 @@ class Result:
         settings: those of prediction that were chosen on the patients who were set aside.
         locator: the content of the locator's file, if there is one.
         failure: what went wrong with a held-out scan. It must not cost the user the trained weights.
+        plan: the one to predict with, if training has added to the recipe's.
     """
 
     validation: dict[str, dict[str, Any]]
@@ -41,6 +43,7 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     locator: Mapping[str, Any] | None = None
     failure: VoxmixError | None = None
+    plan: Plan | None = None
 
 
 class TrainingTask(ABC):
@@ -91,7 +94,7 @@ class TrainingTask(ABC):
         return Record(
             variant=identity["variant"],
             preset=settings.preset,
-            plan=recipe.plan.to_dict(),
+            plan=(result.plan or recipe.plan).to_dict(),
             architecture=dict(recipe.architecture),
             parameters=count_parameters(self.network),
             identity=identity,

@@ -28,6 +28,8 @@ class Augmentation(RandomizableTransform):
     """With probability ``prob``, change the arrays that ``changes`` names. Calling it changes a single patch."""
 
     changes: Sequence[str] = ("image",)
+    #: The other arrays that :meth:`change` takes, before the numbers.
+    reads: Sequence[str] = ()
 
     def numbers(self, shape: Shape) -> Sequence[Any]:
         """The random arrays for one patch of (channels, d, h, w). They have the same shapes for every patch."""
@@ -43,7 +45,8 @@ class Augmentation(RandomizableTransform):
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if (drawn := self.draw(data["image"].shape)) is None:
             return dict(data)
-        numbers, changed = stack_numbers([drawn]), dict(data)
+        read = [torch.from_numpy(np.array(data[key]))[None] for key in self.reads]
+        numbers, changed = [*read, *stack_numbers([drawn])], dict(data)
         for key in self.changes:
             array = np.asarray(data[key], np.float32 if key == "image" else None).copy()
             changed[key] = self.change(torch.from_numpy(array)[None], *numbers)[0].numpy()
@@ -193,6 +196,31 @@ class RandAppearanced(Augmentation):
             values = F.leaky_relu(values) if layer else values
             values = F.conv3d(values, kernel.flatten(0, 1), bias.flatten(), padding="same", groups=groups)
         return _with_moments_of(image, image.lerp(_with_moments_of(image, values.view(image.shape)), numbers[0]))
+
+
+class RandForeignBodyd(Augmentation):
+    """A plain ellipsoid with a wall in the background, as a coil's balloon, an implant or a cyst would be.
+
+    A network that has seen no round thing but its organ takes any such object for the organ.
+    """
+
+    reads = ("label",)
+
+    def numbers(self, shape: Shape) -> Sequence[Any]:
+        radius, offsets = self.R.uniform(0.15, 0.4) * max(shape[1:]), []
+        for axis, side in enumerate(shape[1:]):
+            offset = (np.arange(side) - self.R.uniform(0.1, 0.9) * (side - 1)) / (radius * self.R.uniform(0.75, 1.3))
+            offsets.append(offset.reshape(1, *(side if at == axis else 1 for at in range(3))))
+        wall, filling = (self.R.uniform(-1.5, most, (shape[0], 1, 1, 1)) for most in (3, 1))
+        return [*offsets, wall, filling + self.R.normal(0, self.R.uniform(0, 0.15), shape)]
+
+    def change(self, image: Tensor, *numbers: Tensor) -> Tensor:
+        """The greys are in standard deviations from the patch's mean."""
+        label, deep, high, wide, wall, filling = numbers
+        depth = 8 * (1 - deep.square() - high.square() - wide.square())
+        grey = wall.lerp(filling, (depth - 2).clamp(0, 1))
+        body = _by_channel(torch.mean, image) + _by_channel(torch.std, image) * grey
+        return image.lerp(body.maximum(_by_channel(torch.amin, image)), depth.clamp(0, 1) * (label == 0))
 
 
 class RandMirrord(Augmentation):

@@ -65,6 +65,7 @@ class BatchMaker:
         image, label = self.sampler.warp(**stacked["blocks"], linear=bool(device))
         batch = {"image": image, "label": label}
         for place, rows, numbers in stacked["changes"]:
-            for key in self.after[place].changes:
-                batch[key][rows] = self.after[place].change(batch[key][rows], *numbers)
+            step = self.after[place]
+            for key in step.changes:
+                batch[key][rows] = step.change(batch[key][rows], *(batch[name][rows] for name in step.reads), *numbers)
         return batch

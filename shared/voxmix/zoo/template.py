@@ -14,7 +14,7 @@ from .variants import Variant, short_run
 #: Settings that the planner decides even where its short run has the thesis's value.
 _PLANNED = {"max_epochs", "batch_size", "spacing", "own_slices", "in_plane", "full_turn", "shading", "batch_dice"}
 _PLANNED |= {"warmup", "cpu_bfloat16", "augment_on_device", "slices", "mirror", "suv_scale", "fill_ignored", "compile"}
-_PLANNED |= {"local_shading", "appearance"}
+_PLANNED |= {"local_shading", "appearance", "foreign_bodies"}
 #: Settings in which all of the planner's recipes differ from the thesis's in the same way.
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 #: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.
@@ -236,6 +236,7 @@ def _patches(variant: Variant, data: str, transform: str | Tree, **arguments: An
 
 def train_section(variant: Variant) -> Tree:
     steps = _task_augmentation() if "task" in variant.presets["thesis"] else _augmentation()
+    steps.append(ours("RandForeignBodyd", _disabled_="$not @foreign_bodies", prob="@foreign_bodies"))
     steps.append(ours("RandAppearanced", _disabled_="$not @appearance", prob="@appearance", **refs("in_plane")))
     steps.append(
         ours("RandShadingd", _disabled_="$not @shading", prob=0.5, strength="@shading", local="@local_shading")
@@ -347,6 +348,7 @@ def evaluate() -> Tree:
     return evaluation_overlay("evaluate", {
         "runtime": "torch",
         "precision": "float32",
+        "compile": False,  # whatever training chose
         "dose": None,
         "dose_is": None,
         "dose_measures": [],
@@ -355,6 +357,7 @@ def evaluate() -> Tree:
         "folds": {},
         "trained_locator": _LOCATOR,
         "validate#runtime": _RUNTIME,
+        "validate#predictor#compile": "@compile",
         "validate#postprocessing": _postprocessing("recipe", [_ENSEMBLE, *_TO_MASK, _SCORE, save]),
         "validate#handlers": [_LOAD_WEIGHTS],
     })  # fmt: skip
