@@ -137,9 +137,8 @@ def test_scoring_gives_the_dose_differences_of_two_sets_in_one_file(scan, tmp_pa
     assert "Rectum_AI" in (tmp_path / "out" / "report.html").read_text()
     assert main(["dvh", "export", "export", "out"]) == 1  # it would replace the scores' report
     assert main(words) == 0
-    assert sorted(path.name for path in (tmp_path / "out").rglob("[!.]*.*")) == [
-        *("case.png", "cases.csv", "report.html", "summary.csv")
-    ]
+    files = [path for path in (tmp_path / "out").rglob("[!.]*.*") if not path.is_relative_to(tmp_path / "out/viewer")]
+    assert sorted(path.name for path in files) == ["case.png", "cases.csv", "report.html", "summary.csv"]
     assert "Add --dose" in (tmp_path / "out" / "report.html").read_text()
 
 

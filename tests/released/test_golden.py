@@ -26,6 +26,7 @@ MIXER = {"embed_width": 8, "width": 8}
 SWIN = {"width": 12, "patch_size": [32, 32, 32], "max_steps": 3}
 #: A run keeps the recipe that it began with, so an earlier choice of ``auto`` must still give the same numbers.
 MRI_OF_0_5 = {"shading": 0.6, "local_shading": False, "appearance": 0, "scale_range": [0.8, 1.25], "full_turn": 0}
+MRI_OF_0_5 |= {"foreign_bodies": 0}
 RUNS = {
     "transformer-cpu": ("ct", MIXER),
     "transformer-auto": ("ct", MIXER),

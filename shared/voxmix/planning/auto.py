@@ -177,7 +177,7 @@ class _Planner:
         why = "the scans are neither CT nor PET, so their look depends on the scanner, the coil and the protocol"
         if not self.request.has_todays_rules:
             return self.decide(why, shading=0.6)
-        self.decide(why, shading=1.3, local_shading=True, appearance=0.25, scale_range=[0.65, 1.5])
+        self.decide(why, shading=1.3, local_shading=True, appearance=0.25, foreign_bodies=0.5, scale_range=[0.65, 1.5])
         if patch[0] == 1 and len(self.surveys) < _SHOWS_ORIENTATION:
             self.decide("so few cases cannot show that the slices always lie the same way round", full_turn=0.3)
 
