@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 
 from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
-from voxmix.bundle.launch import open_workflow, run_bundle
+from voxmix.bundle.launch import open_config, open_workflow, run_bundle
 from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
@@ -106,6 +106,19 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
     assert "coil" in dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=1)
     assert "coil" not in dry_run("unet", data, tmp_path / "run", capsys, max_minutes=1)
+
+
+@pytest.mark.parametrize(
+    ("second", "side", "expected"),
+    [("liver", 48, (True, 0.5)), ("tumour", 48, (True, 0)), ("liver", 32, (False, 0))],
+    ids=["organs", "a lesion", "a narrow patch"],
+)
+def test_a_coil_needs_room_and_no_lesion_is_taught_as_a_foreign_body(tmp_path, second, side, expected):
+    data = write_stacks(tmp_path, 5)
+    (data / "dataset.json").write_text(json.dumps({"modality": {"0": "MR"}, "labels": {"1": "spleen", "2": second}}))
+    given = {"preset": "auto", "dataset_dir": data, "spacing": [10, 1.5, 1.5], "patch_size": [1, side, side]}
+    settings = resolve(read_request(open_config("unet", "training", given))).settings
+    assert (settings.local_shading, settings.foreign_bodies) == expected and settings.appearance
 
 
 def test_shading_is_a_smooth_gain_above_the_darkest_value():

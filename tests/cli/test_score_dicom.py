@@ -128,6 +128,12 @@ def test_an_organ_that_prediction_organs_omit_is_not_scored_against_itself(scan,
     found = score(predictions, "clinic", "--prediction_organs", "auto.yaml")
     assert {organ: row["dice"] for organ, row in found.items()} == {"rectum": "0.5", "bladder": ""}
     assert "NOT scored, both sides being the very same structure: bladder" in capsys.readouterr().err
+    (tmp_path / "both.yaml").write_text("{rectum: Rectum_DL, bladder: Bladder_DL}")
+    sets, files = [f"{name}={predictions}" for name in ("auto", "both")], ["auto=auto.yaml", "both=both.yaml"]
+    assert main(["compare", "clinic", "two", *sets, "--prediction_organs", *files]) == 0
+    assert "not every set is scored on bladder" in capsys.readouterr().out
+    page = (tmp_path / "two" / "report.html").read_text()
+    assert "<th>auto<td>0.500" in page and "<th>both<td>0.500" in page
     (tmp_path / "auto.yaml").write_text("rectum: Rectum")
     assert score("clinic", "clinic", "--prediction_organs", "auto.yaml") == 1
     assert "both sides are the very same structures" in capsys.readouterr().err

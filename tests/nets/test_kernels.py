@@ -56,7 +56,9 @@ def test_convolution_and_its_gradients(shape):
     assert_same_with_gradients(convolve_for_training(*inputs), plain_convolution(*inputs), inputs)
 
 
-@pytest.mark.parametrize(("windows", "tokens", "heads", "width"), [(1, 8, 1, 1), (7, 27, 3, 5), (5, 64, 2, 16)])
+@pytest.mark.parametrize(
+    ("windows", "tokens", "heads", "width"), [(1, 8, 1, 1), (1, 36, 3, 12), (4, 8, 1, 1), (7, 27, 3, 5), (5, 64, 2, 16)]
+)
 @pytest.mark.parametrize("masked", [True, False])
 def test_attention_and_its_gradients(windows, tokens, heads, width, masked, monkeypatch):
     monkeypatch.setattr(attention, "SCORES_AT_ONCE", 3 * tokens**2)

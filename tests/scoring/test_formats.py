@@ -14,6 +14,7 @@ from helpers import ORIENTATIONS, rows, turned
 from layouts import save_segments
 from voxmix.cli import main
 from voxmix.metrics.dvh import STANDARD
+from voxmix.util.names import plain
 
 NAMES = ("Rectum", "PTV_high", "Spinal_Cord", "node")
 FORMATS = ("masks", "slicer", "outlines", "rtstruct", "seg", "separate")
@@ -99,7 +100,7 @@ def written(request, tmp_path, monkeypatch):
 
 
 def volumes(structures):
-    return {name.lower(): pytest.approx(mask.sum() * 0.06, 1e-4) for name, mask in structures.items()}
+    return {plain(name): pytest.approx(mask.sum() * 0.06, 1e-4) for name, mask in structures.items()}
 
 
 @pytest.mark.slow
@@ -108,10 +109,10 @@ def test_every_pair_of_formats_agrees_in_python(written):
     for pair in itertools.product(formats, repeat=2):
         scores = voxmix.score(*pair, images="ct")
         assert {(row.dice, row.hd_mm) for row in scores} == {(1, 0)}, pair
-        assert {row.organ.lower(): row.reference_ml for row in scores} == volumes(structures), pair
+        assert {plain(row.organ): row.reference_ml for row in scores} == volumes(structures), pair
     upper = {name.upper(): mask for name, mask in structures.items()}
     scores = voxmix.score(upper, structures, spacing=(5, 4, 3))
-    assert {row.organ.lower(): row.prediction_ml for row in scores if row.dice == 1} == volumes(structures)
+    assert {plain(row.organ): row.prediction_ml for row in scores if row.dice == 1} == volumes(structures)
 
 
 @pytest.mark.slow
@@ -129,7 +130,7 @@ def test_every_pair_of_formats_agrees_in_the_commands(written, tmp_path):
             cells = [float(cell) for row in differences for key, cell in row.items() if key.startswith("delta_")]
             assert np.abs(cells).max() < 2e-3, reference  # NIfTI's affine is float32
         command("dvh", "RD.dcm", reference, out / "dvh", "--images", "ct")
-        table = {row["organ"].lower(): row for row in rows(out / "dvh" / "dose.csv")}
+        table = {plain(row["organ"]): row for row in rows(out / "dvh" / "dose.csv")}
         assert {name: float(row["volume_cc"]) for name, row in table.items()} == volumes(structures)
-        doses.append([float(table[name.lower()][measure.key]) for name in NAMES for measure in STANDARD])
+        doses.append([float(table[plain(name)][measure.key]) for name in NAMES for measure in STANDARD])
     assert np.ptp(doses, axis=0).max() < 2e-3

@@ -35,6 +35,7 @@ from voxmix.planning.request import read_request
 from voxmix.training import self_training
 from voxmix.training.pseudo_labels import Labeller, PseudoLabel, are_sound
 from voxmix.training.run import build_task, prepare_recipe
+from voxmix.transforms.augment import RandAppearanced
 from voxmix.transforms.prepare import IGNORED
 
 SMALL = {"embed_width": 8, "width": 8, "depth": 1, "monitor_batches": 0, "mirror": False}
@@ -229,6 +230,7 @@ def test_a_bundle_adapts_without_any_labelled_case(trained, tmp_path):
     site = scans(tmp_path / "site", range(20, 24), lambda image: image * 0.8)
     out = train("conv", site, tmp_path / "run", pretrained=trained, unlabelled=site, max_steps=10, learning_rate=3e-4)
     assert not same_weights(trained, out) and record(out)["plan"] == record(trained)["plan"]
+    assert "adapted to the site of its unlabelled scans" in (out / "docs" / "README.md").read_text()
     assert record(out)["data"]["volume_range_ml"] == record(trained)["data"]["volume_range_ml"]
     found, truth = load(predict(out, site / "scan20.nii.gz", tmp_path / "masks") / "scan20.nii.gz"), blobs(20)[1]
     assert 2 * ((found == truth) & (truth > 0)).sum() / ((found > 0).sum() + (truth > 0).sum()) > 0.8
@@ -281,6 +283,22 @@ def test_filled_scribbles_show_which_labels_are_organs(tmp_path, trusting, monke
     predict(run, data / "imagesTr" / "smith0.nii.gz", tmp_path / "masks")
     assert record(run)["plan"].get("organs", []) == organs
     assert [list(map(list, bodies)) for bodies in cleaned] == [organs] * 2, "in validation and in prediction"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_last_third_of_a_run_has_a_quarter_of_the_foreign_patches(data, tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(RandAppearanced, "change", lambda _, image, *numbers: 0 * image)
+    settings = {"appearance": 1, "batch_size": 8, "max_steps": 20, "num_workers": workers}
+    task, foreign = build_task(*recipe_of(data, tmp_path / "run", **settings)), []
+    task.prepare()
+
+    @task.trainer.on(Events.ITERATION_COMPLETED)
+    def count(trainer):
+        foreign.append(np.mean([not patch.any() for patch in trainer.state.batch["image"]]))
+
+    with task.watching():
+        task.trainer.run()
+    assert foreign[:13] == [1] * 13 and 0.1 < np.mean(foreign[13:]) < 0.4
 
 
 def test_a_thick_slice_that_has_scribbles_is_judged_by_them_alone():

@@ -112,6 +112,20 @@ def test_a_blind_viewer_gives_no_set_away(tmp_path, capsys):
     assert len({"".join(letters.values()) for letters in shuffles}) == 6
 
 
+def test_unnamed_masks_take_another_set_s_names_and_a_blind_set_is_never_left_empty(data, tmp_path, capsys):
+    save(tmp_path / "scans" / "a.nii.gz", blobs(0)[0])
+    for name in ("plain", "named", "other"):
+        save(tmp_path / name / "a.nii.gz", blobs(0)[1])
+    for name, labels in (("named", ["ball", "cube"]), ("other", ["liver", "spleen"])):
+        (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(labels, start=1))}))
+    plain, named, other = (f"{name}={tmp_path / name}" for name in ("plain", "named", "other"))
+    assert view(tmp_path / "scans", tmp_path / "out", plain, named, "--blind") == 0
+    assert sorted(drawn(cases(tmp_path / "out")["a"])) == [(of, organ) for of in "AB" for organ in ("ball", "cube")]
+    assert "taken for 1 ball, 2 cube" in capsys.readouterr().err
+    assert view(tmp_path / "scans", tmp_path / "apart", named, other, "--blind") == 1
+    assert "no organ in common" in capsys.readouterr().err
+
+
 def test_a_report_of_many_cases_has_its_examples_and_the_worst(data, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "MOST_CASES", 4)
     for case in range(7):

@@ -22,6 +22,10 @@ _LIMITS = """\
   fail without warning, so score it on your own cases first.
 - The scores come from one run and one split of one data set.
 - A qualified person must check every contour."""
+ADAPTED = (
+    "It is adapted to the site of its unlabelled scans, so use it only there. Its labelled cases, and any held-out "
+    "scores, are those of the site that it first learnt from."
+)
 _OTHER_FOLDS = "The others are bundles in `fold_1` and so on, each with its own card."
 _PRETEXT_LIMITS = """\
 - It cannot segment until it is fine-tuned.
@@ -109,6 +113,8 @@ def model_card(record: Record) -> str:
     targets = ", ".join(plan.get("regions") or plan["label_names"])
     what = f"The voxmix variant `{record.variant}`{change}. It segments {text(targets)}."
     use, validation, limits = _PREDICT, _validation, _LIMITS
+    if data.get("self_training", {}).get("adapted"):
+        what += f"\n{ADAPTED}"
     if record.folds:
         what += f"\nIt is an ensemble: it averages the probabilities of {len(record.folds)} folds."
         recipe_table = f"This is fold 0, whose weights are `models/model.pt`. {_OTHER_FOLDS}\n\n{recipe_table}"

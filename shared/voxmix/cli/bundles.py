@@ -85,7 +85,7 @@ def run_import_nnunet(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in names}
     record = import_nnunet(arguments.model, arguments.bundle, folds=folds, **options)
     source, organs = record.data["imported"], record.plan.get("regions") or record.plan["label_names"]
-    print(f"Imported {source['configuration']}, fold {', '.join(source['folds'])}, for {some(organs, 10)}.")
+    print(f"Imported {source['configuration']}. Folds: {', '.join(source['folds'])}. Labels: {some(organs, 10)}.")
     print(f"{arguments.bundle / 'docs' / 'README.md'} describes the bundle.")
 
 

@@ -6,6 +6,9 @@ from pathlib import Path
 from ..config.settings import PRESET, RUN
 from .overrides import add_overrides, parse_overrides
 
+#: With fewer steps, the demo's model is poor.
+_DEMO_STEPS = 300
+
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a name from 'voxmix list', or a bundle's folder")
@@ -128,6 +131,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
     """  # noqa: E501
     from ..bundle.catalog import find_bundle
     from ..bundle.launch import run_bundle
+    from ..bundle.record import read_record
     from ..dataset.phantoms import write_phantoms
     from ..scoring.folders import score_and_report
     from ..scoring.options import Options
@@ -151,6 +155,9 @@ def run_demo(arguments: argparse.Namespace) -> None:
     options = Options(title="Demo on synthetic phantoms, clinic C")
     findings = score_and_report(out / "masks", out / "clinic_C", out / "scores", options)
     print(f"{findings.text()}\n\nThese scores are synthetic. Open {out / 'scores' / 'report.html'}")
+    if (steps := read_record(out / "model").steps) < _DEMO_STEPS:
+        remedy = "For good scores, use a free machine or a larger --max_minutes, and another folder."
+        say(f"warning: the model had only {steps} steps, which is too few to learn the organs. {remedy}")
     say("5/5  A small study: two arms, with seeds until the comparison is decided")
     train = {"cache_dir": out / "cache"} | ({"max_steps": arguments.max_steps} if arguments.max_steps else {})
     run_study(shipped_studies()["demo"], out / "study", dataset=out / "clinics", train=train)

@@ -18,7 +18,7 @@ from ..dataset.survey import Survey
 from ..nets.hardware import has_compiler
 from ..nets.unets.nnunet import token_size
 from ..util.names import modality_of, plain
-from .label_kinds import coarsest_spacing
+from .label_kinds import coarsest_spacing, possible_lesions
 from .memory import is_short, memory_limit
 from .nnunet_plan import plan_like_nnunet
 from .preprocessing import axis_order, channel_names, channel_units, target_spacing, usual_sizes
@@ -32,6 +32,8 @@ _CPU_STEPS, _GPU_SPEED = 400, 60
 _COMPILING_PAYS = 6
 #: So many cases would include a turned one, if one scan in ten were.
 _SHOWS_ORIENTATION = 40
+#: A patch that is narrower than this has no room for a surface coil's steep gain, or for an object beside the organ.
+_SHOWS_A_COIL_MM = 64
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 _NNUNET_RUN: dict[str, Any] = {
@@ -177,9 +179,17 @@ class _Planner:
         why = "the scans are neither CT nor PET, so their look depends on the scanner, the coil and the protocol"
         if not self.request.has_todays_rules:
             return self.decide(why, shading=0.6)
-        self.decide(why, shading=1.3, local_shading=True, appearance=0.25, foreign_bodies=0.5, scale_range=[0.65, 1.5])
+        self.decide(why, shading=0.6, appearance=0.25)
+        spacing = self.fixed.get("spacing") or self.choices.values["spacing"]
+        if np.multiply(patch, spacing)[1:].max() >= _SHOWS_A_COIL_MM:
+            self.decide(why, shading=1.3, local_shading=True, scale_range=[0.65, 1.5])
+            if self.dataset.cases[0].label.name and not self._may_have_lesions():
+                self.decide("no label may be a lesion, so a round object is background", foreign_bodies=0.5)
         if patch[0] == 1 and len(self.surveys) < _SHOWS_ORIENTATION:
             self.decide("so few cases cannot show that the slices always lie the same way round", full_turn=0.3)
+
+    def _may_have_lesions(self) -> bool:
+        return bool(possible_lesions(label_names(self.dataset, self.surveys), self.surveys))
 
     def _plan_mixer_for_slices(self, width: int) -> None:
         """On a slice, the thesis's tokens of 4×4 pixels leave time for two blocks a stage, the second one shifted."""

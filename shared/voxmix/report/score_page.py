@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..dataset.description import Regions
+from ..dataset.label_words import has_organ_name
 from ..errors import some
 from ..metrics.dvh import DELTA, NEAR_MAXIMUM, REFERENCE, Differences, DoseMeasure, OrganDose, leading_measure
 from ..metrics.goals import GoalCheck
@@ -133,6 +134,12 @@ class Findings:
             sentences.insert(0, f"{counted(len(keys), 'predicted contour')} without a reference, NOT scored: {organs}.")
         return sentences
 
+    def uneven_organs(self) -> list[str]:
+        """The organs that have a reference, but no score in some set. Means with them would not compare."""
+        sets = self.scores.values()
+        scored = [{row.organ for row in rows if row.reference_ml and row.dice is not None} for rows in sets]
+        return sorted(set.union(*scored) - set.intersection(*scored))
+
     def dose_summary(self, name: str, organ: str, measure: DoseMeasure) -> dict[str, Any] | None:
         """A set's differences in one organ: their ``n``, ``mean``, ``sd`` and ``largest``."""
         rows = (row for (_, row_organ), row in self.differences.get(name, {}).items() if row_organ == organ)
@@ -198,6 +205,8 @@ class Findings:
             counts = Counter((rating.set, rating.grade) for rating in self.ratings)
             rows = [[name, *(str(counts[name, grade]) for grade in GRADES)] for name in grouped(self.ratings, "set")]
             parts.append(columns([["Ratings", *GRADES], *rows]))
+        if uneven := self.uneven_organs():
+            parts.append(f"These means do not compare, since not every set is scored on {listed(uneven, 6)}.")
         if self.tests:
             parts.append("\n".join(self.conclusions()))
         return "\n\n".join([*parts, *self.decisions()])
@@ -249,6 +258,8 @@ def write_score_page(
     by_lesion = (*LESION_COUNTS, *LESION_SCORES)
     if not any(lesions.values()):
         metrics = {measure: metric for measure, metric in metrics.items() if measure not in by_lesion}
+    uneven = findings.uneven_organs()
+    even = {name: [row for row in rows if row.organ not in uneven] for name, rows in sets.items()}
     write_page(
         path,
         "scores.html",
@@ -267,9 +278,11 @@ def write_score_page(
         ends=_ENDS,
         others=[measure for measure in metrics if measure not in (*HEADLINE, *_ENDS, *by_lesion)],
         lesions=lesions,
+        piece="piece" if all(has_organ_name(organ) for totals in lesions.values() for organ in totals) else "lesion",
         lesion_scores=LESION_SCORES,
         summaries={name: summarise(rows) for name, rows in sets.items()},
-        means={name: {key: mean_over_organs(rows, key) for key in scales} for name, rows in sets.items()},
+        means={name: {key: mean_over_organs(rows, key) for key in scales} for name, rows in even.items()},
+        uneven=listed(uneven, 6) if uneven else "",
         colours=organ_colours(labels),
         scales=scales,
         strips={

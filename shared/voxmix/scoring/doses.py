@@ -151,8 +151,8 @@ class Doses:
             raise VoxmixError(
                 next((f"{case}: {reason}" for case, reason in self._refusals.items()), None)
                 or f"no dose belongs to {some(cases, 3)}. An RTDOSE must have the frame of reference and the patient "
-                "of the contours. A dose image must have the name of its case, or be given as the one file for one "
-                "case. If those are the organs of one case, name them with --organs."
+                "of the contours. A dose image must have the name of its case as it stands here, or be given as the "
+                "one file for one case. If those names are organs and not cases, list them with --organs."
             )
 
     def _frame(self, path: Path) -> str:

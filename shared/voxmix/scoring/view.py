@@ -127,6 +127,8 @@ def _find_cases(
     """The cases by name, and what identifies their patients. Sets belong to one case if they have the same scan."""
     by_scan: dict[object, tuple[str, _Case]] = {}
     export, described = None, open_dataset(scans).described()
+    of_each = (open_dataset(path).described() for path in sets.values() if path.exists())
+    naming = next((one for one in (described, *of_each) if one.labels), described)
     for name, path in sets.items():
         own = of_sets.get(name, options)
         with blaming(name):
@@ -134,11 +136,14 @@ def _find_cases(
             (source,), export = open_sources([path], own, out, doses=doses.images if doses else (), organs=listed)
             if source.faults:
                 raise VoxmixError(source.faults[0])
-            # A label map's own description names its values. Failing that, the user's does, or the scans' data set's.
+            # A label map's own description names its values. Failing that, the user's does, or the scans' data set's,
+            # or another set's.
             is_unnamed = not (source.is_dicom or source.layout.described().labels or own.organs)
-            organs, _ = choose_organs(
-                source, None, replace(own, labels=(own.labels or described) if is_unnamed else None)
-            )
+            labels = (own.labels or naming) if is_unnamed else None
+            organs, _ = choose_organs(source, None, replace(own, labels=labels))
+            if labels is naming is not described:
+                taken = some((f"{value} {organ}" for value, organ in naming.labels.items()), 20)
+                warn([f"its values have no names, and are taken for {taken}. If that is wrong, pass --labels."], name)
             if lost := [case for case, contours in source.cases.items() if not (contours.series or contours.scan)]:
                 if len(lost) == len(source.cases):
                     raise VoxmixError(f"no scan belongs to {some(lost)}. Give each mask its scan's name.")
@@ -199,6 +204,9 @@ def _read_case(name: str, case: _Case, private: Collection[str], repair: str | N
             shown[organ.name]: placed.voxels[organ.value] for organ in matches if organ.value in placed.voxels
         }
     order = [organ for organ in known if known[organ] > 1 or not blind]
+    for set_name, drawn_organs in sets.items():
+        if drawn_organs and len(sets) > 1 and drawn_organs.keys().isdisjoint(order):
+            raise VoxmixError(f"{set_name} has no organ in common with another set. Pass --labels or --organs.")
     if telling := sorted({organ for organs in sets.values() for organ in organs} - {*order}):
         warn([f"only one set has {some(telling)}, which would give it away, and is left out."], name)
     titles = {

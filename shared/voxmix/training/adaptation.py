@@ -53,7 +53,8 @@ class Adaptation(SelfTraining):
         self._first, self.closing_seconds = list(map(Mask.from_state, state["first"])), state["closing_seconds"]
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | ({"used": 0, "filled": 0, "refusal": self.refusal} if self.refusal else {})
+        adapted = {"adapted": True} if self._may_go_back else {}
+        return super().facts() | ({"used": 0, "filled": 0, "refusal": self.refusal} if self.refusal else adapted)
 
     def begin(self) -> None:
         """Hold the first round. Batch norm takes the statistics of the new scans if those do better."""

@@ -91,7 +91,7 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
         reasons.setdefault(name, "fitted to the organs" if settings.values[name] == "auto" else "the preset's")
     reasons["mirror_axes"] = "; ".join(sided_axes(plan.labels, recipe.surveys).values()) or "no label names a direction"
     if settings.set_aside:
-        reasons["set_aside"] = "after training, mirror and largest_component are tried on this share of the patients"
+        reasons["set_aside"] = "mirror and largest_component are tried on this share of the patients, if two or more"
     return reasons
 
 

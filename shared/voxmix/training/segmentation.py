@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
-from ..bundle.card import CURVE
+from ..bundle.card import ADAPTED, CURVE
 from ..bundle.catalog import LOCATOR, WEIGHTS
 from ..config.workflow import Workflow
 from ..dataset.cases import Case
@@ -38,6 +38,7 @@ from ..util.files import atomic
 from ..util.weights import load_tensors
 from .adaptation import Adaptation
 from .batch_norm import measure_batch_norm
+from .calming import calming
 from .locator import MIN_STEPS, train_locator, worth_locating
 from .preflight import check_parts
 from .pseudo_labels import Labeller
@@ -183,7 +184,8 @@ class Segmentation(TrainingTask):
         self.schedule.reserve, self.checkpoint.hurry = reserve, cut_validation_short
         self.evaluator.deadline = self._deadline()
         learning = self.self_training.active() if self.self_training else nullcontext()
-        with self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice), learning:
+        noting = self.evaluator.add_event_handler(Events.COMPLETED, self._note_dice)
+        with noting, learning, calming(self.trainer, self.schedule):
             yield
 
     def _patches_per_scan(self) -> float:
@@ -224,7 +226,7 @@ class Segmentation(TrainingTask):
         if recipe.request.next_round and ranks.rank() == 0:
             with atomic(self.checkpoint.folder / "previous.pt") as copy:
                 shutil.copyfile(recipe.settings.output_dir / WEIGHTS, copy)
-        data = {
+        data: dict[str, Any] = {
             "validated": len({score.case for score in metric.scores}),
             "tolerance_mm": recipe.settings.tolerance_mm,
             "metrics": evaluator.other_metrics,
@@ -234,6 +236,8 @@ class Segmentation(TrainingTask):
             **self._label_facts(),
             **({"self_training": self.self_training.facts()} if self.self_training else {}),
         }
+        if data.get("self_training", {}).get("adapted"):
+            say(f"The model is ready. {ADAPTED}")
         if isinstance(self.self_training, Adaptation) and self.self_training.refusal and recipe.request.pretrained:
             data["calibration"] = recipe.request.pretrained.data.get("calibration", {})
         locator = load_tensors(self._locator_file) if self._locator and ranks.rank() == 0 else None

@@ -38,6 +38,8 @@ from .schedule import attached
 ROUNDS = (0.15, 0.3, 0.45, 0.6, 0.75)
 #: The share of a run that one round may take, and the fewest scans in it, and the most masks that are kept.
 _ROUND_SHARE, _FEWEST, _MOST = 0.03, 8, 200
+#: Under a time limit, a round waits until the one before has taken no more than this share of the time since.
+_MOST_OF_THE_TIME = 0.35
 #: Predicting a voxel, as a share of training on one.
 _FORWARD_SHARE = 0.4
 #: The share of the patches that get a box of another, and the range of that box's sides as shares of the patch's.
@@ -82,7 +84,7 @@ class SelfTraining:
         closing_seconds: the time to keep back for after the last step.
     """
 
-    closing_seconds = 0.0
+    closing_seconds = _next_round = 0.0
 
     def __init__(
         self, recipe: Recipe, trainer: SupervisedTrainer, network: nn.Module, rounds: Sequence[float] = ROUNDS
@@ -147,7 +149,7 @@ class SelfTraining:
 
     def _hold_round_if_due(self, trainer: SupervisedTrainer) -> None:
         due = sum(share <= self.checkpoint.schedule.progress for share in self.rounds)
-        if due <= self.rounds_held:
+        if due <= self.rounds_held or ranks.largest((started := time.monotonic()) < self._next_round)[0]:
             return
         self.measure_batch_norm()
         masks = self.predict(self.next_scans())
@@ -156,10 +158,15 @@ class SelfTraining:
         self.rounds_held = due
         self.learn_from(masks)
         sound = f"{sum(mask.is_sound for mask in masks)} of {len(masks)} predicted masks look sound"
-        say(f"Step {trainer.state.iteration}: {sound}. The network now learns from {len(self.masks)}.")
+        kept = f"{len(self.masks)} such masks" if self.masks else "the labels alone"
+        say(f"Step {trainer.state.iteration}: {sound}. The network now learns from {kept}.")
+        if math.isfinite(self.checkpoint.schedule.budget.seconds):  # or the rounds could fill a short time limit
+            self._next_round = started + (time.monotonic() - started) / _MOST_OF_THE_TIME
 
     def end(self) -> None:
         """Call this after the last step."""
+        if self.recipe.unlabelled and not self.facts()["used"]:
+            say("warning: no mask of an unlabelled scan looked sound, so none was used. Train longer, or contour more.")
         self.measure_batch_norm()
 
     def measure_batch_norm(self) -> None:

@@ -30,6 +30,8 @@ class Augmentation(RandomizableTransform):
     changes: Sequence[str] = ("image",)
     #: The other arrays that :meth:`change` takes, before the numbers.
     reads: Sequence[str] = ()
+    #: Whether it makes patches unlike any of the training site's. Those become rarer towards the end of a run.
+    imitates_a_scanner = False
 
     def numbers(self, shape: Shape) -> Sequence[Any]:
         """The random arrays for one patch of (channels, d, h, w). They have the same shapes for every patch."""
@@ -150,7 +152,7 @@ class RandShadingd(Augmentation):
 
     def __init__(self, prob: float, strength: float, local: bool = False) -> None:
         super().__init__(prob)
-        self.strength, self.local = strength, local
+        self.strength, self.local, self.imitates_a_scanner = strength, local, local
 
     def numbers(self, shape: Shape) -> Sequence[Any]:
         knots = [min(side, 4 if self.local else 3) for side in shape[1:]]
@@ -175,6 +177,7 @@ class RandAppearanced(Augmentation):
     is blended in, and the mean and the standard deviation are restored. With ``in_plane``, no kernel crosses slices.
     """
 
+    imitates_a_scanner = True
     _WIDTHS = (1, 2, 2, 2, 1)
 
     def __init__(self, prob: float, in_plane: bool = False) -> None:
@@ -204,7 +207,7 @@ class RandForeignBodyd(Augmentation):
     A network that has seen no round thing but its organ takes any such object for the organ.
     """
 
-    reads = ("label",)
+    reads, imitates_a_scanner = ("label",), True
 
     def numbers(self, shape: Shape) -> Sequence[Any]:
         radius, offsets = self.R.uniform(0.15, 0.4) * max(shape[1:]), []

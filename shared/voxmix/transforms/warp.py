@@ -150,12 +150,12 @@ class SamplePatchd(Randomizable, Transform):
     def _splines(self, images: Tensor, affines: Tensor, sizes: Sizes) -> Tensor:
         first = int(self.in_plane)
         sides = tuple(self.patch_size[first:])
-        patches = [
+        patches: list[Any] = [
             ndimage.affine_transform(part, affine[first:, first:], output_shape=sides, order=self.order)
             for image, affine, size in zip(images.numpy(), affines.numpy(), sizes.values(), strict=True)
             for part in image[:, *map(slice, size)].reshape(-1, *size[first:])
         ]
-        return torch.from_numpy(np.reshape(patches, (len(images), -1, *self.patch_size)))
+        return torch.from_numpy(np.stack(patches).reshape(len(images), -1, *self.patch_size))
 
 
 def stack_blocks(blocks: Sequence[Block], patch_size: np.ndarray) -> dict[str, Any]:

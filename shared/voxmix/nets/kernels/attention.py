@@ -20,7 +20,12 @@ def biased_attention(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
 
     ``bias`` is (heads, tokens, tokens). ``mask`` is (windows, tokens, tokens) and gets no gradient.
     """
-    return _BiasedAttention.apply(qkv, bias, mask)
+    if len(qkv) * bias.numel() > SCORES_AT_ONCE:
+        return _BiasedAttention.apply(qkv, bias, mask)
+    # So few scores, as on a slice's coarser grids, stay in the cache anyway. All heads at once are then quicker.
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).contiguous()
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT + bias
+    return ((scores if mask is None else scores + mask[:, None]).softmax(-1) @ v).transpose(1, 2)
 
 
 def _pieces(qkv: Tensor) -> Iterator[tuple[slice, int]]:
