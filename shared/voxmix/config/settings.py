@@ -192,7 +192,7 @@ class RecipeSettings(_Frozen):
     appearance: Annotated[float, Setting(_SHARE, PATCHES,
         "the share of patches that get another MRI protocol's contrast and texture")] = 0.0
     foreign_bodies: Annotated[float, Setting(_SHARE, PATCHES,
-        "the share of patches whose background gets a plain round object, such as a balloon")] = 0.0
+        "the share of patches whose background gets a round object, such as a coil's balloon")] = 0.0
     warp_order: Annotated[int, Setting(_ODD, PATCHES, "1 linear or 3 cubic rotation")] = 3
     augment_on_device: Annotated[bool, Setting(flag, PATCHES,
         "warp and augment on the GPU instead of in the workers; the warp is then linear")] = False

@@ -18,6 +18,7 @@ _FROM, _FACTOR = 0.65, 0.25
 
 @contextmanager
 def calming(trainer: SupervisedTrainer, schedule: Schedule) -> Iterator[None]:
+    """It goes by the schedule's progress, so a resumed run is calm from the same step."""
     steps = trainer.data_loader.dataset.steps
     usual = {step: step.prob for step in steps if isinstance(step, Augmentation) and step.imitates_a_scanner}
     waiting = dict(usual)
