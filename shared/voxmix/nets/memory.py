@@ -73,10 +73,10 @@ def _without_values(network: nn.Module) -> nn.Module:
 
 
 def _loss(outputs: Outputs) -> Tensor:
-    """Not the loss's value, but the tensors that ``train.DiceCrossEntropy`` makes."""
+    """Not the loss's value, but the tensors that ``train.DiceCrossEntropy`` makes. A head may lack spatial axes."""
     total = torch.zeros(())
     for logits in heads(outputs):
-        log_p = logits.flatten(2).float().log_softmax(1)
+        log_p = logits.reshape(*logits.shape[:2], -1).float().log_softmax(1)
         picked, p = log_p.gather(1, torch.empty_like(log_p[:, :1], dtype=torch.long)), log_p.exp()
         total = total + picked.mean() + (p * torch.empty_like(p)).sum() + p.sum()
     return total

@@ -150,17 +150,17 @@ class SamplePatchd(Randomizable, Transform):
     def _splines(self, images: Tensor, affines: Tensor, sizes: Sizes) -> Tensor:
         first = int(self.in_plane)
         sides = tuple(self.patch_size[first:])
-        patches: list[Any] = [
+        patches = [
             ndimage.affine_transform(part, affine[first:, first:], output_shape=sides, order=self.order)
             for image, affine, size in zip(images.numpy(), affines.numpy(), sizes.values(), strict=True)
             for part in image[:, *map(slice, size)].reshape(-1, *size[first:])
         ]
-        return torch.from_numpy(np.stack(patches).reshape(len(images), -1, *self.patch_size))
+        return torch.from_numpy(np.reshape(patches, (len(images), -1, *self.patch_size)))
 
 
 def stack_blocks(blocks: Sequence[Block], patch_size: np.ndarray) -> dict[str, Any]:
     """The arguments of :meth:`SamplePatchd.warp`. Each block is padded at its far ends to a common size."""
-    size = np.max([patch_size, *(block.label.shape for block in blocks)], axis=0)
+    size = np.max([tuple(patch_size), *(block.label.shape for block in blocks)], axis=0)
     image = np.zeros((len(blocks), len(blocks[0].image), *size), blocks[0].image.dtype)
     label = np.zeros((len(blocks), 1, *size), blocks[0].label.dtype)
     for row, block in enumerate(blocks):
