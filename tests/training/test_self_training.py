@@ -33,6 +33,7 @@ from voxmix.inference.postprocess import KeepLargestd
 from voxmix.planning.recipe import resolve
 from voxmix.planning.request import read_request
 from voxmix.training import self_training
+from voxmix.training.adaptation import Adaptation
 from voxmix.training.pseudo_labels import Labeller, PseudoLabel, are_sound
 from voxmix.training.run import build_task, prepare_recipe
 from voxmix.transforms.augment import RandAppearanced
@@ -237,6 +238,14 @@ def test_a_bundle_adapts_without_any_labelled_case(trained, tmp_path):
 
 
 @pytest.mark.slow
+def test_adapting_never_replaces_a_sound_mask(data, trained, tmp_path, trusting, monkeypatch):
+    learnt, learn = [], Adaptation.learn_from
+    monkeypatch.setattr(Adaptation, "learn_from", lambda *given: learnt.extend(given[1]) or learn(*given))
+    site = scans(tmp_path / "site", range(20, 30))
+    train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, max_steps=10)
+    assert sorted(mask.number for mask in learnt) == list(range(10))
+
+
 def test_on_poor_evidence_the_old_weights_stay_unless_there_are_new_labels(data, trained, tmp_path, capsys):
     site = scans(tmp_path / "site", range(20, 24), lambda image: np.random.default_rng(0).permuted(image))
     out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, fold="all")

@@ -19,6 +19,8 @@ from .self_training import Mask, SelfTraining
 _ROUNDS = (0.0, 0.3, 0.5, 0.7)
 #: The share of the masks that must look sound at first, and the least mean Dice between those and the last masks.
 _ENOUGH, _LEAST_AGREEMENT = 0.5, 0.7
+#: A mask's confidence also rises with its size, so a smaller gain than this shows nothing.
+_CLEAR_GAIN = 0.02
 
 
 class Adaptation(SelfTraining):
@@ -56,14 +58,19 @@ class Adaptation(SelfTraining):
         adapted = {"adapted": True} if self._may_go_back else {}
         return super().facts() | ({"used": 0, "filled": 0, "refusal": self.refusal} if self.refusal else adapted)
 
+    def next_scans(self) -> list[int]:
+        """A sound mask stays as it is. Predicted anew in each round, the organs grew by several percent each time."""
+        settled = {mask.number for mask in self.masks if not self.scans[mask.number].drawn}
+        return [number for number in super().next_scans() if number not in settled]
+
     def begin(self) -> None:
-        """Hold the first round. Batch norm takes the statistics of the new scans if those do better."""
+        """Hold the first round. Batch norm takes the statistics of the new scans if those clearly do better."""
         started = time.monotonic()
         masks = self.predict([number for number in self.next_scans() if not self.scans[number].drawn])
         self.closing_seconds = time.monotonic() - started
-        if measure_batch_norm(self.network, self.trainer, [self.source(mask.number) for mask in masks]):
+        if measure_batch_norm(self.network, self.trainer, [self.source(mask) for mask in masks]):
             anew = self.predict([mask.number for mask in masks])
-            if _confidence(anew) > _confidence(masks):
+            if _confidence(anew) > _confidence(masks) + _CLEAR_GAIN:
                 masks = anew
             else:
                 self.network.load_state_dict(self._pretrained)

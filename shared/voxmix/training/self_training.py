@@ -151,8 +151,11 @@ class SelfTraining:
         due = sum(share <= self.checkpoint.schedule.progress for share in self.rounds)
         if due <= self.rounds_held or ranks.largest((started := time.monotonic()) < self._next_round)[0]:
             return
+        if not (numbers := self.next_scans()):
+            self.rounds_held = due
+            return
         self.measure_batch_norm()
-        masks = self.predict(self.next_scans())
+        masks = self.predict(numbers)
         if ranks.largest(self.checkpoint.signalled)[0]:  # the resumed run holds the round anew
             return self.checkpoint.save_if_due(trainer)
         self.rounds_held = due
@@ -221,22 +224,20 @@ class SelfTraining:
     def _classes(self, mask: Mask) -> np.ndarray:
         return mask.classes().reshape(self._arrays(mask.number)["label"].shape)
 
-    def source(self, number: int, classes: np.ndarray | None = None) -> Source:
-        """A scan to cut patches from, with these ``classes`` as its label."""
-        scan, every_class = self.scans[number], np.ones(self.recipe.plan.class_count, bool)
-        self._arrays(number)
-        entry = scan.cache.entry(scan.case)
-        entry = entry if classes is None else entry.with_label(classes, self._folder / str(number))
-        return Source(scan.case.name, entry, every_class)
+    def source(self, mask: Mask) -> Source:
+        """A scan to cut patches from, with this mask as its label."""
+        scan, classes = self.scans[mask.number], self._classes(mask)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        entry = scan.cache.entry(scan.case).with_label(classes, self._folder / str(mask.number))
+        return Source(scan.case.name, entry, np.ones(self.recipe.plan.class_count, bool))
 
     def _serve(self, masks: Sequence[Mask]) -> None:
         """From the next batch on, cut patches from these masks."""
         self.trainer.data_loader.restart(self.trainer.state.iteration)
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir(parents=True, exist_ok=True)
         self.masks, self.patches.pseudo_labelled, filled = list(masks), [], {}
         for mask in masks:
-            source = self.source(mask.number, self._classes(mask))
+            source = self.source(mask)
             drawn = self.scans[mask.number].drawn
             if drawn:
                 filled[drawn.name] = source = source._replace(contoured=drawn.contoured)
