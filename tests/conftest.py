@@ -1,4 +1,6 @@
+import gc
 import importlib
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -27,6 +29,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VOXMIX_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_workers():
+    """An abandoned loader keeps its workers until it is collected, and tests count, signal and kill their own."""
+    if multiprocessing.active_children():
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -307,6 +307,7 @@ def test_the_last_third_of_a_run_has_a_quarter_of_the_foreign_patches(data, tmp_
 
     with task.watching():
         task.trainer.run()
+    task.trainer.data_loader.restart()
     assert foreign[:13] == [1] * 13 and 0.1 < np.mean(foreign[13:]) < 0.4
 
 
