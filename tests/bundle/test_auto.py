@@ -103,6 +103,16 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bundle", "minutes", "compiler", "expected"),
+    [("unet", 10, True, True), ("unet", 3, True, False), ("unet", 10, False, False), ("transformer", 10, True, False)],
+)
+def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bundle, minutes, compiler, expected):
+    monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: compiler)
+    settings = {"preset": "auto", "dataset_dir": stacks, "max_minutes": minutes, "device": "cpu"}
+    assert resolve(read_request(open_config(bundle, "training", settings))).settings.compile is expected
+
+
 def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
     assert "coil" in dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=1)
     assert "coil" not in dry_run("unet", data, tmp_path / "run", capsys, max_minutes=1)

@@ -168,8 +168,8 @@ class _Planner:
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
-        is_shipped = is_compact or isinstance(tree.get("mixer"), str)
-        if is_shipped and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
+        # A compiled mixer network loses the kernels of nets/kernels, and is slower than the plain one.
+        if is_compact and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
             decide(f"{budget} repays the minute or two that it takes", compile=True)
         if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
