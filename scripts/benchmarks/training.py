@@ -29,7 +29,8 @@ from voxmix.util.console import columns
 
 WORK = [("unet", "cardiac_mri"), ("transformer", "cardiac_mri"), ("unet", "head_neck_ct")]
 #: The settings that the planner of today could choose otherwise than the other checkout's.
-SHARED = "spacing patch_size batch_size width embed_width stages strides kernels shading full_turn scale_range augment"
+SHARED = "spacing patch_size batch_size width embed_width stages token_size window strides kernels"
+SHARED += " shading full_turn scale_range augment"
 EPOCH = 100
 
 

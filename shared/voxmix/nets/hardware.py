@@ -1,6 +1,8 @@
-"""Which devices can be used, what the processor can compute in, and CUDA's process-wide switches."""
+"""Which devices can be used, what the processor can compute in, and the process-wide switches for speed."""
 
+import ctypes
 import os
+import platform
 import shutil
 import sys
 import sysconfig
@@ -15,6 +17,9 @@ from torch.backends import cuda, cudnn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import VoxmixError
+
+#: The numbers of two options of glibc's ``mallopt``, and the highest threshold for ``mmap`` that it reaches by itself.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 2**25
 
 
 def usable_device(name: Any, for_training: bool = True) -> torch.device:
@@ -39,14 +44,30 @@ def tuned(tf32: bool) -> Iterator[None]:
     """Let cuDNN find its fastest convolutions for a fixed patch, unless determinism has been asked for.
 
     By default torch gives TF32 to convolutions but not to matrix products, which would favour a convolutional network
-    in any timing. Here both get it, or neither.
+    in any timing. Here both get it, or neither. On the host, freed memory is kept for the next step.
     """
     before = cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32
     cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32 = not cudnn.deterministic, tf32, tf32
     try:
-        yield
+        with _reusing_memory():
+            yield
     finally:
         cudnn.benchmark, cudnn.allow_tf32, cuda.matmul.allow_tf32 = before
+
+
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """Otherwise glibc hands the freed tensors back to the kernel after each step, and faults them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+    mallopt(_TRIM_THRESHOLD, 2**30)
+    try:
+        yield
+    finally:
+        mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
 
 
 def has_bfloat16() -> bool:
