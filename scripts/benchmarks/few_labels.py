@@ -2,9 +2,9 @@
 
     python scripts/benchmarks/few_labels.py DATA_FOLDER OUT [ROW...]
 
-DATA_FOLDER holds cardiac_mri, cardiac_mri_scribbles, head_neck_ct and prostate_mri. Each ROW is a pattern for the names
-of the runs, such as 'cardiac_3_*'; without any, all run, in five hours. Finished runs are kept in OUT/scores.json,
-and the same command goes on. The runs have time limits, so keep the machine free.
+DATA_FOLDER holds cardiac_mri, cardiac_mri_scribbles, head_neck_ct, hippocampus and prostate_mri. Each ROW is a pattern
+for the names of the runs, such as 'cardiac_3_*'; without any, all run, in six hours. Finished runs are kept in
+OUT/scores.json, and the same command goes on. The runs have time limits, so keep the machine free.
 """
 
 import argparse
@@ -75,13 +75,13 @@ def few(data: Path, count: int, draw: int, unlabelled: bool, others: Path | None
     return scores(folder / "run", folder / "scores" / "cases.csv")
 
 
-def whole(data: Path, scribbles: Path | None, folder: Path) -> Scores:
-    """Trained on all of folds 1 to 4, or on their ``scribbles``, and scored against the full labels."""
+def whole(data: Path, scribbles: Path | None, folder: Path, fold: int = 0) -> Scores:
+    """Trained on all of the other folds, or on their ``scribbles``, and scored against the full labels."""
     if scribbles:
         scribbles = shutil.copytree(scribbles, folder / "data", dirs_exist_ok=True, copy_function=shutil.copyfile)
         shutil.copytree(data / "imagesTr", scribbles / "imagesTr", dirs_exist_ok=True, copy_function=shutil.copyfile)
         shutil.copyfile(data / "cases.csv", scribbles / "cases.csv")
-    train(scribbles or data, folder / "run", 10)
+    train(scribbles or data, folder / "run", 10, "--fold", fold)
     voxmix("evaluate", folder / "run", data, folder / "scores")
     return scores(folder / "run", folder / "scores" / "cases.csv")
 
@@ -114,6 +114,8 @@ def runs(data: Path) -> Iterator[tuple[str, Callable[[Path], Scores]]]:
     yield "cardiac_all", partial(whole, hearts, None)
     yield "cardiac_scribbles", partial(whole, hearts, data / "cardiac_mri_scribbles")
     yield "head_neck_all", partial(whole, necks, None)
+    for fold in range(5):
+        yield f"hippocampus_{fold}", partial(whole, data / "hippocampus", None, fold=fold)
     for kind, unlabelled in (("with", True), ("without", False)):
         yield f"head_neck_5_{kind}", partial(few, necks, 5, 0, unlabelled, None)
         for count in (1, 3, 7):
