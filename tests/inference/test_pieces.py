@@ -72,6 +72,30 @@ def test_sure_pieces_stay_and_the_volume_of_the_rest_is_given(chances, organs, l
     assert warning in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("plan_axes", "axes"), [("RAS", "RAS"), ("RAS", "ILA"), ("SAR", "LPS"), ("ASR", "PIR")])
+@pytest.mark.parametrize(
+    ("chances", "left"),
+    [
+        ({"large": 0.99, "smaller": 0.98}, ["large", "smaller"]),
+        ({"large": 0.99, "smaller": 0.9}, ["large"]),
+        ({"large": 0.85, "smaller": 0.99}, ["smaller"]),
+        ({"large": 0.7, "tiny": 0.999}, ["large"]),
+    ],
+)
+def test_of_an_organ_s_large_pieces_the_surer_stays(chances, left, plan_axes, axes):
+    pieces = {"large": np.s_[2:14, 2:14, 3:15], "smaller": np.s_[18:28, 20:30, 6:16], "tiny": np.s_[20:24, 4:8, 8:12]}
+    plan, organ = replace(PLAN, axes=plan_axes, organs=[[1]]), np.zeros((32, 36, 20), np.float32)
+    for name, chance in chances.items():
+        organ[pieces[name]] = chance
+    scan, seen = (turned(nib.Nifti1Image(organ, AFFINE), order) for order in (axes, plan_axes))
+    item = ToPlanGridd(plan)({"image": as_tensor(Volume(-np.ones((1, *scan.shape), np.float32), scan.affine))})
+    seen = np.asarray(seen.dataobj)
+    item["pred"] = torch.from_numpy(np.stack([1 - seen, seen, 0 * seen]))
+    item = KeepLargestd(plan, "auto")(ToScanGridd(plan)(item))
+    mask = turned(nib.Nifti1Image(item["pred"].numpy()[0], scan.affine), "RAS").get_fdata()
+    assert [name for name in chances if mask[pieces[name]].any()] == left
+
+
 def test_nothing_is_said_where_nothing_is_removed():
     assert cleaned({"speck": 0}) == (["tumour", "satellite", "second"], "")
     assert cleaned({"second": 0.6}, organs=False) == (list(PIECES), "")

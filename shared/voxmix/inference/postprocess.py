@@ -1,7 +1,7 @@
 """Dictionary transforms from class probabilities to a mask file."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,8 +29,8 @@ from .preprocess import as_tensor, as_volume, warned
 from .saving import OneBehind, mask_path, save_mask
 from .windows import with_findings
 
-#: An organ's piece is a stray if it has less than this share of the largest. Where organs form one body, a piece that
-#: is apart from that body counts for the same share of its size.
+#: An organ's piece is a stray if it has less than this share of the largest one's size, or of the surest large one's
+#: sureness. Where organs form one body, a piece that is apart from that body counts for the same share of both.
 _LARGE_SHARE = 0.25
 #: A piece is no stray either if it goes on from the largest, upwards or downwards, after a gap of no more than this.
 _GAP_MM = 20
@@ -154,7 +154,8 @@ class KeepLargestd(MapTransform):
         pred = data["pred"].clone()
         mask = as_volume(pred)
         # Without ``sure``, or after a user's transform has changed the grid, no piece is known to be doubtful.
-        sure = data["sure"] if np.shape(data.get("sure", ())) == mask.shape else np.broadcast_to(True, mask.shape)
+        is_known = np.shape(data.get("sure", ())) == mask.shape
+        sure = data["sure"] if is_known else np.broadcast_to(True, mask.shape)
         # Turned, so that a tie does not depend on the file's axis order.
         turned, sure = (reorient(array, mask.axes, "SAR") for array in (mask.array[0], sure))
         focus = data.get("focus")
@@ -168,13 +169,16 @@ class KeepLargestd(MapTransform):
                 f"{gone[value] * mask.voxel_ml:.4g} ml of {self.labels[value]}" for value in gone if value in wanted
             ]
         if self.cleaned:
-            removed += self._clean(turned, sure, mask.oriented("SAR"), wanted)
+            sureness = partial(_sureness, data, turned.shape) if is_known else lambda box: sure[box]
+            removed += self._clean(turned, sure, sureness, mask.oriented("SAR"), wanted)
         if removed:
             advice = "To keep everything, set largest_component to False."
             data = warned(data, [f"the clean-up removed {', '.join(removed)}. {advice}"])
         return {**data, "pred": pred}
 
-    def _clean(self, mask: np.ndarray, sure: np.ndarray, grid: Volume, wanted: set[int]) -> list[str]:
+    def _clean(
+        self, mask: np.ndarray, sure: np.ndarray, sureness: Callable[[Box], np.ndarray], grid: Volume, wanted: set[int]
+    ) -> list[str]:
         """Clean the ``wanted`` labels of ``mask`` in place. Returns a phrase for each that has lost something."""
         numbered = np.zeros(mask.shape, np.uint8) if self.groups else mask
         parts = {} if self.groups else {value: (name, {value}) for value, name in self.labels.items()}
@@ -191,7 +195,7 @@ class KeepLargestd(MapTransform):
                 kept[pieces[inside & sure[box]]] = True
                 kept &= sizeable(sizes, grid.voxel_ml)
                 if number in attached and len(sizes) > 2:
-                    main, belongs = _belonging(pieces, sizes, attached[number], grid.spacing[0])
+                    main, belongs = _belonging(pieces, sizes, attached[number], sureness(box), grid.spacing[0])
                     kept &= belongs
             kept[0] = kept[main] = True
             if (lost := sizes[~kept]).size:
@@ -217,9 +221,20 @@ def _attached(mask: np.ndarray, boxes: Mapping[int, Box], bodies: Sequence[Seque
     return attached
 
 
-def _belonging(pieces: np.ndarray, sizes: np.ndarray, attached: np.ndarray, slice_mm: float) -> tuple[Any, np.ndarray]:
+def _sureness(item: Mapping[str, Any], shape: Sequence[int], box: Box) -> np.ndarray:
+    """Each voxel's sureness in a box of the item's mask, which has this ``shape`` when it is turned to SAR."""
+    axes, marked = item["trace"].axes, np.zeros(shape, bool)
+    marked[box] = True
+    return reorient(item["uncertainty"].sureness(bounding_box(reorient(marked, "SAR", axes))), axes, "SAR")
+
+
+def _belonging(
+    pieces: np.ndarray, sizes: np.ndarray, attached: np.ndarray, sureness: np.ndarray, slice_mm: float
+) -> tuple[Any, np.ndarray]:
     """The number of an organ's main piece, and for each piece whether it is no stray. The first axis is superior."""
-    weights = sizes * np.where(np.bincount(pieces[attached], minlength=len(sizes)) > 0, 1, _LARGE_SHARE)
+    shares = np.where(np.bincount(pieces[attached], minlength=len(sizes)) > 0, 1, _LARGE_SHARE)
+    is_large = shares * sizes >= _LARGE_SHARE * (shares * sizes).max()
+    weights = is_large * shares * np.bincount(pieces.ravel(), sureness.ravel())
     main = weights.argmax()
     in_line = ndimage.maximum_filter1d(pieces == main, 2 * round(_GAP_MM / slice_mm) + 3, axis=0)
     # The part of a piece that is within reach is held against the piece's cross-section.

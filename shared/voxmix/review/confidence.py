@@ -19,6 +19,8 @@ from ..viewer.data import thickest_axis
 MARGIN_MM = 10.0
 #: A share of a half is stored as 255.
 STEPS = 510
+#: The power of a voxel's probability that is its sureness.
+_SHARPNESS = 20
 _SLAB = 2**20
 
 
@@ -81,6 +83,10 @@ class Uncertainty:
             covered.append(gaps.min(axis=1) <= (at[1] - at[0] if len(at) > 1 else np.inf))
         d, h, w = covered
         return self.share[np.ix_(*nearest)] / np.float32(STEPS) * (d[:, None, None] & h[:, None] & w)
+
+    def sureness(self, box: Box) -> np.ndarray:
+        """For each voxel of a box on the scan, 1 if the network has no doubt, and near 0 once it has some."""
+        return (1 - self.on_scan(box)) ** _SHARPNESS
 
 
 def _between(places: np.ndarray, low: float, high: float) -> slice:

@@ -26,8 +26,6 @@ LEAST_CONFIDENCE, _MARGIN = 0.6, 0.15
 _VOLUME_MARGIN = 3
 #: A case with more than this share of its voxels ignored has scribbles, or labels on a few slices.
 _SPARSE = 0.5
-#: Towards a piece's sureness, each voxel counts with this power of its probability.
-_SHARPNESS = 20
 
 
 @dataclass(frozen=True)
@@ -109,11 +107,11 @@ class Labeller:
 
 
 def _keep_surest_piece(mask: np.ndarray, value: int, uncertainty: Uncertainty) -> None:
-    """Prediction leaves a large second piece for a person to judge. Learning from it would make the error permanent."""
+    """Prediction leaves a sure second piece for a person to judge. Learning from it would make an error permanent."""
     if box := bounding_box(mask == value):
         pieces, sizes = find_pieces(inside := mask[box] == value)
         if len(sizes) > 2:
-            sureness = np.bincount(pieces[inside], (1 - uncertainty.on_scan(box)[inside]) ** _SHARPNESS)
+            sureness = np.bincount(pieces[inside], uncertainty.sureness(box)[inside])
             mask[box][inside & (pieces != sureness.argmax())] = 0
 
 
