@@ -8,7 +8,17 @@ import pytest
 import torch
 from scipy import ndimage
 
-from helpers import evaluate, load, predict, record, same_weights, save, stopped_at_first_checkpoint, train
+from helpers import (
+    evaluate,
+    load,
+    make_dataset,
+    predict,
+    record,
+    same_weights,
+    save,
+    stopped_at_first_checkpoint,
+    train,
+)
 from voxmix.bundle.launch import open_config, open_workflow, run_bundle
 from voxmix.dataset.layouts import find_cases
 from voxmix.dataset.survey import Surveyor
@@ -116,6 +126,9 @@ def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bund
 def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
     assert "coil" in dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=1)
     assert "coil" not in dry_run("unet", data, tmp_path / "run", capsys, max_minutes=1)
+    described = (venous := make_dataset(tmp_path / "venous", 5)) / "dataset.json"
+    described.write_text(described.read_text().replace('"CT"', '"CT_venous"'))
+    assert "coil" not in dry_run("unet", venous, tmp_path / "run", capsys, max_minutes=1)
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,10 @@ def test_a_folder_of_unlabelled_scans_counts_by_its_content_and_may_not_leak(sit
     assert (before := home(scans)) == home(shutil.copytree(scans, tmp_path / "moved"))
     (scans / "smith1.nii.gz").unlink()
     assert home(scans) != before
+    (scans.parent / "cases.csv").write_text("case,patient\nsmith0,a\nsmith6,A\n")
+    with pytest.raises(VoxmixError, match="would leak: smith0 is of the same patient as the test case smith"):
+        home(scans)
+    (scans.parent / "cases.csv").unlink()
     shutil.copy(sites / "imagesTr" / "smith6.nii.gz", scans / "anonymous.nii.gz")
     with pytest.raises(VoxmixError, match=r"line \d+: the unlabelled data of conv would leak: anonymous is a copy"):
         home(scans)

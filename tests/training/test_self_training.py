@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,6 +29,8 @@ from helpers import (
 )
 from voxmix.bundle.launch import open_config
 from voxmix.cli import main
+from voxmix.dataset.layouts import find_cases
+from voxmix.dataset.survey import Surveyor
 from voxmix.errors import Stopped, VoxmixError
 from voxmix.inference.postprocess import KeepLargestd
 from voxmix.planning.recipe import resolve
@@ -110,6 +113,9 @@ def test_scans_without_labels_get_one_message_and_the_flag_takes_them(tmp_path, 
     assert main(["check", str(data)]) == 1
     assert "".join(capsys.readouterr()).count(f"--unlabelled {data / 'imagesTr'}") == 1
     assert names(recipe_of(data, tmp_path / "run", unlabelled=data / "imagesTr")[1]) == ["scan10", "scan11", "scan12"]
+    assert "have no label" not in capsys.readouterr().err
+    assert names(recipe_of(data, tmp_path / "run", unlabelled=scans(tmp_path / "more", [20]))[1]) == ["scan20"]
+    assert "3 file(s) of scans have no label" in capsys.readouterr().err
 
 
 def test_scans_that_leave_nothing_to_learn_from_are_refused(data, tmp_path):
@@ -244,6 +250,37 @@ def test_adapting_never_replaces_a_sound_mask(data, trained, tmp_path, trusting,
     site = scans(tmp_path / "site", range(20, 30))
     train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, max_steps=10)
     assert sorted(mask.number for mask in learnt) == list(range(10))
+
+
+def test_an_outlier_is_still_one_when_it_is_predicted_alone(data, trained, tmp_path, monkeypatch):
+    site = scans(tmp_path / "site", range(20, 24))
+    save(site / "odd.nii.gz", blobs(24, (20, 30, 18))[0])
+
+    def label(self, image):
+        return PseudoLabel(np.uint8(image[0] > 0.7), 0.65 if 30 in image.shape else 0.9)
+
+    monkeypatch.setattr(Labeller, "__call__", label)
+    out = train("conv", data, tmp_path / "run", pretrained=trained, unlabelled=site, max_steps=4)
+    assert record(out)["data"]["self_training"] == {"offered": 5, "used": 4, "filled": 0, "adapted": True}
+
+
+def test_new_labels_are_not_held_against_the_old_model_s_masks(data, trained, tmp_path, trusting):
+    more = make_dataset(shutil.copytree(data, tmp_path / "more"), 1, first_seed=40)
+    settings = {"pretrained": trained, "unlabelled": scans(tmp_path / "site", range(20, 23)), "fold": "all"}
+    workflow = open_config("conv", "training", TINY | settings | {"dataset_dir": more, "output_dir": tmp_path}).start()
+    task = build_task(workflow, prepare_recipe(workflow))
+    task.prepare()
+    assert not task.self_training.masks
+    task.self_training.learn_from(task.self_training.predict([0, 1, 2]))
+    assert sorted(task.self_training.next_scans()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("thickness", "prepared"), [(4, 4), (1, 1), (0.5, 2)])
+def test_a_mask_s_volume_goes_by_the_slices_that_its_scan_has_kept(data, thickness, prepared):
+    survey = replace(Surveyor()(find_cases(data).cases[0]), spacing=[thickness, 0.7, 0.7])
+    labeller = Labeller(None, make_plan(own_slices=True), (), {}).for_scan(survey)
+    found = labeller.surveyed(survey, np.pad(np.ones((3, 4, 5), np.uint8), 1))
+    assert found.organs[0].voxels * np.prod(found.spacing) == pytest.approx(60 * prepared * 1.5 * 1.5)
 
 
 def test_on_poor_evidence_the_old_weights_stay_unless_there_are_new_labels(data, trained, tmp_path, capsys):

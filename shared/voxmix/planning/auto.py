@@ -161,7 +161,8 @@ class _Planner:
         decide(why, foreground_share=0.5 if patch[0] == 1 else 0.75)
         channels = channel_names(self.surveys, self.dataset.description.channels)
         has_pet = "PET" in map(modality_of, channels) and not self.request.begun_earlier
-        if not has_pet and all(plain(name) != "ct" and not scaling_of(name) for name in channels):
+        has_ct = "CT" in map(modality_of, channels) and self.request.has_todays_rules
+        if not (has_pet or has_ct) and all(plain(name) != "ct" and not scaling_of(name) for name in channels):
             self._plan_for_other_scanners(patch)
         if self.is_users_network:
             return

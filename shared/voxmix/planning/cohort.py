@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -204,7 +205,11 @@ class Cohort:
     def _check(self, dataset: DataSet, name: object) -> DataSet:
         findings = check_dataset(dataset, self.surveyor, self.labelled)
         if self.settings.unlabelled or self.settings.keep_plan:  # an evaluation too has no use for their labels
-            findings = [finding for finding in findings if NO_LABEL not in finding.message]
+            without = [finding for finding in findings if NO_LABEL in finding.message]
+            findings = [finding for finding in findings if finding not in without]
+            scans, folder = self.settings.unlabelled, self.settings.dataset_dir
+            if scans and folder and not scans.resolve().is_relative_to(folder.resolve()):  # so nothing uses them
+                findings += [replace(finding, grade="warning") for finding in without]
         if errors := [finding for finding in findings if finding.grade == "error"]:
             raise VoxmixError(f"{name}: the data check found {len(errors)} error(s).\n{describe(errors, 10)}")
         if findings:

@@ -221,7 +221,7 @@ def _recipe_for_labels_beside(encoder: Request, settings: Settings) -> Recipe | 
         return None
     folder = scans.absolute().parent if scans.name.lower() in IMAGE_FOLDERS else scans
     request = read_request(encoder.config.override(dataset_dir=folder, cache_dir=settings.cache_dir))
-    cases = Cohort(request.settings)
+    cases = Cohort(request.settings.changed(unlabelled=scans))  # some of them may have no label
     cases.use_cache()
     request = replace(request, begun_earlier=encoder.begun_earlier, begun_by_0_5=encoder.begun_by_0_5)
     return resolve(request, cases) if cases.training else None

@@ -167,6 +167,12 @@ class Sources:
         table = case_table(self.test_data.settings.dataset_dir)  # it may name patients' scans that have no label
         listed = [(replace(case, columns=row), "") for case in cases if (row := row_of(table, case)).get("patient")]
         self.patients.refuse_leaks(entry, what, listed, split.test, foreign=True)
+        # The scans' own table may name test cases too.
+        table, own = case_table(other.settings.dataset_dir), {case.name.casefold() for case in cases}
+        rows = [(case, row_of(table, case)) for case in self.test_cases(split) if case.name.casefold() not in own]
+        named = {row["patient"].casefold(): case.patient for case, row in rows if row.get("patient")}
+        twins = [replace(case, columns={"patient": named[case.patient]}) for case in cases if case.patient in named]
+        self.patients.refuse_leaks(entry, what, [(case, "") for case in twins], split.test)
         linked = all(case.columns.get("patient") for case in (*cases, *self.test_cases(split)))
         if other.export:
             from ..dicom.identifiers import identifiers_beside, related_cases

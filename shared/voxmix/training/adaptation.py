@@ -23,10 +23,19 @@ _ENOUGH, _LEAST_AGREEMENT = 0.5, 0.7
 _CLEAR_GAIN = 0.02
 
 
+def only_adapts(recipe: Recipe) -> bool:
+    """Whether a trained model gets unlabelled scans, and no labelled case that is new to it.
+
+    New labels may be there to correct the model, so its first masks must not be held against them.
+    """
+    if not (recipe.request.adapts and (record := recipe.request.pretrained)):
+        return False
+    old = {*record.scan_hashes, *record.data.get("held_out_hashes", ())} - {*record.data.get("unlabelled_hashes", ())}
+    return all(survey.scan_hash in old for survey in recipe.surveys)
+
+
 class Adaptation(SelfTraining):
     """Self-training that begins with the pretrained weights, and goes back to them where the evidence is poor.
-
-    A run that has new labelled cases to learn from never goes back. It only leaves the unsound masks out.
 
     Attributes:
         refusal: why the pretrained weights are kept, if they are.
@@ -36,11 +45,6 @@ class Adaptation(SelfTraining):
         super().__init__(recipe, trainer, network, _ROUNDS)
         self._pretrained = copy.deepcopy(network.state_dict())
         self.refusal, self._first = "", list[Mask]()
-        record = recipe.request.pretrained
-        assert record
-        old = {*record.scan_hashes, *record.data.get("held_out_hashes", ())}
-        old -= {*record.data.get("unlabelled_hashes", ())}
-        self._may_go_back = all(survey.scan_hash in old for survey in recipe.surveys)
 
     def prepare(self, labeller: Labeller) -> None:
         super().prepare(labeller)
@@ -55,13 +59,12 @@ class Adaptation(SelfTraining):
         self._first, self.closing_seconds = list(map(Mask.from_state, state["first"])), state["closing_seconds"]
 
     def facts(self) -> dict[str, Any]:
-        adapted = {"adapted": True} if self._may_go_back else {}
-        return super().facts() | ({"used": 0, "filled": 0, "refusal": self.refusal} if self.refusal else adapted)
+        refused = {"used": 0, "filled": 0, "refusal": self.refusal}
+        return super().facts() | (refused if self.refusal else {"adapted": True})
 
-    def next_scans(self) -> list[int]:
+    def settled(self) -> list[Mask]:
         """A sound mask stays as it is. Predicted anew in each round, the organs grew by several percent each time."""
-        settled = {mask.number for mask in self.masks if not self.scans[mask.number].drawn}
-        return [number for number in super().next_scans() if number not in settled]
+        return [mask for mask in self.masks if not self.scans[mask.number].drawn]
 
     def begin(self) -> None:
         """Hold the first round. Batch norm takes the statistics of the new scans if those clearly do better."""
@@ -79,21 +82,18 @@ class Adaptation(SelfTraining):
         if self._first and len(self._first) >= _ENOUGH * len(masks):
             say(f"The model is adapted, since {sound}.")
             self.learn_from(masks)
-        elif self._may_go_back:
-            self._go_back(f"only {sound}")
         else:
-            say(f"warning: only {sound}. The model begins with the labelled cases alone, of which some are new to it.")
+            self._go_back(f"only {sound}")
 
     def end(self) -> None:
         """A model that drifts stays confident, so its masks are held against those that were sound at first."""
         if self.refusal:
             return
         super().end()
-        if self._may_go_back:
-            last = {mask.number: mask for mask in self.predict([mask.number for mask in self._first])}
-            dice = [_dice(mask, last[mask.number]) for mask in self._first if mask.number in last]
-            if (agreement := float(np.mean(dice or [1]))) < _LEAST_AGREEMENT:
-                self._go_back(f"its masks drifted from the sound ones that it began with, to a Dice of {agreement:.2f}")
+        last = {mask.number: mask for mask in self.predict([mask.number for mask in self._first])}
+        dice = [_dice(mask, last[mask.number]) for mask in self._first if mask.number in last]
+        if (agreement := float(np.mean(dice or [1]))) < _LEAST_AGREEMENT:
+            self._go_back(f"its masks drifted from the sound ones that it began with, to a Dice of {agreement:.2f}")
 
     def _go_back(self, why: str) -> None:
         self.refusal = why

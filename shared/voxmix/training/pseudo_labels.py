@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy import ndimage
 
 from ..dataset.label_words import has_lesion_name
-from ..dataset.survey import Organ, survey_organs
+from ..dataset.survey import Survey, survey_organs
 from ..image.pieces import find_pieces
 from ..image.volume import Volume, axis_indices, bounding_box
 from ..inference.postprocess import KeepLargestd, ToScanGridd
@@ -17,7 +17,7 @@ from ..inference.predictor import Predictor
 from ..inference.preprocess import as_volume
 from ..review.confidence import Uncertainty, measure_organs
 from ..transforms.plan import Plan
-from ..transforms.prepare import IGNORED, Trace
+from ..transforms.prepare import IGNORED, Trace, prepared_spacing
 from ..util.console import silenced
 
 #: A sound mask has at least this confidence, and no less than the median mask's by more than the margin.
@@ -43,12 +43,18 @@ class Labeller:
     Attributes:
         usual: the labels that every scan should show. One that is missing has no confidence.
         volumes: the range in ml of each label value, as text, in the labelled cases.
+        spacing: that of the prepared scans, if it is not the plan's.
     """
 
     predictor: Predictor
     plan: Plan
     usual: Collection[int]
     volumes: Mapping[str, Sequence[float]]
+    spacing: Sequence[float] = ()
+
+    def for_scan(self, survey: Survey) -> "Labeller":
+        """The labeller of one scan, which may have kept its own slices."""
+        return replace(self, spacing=prepared_spacing(self.plan, self.plan.ordered(np.array(survey.spacing)).tolist()))
 
     def __call__(self, image: np.ndarray) -> PseudoLabel:
         plan, shape, trace = self.plan, image.shape[1:], self._trace(image.shape[1:])
@@ -68,15 +74,16 @@ class Labeller:
         classes[list(plan.label_values)] = range(1, plan.class_count)
         return PseudoLabel(classes[mask.array].reshape(shape), float(np.mean(confidences or [0])))
 
-    def organs(self, classes: np.ndarray) -> list[Organ]:
-        """What a survey would find in these classes. A voxel that is still open counts as background."""
+    def surveyed(self, survey: Survey, classes: np.ndarray) -> Survey:
+        """A scan's survey, as if these classes had been drawn. A voxel that is still open counts as background."""
         values = np.zeros(IGNORED + 1, np.uint16)
         values[1 : self.plan.class_count] = self.plan.label_values
-        return survey_organs(Volume(values[classes], self._trace(classes.shape).affine).oriented("SAR"))
+        mask = Volume(values[classes], self._trace(classes.shape).affine).oriented("SAR")
+        return replace(survey, organs=survey_organs(mask), shape=mask.shape, spacing=mask.spacing, ignored=0.0)
 
     def _trace(self, shape: Sequence[int]) -> Trace:
         """That of a scan which lies on the prepared grid already."""
-        axes, spacing, affine = self.plan.axes, self.plan.spacing, np.diag([0.0, 0, 0, 1])
+        axes, spacing, affine = self.plan.axes, self.spacing or self.plan.spacing, np.diag([0.0, 0, 0, 1])
         for axis, world in enumerate(axis_indices(axes, "RAS")):
             affine[world, axis] = spacing[axis] if axes[axis] in "RAS" else -spacing[axis]
         return Trace(affine, None, axes, axes, shape, spacing, tuple(slice(0, side) for side in shape))

@@ -36,7 +36,7 @@ from ..util import ranks
 from ..util.console import say
 from ..util.files import atomic
 from ..util.weights import load_tensors
-from .adaptation import Adaptation
+from .adaptation import Adaptation, only_adapts
 from .batch_norm import measure_batch_norm
 from .calming import calming
 from .locator import MIN_STEPS, train_locator, worth_locating
@@ -67,7 +67,7 @@ class Segmentation(TrainingTask):
         self._locator: Locator | None = None
         self._plan = recipe.plan
         self.self_training: SelfTraining | None = None
-        if recipe.request.adapts:
+        if only_adapts(recipe):
             self.self_training = Adaptation(recipe, self.trainer, self.network)
         elif recipe.settings.unlabelled or recipe.settings.fill_ignored:
             self.self_training = SelfTraining(recipe, self.trainer, self.network)

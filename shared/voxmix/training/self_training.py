@@ -54,6 +54,10 @@ class Scan:
     cache: Cache
     drawn: Source | None = None
 
+    @property
+    def survey(self) -> Survey:
+        return self.cache.surveyor(self.case)
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -125,12 +129,11 @@ class SelfTraining:
 
     def filled_surveys(self) -> list[Survey]:
         """The surveys of the cases whose open voxels are filled in at present, as if those had been drawn."""
-        surveys = []
-        for mask in self.masks:
-            if (scan := self.scans[mask.number]).drawn:
-                organs = self.labeller.organs(self._classes(mask))
-                surveys.append(replace(scan.cache.surveyor(scan.case), organs=organs, ignored=0.0))
-        return surveys
+        return [
+            self.labeller.for_scan(scan.survey).surveyed(scan.survey, self._classes(mask))
+            for mask in self.masks
+            if (scan := self.scans[mask.number]).drawn
+        ]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -191,11 +194,15 @@ class SelfTraining:
         windows, numbers = self.labeller.predictor.inferer, list[int]()
         while len(numbers) < min(len(self.scans), _MOST) and (voxels > 0 or len(numbers) < _FEWEST):
             numbers.append((self.predicted + len(numbers)) % len(self.scans))
-            scan = self.scans[numbers[-1]]
-            survey = scan.cache.surveyor(scan.case)
+            survey = self.scans[numbers[-1]].survey
             shape = np.rint(plan.ordered(np.multiply(survey.shape, survey.spacing)) / plan.spacing).astype(int)
             voxels -= windows.voxels(shape) if isinstance(windows, SlidingWindows) else shape.prod()
-        return numbers
+        settled = {mask.number for mask in self.settled()}
+        return [number for number in numbers if number not in settled]
+
+    def settled(self) -> list[Mask]:
+        """The masks that no later round replaces. New ones are judged beside them."""
+        return []
 
     def predict(self, numbers: Sequence[int]) -> list[Mask]:
         """The masks of these scans, which the ranks share out. A time limit or a signal leaves the last ones out."""
@@ -208,11 +215,11 @@ class SelfTraining:
             except VoxmixError as error:  # it must not cost the user the run
                 say(f"warning: an unlabelled scan is passed over. {error}")
                 continue
-            label = self.labeller(arrays["image"])
+            label = self.labeller.for_scan(self.scans[number].survey)(arrays["image"])
             classes = self.labeller.filled(arrays["label"], label.classes) if drawn else label.classes
             found.append(Mask(number, zlib.compress(classes.tobytes(), 1), label.confidence))
         found = sorted((mask for of_rank in ranks.gather(found) for mask in of_rank), key=lambda mask: mask.number)
-        verdicts = zip(found, are_sound([mask.confidence for mask in found]), strict=True)
+        verdicts = zip(found, are_sound([mask.confidence for mask in (*found, *self.settled())]), strict=False)
         return [replace(mask, is_sound=is_sound or bool(self.scans[mask.number].drawn)) for mask, is_sound in verdicts]
 
     def _arrays(self, number: int) -> dict[str, np.ndarray]:

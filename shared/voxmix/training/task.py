@@ -86,6 +86,8 @@ class TrainingTask(ABC):
         labelled, pretrained = {survey.scan_hash for survey in recipe.surveys}, recipe.request.pretrained
         seen = labelled | recipe.cases.pretraining_hashes
         earlier = set(pretrained.data.get("unlabelled_hashes", ()) if pretrained else ())
+        if pretrained and pretrained.self_supervised:
+            earlier |= set(pretrained.scan_hashes)
         only_unlabelled = (recipe.unlabelled.keys() - seen) | (earlier - labelled)
         held_out = {recipe.cases.surveyor(Case.from_item(item)).scan_hash for item in recipe.cases.kept_from_training}
         earlier_round = recipe.request.pretrained if recipe.request.next_round else None

@@ -115,11 +115,14 @@ def _prepared_shape(trace: Trace, plan: Plan) -> list[int]:
     if plan.nnunet:
         sides = zip(trace.box_shape, trace.spacing, target_spacing(plan, trace.spacing), strict=True)
         return [max(1, round(mm / new * n)) for n, mm, new in sides]
-    sides = zip(trace.box_shape, trace.spacing, plan.spacing, strict=True)
-    shape = [max(1, round(n * mm / new)) for n, mm, new in sides]
-    if plan.own_slices and trace.spacing[0] > plan.spacing[0] / 3:  # much thinner slices are resampled
-        shape[0] = trace.box_shape[0]
-    return shape
+    sides = zip(trace.box_shape, trace.spacing, prepared_spacing(plan, trace.spacing), strict=True)
+    return [max(1, round(n * mm / new)) for n, mm, new in sides]
+
+
+def prepared_spacing(plan: Plan, spacing: Sequence[float]) -> list[float]:
+    """That of a scan with this ``spacing``, in the plan's axes. Its own slices stay, unless they are much thinner."""
+    keeps_slices = plan.own_slices and spacing[0] > plan.spacing[0] / 3
+    return [spacing[0] if keeps_slices else plan.spacing[0], *plan.spacing[1:]]
 
 
 def prepare_label(
