@@ -4,11 +4,13 @@ import json
 import shutil
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
+from scipy import special
 
 from exports import write_pet, write_scan
 from helpers import (
@@ -39,6 +41,7 @@ from voxmix.training import self_training
 from voxmix.training.adaptation import Adaptation
 from voxmix.training.pseudo_labels import Labeller, PseudoLabel, are_sound
 from voxmix.training.run import build_task, prepare_recipe
+from voxmix.training.teacher import Teacher
 from voxmix.transforms.augment import RandAppearanced
 from voxmix.transforms.prepare import IGNORED
 
@@ -148,10 +151,12 @@ def test_dicom_series_of_an_imported_held_out_patient_are_left_out(tmp_path):
     assert recipe.unlabelled_cohort.surveyor.series[kept.images[0]].base.patient.endswith("second")
 
 
-@pytest.mark.parametrize("patch_size", [[16, 16, 16], [1, 16, 16]])
-def test_from_the_first_round_on_half_of_each_batch_is_unlabelled(data, tmp_path, trusting, patch_size):
+@pytest.mark.parametrize(
+    ("patch_size", "fold", "last"), [([16] * 3, 0, 14), ([1, 16, 16], 0, 14), ([16] * 3, "all", 11)]
+)
+def test_half_of_each_batch_is_unlabelled_until_ten_cases_end_alone(data, tmp_path, trusting, patch_size, fold, last):
     settings = {"unlabelled": scans(tmp_path / "more", range(20, 23)), "max_steps": 20, "patch_size": patch_size}
-    task, shares = build_task(*recipe_of(data, tmp_path / "run", **settings)), []
+    task, shares = build_task(*recipe_of(data, tmp_path / "run", fold=fold, **settings)), []
     task.prepare()
     task.trainer.add_event_handler(
         Events.ITERATION_STARTED,
@@ -159,7 +164,7 @@ def test_from_the_first_round_on_half_of_each_batch_is_unlabelled(data, tmp_path
     )
     with task.watching():
         task.trainer.run()
-    assert shares == [0] * 3 + [0.5] * 17
+    assert shares == [0] * 6 + [0.5] * last + [0] * (14 - last)
     assert task.self_training.facts() == {"offered": 3, "used": 3, "filled": 0}
     assert not list((task.recipe.cases.cache_dir / "pseudo_labels").iterdir())
 
@@ -171,13 +176,26 @@ def test_a_round_takes_the_next_scans_and_never_more_than_its_share(data, tmp_pa
     task.trainer.add_event_handler(Events.ITERATION_STARTED, lambda: rounds.append(len(task.self_training.masks)))
     with task.watching():
         task.trainer.run()
-    assert sorted(set(rounds)) == [0, 8, 16, 24, 30]
+    assert sorted(set(rounds)) == [0, 8] and task.self_training.used == set(range(24))
+    assert [mask.number for mask in task.self_training.masks] == list(range(16, 24))
+
+
+def test_the_teacher_is_a_weighted_mean_of_the_steps_and_gives_the_network_back():
+    network = torch.nn.BatchNorm1d(1)
+    teacher, steps = Teacher(network), np.arange(1, 41)
+    for step in steps.tolist():
+        network.weight.data.fill_(step)
+        teacher.update(SimpleNamespace(state=SimpleNamespace(iteration=step)))
+    with teacher.in_network():
+        assert network.weight.item() == pytest.approx(np.average(steps, weights=special.poch(steps, 7)))
+        network(torch.tensor([[1.0], [5.0]]))
+    assert (network.weight.item(), network.running_mean.item()) == (40, 0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stop_in_round", [False, True])
 def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, trusting, monkeypatch, stop_in_round):
-    settings = SMALL | {"unlabelled": scans(tmp_path / "more", range(20, 30)), "max_steps": 12}
+    settings = SMALL | {"unlabelled": scans(tmp_path / "more", range(20, 30)), "max_steps": 12, "fold": "all"}
     whole, calls = train("conv", data, tmp_path / "whole", **settings), []
     owner, name, at = (Labeller, "__call__", 11) if stop_in_round else (self_training, "cut_mix", 3)
 

@@ -66,6 +66,9 @@ class Adaptation(SelfTraining):
         """A sound mask stays as it is. Predicted anew in each round, the organs grew by several percent each time."""
         return [mask for mask in self.masks if not self.scans[mask.number].drawn]
 
+    def ends_with_labels(self) -> bool:
+        return False
+
     def begin(self) -> None:
         """Hold the first round. Batch norm takes the statistics of the new scans if those clearly do better."""
         started = time.monotonic()

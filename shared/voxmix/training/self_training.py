@@ -1,7 +1,7 @@
 """Learning from the network's own masks, of scans without labels and of what scribbles leave open.
 
-A few times in a run, the network predicts some of those scans whole. Until the next such round, half of every batch
-comes from the masks that look sound, and boxes are pasted between the patches (CutMix, Yun et al., 2019).
+A few times in a run, the averaged network predicts some of those scans whole. Until the next such round, half of every
+batch comes from the masks that look sound, and boxes are pasted between the patches (CutMix, Yun et al., 2019).
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Events
-from monai.engines import SupervisedTrainer
+from monai.engines import IterationEvents, SupervisedTrainer
 from torch import Tensor, nn
 
 from ..dataset.cases import Case
@@ -33,11 +33,14 @@ from .batch_norm import measure_batch_norm
 from .checkpoint import Checkpoint
 from .pseudo_labels import Labeller, are_sound
 from .schedule import attached
+from .teacher import Teacher
 
 #: The shares of a run at which its rounds are due. Masks from the start would be too poor to learn from.
-ROUNDS = (0.15, 0.3, 0.45, 0.6, 0.75)
+ROUNDS = (0.3, 0.5, 0.68)
 #: The share of a run that one round may take, and the fewest scans in it, and the most masks that are kept.
-_ROUND_SHARE, _FEWEST, _MOST = 0.03, 8, 200
+_ROUND_SHARE, _FEWEST, _MOST = 0.05, 8, 200
+#: So many labelled cases teach more than the masks do, so from this share of the run on it learns from them alone.
+_ENOUGH_CASES, _LABELS_ALONE = 10, 0.85
 #: Under a time limit, a round waits until the one before has taken no more than this share of the time since.
 _MOST_OF_THE_TIME = 0.35
 #: Predicting a voxel, as a share of training on one.
@@ -97,6 +100,7 @@ class SelfTraining:
         self.patches: PatchDataset = trainer.data_loader.dataset
         self.checkpoint: Checkpoint = attached(trainer, "checkpoint")
         self.checkpoint.parts["self_training"] = self
+        self.teacher = Teacher(network)
         self.scans: list[Scan] = []
         self.masks: list[Mask] = []
         self.rounds_held, self.predicted, self.used = 0, 0, set[int]()
@@ -116,11 +120,13 @@ class SelfTraining:
 
     def state_dict(self) -> dict[str, Any]:
         masks = [mask.to_state() for mask in self.masks]
-        return {"rounds_held": self.rounds_held, "predicted": self.predicted, "used": list(self.used), "masks": masks}
+        counts = {"rounds_held": self.rounds_held, "predicted": self.predicted, "used": list(self.used)}
+        return counts | {"masks": masks, "teacher": self.teacher.weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rounds_held, self.predicted, self.used = state["rounds_held"], state["predicted"], set(state["used"])
         self.masks = list(map(Mask.from_state, state["masks"]))
+        self.teacher.load(state["teacher"])
 
     def facts(self) -> dict[str, Any]:
         """For the bundle's record."""
@@ -144,6 +150,7 @@ class SelfTraining:
             with (
                 trainer.add_event_handler(Events.GET_BATCH_STARTED, self._hold_round_if_due),
                 trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self._mix),
+                trainer.add_event_handler(IterationEvents.MODEL_COMPLETED, self.teacher.update),
             ):
                 yield
         finally:
@@ -151,14 +158,17 @@ class SelfTraining:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _hold_round_if_due(self, trainer: SupervisedTrainer) -> None:
+        if self.ends_with_labels() and self.checkpoint.schedule.progress >= _LABELS_ALONE:
+            return self._leave_unlabelled_out()
         due = sum(share <= self.checkpoint.schedule.progress for share in self.rounds)
         if due <= self.rounds_held or ranks.largest((started := time.monotonic()) < self._next_round)[0]:
             return
         if not (numbers := self.next_scans()):
             self.rounds_held = due
             return
-        self.measure_batch_norm()
-        masks = self.predict(numbers)
+        with self.teacher.in_network():
+            self.measure_batch_norm()
+            masks = self.predict(numbers)
         if ranks.largest(self.checkpoint.signalled)[0]:  # the resumed run holds the round anew
             return self.checkpoint.save_if_due(trainer)
         self.rounds_held = due
@@ -168,6 +178,15 @@ class SelfTraining:
         say(f"Step {trainer.state.iteration}: {sound}. The network now learns from {kept}.")
         if math.isfinite(self.checkpoint.schedule.budget.seconds):  # or the rounds could fill a short time limit
             self._next_round = started + (time.monotonic() - started) / _MOST_OF_THE_TIME
+
+    def ends_with_labels(self) -> bool:
+        return len(self._labelled) >= _ENOUGH_CASES and not any(scan.drawn for scan in self.scans)
+
+    def _leave_unlabelled_out(self) -> None:
+        """The masks stay for batch norm's last measurement, since their scans may be of another site."""
+        if self.patches.pseudo_labelled:
+            self.patches.pseudo_labelled = []
+            self.trainer.data_loader.restart(self.trainer.state.iteration)
 
     def end(self) -> None:
         """Call this after the last step."""
@@ -179,10 +198,14 @@ class SelfTraining:
         measure_batch_norm(self.network, self.trainer, [*self.patches.sources, *self.patches.pseudo_labelled])
 
     def learn_from(self, masks: Sequence[Mask]) -> None:
-        """The sound ones join the earlier rounds' masks of other scans, of which the oldest make room."""
+        """The sound ones replace the earlier rounds' masks, whose errors the network would otherwise keep learning.
+
+        Those stay that are settled, or that fill in a labelled case which was not predicted anew.
+        """
         self.predicted += len(masks)
         numbers = {mask.number for mask in masks}
-        kept = [mask for mask in self.masks if mask.number not in numbers] + [mask for mask in masks if mask.is_sound]
+        filled = [mask for mask in self.masks if self.scans[mask.number].drawn and mask.number not in numbers]
+        kept = [*self.settled(), *filled, *(mask for mask in masks if mask.is_sound)]
         self._serve(kept[-_MOST:] if kept or self.patches.sources else self.masks)  # a run needs some patches
         self.used |= {mask.number for mask in self.masks}
 
@@ -252,7 +275,7 @@ class SelfTraining:
         self.patches.sources = [filled.get(source.name, source) for source in self._labelled]
 
     def _mix(self, trainer: SupervisedTrainer) -> None:
-        if self.masks:
+        if self.patches.pseudo_labelled:
             random = np.random.default_rng([self.recipe.settings.seed, trainer.state.iteration, ranks.rank()])
             cut_mix(trainer.state.batch, random)
 
