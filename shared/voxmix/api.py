@@ -14,7 +14,6 @@ from .bundle.launch import open_config, plain_errors, run_bundle
 from .config.settings import OUTPUT, PATHS, RUN
 from .config.tree import literal
 from .dataset.description import Description, describe_labels, read_label_description
-from .dataset.standard_names import organ_key
 from .errors import VoxmixError, some, unknown
 from .image.structures import ContourSet, Structure, Voxels
 from .image.volume import Volume, as_mask, as_scan
@@ -31,6 +30,7 @@ from .scoring.options import Options
 from .scoring.organs import Organs, numbered
 from .scoring.output import warn
 from .scoring.scored import CasePair
+from .util.standard_names import organ_key
 
 PathLike = str | os.PathLike[str]
 _SCORE_OPTIONS = (

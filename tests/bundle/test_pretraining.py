@@ -20,9 +20,11 @@ from helpers import (
     stopped_at_first_checkpoint,
     weights,
 )
-from voxmix.bundle.launch import open_workflow, plain_errors, run_bundle
+from voxmix.bundle.launch import open_config, open_workflow, plain_errors, run_bundle
 from voxmix.bundle.pack import pack
 from voxmix.errors import VoxmixError
+from voxmix.planning.recipe import resolve
+from voxmix.planning.request import read_request
 from voxmix.training.run import prepare_recipe
 
 SMALL = {"preset": "cpu", "batch_size": 2, "monitor_batches": 1, "steps_per_epoch": 2, "max_steps": 3}
@@ -202,6 +204,24 @@ def test_an_encoder_of_other_scans_is_pointed_out(pretrained, tmp_path, capsys):
     started("swin_unetr", data, pretrained=pretrained, fold="all", spacing=[4, 4, 4])
     said = "".join(capsys.readouterr())
     assert "pretrained on CT, but these scans are T2" in said and "at 2×1.5×1.5 mm, and this run is at 4×4×4" in said
+
+
+def test_under_auto_the_few_labels_beside_the_scans_plan_the_encoder(tmp_path):
+    def planned(bundle, folder, **settings):
+        config = open_config(bundle, "training", {"preset": "auto", "dataset_dir": folder, "fold": "all", **settings})
+        recipe = resolve(read_request(config))
+        return recipe.plan.spacing, recipe.architecture["strides"]
+
+    data = make_dataset(tmp_path / "data", 5)
+    expected = planned("swin_unetr_pretrain", data / "imagesTr", encoder="unet")
+    save(data / "imagesTr" / "more.nii.gz", blobs(9, (40, 44, 36))[0])
+    assert planned("swin_unetr_pretrain", data / "imagesTr", encoder="unet") == expected
+    assert expected == planned("unet", data, unlabelled=data / "imagesTr")
+
+
+def test_new_contours_of_an_encoder_s_scans_are_new_to_the_model(pretrained, data, tmp_path):
+    run_bundle("training", "swin_unetr", data, tuned := tmp_path / "run", **SMALL, pretrained=pretrained, mirror=False)
+    assert record(tuned)["data"]["unlabelled_hashes"] == record(pretrained)["scan_hashes"]
 
 
 def test_bad_input_is_refused(scans, tmp_path):

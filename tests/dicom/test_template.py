@@ -1,6 +1,7 @@
 import re
 
 import highdicom as hd
+import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
@@ -9,9 +10,11 @@ from pydicom.sr.codedict import codes
 from exports import dciodvfy_errors, write_scan
 from helpers import ROOT, load, rows, save
 from voxmix.cli import main
-from voxmix.dataset.standard_names import STANDARD_ORGANS, standard_organ
+from voxmix.dataset.cases import parse_not_contoured
 from voxmix.dataset.structure_template import Template
 from voxmix.errors import VoxmixError
+from voxmix.image.io import read_mask
+from voxmix.util.standard_names import STANDARD_ORGANS, standard_organ
 
 TEMPLATE = """label: 2nd KI Hälse
 model: Their model
@@ -77,6 +80,29 @@ def test_standard_names_are_written_by_default_and_pair_with_the_model_s_own(tmp
     for out, sides in (("one", ["ct/out", "mask.nii.gz"]), ("other", ["mask.nii.gz", "ct/out"])):
         assert main(["score", *sides, out, "--images", "ct"]) == 0
         assert [row["dice"] for row in rows(tmp_path / out / "cases.csv")] == ["1.0"] * 3
+
+
+def test_a_template_may_leave_organs_out_and_name_other_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    labels = {1: "spinal_cord", 2: "mandible"}
+    mask, path = converted(tmp_path, "rtstruct", labels)
+    fewer = mask * (np.arange(mask.shape[2]) > 0).astype(np.uint8)
+    save(tmp_path / "mask.nii.gz", fewer, nib.load(tmp_path / "mask.nii.gz").affine)
+    (tmp_path / "clinic.yaml").write_text("organs: {spinal_cord: {name: Myelon_KI}, liver: {name: Leber}}")
+    words = ["--format", "rtstruct", "--labels", "labels.yaml", "--template", "clinic.yaml"]
+    assert main(["convert", "mask.nii.gz", "ct", "ours", *words]) == 0
+    assert main(["score", "ours", str(path), "scores", "--images", "ct", "--prediction_organs", "clinic.yaml"]) == 0
+    scored = {row["organ"]: float(row["dice"]) for row in rows(tmp_path / "scores" / "cases.csv")}
+    dice = [2 * np.sum(fewer == value) / (np.sum(fewer == value) + np.sum(mask == value)) for value in labels]
+    assert scored == pytest.approx({"SpinalCord": dice[0], "Bone_Mandible": dice[1]})
+
+
+@pytest.mark.parametrize(("names", "value"), [(["Bone_Mandible"], 2), (["Bone_Mandible", "mandible"], 0)])
+def test_a_mask_under_its_standard_name_is_trained_on_unless_the_organ_has_its_own(tmp_path, names, value):
+    for at, name in enumerate(["cord", *names]):
+        save(tmp_path / "case" / f"{name}.nii.gz", np.uint8(np.indices((4, 4, 4))[0] == at))
+    assert read_mask(tmp_path / "case", {1: "cord", 2: "mandible"}).array[1].max() == value
+    assert parse_not_contoured("Bone_Mandible", {1: "cord", 2: "mandible"}, "") == (2,)
 
 
 def test_the_manual_s_template(tmp_path):

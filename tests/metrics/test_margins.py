@@ -60,3 +60,11 @@ def test_equal_sets_need_five_patients_and_a_false_positive_is_not_overlooked():
     invented = {("extra", "0"): {"reference_ml": 0, "prediction_ml": 3, "dice": 0, "hd95_mm": 200}}
     tests = judged(np.zeros((20, 2, 2)), new=invented)
     assert [(test.unmeasured, test.verdict) for test in tests] == [(1, "not shown")] * 2 + [(0, "no worse")] * 2
+
+
+def test_a_patient_whose_dose_only_the_new_set_lacks_is_not_overlooked():
+    old = {(str(case), "cord"): {"reference_ml": 9, "prediction_ml": 9, "delta_dmean_gy": 0.1} for case in range(20)}
+    new = old | {("0", "cord"): {"reference_ml": 9, "prediction_ml": 11}}
+    margins = {"cord": [Level("delta_dmean_gy", 1, False, "")]}
+    (test,) = judge_margins({"old": old, "new": new}, {}, margins)
+    assert (test.n, test.unmeasured, test.verdict) == (19, 1, "not shown")

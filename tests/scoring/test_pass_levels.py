@@ -4,6 +4,7 @@ import pytest
 from voxmix.errors import VoxmixError
 from voxmix.metrics.dvh import STANDARD, dose_measure
 from voxmix.metrics.pass_levels import GOALS, MARGINS, PassLevels, check_levels, contour_results
+from voxmix.util.standard_names import is_serial
 
 
 def read(tmp_path, text, *kind):
@@ -56,6 +57,9 @@ def test_goals_have_a_direction_and_a_pass_level_is_no_margin(tmp_path):
     for text, kind, message in (
         ("prostate: {D95: 60}", GOALS, "lower or an upper limit"),
         ("CTV_high: {V57Gy: 98}", GOALS, "lower or an upper limit"),
+        ("HR-CTV: {V7Gy: 90}", GOALS, "lower or an upper limit"),
+        ("ITV: {V60Gy: 95}", GOALS, "lower or an upper limit"),
+        ("tumour: {dmean_gy: 60}", GOALS, "lower or an upper limit"),
         ("cord: {dmax_gy: 4500 cGy}", GOALS, "0 Gy or more"),
         ("cord: {dice: 0.8}", GOALS, "not a dose measure"),
         ("all: {dice: 0.8}", MARGINS, "the loss that you would accept"),
@@ -84,3 +88,15 @@ def test_a_dose_measure_is_read_back_from_its_column_and_nothing_vague_is_read()
     for word in ("V95%", "V20", "D0", "D101", "D0cc", "D1,5cc", "mean"):
         with pytest.raises(VoxmixError, match="not a dose measure"):
             dose_measure(word)
+
+
+def test_a_bare_goal_for_all_organs_does_not_reach_a_target(tmp_path):
+    goals = read(tmp_path, "all: {dmean_gy: 26}", GOALS)
+    assert [goal.text for goal in goals.for_organs(["left_ventricle"])[0]["left_ventricle"]] == ["Dmean ≤ 26 Gy"]
+    with pytest.raises(VoxmixError, match="for PTV70, dmean_gy could be a lower or an upper limit"):
+        goals.for_organs(["parotid", "PTV70"])
+
+
+def test_a_serial_organ_is_one_under_a_longer_name_too():
+    assert all(map(is_serial, ["SpinalCord_PRV05", "Brainstem_PRV", "Cord", "SpinalCord_AI", "OpticNrv_L", "Chiasm"]))
+    assert not any(map(is_serial, ["Brain", "Parotid_L", "Caudate_R", "PTV-Cord"]))

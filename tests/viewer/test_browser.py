@@ -288,3 +288,19 @@ def test_a_review_opens_the_viewer_at_the_most_doubtful_slice(page, tmp_path, tr
     show(page)
     assert f"slice {worst['slices'].split(';')[0]}\n" in text(page, "#axial .caption")
     assert text(page, ".current .name") == worst["organ"]
+
+
+def test_a_score_s_link_shows_its_own_set_and_a_hidden_contour_is_not_rated(page, tmp_path, sets):
+    data, stray, _ = sets
+    run("compare", data, tmp_path / "scores", *(f"{name}={data / 'labelsTr'}" for name in "abc"), stray)
+    page.goto((tmp_path / "scores" / "report.html").as_uri())
+    page.locator("a[href$='case=smith0&organ=ball&set=stray']").first.click()
+    show(page)
+    assert [box.is_checked() for box in page.locator("#sets input").all()] == [True, False, False, False, True]
+    assert "slice 16" in text(page, "#axial .caption")
+
+    page.keyboard.press("1")  # opens the ratings
+    page.get_by_label("ball, stray").click()
+    page.get_by_label("Show stray").uncheck()
+    page.keyboard.press("1")
+    assert text(page, "#progress").startswith("0 of") and text(page, "#chosen") == f"{MARKUP}, reference"

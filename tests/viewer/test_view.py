@@ -105,11 +105,28 @@ def test_a_blind_viewer_gives_no_set_away(tmp_path, capsys):
     out = tmp_path / "out"
     assert view(scan.folder, out, f"manual={first}", f"vendor={second}", "--blind") == 0
     assert [*map(drawn, cases(out).values())] == [[("A", "Prostata"), ("B", "Prostata")]]
-    assert "only one set has Rectum_AI" in capsys.readouterr().err
+    assert "not every set has Rectum_AI" in capsys.readouterr().err
     assert view(scan.folder, out, f"manual={first}", f"other={second}", "--blind") == 1
     assert "is the key to other sets" in capsys.readouterr().err
     shuffles = Key.of_viewer(tmp_path / "new", "abc", map(str, range(300))).cases.values()
     assert len({"".join(letters.values()) for letters in shuffles}) == 6
+
+
+def test_an_organ_that_a_blind_set_names_but_never_draws_is_left_out(data, tmp_path):
+    save(tmp_path / "vendor" / "smith0.nii.gz", np.uint8(blobs(0)[1] == 1))
+    sets = f"manual={data}", f"vendor={tmp_path / 'vendor'}"
+    assert view(data, tmp_path / "out", *sets, "--blind", "--cases", "smith0") == 0
+    assert sorted(drawn(cases(tmp_path / "out")["smith0"])) == [("A", "ball"), ("B", "ball")]
+
+
+def test_a_set_inside_the_export_is_no_part_of_the_outer_one_and_an_organ_is_no_identifier(tmp_path):
+    scan = write_scan(tmp_path / "export", PatientName="RANDO^PROSTATE")
+    box = scan.box((2, 6), (2, 6), (1, 3))
+    scan.draw({"Prostate": box, "GTV_Rando": box}, "manual.dcm")
+    ours = scan.draw({"Prostate": box, "Rectum": box}, "ours.dcm")
+    assert view(scan.folder, tmp_path / "out", f"manual={scan.folder}", f"ours={ours}") == 0
+    (found,) = map(drawn, cases(tmp_path / "out").values())
+    assert found == [("manual", "Prostate"), ("manual", "HIDDEN 2"), ("ours", "Prostate"), ("ours", "Rectum")]
 
 
 def test_unnamed_masks_take_another_set_s_names_and_a_blind_set_is_never_left_empty(data, tmp_path, capsys):

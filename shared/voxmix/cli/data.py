@@ -82,9 +82,9 @@ def _series_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _list_structures(arguments: argparse.Namespace) -> list[str]:
-    from ..dataset.standard_names import standard_organ
     from ..dicom.importing import take_inventory
     from ..dicom.ledger import DRAFT
+    from ..util.standard_names import standard_organ
 
     draft = arguments.data / DRAFT
     existed = draft.exists()

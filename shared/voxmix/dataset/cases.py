@@ -114,11 +114,10 @@ def item_name(item: Mapping[str, Any]) -> str:
 
 def parse_not_contoured(cell: str, labels: Mapping[int, str], where: str) -> tuple[int, ...]:
     """Label values from organ names or values, separated by ``;``, ``,`` or ``|``."""
-    known = values_by_name(labels)
     exact = {spelling: value for value, name in labels.items() for spelling in (str(value), f"{value}.0", name)}
     values = set()
     for part in filter(None, map(str.strip, [cell] if cell in exact else re.split(r"[;,|]", cell))):
-        value = exact.get(part) or known.get(name_key(part))
+        value = exact.get(part) or values_by_name(labels, [part]).get(name_key(part))
         if value is None:
             raise VoxmixError(
                 f"{where}: '{part}' under not_contoured is no organ. "

@@ -138,7 +138,7 @@ def default_names(values: Iterable[int]) -> dict[int, str]:
 
 def numbering_clash(path: Path, named: Mapping[int, str], labels: Mapping[int, str]) -> str | None:
     """The error message if a file has an organ under another value than ``labels``, as happens with 3D Slicer."""
-    values = values_by_name(labels)
+    values = values_by_name(labels, named.values())
     for value, name in named.items():
         if (usual := values.get(name_key(name), value)) != value:
             return f"{path}: has '{name}' as {value}, but elsewhere it is {usual}. Export it with the same values."

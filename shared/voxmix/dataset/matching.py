@@ -9,9 +9,9 @@ from ..errors import VoxmixError, some
 from ..image.structures import Structure, Voxels, joined
 from ..image.volume import Volume
 from ..util.names import name_key
+from ..util.standard_names import organ_key
 from .description import Description
 from .organs import Organ
-from .standard_names import organ_key
 
 #: The name of the voxels that nobody has annotated.
 IGNORE = "ignore"

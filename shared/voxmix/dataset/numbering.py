@@ -13,6 +13,7 @@ from ..errors import VoxmixError, some
 from ..image.flatten import is_unnamed, values_by_name
 from ..image.io import MAX_ORGANS, mask_files, read_grid
 from ..util.names import name_key
+from ..util.standard_names import organ_key
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,8 @@ class Numbering:
 
     def unused_masks(self) -> list[str]:
         """The masks in folders that are none of the organs."""
-        known = values_by_name(self.organs)
-        masks = {name for path, names in self.named.items() if path.is_dir() for name in names}
-        return sorted(name for name in masks if name_key(name) not in known)
+        folders = [(names, values_by_name(self.organs, names)) for path, names in self.named.items() if path.is_dir()]
+        return sorted({name for names, known in folders for name in names if name_key(name) not in known})
 
     def require_names(self, labels: Iterable[Path]) -> None:
         """Refuse plain label maps among ``labels`` if values were chosen, since theirs may mean anything."""
@@ -52,7 +52,6 @@ class Numbering:
 
 def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Numbering:
     """Read the labels' headers. A ``declared`` name fixes its value; other names and values must pair one to one."""
-    known = values_by_name(declared)
     named: dict[Path, list[str]] = {}
     clashes: dict[Path, str] = {}
     by_value: dict[int, tuple[str, Path]] = {}
@@ -71,6 +70,7 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
                 if (grid := read_grid(path)).segments:
                     named[path] = [segment.name for segment in grid.segments]
                 layered += named.get(path, []) if len(grid.array) > 1 else []
+                known = values_by_name(declared, named.get(path, ()))
                 for name, stored, _ in grid.segments if len(grid.array) == 1 else ():
                     if declared and is_unnamed(name):
                         continue
@@ -79,7 +79,7 @@ def number_organs(labels: Iterable[Path], declared: Mapping[int, str]) -> Number
                     other, where = by_value.setdefault(value, (name, path))
                     if usual != value:
                         clashes[path] = f"{path}: has '{name}' as {value}, but {first} has it as {usual}. {remedy}"
-                    elif name_key(other) != name_key(name):
+                    elif (key := organ_key if declared else name_key)(other) != key(name):
                         clashes[path] = f"{path}: {value} is '{name}' here, but '{other}' in {where}. {remedy}"
     if declared:
         return Numbering(dict(declared), named, {}, clashes)

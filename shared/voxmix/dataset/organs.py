@@ -12,8 +12,8 @@ import yaml
 from ..errors import VoxmixError
 from ..util.files import read_yaml
 from ..util.names import plain
+from ..util.standard_names import STANDARD_ORGANS, organ_key, standard_organ
 from .description import parse_labels
-from .standard_names import STANDARD_ORGANS, organ_key, standard_organ
 from .structure_template import Template
 
 MAX_NAMES = 1000
@@ -21,11 +21,15 @@ MAX_NAMES = 1000
 
 @dataclass(frozen=True)
 class Organ:
-    """An organ and the ``patterns`` of its structures' names. With none, its own name and its standard forms count."""
+    """An organ and the ``patterns`` of its structures' names. With none, its own name and its standard forms count.
+
+    A template only renames. It may leave a model's organs out, and name those of other models.
+    """
 
     value: int
     name: str
     patterns: tuple[str, ...] = ()
+    is_of_template: bool = False
 
     def matches(self, structure: str) -> bool:
         if self.patterns:
@@ -43,7 +47,10 @@ def read_organs(path: Path) -> list[Organ]:
     """Read lines such as ``rectum: [Rectum, Retto*]``. A template serves too, with the names that it exports."""
     example = "Write one organ a line, as in 'rectum: [Rectum, Retto*]'."
     content = read_yaml(path, yaml.BaseLoader)
-    if isinstance(content, dict) and any(plain(key) == "organs" and type(content[key]) is dict for key in content):
+    is_template = isinstance(content, dict) and any(
+        plain(key) == "organs" and type(content[key]) is dict for key in content
+    )
+    if is_template:
         content = {organ: [entry.name] for organ, entry in Template.read(path).organs.items()}
     if not isinstance(content, Mapping) or not content:
         raise VoxmixError(f"{path}: holds no organs. {example}")
@@ -62,7 +69,7 @@ def read_organs(path: Path) -> list[Organ]:
         if curly := [entry for entry in entries if re.match("\\s*[\u2018\u201c\u201e]", entry)]:
             raise VoxmixError(f"{path}: {curly[0].strip()} is in curly quotation marks. Use straight ones.")
         parts = (part.strip() for entry in entries for part in (entry, *re.split(r"[;|]", entry)))
-        organs.append(Organ(value, name, tuple(dict.fromkeys(filter(None, parts)))))
+        organs.append(Organ(value, name, tuple(dict.fromkeys(filter(None, parts))), is_template))
     return organs
 
 

@@ -15,7 +15,7 @@ from ..errors import VoxmixError, some, unknown
 from ..util.console import say
 from ..util.files import read_yaml
 from ..util.names import name_key
-from .standard_names import STANDARD_ORGANS, Appearance, organ_key, standard_organ, usual_kind
+from ..util.standard_names import STANDARD_ORGANS, Appearance, organ_key, standard_organ, usual_kind
 
 _COLOURS = ((230, 25, 75), (60, 180, 75), (0, 130, 200), (245, 130, 48), (145, 30, 180), (70, 240, 240), (240, 50, 230))
 #: DICOM's interpreted types that a volume can have.

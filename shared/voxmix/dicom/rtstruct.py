@@ -15,12 +15,12 @@ from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 from pydicom.tag import Tag
 
-from ..dataset.standard_names import Appearance
 from ..dataset.structure_template import Template
 from ..errors import VoxmixError
 from ..image.grids import in_slices, slice_heights
 from ..image.structures import ImageReference, Placement, Structure, Voxels
 from ..image.volume import Volume
+from ..util.standard_names import Appearance
 from .contours import inside_runs, outlines, united_runs
 from .files import named
 from .reading import damaged, nested, parsing, read_whole, text

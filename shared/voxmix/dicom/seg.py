@@ -11,12 +11,12 @@ from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
 
 from .. import __version__
-from ..dataset.standard_names import Appearance
 from ..dataset.structure_template import Template
 from ..errors import VoxmixError
 from ..image.grids import in_slices, slice_heights
 from ..image.structures import ImageReference, Placement, Structure, Voxels, label_map, united
 from ..image.volume import Volume
+from ..util.standard_names import Appearance
 from .files import named
 from .images import Slice, frame_header
 from .reading import check_pixels, nested, numbers, parsing, pixels, read_header, read_whole, text

@@ -1,7 +1,7 @@
 """One label map from organs that come with names, as training needs it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import VoxmixError, some
 from ..util.names import name_key, plain
+from ..util.standard_names import organ_key
 from .structures import ContourSet, Voxels, united
 from .volume import Volume
 
@@ -20,8 +21,15 @@ def is_unnamed(name: str) -> bool:
     return bool(_UNNAMED.fullmatch(plain(name)))
 
 
-def values_by_name(organs: Mapping[int, str]) -> dict[str, int]:
-    return {name_key(name): value for value, name in organs.items()}
+def values_by_name(organs: Mapping[int, str], names: Collection[str] = ()) -> dict[str, int]:
+    """The value of each organ's name, by its :func:`name_key`.
+
+    Those of ``names`` that stand for an organ count too, as ``Bone_Mandible`` does, unless its own name is among them.
+    """
+    present = set(map(name_key, names))
+    lacking = {organ_key(name): value for value, name in organs.items() if name_key(name) not in present}
+    others = {name_key(name): lacking[organ_key(name)] for name in names if organ_key(name) in lacking}
+    return others | {name_key(name): value for value, name in organs.items()}
 
 
 def paint(parts: Mapping[int, Voxels | None], grid: Volume, organs: Mapping[int, str]) -> Volume:
@@ -47,7 +55,7 @@ def paint(parts: Mapping[int, Voxels | None], grid: Volume, organs: Mapping[int,
 
 def flatten(contours: ContourSet, organs: Mapping[int, str]) -> Volume:
     """One label map of the masks that have the names of ``organs``."""
-    known, grid = values_by_name(organs), contours.grid
+    known, grid = values_by_name(organs, [part.name for part in contours.structures]), contours.grid
     assert grid
     parts: dict[int, list[Voxels]] = {}
     unknown = []
@@ -66,7 +74,7 @@ def flatten(contours: ContourSet, organs: Mapping[int, str]) -> Volume:
 
 def renumber(volume: Volume, path: Path, organs: Mapping[int, str]) -> Volume:
     """A segmentation of one layer, with the values that ``organs`` gives its names. Other values stay as they are."""
-    known, array = values_by_name(organs), volume.array[0]
+    known, array = values_by_name(organs, [segment.name for segment in volume.segments]), volume.array[0]
     moves = {segment.value: known.get(name_key(segment.name), segment.value) for segment in volume.segments}
     names: dict[int, str] = {}
     for segment in volume.segments:

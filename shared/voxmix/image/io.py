@@ -145,7 +145,7 @@ def read_mask(path: Path, organs: Mapping[int, str] | None = None) -> Volume:
     """
     organs = organs or {}
     if path.is_dir():
-        known = values_by_name(organs)
+        known = values_by_name(organs, mask_files(path))
         if not any(name_key(name) in known for name in mask_files(path)):
             raise no_organ(path, list(mask_files(path)), organs)
         return flatten(read_contours(path, lambda name: name_key(name) in known), organs)

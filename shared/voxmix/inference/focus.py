@@ -8,11 +8,11 @@ import numpy as np
 from monai.transforms import MapTransform
 
 from ..config.readers import flags_by_label
-from ..dataset.standard_names import organ_key
 from ..errors import unknown
 from ..image.volume import Box, reorient
 from ..transforms.plan import Plan
 from ..util.names import plain
+from ..util.standard_names import organ_key
 from .locating import located_boxes
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..dataset.standard_names import is_serial
 from ..errors import VoxmixError
 from ..image.dose import Dose, Shape
+from ..util.standard_names import is_serial
 
 #: The name under which the reference stands among the sets of contours.
 REFERENCE = "reference"

@@ -10,10 +10,10 @@ import yaml
 from pydantic import Field, TypeAdapter
 
 from ..dataset.organs import Organ
-from ..dataset.standard_names import usual_kind
 from ..errors import VoxmixError, blaming, some, unknown
 from ..util.files import read_yaml
 from ..util.names import name_key, plain
+from ..util.standard_names import may_be_target
 from .dvh import DELTA, DoseMeasure, dose_measure
 from .table import METRICS
 
@@ -29,18 +29,23 @@ _EXAMPLES = {
 }
 #: A volume or a count alone says nothing of how well two contours agree.
 _JUDGED = {plain(key): key for key in METRICS if key not in ("reference_ml", "prediction_ml", "lesions")}
+_EITHER_WAY = "could be a lower or an upper limit. Write 'at least' or 'at most' before the number."
 _FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1)])
 _AMOUNT: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, allow_inf_nan=False)])
 
 
 @dataclass(frozen=True)
 class Level:
-    """A limit for the measure in the column ``key``: its least value if ``at_least``, or else its greatest size."""
+    """A limit for the measure in the column ``key``: its least value if ``at_least``, or else its greatest size.
+
+    A goal ``is_bare`` if the user has not said which of the two it is.
+    """
 
     key: str
     limit: float
     at_least: bool
     text: str
+    is_bare: bool = False
 
     def is_met(self, value: float) -> bool:
         rounding = 1e-6 * self.limit  # headers hold float32, so one slice of "3 mm" can be a hair more than 3
@@ -133,6 +138,8 @@ class PassLevels:
             names = [*common, *filter(Organ(0, organ).matches, self.by_name)]
             levels = {key: level for name in names for key, level in self.by_name[name].items()}
             by_organ[organ] = list(filter(None, levels.values()))
+            for level in (level for level in by_organ[organ] if level.is_bare and may_be_target(organ)):
+                raise VoxmixError(f"{self.path}: for {organ}, {level.key} {_EITHER_WAY}")
             if self.kind == PASS_LEVELS and any(level.key.startswith("shared_") for level in by_organ[organ]):
                 by_organ[organ].append(_MOST_OF_IT)
         if lacking := [organ for organ, levels in by_organ.items() if not levels]:
@@ -151,16 +158,17 @@ class PassLevels:
             return
         is_share, signed = key in METRICS and METRICS[key].kind == "overlap", "error" in key or key.startswith(DELTA)
         number = text.strip().casefold().removesuffix(unit.casefold()).removeprefix("±" * signed)
-        at_least, number = _direction(organ, key, number) if self.kind == GOALS else (is_share, number)
+        at_least, unsigned = _direction(organ, key, number) if self.kind == GOALS else (is_share, number)
+        is_bare = self.kind == GOALS and unsigned == number
         try:
-            limit = (_FRACTION if is_share else _AMOUNT).validate_python(float(number))
+            limit = (_FRACTION if is_share else _AMOUNT).validate_python(float(unsigned))
         except ValueError:
             wanted = "from 0 to 1, such as 0.8" if is_share else f"of {f'0 {unit}'.strip()} or more, such as 2.5"
             raise VoxmixError(f"the level of {name} is '{text}'. Give a number {wanted}.") from None
         if self.kind == MARGINS and is_share and limit >= 0.5:
             raise VoxmixError(f"the margin of {name} is {text}. Give the loss that you would accept, such as 0.02.")
         relation = "≥ " if at_least else "within ±" if signed else "≤ "
-        self.by_name[organ][key] = Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip())
+        self.by_name[organ][key] = Level(key, limit, at_least, f"{title} {relation}{limit:g} {unit}".strip(), is_bare)
 
     def _measure(self, name: str) -> tuple[str, str, str]:
         """Its column, title and unit."""
@@ -185,6 +193,6 @@ def _direction(organ: str, key: str, text: str) -> tuple[bool, str]:
     """Whether a goal is a lower limit, and its number. A bare one is an upper limit, unless it may be for coverage."""
     if signed := re.fullmatch(r"(?:(at least|≥|>=?)|at most|≤|<=?)(.*)", text):
         return bool(signed[1]), signed[2]
-    if usual_kind(organ).endswith("TV") or re.fullmatch(r"d(min|[6-9]\d(\.\d+)?|100)_gy", key):
-        raise VoxmixError(f"{key} could be a lower or an upper limit. Write 'at least' or 'at most' before the number.")
+    if may_be_target(organ) or re.fullmatch(r"d(min|[6-9]\d(\.\d+)?|100)_gy", key):
+        raise VoxmixError(f"{key} {_EITHER_WAY}")
     return False, text

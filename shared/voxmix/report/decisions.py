@@ -34,10 +34,11 @@ def margin_verdicts(tests: Sequence[MarginTest]) -> list[str]:
         elif undecided:
             sentences.append(f"{name} is NOT shown to be no worse than {baseline}. Still open: {_where(undecided)}.")
         else:
-            unseen = 1 - ALPHA ** (1 / min(test.n for test in of_set))
+            fewest = min(test.n for test in of_set)
             sentences.append(
-                f"{name} is no worse than {baseline}, within every margin, on {counted(patients, 'patient')}. "
-                f"A failure in fewer than {unseen:.1%} of patients may have gone unseen."
+                f"{name} is no worse than {baseline}, within every margin, on {counted(fewest, 'patient')}"
+                f"{' or more' * (fewest < patients)}. "
+                f"A failure in fewer than {1 - ALPHA ** (1 / fewest):.1%} of patients may have gone unseen."
             )
     return sentences
 

@@ -235,11 +235,11 @@ def write_score_page(
     tolerance_mm: float,
     title: str,
     regions: Regions | None,
-    link: Callable[[str, str], str],
+    link: Callable[..., str],
 ) -> None:
     """``structures`` are the names of each organ's DICOM structures, for the reference and for each set.
 
-    ``link`` gives the viewer's address of a case's organ, or a blank if the viewer lacks that case.
+    ``link`` gives the viewer's address of a case's organ, in all sets or one. It is blank for a case not there.
     """
     sets = findings.scores
     pooled = [row for rows in sets.values() for row in rows]

@@ -10,13 +10,13 @@ from ..dataset.description import Description, default_names, own_values
 from ..dataset.matching import IGNORE, as_regions, match_organs
 from ..dataset.numbering import number_organs
 from ..dataset.organs import Organ, draft_organs, read_organs
-from ..dataset.standard_names import PELVIC_ORGANS, organ_key, standard_organ
 from ..dataset.tasks import REGIONS, read_task, task_regions
 from ..errors import VoxmixError, blaming, some, unknown
 from ..image.flatten import is_unnamed, values_by_name
 from ..image.structures import ContourSet, Structure
 from ..metrics.case import check_tolerance
 from ..util.names import name_key
+from ..util.standard_names import PELVIC_ORGANS, organ_key, standard_organ
 from .contours import Contours, Source
 from .options import Options
 
@@ -136,8 +136,7 @@ def _count(structure: Structure, contours: ContourSet) -> int:
 
 
 def _value_of(name: str, names: Mapping[int, str], kind: str) -> int:
-    fitting = [value for value, other in names.items() if Organ(0, other).matches(name)]
-    if not (value := values_by_name(names).get(name_key(name)) or next(iter(fitting), None)):
+    if not (value := values_by_name(names, [name]).get(name_key(name))):
         raise unknown(kind, name, names.values())
     return value
 
@@ -159,7 +158,9 @@ def choose_organs(
         organs = replace(organs, described=Description(labels), named_by=str(options.organs))
     elif not described.labels and predictions and references.is_dicom:
         names = [name for source in (predictions, *other_sets) for name in _names_in(source)]
-        if predicted:  # the two sides may be one file, which has every name
+        if predicted and predicted[0].is_of_template:
+            names = [next((organ.name for organ in predicted if organ.matches(name)), name) for name in names]
+        elif predicted:  # the two sides may be one file, which has every name
             names = [organ.name for organ in predicted]
         elif not (_names_in(predictions) or _numbers(_names_in(references))):
             raise _unnamed()
@@ -168,7 +169,7 @@ def choose_organs(
         organs = _from_masks(organs, references, predictions)
     organs, notes = _with_task(organs, options.task)
     listed = dict(enumerate([*organs.described.labels.values(), *organs.described.regions], start=1))
-    for organ in (*patterns, *predicted):
+    for organ in (organ for organ in (*patterns, *predicted) if not organ.is_of_template):
         _value_of(organ.name, listed, "organ in the organs file")
     if predictions and not predicted and _has_names(organs.described):
         notes += _check_names(organs, predictions)

@@ -186,7 +186,7 @@ def report_sets(
             | {name: scored.structures.get("prediction", {}) for name, scored in sets.items()},
             tolerance_mm=tolerance_mm,
             title=title,
-            link=lambda case, organ: link(case, organ) if case in viewed else "",
+            link=lambda case, organ, only="": link(case, organ, only=only) if case in viewed else "",
             regions=next((pair.organs.described.regions for pair in first.pairs.values()), None),
         )
     return findings

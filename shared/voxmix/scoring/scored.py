@@ -12,7 +12,6 @@ import numpy as np
 from ..dataset.cases import Case
 from ..dataset.description import Description
 from ..dataset.matching import IGNORE, Matches, PlacedOrgans, place_organs
-from ..dataset.standard_names import organ_key
 from ..errors import VoxmixError, some
 from ..image.grids import stack_of_slices, union_grid
 from ..image.io import read_grid, stem
@@ -21,6 +20,7 @@ from ..image.volume import SHEAR_LIMIT_DEGREES, Volume
 from ..metrics.case import diagonal, score_structures
 from ..metrics.table import OrganScore
 from ..util.names import plain
+from ..util.standard_names import organ_key
 from .contours import Contours, no_series
 from .organs import Organs
 

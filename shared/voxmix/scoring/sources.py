@@ -35,6 +35,7 @@ def open_sources(
     doses: Collection[Path] = (),
     cases: Collection[str] = (),
     organs: Collection[str] = (),
+    other_sets: Collection[Path] = (),
 ) -> tuple[list[Source], "Export | None"]:
     """Open the references or the only set of contours, and after it any predictions. Only headers are read.
 
@@ -42,6 +43,7 @@ def open_sources(
         out: the folder for the results, beside which the identifiers of DICOM files are written.
         skip, doses: a folder and dose images that may lie among the contours.
         cases, organs: names that tell a case's folder and an organ's mask from a case's label map.
+        other_sets: contours that are opened by another call, and may lie among these.
     """
     if options.images and not options.images.exists():
         raise VoxmixError("the path of the scans: no such file or folder. Check it.")
@@ -59,7 +61,7 @@ def open_sources(
         from ..dicom.identifiers import link_results
 
         link_results(out, export)
-    dicom = _dicom_sources(layouts, drawn, export, options) if export else {}
+    dicom = _dicom_sources(layouts, drawn, other_sets, export, options) if export else {}
     names = series_names(export, paths) if export else {}
     known = {*cases, *(name for aliases in names.values() for name in aliases)}
     known |= {case for source in dicom.values() for case in source.cases}
@@ -122,10 +124,11 @@ def _read_export(
 
 
 def _dicom_sources(
-    layouts: Sequence[Layout], drawn: Sequence[set[Path]], export: "Export", options: Options
+    layouts: Sequence[Layout], drawn: Sequence[set[Path]], others: Collection[Path], export: "Export", options: Options
 ) -> dict[int, Source]:
     """The sides that are DICOM, by their place. One that has all the other's files and more loses those."""
-    sides, sources = [set(export.labels_among(paths)) for paths in drawn], {}
+    within = [{file for file in drawn[0] if file.resolve().is_relative_to(path.resolve())} for path in others]
+    sides, sources = [set(export.labels_among(paths)) for paths in (*drawn, *within)], {}
     choices = options.structure_set, options.prediction_structure_set
     for index in (index for index, paths in enumerate(drawn) if paths):
         files = export.labels_among(drawn[index])

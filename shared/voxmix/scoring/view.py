@@ -1,6 +1,5 @@
 """``voxmix view``: scans with any sets of contours and a dose, which are compared with nothing."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from ..report.slices import organ_colours
 from ..util.console import progress, said_once
 from ..util.files import check_writable
 from ..util.outputs import replacing
+from ..util.standard_names import standard_organ
 from ..viewer.data import View
 from ..viewer.pages import write_case, write_index
 from .contours import Contours
@@ -133,7 +133,8 @@ def _find_cases(
         own = of_sets.get(name, options)
         with blaming(name):
             listed = [organ.name for organ in read_organs(own.organs)] if own.organs else []
-            (source,), export = open_sources([path], own, out, doses=doses.images if doses else (), organs=listed)
+            images = doses.images if doses else ()
+            (source,), export = open_sources([path], own, out, doses=images, organs=listed, other_sets=sets.values())
             if source.faults:
                 raise VoxmixError(source.faults[0])
             # A label map's own description names its values. Failing that, the user's does, or the scans' data set's,
@@ -186,7 +187,7 @@ def _read_case(name: str, case: _Case, private: Collection[str], repair: str | N
     assert view
     grid = case.scan.series.grid if case.scan.series else Volume(view.scan.array[0], view.scan.affine)
     sets: dict[str, dict[str, Voxels]] = {}
-    spellings, known = dict[str, str](), Counter[str]()
+    spellings, known = dict[str, str](), dict[str, None]()
     for set_name, (contours, organs) in case.sets.items():
         with blaming(set_name):
             read = organs.open(contours).fitted_to(grid, "its scan", repair)
@@ -199,18 +200,19 @@ def _read_case(name: str, case: _Case, private: Collection[str], repair: str | N
         for organ in dict.fromkeys([*drawn, *organs.rows.values()]):
             first = spellings.setdefault(organ_key(organ), organ)
             shown[organ] = organ if first in shown.values() or first in drawn else first
-        known.update(dict.fromkeys(shown.values(), 1))
+        known |= dict.fromkeys(shown.values())
         sets[set_name] = {
             shown[organ.name]: placed.voxels[organ.value] for organ in matches if organ.value in placed.voxels
         }
-    order = [organ for organ in known if known[organ] > 1 or not blind]
+    order = [organ for organ in known if not blind or all(organ in organs for organs in sets.values() if organs)]
     for set_name, drawn_organs in sets.items():
         if drawn_organs and len(sets) > 1 and drawn_organs.keys().isdisjoint(order):
-            raise VoxmixError(f"{set_name} has no organ in common with another set. Pass --labels or --organs.")
+            raise VoxmixError(f"{set_name} has no organ in common with the other sets. Pass --labels or --organs.")
     if telling := sorted({organ for organs in sets.values() for organ in organs} - {*order}):
-        warn([f"only one set has {some(telling)}, which would give it away, and is left out."], name)
+        warn([f"not every set has {some(telling)}, which would give one away, and is left out."], name)
     titles = {
-        organ: organ if censored(organ, private) == organ else f"HIDDEN {at}" for at, organ in enumerate(order, 1)
+        organ: organ if standard_organ(organ) or censored(organ, private) == organ else f"HIDDEN {at}"
+        for at, organ in enumerate(order, 1)
     }
     sets = {of: {titles[organ]: organs[organ] for organ in order if organ in organs} for of, organs in sets.items()}
     return replace(view, case=name, sets=sets, colours=organ_colours(titles.values()), is_whole=True)

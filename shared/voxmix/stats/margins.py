@@ -91,6 +91,8 @@ def judge_margins(
 
 
 def _is_lost(ours: Mapping[str, float | None], theirs: Mapping[str, float | None], metric: str) -> bool:
+    if metric not in ours:  # its dose is unknown, as when the contour leaves the dose grid
+        return theirs.get(metric) is not None
     fails, baseline_fails = (0 in (side.get("reference_ml"), side.get("prediction_ml")) for side in (ours, theirs))
     return fails and not baseline_fails and None in (ours.get(metric), theirs.get(metric))
 

@@ -1,11 +1,12 @@
 """The common organs: their names in TG-263 and elsewhere, their colours and their codes."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..util.names import name_key, plain
+from .names import name_key, plain
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ pancreas | Pancreas | f4a460 | 15776009 Pancreas |
 duodenum | Duodenum | bdb76b | 38848004 Duodenum |
 stomach | Stomach | db7093 | 69695003 Stomach |
 """
-_SERIAL = ("spinal_c", "brainstem", "optic_", "brachial_plexus", "cauda_equina")
+#: How the plain name of a serial organ begins, whatever follows, such as a side or ``PRV``.
+_SERIAL = re.compile("(prv)?(spinalc|cord|myelon|brainstem|optic|chiasm|brachialplex|cauda(?!te))")
+_TARGET = re.compile("(?<![a-z])[a-z]{0,2}[gcpi]tv|tumou?r|target|boost")
 
 
 def _rows(table: str) -> Iterator[tuple[str, Appearance, list[str]]]:
@@ -116,7 +119,12 @@ def organ_key(name: str) -> str:
 
 def is_serial(name: str) -> bool:
     """Whether it is nervous tissue that fails where any part does, so that its hottest spot matters most."""
-    return (standard_organ(name) or "").startswith(_SERIAL)
+    return bool(_SERIAL.match(plain(standard_organ(name) or name)))
+
+
+def may_be_target(name: str) -> bool:
+    """Whether a structure's name suggests that it should get dose, and not be spared it."""
+    return bool(_TARGET.search(name.casefold()))
 
 
 def usual_kind(name: str) -> str:

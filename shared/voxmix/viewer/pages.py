@@ -68,8 +68,11 @@ def within_limits(entries: Iterable[Entry]) -> list[Entry]:
     return taken
 
 
-def link(case: str, organ: str = "", number: int | None = None, folder: str = FOLDER) -> str:
-    """A report's link to a case: at the slice of that ``number``, or else where the sets differ most in ``organ``."""
-    place = {"case": case, "organ": organ, "slice": number}
+def link(case: str, organ: str = "", number: int | None = None, folder: str = FOLDER, only: str = "") -> str:
+    """A report's link to a case: at the slice of that ``number``, or else where the sets differ most in ``organ``.
+
+    ``only`` names the one set to show beside the reference.
+    """
+    place = {"case": case, "organ": organ, "slice": number, "set": only}
     query = urlencode({name: value for name, value in place.items() if value not in ("", None)}, errors="replace")
     return f"{folder}/{INDEX}#{query}"

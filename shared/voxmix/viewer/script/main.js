@@ -12,11 +12,15 @@ const FIRST_SETS = 4;
 let entry = listing.cases[0];
 let loads = 0;
 
-/** Go where a report's link says. Without one, start with the first contour that has no rating. @param {Case} scan @param {URLSearchParams} link */
+/** Go where a report's link says, with its set beside the reference. Without one, start with the first contour that has no rating. @param {Case} scan @param {URLSearchParams} link */
 function start(scan, link) {
   const organ = scan.organs.find(({ name }) => name === link.get("organ"))?.name;
   const plane = link.has("slice") ? scan.numbers.indexOf(Number(link.get("slice"))) : -1;
   state.cursor = scan.shape.map((side) => side >> 1);
+  if (scan.sets.includes(link.get("set") ?? "")) {
+    state.hiddenSets.clear();
+    for (const set of scan.sets.slice(1)) if (set !== link.get("set")) state.hiddenSets.add(set);
+  }
   if (organ) {
     if (plane >= 0 || !nextDisagreement(scan, 1, organ)) goToOrgan(scan, organ, plane < 0 ? undefined : plane);
     return;
@@ -71,6 +75,10 @@ function goToCase(place) {
 function rateChosen(scan, grade) {
   if (!element("rating").hasAttribute("open")) return element("rating").toggleAttribute("open");
   if (!state.chosen) return;
+  if (!inOrder(scan).includes(state.chosen)) {
+    tell(`${state.chosen.organ}, ${state.chosen.set} is switched off, and was not rated.`);
+    return nextContour(scan, 1);
+  }
   const isLast = state.chosen === inOrder(scan).at(-1);
   const done = `${state.chosen.organ}, ${state.chosen.set}: ${GRADES[grade - 1] ?? "cleared"}.`;
   const then = entry === listing.cases.at(-1) ? "Save the CSV when you are done." : "] opens the next case.";

@@ -39,9 +39,12 @@ export const inOrder = (scan) =>
 
 /** @param {Case} scan @param {number} step */
 export function nextContour(scan, step) {
-  const order = inOrder(scan);
-  const at = state.chosen ? order.indexOf(state.chosen) : -1;
-  if (order.length) choose(scan, order[at < 0 ? 0 : (at + step + order.length) % order.length]);
+  const order = scan.organs.flatMap(({ name }) => contoursOf(scan, name));
+  if (step < 0) order.reverse();
+  const at = state.chosen ? order.indexOf(state.chosen) + 1 : 0;
+  const shown = switchedOn(scan);
+  const next = [...order.slice(at), ...order].find((contour) => shown.includes(contour));
+  if (next) choose(scan, next);
 }
 
 const tour = { key: "", places: /** @type {ReturnType<typeof disagreements>} */ ([]), at: -1 };
