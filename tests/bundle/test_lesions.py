@@ -91,6 +91,12 @@ def test_one_case_in_five_with_a_second_piece_none_or_a_tiny_one_shows_a_lesion(
     assert not recipe_for(write(tmp_path, labels, ["a", "b"])).plan.organs
 
 
+@pytest.mark.parametrize(("split", "whole", "organs"), [(1, 1, [[1]]), (1, 0, []), (2, 0, []), (2, 2, [])])
+def test_a_small_second_piece_in_one_case_of_two_leaves_an_organ_an_organ(tmp_path, split, whole, organs):
+    labels = [painted((1, FIRST), (1, np.s_[2:5, 2:5, 40:43]))] * split + [painted((1, FIRST))] * whole
+    assert list(recipe_for(write(tmp_path, labels, ["myocardium"])).plan.organs) == organs
+
+
 def test_an_organ_s_name_says_nothing_else():
     organs = ["Femur_Head_L", "SpinalCord", "urinary bladder", "seminal_vesicles", "LUNGS", "vertebrae_L5", "Lens_R"]
     assert all(map(has_organ_name, organs))

@@ -71,7 +71,8 @@ def _steady_volume(surveys: Sequence[Survey], value: int, is_named: bool) -> flo
         return None
     volumes = [organ.voxels * math.prod(survey.spacing) for survey, organ in cases]
     is_whole = np.mean([organ.largest_piece >= _WHOLE for _, organ in cases]) >= _NEARLY_ALL
-    has_satellites = np.mean([organ.pieces > 1 for _, organ in cases]) >= 0.5
+    split = sum(organ.pieces > 1 for _, organ in cases)
+    has_satellites = 2 * split >= len(cases) and split >= min(len(cases), 2)  # one case of two may be a slip of the pen
     is_steady = np.std(np.log(volumes)) <= _STEADY
     return float(np.median(volumes)) if is_whole and is_steady and not has_satellites else None
 
