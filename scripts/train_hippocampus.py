@@ -3,7 +3,6 @@
 import argparse
 import shutil
 from pathlib import Path
-from typing import Any
 
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.pack import shareable_files
@@ -26,9 +25,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the Task04_Hippocampus folder")
     parser.add_argument("run", nargs="?", type=Path, default=Path("runs", "hippocampus"), help="where to train")
     arguments = parser.parse_args()
-    recipe: dict[str, Any] = {"width": 32, "max_steps": 16000, "steps_per_epoch": 250}
-    recipe |= {"augment": 1.0, "weight_decay": 0.05}
-    run_bundle("training", "conv", arguments.data, arguments.run, preset="cpu", monitor_batches=20, **recipe)
+    run_bundle("training", "unet", arguments.data, arguments.run, preset="auto", max_steps=3000, compile=False)
 
     for name, path in shareable_files(arguments.run).items():
         (BUNDLE / name).parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from voxmix.transforms.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 BUNDLES = ROOT / "bundles"
+#: The ``conv`` model that 0.1 trained and that shipped as ``hippocampus`` until 0.5, with today's configs.
+FIRST_HIPPOCAMPUS = ROOT / "tests" / "released" / "hippocampus"
 ORIENTATIONS = [
     "".join(letters) for order in itertools.permutations(("LR", "PA", "IS")) for letters in itertools.product(*order)
 ]
@@ -114,6 +117,14 @@ def weights(bundle):
 def same_weights(one, other):
     one, other = weights(one), weights(other)
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def bundle_of_0_1(folder):
+    """The first hippocampus model with the configs of 0.1, which it kept until 0.4."""
+    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", folder / "stored")
+    old = folder / "stored" / "shipped_0_3" / "hippocampus"
+    shutil.copytree(FIRST_HIPPOCAMPUS / "models", old / "models")
+    return old
 
 
 def record(bundle):

@@ -7,18 +7,14 @@ import pydicom
 import pytest
 
 from exports import SECRETS, blank, enhance, write_scan, zipped
-from helpers import BUNDLES, ROOT, blobs, load, predict, record, rows, save
+from helpers import blobs, bundle_of_0_1, load, predict, record, rows, save
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 
 
 @pytest.fixture
 def old(tmp_path):
-    """The hippocampus model with the configs of 0.1."""
-    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
-    bundle = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
-    shutil.copytree(BUNDLES / "hippocampus" / "models", bundle / "models")
-    return bundle
+    return bundle_of_0_1(tmp_path)
 
 
 def export(folder, seed=0, **options):

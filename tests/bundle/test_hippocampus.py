@@ -1,30 +1,33 @@
-"""The bundle that ships with weights. Copies of it with configs of format 1 must keep opening."""
-
-import shutil
+"""The bundle that ships with weights, and the one that earlier releases shipped, whose copies must keep opening."""
 
 import monai.bundle
 import nibabel as nib
 import numpy as np
 import pytest
 
-from helpers import BUNDLES, ORIENTATIONS, ROOT, blobs, evaluate, load, predict, record, save, turned
+from helpers import (
+    BUNDLES,
+    FIRST_HIPPOCAMPUS,
+    ORIENTATIONS,
+    blobs,
+    bundle_of_0_1,
+    evaluate,
+    load,
+    predict,
+    record,
+    save,
+    turned,
+)
 from voxmix.image.io import PROBABILITIES
 
 BUNDLE = BUNDLES / "hippocampus"
 
 
-def as_first_released(folder):
-    """A copy of the bundle with the configs of 0.1, which it kept until 0.4."""
-    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", folder / "stored")
-    old = shutil.copytree(BUNDLE, folder / "first_released")
-    return shutil.copytree(folder / "stored" / "shipped_0_3" / "hippocampus", old, dirs_exist_ok=True)
-
-
-def test_its_first_configs_give_the_same_probabilities(tmp_path):
+def test_the_first_bundle_gives_the_same_probabilities_with_its_first_configs(tmp_path):
     scan = save(tmp_path / "a.nii", blobs(0)[0][1:] + 300, np.eye(4))
     then, now = (
         load(predict(bundle, scan, tmp_path / name, probabilities=True) / f"a{PROBABILITIES}")
-        for name, bundle in (("then", as_first_released(tmp_path)), ("now", BUNDLE))
+        for name, bundle in (("then", bundle_of_0_1(tmp_path)), ("now", FIRST_HIPPOCAMPUS))
     )
     np.testing.assert_array_equal(then, now)
 
@@ -42,12 +45,13 @@ def test_monai_loads_it():
 
 
 @pytest.mark.slow
-def test_it_scores_what_its_card_says_on_cases_it_never_saw(shared, tmp_path):
-    rows = evaluate("hippocampus", shared / "data" / "hippocampus", tmp_path)
+@pytest.mark.parametrize(("name", "folder"), [("hippocampus", BUNDLE), (FIRST_HIPPOCAMPUS,) * 2], ids=["now", "first"])
+def test_it_scores_what_its_card_says_on_cases_it_never_saw(shared, tmp_path, name, folder):
+    rows = evaluate(name, shared / "data" / "hippocampus", tmp_path)
     dice = np.mean([float(row["dice"]) for row in rows])
     assert len(rows) == 2 * 41
     assert dice >= 0.88
-    assert abs(dice - np.mean([organ["dice"] for organ in record(BUNDLE)["validation"].values()])) < 1e-3
+    assert abs(dice - np.mean([organ["dice"] for organ in record(folder)["validation"].values()])) < 1e-3
 
 
 @pytest.mark.slow

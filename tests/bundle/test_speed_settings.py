@@ -9,7 +9,19 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import BUNDLES, ROOT, TINY, blobs, load, make_plan, predict, record, same_weights, save, train, weights
+from helpers import (
+    TINY,
+    blobs,
+    bundle_of_0_1,
+    load,
+    make_plan,
+    predict,
+    record,
+    same_weights,
+    save,
+    train,
+    weights,
+)
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
@@ -90,9 +102,7 @@ def test_a_checkpoint_of_0_1_resumes(data, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_bundle_of_0_1_takes_the_fast_search(tmp_path):
-    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
-    old = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
-    shutil.copytree(BUNDLES / "hippocampus" / "models", old / "models")
+    old = bundle_of_0_1(tmp_path)
     scan = save(tmp_path / "a.nii", blobs(0)[0][1:] + 300, np.eye(4))
 
     def probabilities(name, **settings):

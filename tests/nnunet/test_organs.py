@@ -1,7 +1,5 @@
 """The settings ``organs`` and ``locator``."""
 
-import shutil
-
 import nibabel as nib
 import numpy as np
 import pydicom
@@ -11,7 +9,7 @@ from monai.data import MetaTensor
 
 import voxmix
 from exports import write_scan
-from helpers import BUNDLES, ROOT, load, make_plan, predict, turned
+from helpers import bundle_of_0_1, load, make_plan, predict, turned
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
 from voxmix.inference.focus import Focus, narrowed
@@ -35,9 +33,7 @@ def test_only_the_named_organs_are_written_and_a_change_of_them_is_noticed(store
 
 
 def test_a_bundle_from_before_the_setting_takes_it(tmp_path):
-    shutil.unpack_archive(ROOT / "tests" / "released" / "stored_0_4.tar.xz", tmp_path / "stored")
-    old = tmp_path / "stored" / "shipped_0_3" / "hippocampus"
-    shutil.copytree(BUNDLES / "hippocampus" / "models", old / "models")
+    old = bundle_of_0_1(tmp_path)
     write_scan(tmp_path / "scans")
     predict(old, tmp_path / "scans", tmp_path / "out", format="rtstruct", organs="posterior", mirror=False)
     (path,) = (tmp_path / "out").glob("*.dcm")

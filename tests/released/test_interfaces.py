@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from monai.bundle import ConfigParser
 
-from helpers import BUNDLES
+from helpers import BUNDLES, FIRST_HIPPOCAMPUS
 from voxmix import cli
 from voxmix.bundle.catalog import read_config
 from voxmix.bundle.launch import open_config
@@ -38,6 +38,10 @@ def shipped(tmp_path_factory):
     folders = {release: sorted((root / f"shipped_{release}").iterdir()) for release in RELEASES}
     assert [len(bundles) for bundles in folders.values()] == [24, 27]
     return folders
+
+
+def todays(bundle):
+    return FIRST_HIPPOCAMPUS if bundle.name == "hippocampus" else BUNDLES / bundle.name
 
 
 def as_stored(bundle, stem):
@@ -72,7 +76,7 @@ def test_every_config_keeps_the_ids_that_the_manual_shows(shipped):
     lost = []
     for bundle in shipped["0_4"]:
         for stem in STEMS:
-            then, now = (ConfigParser(as_stored(folder, stem)) for folder in (bundle, BUNDLES / bundle.name))
+            then, now = (ConfigParser(as_stored(folder, stem)) for folder in (bundle, todays(bundle)))
             lost += [(bundle.name, stem, name) for name in PROMISED["ids"] if name in then and name not in now]
     assert [place for place in lost if place[1:] != ("inference", "ablate")] == []  # the manual ablates in training
 
@@ -120,7 +124,7 @@ def test_an_old_shipped_config_becomes_todays(shipped, release, stem):
     differences = {}
     for bundle in shipped[release]:
         migrated = comparable(read_config(bundle, stem), stem)
-        today = comparable(as_stored(BUNDLES / bundle.name, stem), stem)
+        today = comparable(as_stored(todays(bundle), stem), stem)
         if names := [name for name in migrated | today if migrated.get(name, ...) != today.get(name, ...)]:
             differences[bundle.name] = names
     assert differences == {}
@@ -141,7 +145,7 @@ def test_an_old_shipped_config_has_no_changed_part_in_training(shipped, release)
 def test_an_old_shipped_config_has_no_more_changed_parts_than_todays(shipped, release, kind):
     """Today too, what ``evaluate.json`` replaces and what training writes into ``inference.json`` is changed."""
     for bundle in shipped[release]:
-        expected = changed_parts(BUNDLES / bundle.name, kind)
-        if kind == "inference" and "@plan#patch_size" in str(as_stored(BUNDLES / bundle.name, kind)["network_def"]):
+        expected = changed_parts(todays(bundle), kind)
+        if kind == "inference" and "@plan#patch_size" in str(as_stored(todays(bundle), kind)["network_def"]):
             expected.add("network_def")  # for its literal patch size
         assert changed_parts(bundle, kind) <= expected, bundle.name

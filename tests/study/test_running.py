@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from exports import write_scan
-from helpers import BUNDLES, blobs, make_dataset, record, rows, train
+from helpers import BUNDLES, FIRST_HIPPOCAMPUS, blobs, make_dataset, record, rows, train
 from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
@@ -186,16 +186,14 @@ def test_an_arm_keeps_its_own_settings_through_flags_and_pretraining(sites, tmp_
 @pytest.mark.slow
 def test_a_bundle_cannot_bring_in_what_the_file_may_not(sites, tmp_path):
     config = shutil.copytree(BUNDLES / "conv", tmp_path / "mine") / "configs" / "train.json"
-    config.write_text(config.read_text().replace('"pretrained": null', '"pretrained": "hippocampus"'))
+    first = FIRST_HIPPOCAMPUS.as_posix()
+    config.write_text(config.read_text().replace('"pretrained": null', f'"pretrained": "{first}"'))
     with pytest.raises(VoxmixError, match="the arm mine: its bundle sets pretrained"):
         plan(tmp_path, sites, arms=["conv", "./mine"])
     with pytest.raises(VoxmixError, match="deep differs in depth from the pretrained conv"):
-        plan(
-            tmp_path, sites, arms={"deep": {"bundle": "conv", "depth": 3}}, pretraining={"H": {"bundle": "hippocampus"}}
-        )
-    old = plan(
-        tmp_path, sites, arms=["conv", {"hippocampus": {"retrain": True}}], train=SMALL | {"search": "exhaustive"}
-    )
+        plan(tmp_path, sites, arms={"deep": {"bundle": "conv", "depth": 3}}, pretraining={"H": {"bundle": first}})
+    arms = {"conv": {}, "first": {"bundle": first, "retrain": True}}
+    old = plan(tmp_path, sites, arms=arms, train=SMALL | {"search": "exhaustive"})
     assert ["search" in cell.task.changes for cell in old.cells] == [True, True]
 
 
