@@ -138,6 +138,12 @@ def test_an_outside_test_set_must_be_new_and_must_fit(sites, tmp_path):
             plan(tmp_path, sites, test={"dataset": name})
 
 
+def test_a_missing_data_set_among_several_is_not_sent_to_a_flag_that_is_refused(tmp_path):
+    (file := tmp_path / "study.yaml").write_text("datasets: {a: here, b: there}\ntest: 0.5\narms: [conv]\n")
+    with pytest.raises(VoxmixError, match=r"here is not a folder\. Give a path from this file's folder\.$"):
+        Matrix(read_study(file), tmp_path / "runs")
+
+
 def test_a_data_set_s_own_keys_replace_the_file_s(tmp_path):
     own = {"dataset": "b", "folds": 3, "scales": [4], "train": {"width": 4}}
     file = write(
@@ -190,6 +196,13 @@ def test_an_arm_leads_the_resamples_as_often_as_the_normal_law_says(axis):
     common = np.random.default_rng(2).normal(0, 50, lead.shape)
     first = (resampled_ranks(np.array([common + lead, common]), 0, 0)[:, 0] == 1).mean()
     assert first == pytest.approx(stats.norm.cdf(1), abs=0.03)
+
+
+def test_a_fold_that_is_drawn_twice_counts_twice_in_the_ranks():
+    """One fold of three has a lead of 3 and the others one of −2, so the arm is first if it is drawn at least twice."""
+    own_fold = np.where(np.eye(3).repeat(500, axis=1), 1, np.nan)
+    first = (resampled_ranks(np.array([own_fold * [[3], [-2], [-2]], own_fold * 0]), 0, 0)[:, 0] == 1).mean()
+    assert first == pytest.approx(stats.binom.sf(1, 3, 1 / 3), abs=0.03)
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ def resampled_ranks(scores: np.ndarray, patient_seed: int, run_seed: int) -> np.
     _, runs, patients = scores.shape
     of_run = np.random.default_rng([patient_seed, run_seed, 1]).multinomial(runs, [1 / runs] * runs, RESAMPLES)
     of_patient = np.random.default_rng(patient_seed).multinomial(patients, [1 / patients] * patients, RESAMPLES)
+    # Each patient weighs 1, shared among their runs. A fold that is drawn twice thus counts twice.
+    shares = np.isfinite(scores) / np.maximum(np.isfinite(scores).sum(1, keepdims=True), 1)
+    total, weight = ((of_run @ values * of_patient).sum(-1) for values in (shares * np.nan_to_num(scores), shares))
     with np.errstate(invalid="ignore"):
-        values = (of_run @ np.nan_to_num(scores)) / (of_run @ np.isfinite(scores))
-        weights = of_patient * np.isfinite(values)
-        return ranks(((weights * np.nan_to_num(values)).sum(-1) / weights.sum(-1)).T)
+        return ranks((total / weight).T)

@@ -88,7 +88,8 @@ class Sources:
         """Scans without labels are read as the channels of ``plan``."""
         if (key := (folder, labelled, bool(plan))) not in self._cohorts:
             if entry and not folder.is_dir():
-                raise entry.error(f"{folder} is not a folder. Give a path from this file's folder, or pass --dataset.")
+                flag = "" if "datasets" in self.study.entries else ", or pass --dataset"
+                raise entry.error(f"{folder} is not a folder. Give a path from this file's folder{flag}.")
             local: dict[str, Any] = {name: self.study.train.get(name) for name in ("repair", "cache_dir")}
             settings = read_settings({"dataset_dir": folder, "fold": "all", **local})
             self._cohorts[key] = Cohort(settings) if labelled else UnlabelledCohort(settings, plan=plan)
