@@ -3,6 +3,7 @@
 import argparse
 import shutil
 from pathlib import Path
+from typing import Any
 
 from voxmix.bundle.launch import run_bundle
 from voxmix.bundle.pack import shareable_files
@@ -25,7 +26,9 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the Task04_Hippocampus folder")
     parser.add_argument("run", nargs="?", type=Path, default=Path("runs", "hippocampus"), help="where to train")
     arguments = parser.parse_args()
-    run_bundle("training", "unet", arguments.data, arguments.run, preset="auto", max_steps=3000, compile=False)
+    # These weights are for other people's scanners, so they pay the little that varying the contrast costs here.
+    recipe: dict[str, Any] = {"preset": "auto", "max_steps": 3000, "appearance": 0.25, "compile": False}
+    run_bundle("training", "unet", arguments.data, arguments.run, **recipe)
 
     for name, path in shareable_files(arguments.run).items():
         (BUNDLE / name).parent.mkdir(parents=True, exist_ok=True)

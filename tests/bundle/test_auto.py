@@ -133,7 +133,7 @@ def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("second", "side", "expected"),
-    [("liver", 48, (True, 0.5)), ("tumour", 48, (True, 0)), ("liver", 32, (False, 0))],
+    [("liver", 48, (True, 0.5, 0.25)), ("tumour", 48, (True, 0, 0.25)), ("liver", 32, (False, 0, 0))],
     ids=["organs", "a lesion", "a narrow patch"],
 )
 def test_a_coil_needs_room_and_no_lesion_is_taught_as_a_foreign_body(tmp_path, second, side, expected):
@@ -141,7 +141,7 @@ def test_a_coil_needs_room_and_no_lesion_is_taught_as_a_foreign_body(tmp_path, s
     (data / "dataset.json").write_text(json.dumps({"modality": {"0": "MR"}, "labels": {"1": "spleen", "2": second}}))
     given = {"preset": "auto", "dataset_dir": data, "spacing": [10, 1.5, 1.5], "patch_size": [1, side, side]}
     settings = resolve(read_request(open_config("unet", "training", given))).settings
-    assert (settings.local_shading, settings.foreign_bodies) == expected and settings.appearance
+    assert (settings.local_shading, settings.foreign_bodies, settings.appearance) == expected
 
 
 def test_shading_is_a_smooth_gain_above_the_darkest_value():

@@ -34,7 +34,7 @@ RUNS = {
     "conv-auto": ("ct", MIXER),
     "unet-cpu": ("ct", {"width": 4}),
     "unet-auto": ("mri", {"width": 4, **MRI_OF_0_5}),
-    "unet-auto-other_scanners": ("mri", {"width": 4}),
+    "unet-auto-other_scanners": ("mri", {"width": 4, "appearance": 0.25}),
     "swin_unetr-cpu": ("ct", SWIN),
     "swin_unetr-auto": ("ct", SWIN),
 }

@@ -33,7 +33,8 @@ _COMPILING_PAYS = 6
 #: So many cases would include a turned one, if one scan in ten were.
 _SHOWS_ORIENTATION = 40
 #: A patch that is narrower than this has no room for a surface coil's steep gain, or for an object beside the organ.
-_SHOWS_A_COIL_MM = 64
+#: It also shows too few landmarks to know the organ by under another contrast.
+_WIDE_PATCH_MM = 64
 #: A scan of more voxels than this repays the training of a locator.
 _LARGE_SCAN = 3e6
 _NNUNET_RUN: dict[str, Any] = {
@@ -178,12 +179,12 @@ class _Planner:
     def _plan_for_other_scanners(self, patch: Sequence[int]) -> None:
         """The values of CT and of PET have a meaning, which these augmentations would take away."""
         why = "the scans are neither CT nor PET, so their look depends on the scanner, the coil and the protocol"
+        self.decide(why, shading=0.6)
         if not self.request.has_todays_rules:
-            return self.decide(why, shading=0.6)
-        self.decide(why, shading=0.6, appearance=0.25)
+            return
         spacing = self.fixed.get("spacing") or self.choices.values["spacing"]
-        if np.multiply(patch, spacing)[1:].max() >= _SHOWS_A_COIL_MM:
-            self.decide(why, shading=1.3, local_shading=True, scale_range=[0.65, 1.5])
+        if np.multiply(patch, spacing)[1:].max() >= _WIDE_PATCH_MM:
+            self.decide(why, shading=1.3, local_shading=True, scale_range=[0.65, 1.5], appearance=0.25)
             if self.dataset.cases[0].label.name and not self._may_have_lesions():
                 self.decide("no label may be a lesion, so a round object is background", foreign_bodies=0.5)
         if patch[0] == 1 and len(self.surveys) < _SHOWS_ORIENTATION:
