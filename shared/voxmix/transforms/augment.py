@@ -116,7 +116,8 @@ class RandLowResolutiond(_Filter):
 
     def matrix(self, side: int, value: float) -> np.ndarray:
         small = max(1, round(side * value))
-        return _resizing(small, side, 3) @ _resizing(side, small, 0)
+        # After a product of NumPy's own, its threads spin for a while and take the cores from torch's.
+        return (torch.tensor(_resizing(small, side, 3)) @ torch.tensor(_resizing(side, small, 0))).numpy()
 
 
 class RandContrastd(_ByChannel):
