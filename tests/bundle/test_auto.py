@@ -123,6 +123,14 @@ def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bund
     assert resolve(read_request(open_config(bundle, "training", settings))).settings.compile is expected
 
 
+@pytest.mark.parametrize("bfloat16", [True, False])
+def test_blocks_are_compiled_only_for_bfloat16(data, monkeypatch, bfloat16):
+    monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: True)
+    monkeypatch.setattr("voxmix.planning.auto.has_bfloat16", lambda: bfloat16)
+    settings = {"preset": "auto", "dataset_dir": data, "max_minutes": 10, "device": "cpu"}
+    assert resolve(read_request(open_config("unet", "training", settings))).settings.compile is bfloat16
+
+
 def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):
     assert "coil" in dry_run("unet", stacks, tmp_path / "run", capsys, max_minutes=1)
     assert "coil" not in dry_run("unet", data, tmp_path / "run", capsys, max_minutes=1)

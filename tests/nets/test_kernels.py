@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -9,6 +11,7 @@ from voxmix.nets.kernels.convolution import convolve_for_training
 from voxmix.nets.kernels.pieces import maximum_slabs, mean_slabs
 from voxmix.nets.layers import Conv, Expand
 from voxmix.nets.mixer.attention import WindowAttention
+from voxmix.nets.unets.compact import CompactUNet
 
 SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 2}
 
@@ -54,6 +57,25 @@ def plain_convolution(x, weight, bias):
 def test_convolution_and_its_gradients(shape):
     inputs = leaves(shape, (5, shape[-1], 3, 3, 3), (5,))
     assert_same_with_gradients(convolve_for_training(*inputs), plain_convolution(*inputs), inputs)
+
+
+def test_the_compact_unet_has_the_gradients_of_torchs_own_layers():
+    torch.manual_seed(0)
+    network = CompactUNet(width=[32, 40], strides=[[1, 1, 1], [2, 2, 2]], kernels=[[3, 3, 3]] * 2)
+    exact, image = copy.deepcopy(network).double(), torch.randn(2, 1, 10, 8, 8)  # the kernels take only 32 bits
+    network(image).square().sum().backward()
+    exact(image.double()).square().sum().backward()
+    for found, expected in zip(network.parameters(), exact.parameters(), strict=True):
+        assert_near(found.grad, expected.grad, 1e-3)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("deep", [1, 3])
+def test_the_channels_stay_last_in_memory_after_the_first_convolution(channels, deep):
+    image, kernels = torch.randn(2, channels, 8, 32, 32), [[deep, 3, 3]] * 2
+    unet = CompactUNet(in_channels=channels, strides=[[1, 1, 1], [1, 2, 2]], kernels=kernels)
+    assert all(level.is_contiguous() for level in unet.encode(image))
+    assert Conv(channels, 8, kernels[0], padding=(deep // 2, 1, 1))(image.movedim(1, -1)).is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,16 @@ def crop_padding(logits: Tensor, image: Tensor, padded: Tensor) -> Tensor:
     return logits[:, :, :d, :h, :w]
 
 
+def channels_first(tokens: Tensor) -> Tensor:
+    """The axis order that torch's convolutions take, with the channels still last in memory, where they are quicker.
+
+    A single channel counts as contiguous wherever it lies, so only a copy can make it the last.
+    """
+    if tokens.shape[-1] == 1:
+        tokens = tokens.clone(memory_format=torch.contiguous_format)
+    return tokens.contiguous().movedim(-1, 1)
+
+
 def three_wide(in_channels: int, out_channels: int, stride: Sequence[int] = (1, 1, 1), flat: bool = False) -> "Conv":
     """A padded 3×3×3 convolution, or a 1×3×3 one."""
     return Conv(in_channels, out_channels, (1 if flat else 3, 3, 3), as_triple(stride), (0 if flat else 1, 1, 1))
@@ -122,14 +132,14 @@ class Conv(nn.Conv3d):
         if not torch.jit.is_scripting() and eager_cpu(input) and self.bias is not None:
             if not torch.is_grad_enabled():
                 return self.in_slabs(input)
-            if is_same_size(self.weight, self.stride, self.padding):
-                return convolve_for_training(input, self.weight, self.bias)
+            if is_same_size(self.weight, self.stride, self.padding) and self.in_channels > 1:
+                return convolve_for_training(input.contiguous(), self.weight, self.bias)
         if self.kernel_size[0] == 1 and self.kernel_size[1] > 1 and self.stride[0] == 1:  # 2D kernels are quicker
-            slices = input.flatten(0, 1).permute(0, 3, 1, 2)
+            slices = channels_first(input.flatten(0, 1))
             x = F.conv2d(slices, self.weight[:, :, 0], self.bias, self.stride[1:], self.padding[1:])
             return x.permute(0, 2, 3, 1).unflatten(0, [input.shape[0], -1])
-        x = F.conv3d(input.permute(0, 4, 1, 2, 3), self.weight, self.bias, self.stride, self.padding)
-        return x.permute(0, 2, 3, 4, 1)
+        x = F.conv3d(channels_first(input), self.weight, self.bias, self.stride, self.padding)
+        return x.permute(0, 2, 3, 4, 1).contiguous()  # torch's kernel for small grids puts the channels first
 
     def in_slabs(self, x: Tensor, then: Sequence[nn.Module] = ()) -> Tensor:
         """The convolution, then layers that treat each token alone, on a CPU and without gradients."""

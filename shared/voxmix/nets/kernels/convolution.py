@@ -18,6 +18,8 @@ from .pieces import allocate, slab_ranges, slices_at_once
 TILE, POINTS = 4, 6
 TILES_AT_ONCE = 128
 WINOGRAD_CHANNELS = 80  # with fewer, mapping to the points and back can cost more than it saves
+#: The same limit for training on many tokens. Torch's own convolution has wider registers to use with AVX-512.
+_TRAINING_CHANNELS = 16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 32
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -46,7 +48,7 @@ def slices_to_points(depth: int) -> np.ndarray:
     return weights[:, :, 1 : depth + 1]
 
 
-def winograd_along_depth(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def winograd_along_depth(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A padded 3×3×3 convolution of channels-last tokens, as six 2D convolutions for every four slices.
 
     It halves the multiplications, and autograd can follow it.
@@ -153,11 +155,11 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], p
     return torch.mkldnn_convolution(x, weight, bias, padding, stride, (1, 1, 1), 1).movedim(1, -1)
 
 
-def convolve_for_training(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def convolve_for_training(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Winograd's form needs many channels or many tokens to gain. With many narrow tokens, torch's own is fastest."""
     channels = x.shape[-1]
     few_tokens = x.numel() // channels < 32 * channels
-    if channels >= (WINOGRAD_CHANNELS if few_tokens else 32) and pays_for_transform(x):
+    if channels >= (WINOGRAD_CHANNELS if few_tokens else _TRAINING_CHANNELS) and pays_for_transform(x):
         return winograd_along_depth(x, weight, bias)
     if few_tokens:
         return _Direct.apply(x, weight.contiguous(memory_format=torch.channels_last_3d), bias)
@@ -168,18 +170,18 @@ class _Direct(torch.autograd.Function):
     """Torch's convolution, with the weights' gradient as three matrix products, which is faster on small grids."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         return F.conv3d(x.movedim(-1, 1), weight, bias, padding=1).movedim(1, -1)
 
     @staticmethod
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, _ = ctx.needs_input_grad
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
             F.conv_transpose3d(d_result.movedim(-1, 1), weight, padding=1).movedim(1, -1) if for_x else None,
             _weight_gradient(x, d_result) if for_weight else None,
-            d_result.sum((0, 1, 2, 3)),
+            d_result.sum((0, 1, 2, 3)) if for_bias else None,
         )
 
 

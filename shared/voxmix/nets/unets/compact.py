@@ -7,15 +7,35 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import VoxmixError
-from ..layers import ConvUNet, Triples, pad_to_multiple
+from ..kernels.convolution import convolve_for_training, is_same_size
+from ..kernels.pieces import eager_cpu
+from ..layers import ConvUNet, Triples, channels_first, pad_to_multiple
 from .nnunet import total_stride
 
 #: Each level's width as a multiple of the first's. Doubling would spend the time on the deepest levels' weights.
 _GROWTH = (1, 2, 3, 5, 8, 10, 12, 14)
+
+
+class _BlockConv(nn.Conv3d):
+    """Torch's layer, with quicker gradients on a CPU."""
+
+    padding: tuple[int, ...]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and self._takes_the_kernel(input):
+            return convolve_for_training(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
+        return self._conv_forward(input, self.weight, self.bias)
+
+    @torch.jit.unused
+    def _takes_the_kernel(self, x: Tensor) -> bool:
+        suits = is_same_size(self.weight, self.stride, self.padding) and self.in_channels > 1
+        return suits and eager_cpu(x) and torch.is_grad_enabled()
+
+
 #: The convolution, its transpose and the norm, by whether the network is 2D.
 _LAYERS: dict[bool, tuple[type, type, type]] = {
     True: (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d),
-    False: (nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d),
+    False: (_BlockConv, nn.ConvTranspose3d, nn.BatchNorm3d),
 }
 
 
@@ -69,9 +89,7 @@ class CompactUNet(ConvUNet):
 
     def _levels(self, image: Tensor) -> list[Tensor]:
         x = pad_to_multiple(image, self.multiple).movedim(1, -1)
-        if self.flat:
-            x = x.flatten(0, 1)
-        return self._skips(x.contiguous().movedim(-1, 1))  # the channels stay last in memory
+        return self._skips(channels_first(x.flatten(0, 1) if self.flat else x))
 
     def _tokens(self, x: Tensor, batch: int) -> Tensor:
         return x.movedim(1, -1).unflatten(0, [batch, -1]) if self.flat else x.movedim(1, -1)
