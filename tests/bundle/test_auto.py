@@ -114,21 +114,20 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("bundle", "minutes", "compiler", "expected"),
-    [("unet", 10, True, True), ("unet", 3, True, False), ("unet", 10, False, False), ("transformer", 10, True, False)],
+    ("bundle", "minutes", "lacking", "expected"),
+    [
+        ("unet", 10, "", True),
+        ("unet", 3, "", False),
+        ("unet", 10, "compiler", False),
+        ("unet", 10, "bfloat16", False),
+        ("transformer", 10, "", False),
+    ],
 )
-def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bundle, minutes, compiler, expected):
-    monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: compiler)
+def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bundle, minutes, lacking, expected):
+    monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: lacking != "compiler")
+    monkeypatch.setattr("voxmix.planning.auto.has_bfloat16", lambda: lacking != "bfloat16")
     settings = {"preset": "auto", "dataset_dir": stacks, "max_minutes": minutes, "device": "cpu"}
     assert resolve(read_request(open_config(bundle, "training", settings))).settings.compile is expected
-
-
-@pytest.mark.parametrize("bfloat16", [True, False])
-def test_blocks_are_compiled_only_for_bfloat16(data, monkeypatch, bfloat16):
-    monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: True)
-    monkeypatch.setattr("voxmix.planning.auto.has_bfloat16", lambda: bfloat16)
-    settings = {"preset": "auto", "dataset_dir": data, "max_minutes": 10, "device": "cpu"}
-    assert resolve(read_request(open_config("unet", "training", settings))).settings.compile is bfloat16
 
 
 def test_mri_is_shaded_and_ct_is_not(data, stacks, tmp_path, capsys):

@@ -170,9 +170,8 @@ class _Planner:
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
-        # Compiling loses the kernels of nets/kernels, which slows the mixer networks, and blocks in float32.
-        gains = is_compact and (patch[0] == 1 or has_bfloat16())
-        if gains and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
+        # Compiling loses the kernels of nets/kernels, and gains nothing on them in float32.
+        if is_compact and not self.on_gpu and minutes >= _COMPILING_PAYS and has_bfloat16() and has_compiler():
             decide(f"{budget} repays the minute or two that it takes", compile=True)
         if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
