@@ -1,10 +1,14 @@
 """Autocast, the compiler and CUDA. What a CPU can show runs there too."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from voxmix.inference.predictor import Predictor
 from voxmix.nets import MIXERS, BaselineUNet, MixerUNet
+from voxmix.nets.unets.compact import CompactUNet
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -68,3 +72,21 @@ def test_attention_is_fused_on_cuda(width, position, dtype):
         expected = logits_and_gradient(network, image)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):  # raises if neither applies
         assert_within(0.15, logits_and_gradient(network, image, dtype), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_predictor_gives_the_compiler_no_size_that_varies(monkeypatch):
+    """Inductor fails on the remainders with which such a size is padded."""
+    inputs = []
+
+    def backend(graph, examples):
+        inputs.append({type(example) for example in examples})
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    network = CompactUNet(width=2, strides=[[1, 1, 1], [1, 2, 2]], kernels=[[1, 3, 3]] * 2)
+    predictor = Predictor(network, dict, lambda image, network: network(image), dict, compile=True)
+    for side in (9, 13):
+        assert predictor({"image": torch.randn(1, 1, side, side)})["pred"].shape == (5, 1, side, side)
+    assert len(inputs) == 2 and torch.SymInt not in set.union(*inputs)

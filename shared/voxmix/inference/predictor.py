@@ -47,7 +47,8 @@ class Predictor:
 
     def __post_init__(self) -> None:
         if self.compile:
-            self.network.compile()  # in place, so the weights keep their names
+            # In place, so the weights keep their names. The compiler fails on the padding of sizes that vary.
+            self.network.compile(dynamic=False)
 
     def __call__(self, item: Item) -> Item:
         return self.finish(self.infer(self.prepare(item)))
