@@ -116,17 +116,19 @@ def test_the_recipe_follows_the_slices_and_the_budget(data, stacks, tmp_path, ca
 @pytest.mark.parametrize(
     ("bundle", "minutes", "lacking", "expected"),
     [
-        ("unet", 10, "", True),
-        ("unet", 3, "", False),
-        ("unet", 10, "compiler", False),
-        ("unet", 10, "bfloat16", False),
-        ("transformer", 10, "", False),
+        ("unet", 60, "", True),
+        ("unet", 10, "", False),
+        ("unet", 60, "compiler", False),
+        ("unet", 60, "bfloat16", False),
+        ("unet", 60, "cpu_bfloat16", False),
+        ("transformer", 60, "", False),
     ],
 )
 def test_only_a_network_that_gains_from_it_is_compiled(stacks, monkeypatch, bundle, minutes, lacking, expected):
     monkeypatch.setattr("voxmix.planning.auto.has_compiler", lambda: lacking != "compiler")
     monkeypatch.setattr("voxmix.planning.auto.has_bfloat16", lambda: lacking != "bfloat16")
     settings = {"preset": "auto", "dataset_dir": stacks, "max_minutes": minutes, "device": "cpu"}
+    settings |= {lacking: False} if lacking == "cpu_bfloat16" else {}
     assert resolve(read_request(open_config(bundle, "training", settings))).settings.compile is expected
 
 

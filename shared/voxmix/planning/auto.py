@@ -28,8 +28,8 @@ from .short_plan import THICK, plan_short_run, thinnest_organ, turned_share
 #: The short recipe's steps in a minute on a CPU, and how many times as much a GPU does. They are not measured on the
 #: spot, so that the same command always chooses the same recipe.
 _CPU_STEPS, _GPU_SPEED = 400, 60
-#: The minutes from which a run on a CPU gains more from compiling than that takes.
-_COMPILING_PAYS = 6
+#: The minutes from which a run on a CPU gains more from compiling than that takes: 3% of each step, for a minute.
+_COMPILING_PAYS = 60
 #: So many cases would include a turned one, if one scan in ten were.
 _SHOWS_ORIENTATION = 40
 #: A patch that is narrower than this has no room for a surface coil's steep gain, or for an object beside the organ.
@@ -171,7 +171,8 @@ class _Planner:
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
         # Compiling loses the kernels of nets/kernels, and gains nothing on them in float32.
-        if is_compact and not self.on_gpu and minutes >= _COMPILING_PAYS and has_bfloat16() and has_compiler():
+        in_bfloat16 = self.choices.values.get("cpu_bfloat16", settings.cpu_bfloat16) and has_bfloat16()
+        if is_compact and in_bfloat16 and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
             decide(f"{budget} repays the minute or two that it takes", compile=True)
         if is_compact:
             decide("this network takes any size, and one large window costs less than many", window_scale=3)
