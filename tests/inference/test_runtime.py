@@ -32,6 +32,9 @@ NETWORKS = {
     "residual": lambda: PlannedUNet(**CHANNELS, **LEVELS, width=4, residual=True),
     "compact": lambda: CompactUNet(**CHANNELS, **LEVELS, width=4),
     "compact 2D": lambda: CompactUNet(**CHANNELS, **FLAT, width=4),
+    "compact, of one channel": lambda: CompactUNet(in_channels=1, **LEVELS, width=4),
+    "compact 2D, of one channel": lambda: CompactUNet(in_channels=1, **FLAT, width=4),
+    "attention, of one channel": lambda: MixerUNet(in_channels=1, **MIXER),
     "baseline": lambda: BaselineUNet(**CHANNELS, width=4, stages=3),
     "attention": lambda: MixerUNet(**CHANNELS, **MIXER),
     "attention by slice": lambda: MixerUNet(**CHANNELS, **MIXER, **LEVELS, position="learned"),
@@ -68,6 +71,7 @@ def image():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_openvino_gives_torch_s_logits(name, image):
     network, way = disturbed(name), Runtime("openvino", "float32")
+    image = image[:, :1] if "one channel" in name else image
     found = through(way, network, image)
     assert way.used == ("openvino", "float32") and "forward" not in vars(network)
     torch.testing.assert_close(found, through(Runtime(), network, image), atol=1e-3, rtol=0)

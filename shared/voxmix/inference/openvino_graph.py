@@ -110,6 +110,9 @@ class Symbol:
     def contiguous(self) -> "Symbol":
         return self
 
+    def clone(self, memory_format: torch.memory_format | None = None) -> "Symbol":
+        return Symbol(self.graph, self.output, self.number)
+
     def _reshaped(self, method: str, *args: Any) -> "Symbol":
         shape = getattr(torch.empty(self.shape, device="meta"), method)(*args).shape
         return self if shape == self.shape else self.then("reshape", list(shape), special_zero=False)
