@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import nibabel
 import numpy as np
@@ -13,10 +14,13 @@ from helpers import TINY, make_dataset, record, rows, save, train
 from studies import SMALL, plan, write
 from voxmix.bundle.launch import open_workflow
 from voxmix.cli import main
+from voxmix.config.settings import Settings
 from voxmix.errors import VoxmixError
+from voxmix.nets.unets.compact import Conv3d
 from voxmix.study import runners as slurm
 from voxmix.study.running import outlook, run_study
 from voxmix.study.worker import work
+from voxmix.training.initial_weights import build_seeded
 from voxmix.training.run import build_task, prepare_recipe
 
 SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.01}
@@ -43,6 +47,12 @@ def test_arms_start_the_layers_that_they_share_from_the_same_weights(data, tmp_p
     assert equal(base, first_weights("transformer", weights_seed=1)) == 0
     assert equal(base, first_weights("transformer", weights_seed=0, seed=1)) == 0
     assert not torch.equal(*(base[f"encoder.0.blocks.{at}.mlp.fc1.weight"] for at in (0, 1)))
+
+
+def test_a_quicker_convolution_starts_from_the_weights_of_torch_s_own():
+    settings = Settings(weights_seed=0)
+    ours, plain = (build_seeded(settings, partial(kind, 2, 3, 3)) for kind in (Conv3d, torch.nn.Conv3d))
+    assert torch.equal(ours.weight, plain.weight)
 
 
 def test_under_auto_matched_arms_keep_the_baseline_s_proportions_and_precision(sites, tmp_path):

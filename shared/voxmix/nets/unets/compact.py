@@ -16,8 +16,8 @@ from .nnunet import total_stride
 _GROWTH = (1, 2, 3, 5, 8, 10, 12, 14)
 
 
-class _BlockConv(nn.Conv3d):
-    """Torch's layer, with quicker gradients on a CPU."""
+class Conv3d(nn.Conv3d):
+    """Torch's layer, with quicker gradients on a CPU. It keeps the name, from which a study draws its first weights."""
 
     padding: tuple[int, ...]
 
@@ -35,7 +35,7 @@ class _BlockConv(nn.Conv3d):
 #: The convolution, its transpose and the norm, by whether the network is 2D.
 _LAYERS: dict[bool, tuple[type, type, type]] = {
     True: (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d),
-    False: (_BlockConv, nn.ConvTranspose3d, nn.BatchNorm3d),
+    False: (Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d),
 }
 
 
