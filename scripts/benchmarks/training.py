@@ -39,8 +39,8 @@ HERE = Path(__file__).parents[2]
 WORK = [("unet", "cardiac_mri"), ("transformer", "cardiac_mri"), ("unet", "head_neck_ct")]
 #: Both sides get today's choice of these settings, since the other checkout's planner could choose otherwise.
 SHARED = "spacing patch_size batch_size width embed_width stages token_size window full_turn augment"
-#: The augmentation of MRI in voxmix 0.5, which lacks three of these settings.
-AS_BEFORE = {"shading": 0.6, "scale_range": [0.7, 1.4], "local_shading": False, "appearance": 0, "foreign_bodies": 0}
+#: The augmentation of MRI in voxmix 0.4, which lacks three of these settings.
+AS_BEFORE = {"shading": 0.6, "scale_range": [0.8, 1.25], "local_shading": False, "appearance": 0, "foreign_bodies": 0}
 EPOCH = 100
 DICE = 0.9
 LENGTHS = [400, 500, 600, 800, 1000, 1200, 1600, 2000]
@@ -93,9 +93,10 @@ def train(checkout: Path, bundle: str, data: Path, words: list[str]) -> Timing:
 
 def time_steps(bundle: str, data: Path, other: Path, epochs: int) -> list[list[str]]:
     recipe = planned(bundle, data)
+    network = recipe.start().get("network_def").to("meta")  # there it takes no kernel that saves multiplications
+    image = torch.zeros(recipe.settings.batch_size, recipe.plan.in_channels, *recipe.plan.patch_size, device="meta")
     with FlopCounterMode(display=False) as counter:
-        image = torch.zeros(recipe.settings.batch_size, recipe.plan.in_channels, *recipe.plan.patch_size)
-        torch.stack([head.sum() for head in heads(recipe.start().get("network_def")(image))]).sum().backward()
+        torch.stack([head.sum() for head in heads(network(image))]).sum().backward()
     rate = product_rate(torch.bfloat16 if recipe.settings.cpu_bfloat16 and has_bfloat16() else torch.float32)
     # One held-out case feeds the monitor and keeps the closing validation short.
     with tempfile.TemporaryDirectory() as folder:
