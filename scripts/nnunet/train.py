@@ -1,12 +1,14 @@
 """Have nnU-Net plan a data set and train a narrow network briefly. Run it with the Python of nnU-Net's environment.
 
-agreement.py and speed.py call it. The argument is a JSON object; see ``main``.
+agreement.py, speed.py and hour.py call it. The argument is a JSON object; see ``main``.
 """
 
 import json
 import multiprocessing
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,25 @@ def save_untrained(run: Any) -> None:
         Path(run.output_folder_base, f"{name}.json").write_text(json.dumps(content))
 
 
+def train_for(run: Any, minutes: float) -> None:
+    """Run the trainer as it is, stop it after ``minutes``, and let it predict the held-out cases."""
+    step, deadline, losses = run.train_step, time.monotonic() + 60 * minutes, []
+
+    def timed_step(batch: dict[str, Any]) -> dict[str, Any]:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        outputs = step(batch)
+        losses.append(float(outputs["loss"]))
+        print(f"step {len(losses)}, loss {losses[-1]:.3f}", flush=True)
+        return outputs
+
+    run.train_step = timed_step
+    with suppress(TimeoutError):
+        run.run_training()
+    run.save_checkpoint(f"{run.output_folder}/checkpoint_final.pth")
+    run.perform_actual_validation()
+
+
 def main(
     dataset: int,
     configuration: str = "3d_fullres",
@@ -55,6 +76,7 @@ def main(
     trainer: str = "nnUNetTrainer",
     folds: tuple[int, ...] = (0,),
     steps: int = 0,
+    minutes: float = 0,
     widths: list[int] | None = None,
     patch: list[int] | None = None,
     spacing: list[float] | None = None,
@@ -62,7 +84,7 @@ def main(
     old_plans: bool = False,
     export: str | None = None,
 ) -> None:
-    """With no ``steps`` the weights stay random. ``export`` also finds the post-processing, and writes that zip."""
+    """Without ``steps`` or ``minutes`` the weights stay random. ``export`` also writes a zip with post-processing."""
     from nnunetv2.evaluation.find_best_configuration import find_best_configuration
     from nnunetv2.experiment_planning import plan_and_preprocess_api as planning
     from nnunetv2.model_sharing.model_export import export_pretrained_model
@@ -84,12 +106,15 @@ def main(
         plans["configurations"][configuration] = {"inherits_from": "3d_fullres", "data_identifier": "lowres"}
     plans["configurations"][configuration] |= changes or {}
     path.write_text(json.dumps(plans))
-    if steps:
+    if steps or minutes:
         planning.preprocess([dataset], name, [configuration], [1], verbose=False)
     os.environ.update(nnUNet_n_proc_DA="0")  # no workers
     for fold in folds:
         torch.manual_seed(fold)
         run = get_trainer_from_args(str(dataset), configuration, fold, trainer, name, device=torch.device("cpu"))
+        if minutes:
+            train_for(run, minutes)
+            continue
         if not steps:
             save_untrained(run)
             continue
