@@ -10,7 +10,7 @@ from voxmix.nets.kernels import convolution as winograd
 from voxmix.nets.kernels.convolution import convolve_for_training
 from voxmix.nets.kernels.pieces import maximum_slabs, mean_slabs
 from voxmix.nets.layers import Conv, Expand
-from voxmix.nets.mixer.attention import WindowAttention
+from voxmix.nets.mixer.attention import WindowAttention, shift_mask
 from voxmix.nets.unets.compact import CompactUNet
 
 SMALL = {"embed_width": 8, "width": 8, "heads": 2, "stages": 2}
@@ -162,3 +162,11 @@ def test_a_layer_swapped_into_the_embedding_sees_the_whole_grid(small_pieces):
     network.embed.act1 = torch.nn.Softmax(dim=1)
     with torch.no_grad():
         assert_near(network.embed(x), network.double().embed(x.double()))
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_tokens_that_the_shift_wrapped_round_get_no_weight_at_all(flat):
+    """A subnormal weight changes no result, but slows every product that it enters."""
+    mask = shift_mask([1 if flat else 8, 8, 8], 4, 2, torch.device("cpu"), flat)
+    scores = 10 * torch.randn(mask.shape, generator=torch.Generator().manual_seed(0))
+    assert torch.equal((scores + mask).softmax(-1), scores.masked_fill(mask != 0, -torch.inf).softmax(-1))

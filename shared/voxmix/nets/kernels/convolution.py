@@ -19,7 +19,7 @@ TILE, POINTS = 4, 6
 TILES_AT_ONCE = 128
 WINOGRAD_CHANNELS = 80  # with fewer, mapping to the points and back can cost more than it saves
 #: The same limit for training on many tokens. Torch's own convolution has wider registers to use with AVX-512.
-_TRAINING_CHANNELS = 16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 32
+_TRAINING_CHANNELS = 16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else WINOGRAD_CHANNELS
 
 
 def _evaluation(terms: int) -> np.ndarray:

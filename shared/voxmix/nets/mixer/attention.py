@@ -40,11 +40,14 @@ def rolled(x: Tensor, shift: int) -> Tensor:
 
 
 def shift_mask(grid: list[int], m: int, shift: int, device: torch.device, flat: bool = False) -> Tensor:
-    """(windows, m³, m³): -100 between tokens that are neighbours only because the shift wrapped round, else 0."""
+    """(windows, m³, m³): -1000 between tokens that are neighbours only because the shift wrapped round, else 0.
+
+    Swin's -100 would leave them subnormal weights, which make an Intel processor's products several times slower.
+    """
     d, h, w = [(torch.arange(side, device=device) >= side - shift).float() for side in grid]
     wrapped = 4 * d[:, None, None] + 2 * h[None, :, None] + w[None, None, :]
     wrapped = to_windows(wrapped[None, :, :, :, None], m, flat)[0]
-    return (wrapped != wrapped.transpose(1, 2)).float() * -100.0
+    return (wrapped != wrapped.transpose(1, 2)).float() * -1000.0
 
 
 def attend(qkv: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
