@@ -171,7 +171,7 @@ def _weights(count: int, stream: int) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class Judgement:
-    """A verdict with its Holm-corrected p-values. ``detectable`` holds at Holm's strictest level."""
+    """A verdict with its Holm-corrected p-values. ``detectable`` holds at ``level``, Holm's strictest."""
 
     verdict: Verdict
     reason: str
@@ -180,22 +180,33 @@ class Judgement:
     p_equivalent: float
     p_equivalent_holm: float
     detectable: float
+    level: float
     p_joint_holm: float = math.nan
 
 
 def judge(
-    family: Sequence[Difference], *, alpha: float, margin: float, lower_is_better: bool, families: int = 1
+    family: Sequence[Difference],
+    *,
+    alpha: float,
+    margin: float,
+    lower_is_better: bool,
+    families: int = 1,
+    awaited: int = 0,
 ) -> list[Judgement]:
     """Judge comparisons that are corrected together. With a ``margin`` of NaN none is equivalent.
 
     ``families`` like this one share ``alpha`` equally, so that none's verdicts depend on another's scores.
+    The family has ``awaited`` more members without scores yet, so that an early report is no more lenient.
     A difference that is both significant and within the margin is better or worse, and its reason says so.
     """
+    if not family:
+        return []
     within = [test.p_equivalent(margin) if math.isfinite(margin) else math.nan for test in family]
     tests = [[getattr(test, name) for test in family] for name in ("p", "p_seeds", "p_joint")]
-    corrected, judgements = [holm([families * p for p in values]) for values in (*tests, within)], []
+    level, unknown, judgements = alpha / (len(family) + awaited) / families, [math.nan] * awaited, []
+    corrected = [holm([families * p for p in values] + unknown)[: len(family)] for values in (*tests, within)]
     for test, raw, patients, seeds, joint, close in zip(family, within, *corrected, strict=True):
-        detectable = test.detectable(alpha / len(family) / families)
+        detectable = test.detectable(level)
         verdict: Verdict = "inconclusive"
         if not test.replicated:
             reason = "one seed"
@@ -218,6 +229,7 @@ def judge(
                 p_equivalent=raw,
                 p_equivalent_holm=close,
                 detectable=detectable,
+                level=level,
             )
         )
     return judgements

@@ -168,6 +168,15 @@ def test_primary_comparisons_are_corrected_among_themselves_and_alone_get_seeds(
     assert [text.startswith("Exploratory") for text in said(outcome, "verdicts")] == [False, True, True]
 
 
+@pytest.mark.parametrize("status", ["pending", "failed"])
+@pytest.mark.parametrize(("primary", "planned"), [((), 3), ([("b", "a", "10"), ("c", "a", "10")], 2)])
+def test_an_early_report_corrects_for_the_comparisons_that_are_still_to_come(status, primary, planned):
+    outcome = study({"a": 0.8, "b": 0.81, "c": 0.8, "d": 0.8}, primary=primary)
+    (early,) = headline(altered(outcome, lambda run: run.arm in "cd", status=status, scores=()))
+    assert early.judged.p_holm == pytest.approx(planned * early.paired.p)
+    assert early.judged.detectable == headline(outcome)[0].judged.detectable
+
+
 def test_odd_runs_are_flagged_and_still_count():
     outcome = study({"a": 0.8, "b": 0.8}, seeds=4)
     level, falling = ([{"step": n, "loss": math.exp(-n / rate)} for n in range(20)] for rate in (2, 30))

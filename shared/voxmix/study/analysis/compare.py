@@ -45,28 +45,40 @@ def compare_arms(results: Results) -> list[Comparison]:
 
 def compare_on(results: Results, organ: str = MEAN, measure: Measure = DICE) -> Iterator[Comparison]:
     """One family: every pair and scale, for one organ and metric."""
-    analysis, family = results.analysis, {}
+    analysis, family, awaited = results.analysis, {}, []
     for arm, baseline in analysis.pairs:
         for scale in results.scales:
             ours, theirs = (results.samples.get((side, scale, organ, measure.key)) for side in (arm, baseline))
             if ours and theirs and (paired := ours.minus(theirs, analysis.looks)):
                 family[arm, baseline, scale] = paired
-    for key, judged in judge_family(analysis, measure, family).items():
+            elif _is_awaited(results, (arm, baseline), scale):
+                awaited.append((arm, baseline, scale))
+    for key, judged in judge_family(analysis, measure, family, awaited).items():
         heeded = _heed_learning(judged, results, key[:2], key[2], organ)
         yield Comparison(*key, organ, measure, family[key], heeded, analysis.is_primary(*key))
 
 
-def judge_family(analysis: Analysis, measure: Measure, family: Mapping[Key, MatchedDifference]) -> dict[Key, Judgement]:
-    """Primary comparisons are corrected among themselves, and exploratory ones over the whole family."""
+def _is_awaited(results: Results, pair: tuple[str, str], scale: str) -> bool:
+    """Whether both arms have runs at this scale, of which some are still to do or to try again."""
+    statuses = {results.status(arm, scale) for arm in pair}
+    return "" not in statuses and statuses != {"done"}
+
+
+def judge_family(
+    analysis: Analysis, measure: Measure, family: Mapping[Key, MatchedDifference], awaited: Sequence[Key] = ()
+) -> dict[Key, Judgement]:
+    """Primary comparisons are corrected among themselves, and exploratory ones over all, the ``awaited`` included."""
     judged: dict[Key, Judgement] = {}
-    for keys in dict.fromkeys([tuple(family), tuple(key for key in family if analysis.is_primary(*key))]):
-        differences, margin = [family[key] for key in keys], measure.margin(analysis)
+    planned = (*family, *awaited)
+    for members in dict.fromkeys([planned, tuple(key for key in planned if analysis.is_primary(*key))]):
+        keys = [key for key in members if key in family]
         judgements = judge(
-            differences,
+            [family[key] for key in keys],
             alpha=analysis.alpha,
-            margin=margin,
+            margin=measure.margin(analysis),
             lower_is_better=not measure.fraction,
             families=analysis.datasets,
+            awaited=len(members) - len(keys),
         )
         judged |= zip(keys, judgements, strict=True)
     return judged

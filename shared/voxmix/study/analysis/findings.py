@@ -137,9 +137,7 @@ class Findings:
         """About the further seeds and test patients that would decide a headline comparison that has no verdict."""
         if not (comparison.is_headline and comparison.verdict == "inconclusive"):
             return None
-        analysis = self.results.analysis
-        family = sum(other.primary or not comparison.primary for other in self.headline)
-        return comparison.paired.to_settle(analysis.alpha / family / analysis.datasets, DICE.margin(analysis))
+        return comparison.paired.to_settle(comparison.judged.level, DICE.margin(self.results.analysis))
 
     def sensitivity(self) -> tuple[float | None, float | None]:
         """The SD between seeds, pooled over the arms that learnt, and the median minimum detectable difference."""
