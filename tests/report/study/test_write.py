@@ -343,6 +343,25 @@ def test_fairness_gives_the_gap_and_warns_of_other_patches():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("deleted", [["b"], ["a", "b"]])
+def test_the_viewer_shows_the_arms_whose_masks_were_not_deleted(tmp_path, capsys, deleted):
+    image, label = make_phantom(spacing=(8, 8, 8))
+    label = Volume(label.array.clip(0, 1), label.affine)
+    paths = [tmp_path / folder / "c0.nii.gz" for folder in ("images", "labels", "masks")]
+    for path, volume in zip(paths, (image, label, label), strict=True):
+        write_volume(path, volume)
+    subject = Subject(case="c0", site="x", images=(paths[0],), label=paths[1], volumes={"bladder": 7.0})
+    outcome = study({"a": 0.8, "b": 0.85}, organs=("bladder",), patients=1, seeds=1)
+    outcome = altered(outcome, lambda run: True, masks=paths[2].parent)
+    outcome = altered(outcome, lambda run: run.arm in deleted, masks=tmp_path / "deleted")
+
+    write_study(tmp_path / "out", replace(outcome, subjects=[subject]))
+
+    assert "warning" not in capsys.readouterr().err
+    assert (tmp_path / "out" / "viewer" / "index.html").is_file() == ("a" not in deleted)
+
+
+@pytest.mark.slow
 def test_hostile_names_stay_text_and_dice_alone_shows_no_millimetres(tmp_path):
     image, label = make_phantom(spacing=(8, 8, 8))
     label = Volume(label.array.clip(0, 1), label.affine)

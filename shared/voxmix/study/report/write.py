@@ -102,10 +102,15 @@ def _write_viewer(out: Path, results: Results, examples: Sequence[str]) -> dict[
     """Returns each case's Dice over the arms, and its link if the viewer has room for it. The worst comes first."""
     outcome, shown = results.outcome, figures.shown_runs(results)
     colours = organ_colours(outcome.labels.values())
-    wanted = list(dict.fromkeys([*examples[::-1], *reversed(shown)]))[: max(_MOST_MASKS // len(results.arms), 3)]
+    kept = {  # a tested run's masks may be deleted, to save space
+        case: {arm: (run, dice) for arm, (run, dice) in arms.items() if run.masks and any(run.masks.glob("*"))}
+        for case, arms in shown.items()
+    }
+    wanted = [case for case in dict.fromkeys([*examples[::-1], *reversed(shown)]) if kept[case]]
+    wanted = wanted[: max(_MOST_MASKS // len(results.arms), 3)]
 
     def view_of(case: str) -> View:
-        return view_of_pairs(case, figures.case_pairs(outcome, case, shown[case]), colours)
+        return view_of_pairs(case, figures.case_pairs(outcome, case, kept[case]), colours)
 
     viewed, cases = write_viewer(out, wanted, view_of, outcome.title), {}
     for case, arms in reversed(shown.items()):
