@@ -10,10 +10,23 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 
+import torch
+
 from helpers import make_dataset, train
 
 if os.name == "nt":  # these need Unix's signals or its limits on a process
     collect_ignore = ["train/test_recipe.py", "train/test_survival.py", "data/test_walking.py", "store/test_outputs.py"]
+
+
+def pytest_configure(config):
+    """``auto`` plans otherwise for a GPU, and runs do not repeat on it. So tests see one only under ``-m gpu``."""
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and 'scripts/test -m gpu'")
 
 
 @pytest.fixture(scope="session")

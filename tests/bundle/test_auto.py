@@ -25,6 +25,7 @@ from voxmix.dataset.survey import Surveyor
 from voxmix.errors import VoxmixError
 from voxmix.image.volume import Volume
 from voxmix.inference.windows import SlidingWindows
+from voxmix.planning.auto import choose
 from voxmix.planning.recipe import resolve
 from voxmix.planning.request import read_request
 from voxmix.planning.short_plan import plan_short_run, thinnest_organ, turned_share
@@ -388,3 +389,21 @@ def test_the_spacing_grows_with_the_organs_without_a_jump(tmp_path):
     surveys = Surveyor().all(find_cases(tmp_path).cases)
     sides = np.array([plan_short_run(surveys, width).spacing[0] for width in np.geomspace(10, 40, 140)])  # 1% apart
     assert sides[0] == 1 and sides[-1] == 3 and (sides[1:] / sides[:-1]).max() < 1.04
+
+
+@pytest.mark.parametrize(
+    ("changes", "rules", "on_device"),
+    [
+        ({}, {}, False),
+        ({"patch_size": [4, 32, 32]}, {}, True),
+        ({"patch_size": [1, 32, 32], "max_minutes": 600}, {}, True),
+        ({}, {"begun_by_0_5": True}, True),
+    ],
+)
+def test_a_gpu_augments_all_but_a_short_run_s_slices(changes, rules, on_device, stacks):
+    given = {"preset": "auto", "dataset_dir": stacks, "max_minutes": 10, "memory_gb": 8} | changes
+    request = replace(read_request(open_workflow("unet", "training", given).config), **rules)
+    recipe = resolve(request)
+    assert (
+        choose(request, recipe.dataset, recipe.surveys, torch.device("cuda")).values["augment_on_device"] == on_device
+    )

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from helpers import (
     TINY,
@@ -44,10 +43,7 @@ def wide_scan(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_trained_locator_saves_passes_and_travels_with_its_bundle(tmp_path, device):
     for seed in range(6):
         for part, array in zip(("images", "labels"), wide_scan(seed), strict=True):

@@ -7,8 +7,6 @@ from helpers import NARROW, TINY, flags, make_dataset
 from voxmix.cli import main
 from voxmix.training import doctor
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-
 
 @pytest.mark.slow
 def test_it_says_why_there_is_no_gpu_and_times_the_cpu(capsys, tmp_path, monkeypatch):
@@ -45,6 +43,9 @@ def test_it_takes_the_settings_of_a_cross_validation_and_names_a_faulty_case(tmp
     assert "smith1" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("peak", "grade"), [(80, "ok"), (114, "ok"), (116, "warning")])
-def test_a_peak_far_above_the_estimate_is_a_warning(peak, grade):
-    assert doctor._judge_memory(peak * 2**20, 100 * 2**20)[0] == grade
+@pytest.mark.parametrize(
+    ("peak", "estimate", "grade"),
+    [(8000, 10000, "ok"), (11400, 10000, "ok"), (11600, 10000, "warning"), (916, 728, "ok"), (990, 728, "warning")],
+)
+def test_a_peak_far_above_the_estimate_is_a_warning(peak, estimate, grade):
+    assert doctor._judge_memory(peak * 2**20, estimate * 2**20)[0] == grade

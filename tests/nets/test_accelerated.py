@@ -10,8 +10,6 @@ from voxmix.inference.predictor import Predictor
 from voxmix.nets import MIXERS, BaselineUNet, MixerUNet
 from voxmix.nets.unets.compact import CompactUNet
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 
 def build(kind, device, **options):
     torch.manual_seed(0)
@@ -41,7 +39,7 @@ def assert_within(share, found, expected):
     ("device", "dtype"),
     [
         ("cpu", torch.bfloat16),
-        *(pytest.param("cuda", dtype, marks=needs_gpu) for dtype in (None, torch.bfloat16, torch.float16)),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (None, torch.bfloat16, torch.float16)),
     ],
 )
 def test_results_stay_near_those_of_a_cpu_in_32_bits(kind, device, dtype):
@@ -52,7 +50,10 @@ def test_results_stay_near_those_of_a_cpu_in_32_bits(kind, device, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "device", "backend"),
-    [("attention", "cpu", "eager"), *(pytest.param(kind, "cuda", "inductor", marks=needs_gpu) for kind in MIXERS)],
+    [
+        ("attention", "cpu", "eager"),
+        *(pytest.param(kind, "cuda", "inductor", marks=pytest.mark.gpu) for kind in MIXERS),
+    ],
 )
 def test_the_compiler_takes_the_network_as_one_graph(kind, device, backend):
     torch.compiler.reset()
@@ -61,7 +62,7 @@ def test_the_compiler_takes_the_network_as_one_graph(kind, device, backend):
     assert_within(0.02, logits_and_gradient(compiled, image), logits_and_gradient(network, image))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("position", ["relative", "none"])
 @pytest.mark.parametrize("width", [64, 44, 90])  # the heads of transformer, transformer_s and transformer_l

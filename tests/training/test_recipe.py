@@ -99,7 +99,7 @@ def test_full_size_transformer_takes_a_step_on_a_real_pelvis(shared, tmp_path):
     assert (flow.network_def.embed.conv1.weight - before).abs().median().item() == pytest.approx(1e-5, rel=0.05)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"amp_dtype": "bfloat16"}, {"compile": True}, {"checkpointing": True}])
 def test_mixed_precision_learns(data, tmp_path, settings):
     result = record(train("transformer", data, tmp_path, max_steps=300, device="cuda:0", amp=True, **settings))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import VoxmixError
 from ..nets.cost import count_parameters
 from ..nets.hardware import has_bfloat16, has_int8
+from ..nets.layers import is_as_built
 from ..nets.mixer.network import MixerUNet
 from ..nets.outputs import finest
 from ..nets.unets.compact import CompactUNet
@@ -82,7 +83,7 @@ class Runtime:
     def choose(self, network: nn.Module, voxels: int) -> tuple[str, str]:
         """For a scan whose passes have this many voxels in all."""
         unet, mixer = isinstance(network, UNETS), isinstance(network, MixerUNet)
-        pays = (unet or mixer) and count_parameters(network) * voxels >= LEAST_WORK and _is_as_built(network)
+        pays = (unet or mixer) and count_parameters(network) * voxels >= LEAST_WORK and is_as_built(network)
         short = self.precision == "bfloat16" or (self.precision == "auto" and pays and has_bfloat16())
         name = self.name
         if name == "auto":  # in float32 the mixers' own kernels are faster
@@ -133,16 +134,6 @@ class Runtime:
         stand_in = copy.copy(network)  # it shares the network's hooks, so they are still called
         stand_in.forward = self._compiled
         return stand_in
-
-
-def _is_as_built(network: nn.Module) -> bool:
-    """Whether it has no layer of the user's own, no hook, and has not been through ``torch.compile``."""
-    return network._compiled_call_impl is None and all(
-        type(layer).__module__.startswith(("torch.nn.", "monai.", "voxmix."))
-        and "forward" not in vars(layer)
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        for layer in network.modules()
-    )
 
 
 def _in_bfloat16(forward: Callable[..., Any]) -> Callable[..., Tensor]:

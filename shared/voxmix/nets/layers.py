@@ -185,3 +185,13 @@ class DropPath(nn.Module):
             return x
         keep = torch.rand([x.shape[0], 1, 1, 1, 1], device=x.device) >= self.rate
         return x * (keep.to(x.dtype) / (1 - self.rate))
+
+
+def is_as_built(network: nn.Module) -> bool:
+    """Whether it has no layer of the user's own, no hook, and has not been through ``torch.compile``."""
+    return network._compiled_call_impl is None and all(
+        type(layer).__module__.startswith(("torch.nn.", "monai.", "einops.", "voxmix."))
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        for layer in network.modules()
+    )

@@ -79,6 +79,8 @@ def choose(request: Request, dataset: DataSet, surveys: Sequence[Survey], device
         planner.decide("the PET is in SUV, which means the same in every scan", suv_scale=True)
     if planner.on_gpu:
         planner.decide("so that eight cores can feed the GPU", num_workers=8, augment_on_device=True)
+        if is_short(settings) and planner.takes_slices and request.has_todays_rules:
+            planner.decide("workers augment a few slices sooner than a GPU can be told to", augment_on_device=False)
     if any(survey.ignored for survey in surveys) and request.has_todays_rules:
         planner.decide("some voxels have no label, so the network's own masks fill them in", fill_ignored=True)
     if not request.left_to_trial:
@@ -134,6 +136,11 @@ class _Planner:
         if self.request.inherited:
             return self.request.pretrained.plan["patch_size"][0] == 1  # type: ignore[union-attr]
         return False if self.is_users_network else None
+
+    @property
+    def takes_slices(self) -> bool:
+        """Whether the patch that has been given or chosen is one slice."""
+        return (self.choices.values | self.fixed)["patch_size"][0] == 1
 
     def plan_short_run(self) -> None:
         settings, decide, start = self.settings, self.decide, self.request.defaults

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from ignite.engine import Events
-from monai.engines import SupervisedTrainer
 from torch import Tensor, nn
 
 from ..bundle.launch import open_workflow, plain_errors
@@ -27,7 +26,8 @@ from ..nets.outputs import finest
 from ..planning.memory import memory_of
 from ..util.ranks import cores
 from .losses import DeepSupervision, DiceCrossEntropy
-from .run import build_task, prepare_recipe
+from .run import build_task, prepare_recipe, sped_up
+from .task import TrainingTask
 
 Finding = tuple[str, str]
 _MIXING = partial(MixerUNet, out_channels=3, embed_width=16, width=16, heads=2, stages=2, depth=2, drop_path=0)
@@ -39,6 +39,8 @@ _NETWORKS: dict[str, Callable[[], nn.Module]] = {
 #: How far logits and gradients may lie from those of a CPU in 32 bits, as a share of their length.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
 _WARM_UP_STEPS, _MEMORY_MARGIN, _LONGEST_WAIT = 3, 0.15, 0.1
+#: What the libraries' workspaces and the optimiser's buffers may add to any step, however small.
+_WORKSPACES = 256 * 2**20
 
 
 def examine(
@@ -123,7 +125,7 @@ def _train(
         workflow = open_workflow(bundle, "training", changes | {"dataset_dir": data})
         recipe = prepare_recipe(workflow)
         task, settings = build_task(workflow, recipe), recipe.settings
-        step, wait = _time_steps(task.trainer, seconds)
+        step, wait = _time_steps(task, seconds)
     batch, workers = task.patches.patches_per_step, min(settings.num_workers, cores())
     patches = f"{batch} patches of {'×'.join(map(str, recipe.plan.patch_size))}"
     yield "ok", f"A step of {bundle} on {patches} takes {step:.3g} s, at the preset {settings.preset}."
@@ -139,29 +141,31 @@ def _train(
         yield "note", f"A step needs an estimated {estimate / 2**20:,.0f} MB. The peak is measured only on a GPU."
 
 
-def _time_steps(trainer: SupervisedTrainer, seconds: float) -> tuple[float, float]:
+def _time_steps(task: TrainingTask, seconds: float) -> tuple[float, float]:
     """The mean seconds of a step, and the share of them that the loader takes. Reading the loss waits for the GPU."""
+    trainer = task.trainer
     asked: list[float] = []
-    given: list[float] = []
+    waited: list[float] = []
 
     def stop_in_time() -> None:
-        if trainer.state.iteration == _WARM_UP_STEPS and trainer.state.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(trainer.state.device)  # cuDNN has tried its algorithms by now
+        if trainer.state.iteration == _WARM_UP_STEPS - 1 and trainer.state.device.type == "cuda":
+            # cuDNN has tried its algorithms by now. The next step is the last to allocate, if it is replayed after.
+            torch.cuda.reset_peak_memory_stats(trainer.state.device)
         if len(asked) > _WARM_UP_STEPS + 1 and asked[-1] - asked[_WARM_UP_STEPS] >= seconds:
             trainer.terminate()
 
     trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: asked.append(time.perf_counter()))
-    trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: given.append(time.perf_counter()))
+    trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: waited.append(trainer.data_loader.waited))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, stop_in_time)
     try:
-        with tuned(tf32=not trainer.amp), redirect_stderr(io.StringIO()):  # the bar would show a whole run's time
+        with sped_up(task), redirect_stderr(io.StringIO()):  # the bar would show a whole run's time
             trainer.run()
     finally:
         trainer.data_loader.restart()
     if (steps := len(asked) - 1 - _WARM_UP_STEPS) < 1:
         raise VoxmixError(f"{len(asked)} steps are too few to time. Allow {_WARM_UP_STEPS + 2} or more.")
     total = asked[-1] - asked[_WARM_UP_STEPS]
-    return total / steps, (sum(given[_WARM_UP_STEPS:-1]) - sum(asked[_WARM_UP_STEPS:-1])) / total
+    return total / steps, (waited[-1] - waited[_WARM_UP_STEPS]) / total
 
 
 def _judge_memory(peak: int, estimate: int | None) -> Finding:
@@ -169,6 +173,6 @@ def _judge_memory(peak: int, estimate: int | None) -> Finding:
     if not estimate:
         return "note", f"{text}. This network's cannot be estimated."
     text += f", against an estimate of {estimate / 2**20:,.0f} MB ({peak / estimate - 1:+.0%})."
-    if peak > (1 + _MEMORY_MARGIN) * estimate:
+    if peak - estimate > max(_MEMORY_MARGIN * estimate, _WORKSPACES):
         return "warning", f"{text} If a run at the preset auto runs out of memory, lower its --memory_gb."
     return "ok", text

@@ -1,8 +1,8 @@
 """What ``train.json`` runs, from top to bottom."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from .history import tracked
 from .initial_weights import build_seeded
 from .preflight import check_cases, check_request, refuse_idle_settings
 from .pretraining import Pretraining
+from .replay import replayed
 from .run_folder import RunFolder, holding
 from .schedule import Budget
 from .segmentation import Segmentation
@@ -124,6 +125,15 @@ def build_task(workflow: Workflow, recipe: Recipe) -> TrainingTask:
     return Pretraining(workflow, recipe) if recipe.request.family == "encoder" else Segmentation(workflow, recipe)
 
 
+@contextmanager
+def sped_up(task: TrainingTask) -> Iterator[None]:
+    """The context in which the trainer's steps are quickest."""
+    trainer = task.trainer
+    quicker = compiled(task.network, trainer) if task.recipe.settings.compile else replayed(trainer, task.recipe)
+    with tuned(tf32=not trainer.amp), quicker:
+        yield
+
+
 def _write_split(recipe: Recipe) -> None:
     if recipe.data and recipe.data == recipe.cases.training:
         recipe.cases.write_split(recipe.settings.output_dir)
@@ -155,9 +165,8 @@ def _run_trainer(task: TrainingTask, identity: Mapping[str, Any], observers: Seq
     task.history.listeners.append(draw_now_and_then)
     for observer in observers:
         observer.attach(trainer)
-    compiling = compiled(task.network, trainer) if task.recipe.settings.compile else nullcontext()
     try:
-        with task.watching(), tuned(tf32=not trainer.amp), compiling, task.checkpoint.active(identity):
+        with task.watching(), sped_up(task), task.checkpoint.active(identity):
             trainer.run()
     finally:
         trainer.data_loader.restart(trainer.state.iteration)

@@ -1,6 +1,6 @@
 """The parts of a training step: the forward pass, clipping the gradients, and the optimiser."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,7 @@ class Muon(torch.optim.AdamW):
         defaults: dict[str, Any] = {"betas": (momentum, 0.99), "eps": 1e-7, "foreach": True}
         super().__init__(params, **defaults | adamw)
         self.nesterov = nesterov
+        self.orthogonalised: Callable[[Sequence[Tensor]], list[Tensor]] = orthogonalised
 
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
@@ -85,7 +86,8 @@ class Muon(torch.optim.AdamW):
         torch._foreach_lerp_(means, gradients, 1 - beta)
         momenta = torch._foreach_lerp(gradients, means, beta) if self.nesterov else means
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        for weight, direction in zip(weights, orthogonalised([matrix.flatten(1) for matrix in momenta]), strict=True):
+        directions = self.orthogonalised([matrix.flatten(1) for matrix in momenta])
+        for weight, direction in zip(weights, directions, strict=True):
             weight.add_(direction.reshape(weight.shape), alpha=-group["lr"] * _SIZE * max(direction.shape) ** 0.5)
 
 
@@ -142,11 +144,16 @@ class ClipGradients:
 
 
 class StepInferer(SimpleInferer):
-    """With ``cpu_bfloat16``, a processor that has that type runs the layers in it. The weights stay in float32."""
+    """With ``cpu_bfloat16``, a processor that has that type runs the layers in it. The weights stay in float32.
+
+    Attributes:
+        replayed: what stands in for the network while a run on a GPU replays its passes.
+    """
 
     def __init__(self, cpu_bfloat16: bool = False) -> None:
         super().__init__()
         self.cpu_bfloat16 = cpu_bfloat16 and has_bfloat16()
+        self.replayed: Callable[[Tensor], Any] | None = None
         self._safe: dict[torch.Size, bool] = {}
 
     def _in_bfloat16(self, inputs: Tensor, network: nn.Module) -> bool:
@@ -157,6 +164,8 @@ class StepInferer(SimpleInferer):
         return self._safe[inputs.shape]
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.replayed and not (args or kwargs):
+            return self.replayed(inputs)
         if not self._in_bfloat16(inputs, network):
             return network(inputs, *args, **kwargs)
         with torch.autocast("cpu", torch.bfloat16):

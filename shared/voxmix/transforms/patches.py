@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -159,10 +160,13 @@ class PatchLoader:
     """Batches of a :class:`PatchDataset` from step ``start`` onwards. Each rank gets its own part of every batch.
 
     With a ``device``, patches are warped and augmented there, and a batch's image and label stay there.
+
+    Attributes:
+        waited: the seconds spent so far in waiting for the host's part of the batches.
     """
 
     def __init__(self, dataset: PatchDataset, num_workers: int = 0, device: str | torch.device | None = None) -> None:
-        self.dataset, self.num_workers, self.start = dataset, num_workers, 0
+        self.dataset, self.num_workers, self.start, self.waited = dataset, num_workers, 0, 0.0
         self.device = None if device is None else torch.device(device)
         if self.device and (cause := obstacle(dataset.steps, dataset.keys)):
             say(f"warning: {cause}, so the workers augment the patches in spite of augment_on_device.")
@@ -193,7 +197,9 @@ class PatchLoader:
             size = self.dataset.batch_size
             numbers = (range(step * size, (step + 1) * size) for step in itertools.count(self.start))
             self._batches = iter(self._loader(list(batch[ranks.rank() :: ranks.count()]) for batch in numbers))
+        asked = time.perf_counter()
         batch = next(self._batches)
+        self.waited += time.perf_counter() - asked
         if self.device:
             batch |= BatchMaker(self.dataset.steps).finish(batch.pop("stacked"), self.device)
         return batch

@@ -57,7 +57,8 @@ class DeformableAttention(nn.Module):
         values = self.values(tokens).transpose(1, 2).split([math.prod(grid) for grid in grids], dim=2)
         parts = []
         for level, (grid, value) in enumerate(zip(grids, values, strict=True)):
-            places = origins + offsets[:, :, level] / origins.new_tensor(grid)
+            sides = torch.stack([origins.new_ones(()) * side for side in grid])  # a CUDA graph cannot copy them over
+            places = origins + offsets[:, :, level] / sides
             places = (2 * places - 1).flip(-1)[:, None]  # grid_sample wants -1..1, with the last axis first
             by_head = value.reshape(batch * heads, -1, *grid).to(places.dtype)
             sampled = F.grid_sample(by_head, places, align_corners=False)
