@@ -76,6 +76,7 @@ def jobs(stand_in, data, trained, scan, out):
 def test_training_runs_in_mixed_precision(jobs, out):
     assert jobs["whole"]["status"] == 0, jobs["whole"]["text"]
     assert jobs["whole"]["dtypes"]["convolution"] == jobs["whole"]["dtypes"]["convolution_backward"] == ["float16"]
+    assert "deprecated" not in jobs["whole"]["text"]
     assert record(out / "whole")["hardware"] == "pretend GPU"
 
 

@@ -1,6 +1,7 @@
 """What ``train.json`` runs, from top to bottom."""
 
 import time
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -166,7 +167,8 @@ def _run_trainer(task: TrainingTask, identity: Mapping[str, Any], observers: Seq
     for observer in observers:
         observer.attach(trainer)
     try:
-        with task.watching(), sped_up(task), task.checkpoint.active(identity):
+        with task.watching(), sped_up(task), task.checkpoint.active(identity), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.cuda.amp.GradScaler")  # MONAI's use of it; users cannot help it
             trainer.run()
     finally:
         trainer.data_loader.restart(trainer.state.iteration)
