@@ -15,6 +15,7 @@ from helpers import BUNDLES, FIRST_HIPPOCAMPUS, blobs, make_dataset, record, row
 from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.study.collect import collect
 from voxmix.study.matrix import Matrix
 from voxmix.study.runners import read_options
 from voxmix.study.running import run_study
@@ -129,6 +130,7 @@ def test_a_study_goes_on_elsewhere_from_its_json_files_alone(sites, tmp_path):
     run_study(file, bare, dataset=shutil.copytree(sites, tmp_path / "moved"))
     assert (bare / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
     assert ["seed1" in str(path) for path in bare.glob("runs/*/model/models/model.pt")] == [True]
+    assert [run.deleted for run in collect(Matrix(read_study(file), bare / "runs"), bare).runs] == [True, False]
 
     [result] = bare.glob("runs/*seed0*/*/result.json")
     write_json(result, read_json(result) | {"scoring": "0:by other code"})

@@ -73,7 +73,7 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
         {**row, "patient": patients.patient[row["case"]], "site": patients.site[row["case"]]}
         for row in result["scores"]
     ]
-    run = replace(run, scores=rows, masks=task.folder / MASKS)
+    run = replace(run, scores=rows, masks=task.folder / MASKS, deleted=not task.trained)
     if task.given and not task.bundle:
         return run
     record = read_record(Path(task.bundle) if task.given else task.model)

@@ -207,13 +207,14 @@ def test_runs_too_short_to_show_convergence_do_not_pass_as_converged():
 
 
 def test_the_cheapest_among_equals_is_chosen():
-    def findings(levels, **options):
-        outcome = study(levels, seeds=5, **options)
+    def findings(levels, deleted=False):
+        outcome = study(levels, seeds=5)
         runs = [
             replace(
                 run,
                 cost=replace(run.cost, flops={"a": 9, "b": 5, "c": 1}[run.arm]),
                 bundle=f"runs/{run.arm} {run.seed}",
+                deleted=deleted,
             )
             for run in outcome.runs
         ]
@@ -221,6 +222,7 @@ def test_the_cheapest_among_equals_is_chosen():
 
     equal = findings({"a": 0.803, "b": 0.8, "c": 0.7}).choice
     assert (equal.arm, equal.command) == ("b", "voxmix pack 'out/runs/b 0' model.zip")
+    assert not findings({"a": 0.803, "b": 0.8, "c": 0.7}, deleted=True).choice.command
     assert findings({"a": 0.85, "b": 0.8, "c": 0.7}).choice.arm == "a"
     assert "provisional" in " ".join(sentences(findings({"a": 0.7, "b": 0.85, "c": 0.8}))["reasons"])
     assert findings({"a": 0.0, "b": 0.0}).choice is None

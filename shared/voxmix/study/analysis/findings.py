@@ -67,7 +67,7 @@ class Choice:
         equals, beaten, rest: the other arms that are within the margin of the top one, worse than it, and neither.
         cheapest_in: the field of ``Cost`` that decided, if it is known. FLOPs compare only on the same patches.
         spares_pretraining: whether it was chosen over an equal that needs pretraining.
-        command: packs ``run``, the arm's first. It is empty for a folder of masks.
+        command: packs ``run``, the arm's first. It is empty for a folder of masks, and for deleted weights.
     """
 
     def __init__(self, results: Results, standing: Standing) -> None:
@@ -87,7 +87,7 @@ class Choice:
         self.cheapest_in = field if cost(runs[self.arm], field) else ""
         self.spares_pretraining = bool(pretrained) and self.arm not in pretrained
         self.run, self.command = runs[self.arm][0], ""
-        if self.run.bundle:
+        if self.run.bundle and not self.run.deleted:
             path = os.path.normpath(Path(results.outcome.folder, self.run.bundle))
             self.command = shlex.join(["voxmix", "pack", f"./{path}" if path.startswith("-") else path, "model.zip"])
 

@@ -75,6 +75,7 @@ class Run:
         history: the learning curve, as entries with ``step`` and ``loss``.
         masks: the folder with each test case's ``<case>.nii.gz``.
         bundle: the trained bundle's folder, as the user should see it.
+        deleted: whether the user has deleted its weights since the test.
         run_seed: the seed that it was trained with, if each fold has its own.
         given: whether its masks are the user's, or those of a model that was not trained here.
     """
@@ -98,6 +99,7 @@ class Run:
     history: Sequence[Mapping[str, float]] = ()
     masks: Path | None = None
     bundle: str = ""
+    deleted: bool = False
     run_seed: int | None = None
     given: bool = False
 
