@@ -12,6 +12,7 @@ from ..bundle.record import Record, read_record
 from ..config.settings import MIXING
 from ..dataset.survey import ignored_notes
 from ..inference.evaluation import MASKS
+from ..training.calming import CALM_FACTOR, CALM_FROM, CALMED_SETTINGS
 from .analysis.outcome import Cost, Outcome, Run, Subject
 from .matrix import Cell, Matrix
 from .task import read_stored
@@ -94,6 +95,7 @@ def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:
         hardware=record.hardware,
         versions=record.versions,
         history=record.history,
+        calming=(CALM_FROM, CALM_FACTOR) if any(map(record.identity.get, CALMED_SETTINGS)) else None,
     )
 
 

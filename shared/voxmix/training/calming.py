@@ -13,7 +13,9 @@ from ..transforms.augment import Augmentation
 from .schedule import Schedule
 
 #: The share of a run from which it is calm, and the factor on those augmentations' probabilities from then on.
-_FROM, _FACTOR = 0.65, 0.25
+CALM_FROM, CALM_FACTOR = 0.65, 0.25
+#: The settings that bring those augmentations.
+CALMED_SETTINGS = ("local_shading", "appearance", "foreign_bodies")
 
 
 @contextmanager
@@ -24,9 +26,9 @@ def calming(trainer: SupervisedTrainer, schedule: Schedule) -> Iterator[None]:
     waiting = dict(usual)
 
     def calm_if_due() -> None:
-        if waiting and schedule.progress >= _FROM:
+        if waiting and schedule.progress >= CALM_FROM:
             for step in usual:
-                step.prob = _FACTOR * waiting.pop(step)
+                step.prob = CALM_FACTOR * waiting.pop(step)
             trainer.data_loader.restart(trainer.state.iteration)  # its workers have copies of the steps
 
     try:

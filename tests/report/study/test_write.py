@@ -177,6 +177,24 @@ def test_an_early_report_corrects_for_the_comparisons_that_are_still_to_come(sta
     assert early.judged.detectable == headline(outcome)[0].judged.detectable
 
 
+def test_the_drop_of_the_loss_when_patches_get_easier_is_not_taken_for_learning():
+    def curve(rate):
+        return [{"step": n, "loss": math.exp(-n / rate) - 0.2 * (n >= 26)} for n in range(40)]
+
+    outcome = altered(study({"a": 0.8, "b": 0.8}, seeds=1), lambda run: True, history=curve(4))
+    assert len(flagged(Results(outcome))) == 2
+    outcome = altered(outcome, lambda run: True, calming=(0.65, 0.25))
+    outcome = altered(outcome, lambda run: run.arm == "b", history=curve(60))
+    assert [(run.arm, flag) for run, flag in flagged(Results(outcome))] == [("b", FALLING)]
+
+
+def test_an_arm_whose_runs_were_augmented_differently_is_named():
+    outcome = altered(study({"a": 0.8, "b": 0.8}, seeds=2), lambda run: True, settings={"transforms": ["mirror"]})
+    assert "augmentation" not in " ".join(said(outcome, "caveats"))
+    outcome = altered(outcome, lambda run: (run.arm, run.seed) == ("b", 1), settings={"transforms": []})
+    assert "augmentation differs between the runs of b," in " ".join(said(outcome, "caveats"))
+
+
 def test_odd_runs_are_flagged_and_still_count():
     outcome = study({"a": 0.8, "b": 0.8}, seeds=4)
     level, falling = ([{"step": n, "loss": math.exp(-n / rate)} for n in range(20)] for rate in (2, 30))

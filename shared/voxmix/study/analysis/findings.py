@@ -154,6 +154,14 @@ class Findings:
         primary = [comparison for comparison in sound if comparison.primary] or sound
         return pooled, statistics.median(comparison.judged.detectable for comparison in primary) if sound else None
 
+    def unevenly_augmented(self) -> list[str]:
+        """The arms whose runs have different augmentations, as ``auto`` and mirroring follow the training cases."""
+        forms = defaultdict(set)
+        for run in self.results.outcome.runs:
+            if "transforms" in run.settings:
+                forms[run.arm].add(str(run.settings["transforms"]))
+        return [arm for arm, own in forms.items() if len(own) > 1]
+
     def unlearnt(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
         """The scales at which each arm did not learn; and, of the arms that did, those that missed each organ."""
         scales_of, arms_of = defaultdict(list), defaultdict(list)
@@ -172,8 +180,12 @@ def _still_falling(run: Run) -> bool:
     if len(losses) < 5:
         return False
     *_, before, last = np.array_split(losses, 5)
+    share = _LATE_FALL
+    if run.calming:  # the loss drops at once when the patches get easier, so only what follows shows learning
+        calm = losses[min(math.ceil(run.calming[0] * len(losses)), len(losses) - 2) :]
+        (before, last), share = np.array_split(calm, 2), _LATE_FALL * (len(calm) / 2) / (len(losses) / 5)
     noise = np.diff(np.r_[before, last]).std() / len(last) ** 0.5
-    return bool(before.mean() - last.mean() > max(_LATE_FALL * (losses[0] - last.mean()), 2 * noise))
+    return bool(before.mean() - last.mean() > max(share * (losses[0] - last.mean()), 2 * noise))
 
 
 def _far_off(results: Results, scale: str) -> Iterator[Run]:

@@ -73,6 +73,8 @@ class Run:
             and ``site``, and in a study with tubular organs ``shared_dice``, ``shared_hd95_mm`` and
             ``length_error_mm``. A blank is ``None``.
         history: the learning curve, as entries with ``step`` and ``loss``.
+        calming: the share of the run after which the augmentations that imitate other scanners became rarer, and the
+            factor on their probabilities; ``None`` if it has none of them.
         masks: the folder with each test case's ``<case>.nii.gz``.
         bundle: the trained bundle's folder, as the user should see it.
         deleted: whether the user has deleted its weights since the test.
@@ -97,6 +99,7 @@ class Run:
     versions: Mapping[str, str] = field(default_factory=dict)
     scores: Sequence[Mapping[str, Any]] = ()
     history: Sequence[Mapping[str, float]] = ()
+    calming: tuple[float, float] | None = None
     masks: Path | None = None
     bundle: str = ""
     deleted: bool = False
