@@ -37,10 +37,10 @@ def test_the_step_time_of_a_study_includes_rare_waits_but_not_the_start(monkeypa
         clock.now += seconds
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
 
-    engine, task = Engine(step), SimpleNamespace(steps=5, progress=tmp_path / "progress.json")
+    engine, task = Engine(step), SimpleNamespace(steps=7, progress=tmp_path / "progress.json")
     engine.register_events(*IterationEvents)
     train_and_test._Meter(task).attach(engine)
-    engine.run([100, 1, 1, 9, 1])
+    engine.run([100, 20, 50, 1, 1, 9, 1])
     assert read_stored(task.progress)["step_seconds"] == 3
 
 

@@ -15,6 +15,7 @@ from helpers import BUNDLES, FIRST_HIPPOCAMPUS, blobs, make_dataset, record, row
 from studies import SMALL, plan, write
 from voxmix.cli import main
 from voxmix.errors import VoxmixError
+from voxmix.study import estimate
 from voxmix.study.collect import collect
 from voxmix.study.matrix import Matrix
 from voxmix.study.runners import read_options
@@ -152,6 +153,27 @@ def test_the_dry_run_measures_and_writes_nothing(sites, tmp_path, capsys):
     assert float(seconds) > 0
     assert lines[-1][0] == "About"
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_dry_run_times_the_network_that_auto_chooses_for_the_whole_length(sites, tmp_path, monkeypatch):
+    tried, measured = [], estimate._measured
+
+    def keep_record(task, recipe):
+        tried.append(record(task.model))
+        return measured(task, recipe)
+
+    def design(steps):
+        return {"arms": ["unet"], "train": {"preset": "auto", "max_steps": steps, "max_epochs": 1000}}
+
+    monkeypatch.setattr(estimate, "_measured", keep_record)
+    monkeypatch.setattr(estimate, "TRIAL_STEPS", 2)
+    run_study(write(tmp_path, sites, **design(20_000)), tmp_path / "out", dry_run=True)
+    short, whole = (
+        next(iter(plan(tmp_path, sites, **design(steps)).recipes.values())).blueprint().parameters
+        for steps in (2, 20_000)
+    )
+    assert [(trial["steps"], trial["parameters"]) for trial in tried] == [(2, whole)] and whole > 2 * short
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ from .runners import Workers
 from .task import Task, read_stored
 
 TRIAL_STEPS, TRIAL_CASES = 12, 2
+#: A GPU takes a dozen steps from the patches that the loader has cut ahead, and so would seem never to wait for it.
+GPU_TRIAL_STEPS = 100
 #: What torch and MONAI take in a worker, its run and its loader.
 _PROCESS_BYTES = 1.5 * 2**30
 
@@ -62,8 +64,9 @@ def describe(matrices: Sequence[Matrix], workers: Workers) -> str:
         lines += [*_design(matrix, tasks), ""]
         if not (missing := [task for task in tasks if not (task.done or task.given)]):
             continue
-        trials = _try_arms(matrix, workers)
-        lines += [f"Measured on {TRIAL_STEPS} steps and {TRIAL_CASES} training cases for each arm:"]
+        steps = TRIAL_STEPS if "cpu" in workers.devices else GPU_TRIAL_STEPS
+        trials = _try_arms(matrix, workers, steps)
+        lines += [f"Measured on up to {steps} steps and {TRIAL_CASES} training cases for each arm:"]
         lines += [_trial_table(trials, matrix.analysis.baseline), ""]
         preparing, cached = _preparation([matrix.recipes[task.home] for task in missing if not task.trained])
         seconds, size = seconds + preparing, size + cached
@@ -106,7 +109,7 @@ def _trial_table(trials: Mapping[str, Trial], baseline: str) -> str:
     rows = [["arm", "parameters", "against the baseline", "s per step", "s per test case", "peak MiB"]]
     for arm, trial in trials.items():
         memory = f"{trial.memory_mib:,.0f}" if trial.memory_mib else "-"
-        figures = [f"{trial.step_seconds:.2f}", f"{trial.case_seconds:.1f}", memory]
+        figures = [f"{trial.step_seconds:.3f}", f"{trial.case_seconds:.1f}", memory]
         rows.append([arm, f"{trial.parameters:,}", f"{trial.parameters / size - 1:+.1%}", *figures])
     return columns(rows)
 
@@ -126,7 +129,7 @@ def _matrix(matrix: Matrix) -> str:
     return f"Runs done / planned (seeds {seeds}{folds}):\n{columns(rows)}"
 
 
-def _try_arms(matrix: Matrix, workers: Workers) -> dict[str, Trial]:
+def _try_arms(matrix: Matrix, workers: Workers, steps: int) -> dict[str, Trial]:
     """Run each arm as the study would at its largest scale, but briefly, and tested on its own training cases."""
     scratch = sorted(
         (cell for cell in matrix.cells if not (cell.pretraining or cell.task.given)), key=lambda cell: cell.patients
@@ -136,7 +139,7 @@ def _try_arms(matrix: Matrix, workers: Workers) -> dict[str, Trial]:
         if not task.given:
             whole.setdefault(_trial_name(matrix.recipes[task.home]), task)
     with tempfile.TemporaryDirectory() as folder, closing(Workers(workers.devices, workers.threads)) as own:
-        tasks = {arm: _shortened(matrix, task, Path(folder, str(at))) for at, (arm, task) in enumerate(whole.items())}
+        tasks = {arm: _shortened(matrix, whole[arm], steps, Path(folder, str(at))) for at, arm in enumerate(whole)}
         list(progress(filter(None, own.run([*tasks.values()])), "trying each arm", total=len(tasks), unit="arm"))
         for arm, task in tasks.items():
             if not task.done:
@@ -148,12 +151,13 @@ def _trial_name(recipe: ArmRecipe) -> str:
     return recipe.arm.name + ", self-supervised" * (not recipe.data.labelled)
 
 
-def _shortened(matrix: Matrix, whole: Task, home: Path) -> Task:
+def _shortened(matrix: Matrix, whole: Task, steps: int, home: Path) -> Task:
     plan = plan_component(matrix.recipes[whole.home].blueprint().plan.to_dict())
-    changes, cases = {**whole.changes, "max_steps": TRIAL_STEPS, "plan": plan}, whole.training[:TRIAL_CASES]
+    changes, cases = {**whole.changes, "plan": plan}, whole.training[:TRIAL_CASES]
     changes.pop("device", None)  # a cluster's login node has no GPU
     test = cases if whole.test else ()
-    task = replace(whole, home=str(home), changes=changes, steps=TRIAL_STEPS, training=cases, test=test, outside={})
+    task = replace(whole, home=str(home), changes=changes, training=cases, test=test, outside={})
+    task = replace(task, steps=min(steps, whole.steps), is_trial=True)
     task.write()
     return task
 
@@ -165,7 +169,7 @@ def _measured(task: Task, recipe: ArmRecipe) -> Trial:
         parameters=recipe.blueprint().parameters,
         step_seconds=steps["step_seconds"],
         case_seconds=testing / cases,
-        run_seconds=max(result["seconds"] - testing - TRIAL_STEPS * steps["step_seconds"], 0),
+        run_seconds=max(result["seconds"] - testing - task.steps * steps["step_seconds"], 0),
         case_bytes=_bytes(task.folder) / cases,
         run_bytes=_bytes(task.model),
         memory_mib=steps["memory_mib"],

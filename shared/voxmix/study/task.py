@@ -47,6 +47,7 @@ class Task:
         given: if it trains nothing, what :func:`given.score_given` needs.
         outside: the same, if it is trained here and tested on another data set.
         planned_on, unlabelled_cases, begun_by_0_5: for its ``Request``.
+        is_trial: whether it ends after ``steps``, although its recipe is planned for more.
     """
 
     home: str
@@ -68,6 +69,7 @@ class Task:
     planned_on: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
     unlabelled_cases: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
     begun_by_0_5: bool = False
+    is_trial: bool = False
 
     @property
     def model(self) -> Path:

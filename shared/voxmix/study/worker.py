@@ -43,6 +43,7 @@ from ..metrics.table import OrganScore, grouped
 from ..planning.recipe import bind_recipe, open_cases, resolve
 from ..planning.request import read_request
 from ..scoring.scored import CasePair
+from ..training.replay import WARM_UP_STEPS
 from ..training.run import train
 from ..transforms.plan import Plan
 from ..util.outputs import locked
@@ -75,15 +76,15 @@ def work(orders: str | Path) -> None:
 class _Meter:
     """Keeps ``progress.json`` up to date: the step, the mean seconds that one takes, and the peak memory.
 
-    A median would hide the wait for the loader, which falls on few steps. The first step, which warms up, counts only
-    while it is the only one.
+    A median would hide the wait for the loader, which falls on few steps. The steps that warm up count only while
+    there are no others.
     """
 
     def __init__(self, task: Task) -> None:
         self.task, self.written = task, 0.0
 
     def attach(self, engine: Engine) -> None:
-        self.started, self.times = time.monotonic(), deque[float](maxlen=2000)
+        self.times = deque([time.monotonic()], maxlen=2000)
         engine.add_event_handler(IterationEvents.MODEL_COMPLETED, lambda: self.times.append(time.monotonic()))
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
@@ -91,10 +92,20 @@ class _Meter:
         self.step = engine.state.iteration
         if self.times[-1] - self.written > 5 or self.step > self.task.steps - 10:
             self.written = self.times[-1]
-            since = self.times[0] if len(self.times) > 1 else self.started
-            seconds = (self.times[-1] - since) / max(len(self.times) - 1, 1)
+            first = min(WARM_UP_STEPS, len(self.times) - 2)
+            seconds = (self.times[-1] - self.times[first]) / (len(self.times) - 1 - first)
             with suppress(VoxmixError):  # Windows does not replace a file while the study reads it
                 write_stored(self.task.progress, step=self.step, step_seconds=seconds, memory_mib=_peak_mib())
+
+
+class _EarlyEnd:
+    """Shortens the schedule alone. With a smaller ``max_steps``, the preset ``auto`` would choose a smaller network."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def attach(self, engine: Engine) -> None:
+        engine.state.schedule.max_steps = self.steps  # type: ignore[attr-defined]
 
 
 def _peak_mib() -> float | None:
@@ -129,7 +140,8 @@ def _train(task: Task) -> None:
             cases = open_cases(request)
             cases.use_cache()
             bind_recipe(workflow, resolve(request, cases))
-        train(workflow, observers=[_Meter(task)], may_be_idle=changes)  # the matrix has checked the arm's own
+        observers = [_Meter(task), _EarlyEnd(task.steps)] if task.is_trial else [_Meter(task)]
+        train(workflow, observers=observers, may_be_idle=changes)  # the matrix has checked the arm's own
 
     _open("training", task.bundle, task, task.model, changes).run(plan_and_train)
 

@@ -26,6 +26,7 @@ from ..nets.outputs import finest
 from ..planning.memory import memory_of
 from ..util.ranks import cores
 from .losses import DeepSupervision, DiceCrossEntropy
+from .replay import WARM_UP_STEPS
 from .run import build_task, prepare_recipe, sped_up
 from .task import TrainingTask
 
@@ -38,7 +39,7 @@ _NETWORKS: dict[str, Callable[[], nn.Module]] = {
 }
 #: How far logits and gradients may lie from those of a CPU in 32 bits, as a share of their length.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
-_WARM_UP_STEPS, _MEMORY_MARGIN, _LONGEST_WAIT = 3, 0.15, 0.1
+_MEMORY_MARGIN, _LONGEST_WAIT = 0.15, 0.1
 #: What the libraries' workspaces and the optimiser's buffers may add to any step, however small.
 _WORKSPACES = 256 * 2**20
 
@@ -148,10 +149,10 @@ def _time_steps(task: TrainingTask, seconds: float) -> tuple[float, float]:
     waited: list[float] = []
 
     def stop_in_time() -> None:
-        if trainer.state.iteration == _WARM_UP_STEPS - 1 and trainer.state.device.type == "cuda":
+        if trainer.state.iteration == WARM_UP_STEPS - 1 and trainer.state.device.type == "cuda":
             # cuDNN has tried its algorithms by now. The next step is the last to allocate, if it is replayed after.
             torch.cuda.reset_peak_memory_stats(trainer.state.device)
-        if len(asked) > _WARM_UP_STEPS + 1 and asked[-1] - asked[_WARM_UP_STEPS] >= seconds:
+        if len(asked) > WARM_UP_STEPS + 1 and asked[-1] - asked[WARM_UP_STEPS] >= seconds:
             trainer.terminate()
 
     trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: asked.append(time.perf_counter()))
@@ -162,10 +163,10 @@ def _time_steps(task: TrainingTask, seconds: float) -> tuple[float, float]:
             trainer.run()
     finally:
         trainer.data_loader.restart()
-    if (steps := len(asked) - 1 - _WARM_UP_STEPS) < 1:
-        raise VoxmixError(f"{len(asked)} steps are too few to time. Allow {_WARM_UP_STEPS + 2} or more.")
-    total = asked[-1] - asked[_WARM_UP_STEPS]
-    return total / steps, (waited[-1] - waited[_WARM_UP_STEPS]) / total
+    if (steps := len(asked) - 1 - WARM_UP_STEPS) < 1:
+        raise VoxmixError(f"{len(asked)} steps are too few to time. Allow {WARM_UP_STEPS + 2} or more.")
+    total = asked[-1] - asked[WARM_UP_STEPS]
+    return total / steps, (waited[-1] - waited[WARM_UP_STEPS]) / total
 
 
 def _judge_memory(peak: int, estimate: int | None) -> Finding:

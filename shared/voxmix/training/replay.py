@@ -24,6 +24,8 @@ from .step import Muon, StepInferer, orthogonalised
 
 #: The calls that come before a recording. In them cuDNN chooses its kernels, which it cannot do while being recorded.
 _PLAIN_CALLS = 2
+#: These and the recording take far longer than later steps, so timings leave them out.
+WARM_UP_STEPS = _PLAIN_CALLS + 1
 #: A step is replayed only if the memory holds so many: its own, the allocator's waste, and the validation's beside it.
 _STEPS_OF_ROOM = 2.5
 
