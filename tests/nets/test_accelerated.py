@@ -55,11 +55,13 @@ def test_results_stay_near_those_of_a_cpu_in_32_bits(kind, device, dtype):
         *(pytest.param(kind, "cuda", "inductor", marks=pytest.mark.gpu) for kind in MIXERS),
     ],
 )
-def test_the_compiler_takes_the_network_as_one_graph(kind, device, backend):
+def test_the_compiler_takes_the_network_as_one_graph(kind, device, backend, monkeypatch):
+    # Rounding of TF32's size changes which neighbour is the maximum, and with that up to 2% of the gradient.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     network, image = build(kind, device, checkpointing=device == "cuda")
     compiled = torch.compile(network, fullgraph=True, backend=backend)
-    assert_within(0.02, logits_and_gradient(compiled, image), logits_and_gradient(network, image))
+    assert_within(0.01, logits_and_gradient(compiled, image), logits_and_gradient(network, image))
 
 
 @pytest.mark.gpu
