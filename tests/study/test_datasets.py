@@ -65,6 +65,31 @@ def test_an_arm_has_one_geometry_unless_an_earlier_release_began_the_study(uneve
     assert len(geometries(Matrix(read_study(file), out / "runs", retrain=True))) == 1
 
 
+def test_all_scales_are_mirrored_alike(uneven, tmp_path):
+    """In each case the organs lie side by side like a left and a right, but not the same way round in all."""
+    for path in uneven.glob("labelsTr/*"):
+        label = np.ones(load(path).shape, "u1")
+        label[: len(label) // 2] = 2
+        save(path, label[::-1] if int(path.name[5]) % 2 else label, nibabel.load(path).affine)
+    matrix = plan(tmp_path, uneven, scales=[1, "all"])
+    mirrored = [matrix.recipes[cell.task.home].blueprint().plan.mirror_axes for cell in matrix.cells]
+    assert len(mirrored) > 1 and all("left-right" in axes for axes in mirrored)
+
+
+def test_the_report_says_once_what_resampling_erases(sites, tmp_path, in_this_process):
+    data = shutil.copytree(sites, tmp_path / "sheets")
+    for path in data.glob("labelsTr/*"):
+        label = load(path).copy()
+        label[3:17, 3:17, 0] = 1  # a sheet, one voxel thick
+        save(path, label, nibabel.load(path).affine)
+    train = SMALL | {"max_steps": 1, "spacing": [8, 8, 8]}
+    run_study(write(tmp_path, data, scales=["all", 2], train=train), out := tmp_path / "out")
+    notes = {path.parent.name: record(path)["data"]["erased"] for path in out.glob("runs/*/model")}
+    page = (out / "report.html").read_text()
+    assert len({*notes.values()}) == 2
+    assert ["5cases" in name for name, note in notes.items() if note in page] == [True]
+
+
 def test_no_test_label_has_a_say_in_the_plan(uneven, tmp_path):
     def planned():
         return geometries(

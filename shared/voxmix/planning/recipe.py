@@ -163,7 +163,9 @@ def resolve(request: Request, cases: Cohort | None = None) -> Recipe:
     if request.planned_on:
         others = cases.dataset_of(request.planned_on)
         shared = plan_for_cases(request, settings, others, cases.surveyor.all(others.cases), labels)
-        plan = replace(plan, axes=shared.axes, spacing=shared.spacing, patch_size=shared.patch_size)
+        plan = replace(
+            plan, axes=shared.axes, spacing=shared.spacing, patch_size=shared.patch_size, mirror_axes=shared.mirror_axes
+        )
 
     def network_for(trial: Plan) -> torch.nn.Module:
         return recipe_for(trial).start().get("network_def")

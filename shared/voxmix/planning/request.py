@@ -28,7 +28,7 @@ class Request:
         next_round: whether the run goes on from its own bundle's weights, in that bundle, as MONAI Label asks.
         begun_earlier: whether voxmix 0.4 or earlier began the run, so that it keeps that release's rules of planning.
         begun_by_0_5: the same for voxmix 0.5.
-        planned_on: the cases that the recipe and the geometry are fitted to, if they are not the training cases.
+        planned_on: the cases that the recipe, geometry and mirroring are fitted to, if they are not the training cases.
         unlabelled_cases: the only ones of ``unlabelled`` to learn from, if a study has chosen them.
     """
 

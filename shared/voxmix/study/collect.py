@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
             for row in sources.organs.rows_with([organ.value]):
                 ml[sources.organs.rows[row]] += organ.voxels * math.prod(survey.spacing) / 1000
         subjects.append(Subject(case=name, site=patients.site[name], images=case.images, label=case.label, volumes=ml))
-    trained = [cell.task for cell in cells if cell.task.done and not cell.task.given]
-    erased = [read_record(task.model).data.get("erased") for task in trained]
+    erased = _erased([cell for cell in cells if cell.task.done and not cell.task.given])
     ignored = ignored_notes(sources.test_data.surveyor(patients.cases[name]) for name in tested)
     credits = [line for data in (matrix.data, sources.test_data) for line in data.require().description.credit.values()]
     return Outcome(
@@ -46,7 +46,7 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         analysis=matrix.analysis,
         runs=[_run(matrix, cell, out) for cell in cells],
         subjects=subjects,
-        notes=[*study.notes, *matrix.notes, *matrix.earlier.notes(), *dict.fromkeys(filter(None, erased)), *ignored],
+        notes=[*study.notes, *matrix.notes, *matrix.earlier.notes(), *erased, *ignored],
         credit=". ".join(dict.fromkeys(credits)),
         source=study.source,
         repair=study.train.get("repair"),
@@ -55,6 +55,13 @@ def collect(matrix: Matrix, out: Path) -> Outcome:
         planned_on=matrix.patients.count(case.name for case in matrix.planned_on),
         pilot=(study.pilot_arm, matrix.pilot.scores() if matrix.pilot else {}),
     )
+
+
+def _erased(trained: Sequence[Cell]) -> list[str]:
+    """What resampling erases from the labels: one note per spacing, from the affected run with the most patients."""
+    records = [read_record(cell.task.model) for cell in sorted(trained, key=lambda cell: cell.patients)]
+    notes = {tuple(record.plan["spacing"]): record.data["erased"] for record in records if "erased" in record.data}
+    return list(notes.values())
 
 
 def _run(matrix: Matrix, cell: Cell, out: Path) -> Run:

@@ -155,7 +155,7 @@ class Findings:
         return pooled, statistics.median(comparison.judged.detectable for comparison in primary) if sound else None
 
     def unevenly_augmented(self) -> list[str]:
-        """The arms whose runs have different augmentations, as ``auto`` and mirroring follow the training cases."""
+        """The arms whose runs have different augmentations, as where each run was planned for its own cases."""
         forms = defaultdict(set)
         for run in self.results.outcome.runs:
             if "transforms" in run.settings:
