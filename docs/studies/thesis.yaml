@@ -1,7 +1,7 @@
 # Run a copy of this file from the folder that holds the three data sets.
 #
-# thesis_runs.tar.xz holds the scores and records of the finished runs, without weights or masks. Unpack it into OUT,
-# and 'voxmix study thesis.yaml OUT' trains only what is missing. With --report_only, it trains nothing.
+# thesis_runs.tar.xz holds the scores and records of all runs, without weights or masks. Unpack it into OUT, and
+# 'voxmix study thesis.yaml OUT --report_only' writes the report.
 #
 # The primary comparisons are the thesis's three claims. The study has twelve hours of two cores. What these runs leave
 # goes to doubling a data set's seeds, in the order below, as far as each doubling fits. That depends on the pilot's
