@@ -1,8 +1,8 @@
 """What nnU-Net's own 2d trainer reaches in an hour of this machine's CPU, on fold 0 of the results page.
 
 DATA is a data set of one MRI channel, such as cardiac_mri, and VENV an environment of its own with nnunetv2. nnU-Net
-plans, trains and predicts as it always does, but without workers for its augmentation. The hour counts training alone,
-and stops the usual schedule of 1,000 epochs before its learning rate has fallen.
+plans, trains and predicts as it always does, but augments between its steps, not in workers. The hour leaves out
+planning and prediction, and stops the usual schedule of 1,000 epochs before its learning rate has fallen.
 """
 
 import argparse
