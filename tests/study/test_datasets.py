@@ -148,6 +148,22 @@ def test_several_data_sets_with_a_pilot_and_an_outside_test_set(sites, outside, 
     assert "has them: ball, other." in (out / "datasets" / "far away" / "report.html").read_text()
 
 
+@pytest.mark.parametrize(("gain", "chosen"), [(0.001, 2), (0.1, 4)])
+def test_the_runs_take_the_length_that_the_pilot_chose(sites, tmp_path, gain, chosen):
+    matrix = plan(tmp_path, sites, train=NO_LENGTH, pilot={"min_steps": 2, "max_steps": 4})
+    matrix.pilot.tasks = {2: SimpleNamespace(dice=0.8, folder="a"), 4: SimpleNamespace(dice=0.8 + gain, folder="b")}
+    matrix.grow({})
+    assert {matrix.recipes[cell.task.home].blueprint().steps for cell in matrix.cells} == {chosen}
+
+
+def test_the_methods_give_the_mirroring_and_precision_that_acted(tmp_path, in_this_process):
+    data = make_dataset(tmp_path / "sides", 4, labels=("kidney_left", "kidney_right"))
+    train = SMALL | {"max_steps": 1, "mirror_axes": ["left-right"], "amp": True}
+    run_study(write(tmp_path, data, test=0.25, train=train), out := tmp_path / "out", devices=["cpu"])
+    methods = (out / "methods.txt").read_text()
+    assert "\n  mirror_axes: none\n" in methods and "\n  amp" not in methods
+
+
 def test_an_outside_test_set_must_be_new_and_must_fit(sites, tmp_path):
     make_dataset(tmp_path / "copies", 2, first_seed=3)
     make_dataset(tmp_path / "organs", 2, labels=("liver", "spleen"), first_seed=30)

@@ -177,7 +177,7 @@ class _Planner:
         tree, is_compact = self.request.config.tree, settings.layout == "compact"
         if not self.on_gpu and (is_compact or tree.get("mixer") == "conv"):
             decide("where the processor has it, this network's steps are a third faster or more", cpu_bfloat16=True)
-        # Compiling loses the kernels of nets/kernels, and gains nothing on them in float32.
+        # Compiling loses the kernels of nets/kernels, so in float32 it gains 0 to 8%, depending on the processor.
         in_bfloat16 = self.choices.values.get("cpu_bfloat16", settings.cpu_bfloat16) and has_bfloat16()
         if is_compact and in_bfloat16 and not self.on_gpu and minutes >= _COMPILING_PAYS and has_compiler():
             decide(f"{budget} repays the minute or two that it takes", compile=True)

@@ -117,7 +117,10 @@ def _settings(cell: Cell, record: Record) -> dict[str, Any]:
     changes = dict(cell.task.changes)
     if record.built:
         changes = {name: value for name, value in changes.items() if not name.lstrip("+").startswith(_DESCRIBED)}
-    settings = changes | identity | record.built | {name: record.plan[name] for name in ("spacing", "patch_size")}
+    planned = {name: record.plan[name] for name in ("spacing", "patch_size", "mirror_axes")}
+    settings = changes | identity | record.built | planned
+    if "CPU" in record.hardware:  # they act on CUDA only
+        hidden |= {"amp", "amp_dtype"}
     if organs := record.plan.get("organs"):  # a run from before the plan had them keeps its stray pieces
         settings["organs of one piece"] = organs
     if "unlabelled" in settings:

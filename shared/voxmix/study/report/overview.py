@@ -17,6 +17,7 @@ from .write import sentences
 
 #: The folder that has one for each data set.
 DATASETS = "datasets"
+_CAUTION = "Ranks are no verdicts, and with few runs they look steadier than they are."
 Ranks = Mapping[tuple[str, str], Mapping[str, Rank]]
 
 
@@ -27,7 +28,7 @@ def write_overview(out: Path, title: str, outcomes: Mapping[str, Outcome]) -> li
     table, folders = _table(studies, ranks), {name: out / DATASETS / name for name in studies}
     overall = sorted(ranks.get(("", ""), {}).items(), key=lambda pair: pair[1].rank)
     listed = "; ".join(f"{arm} {rank.rank:.3g}, first in {rank.first:.0%} of the resamples" for arm, rank in overall)
-    summary = [f"Mean ranks over the data sets: {printable(listed)}."] if overall else []
+    summary = [f"Mean ranks over the data sets: {printable(listed)}. {_CAUTION}"] if overall else []
     with replacing(out, "study") as staged:
         for file in ("results.csv", "comparisons.csv"):
             _join(staged / file, folders)
@@ -38,7 +39,7 @@ def write_overview(out: Path, title: str, outcomes: Mapping[str, Outcome]) -> li
         rows = [[*place, arm, *astuple(rank)] for place, of_arm in ranks.items() for arm, rank in of_arm.items()]
         write_csv(staged / "tables" / "ranks.csv", ["dataset", "scale", "arm", "rank", "low", "high", "first"], rows)
         said = {name: sentences(findings) for name, findings in studies.items()}
-        content = {"outcomes": outcomes, "said": said, "table": table, "summary": summary, "folder": DATASETS}
+        content = {"outcomes": outcomes, "said": said, "table": table, "listed": printable(listed), "folder": DATASETS}
         write_page(staged / "report.html", "datasets.html", title=title, **content)
     return summary
 
