@@ -11,7 +11,9 @@ from filelock import FileLock
 from ignite.engine import Events
 
 from helpers import blobs, python, record, same_weights, save, train, weights
+from voxmix.bundle.launch import run_bundle
 from voxmix.errors import VoxmixError
+from voxmix.nets.hardware import has_compiler
 from voxmix.training import history
 from voxmix.training import run_folder as folder
 from voxmix.training.checkpoint import plain_failures
@@ -66,6 +68,45 @@ def test_three_steps_and_three_more_equal_six(data, tmp_path, at_step, bundle, w
     assert same_weights(train(bundle, data, tmp_path / "run", **settings), straight)
     assert record(tmp_path / "run")["history"] == record(straight)["history"]
     assert not multiprocessing.active_children()
+
+
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_compiler(), reason="torch.compile needs a C++ compiler and Python's headers")
+def test_a_compiled_run_resumes_bit_for_bit(data, tmp_path, at_step, two_threads, capsys):
+    def run(out):
+        run_bundle("training", "unet", data, out, preset="cpu", patch_size=[16] * 3, width=8, max_steps=6, compile=True)
+        return out
+
+    straight = run(tmp_path / "straight")
+    at_step[3] = sigterm
+    with pytest.raises(VoxmixError, match="saved at step 3"):
+        run(tmp_path / "run")
+    torch.compiler.reset()
+    assert same_weights(run(tmp_path / "run"), straight)
+    assert capsys.readouterr().err.count("Compiled in") == 3
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_to_compile_equals_a_plain_one(data, tmp_path, monkeypatch, capsys):
+    def broken(forward, **_):
+        def fail(*inputs):
+            forward(*inputs)  # which uses up random numbers
+            raise RuntimeError("no such instruction\nand pages of C++")
+
+        return fail
+
+    monkeypatch.setattr(torch, "compile", broken)
+    fallen_back = train("conv", data, tmp_path / "compiled", drop_path=0.3, compile=True)
+    assert "without torch.compile, which failed: no such instruction\n" in capsys.readouterr().err
+    assert same_weights(fallen_back, train("conv", data, tmp_path / "plain", drop_path=0.3))
 
 
 @pytest.mark.slow
