@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ from voxmix.training.checkpoint import plain_failures
 from voxmix.training.history import PatchMonitor
 
 LAST = Path("checkpoints", "last.pt")
+#: MONAI adds to sys.path with every workflow. After a thousand tests it is too long for the compiler's subprocesses.
+PATH_AT_START = list(sys.path)
 
 
 @pytest.fixture
@@ -80,7 +83,9 @@ def two_threads():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has_compiler(), reason="torch.compile needs a C++ compiler and Python's headers")
-def test_a_compiled_run_resumes_bit_for_bit(data, tmp_path, at_step, two_threads, capsys):
+def test_a_compiled_run_resumes_bit_for_bit(data, tmp_path, at_step, two_threads, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(PATH_AT_START))
+
     def run(out):
         run_bundle("training", "unet", data, out, preset="cpu", patch_size=[16] * 3, width=8, max_steps=6, compile=True)
         return out
@@ -91,7 +96,8 @@ def test_a_compiled_run_resumes_bit_for_bit(data, tmp_path, at_step, two_threads
         run(tmp_path / "run")
     torch.compiler.reset()
     assert same_weights(run(tmp_path / "run"), straight)
-    assert capsys.readouterr().err.count("Compiled in") == 3
+    said = capsys.readouterr().err
+    assert said.count("Compiled in") == 3, said
 
 
 @pytest.mark.slow
