@@ -14,6 +14,7 @@ from ..metrics.table import MARGINS, METRICS
 from ..util.files import read_text
 from .analysis.outcome import Analysis
 from .arms import Arm, read_arms, read_changes
+from .comparisons import ablation_pairs, compared_pairs
 from .entries import Entry, Flag, Section, Text, checked, read_entries
 
 STUDY_FORMAT = 1
@@ -366,18 +367,8 @@ def _analysis(
     tuned = {start.arm(arm): start.scales for start in starts for arm in start.arms}
     if clash := arms.keys() & set(tuned):
         raise arms[min(clash)].entry.error(f"'{min(clash)}' is also the name of a pretrained arm. Rename it.")
-    ablations = [(arm, whole) for arm in arms for whole in arms if arms[arm].ablates(arms[whole])]
-    pairs = [(arm, baseline) for arm in arms if arm != baseline and (baseline, arm) not in ablations] + ablations
-    for item in keys.compare.items() if keys.compare else ():
-        pair = item.choices("arm", [*arms, *tuned])
-        if len(set(pair)) != 2 or len(pair) != 2:
-            raise item.error("each comparison needs two different arms, as in compare: [[a, b], [c, d]].")
-        if (pair[1], pair[0]) not in ablations:
-            pairs = [other for other in pairs if set(other) != set(pair)] + [(pair[0], pair[1])]
-    # Each pair is compared again after each pretraining, and each pretrained arm with itself from scratch.
-    pairs += [(start.arm(a), start.arm(b)) for start in starts for a, b in pairs if a in start.arms and b in start.arms]
-    pairs += [(start.arm(arm), arm) for start in starts for arm in start.arms]
-    pairs = [pair for pair in pairs if pair[::-1] not in pairs[: pairs.index(pair)]]
+    pretrained = [{arm: start.arm(arm) for arm in start.arms} for start in starts]
+    pairs = compared_pairs(arms, baseline, pretrained, keys.compare)
     primary = _primary(keys.primary, dict.fromkeys(arms, tuple(scales)) | tuned, pairs) if keys.primary else []
     return Analysis(
         baseline=baseline,
@@ -385,7 +376,7 @@ def _analysis(
         metrics=tuple(dict.fromkeys(["dice", *keys.metrics])),
         margins=keys.margins,
         alpha=keys.alpha,
-        ablations=ablations,
+        ablations=ablation_pairs(arms),
         primary=primary,
     )
 
