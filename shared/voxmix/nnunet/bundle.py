@@ -22,7 +22,7 @@ from ..nets.unets.nnunet import stage_blocks
 from ..transforms.plan import Plan
 from ..util.files import check_writable, file_digest, write_text
 from ..util.weights import save_tensors
-from ..zoo.template import ours, refs
+from ..zoo.components import ours, refs
 from .totalsegmentator import Convention
 
 _PRESET = "thesis"

@@ -6,8 +6,9 @@ from ..config.settings import ARCHITECTURE, MIXING, RUN
 from ..config.trained import DATA_LISTS, plan_component
 from ..config.tree import Tree
 from . import template
+from .components import ours, refs, stock, with_checksums
 from .networks import NETWORKS, PRETRAINER, PRETRAINER_ABOUT, PRETRAINER_PLAN
-from .template import ours, refs, stock
+from .prediction_template import evaluation_overlay, inference
 
 _TUNED = NETWORKS["swin_unetr"]
 _PAPER: dict[str, Any] = {
@@ -32,8 +33,8 @@ def configs() -> dict[str, Tree]:
     return {
         "train": _train(),
         # It describes the network for MONAI's tools. Running it says how to get a model that segments.
-        "inference": template.inference(_TUNED, plan=plan_component(PRETRAINER_PLAN), network_def=network),
-        "evaluate": template.evaluation_overlay("evaluate_encoder", {}),
+        "inference": inference(_TUNED, plan=plan_component(PRETRAINER_PLAN), network_def=network),
+        "evaluate": evaluation_overlay("evaluate_encoder", {}),
         "multi_gpu_train": template.multi_gpu_train(),
     }
 
@@ -61,7 +62,7 @@ def _train() -> Tree:
     encoder = {"architecture": "$@recipe.architecture", "in_channels": "$@plan.in_channels"}
     encoder |= refs(*MIXING, "patch_size", "checkpointing")
     optimizer = {key: value for key, value in template.optimizer("AdamW").items() if key != "muon"}
-    return template.with_checksums({
+    return with_checksums({
         "_desc_": f"{PRETRAINER}: {PRETRAINER_ABOUT}. What is null is as in the encoder's own bundle.",
         "variant": PRETRAINER,
         **dict.fromkeys([*MIXING, *ARCHITECTURE]),

@@ -1,14 +1,15 @@
-"""The one template from which every bundle's configs are generated."""
+"""The template of every bundle's configs: training is here, and prediction comes from ``prediction_template``."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..config.settings import ARCHITECTURE, DEFAULTS, INHERITED, OUTPUT, PRESET, RUN
-from ..config.trained import DATA_LISTS, DEVICE, differences, package, plan_component
-from ..config.tree import Tree, checksums, main_ids
-from ..nets.unets.nnunet import topology
-from .networks import Baseline, Network, untrained_plan
+from ..config.settings import ARCHITECTURE, DEFAULTS, PRESET, RUN
+from ..config.trained import DATA_LISTS, differences
+from ..config.tree import Tree
+from .components import REGIONS, network_def, ours, refs, start, stock, with_checksums
+from .networks import Baseline, Network
+from .prediction_template import evaluate, inference, validate_section
 from .variants import Variant, short_run
 
 #: Settings that the planner decides even where its short run has the thesis's value.
@@ -19,43 +20,11 @@ _PLANNED |= {"local_shading", "appearance", "foreign_bodies"}
 _NOT_PLANNED = ("patch_voxels", "warp_order")
 #: MedNeXt's authors raise AdamW's eps, because a smaller one can give NaN in float16.
 _PUBLISHED_OPTIMIZERS = {"mednext": {"eps": "$1e-7 if @muon else 1e-4"}}
-_REGIONS = "$@plan.region_classes"
 _HOW_TO_EDIT = "Edit any value here, or give it as a flag. 'presets' may replace the values that you leave as they are."
 ABOUT_PRESETS = (
     "Where each preset differs from the values above. A value that you edit above, or give as a flag, wins over them. "
     "'auto' is decided from the data."
 )
-_ABOUT_CHECKSUMS = "Of each id as the bundle came with it. voxmix tells your edits by them, so leave them as they are."
-
-
-def ours(name: str, about: str = "", needs: str = "", /, **arguments: Any) -> Tree:
-    """A component of ``voxmix.parts`` or, with a dot in its ``name``, of ``voxmix``. ``needs`` is built first."""
-    return stock(f"voxmix.{name}" if "." in name else f"voxmix.parts.{name}", about, needs, **arguments)
-
-
-def stock(name: str, about: str = "", needs: str = "", /, **arguments: Any) -> Tree:
-    notes = {"_desc_": about, "_requires_": needs and f"@{needs}"}
-    return {"_target_": name, **{key: text for key, text in notes.items() if text}, **arguments}
-
-
-def refs(*names: str) -> Tree:
-    return {name: f"@{name}" for name in names}
-
-
-_LOAD, _TO_PLAN = ours("LoadImageAsScand", **refs("plan", "settings")), ours("ToPlanGridd", **refs("plan"))
-_TO_MASK = [ours("ToScanGridd", **refs("plan")), ours("KeepLargestd", **refs("plan"), organs="@largest_component")]
-_SCORE = ours("ScoreCased", **refs("plan", "tolerance_mm"))
-_ENSEMBLE = ours("AverageEnsembled", **refs("settings", "plan", "device", "folds"))
-_RUNTIME = ours(
-    "Runtime", "", "settings", name="@runtime", **refs("precision", "device"), cache_dir="$@settings.cache_dir"
-)
-_LOCATOR = "$@settings.bundle_root / 'models' / 'locator.pt'"
-_LOAD_WEIGHTS = ours("CheckpointLoader", **refs("network"), path="$@settings.bundle_root / 'models' / 'model.pt'")
-
-
-def with_checksums(tree: Tree) -> Tree:
-    listed = checksums(tree, [*main_ids(tree), "network_def#_target_"])
-    return tree | {"checksums": {"_desc_": _ABOUT_CHECKSUMS, **listed}}
 
 
 def configs(variant: Variant) -> dict[str, Tree]:
@@ -72,7 +41,7 @@ def train(variant: Variant) -> Tree:
     presets = {"thesis": {}, "cpu": differences(cpu, thesis), "auto": _auto_preset(variant)}
     architecture = [name for name in ARCHITECTURE if name in thesis]
     shape = {"in_channels": "$@plan.in_channels", "out_channels": "$@plan.out_channels", "patch_size": "@patch_size"}
-    network = _network(variant, "recipe", shape, refs(*variant.mixing, *architecture), "$@ablate is True")
+    network = network_def(variant, "recipe", shape, refs(*variant.mixing, *architecture), "$@ablate is True")
     planner = {"family": variant.family, "organs": len(variant.organs)}
     plain_patch = ours("SamplePatchd", **refs("patch_size", "spacing"))
     return with_checksums({
@@ -88,7 +57,7 @@ def train(variant: Variant) -> Tree:
         "loss": _loss(variant),
         "optimizer": optimizer("AdamW" if "beta2" in thesis else "SGD") | _PUBLISHED_OPTIMIZERS.get(variant.name, {}),
         "train": train_section(variant),
-        "validate": _validate_section(),
+        "validate": validate_section(),
         "monitor": ours(
             "PatchMonitor",
             "Scores a few held-out patches after each epoch, for the learning curve.",
@@ -115,15 +84,6 @@ def run_settings(name: str, settings: Iterable[str]) -> Tree:
     return {"bundle_root": ".", **{key: DEFAULTS[key] for key in settings}, "output_dir": f"runs/{name}"}
 
 
-def _start() -> Tree:
-    return {
-        "device": DEVICE,
-        "initialize": ["$import os", "$import sys", "$sys.path.insert(0, os.path.abspath(str(@bundle_root)))"],
-        "package": package(),
-        "workflow": ours("find_workflow", "", "package"),
-    }
-
-
 def machinery(planner: Mapping[str, Any]) -> Tree:
     """The ids at the end of ``train.json``, which few users change."""
     about_planner = "The kind of network, how many organs it is built for without data, and what its sides divide by."
@@ -133,7 +93,7 @@ def machinery(planner: Mapping[str, Any]) -> Tree:
         "trained": False,
         "stored_plan": None,
         "planner": {"_desc_": about_planner, **planner},
-        **_start(),
+        **start(),
         "recipe": ours("bind_recipe", about_recipe, "package", **refs("workflow")),
         "settings": "$@recipe.settings",
         "plan": "$@recipe.plan",
@@ -147,25 +107,13 @@ def machinery(planner: Mapping[str, Any]) -> Tree:
     }
 
 
-def _network(variant: Variant, needs: str, shape: Tree, architecture: Tree, ablate: Any) -> Tree:
-    if isinstance(variant, Network):
-        name, positional, ablatable = f"nets.published.{variant.target}", variant.positional, bool(variant.removed)
-    else:
-        name = "nets.MixerUNet" if variant.mixer else "nets.unet"
-        positional = ablatable = bool(variant.mixer)
-    lacking = {"parameter_ratio", "ablate", *["patch_size"] * (not positional)}
-    arguments = {key: value for key, value in (shape | architecture).items() if key not in lacking}
-    about = "The network. It returns logits, or a list of them with the finest first."
-    return ours(name, about, needs, **arguments, **({"ablate": ablate} if ablatable else {}))
-
-
 def _loss(variant: Variant) -> Tree:
     weights = [4 / 7, 2 / 7] if variant.mixer else [8 / 15, 4 / 15, 2 / 15, 1 / 15]
     return ours(
         "DeepSupervision",
         "The inner loss on each of the network's heads, by these weights. One of MONAI's can take its place.",
         "recipe",
-        loss=ours("DiceCrossEntropy", smooth=1e-5, regions=_REGIONS, **refs("batch_dice")),
+        loss=ours("DiceCrossEntropy", smooth=1e-5, regions=REGIONS, **refs("batch_dice")),
         weights=list(variant.weights) if isinstance(variant, Network) else weights,
     )
 
@@ -285,126 +233,9 @@ def train_section(variant: Variant) -> Tree:
     }
 
 
-def _prediction(prefix: str, needs: str, data: str, before: list[Tree], after: list[Tree], runtime: Any) -> Tree:
-    """The ids that take a scan to its mask. ``before`` and ``after`` are the transforms round the network."""
-    return {
-        "preprocessing": stock("Compose", "From a scan's files to the plan's grid.", needs, transforms=before),
-        "dataset": stock("Dataset", data=data, transform=f"@{prefix}preprocessing"),
-        "dataloader": ours("ScanLoader", dataset=f"@{prefix}dataset"),
-        "inferer": ours(
-            "SlidingWindows",
-            "Covers the part of the scan that the search chooses with windows, and blends their probabilities.",
-            needs,
-            patch_size="@patch_size" if prefix else "@plan#patch_size",
-            **refs("overlap", "window_scale"),
-            mirror_dims="$@plan.mirror_dims if @mirror else []",
-            regions=_REGIONS,
-            painted="$@plan.painted",
-            search=ours("Search", **refs("plan"), mode="@search", locator="@trained_locator"),
-            runtime=runtime,
-        ),
-        "postprocessing": _postprocessing(needs, after),
-        "predictor": ours(
-            "Predictor",
-            "",
-            needs,
-            **refs("network", "device", "amp", "amp_dtype"),
-            **{name: f"@{prefix}{name}" for name in ("preprocessing", "inferer", "postprocessing")},
-        ),
-    }
-
-
-def _postprocessing(needs: str, steps: list[Tree]) -> Tree:
-    return stock("Compose", "From probabilities to a mask on the scan's own grid.", needs, transforms=steps)
-
-
-def _evaluator(prefix: str, **arguments: Any) -> Tree:
-    parts = {"predictor": "predictor", "val_data_loader": "dataloader", "val_handlers": "handlers"}
-    return ours("ScanEvaluator", **{key: f"@{prefix}{name}" for key, name in parts.items()}, **arguments)
-
-
-def _validate_section() -> Tree:
-    before = [_LOAD, ours("LoadLabeld", **refs("repair")), _TO_PLAN]
-    return {
-        "_desc_": "Scores the held-out scans whole. A trained bundle predicts by its inference.json.",
-        **_prediction("validate#", "recipe", DATA_LISTS["validate"], before, [*_TO_MASK, _SCORE], "@validate#runtime"),
-        "runtime": None,
-        "key_metric": {"val_mean_dice": ours("MeanCaseDice", "", "package")},
-        "handlers": [],
-        "evaluator": _evaluator("validate#", key_val_metric="@validate#key_metric", description="validating"),
-    }
-
-
-def evaluation_overlay(job: str, tree: Tree) -> Tree:
-    """``evaluate.json``, which is laid over ``train.json``."""
-    run = [ours(job, "", "package", **refs("workflow"))]
-    tree = {"output_dir": "evaluation", "keep_plan": True, "validate#dataset#data": "$@recipe.unseen", **tree}
-    tree |= {"run": run, "evaluation": "%run"}
-    return tree | {"+checksums": checksums(tree, [name for name in tree if "#" not in name])}
-
-
-def evaluate() -> Tree:
-    save = ours("SaveImageAsMaskd", output_dir="$@settings.output_dir / 'predictions'")
-    return evaluation_overlay("evaluate", {
-        "runtime": "torch",
-        "precision": "float32",
-        "compile": False,  # whatever training chose
-        "dose": None,
-        "dose_is": None,
-        "dose_measures": [],
-        "dose_goals": None,
-        "pass_levels": None,
-        "folds": {},
-        "trained_locator": _LOCATOR,
-        "validate#runtime": _RUNTIME,
-        "validate#predictor#compile": "@compile",
-        "validate#postprocessing": _postprocessing("recipe", [_ENSEMBLE, *_TO_MASK, _SCORE, save]),
-        "validate#handlers": [_LOAD_WEIGHTS],
-    })  # fmt: skip
-
-
 def multi_gpu_train() -> Tree:
     return {
         "device": ours("join_ranks", "", "package"),
         "parallel_network": ours("distribute", **refs("network")),
         "finalize": [ours("leave_ranks", "", "package")],
     }
-
-
-def inference(variant: Variant, **replaced: Any) -> Tree:
-    thesis, plan = variant.presets["thesis"], untrained_plan(variant)
-    architecture = {name: thesis[name] for name in ARCHITECTURE if name in thesis}
-    if architecture.get("strides") == "auto":
-        strides, kernels = topology(plan["spacing"], plan["patch_size"])
-        architecture |= {"stages": len(strides), "strides": strides, "kernels": kernels}
-    shape = {"in_channels": 1, "out_channels": len(variant.organs) + 1, "patch_size": "@plan#patch_size"}
-    before = [_LOAD, _TO_PLAN, ours("Focusd", **refs("settings", "plan", "device"))]
-    after = [_ENSEMBLE, *_TO_MASK, ours("OnlyOrgansd", **refs("plan", "organs"))]
-    after.append(ours("SaveImageAsMaskd", output_dir="$@settings.output_dir"))
-    prediction = _prediction("", "settings", "$@scans.pending", before, after, _RUNTIME)
-    prediction["predictor"] |= refs("compile")
-    return with_checksums({
-        "bundle_root": ".",
-        "dataset_dir": None,
-        "output_dir": "predictions",
-        "overwrite": False,
-        "repair": None,
-        **{name: thesis[name] for name in (*INHERITED, "compile")},
-        **{name: DEFAULTS[name] for name in OUTPUT},
-        "trained": False,
-        "plan": plan_component(plan),
-        "network_def": _network(variant, "package", shape, variant.mixing | architecture, False),
-        "network": "$@network_def.to(@device)",
-        "folds": {},
-        "trained_locator": _LOCATOR,
-        **prediction,
-        "handlers": [_LOAD_WEIGHTS],
-        "evaluator": _evaluator(""),
-        "displayable_configs": {"model_filename": ["model.pt"]},  # or MONAI Label would offer the locator as a model
-        **_start(),
-        "settings": ours("bind_settings", "Checks the settings above.", "package", **refs("workflow")),
-        "scans": ours("Scans", **refs("settings", "plan"), config="$@workflow.config"),
-        "run": [ours("predict", "", "package", **refs("workflow"))],
-        "inference": "%run",
-        **replaced,
-    })  # fmt: skip
